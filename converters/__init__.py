@@ -1,0 +1,1 @@
+"""Turns Hugging Face checkpoints into bundles. The only package that needs torch; `python -m converters` runs it."""

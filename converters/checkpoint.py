@@ -1,0 +1,77 @@
+"""Loads a checkpoint through transformers, which defines what its files mean."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+
+from converters.source import first_line
+from drafters.errors import Error
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    model: Any  # a LlamaForCausalLM in float32
+    tokenizer: Any
+
+    @classmethod
+    def load(cls, folder: Path) -> "Checkpoint":
+        transformers.logging.disable_progress_bar()
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            model, report = transformers.LlamaForCausalLM.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
+            )
+        except Exception as error:  # transformers, safetensors and tokenizers share no exception type
+            raise Error(f"The checkpoint in {folder} cannot be loaded ({first_line(error)}). Check its files.") from None
+
+        # transformers would fill in random weights, or drop the extra ones, and go on.
+        for kind in ("missing", "unexpected", "mismatched"):
+            if names := sorted(key if isinstance(key, str) else key[0] for key in report[f"{kind}_keys"]):
+                raise Error(
+                    f"The weights in {folder} do not fit its config.json: {len(names)} are {kind}, "
+                    f"the first being {names[0]}. Restore the checkpoint's own files."
+                )
+        for name, weight in model.named_parameters():
+            if not weight.isfinite().all():
+                raise Error(f"The weight {name} in {folder} holds NaN or infinity. Restore the checkpoint.")
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise Error(f"The tokenizer in {folder} has no tokenizer.json form, which a bundle needs. Add that file.")
+        return cls(model.eval().requires_grad_(False), tokenizer)
+
+    def tokenizer_json(self) -> str:
+        """The tokenizer as transformers runs it, which for some classes is not the one in tokenizer.json."""
+        description = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        return json.dumps(description | {"truncation": None, "padding": None}, ensure_ascii=False)
+
+    def chat_template(self) -> str | None:
+        template = self.tokenizer.chat_template
+        if isinstance(template, dict) and "default" not in template:
+            raise Error(f"The checkpoint has chat templates {sorted(template)} but none named 'default'. Name one so.")
+        return (template["default"] if isinstance(template, dict) else template) or None
+
+    def special_tokens(self) -> dict[str, str]:
+        return {name: text for name, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}
+
+    def start_token(self) -> int | None:
+        """The token that the tokenizer puts before any text."""
+        start = self.tokenizer.bos_token_id
+        return start if self.tokenizer("")["input_ids"][:1] == [start] else None
+
+    def stop_tokens(self) -> list[int]:
+        """Those that end transformers' `generate` or, if there are none, the tokenizer's end token."""
+        for tokens in (self.model.generation_config.eos_token_id, self.tokenizer.eos_token_id):
+            if tokens is not None:
+                return [tokens] if isinstance(tokens, int) else list(tokens)
+        return []
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128()
+        for name, weight in sorted(self.model.state_dict().items()):
+            digest.update(name.encode())
+            digest.update(weight.contiguous().numpy())
+        return digest.hexdigest()

@@ -1,0 +1,73 @@
+"""A conversion from start to end."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+from converters import main_graph, stage_graphs
+from converters.checkpoint import Checkpoint
+from converters.export import read_template
+from converters.pack import pack
+from converters.reports import Reports
+from converters.self_check import check_against_transformers
+from converters.stamping import stamp
+from converters.tflite_writer import write_tflite
+from litert_executor.bundle import contract
+from litert_executor.bundle.manifest import Manifest
+from litert_executor.bundle.options import ConvertOptions
+from litert_executor.text.chat_template import ChatTemplate
+
+
+def convert(folder: Path, name: str, output: Path, options: ConvertOptions, reports: Reports) -> None:
+    """Writes the bundle to `output`, and its working files beside it."""
+    scratch = output.parent
+    checkpoint = Checkpoint.load(folder)
+    model, config = checkpoint.model, checkpoint.model.config
+    manifest = Manifest(
+        name, checkpoint.fingerprint(), options.quantize, checkpoint.chat_template(), checkpoint.special_tokens()
+    )
+    if manifest.chat_template:
+        ChatTemplate(manifest.chat_template, manifest.special_tokens)  # refuse a broken one now, not at every load
+    if options.context > config.max_position_embeddings:
+        reports.send(
+            warning=f"The context is {options.context:,}, but the model was made for "
+            f"{config.max_position_embeddings:,} positions. Expect poor text beyond them."
+        )
+    _check_room(scratch, float_bytes=4 * sum(weight.numel() for weight in model.parameters()))
+
+    reports.step("exporting the decoder")
+    template, telltales = scratch / "template.tflite", main_graph.choose_telltales(config)
+    main_graph.export_template(model, telltales, template)
+
+    reports.step("checking it against transformers")
+    check_against_transformers(read_template(template), telltales, model, scratch)
+
+    reports.step("making every shape")
+    graphs = {section: scratch / f"{section}.tflite" for section in contract.GRAPHS}
+    stamps = [
+        main_graph.stamp_for(
+            contract.main_signature(shape, context=options.context, first_width=options.widths[0]), shape, config
+        )
+        for shape in options.shapes()
+    ]
+    write_tflite(stamp(read_template(template, options.quantize), telltales, stamps), graphs[contract.MAIN])
+    template.unlink()
+
+    reports.step("exporting the small graphs")
+    stage_graphs.export_embedder_template(model, telltales, template)
+    embedder = stamp(read_template(template, options.quantize), telltales, stage_graphs.embedder_stamps(options))
+    write_tflite(embedder, graphs[contract.EMBEDDER])
+    template.unlink()
+    stage_graphs.export_aux(model, options, graphs[contract.AUX])
+
+    reports.step("packing the bundle")
+    pack(checkpoint, manifest, options.context, graphs, output)
+
+
+def _check_room(scratch: Path, float_bytes: int) -> None:
+    """The template and its check are each a float copy of the weights. Fail now, not minutes from now."""
+    needed, free = 2 * float_bytes, shutil.disk_usage(scratch).free
+    if free < needed:
+        reason = f"the conversion needs {needed / 1e6:,.0f} MB there, and {free / 1e6:,.0f} MB are free"
+        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} ({reason})")

@@ -1,0 +1,25 @@
+"""Tells the parent process how the conversion goes, one JSON object a line."""
+
+import json
+from typing import TextIO
+
+STEPS = (
+    "fetching the checkpoint",
+    "loading the checkpoint",
+    "exporting the decoder",
+    "checking it against transformers",
+    "making every shape",
+    "exporting the small graphs",
+    "packing the bundle",
+)
+
+
+class Reports:
+    def __init__(self, channel: TextIO) -> None:
+        self._channel = channel
+
+    def step(self, name: str) -> None:
+        self.send(name=name, step=STEPS.index(name) + 1, steps=len(STEPS))
+
+    def send(self, **fields: object) -> None:
+        print(json.dumps(fields), file=self._channel, flush=True)

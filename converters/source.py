@@ -1,0 +1,102 @@
+"""Finds a checkpoint and refuses what we cannot convert, before torch is imported or any weight is downloaded."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from drafters.errors import Error
+
+ROPE_TYPES = ("default", "linear", "llama3")
+_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# Options that change a model's arithmetic, with the values that we implement.
+_IMPLEMENTED: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "sliding_window": (None,),
+    "attention_chunk_size": (None,),
+    "partial_rotary_factor": (None, 1),
+    "rope_interleaved": (None, False),
+    "is_causal": (None, True),
+    "rope_type": ROPE_TYPES,
+}
+
+
+def find_checkpoint(source: str, on_download: Callable[[], None]) -> Path:
+    """The folder of a checkpoint that we can convert. `source` is a folder or a hub name."""
+    folder = Path(source)
+    if not folder.is_dir():
+        _check_config(_download(source, ["config.json"]))
+        on_download()
+        folder = _download(source, _FILES)
+    _check_config(folder)
+    _check_files(folder)
+    return folder
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except hub_errors.GatedRepoError:
+        raise Error(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
+    except Exception as error:  # the hub's client, its HTTP library and the disk each raise their own kinds
+        raise Error(
+            f"{name} is not a folder here, and could not be fetched from the Hugging Face hub ({first_line(error)}). "
+            "Check the name and the network, or give a checkpoint folder."
+        ) from None
+
+
+def _check_config(folder: Path) -> None:
+    config = _read_json(folder / "config.json")
+    architectures = config.get("architectures") or ["LlamaForCausalLM"]
+    if config.get("model_type") != "llama" or architectures != ["LlamaForCausalLM"]:
+        raise Error(
+            f"The checkpoint's architecture is not supported: model_type is {config.get('model_type')!r} and "
+            f"architectures is {config.get('architectures')}. Use a 'llama' checkpoint (LlamaForCausalLM)."
+        )
+    if config.get("quantization_config"):
+        raise Error("The checkpoint is already quantized: it has a quantization_config. Convert its float original.")
+    if config.get("auto_map"):
+        raise Error("The checkpoint brings its own code (auto_map), which is never run. Use a plain Llama checkpoint.")
+
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise Error(f"The checkpoint's rope settings are {rope!r}, not a JSON object. Restore its config.json.")
+    options = config | {"rope_type": rope.get("type", "default")} | rope
+    for name, allowed in _IMPLEMENTED.items():
+        if name in options and options[name] not in allowed:
+            raise Error(
+                f"The checkpoint sets {name} to {options[name]!r}, which is not supported. "
+                f"Use a checkpoint in which it is {' or '.join(json.dumps(value) for value in allowed)}."
+            )
+
+
+def _check_files(folder: Path) -> None:
+    if not (folder / "model.safetensors").is_file():
+        index = folder / "model.safetensors.index.json"
+        if not index.is_file():
+            raise Error(f"{folder} has no model.safetensors. Pickled weights are never read: save as safetensors.")
+        shards = set(_read_json(index).get("weight_map", {}).values())
+        if missing := sorted(shard for shard in shards if not (folder / shard).is_file()):
+            raise Error(f"{folder} lacks the shard {', '.join(missing)}. Download the checkpoint again.")
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        raise Error(f"{folder} has no tokenizer. Add its tokenizer.json, as `tokenizer.save_pretrained` writes it.")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise Error(f"{path.parent} has no {path.name}. Give the folder of a Hugging Face checkpoint.") from None
+    except (OSError, ValueError) as error:
+        raise Error(f"{path} cannot be read as JSON ({error}). Restore the file.") from None
+    if not isinstance(content, dict):
+        raise Error(f"{path} does not hold a JSON object. Restore the file.")
+    return content
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,0 +1,1 @@
+"""The .litertlm file, its metadata, and the names in it."""

@@ -1,0 +1,86 @@
+"""Reads the table of sections at the head of a .litertlm file."""
+
+import dataclasses
+import os
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from litert_lm_builder import litertlm_core as core
+from litert_lm_builder import litertlm_header_schema_py_generated as schema
+
+from drafters.errors import Error
+from litert_executor.bundle import contract
+
+NAME_KEY = "name"
+CHECKSUM_KEY = "checksum"
+_PREAMBLE = struct.Struct("<8sIII4xQ")  # magic, version in three parts, end of the header
+_MAX_HEADER_BYTES = 1 << 20
+_NAMES_BY_TYPE = {
+    schema.AnySectionDataType.LlmMetadataProto: contract.METADATA,
+    schema.AnySectionDataType.HF_Tokenizer_Zlib: contract.TOKENIZER,
+}
+
+
+class DamagedBundleError(Error):
+    """The file's bytes are not those that were written."""
+
+    def __init__(self, path: Path, fault: str) -> None:
+        super().__init__(f"The bundle {path} is {fault}. Copy or convert it again.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    begin: int
+    size: int
+    checksum: str | None  # every section that our converter writes has one
+
+
+def read_sections(file: BinaryIO, path: Path) -> dict[str, Section]:
+    size = os.fstat(file.fileno()).st_size
+    preamble = file.read(_PREAMBLE.size)
+    if not preamble:
+        raise DamagedBundleError(path, "empty")
+    if not core.HEADER_MAGIC_BYTES.startswith(preamble[:8]):
+        raise Error(
+            f"{path} is not a .litertlm bundle: it starts with {preamble[:8]!r}. "
+            "Give a bundle from `litert-executor convert`, a checkpoint folder or a hub name."
+        )
+    if len(preamble) < _PREAMBLE.size:
+        raise DamagedBundleError(path, f"truncated: it has only {size} bytes")
+    _, major, _, _, header_end = _PREAMBLE.unpack(preamble)
+    if major != core.LITERTLM_MAJOR_VERSION:
+        raise Error(f"{path} is version {major} of the .litertlm format, which this release cannot read. Upgrade it.")
+    if not _PREAMBLE.size < header_end <= _MAX_HEADER_BYTES:
+        raise DamagedBundleError(path, "damaged: its header has an impossible size")
+    if header_end > size:
+        raise DamagedBundleError(path, f"truncated: it ends inside its header, after {size:,} bytes")
+
+    try:
+        table = schema.LiteRTLMMetaData.GetRootAs(file.read(header_end - _PREAMBLE.size)).SectionMetadata()
+        sections = dict(_read_entry(table.Objects(index)) for index in range(table.ObjectsLength()))
+    except (struct.error, AttributeError, TypeError, ValueError, IndexError):
+        raise DamagedBundleError(path, "damaged: its header cannot be read") from None
+    if any(section.size < 0 for section in sections.values()):
+        raise DamagedBundleError(path, "damaged: a section ends before it begins")
+    if (needed := max((section.begin + section.size for section in sections.values()), default=0)) > size:
+        raise DamagedBundleError(path, f"truncated: it has {size:,} of its {needed:,} bytes")
+    return sections
+
+
+def _read_entry(entry: Any) -> tuple[str, Section]:
+    labels = {}
+    for index in range(entry.ItemsLength()):
+        item = entry.Items(index)
+        if item.ValueType() == schema.VData.StringValue:
+            text = schema.StringValue()
+            text.Init(item.Value().Bytes, item.Value().Pos)
+            labels[item.Key().decode()] = text.Value().decode()
+    kind = entry.DataType()
+    name = (
+        _NAMES_BY_TYPE.get(kind)
+        or labels.get("model_type")
+        or labels.get(NAME_KEY)
+        or core.any_section_data_type_to_string(kind)
+    )
+    return name, Section(entry.BeginOffset(), entry.EndOffset() - entry.BeginOffset(), labels.get(CHECKSUM_KEY))

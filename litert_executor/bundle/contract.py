@@ -1,0 +1,99 @@
+"""The names and shapes of LiteRT-LM's NPU layout, and of what we add to it. No other module spells them."""
+
+import dataclasses
+import enum
+import itertools
+from collections.abc import Container, Mapping
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# Sections that hold a graph.
+MAIN = "tf_lite_prefill_decode"
+EMBEDDER = "tf_lite_embedder"
+AUX = "tf_lite_aux"
+GRAPHS = (MAIN, EMBEDDER, AUX)
+
+# Our names for the other sections.
+METADATA = "llm_metadata"
+TOKENIZER = "hf_tokenizer"
+MANIFEST = "litert_executor_manifest"
+
+# Inputs and outputs. T is the rows of a pass, S the cache slots, D the model width and H the head size.
+TOKEN_IDS = "token_ids"  # [1, T]
+EMBEDDINGS = "embeddings"  # [1, T, D]
+INPUT_POS = "input_pos"  # [T]
+COS = "pos_emb_cos"  # [1, T, 1, H]
+SIN = "pos_emb_sin"
+MASK = "mask_global"  # [1, 1, T, S + T], added to the attention scores
+TIME_STEP = "time_step"  # a scalar: the number of cached tokens
+INPUT_TOKENS = "input_tokens"  # [1, T]
+VALID_MASK = "valid_mask"  # [1, T]
+LAST_TOKEN_POS = "last_token_pos"  # [1]
+LOGITS = "logits"  # [1, T, vocabulary], or one row for a chunk
+ACTIVATIONS = "activations"  # [1, T, D], or one row for a chunk
+
+# Stock's -100 leaks once attention scores differ by about that much.
+MASKED = -1e9
+
+
+class Role(enum.Enum):
+    """What a signature of the main model is for."""
+
+    PREFILL = "prefill"  # returns slices only; stock LiteRT-LM runs it
+    CHUNK = "chunk"  # also scores the row at `last_token_pos`
+    DECODE = "decode"  # scores its one row
+    VERIFY = "verify"  # scores every row
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """One signature of the main model."""
+
+    role: Role
+    rows: int
+    slots: int
+
+
+def cache_name(kind: str, layer: int) -> str:
+    """`kind` is "k", shaped [1, kv_heads, S, H], or "v", shaped [1, kv_heads, H, S]."""
+    return f"kv_cache_{kind}_{layer}"
+
+
+def slice_name(kind: str, layer: int) -> str:
+    """The output that holds a pass's own keys or values: a cache's shape, with T for S."""
+    return f"kv_slice_{kind}_{layer}"
+
+
+def cache_parts(inputs: Container[str]) -> list[tuple[str, int]]:
+    """The kind and layer of each cache that a signature reads."""
+    layers = itertools.takewhile(lambda layer: cache_name("k", layer) in inputs, itertools.count())
+    return [(kind, layer) for layer in layers for kind in "kv"]
+
+
+def shape_of(inputs: Shapes, outputs: Shapes) -> Shape:
+    """Reads a main signature's role and size from its tensors, whatever its name."""
+    rows, columns = inputs[MASK][-2:]
+    if LOGITS not in outputs:
+        role = Role.PREFILL
+    elif LAST_TOKEN_POS in inputs:
+        role = Role.CHUNK
+    else:
+        role = Role.DECODE if rows == 1 else Role.VERIFY
+    return Shape(role, rows, columns - rows)
+
+
+def main_signature(shape: Shape, *, context: int, first_width: int) -> str:
+    """Smaller caches end in `_ctxS`: stock would take `_cache_S` as its own, and want aux graphs for each."""
+    name = shape.role.value if _is_unnumbered(shape.role, shape.rows, first_width) else f"{shape.role.value}_{shape.rows}"
+    return name if shape.slots == context else f"{name}_ctx{shape.slots}"
+
+
+def stage_signature(stage: str, role: Role, rows: int, *, first_width: int) -> str:
+    """The signature that runs `stage` ("embedder", "rope", "mask" or "cache_update") for a main signature."""
+    name = f"{Role.PREFILL.value if role is Role.CHUNK else role.value}_{stage}"
+    return name if _is_unnumbered(role, rows, first_width) else f"{name}_{rows}"
+
+
+def _is_unnumbered(role: Role, rows: int, first_width: int) -> bool:
+    """Stock knows one verify width, under the bare name."""
+    return role is Role.DECODE or (role is Role.VERIFY and rows == first_width)

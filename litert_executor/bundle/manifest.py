@@ -1,0 +1,32 @@
+"""Our own section of a bundle: what LiteRT-LM's metadata has no field for."""
+
+import dataclasses
+import json
+
+from drafters.errors import Error
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    source: str  # the checkpoint's name
+    fingerprint: str  # of its weights, whatever their sharding
+    quantize: str
+    chat_template: str | None  # as the checkpoint has it
+    special_tokens: dict[str, str]  # the template's variables, such as bos_token
+    format_version: int = FORMAT_VERSION
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self), indent=1).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Manifest":
+        
+        fields = json.loads(data)
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            raise Error(
+                f"The bundle has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade litert-executor."
+            )
+        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})

@@ -1,0 +1,67 @@
+"""What a bundle is converted with. It needs no torch, so a bad option is refused before the converter starts."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from drafters.errors import Error
+from litert_executor import checks
+from litert_executor.bundle.contract import Role, Shape
+
+QUANTIZATIONS = ("none", "int8")
+_MAX_CONTEXT = 131_072
+_MAX_ROWS = 2_048
+_MAX_SIGNATURES = 100  # each adds to the load time, and a flatbuffer holds only so many tables
+_FIRST_CACHE_SIZE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvertOptions:
+    """Once made, the three lists are filled in, sorted and free of repeats."""
+
+    quantize: str = dataclasses.field(default="int8", metadata={"help": "none or int8 (default: int8)"})
+    context: int = dataclasses.field(default=2048, metadata={"help": "the most tokens in the cache (default: 2048)"})
+    widths: tuple[int, ...] = dataclasses.field(
+        default=(), metadata={"help": "rows of the verify passes (default: 4,16)"}
+    )
+    prefill_lengths: tuple[int, ...] = dataclasses.field(
+        default=(), metadata={"help": "rows of the prefill passes (default: 32,128)"}
+    )
+    cache_sizes: tuple[int, ...] = dataclasses.field(
+        default=(), metadata={"help": "slots of the caches; the context is always one (default: 256,512,1024,...)"}
+    )
+
+    def __post_init__(self) -> None:
+        if self.quantize not in QUANTIZATIONS:
+            raise Error(f"--quantize must be {' or '.join(QUANTIZATIONS)}, not {self.quantize!r}.")
+        context = checks.whole_number("--context", self.context, 16, _MAX_CONTEXT)
+        most_rows = min(context, _MAX_ROWS)
+        doublings = (_FIRST_CACHE_SIZE << step for step in range((context // _FIRST_CACHE_SIZE).bit_length()))
+        filled = {
+            # One row is the decode signature, which every bundle has.
+            "widths": self._sizes("widths", (4, 16), most_rows) - {1},
+            "prefill_lengths": self._sizes("prefill_lengths", (32, 128), most_rows),
+            "cache_sizes": self._sizes("cache_sizes", doublings, context) | {context},
+        }
+        if not filled["widths"]:
+            raise Error("--widths needs a width above 1, such as 4. Every bundle has one row already.")
+        for name, sizes in filled.items():
+            object.__setattr__(self, name, tuple(sorted(sizes)))
+        if (count := len(self.shapes())) > _MAX_SIGNATURES:
+            raise Error(
+                f"These options make {count} signatures, and the limit is {_MAX_SIGNATURES}. "
+                "Give fewer --widths, --prefill-lengths or --cache-sizes."
+            )
+
+    def shapes(self) -> list[Shape]:
+        """Every signature of the main model. Stock LiteRT-LM takes the first as its prefill."""
+        passes = [(Role.DECODE, 1)]
+        passes += [(Role.VERIFY, width) for width in self.widths]
+        passes += [(Role.CHUNK, length) for length in self.prefill_lengths]
+        ours = [Shape(role, rows, slots) for slots in reversed(self.cache_sizes) for role, rows in passes]
+        return [Shape(Role.PREFILL, self.prefill_lengths[-1], self.context), *ours]
+
+    def _sizes(self, name: str, defaults: Iterable[int], high: int) -> set[int]:
+        if given := getattr(self, name):
+            what = f"With a context of {self.context:,}, each of --{name.replace('_', '-')}"
+            return {checks.whole_number(what, size, 1, high) for size in given}
+        return {min(size, high) for size in defaults}

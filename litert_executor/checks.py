@@ -1,0 +1,41 @@
+"""Checks of the values that callers pass in."""
+
+import math
+import numbers
+import os
+from pathlib import Path
+
+from drafters.errors import Error
+
+
+def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
+    """`value` as an int, if it is a whole number from `low` to `high`."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if low <= number and (high is None or number <= high):
+            return number
+    allowed = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+    raise Error(f"{name} must be a whole number {allowed}, not {value!r}.")
+
+
+def real_number(name: str, value: object, low: float, high: float = math.inf) -> float:
+    """`value` as a float, if it is a finite number from `low` to `high`."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and low <= number <= high:
+            return number
+    allowed = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+    raise Error(f"{name} must be a finite number {allowed}, not {value!r}.")
+
+
+def switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise Error(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def path(name: str, value: object) -> Path:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise Error(f"{name} must be a path or a name, not {value!r}.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user

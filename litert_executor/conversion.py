@@ -1,0 +1,107 @@
+"""Runs the converter in a child process, so that torch and its gigabytes never stay in an app."""
+
+import dataclasses
+import importlib.util
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from drafters.errors import Error
+from litert_executor import storage
+from litert_executor.bundle.options import ConvertOptions
+
+_LOGGER = logging.getLogger(__name__)
+_CONVERTER_PACKAGES = ("torch", "litert_torch", "transformers")
+
+
+def convert(source: str, output: Path, options: ConvertOptions) -> None:
+    """Converts a checkpoint folder or a hub name. `output` is replaced only by a whole bundle."""
+    if missing := [name for name in _CONVERTER_PACKAGES if importlib.util.find_spec(name) is None]:
+        raise Error(
+            f"Converting {source} needs {', '.join(missing)}. Install litert-executor with its [convert] extra, "
+            "or give a .litertlm bundle."
+        )
+    if output.exists() and not output.is_file():
+        raise Error(f"{output} is not a file. Give the name of the bundle to write, such as model.litertlm.")
+    try:
+        with storage.replacing(output) as partial:
+            _run_converter(source, partial.absolute(), options)
+    except OSError as error:
+        raise Error(
+            f"{output} cannot be written: {error.strerror}. Use a folder that exists, is writable and has room."
+        ) from None
+
+
+def _run_converter(source: str, partial: Path, options: ConvertOptions) -> None:
+    # -P keeps an app's own `converters` folder off the path.
+    command = [sys.executable, "-P", "-m", "converters", source, str(partial), json.dumps(dataclasses.asdict(options))]
+    verbose = _LOGGER.isEnabledFor(logging.DEBUG)
+    with (
+        tempfile.TemporaryFile(dir=partial.parent) as log,
+        subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,  # the child ends when this closes, so it never outlives us
+            stdout=subprocess.PIPE,
+            stderr=None if verbose else log,
+            env=_child_environment(),
+        ) as child,
+    ):
+        assert child.stdout is not None
+        try:
+            _follow(source, child.stdout)
+            status = child.wait()
+        finally:
+            child.kill()
+        if status < 0:
+            raise Error(
+                f"The converter was killed ({signal.strsignal(-status)}). "
+                "Check that there is enough memory and disk space, and try again."
+            )
+        if status:
+            log.seek(0)
+            last_lines = b"".join(log.readlines()[-3:]).decode(errors="replace").strip()
+            raise Error(f"The converter failed. Run `litert-executor convert --verbose` to see its log.\n{last_lines}")
+
+
+def _follow(source: str, reports: Iterable[bytes]) -> None:
+    """Shows the child's progress on stderr, and raises the error that it reports."""
+    from tqdm import tqdm  # not needed to load a bundle
+
+    layout = "{desc} ({n_fmt}/{total_fmt}) [{elapsed}]"
+    done = threading.Event()
+    with tqdm(desc=f"Converting {source}", total=0, bar_format="{desc}", leave=False) as bar:
+
+        def keep_clock_running() -> None:
+            while not done.wait(1):
+                bar.refresh()
+
+        if sys.stderr and sys.stderr.isatty():
+            threading.Thread(target=keep_clock_running, daemon=True).start()
+        try:
+            for report in map(json.loads, reports):
+                if "error" in report:
+                    raise OSError(report["errno"], report["error"]) if "errno" in report else Error(report["error"])
+                if "warning" in report:
+                    bar.clear()
+                    _LOGGER.warning("%s", report["warning"])
+                else:
+                    bar.bar_format, bar.n, bar.total = layout, report["step"], report["steps"]
+                    bar.set_description_str(f"Converting {Path(source).name}: {report['name']}")
+        finally:
+            done.set()
+
+
+def _child_environment() -> dict[str, str]:
+    """Makes sure that `converters` is the package beside ours, even if the app's PYTHONPATH offers another."""
+    home, inherited = str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")
+    if not inherited and home == sysconfig.get_path("purelib"):
+        return dict(os.environ)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [home, inherited]))}

@@ -1,0 +1,1 @@
+"""The decode loop, and the rules that it follows."""

@@ -1,0 +1,80 @@
+"""The options of one call. The command line's flags are made from these fields."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from drafters.context import ContextDrafter
+from drafters.errors import Error
+from drafters.protocol import Drafter
+from litert_executor import checks
+
+DRAFTERS = ("auto", "none", "context")
+
+
+def _option(default: Any, help_text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help_text})
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerateOptions:
+    max_tokens: int = _option(128, "the most tokens to generate (default: 128)")
+    drafter: str | Drafter = _option("auto", "auto, none or context (default: auto)")
+    width: int | None = _option(None, "rows of every decode pass (default: chosen pass by pass)")
+    temperature: float = _option(0.0, "0 is greedy (default: 0)")
+    top_k: int | None = _option(None, "sample from the k likeliest tokens; 0 is all of them")
+    top_p: float = _option(1.0, "sample from the fewest tokens whose probabilities reach p (default: 1)")
+    seed: int | None = _option(None, "makes sampling repeatable, with any drafter")
+    stop: Sequence[str] = _option((), "end the text before this string; may be repeated")
+    ignore_eos: bool = _option(False, "treat the model's stop tokens as any other token")
+    raw: bool = _option(False, "skip the chat template")
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "GenerateOptions":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options:
+            if name not in known:
+                guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1, 0.8))
+                raise Error(f"There is no option {name}.{guess} The options are {', '.join(known)}.")
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        checked = {
+            "max_tokens": checks.whole_number("max_tokens", self.max_tokens, 1),
+            "temperature": checks.real_number("temperature", self.temperature, 0),
+            "top_p": checks.real_number("top_p", self.top_p, 0, 1),
+            "stop": _checked_stops(self.stop),
+            "ignore_eos": checks.switch("ignore_eos", self.ignore_eos),
+            "raw": checks.switch("raw", self.raw),
+        }
+        for name, low in (("width", 1), ("top_k", 0), ("seed", 0)):
+            if (value := getattr(self, name)) is not None:
+                checked[name] = checks.whole_number(name, value, low)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        _check_drafter(self.drafter)
+
+    def make_drafter(self) -> tuple[str, Drafter | None]:
+        """The drafter for one call, and its name in the statistics."""
+        if not isinstance(self.drafter, str):
+            return type(self.drafter).__name__, self.drafter
+        return ("none", None) if self.drafter == "none" else ("context", ContextDrafter())
+
+
+def _checked_stops(stop: object) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+    strings = tuple(one for one in stops if isinstance(one, str) and one)
+    if len(strings) != len(stops):
+        raise Error(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
+    return strings
+
+
+def _check_drafter(drafter: object) -> None:
+    if isinstance(drafter, str):
+        if drafter not in DRAFTERS:
+            raise Error(f"This release has no drafter {drafter!r}. Use one of {', '.join(DRAFTERS)}.")
+    elif isinstance(drafter, type) or not callable(getattr(drafter, "propose", None)):
+        raise Error(f"drafter must be one of {', '.join(DRAFTERS)}, or an object with `propose`, not {drafter!r}.")

@@ -1,0 +1,102 @@
+"""From whatever names a model to a loaded one. A checkpoint is converted once, and its bundle cached."""
+
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from drafters.errors import Error
+from litert_executor import checks, storage
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.container import DamagedBundleError
+from litert_executor.bundle.options import ConvertOptions
+from litert_executor.conversion import convert
+from litert_executor.model import Model
+from litert_executor.runtime.device import Device, check_device_options
+
+_LOGGER = logging.getLogger(__name__)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_BUNDLE_SUFFIX = ".litertlm"
+_CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")
+_CONVERTER_REVISION = 1  # raise it when cached bundles should be converted anew
+
+
+def load(
+    model: str | os.PathLike[str], accelerator: str = "cpu", threads: int | None = None, environment: Any = None
+) -> Model:
+    """Loads a bundle, a checkpoint folder or a hub name.
+
+    `threads` is by default every core that the process may use. An `environment` is borrowed, and never closed.
+    """
+    check_device_options(accelerator, threads)  # before a conversion, not after
+    if environment is not None:
+        Device.create(environment, accelerator, threads)
+    path = checks.path("The model", model)
+    if _is_bundle(path):
+        return Model(Bundle.open(path), accelerator, threads, environment)
+
+    source = checkpoint_source(model)
+    cached = _cache_path(source)
+    try:
+        return Model(_converted(source, cached), accelerator, threads, environment)
+    except DamagedBundleError:
+        _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
+        return Model(_converted(source, cached, again=True), accelerator, threads, environment)
+
+
+def checkpoint_source(model: str | os.PathLike[str]) -> str:
+    """The full path of a checkpoint folder, or a hub name as it is."""
+    path = checks.path("The checkpoint", model)
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long, or not ours to see
+        return str(path.resolve())
+    if os.path.exists(path):  # noqa: PTH110
+        raise Error(f"{path} is a file. Give a checkpoint's folder, or its hub name.")
+    if not (isinstance(model, str) and _HUB_NAME.fullmatch(model)):
+        raise Error(f"{path} does not exist, and is not a hub name. Check the path.")
+    return model
+
+
+def _is_bundle(path: Path) -> bool:
+    return not os.path.isdir(path) and (os.path.exists(path) or path.suffix == _BUNDLE_SUFFIX)  # noqa: PTH110, PTH112
+
+
+def _cache_path(source: str) -> Path:
+    """Named for the source and then for its state, so that a folder's bundle is replaced when its files change."""
+    folder = Path(source)
+    try:
+        files = sorted(folder.iterdir()) if folder.is_absolute() else []
+        stats = [(file.name, file.stat()) for file in files if file.suffix in _CHECKPOINT_SUFFIXES and file.is_file()]
+    except OSError as error:
+        raise Error(f"The checkpoint {folder} cannot be read: {error.strerror}. Check its rights.") from None
+    state = repr([_CONVERTER_REVISION, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]])
+    label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)[:64]
+    entry = storage.cache_folder() / "bundles" / f"{label}-{storage.short_hash(source)}"
+    return entry / f"{storage.short_hash(state)}{_BUNDLE_SUFFIX}"
+
+
+def _converted(source: str, cached: Path, again: bool = False) -> Bundle:
+    try:
+        if again or not cached.is_file():
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(cached.parent / "converting.lock")
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout:
+                _LOGGER.warning("Waiting for another process that is converting %s.", source)
+                lock.acquire()
+            try:
+                if again or not cached.is_file():
+                    convert(source, cached, ConvertOptions())
+                for stale in set(cached.parent.glob(f"*{_BUNDLE_SUFFIX}")) - {cached}:
+                    stale.unlink()
+            finally:
+                lock.release()
+    except OSError as error:
+        raise Error(
+            f"The cache folder {storage.cache_folder()} cannot be written ({error.strerror}), so {source} cannot be "
+            f"converted. Set {storage.CACHE_VARIABLE} to another folder, or use `litert-executor convert`."
+        ) from None
+    return Bundle.open(cached)

@@ -1,0 +1,48 @@
+"""Keeps LiteRT's log lines off the terminal.
+
+ai-edge-litert 2.3 writes them straight to file descriptor 2 and has no way to set their level.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import BinaryIO
+
+_LOGGER = logging.getLogger(__name__)
+_LITERT_LINE = re.compile(rb"(VERBOSE|DEBUG|INFO|WARNING|ERROR): |[IWE]\d{4} |" + "└".encode())
+_STDERR = 2
+_REDIRECTING = threading.RLock()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Drops LiteRT's lines, unless our logger is at DEBUG. What other threads write meanwhile is passed on."""
+    if _LOGGER.isEnabledFor(logging.DEBUG) or not _has_stderr():
+        yield
+        return
+    with _REDIRECTING, _scratch_file() as captured, open(os.dup(_STDERR), "wb") as terminal:  # noqa: PTH123
+        os.dup2(captured.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(terminal.fileno(), _STDERR)
+            captured.seek(0)
+            terminal.writelines(line for line in captured if not _LITERT_LINE.match(line))
+
+
+def _has_stderr() -> bool:
+    try:
+        os.fstat(_STDERR)
+    except OSError:
+        return False
+    return True
+
+
+def _scratch_file() -> BinaryIO:
+    if hasattr(os, "memfd_create"):  # needs no writable folder
+        return open(os.memfd_create("litert-log"), "w+b")  # noqa: PTH123
+    return tempfile.TemporaryFile()

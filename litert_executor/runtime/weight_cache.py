@@ -1,0 +1,94 @@
+"""Loads a bundle's large graphs through the cache folder, so that their weights are mapped, and packed only once.
+
+An entry holds each graph as its own file, since LiteRT cannot map part of one, and XNNPACK's packed weights. Its name
+comes from all that they depend on, so a stale entry is never found. Every file is checked before it is used, so a
+damaged one is rebuilt. Files appear whole, so processes need no lock to share them.
+"""
+
+import contextlib
+import errno
+import logging
+import os
+import platform
+import shutil
+from pathlib import Path
+
+import ai_edge_litert
+
+from litert_executor import storage
+from litert_executor.bundle import contract
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.runtime.device import Device
+from litert_executor.runtime.graph import IN_MEMORY, Graph
+
+_LOGGER = logging.getLogger(__name__)
+_KEPT_ENTRIES = 8
+_PACKED_SUFFIX = ".xnnpack"
+
+
+def load_graphs(device: Device, bundle: Bundle) -> tuple[Graph, Graph]:
+    """The main model and the embedder."""
+    checksums = [str(bundle.sections[name].checksum) for name in (contract.MAIN, contract.EMBEDDER)]
+    key = " ".join([*checksums, ai_edge_litert.__version__, _processor()])
+    entry = storage.cache_folder() / "weights" / storage.short_hash(key)
+    try:
+        _open_entry(entry)
+        main, embedder = _graph_file(entry, bundle, contract.MAIN), _graph_file(entry, bundle, contract.EMBEDDER)
+        packed = _packed_weights(entry, main, device)
+    except OSError as error:
+        _LOGGER.warning(
+            "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
+            "Set %s to a folder with room.",
+            entry.parent,
+            error.strerror,
+            storage.CACHE_VARIABLE,
+        )
+        return Graph(device, bundle.read(contract.MAIN), IN_MEMORY), Graph(device, bundle.read(contract.EMBEDDER))
+    return Graph(device, main, str(packed)), Graph(device, embedder)
+
+
+def _open_entry(entry: Path) -> None:
+    """Marks the entry as used. A new one pushes out those that were used longest ago."""
+    is_new = not entry.is_dir()
+    entry.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):  # a read-only entry is still good, and others may be clearing up too
+        os.utime(entry)
+        if is_new:
+            for old in sorted(entry.parent.iterdir(), key=lambda other: other.stat().st_mtime)[:-_KEPT_ENTRIES]:
+                shutil.rmtree(old)
+
+
+def _graph_file(entry: Path, bundle: Bundle, section: str) -> Path:
+    path = entry / f"{section}.tflite"
+    if not (path.exists() and _is_sound(path, bundle.sections[section].checksum)):
+        bundle.extract(section, path)
+    return path
+
+
+def _packed_weights(entry: Path, graph: Path, device: Device) -> Path:
+    """The file is named for its own checksum."""
+    for path in entry.glob(f"*{_PACKED_SUFFIX}"):
+        if _is_sound(path, path.stem):
+            return path
+    # XNNPACK does not survive a failed write, so make sure of the room first.
+    if shutil.disk_usage(entry).free < 1.2 * graph.stat().st_size + (1 << 20):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with storage.scratch_folder(entry / "packing") as scratch:
+        packing = scratch / "weights"
+        Graph(device, graph, str(packing))
+        return packing.replace(entry / f"{storage.file_checksum(packing)}{_PACKED_SUFFIX}")
+
+
+def _is_sound(path: Path, checksum: str | None) -> bool:
+    if storage.file_checksum(path) == checksum:
+        return True
+    _LOGGER.warning("The cached file %s is damaged, and will be rebuilt.", path)
+    path.unlink(missing_ok=True)
+    return False
+
+
+def _processor() -> str:
+    """XNNPACK packs weights for the kernels that this processor can run."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), platform.machine())
+    return f"{platform.machine()} {platform.processor()}"

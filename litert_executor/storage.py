@@ -1,0 +1,76 @@
+"""Files that are whole or absent: the cache folder, atomic writes and checksums."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import filelock
+import xxhash
+
+CACHE_VARIABLE = "LITERT_EXECUTOR_CACHE"
+_BLOCK_BYTES = 1 << 18  # small enough to be hashed while it is still in the CPU's cache
+_SCRATCH_LOCK = ".lock"
+_CLAIMED = ".claimed"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen).expanduser().absolute()
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches" / "litert-executor"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "litert-executor"
+
+
+@contextlib.contextmanager
+def scratch_folder(target: Path) -> Iterator[Path]:
+    """A folder beside `target` that lasts for the block. Those that killed writers of `target` left are removed."""
+    prefix = f".{short_hash(target.name)}.partial-"
+    for lock in target.parent.glob(f"{prefix}*/{_SCRATCH_LOCK}"):
+        with contextlib.suppress(OSError), filelock.FileLock(lock, timeout=0):
+            if (lock.parent / _CLAIMED).exists():
+                shutil.rmtree(lock.parent)
+
+    scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
+    try:
+        with filelock.FileLock(scratch / _SCRATCH_LOCK):
+            (scratch / _CLAIMED).touch()  # until now, a free lock did not mean a dead owner
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A path to write, alone in a scratch folder. It replaces `target` if the block succeeds."""
+    with scratch_folder(target) as scratch:
+        partial = scratch / "output"
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+
+
+def checksum(file: BinaryIO, size: int, copy_to: BinaryIO | None = None) -> str:
+    """The checksum of the next `size` bytes, or of as many as there are. It detects damage, not forgery."""
+    digest = xxhash.xxh3_128()
+    while size and (block := file.read(min(size, _BLOCK_BYTES))):
+        digest.update(block)
+        size -= len(block)
+        if copy_to:
+            copy_to.write(block)
+    return digest.hexdigest()
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return checksum(file, path.stat().st_size)
+
+
+def short_hash(text: str) -> str:
+    """Sixteen hex digits that stand for `text` in a file name."""
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="surrogateescape"))

@@ -1,0 +1,52 @@
+"""Renders a checkpoint's chat template as transformers does, in Jinja's sandbox."""
+
+import datetime
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from drafters.errors import Error
+
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+
+
+def standard_jinja(source: str) -> str:
+    """transformers has a `generation` block of its own, which only marks text for training."""
+    return _GENERATION_TAG.sub(r"\1with\2", source)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _format_now, **special_tokens}
+        try:
+            self._template = sandbox.from_string(standard_jinja(source))
+        except TemplateError as error:
+            raise Error(f"The model's chat template is not valid Jinja ({error}). Mend it in the checkpoint.") from None
+
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The messages, then the opening of the assistant's turn."""
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise Error(f"The model's chat template refuses these messages: {error}") from None
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise TemplateError(reason)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.datetime.now().strftime(pattern)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

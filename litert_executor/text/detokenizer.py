@@ -1,0 +1,40 @@
+"""Turns tokens into text one at a time, never giving out half a character."""
+
+from litert_executor.text.tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd"  # what an unfinished character decodes to
+
+
+class Detokenizer:
+    """Decodes only a short window, so a token's cost does not grow with the text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._settled: list[int] = []  # the last finished tokens: a token's leading space depends on having some
+        self._settled_text = ""
+        self._open: list[int] = []
+        self._given = 0  # characters of the open tokens' text that have gone out
+
+    def add(self, token: int) -> str:
+        """The characters that this token completes."""
+        if not self._tokenizer.has_text(token):
+            return ""
+        self._open.append(token)
+        text = self._open_text()
+        whole = text.rstrip(_REPLACEMENT)
+        new = whole[self._given :]
+        self._given += len(new)
+        if whole == text:
+            self._settled, self._open, self._given = self._open, [], 0
+            self._settled_text = self._tokenizer.decode(self._settled)
+        return new
+
+    def finish(self) -> str:
+        """What is left when no token will follow: replacement characters, if anything."""
+        return self._open_text()[self._given :]
+
+    def _open_text(self) -> str:
+        text = self._tokenizer.decode(self._settled + self._open)
+        if text.startswith(self._settled_text):
+            return text[len(self._settled_text) :]
+        return self._tokenizer.decode(self._open)  # with byte fallback, an open byte spoils the bytes before it
