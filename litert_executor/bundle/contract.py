@@ -70,7 +70,7 @@ def cache_parts(inputs: Container[str]) -> list[tuple[str, int]]:
     return [(kind, layer) for layer in layers for kind in "kv"]
 
 
-def shape_of(inputs: Shapes, outputs: Shapes) -> Shape:
+def shape_of(inputs: Shapes, outputs: Container[str]) -> Shape:
     """Reads a main signature's role and size from its tensors, whatever its name."""
     rows, columns = inputs[MASK][-2:]
     if LOGITS not in outputs:

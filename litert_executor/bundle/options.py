@@ -10,8 +10,11 @@ from litert_executor.bundle.contract import Role, Shape
 QUANTIZATIONS = ("none", "int8")
 _MAX_CONTEXT = 131_072
 _MAX_ROWS = 2_048
-_MAX_SIGNATURES = 100  # each adds to the load time, and a flatbuffer holds only so many tables
-_FIRST_CACHE_SIZE = 256
+_MAX_SIGNATURES = 100  # a flatbuffer holds only so many tables
+# Few shapes by default: each signature adds to the load time and the memory (docs/performance.md).
+_WIDTHS = (4, 16)
+_PREFILL_LENGTHS = (16, 64)
+_CACHE_SIZES = (384, *(1024 << step for step in range(7)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +27,10 @@ class ConvertOptions:
         default=(), metadata={"help": "rows of the verify passes (default: 4,16)"}
     )
     prefill_lengths: tuple[int, ...] = dataclasses.field(
-        default=(), metadata={"help": "rows of the prefill passes (default: 32,128)"}
+        default=(), metadata={"help": "rows of the prefill passes (default: 16,64)"}
     )
     cache_sizes: tuple[int, ...] = dataclasses.field(
-        default=(), metadata={"help": "slots of the caches; the context is always one (default: 256,512,1024,...)"}
+        default=(), metadata={"help": "slots of the caches; the context is always one (default: 384,1024,2048,...)"}
     )
 
     def __post_init__(self) -> None:
@@ -35,12 +38,11 @@ class ConvertOptions:
             raise Error(f"--quantize must be {' or '.join(QUANTIZATIONS)}, not {self.quantize!r}.")
         context = checks.whole_number("--context", self.context, 16, _MAX_CONTEXT)
         most_rows = min(context, _MAX_ROWS)
-        doublings = (_FIRST_CACHE_SIZE << step for step in range((context // _FIRST_CACHE_SIZE).bit_length()))
         filled = {
             # One row is the decode signature, which every bundle has.
-            "widths": self._sizes("widths", (4, 16), most_rows) - {1},
-            "prefill_lengths": self._sizes("prefill_lengths", (32, 128), most_rows),
-            "cache_sizes": self._sizes("cache_sizes", doublings, context) | {context},
+            "widths": self._sizes("widths", _WIDTHS, most_rows) - {1},
+            "prefill_lengths": self._sizes("prefill_lengths", _PREFILL_LENGTHS, most_rows),
+            "cache_sizes": self._sizes("cache_sizes", _CACHE_SIZES, context) | {context},
         }
         if not filled["widths"]:
             raise Error("--widths needs a width above 1, such as 4. Every bundle has one row already.")

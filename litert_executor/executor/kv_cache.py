@@ -27,8 +27,8 @@ class KvCache:
         picked = slice(len(rows)) if rows[-1] == len(rows) - 1 else list(rows)
         for cache, new in zip(self._views[self.slots], _by_slot([part.fetch() for part in slices]), strict=True):
             cache[begin:end] = new[picked]
-        self._publish(self.slots)
-        self.tokens.extend(tokens)  # last, so that an interrupt leaves the cache as it was
+        self._publish()
+        self.tokens.extend(tokens)  # last, so that an interrupt never leaves a token without its slices
 
     def truncate(self, length: int) -> None:
         del self.tokens[length:]  # the mask hides the slots beyond
@@ -38,16 +38,17 @@ class KvCache:
         old, new = self.slots, next(size for size in self.sizes if size >= length)
         if new == old:
             return
-        kept = len(self.tokens)
-        for source, target in zip(self._views[old], self._views[new], strict=True):
-            target[:kept] = source[:kept]
-        self._publish(new)
-        self.slots = new
-        for buffer in self._buffers[old]:
+        # Each part is freed as soon as it has moved. An interrupt meanwhile leaves the cache empty, not wrong.
+        tokens, self.tokens = self.tokens, []
+        for source, target, buffer in zip(self._views[old], self._views[new], self._buffers[old], strict=True):
+            target[: len(tokens)] = source[: len(tokens)]
             buffer.clear()
+        self.slots = new
+        self._publish()
+        self.tokens = tokens
 
-    def _publish(self, size: int) -> None:
-        for buffer in self._buffers[size]:
+    def _publish(self) -> None:
+        for buffer in self._buffers[self.slots]:
             buffer.publish()
 
 

@@ -18,7 +18,7 @@ from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.graph import Graph
-from litert_executor.runtime.logs import quietly
+from litert_executor.runtime.logs import quietly, silence_exit
 from litert_executor.runtime.weight_cache import load_graphs
 
 
@@ -33,7 +33,10 @@ class NpuExecutor:
         if not isinstance(bundle, Bundle):
             raise Error(f"bundle must be a Bundle, not {bundle!r}. Use Bundle.open(path).")
         aux = Graph(self._device, bundle.read(contract.AUX))
-        pipelines = bind_pipelines(*load_graphs(self._device, bundle), aux)
+        main, embedder = load_graphs(self._device, bundle)
+        with quietly():  # binding runs the rope graph, and the first run in a process logs
+            pipelines = bind_pipelines(main, embedder, aux)
+        silence_exit()
 
         # By rows and slots. The decode signature is both the narrowest verify pass and the shortest prefill.
         self._verifying = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role is not Role.CHUNK}

@@ -50,8 +50,8 @@ class Pipeline:
 
 def bind_pipelines(main: Graph, embedder: Graph, aux: Graph) -> dict[Shape, Pipeline]:
     """A pipeline for every signature of the main model that scores rows."""
-    names = {contract.shape_of(*main.shapes(name)): name for name in main.signature_names()}
-    embedders = {embedder.shapes(name)[0][contract.TOKEN_IDS][1]: name for name in embedder.signature_names()}
+    names = {contract.shape_of(main.input_shapes(name), outputs): name for name, outputs in main.output_names().items()}
+    embedders = {embedder.input_shapes(name)[contract.TOKEN_IDS][1]: name for name in embedder.output_names()}
     rope = _rope_tables(aux, positions=max(shape.slots for shape in names))
     pipelines = {}
     for shape, name in names.items():
@@ -66,7 +66,7 @@ def bind_pipelines(main: Graph, embedder: Graph, aux: Graph) -> dict[Shape, Pipe
 
 def _rope_tables(aux: Graph, positions: int) -> RopeTables:
     """Runs the bundle's own rope graph over every position once, so that a pass only looks its rows up."""
-    candidates = [aux.bind(name) for name in aux.signature_names() if contract.COS in aux.shapes(name)[1]]
+    candidates = [aux.bind(name) for name, outputs in aux.output_names().items() if contract.COS in outputs]
     rope = max(candidates, key=lambda signature: signature.inputs[contract.INPUT_POS].array.size)
     rows = rope.inputs[contract.INPUT_POS].array.size
     blocks: dict[str, list[NDArray[np.float32]]] = {name: [] for name in rope.outputs}

@@ -23,10 +23,8 @@ class Buffer:
     a mirror, and they copy all of it: ai-edge-litert 2.3 reads and writes only whole buffers. It starts as zeros.
     """
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.handle = handle
-        details = handle.get_tensor_details()
-        shape, dtype = tuple(details["shape"]), np.dtype(details["dtype"])
         self._address = host_address(handle)
         self.array: NDArray[Any]
         if self._address is None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ai_edge_litert.compiled_model import CompiledModel
 
 from drafters.errors import Error
@@ -46,28 +47,24 @@ class Graph:
             raise Error(f"LiteRT could not compile a graph ({error}). Run with --verbose to see its log.") from error
         self._buffers: dict[tuple[str, tuple[int, ...]], Buffer] = {}
 
-    def signature_names(self) -> list[str]:
-        return list(self._model.get_signature_list())
+    def output_names(self) -> dict[str, list[str]]:
+        """By signature."""
+        return {name: ports["outputs"] for name, ports in self._model.get_signature_list().items()}
 
-    def shapes(self, name: str) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
-        """Of a signature's inputs, and of its outputs."""
-        return _shapes(self._model.get_input_tensor_details(name)), _shapes(self._model.get_output_tensor_details(name))
+    def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        return {port: tuple(tensor["shape"]) for port, tensor in self._model.get_input_tensor_details(name).items()}
 
     def bind(self, name: str) -> Signature:
-        inputs, outputs = self.shapes(name)
-        return Signature(
-            self._model,
-            name,
-            self._shared_buffers(name, inputs, self._model.create_input_buffer_by_name),
-            self._shared_buffers(name, outputs, self._model.create_output_buffer_by_name),
-        )
+        model = self._model
+        inputs = self._shared_buffers(name, model.get_input_tensor_details(name), model.create_input_buffer_by_name)
+        outputs = self._shared_buffers(name, model.get_output_tensor_details(name), model.create_output_buffer_by_name)
+        return Signature(model, name, inputs, outputs)
 
-    def _shared_buffers(self, name: str, shapes: Mapping[str, tuple[int, ...]], create: Any) -> dict[str, Buffer]:
-        for port, shape in shapes.items():
+    def _shared_buffers(self, name: str, details: Mapping[str, Any], create: Any) -> dict[str, Buffer]:
+        buffers = {}
+        for port, tensor in details.items():
+            shape = tuple(tensor["shape"])
             if (port, shape) not in self._buffers:
-                self._buffers[port, shape] = Buffer(create(name, port))
-        return {port: self._buffers[port, shape] for port, shape in shapes.items()}
-
-
-def _shapes(details: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {port: tuple(tensor["shape"]) for port, tensor in details.items()}
+                self._buffers[port, shape] = Buffer(create(name, port), shape, np.dtype(tensor["dtype"]))
+            buffers[port] = self._buffers[port, shape]
+        return buffers

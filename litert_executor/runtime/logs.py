@@ -4,6 +4,8 @@ ai-edge-litert 2.3 writes them straight to file descriptor 2 and has no way to s
 """
 
 import contextlib
+import ctypes
+import functools
 import logging
 import os
 import re
@@ -32,6 +34,17 @@ def quietly() -> Iterator[None]:
             os.dup2(terminal.fileno(), _STDERR)
             captured.seek(0)
             terminal.writelines(line for line in captured if not _LITERT_LINE.match(line))
+
+
+@functools.cache
+def silence_exit() -> None:
+    """Call after a graph has run. That starts a static environment, which logs when the C runtime destroys it.
+
+    C's exit handlers run last to first, and only once Python has finished. So this one closes stderr just in time.
+    """
+    if os.name == "posix" and not _LOGGER.isEnabledFor(logging.DEBUG):
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc.close, ctypes.c_void_p(_STDERR), None)
 
 
 def _has_stderr() -> bool:

@@ -1,0 +1,53 @@
+"""Flags that are made from the fields of an options class, and those that choose a model."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from litert_executor.loading import load
+from litert_executor.model import Model
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of whole numbers, such as 4,16") from None
+
+
+_BY_TYPE: dict[object, dict[str, Any]] = {
+    bool: {"action": "store_true"},
+    int: {"type": int, "metavar": "N"},
+    int | None: {"type": int, "metavar": "N"},
+    float: {"type": float, "metavar": "X"},
+    tuple[int, ...]: {"type": sizes, "metavar": "N,N,..."},
+    Sequence[str]: {"action": "append", "metavar": "TEXT"},
+}
+
+
+def add_options(parser: argparse.ArgumentParser, options: Any, leave_out: Collection[str] = ()) -> None:
+    for field in dataclasses.fields(options):
+        if field.name not in leave_out:
+            settings = _BY_TYPE.get(field.type, {"metavar": "NAME"})
+            flag = f"--{field.name.replace('_', '-')}"
+            parser.add_argument(flag, default=argparse.SUPPRESS, help=field.metadata["help"], **settings)
+
+
+def given_options(arguments: argparse.Namespace, options: Any) -> dict[str, Any]:
+    return {field.name: getattr(arguments, field.name) for field in dataclasses.fields(options) if field.name in arguments}
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a bundle, a checkpoint folder or a hub name")
+    parser.add_argument("--accelerator", default="cpu", metavar="NAME", help="only cpu in this release")
+    parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: all cores)")
+
+
+def load_model(arguments: argparse.Namespace) -> Model:
+    return load(arguments.model, arguments.accelerator, arguments.threads)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, default=dataclasses.asdict))

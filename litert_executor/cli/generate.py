@@ -1,0 +1,54 @@
+"""Stream a model's answer to a prompt."""
+
+import argparse
+import sys
+
+from drafters.errors import Error
+from litert_executor.cli import flags
+from litert_executor.cli.prompt_files import STDIN, read_text
+from litert_executor.decoding.options import GenerateOptions
+from litert_executor.decoding.results import Result
+
+_ENDINGS = {"length": " Ended by --max-tokens.", "context": " Ended because the context is full."}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text, or - to read it from stdin")
+    parser.add_argument("--prompt-file", metavar="FILE", help="read the prompt from a file")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    flags.add_options(parser, GenerateOptions)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = flags.given_options(arguments, GenerateOptions)
+    GenerateOptions.of(options)  # before a conversion, not after
+    prompt = _prompt(arguments.prompt, arguments.prompt_file)
+    with flags.load_model(arguments) as model:
+        if arguments.json:
+            flags.print_json(model.generate(prompt, **options))
+            return
+        for piece in model.stream(prompt, **options):
+            print(piece.text, end="\n" if piece.result else "", flush=True)
+            if piece.result:
+                print(_summary(piece.result), file=sys.stderr)
+
+
+def _prompt(text: str | None, file: str | None) -> str:
+    if (text is None) == (file is None):
+        raise Error("Give exactly one prompt: as an argument, with --prompt-file, or as - to read stdin.")
+    if text is None or text == STDIN:
+        # A file's last line end is the editor's, not the prompt's.
+        text = read_text(STDIN if file is None else file).removesuffix("\n")
+    if not text:
+        raise Error("The prompt is empty. Give some text.")
+    return text
+
+
+def _summary(result: Result) -> str:
+    stats = result.stats
+    return (
+        f"{len(result.tokens)} tokens on the {stats.accelerator.upper()}: {stats.tokens_per_second:.1f} tokens per "
+        f"second, {stats.tokens_per_pass:.2f} tokens per pass. First token after {stats.prefill_seconds:.2f} s, from "
+        f"{len(result.prompt_tokens)} prompt tokens.{_ENDINGS.get(result.finish_reason, '')}"
+    )

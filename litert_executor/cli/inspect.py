@@ -1,0 +1,52 @@
+"""Check a bundle, and show its sections and shapes."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from drafters.errors import Error
+from litert_executor import checks
+from litert_executor.bundle import contract
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a .litertlm file")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with every tensor's shape")
+    parser.add_argument("--extract", metavar="DIR", help="write each graph there as its own .tflite")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from litert_executor.runtime.description import describe  # its schema is slow to import
+
+    bundle = Bundle.open(arguments.bundle)
+    description = describe(bundle)
+    if arguments.extract is not None:
+        _extract(bundle, checks.path("--extract", arguments.extract))
+    if arguments.json:
+        flags.print_json(description)
+    else:
+        _print(description)
+
+
+def _extract(bundle: Bundle, folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for section in contract.GRAPHS:
+            bundle.extract(section, target := folder / f"{section}.tflite")
+            print(f"Wrote {target}.", file=sys.stderr)
+    except OSError as error:
+        raise Error(f"The graphs cannot be written to {folder}: {error.strerror}. Choose another folder.") from None
+
+
+def _print(description: dict[str, Any]) -> None:
+    for name, value in description.items():
+        if name != "sections":
+            print(f"{name.replace('_', ' '):<18}{', '.join(map(str, value)) if isinstance(value, list) else value}")
+    for name, section in description["sections"].items():
+        print(f"\n{name}  ({section['bytes']:,} bytes)")
+        for signature, ports in section.get("signatures", {}).items():
+            size = f"{ports['rows']:>4} rows {ports['slots']:>7} slots" if "rows" in ports else ""
+            print(f"  {signature:<24}{size}".rstrip())

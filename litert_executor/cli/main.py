@@ -1,0 +1,68 @@
+"""Parses the command line, runs one command, and turns errors into exit codes."""
+
+import argparse
+import importlib.metadata
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from drafters.errors import Error
+from litert_executor.cli import bench, convert, generate, inspect
+
+_PROGRAM = "litert-executor"
+_COMMANDS = {"generate": generate, "convert": convert, "inspect": inspect, "bench": bench}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    logging.basicConfig(format=f"{_PROGRAM}: %(message)s")
+    if arguments.verbose:
+        logging.getLogger("litert_executor").setLevel(logging.DEBUG)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale, as prompts are read
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+    except Error as error:
+        print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's own flush at exit would fail too
+        if isinstance(error, BrokenPipeError):  # the reader has seen enough, as `head` does
+            return 141
+        print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    # No abbreviations: a flag added later would break a script that relied on one.
+    top = argparse.ArgumentParser(
+        prog=_PROGRAM,
+        description="Convert language models for LiteRT's fixed shapes, and run them with speculative decoding.",
+        epilog="commands:\n" + "\n".join(f"  {name:<10}{module.__doc__}" for name, module in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="store_true", help="print the version and exit")
+    top.add_argument("--verbose", action="store_true", help="show the logs of LiteRT and the converter")
+    top.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND ...", help="see COMMAND --help")
+    arguments = top.parse_args(argv)
+    if arguments.version:
+        print(importlib.metadata.version(_PROGRAM))
+        top.exit()
+    name, *rest = arguments.command or [None]
+    if name not in _COMMANDS:
+        top.error(f"{'give a command' if name is None else f'there is no command {name!r}'}: {', '.join(_COMMANDS)}")
+
+    # A parser of its own, since a subparser cannot take flags between its positional arguments.
+    parser = argparse.ArgumentParser(prog=f"{_PROGRAM} {name}", description=_COMMANDS[name].__doc__, allow_abbrev=False)
+    _COMMANDS[name].add_arguments(parser)
+    parser.add_argument("--verbose", action="store_true", help="show the logs of LiteRT and the converter")
+    arguments.command = name
+    return parser.parse_args(rest, arguments) if "--" in rest else parser.parse_intermixed_args(rest, arguments)

@@ -1,0 +1,83 @@
+"""Reads the files that users write: one prompt as text, or many as JSON lines."""
+
+import codecs
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+from drafters.errors import Error
+
+STDIN = "-"
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+_MAX_BYTES = 64 << 20
+_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class BenchPrompt:
+    category: str
+    text: str
+    line: int
+
+
+def read_text(name: str) -> str:
+    """The text of a file or of stdin, in any Unicode encoding, with Unix line ends."""
+    label = "Standard input" if name == STDIN else name
+    try:
+        if name == STDIN:
+            data = sys.stdin.buffer.read(_MAX_BYTES + 1) if sys.stdin else b""
+        else:
+            with Path(name).open("rb") as file:
+                data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise Error(f"{label} cannot be read: {error.strerror}. Check the path.") from None
+    if len(data) > _MAX_BYTES:
+        raise Error(f"{label} is larger than {_MAX_BYTES >> 20} MB. Give a smaller file.")
+
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Error(f"{label} is not UTF-8 or UTF-16 text: see line {line}. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise Error(f"{label} holds NUL bytes, so it is not text. Save it as UTF-8.")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in the zero halves of its spaces and Latin letters.
+    even, odd = data[0::2].count(0), data[1::2].count(0)
+    if max(even, odd) * 20 > len(data):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def read_prompts(name: str) -> list[BenchPrompt]:
+    """A line is {"category": ..., "turns": [...]}, as in Spec-Bench. The prompt is the first turn."""
+    prompts = []
+    for number, line in enumerate(read_text(name).split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise Error(f"Line {number} of {name} is not JSON ({reason}). Put one object on each line.") from None
+        match row:
+            case {"turns": [str(text), *_]} if text.strip() and isinstance(category := row.get("category", "all"), str):
+                prompts.append(BenchPrompt(category, text, number))
+            case _:
+                example = '{"category": "qa", "turns": ["Why is the sky blue?"]}'
+                raise Error(f"Line {number} of {name} is not a prompt. Write it as {example}.")
+    if not prompts:
+        raise Error(f"{name} holds no prompts. Put one JSON object on each line.")
+    return prompts
