@@ -24,10 +24,16 @@ class Checkpoint:
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             model, report = transformers.LlamaForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
+                folder,
+                dtype=torch.float32,
+                use_safetensors=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
             )
         except Exception as error:  # transformers, safetensors and tokenizers share no exception type
-            raise Error(f"The checkpoint in {folder} cannot be loaded ({first_line(error)}). Check its files.") from None
+            raise Error(
+                f"The checkpoint in {folder} cannot be loaded ({first_line(error)}). Check its files."
+            ) from None
 
         # transformers would fill in random weights, or drop the extra ones, and go on.
         for kind in ("missing", "unexpected", "mismatched"):

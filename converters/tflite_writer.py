@@ -14,7 +14,7 @@ _INLINE_BYTES = 256
 
 
 def write_tflite(model: Any, path: Path) -> None:
-    """Weights follow the flatbuffer, so they are aligned, never copied in memory, and not mixed with what a load reads."""
+    """Weights follow the flatbuffer, so they are aligned, never copied in memory, and apart from what a load reads."""
     model = copy.copy(model)
     model.subgraphs = _sharing_scales(model.subgraphs)
     contents = [None if buffer.data is None else np.frombuffer(buffer.data, np.uint8) for buffer in model.buffers]

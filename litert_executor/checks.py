@@ -1,11 +1,18 @@
-"""Checks of the values that callers pass in."""
+"""Declares and checks the values that callers pass in."""
 
+import dataclasses
 import math
 import numbers
 import os
 from pathlib import Path
+from typing import Any
 
 from drafters.errors import Error
+
+
+def option(default: Any, help_text: str) -> Any:
+    """A field of an options class. The command line makes a flag of it."""
+    return dataclasses.field(default=default, metadata={"help": help_text})
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:

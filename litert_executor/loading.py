@@ -99,4 +99,7 @@ def _converted(source: str, cached: Path, again: bool = False) -> Bundle:
             f"The cache folder {storage.cache_folder()} cannot be written ({error.strerror}), so {source} cannot be "
             f"converted. Set {storage.CACHE_VARIABLE} to another folder, or use `litert-executor convert`."
         ) from None
-    return Bundle.open(cached)
+    try:
+        return Bundle.open(cached)
+    except Error as error:  # whatever it looks like now, it was our own bundle
+        raise DamagedBundleError(cached, "damaged") from error

@@ -27,7 +27,9 @@ class Model:
         self._quantized = manifest.quantize != "none"
         self._stop_tokens = bundle.stop_tokens()
         self._tokenizer = Tokenizer(bundle.tokenizer_json())
-        self._template = ChatTemplate(manifest.chat_template, manifest.special_tokens) if manifest.chat_template else None
+        self._template = (
+            ChatTemplate(manifest.chat_template, manifest.special_tokens) if manifest.chat_template else None
+        )
         self._costs = PassCosts()
         self._turn = threading.RLock()
 

@@ -84,7 +84,9 @@ def shape_of(inputs: Shapes, outputs: Container[str]) -> Shape:
 
 def main_signature(shape: Shape, *, context: int, first_width: int) -> str:
     """Smaller caches end in `_ctxS`: stock would take `_cache_S` as its own, and want aux graphs for each."""
-    name = shape.role.value if _is_unnumbered(shape.role, shape.rows, first_width) else f"{shape.role.value}_{shape.rows}"
+    name = (
+        shape.role.value if _is_unnumbered(shape.role, shape.rows, first_width) else f"{shape.role.value}_{shape.rows}"
+    )
     return name if shape.slots == context else f"{name}_ctx{shape.slots}"
 
 

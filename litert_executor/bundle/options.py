@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle.contract import Role, Shape
+from litert_executor.checks import option
 
 QUANTIZATIONS = ("none", "int8")
 _MAX_CONTEXT = 131_072
@@ -21,16 +22,12 @@ _CACHE_SIZES = (384, *(1024 << step for step in range(7)))
 class ConvertOptions:
     """Once made, the three lists are filled in, sorted and free of repeats."""
 
-    quantize: str = dataclasses.field(default="int8", metadata={"help": "none or int8 (default: int8)"})
-    context: int = dataclasses.field(default=2048, metadata={"help": "the most tokens in the cache (default: 2048)"})
-    widths: tuple[int, ...] = dataclasses.field(
-        default=(), metadata={"help": "rows of the verify passes (default: 4,16)"}
-    )
-    prefill_lengths: tuple[int, ...] = dataclasses.field(
-        default=(), metadata={"help": "rows of the prefill passes (default: 16,64)"}
-    )
-    cache_sizes: tuple[int, ...] = dataclasses.field(
-        default=(), metadata={"help": "slots of the caches; the context is always one (default: 384,1024,2048,...)"}
+    quantize: str = option("int8", "none or int8 (default: int8)")
+    context: int = option(2048, "the most tokens in the cache (default: 2048)")
+    widths: tuple[int, ...] = option((), "rows of the verify passes (default: 4,16)")
+    prefill_lengths: tuple[int, ...] = option((), "rows of the prefill passes (default: 16,64)")
+    cache_sizes: tuple[int, ...] = option(
+        (), "slots of the caches; the context is always one (default: 384,1024,2048,...)"
     )
 
     def __post_init__(self) -> None:

@@ -24,7 +24,9 @@ _COLUMNS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
-    parser.add_argument("--prompts", metavar="FILE", help="JSON lines with category and turns (default: a built-in set)")
+    parser.add_argument(
+        "--prompts", metavar="FILE", help="JSON lines with category and turns (default: a built-in set)"
+    )
     parser.add_argument("--limit", type=int, metavar="N", help="run only the first N prompts of each category")
     parser.add_argument("--drafter", dest="only", metavar="NAME", help="compare only this drafter with none")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")

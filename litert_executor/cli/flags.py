@@ -36,7 +36,9 @@ def add_options(parser: argparse.ArgumentParser, options: Any, leave_out: Collec
 
 
 def given_options(arguments: argparse.Namespace, options: Any) -> dict[str, Any]:
-    return {field.name: getattr(arguments, field.name) for field in dataclasses.fields(options) if field.name in arguments}
+    return {
+        field.name: getattr(arguments, field.name) for field in dataclasses.fields(options) if field.name in arguments
+    }
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -9,26 +9,23 @@ from drafters.context import ContextDrafter
 from drafters.errors import Error
 from drafters.protocol import Drafter
 from litert_executor import checks
+from litert_executor.checks import option
 
 DRAFTERS = ("auto", "none", "context")
 
 
-def _option(default: Any, help_text: str) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help_text})
-
-
 @dataclasses.dataclass(frozen=True)
 class GenerateOptions:
-    max_tokens: int = _option(128, "the most tokens to generate (default: 128)")
-    drafter: str | Drafter = _option("auto", "auto, none or context (default: auto)")
-    width: int | None = _option(None, "rows of every decode pass (default: chosen pass by pass)")
-    temperature: float = _option(0.0, "0 is greedy (default: 0)")
-    top_k: int | None = _option(None, "sample from the k likeliest tokens; 0 is all of them")
-    top_p: float = _option(1.0, "sample from the fewest tokens whose probabilities reach p (default: 1)")
-    seed: int | None = _option(None, "makes sampling repeatable, with any drafter")
-    stop: Sequence[str] = _option((), "end the text before this string; may be repeated")
-    ignore_eos: bool = _option(False, "treat the model's stop tokens as any other token")
-    raw: bool = _option(False, "skip the chat template")
+    max_tokens: int = option(128, "the most tokens to generate (default: 128)")
+    drafter: str | Drafter = option("auto", "auto, none or context (default: auto)")
+    width: int | None = option(None, "rows of every decode pass (default: chosen pass by pass)")
+    temperature: float = option(0.0, "0 is greedy (default: 0)")
+    top_k: int | None = option(None, "sample from the k likeliest tokens; 0 is all of them")
+    top_p: float = option(1.0, "sample from the fewest tokens whose probabilities reach p (default: 1)")
+    seed: int | None = option(None, "makes sampling repeatable, with any drafter")
+    stop: Sequence[str] = option((), "end the text before this string; may be repeated")
+    ignore_eos: bool = option(False, "treat the model's stop tokens as any other token")
+    raw: bool = option(False, "skip the chat template")
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "GenerateOptions":

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-# What a pass costs beyond its rows, counted in rows: it reads every weight once. Measured at 4 on AVX2 and 9 on VNNI.
+# What a pass costs beyond its rows, counted in rows: it reads every weight once. About 5 on AVX2, and 9 with VNNI.
 # It is a constant so that a prompt is always cut the same way, which keeps a quantized bundle's results repeatable.
-PASS_OVERHEAD = 8
+PASS_OVERHEAD = 7
 
 
 def plan_chunks(count: int, lengths: Collection[int]) -> list[int]:

@@ -14,7 +14,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
 from litert_executor.executor.chunks import plan_chunks
-from litert_executor.executor.kv_cache import KvCache
+from litert_executor.executor.kv_cache import KvBuffers, KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.graph import Graph
@@ -72,7 +72,9 @@ class NpuExecutor:
             chunk, tokens = tokens[:rows], tokens[rows:]
             begin = len(self._cache.tokens)
             pipeline = self._prefilling[rows, self.slots]
-            self.graph_seconds += pipeline.run(chunk, range(-1, len(chunk) - 1), range(begin, begin + len(chunk)), begin)
+            self.graph_seconds += pipeline.run(
+                chunk, range(-1, len(chunk) - 1), range(begin, begin + len(chunk)), begin
+            )
             self._cache.append(chunk, pipeline.slices, range(len(chunk)))
             if begin == self._in_whole_chunks and len(chunk) == longest:
                 self._in_whole_chunks += longest
@@ -91,7 +93,9 @@ class NpuExecutor:
             width = next((rows for rows in self.widths if rows >= len(tree)), self.widths[-1])
         self.check_width(width)
         if len(tree) > width:
-            raise Error(f"The tree has {len(tree)} rows, but the pass has {width}. Prune it, or convert wider --widths.")
+            raise Error(
+                f"The tree has {len(tree)} rows, but the pass has {width}. Prune it, or convert wider --widths."
+            )
         length = len(self._cache.tokens)
         positions = [length + depth for depth in tree.depths]
         if max(positions) >= self.context:
@@ -144,7 +148,7 @@ class NpuExecutor:
         """Frees the graphs and the cache. The environment stays open."""
         with quietly():
             self._verified = None
-            self._cache = KvCache({self.context: []})
+            self._cache = KvCache({self.context: KvBuffers([])})
             self._verifying, self._prefilling = {}, {}
 
     def __enter__(self) -> Self:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from drafters.protocol import Scores
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
+from litert_executor.executor.kv_cache import KvBuffers
 from litert_executor.executor.masks import fill_mask
-from litert_executor.runtime.buffer import Buffer
 from litert_executor.runtime.graph import Graph, Signature
 
 RopeTables = dict[str, NDArray[np.float32]]  # by input name; [positions, 1, head_size]
@@ -23,8 +23,8 @@ class Pipeline:
     embedder: Signature
     rope: RopeTables
     main: Signature
-    caches: list[Buffer]
-    slices: list[Buffer]
+    caches: KvBuffers
+    slices: KvBuffers
 
     def run(self, tokens: Sequence[int], parents: Sequence[int], positions: Sequence[int], length: int) -> float:
         """Runs a tree against the first `length` slots of the cache. Returns the seconds spent inside the graphs."""
@@ -58,8 +58,8 @@ def bind_pipelines(main: Graph, embedder: Graph, aux: Graph) -> dict[Shape, Pipe
         if shape.role is not Role.PREFILL:
             signature = main.bind(name)
             parts = contract.cache_parts(signature.inputs)
-            caches = [signature.inputs[contract.cache_name(*part)] for part in parts]
-            slices = [signature.outputs[contract.slice_name(*part)] for part in parts]
+            caches = KvBuffers([signature.inputs[contract.cache_name(*part)] for part in parts])
+            slices = KvBuffers([signature.outputs[contract.slice_name(*part)] for part in parts])
             pipelines[shape] = Pipeline(shape, embedder.bind(embedders[shape.rows]), rope, signature, caches, slices)
     return pipelines
 

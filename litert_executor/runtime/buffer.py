@@ -84,7 +84,9 @@ def _litert_library() -> ctypes.CDLL | None:
 
 @functools.cache
 def _madvise() -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
 
 
 @functools.cache

@@ -58,6 +58,9 @@ def _signatures(model: Any) -> dict[str, dict[str, Any]]:
 def _tensors(subgraph: Any, ports: Any) -> dict[str, dict[str, Any]]:
     tensors = {port.Name().decode(): subgraph.Tensors(port.TensorIndex()) for port in ports}
     return {
-        name: {"shape": [tensor.Shape(axis) for axis in range(tensor.ShapeLength())], "type": _TYPE_NAMES[tensor.Type()]}
+        name: {
+            "shape": [tensor.Shape(axis) for axis in range(tensor.ShapeLength())],
+            "type": _TYPE_NAMES[tensor.Type()],
+        }
         for name, tensor in tensors.items()
     }

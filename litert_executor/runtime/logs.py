@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 _LOGGER = logging.getLogger(__name__)
-_LITERT_LINE = re.compile(rb"(VERBOSE|DEBUG|INFO|WARNING|ERROR): |[IWE]\d{4} |" + "└".encode())
+_LITERT_LINE = re.compile(rb"[A-Z]+: (\[[\w./]+:\d+\]|.*(XNNPACK|XNNPack|TensorFlow Lite))|" + "└".encode())
 _STDERR = 2
 _REDIRECTING = threading.RLock()
 

@@ -30,7 +30,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise Error(f"The prompt is not valid Unicode: it holds {text[error.start]!r}. Check its encoding.") from None
+            raise Error(
+                f"The prompt is not valid Unicode: it holds {text[error.start]!r}. Check its encoding."
+            ) from None
         if self._secret not in text:
             return self._tokenizer.encode(text, add_special_tokens=add_start).ids
 
@@ -58,7 +60,9 @@ class Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         aliases = {
-            id_: tokenizers.AddedToken(self._alias(t.content), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
+            id_: tokenizers.AddedToken(
+                self._alias(t.content), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+            )
             for id_, t in self._controls.items()
         }
         tokenizer.add_tokens(list(aliases.values()))

@@ -1,0 +1,89 @@
+import contextlib
+import json
+from pathlib import Path
+
+import litert_lm_builder as builder
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import litert_executor as lx
+from litert_executor.bundle.manifest import Manifest
+
+STORED = Path(__file__).parent.parent / "data"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda data: b"", "empty"),
+        (lambda data: data[:5], "truncated"),
+        (lambda data: data[:100], "truncated"),
+        (lambda data: data[: len(data) // 2], "truncated"),
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: b"GGUF" + data, "not a .litertlm bundle"),
+        (lambda data: data[:8] + b"\x09" + data[9:], "version 9"),
+        (lambda data: data[:32] + b"\xff" * 64 + data[96:], "damaged"),
+    ],
+)
+def test_broken_file_is_refused_with_the_cause(grouped, tmp_path, spoil, cause):
+    (tmp_path / "m.litertlm").write_bytes(spoil(grouped.bundle.read_bytes()))
+    with pytest.raises(lx.Error, match=cause):
+        lx.load(tmp_path / "m.litertlm")
+
+
+def test_missing_file_and_folder_are_refused(tmp_path):
+    with pytest.raises(lx.Error, match="does not exist"):
+        lx.load("missing.litertlm")
+    with pytest.raises(lx.Error, match="not a file"):
+        lx.Bundle.open(tmp_path)
+
+
+def test_bundle_from_another_tool_is_refused(grouped, tmp_path):
+    lx.Bundle.open(grouped.bundle).extract("tf_lite_prefill_decode", tmp_path / "main.tflite")
+    foreign = builder.LitertLmFileBuilder()
+    foreign.add_tflite_model(str(tmp_path / "main.tflite"), builder.TfLiteModelType.PREFILL_DECODE)
+    with (tmp_path / "m.litertlm").open("wb") as file:
+        foreign.build(file)
+    with pytest.raises(lx.Error, match=r"foreign.*litert-executor convert"):
+        lx.load(tmp_path / "m.litertlm")
+
+
+def test_one_changed_bit_in_any_section_is_found(grouped, tmp_path, cache):
+    for name, section in lx.Bundle.open(grouped.bundle).sections.items():
+        data = bytearray(grouped.bundle.read_bytes())
+        data[section.begin + section.size // 2] ^= 1
+        (tmp_path / "m.litertlm").write_bytes(data)
+        with pytest.raises(lx.Error, match=f"damaged: its {name} section"):
+            lx.load(tmp_path / "m.litertlm")
+        for extracted in cache.rglob("*.tflite"):  # or a sound copy would stand in for the next section
+            extracted.unlink()
+
+
+@given(changes=st.dictionaries(st.integers(0, 1100), st.integers(0, 255), min_size=1, max_size=3))
+def test_damaged_header_is_refused_or_harmless(grouped, changes):
+    data, path = bytearray(grouped.bundle.read_bytes()), grouped.bundle.with_name("fuzzed.litertlm")
+    for index, value in changes.items():
+        data[index] = value
+    path.write_bytes(data)
+    sound = lx.Bundle.open(grouped.bundle)
+    with contextlib.suppress(lx.Error):
+        bundle = lx.Bundle.open(path)
+        assert all(bundle.read(name) == sound.read(name) for name in sound.sections)
+
+
+def test_later_format_says_to_upgrade():
+    with pytest.raises(lx.Error, match=r"format version 2.*Upgrade"):
+        Manifest.from_bytes(b'{"format_version": 2}')
+
+
+def test_stored_bundle_of_format_1_still_gives_its_tokens():
+    """The expected values were recorded from transformers. Never convert this bundle again."""
+    expected = json.loads((STORED / "format_1.json").read_text())
+    with lx.load(STORED / "format_1.litertlm") as llm:
+        result = llm.generate(expected["prompt"], max_tokens=len(expected["tokens"]), drafter="context")
+    assert (result.prompt_tokens, result.tokens, result.text) == (
+        expected["prompt_tokens"],
+        expected["tokens"],
+        expected["text"],
+    )

@@ -1,0 +1,104 @@
+import json
+import re
+import subprocess
+
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+
+from tests.command import COMMAND, refusal, run
+
+
+def test_generate_streams_text_to_stdout_and_one_line_of_figures_to_stderr(grouped):
+    out, err = run("generate", grouped.bundle, "--max-tokens", 20, "hello")
+    assert out == grouped.text(grouped.answer(grouped.chat_tokens("hello"), 20)) + "\n"
+    assert re.fullmatch(r"\d+ tokens on the CPU: [\d.]+ tokens per second, [\d.]+ tokens per pass\..*\n", err)
+
+
+def test_flags_give_what_the_options_give(grouped, llm):
+    options = {
+        "max_tokens": 30,
+        "drafter": "context",
+        "width": 4,
+        "temperature": 0.9,
+        "top_k": 50,
+        "top_p": 0.8,
+        "seed": 7,
+    }
+    flags = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
+    stop = llm.generate("-x", raw=True, ignore_eos=True, **options).text.replace("\ufffd", "")[-2]
+    expected = llm.generate("-x", raw=True, ignore_eos=True, stop=[stop], **options)
+    flags += ["--raw", "--ignore-eos", f"--stop={stop}", "--stop", "never", "--threads", 1, "--json"]
+    result = json.loads(run("generate", *flags, "--", grouped.bundle, "-x")[0])
+    assert result.pop("stats")["passes_by_width"] == {"4": expected.stats.decode_passes}
+    assert result == {name: value for name, value in vars(expected).items() if name != "stats"}
+    assert result["finish_reason"] == "stop"
+
+
+def test_prompt_from_a_windows_file_or_stdin_is_the_clean_prompt(grouped, tmp_path):
+    data = "naïve\r\nline\r\n".encode("utf-16")
+    (tmp_path / "p.txt").write_bytes(data)
+    for source in (["--prompt-file", tmp_path / "p.txt"], ["-"]):
+        out, _ = run("generate", grouped.bundle, *source, "--max-tokens", 1, "--json", stdin=data)
+        assert json.loads(out)["prompt_tokens"] == grouped.chat_tokens("naïve\nline")
+
+
+def test_reader_that_leaves_early_causes_no_traceback(grouped):
+    command = [*COMMAND, "generate", grouped.bundle, "hi"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "give a command"),
+        (["chant"], "no command 'chant'"),
+        (["generate", "BUNDLE"], "exactly one prompt"),
+        (["generate", "BUNDLE", "a", "--prompt-file", "b"], "exactly one prompt"),
+        (["generate", "BUNDLE", "-"], "empty"),
+        (["generate", "BUNDLE", "--prompt-file", "missing.txt"], "missing.txt cannot be read"),
+        (["generate", "BUNDLE", "x" * 200], "context holds 96"),
+        (["generate", "BUNDLE", "a", "--accelerator", "npu"], "cannot run on the NPU"),
+        (["generate", "CHECKPOINT", "a", "--top-p", "2"], "top_p must be"),
+        (["generate", "/no/such/folder", "a"], "does not exist"),
+        (["inspect", "CHECKPOINT"], "not a file"),
+        (["inspect", "BUNDLE", "--extract", "BUNDLE"], "cannot be written"),
+        (["bench", "BUNDLE", "--limit", "0"], "--limit must be"),
+        (["bench", "BUNDLE"], "prompt on line 1 cannot be run"),
+    ],
+)
+def test_user_error_exits_2_with_its_cause(grouped, arguments, cause):
+    paths = {"BUNDLE": grouped.bundle, "CHECKPOINT": grouped.checkpoint}
+    assert cause in refusal(*(paths.get(argument, argument) for argument in arguments))
+
+
+def test_inspect_reports_what_litert_finds_in_the_extracted_graphs(grouped, tmp_path):
+    report = json.loads(run("inspect", grouped.bundle, "--json", "--extract", tmp_path / "graphs")[0])
+    shapes = {name: report[name] for name in ("quantize", "context", "cache_sizes", "prefill_lengths", "widths")}
+    assert list(shapes.values()) == ["none", 96, [24, 48, 96], [8, 16], [1, 4, 16]]
+    graphs = list((tmp_path / "graphs").iterdir())
+    assert len(graphs) == 3
+    for graph in graphs:
+        interpreter = Interpreter(model_path=str(graph))
+        signatures = report["sections"][graph.stem]["signatures"]
+        assert signatures.keys() == interpreter.get_signature_list().keys()
+        for name, ports in signatures.items():
+            found = interpreter.get_signature_runner(name).get_input_details()
+            assert {p: t["shape"] for p, t in ports["inputs"].items()} == {
+                p: list(t["shape"]) for p, t in found.items()
+            }
+    assert re.search(r"verify_16_ctx48 +16 rows +48 slots", run("inspect", grouped.bundle)[0])
+
+
+def test_bench_reports_each_drafter_by_category(grouped, llm, tmp_path):
+    rows = [("a", "one"), ("b", "two"), ("a", "three"), ("a", "four")]
+    (tmp_path / "p").write_text("".join(json.dumps({"category": c, "turns": [t]}) + "\n" for c, t in rows))
+    flags = ["--prompts", tmp_path / "p", "--limit", 2, "--max-tokens", 60, "--ignore-eos", "--width", 4]
+    report = json.loads(run("bench", grouped.bundle, *flags, "--json")[0])
+    assert {name: figures["auto"]["prompts"] for name, figures in report["categories"].items()} == {"a": 2, "b": 1}
+    assert report["overall"]["none"]["tokens_per_pass"] == 1
+    passes = llm.generate("two", max_tokens=60, ignore_eos=True, width=4, drafter="context").stats.decode_passes
+    assert report["categories"]["b"]["context"]["tokens_per_pass"] == 59 / passes
+    table, _ = run("bench", grouped.bundle, *flags, "--drafter", "context")
+    assert [line.split()[:2] for line in table.splitlines()[-2:]] == [["overall", "none"], ["overall", "context"]]

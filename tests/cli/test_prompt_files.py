@@ -1,0 +1,44 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import litert_executor as lx
+from litert_executor.cli.prompt_files import read_prompts, read_text
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"]
+
+
+@given(
+    text=st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), max_size=12),
+    encoding=st.sampled_from(ENCODINGS),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_file_reads_as_the_clean_one_in_any_encoding(tmp_path_factory, text, encoding, line_end):
+    clean, path = f"Say it again:\n{text}\n", tmp_path_factory.getbasetemp() / "prompt.txt"
+    path.write_bytes(clean.replace("\n", line_end).encode(encoding))
+    assert read_text(str(path)) == clean
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"one\ncaf\xe9 au lait", "line 2. Save it as UTF-8"), (b"\xff\xfea", "not UTF-8"), (b"a" * 99 + b"\0", "NUL")],
+)
+def test_file_that_is_not_unicode_text_is_refused(tmp_path, data, cause):
+    (tmp_path / "p").write_bytes(data)
+    with pytest.raises(lx.Error, match=cause):
+        read_text(str(tmp_path / "p"))
+
+
+def test_prompts_are_the_first_turns(tmp_path):
+    rows = [{"question_id": 1, "category": "qa", "turns": ["a\u2028b", "c"]}, {"turns": ["d"]}]
+    (tmp_path / "p").write_text("\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows), encoding="utf-16")
+    assert [(p.category, p.text) for p in read_prompts(str(tmp_path / "p"))] == [("qa", "a\u2028b"), ("all", "d")]
+
+
+@pytest.mark.parametrize("line", ["{", "[]", '{"turns": []}', '{"turns": "abc"}', '{"turns": ["a"], "category": 1}'])
+def test_bad_line_is_named_by_its_number(tmp_path, line):
+    (tmp_path / "p").write_text(f'{{"turns": ["a"]}}\n\n{line}\n')
+    with pytest.raises(lx.Error, match="Line 3"):
+        read_prompts(str(tmp_path / "p"))

@@ -1,0 +1,20 @@
+"""Runs the command as a user does."""
+
+import subprocess
+import sys
+
+COMMAND = [sys.executable, "-P", "-m", "litert_executor"]
+
+
+def run(*arguments, status=0, stdin=b"", **settings):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, **settings)
+    out, err = done.stdout.decode(), done.stderr.decode()
+    assert done.returncode == status, err
+    assert "Traceback" not in err
+    return out, err
+
+
+def refusal(*arguments, **settings):
+    out, err = run(*arguments, status=2, **settings)
+    assert out == ""
+    return err

@@ -1,0 +1,118 @@
+import json
+import os
+import shutil
+
+import pytest
+import safetensors.torch
+
+import litert_executor as lx
+from converters.checkpoint import Checkpoint
+from tests.command import refusal
+
+
+@pytest.fixture
+def checkpoint(converted, tmp_path):
+    return shutil.copytree(converted["llama3"].checkpoint, tmp_path / "checkpoint")
+
+
+def configure(checkpoint, changes):
+    path = checkpoint / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def refused_conversion(source, tmp_path, *flags, **settings):
+    """The bundle that was there before must survive."""
+    output = tmp_path / "out" / "m.litertlm"
+    output.parent.mkdir()
+    output.write_bytes(b"old")
+    message = refusal("convert", source, "-o", output, *flags, **settings)
+    assert [(path, path.read_bytes()) for path in output.parent.iterdir()] == [(output, b"old")]
+    return message
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
+        ({"sliding_window": 16}, "sliding_window"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "rope_type to 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type to 'dynamic'"),
+        ({"quantization_config": {"bits": 4}}, "already quantized"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own code"),
+    ],
+)
+def test_unsupported_config_is_refused_by_name(checkpoint, tmp_path, changes, cause):
+    configure(checkpoint, changes)
+    assert cause in refused_conversion(checkpoint, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [
+        ("config.json", "no config.json"),
+        ("model*", "no model.safetensors"),
+        ("model-00002*", "lacks the shard model-00002"),
+        ("tokenizer.json", "no tokenizer"),
+    ],
+)
+def test_missing_file_is_named(checkpoint, tmp_path, pattern, cause):
+    for path in list(checkpoint.glob(pattern)):
+        path.unlink()
+    assert cause in refused_conversion(checkpoint, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--quantize", "int3"], "none or int8"),
+        (["--context", "0"], "--context must be"),
+        (["--widths", "4,x"], "not a list of whole numbers"),
+        (["--widths", "0"], "--widths must be"),
+        (["--widths", "1"], "a width above 1"),
+        (["--cache-sizes", "4096"], "context of 2,048"),
+        (["--context", "64", "--prefill-lengths", "128"], "from 1 to 64"),
+        (["--widths", ",".join(map(str, range(2, 60)))], "the limit is 100"),
+    ],
+)
+def test_option_out_of_range_is_refused(checkpoint, tmp_path, flags, cause):
+    assert cause in refused_conversion(checkpoint, tmp_path, *flags)
+
+
+def test_hub_name_that_cannot_be_fetched_is_refused(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert "could not be fetched" in refused_conversion("nobody/nothing", tmp_path, env=offline)
+
+
+def test_output_that_cannot_be_written_is_refused(checkpoint, tmp_path):
+    assert "cannot be written" in refusal("convert", checkpoint, "-o", tmp_path / "no" / "m.litertlm")
+    assert "not a file" in refusal("convert", checkpoint, "-o", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"num_hidden_layers": 3}, "are missing"),
+        ({"attention_bias": False}, "are unexpected"),
+        ({"intermediate_size": 64}, "are mismatched"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(checkpoint, changes, cause):
+    configure(checkpoint, changes)
+    with pytest.raises(lx.Error, match=cause):
+        Checkpoint.load(checkpoint)
+
+
+def test_damaged_weights_are_refused(checkpoint):
+    shard = next(checkpoint.glob("model-00001*"))
+    weights = safetensors.torch.load(shard.read_bytes())
+    safetensors.torch.save_file({name: weight / 0 for name, weight in weights.items()}, shard, {"format": "pt"})
+    with pytest.raises(lx.Error, match="NaN or infinity"):
+        Checkpoint.load(checkpoint)
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(lx.Error, match="cannot be loaded"):
+        Checkpoint.load(checkpoint)

@@ -1,0 +1,22 @@
+import itertools
+
+import pytest
+
+import litert_executor as lx
+from tests.stock import npu_engine, stock_reply
+
+
+@pytest.mark.parametrize("kind", ["grouped", "llama3"])
+def test_stock_npu_executor_gives_our_greedy_text(converted, kind):
+    """Only replies of whole characters are compared: the two runtimes print broken bytes differently."""
+    model = converted[kind]
+    with lx.load(model.bundle) as llm, npu_engine(model.bundle, enable_benchmark=True) as engine:
+        for padding in ("", "and a second chunk of the prompt "):
+            results = (
+                (text, llm.generate(text, max_tokens=5)) for text in (f"{padding}{n}" for n in itertools.count())
+            )
+            whole = ((text, r) for text, r in results if len(r.text) >= 5 and r.text.isascii() and "\0" not in r.text)
+            for text, ours in itertools.islice(whole, 3):
+                reply, prompt_tokens = stock_reply(engine, text, 5)
+                assert (reply.strip(), prompt_tokens) == (ours.text.strip(), len(ours.prompt_tokens))
+                assert ours.tokens == model.answer(model.chat_tokens(text), 5)

@@ -1,0 +1,94 @@
+import pytest
+
+import litert_executor as lx
+from litert_executor.decoding.widths import PassCosts, choose_width
+from tests.tiny import random_tokens
+
+COSTS = {1: 1.0, 4: 1.4, 16: 4.5}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ([5] * 97, {}, "97 tokens.*holds 96.*--context 128"),
+        ("x" * 200, {}, "context holds 96"),
+        ("x" * 10**6, {}, "characters"),
+        ([5, 320], {}, "token id 320"),
+        ([-1], {}, "token id -1"),
+        ([2**70], {}, "out of range"),
+        ([], {}, "empty"),
+        ("", {"raw": True}, "empty"),
+        (["hello"], {}, "whole numbers"),
+        (b"hello", {}, "not bytes"),
+        (None, {}, "not NoneType"),
+        ("\ud800", {}, "not valid Unicode"),
+        ([{"role": "user"}], {}, "Message 0 needs"),
+        ([{"role": "user", "content": "a"}, 5], {}, "Message 1 needs"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "text content"),
+        ([{"role": "user", "content": "a"}], {"raw": True}, "raw skips"),
+        ("a", {"max_tokens": 0}, "max_tokens must be"),
+        ("a", {"max_tokens": 1.5}, "max_tokens must be"),
+        ("a", {"max_tokens": True}, "max_tokens must be"),
+        ("a", {"temperature": -1}, "temperature must be"),
+        ("a", {"temperature": float("nan")}, "temperature must be"),
+        ("a", {"temperature": float("inf")}, "temperature must be"),
+        ("a", {"top_k": -1}, "top_k must be"),
+        ("a", {"top_p": 1.1}, "top_p must be"),
+        ("a", {"seed": -1}, "seed must be"),
+        ("a", {"width": 0}, "width must be"),
+        ("a", {"width": 5}, "widths 1, 4, 16.*convert with 5"),
+        ("a", {"stop": [""]}, "none of them empty"),
+        ("a", {"stop": [1]}, "stop must be"),
+        ("a", {"ignore_eos": "no"}, "True or False"),
+        ("a", {"drafter": "mtp"}, "no drafter 'mtp'"),
+        ("a", {"drafter": object()}, "object with `propose`"),
+        ("a", {"max_token": 5}, "Did you mean max_tokens"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_bad_input_is_refused_before_the_stream_starts(llm, prompt, options, cause):
+    with pytest.raises(lx.Error, match=cause):
+        llm.stream(prompt, **options)
+
+
+def test_closed_model_refuses_calls_and_open_streams(grouped):
+    llm = lx.load(grouped.bundle)
+    started, unstarted = llm.stream(random_tokens(5), ignore_eos=True), llm.stream("a")
+    next(started)
+    llm.close()
+    llm.close()
+    for call in (lambda: llm.generate("a"), lambda: next(started), lambda: next(unstarted)):
+        with pytest.raises(lx.Error, match="closed"):
+            call()
+
+
+def test_stream_keeps_its_model_alive(grouped):
+    stream = lx.load(grouped.bundle).stream([5], max_tokens=9, ignore_eos=True)
+    assert list(stream)[-1].result.tokens == grouped.greedy([5], 9)
+
+
+def chain(chance, rows=16):
+    return lx.DraftTree.chain([5] * rows, [chance**depth for depth in range(rows)])
+
+
+@pytest.mark.parametrize(("chance", "free", "forced"), [(0.1, 1, 4), (0.5, 4, 4), (0.999, 16, 16)])
+def test_width_gives_the_most_expected_tokens_for_its_cost(chance, free, forced):
+    assert choose_width(chain(chance), COSTS, must_draft=False) == free
+    assert choose_width(chain(chance), COSTS, must_draft=True) == forced
+
+
+def test_tree_without_chances_is_verified_whole():
+    widths = [choose_width(lx.DraftTree.chain([5] * rows), COSTS, must_draft=True) for rows in (1, 2, 4, 5)]
+    assert widths == [1, 4, 4, 16]
+
+
+def test_costs_ignore_a_slow_first_run_and_forget_a_busy_moment():
+    costs = PassCosts()
+    for width, seconds in [(1, 9.0), (1, 1.0), (4, 50.0)]:
+        costs.record(width, 256, seconds)
+    assert costs.estimates([1, 4], 256)[4] < 1.5
+    costs.record(4, 256, 40.0)
+    assert costs.estimates([1, 4], 256) == {1: 1.0, 4: 40.0}
+    for _ in range(1000):
+        costs.record(1, 256, 1.0)
+    assert costs.estimates([1, 4], 256)[4] < 1.5

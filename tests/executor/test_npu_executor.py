@@ -1,0 +1,230 @@
+import numpy as np
+import pytest
+from ai_edge_litert.compiled_model import CompiledModel, Environment, TensorBuffer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+
+import litert_executor as lx
+from litert_executor.runtime import buffer
+from litert_executor.runtime.graph import Signature
+from tests.strategies import path_to, spelled, trees
+from tests.tiny import CACHE_SIZES, CONTEXT, PREFILL_LENGTHS, random_tokens
+
+BORDERS = sorted(
+    {1, CONTEXT - 1, CONTEXT}
+    | {count for n in PREFILL_LENGTHS for count in (n - 1, n, n + 1, 3 * n + 1)}
+    | {size + step for size in CACHE_SIZES[:-1] for step in (-1, 0, 1)}
+)
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, atol=2e-3)
+
+
+@pytest.fixture(scope="module")
+def each_executor(each, environment):
+    with lx.NpuExecutor(environment, lx.Bundle.open(each.bundle), threads=1) as executor:
+        yield executor
+
+
+@pytest.fixture
+def executor(grouped, environment):
+    with lx.NpuExecutor(environment, lx.Bundle.open(grouped.bundle), accelerator="cpu") as executor:
+        yield executor
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The main model's signatures, as they are run."""
+    names, run = [], Signature.run
+
+    def recorded(signature):
+        if "logits" in signature.outputs:
+            names.append(signature.name)
+        run(signature)
+
+    monkeypatch.setattr(Signature, "run", recorded)
+    return names
+
+
+@pytest.mark.parametrize("count", BORDERS)
+def test_prefill_gives_transformers_logits_around_every_border(each, each_executor, count):
+    tokens = random_tokens(count)
+    each_executor.truncate(0)
+    assert_close(each_executor.prefill(tokens), each.logits(tokens))
+    assert each_executor.tokens == tokens
+
+
+@settings(max_examples=25)
+@given(tree=trees(), cached=st.integers(0, CONTEXT - 16))
+def test_every_row_of_any_tree_scores_as_its_own_text(each, each_executor, tree, cached):
+    prefix = random_tokens(cached)
+    each_executor.truncate(0)
+    if prefix:
+        each_executor.prefill(prefix)
+    scores = each_executor.verify(tree)
+    assert_close(scores.logits, [each.logits(prefix + spelled(tree, row)) for row in range(len(tree))])
+    assert_close(scores.activations @ each.model.lm_head.weight.numpy().T, scores.logits)
+
+
+def test_cache_follows_any_run_of_calls(grouped, executor):
+    class Calls(RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            executor.truncate(0)
+            self.tokens = []
+
+        @precondition(lambda self: len(self.tokens) < CONTEXT)
+        @rule(count=st.integers(1, 40), seed=st.integers(0, 9))
+        def prefill(self, count, seed):
+            new = random_tokens(count, seed)[: CONTEXT - len(self.tokens)]
+            self.tokens += new
+            assert_close(executor.prefill(new), grouped.logits(self.tokens))
+
+        @precondition(lambda self: len(self.tokens) <= CONTEXT - 8)
+        @rule(tree=trees(8), row=st.integers(0, 7), commit=st.booleans())
+        def verify(self, tree, row, commit):
+            row %= len(tree)
+            assert_close(executor.verify(tree).logits[row], grouped.logits(self.tokens + spelled(tree, row)))
+            if commit:
+                executor.commit(path_to(tree, row))
+                self.tokens += spelled(tree, row)
+
+        @rule(count=st.integers(0, 50))
+        def truncate(self, count):
+            self.tokens = self.tokens[: max(len(self.tokens) - count, 0)]
+            executor.truncate(len(self.tokens))
+
+        @invariant()
+        def holds_the_tokens_in_the_smallest_cache(self):
+            assert executor.tokens == self.tokens
+            assert executor.slots == min(size for size in CACHE_SIZES if size >= len(self.tokens))
+
+    run_state_machine_as_test(Calls, settings=settings(max_examples=25, stateful_step_count=20))
+
+
+def test_prefill_takes_the_cheapest_shapes_and_no_extra_pass(executor, passes):
+    executor.prefill(random_tokens(37))
+    assert passes == ["chunk_16_ctx24", "chunk_16_ctx24", "chunk_8_ctx48"]
+
+
+def test_steps_compile_allocate_and_copy_no_buffer(executor, monkeypatch):
+    for name in ("from_file", "from_buffer", "create_input_buffer_by_name", "create_output_buffer_by_name"):
+        monkeypatch.delattr(CompiledModel, name)
+    for name in ("read", "write"):
+        monkeypatch.delattr(TensorBuffer, name)
+    executor.prefill(random_tokens(10))
+    while len(executor.tokens) < CONTEXT:
+        executor.verify(lx.DraftTree([7, 8, 9], [-1, 0, 0]))
+        executor.commit([0, 2])
+    assert executor.tokens[10:] == [7, 9] * 43
+
+
+def test_buffers_that_cannot_be_mapped_give_the_same_tokens_and_a_warning(grouped, monkeypatch, caplog):
+    monkeypatch.setattr(buffer, "host_address", lambda handle: None)
+    buffer._warn_of_copies.cache_clear()
+    prompt = random_tokens(20)
+    with lx.load(grouped.bundle) as llm:
+        assert llm.generate(prompt, max_tokens=40, drafter="context", ignore_eos=True).tokens == grouped.greedy(
+            prompt, 40
+        )
+    assert "cannot be mapped" in caplog.text
+
+
+def test_results_outlive_the_next_pass_and_the_executor(grouped, executor):
+    first = executor.prefill([5, 6, 7])
+    executor.prefill([8, 9, 10])
+    executor.close()
+    assert_close(first, grouped.logits([5, 6, 7]))
+
+
+def test_interrupt_while_the_cache_grows_leaves_no_wrong_rows(grouped, executor, monkeypatch):
+    executor.prefill(random_tokens(24))
+    clear = buffer.Buffer.clear
+
+    def interrupted(self):
+        clear(self)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(buffer.Buffer, "clear", interrupted)
+        executor.prefill([5])
+    assert_close(executor.prefill([6]), grouped.logits(executor.tokens))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda e: e.prefill([]), "empty"),
+        (lambda e: e.prefill([5, 320]), "token id 320.*0 to 319"),
+        (lambda e: e.prefill([-1]), "token id -1"),
+        (lambda e: e.prefill([1.0]), "whole numbers"),
+        (lambda e: e.prefill([5] * 7), "7 tokens after 90 cached ones.*holds 96"),
+        (lambda e: e.verify([5]), "DraftTree"),
+        (lambda e: e.verify(lx.DraftTree([999], [-1])), "token id 999"),
+        (lambda e: e.verify(lx.DraftTree([5] * 17, [-1] + [0] * 16)), "17 rows, but the pass has 16"),
+        (lambda e: e.verify(lx.DraftTree.chain([5] * 7)), "needs 97 slots"),
+        (lambda e: e.verify(lx.DraftTree([5], [-1]), width=5), "widths 1, 4, 16"),
+        (lambda e: e.commit([1]), "not a path"),
+        (lambda e: e.commit([0, 1, 2]), "not a path"),
+        (lambda e: e.commit([0, 3]), "not a path"),
+        (lambda e: e.commit([0, -1]), "not a path"),
+        (lambda e: e.truncate(91), "from 0 to 90"),
+        (lambda e: e.truncate(-1), "from 0 to 90"),
+    ],
+)
+def test_bad_call_is_refused_and_changes_nothing(grouped, executor, call, cause):
+    prefix = random_tokens(90)
+    executor.prefill(prefix)
+    executor.verify(lx.DraftTree([7, 8, 9], [-1, 0, 0]))
+    with pytest.raises(lx.Error, match=cause):
+        call(executor)
+    executor.commit([0, 2])
+    assert_close(executor.prefill([4]), grouped.logits([*prefix, 7, 9, 4]))
+
+
+@pytest.mark.parametrize("between", [lambda e: e.commit([0]), lambda e: e.prefill([3]), lambda e: e.truncate(0)])
+def test_pass_can_be_committed_only_straight_after_it(executor, between):
+    executor.verify(lx.DraftTree([7], [-1]))
+    between(executor)
+    with pytest.raises(lx.Error, match="no pass to commit"):
+        executor.commit([0])
+
+
+def test_executors_share_an_environment_and_leave_it_open(grouped):
+    bundle = lx.Bundle.open(grouped.bundle)
+    with Environment.create() as environment:
+        first, second = lx.NpuExecutor(environment, bundle), lx.NpuExecutor(environment, bundle)
+        first.prefill([5, 6])
+        second.prefill([7])
+        assert_close(first.prefill([8]), grouped.logits([5, 6, 8]))
+        first.close()
+        with pytest.raises(lx.Error, match="executor is closed"):
+            first.prefill([5])
+        lx.load(grouped.bundle, environment=environment).close()
+        assert_close(second.prefill([9]), grouped.logits([7, 9]))
+
+    for call in (
+        lambda: second.prefill([5]),
+        lambda: lx.NpuExecutor(environment, bundle),
+        lambda: lx.load(grouped.checkpoint, environment=environment),
+    ):
+        with pytest.raises(lx.Error, match="environment is closed"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"accelerator": "npu"}, "cannot run on the NPU, and does not fall back"),
+        ({"accelerator": "gpu"}, "cannot run on the GPU"),
+        ({"accelerator": "tpu"}, "accelerator must be 'cpu'"),
+        ({"threads": 0}, "threads must be"),
+        ({"environment": "cpu"}, "environment must be"),
+        ({"bundle": "model.litertlm"}, "Bundle.open"),
+    ],
+)
+def test_what_cannot_run_is_refused(grouped, environment, options, cause):
+    with pytest.raises(lx.Error, match=cause):
+        lx.NpuExecutor(**{"environment": environment, "bundle": lx.Bundle.open(grouped.bundle)} | options)

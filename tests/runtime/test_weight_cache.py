@@ -1,0 +1,101 @@
+import concurrent.futures
+import errno
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import ai_edge_litert
+import pytest
+
+import litert_executor as lx
+from tests import command
+from tests.tiny import random_tokens
+
+PROMPT = random_tokens(20)
+
+
+def assert_runs(model, bundle=None):
+    with lx.load(bundle or model.bundle) as llm:
+        assert llm.generate(PROMPT, max_tokens=40, ignore_eos=True).tokens == model.greedy(PROMPT, 40)
+
+
+def files(cache):
+    return {path: (path.stat().st_ino, path.read_bytes()) for path in cache.rglob("*") if path.is_file()}
+
+
+def test_warm_load_writes_nothing(grouped, cache, caplog):
+    assert_runs(grouped)
+    before = files(cache)
+    assert_runs(grouped)
+    assert files(cache) == before
+    assert sorted(path.suffix for path in before) == [".tflite", ".tflite", ".xnnpack"]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("pattern", ["*.xnnpack", "*prefill_decode.tflite", "*embedder.tflite"])
+@pytest.mark.parametrize(
+    "spoil", [lambda data: b"", lambda data: data[:999], lambda data: data[:-9000] + bytes(4000) + data[-5000:]]
+)
+def test_damaged_file_is_rebuilt(grouped, cache, caplog, pattern, spoil):
+    assert_runs(grouped)
+    (path,) = cache.rglob(pattern)
+    damaged = spoil(path.read_bytes())
+    path.write_bytes(damaged)
+    assert_runs(grouped)
+    (path,) = cache.rglob(pattern)
+    assert path.read_bytes() != damaged
+    assert "damaged" in caplog.text
+
+
+def test_bundle_replaced_in_place_does_not_get_the_old_weights(converted, tmp_path, cache):
+    path = tmp_path / "m.litertlm"
+    for name in ("grouped", "llama3"):
+        shutil.copy(converted[name].bundle, path)
+        os.utime(path, (0, 0))
+        assert_runs(converted[name], path)
+
+
+def test_other_litert_versions_pack_anew_and_old_entries_go(grouped, cache, monkeypatch):
+    for version in range(10):
+        monkeypatch.setattr(ai_edge_litert, "__version__", str(version))
+        lx.load(grouped.bundle).close()
+        assert len(list(cache.rglob("*.xnnpack"))) == min(version + 1, 8)
+
+
+def test_bundle_loads_where_the_cache_folder_cannot_be_made(grouped, cache, caplog):
+    cache.write_text("a file is in the way")
+    assert_runs(grouped)
+    assert "LITERT_EXECUTOR_CACHE" in caplog.text
+
+
+def test_full_disk_leaves_no_packed_weights_and_the_bundle_loads(grouped, cache, caplog, monkeypatch):
+    usage = shutil.disk_usage("/")._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert_runs(grouped)
+    assert "No space left" in caplog.text
+    assert not list(cache.rglob("*.xnnpack"))
+
+
+def test_read_only_cache_is_still_used(grouped, cache, caplog, monkeypatch):
+    """Permissions do not stop root, so the calls that write are refused instead."""
+
+    def refuse(*arguments, **options):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    assert_runs(grouped)
+    for module, name in ((os, "utime"), (os, "mkdir"), (tempfile, "mkdtemp"), (Path, "unlink")):
+        monkeypatch.setattr(module, name, refuse)
+    assert_runs(grouped)
+    assert not caplog.records
+
+
+def test_processes_that_fill_the_cache_at_once_all_succeed(grouped, cache):
+    def tokens(_):
+        out, err = command.run("generate", grouped.bundle, "hi", "--max-tokens", 9, "--json")
+        assert err == ""
+        return json.loads(out)["tokens"]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(tokens, range(4))) == [grouped.answer(grouped.chat_tokens("hi"), 9)] * 4

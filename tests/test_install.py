@@ -1,0 +1,63 @@
+"""The package as users get it: installed into a new environment, and run outside the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, cwd, status=0):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The working tree's files, without what git ignores."""
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.splitlines():
+        if (ROOT / name).exists():
+            (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, tmp_path / "source" / name)
+    return tmp_path / "source"
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    yield tmp_path / "venv" / "bin"
+    shutil.rmtree(tmp_path / "venv")
+
+
+def assert_generates(scripts, bundle, model, cwd):
+    done = run(scripts / "litert-executor", "generate", bundle, "hi", "--max-tokens", 12, "--json", cwd=cwd)
+    assert json.loads(done.stdout)["tokens"] == model.answer(model.chat_tokens("hi"), 12)
+
+
+def test_wheel_runs_a_bundle_without_torch(grouped, source, scripts, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
+    run(scripts / "pip", "install", *(tmp_path / "dist").glob("*.whl"), cwd=tmp_path)
+    run(scripts / "python", "-c", "import torch", cwd=tmp_path, status=1)
+    assert_generates(scripts, grouped.bundle, grouped, tmp_path)
+    program = scripts / "litert-executor"
+    assert "[convert] extra" in run(program, "generate", grouped.checkpoint, "hi", cwd=tmp_path, status=2).stderr
+    # This reads the built-in prompts, which are too long for the tiny context.
+    assert "prompt on line 1" in run(program, "bench", grouped.bundle, cwd=tmp_path, status=2).stderr
+
+
+def test_git_url_with_the_convert_extra_converts_and_generates(converted, source, scripts, tmp_path):
+    model = converted["llama3"]
+    run("git", "init", cwd=source)
+    run("git", "add", ".", cwd=source)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Snapshot", cwd=source)
+    run(scripts / "pip", "install", "--no-compile", f"litert-executor[convert] @ git+{source.as_uri()}", cwd=tmp_path)
+    run(
+        scripts / "litert-executor", "convert", model.checkpoint, "-o", "m.litertlm", "--quantize", "none", cwd=tmp_path
+    )
+    assert_generates(scripts, "m.litertlm", model, tmp_path)

@@ -1,0 +1,121 @@
+"""Checkpoints through `load`: converted once, and never into a broken cache entry."""
+
+import concurrent.futures
+import json
+import os
+import resource
+import shutil
+import subprocess
+import time
+
+import filelock
+import pytest
+
+import litert_executor as lx
+from litert_executor import loading, storage
+from tests import command
+
+
+def entries(cache):
+    return sorted(path.suffix for path in cache.glob("bundles/*/*") if path.suffix != ".lock")
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def test_killed_conversion_and_two_at_once_end_in_one_sound_entry(converted, cache, tmp_path):
+    model = converted["int8"]
+    arguments = ["generate", model.checkpoint, "hi", "--max-tokens", "1", "--json"]
+    with subprocess.Popen([*command.COMMAND, *arguments], stderr=subprocess.DEVNULL) as killed:
+        wait_for(lambda: list(cache.rglob("template.tflite")))
+        killed.kill()
+    assert ".litertlm" not in entries(cache)
+
+    # An app's own `converters` must not be run, whether it lies in its folder or on its path.
+    (tmp_path / "converters").mkdir()
+    (tmp_path / "converters" / "__init__.py").write_text("raise SystemExit('the wrong converters')")
+    settings = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(lambda _: command.run(*arguments, **settings), range(2)))
+    assert [json.loads(out)["tokens"] for out, _ in runs] == [model.answer(model.chat_tokens("hi"), 1)] * 2
+    assert sorted("exporting the decoder" in err for _, err in runs) == [False, True]
+    assert entries(cache) == [".litertlm"]
+    with lx.load(model.checkpoint) as llm:
+        assert llm.executor.context == 2048
+
+
+def test_conversion_that_runs_out_of_disk_leaves_nothing(grouped, cache):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    message = command.refusal("generate", grouped.checkpoint, "hi", preexec_fn=limit_file_size)
+    assert "room" in message or "disk space" in message
+    assert entries(cache) == []
+
+
+@pytest.fixture
+def conversions(grouped, cache, monkeypatch):
+    """Stands a finished bundle in for the converter, and lists what it was asked for."""
+    sources = []
+
+    def copy(source, output, options):
+        sources.append(source)
+        shutil.copy(grouped.bundle, output)
+
+    monkeypatch.setattr(loading, "convert", copy)
+    return sources
+
+
+def test_folder_is_converted_again_only_when_it_changes(grouped, conversions, cache, tmp_path):
+    folder = shutil.copytree(grouped.checkpoint, tmp_path / "checkpoint")
+    for name in (folder, str(folder / ".." / "checkpoint")):
+        lx.load(name).close()
+    assert conversions == [str(folder)]
+    (folder / "model.safetensors").touch()
+    lx.load(folder).close()
+    assert (len(conversions), entries(cache)) == (2, [".litertlm"])
+
+
+def test_hub_name_is_converted_once(conversions):
+    for _ in range(2):
+        lx.load("some/model").close()
+    assert conversions == ["some/model"]
+
+
+def test_damaged_cached_bundle_is_converted_again(grouped, conversions, cache, caplog):
+    for spoil in (lambda data: data[:5000], lambda data: bytes(len(data))):
+        lx.load(grouped.checkpoint).close()
+        (path,) = cache.rglob("*.litertlm")
+        path.write_bytes(spoil(path.read_bytes()))
+    with lx.load(grouped.checkpoint) as llm:
+        assert llm.generate([5], max_tokens=5, ignore_eos=True).tokens == grouped.greedy([5], 5)
+    assert len(conversions) == 3
+    assert "converted again" in caplog.text
+
+
+def test_cache_folder_that_cannot_be_written_is_named(grouped, cache):
+    cache.write_text("a file is in the way")
+    with pytest.raises(lx.Error, match="Set LITERT_EXECUTOR_CACHE"):
+        lx.load(grouped.checkpoint)
+
+
+@pytest.mark.parametrize("model", [None, "", 5, "a\0b", "x" * 5000, "./missing", "a/b/c"], ids=lambda m: repr(m)[:9])
+def test_name_of_no_model_is_refused(model):
+    with pytest.raises(lx.Error):
+        lx.load(model)
+
+
+def test_scratch_folder_of_a_live_writer_is_left_alone(tmp_path):
+    target = tmp_path / "file"
+    with storage.replacing(target) as first:
+        first.write_text("first")
+        with storage.replacing(target) as second:
+            second.write_text("second")
+        with pytest.raises(filelock.Timeout), filelock.FileLock(first.parent / ".lock", timeout=0):
+            pass
+    assert [(path, path.read_text()) for path in tmp_path.iterdir()] == [(target, "first")]

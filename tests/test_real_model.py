@@ -1,0 +1,72 @@
+"""The demo model, from the hub."""
+
+import numpy as np
+import pytest
+import torch
+
+import litert_executor as lx
+from litert_executor.cli.prompt_files import BUILT_IN, read_prompts
+from tests import command
+from tests.scripted import EVERY_DRAFTER, make_drafter
+from tests.stock import npu_engine, stock_reply
+from tests.tiny import Converted
+
+pytestmark = pytest.mark.slow
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = [prompt.text for prompt in read_prompts(str(BUILT_IN))]
+LONG = "\n\n".join(TEXTS * 2) + "\n\nWhich of these texts is about a library?"  # past the first two cache sizes
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    bundle = tmp_path_factory.mktemp("real") / "float.litertlm"
+    command.run("convert", NAME, "-o", bundle, "--quantize", "none")
+    yield Converted(NAME, bundle)
+    bundle.unlink()
+
+
+@pytest.fixture(scope="module")
+def real_llm(real):
+    with lx.load(real.bundle) as model:
+        yield model
+
+
+@pytest.mark.parametrize("text", [TEXTS[4], TEXTS[7], LONG], ids=["maths", "code", "long"])
+def test_float_bundle_gives_transformers_tokens_with_every_drafter(real, real_llm, text):
+    prompt = real.chat_tokens(text)
+    expected = real.answer(prompt, 40)
+    for drafter in EVERY_DRAFTER:
+        result = real_llm.generate(text, max_tokens=40, drafter=make_drafter(drafter, prompt + expected))
+        assert (result.prompt_tokens, result.tokens, result.text) == (prompt, expected, real.text(expected))
+
+
+@pytest.mark.parametrize("drafter", EVERY_DRAFTER)
+def test_characters_of_several_tokens_are_streamed_whole(real, real_llm, drafter):
+    line = "naïve 日本語 🧑‍🚀\n"
+    text = real.tokenizer(line * 6).input_ids
+    pieces = real_llm.stream(line * 4, raw=True, max_tokens=len(text) // 3, drafter=make_drafter(drafter, text))
+    assert "".join(piece.text for piece in pieces) == line * 2
+
+
+def test_stock_npu_executor_gives_our_greedy_text(real, real_llm):
+    with npu_engine(real.bundle, enable_benchmark=True) as engine:
+        for text in (TEXTS[2], TEXTS[11]):
+            ours = real_llm.generate(text, max_tokens=32)
+            assert stock_reply(engine, text, 32) == (ours.text, len(ours.prompt_tokens))
+
+
+def test_default_bundle_mostly_picks_the_float_models_token(real):
+    """A floor against a broken recipe. `benchmarks.quality` holds the figure to stock's."""
+    agreed = []
+    with lx.load(NAME) as llm:
+        for text in TEXTS[::2]:
+            prompt = real.chat_tokens(text)
+            answer = real.answer(prompt, 48)
+            llm.executor.truncate(0)
+            llm.executor.prefill(prompt)
+            expected = real.model(torch.tensor([prompt + answer])).logits[0, len(prompt) :].argmax(-1).tolist()
+            for token, true in zip(answer, expected, strict=True):
+                agreed.append(llm.executor.verify(lx.DraftTree([token], [-1])).logits[0].argmax() == true)
+                llm.executor.commit([0])
+        assert llm.generate(TEXTS[10], drafter="context").stats.tokens_per_pass > 1.2
+    assert np.mean(agreed) > 0.9
