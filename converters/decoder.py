@@ -32,7 +32,7 @@ class StaticDecoder(nn.Module):
         rows = hidden.shape[1]
         masks = mask[..., :-rows].mT, mask[..., -rows:]
 
-        slices = {}
+        slices: dict[str, Tensor] = {}
         for index, layer in enumerate(self.layers):
             caches = (inputs[contract.cache_name(kind, index)] for kind in "kv")
             hidden, keys, values = layer(hidden, cos, sin, masks, *caches)

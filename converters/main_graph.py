@@ -54,7 +54,7 @@ def stamp_for(name: str, shape: Shape, config: Any) -> Stamp:
     outputs = {(slice_name := contract.slice_name(*part)): slice_name for part in cache_parts(config)}
     if shape.role is not Role.PREFILL:
         outputs |= {score: _LAST + score if shape.role is Role.CHUNK else score for score in _SCORES}
-    return Stamp(name, shape.rows, shape.slots, outputs)
+    return Stamp(name, shape.rows, shape.slots, outputs, () if shape.role is Role.CHUNK else (contract.LAST_TOKEN_POS,))
 
 
 def cache_parts(config: Any) -> list[tuple[str, int]]:

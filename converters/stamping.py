@@ -55,6 +55,7 @@ class Stamp:
     rows: int
     slots: int
     outputs: Mapping[str, str]  # the signature's name for each output that it keeps, and the template's
+    dropped_inputs: Collection[str] = ()
 
 
 def stamp(template: Any, telltales: Telltales, stamps: Iterable[Stamp]) -> Any:
@@ -74,7 +75,9 @@ def _add_signature(model: Any, template: Any, telltales: Telltales, one: Stamp) 
     offered = {port.name.decode(): port.tensorIndex for port in ports.outputs}
     outputs = {name: offered[template_name] for name, template_name in one.outputs.items()}
     operators, needed = _needed_for(source, outputs.values())
-    inputs = {port.name.decode(): port.tensorIndex for port in ports.inputs if port.tensorIndex in needed}
+    # Unused inputs stay: stock LiteRT-LM finds the caches among prefill's, and prefill never reads the last layer's.
+    inputs = {name: port.tensorIndex for port in ports.inputs if (name := port.name.decode()) not in one.dropped_inputs}
+    needed.update(inputs.values())
 
     renumbered = {-1: -1} | {old: new for new, old in enumerate(sorted(needed))}  # -1 is an absent optional input
     port_names = {index: f"{one.name}_{name}" for name, index in (inputs | outputs).items()}

@@ -68,7 +68,10 @@ def _run_converter(source: str, partial: Path, options: ConvertOptions) -> None:
         if status:
             log.seek(0)
             last_lines = b"".join(log.readlines()[-3:]).decode(errors="replace").strip()
-            raise Error(f"The converter failed. Run `litert-executor convert --verbose` to see its log.\n{last_lines}")
+            raise Error(
+                "The converter failed. Check that there is enough memory and disk space; "
+                f"`litert-executor convert --verbose` shows its whole log, which ends:\n{last_lines}"
+            )
 
 
 def _follow(source: str, reports: Iterable[bytes]) -> None:

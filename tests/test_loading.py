@@ -3,7 +3,6 @@
 import concurrent.futures
 import json
 import os
-import resource
 import shutil
 import subprocess
 import time
@@ -50,11 +49,10 @@ def test_killed_conversion_and_two_at_once_end_in_one_sound_entry(converted, cac
 
 
 def test_conversion_that_runs_out_of_disk_leaves_nothing(grouped, cache):
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    message = command.refusal("generate", grouped.checkpoint, "hi", preexec_fn=limit_file_size)
-    assert "room" in message or "disk space" in message
+    limited = ["sh", "-c", 'ulimit -f 200; exec "$@"', "sh", *command.COMMAND]  # writes fail past about 100 kB
+    done = subprocess.run([*limited, "generate", grouped.checkpoint, "hi"], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "disk space" in done.stderr
     assert entries(cache) == []
 
 

@@ -131,11 +131,14 @@ class Converted:
 
     def greedy(self, prompt, count):
         """Goes on past stop tokens."""
-        tokens, cache = [], transformers.DynamicCache()
+        return self.greedy_batch([prompt], count)[0]
+
+    def greedy_batch(self, prompts, count):
+        """The prompts have one length."""
+        steps, cache = [torch.tensor(prompts)], transformers.DynamicCache()
         for _ in range(count):
-            logits = self.model(torch.tensor([tokens[-1:] or prompt]), past_key_values=cache).logits
-            tokens.append(int(logits[0, -1].argmax()))
-        return tokens
+            steps.append(self.model(steps[-1], past_key_values=cache, logits_to_keep=1).logits.argmax(-1))
+        return torch.cat(steps[1:], dim=1).tolist()
 
     def answer(self, prompt, count):
         """What `generate` gives, less the stop token."""

@@ -7,7 +7,7 @@ from typing import Any
 from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.cli import flags
-from litert_executor.cli.prompt_files import BUILT_IN, BenchPrompt, read_prompts
+from litert_executor.cli.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 from litert_executor.decoding.options import DRAFTERS, GenerateOptions
 from litert_executor.decoding.results import Result
 from litert_executor.model import Model
@@ -57,14 +57,6 @@ def run(arguments: argparse.Namespace) -> None:
         flags.print_json(report)
     else:
         _print(report)
-
-
-def first_of_each(prompts: Sequence[BenchPrompt], count: int) -> list[BenchPrompt]:
-    """The first `count` prompts of each category."""
-    kept: dict[str, list[BenchPrompt]] = {}
-    for prompt in prompts:
-        kept.setdefault(prompt.category, []).append(prompt)
-    return [prompt for group in kept.values() for prompt in group[:count]]
 
 
 def _measure(model: Model, prompts: Sequence[BenchPrompt], calls: dict[str, dict[str, Any]]) -> dict[str, list[Result]]:

@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from drafters.errors import Error
@@ -81,3 +82,11 @@ def read_prompts(name: str) -> list[BenchPrompt]:
     if not prompts:
         raise Error(f"{name} holds no prompts. Put one JSON object on each line.")
     return prompts
+
+
+def first_of_each(prompts: Sequence[BenchPrompt], count: int) -> list[BenchPrompt]:
+    """The first `count` prompts of each category."""
+    kept: dict[str, list[BenchPrompt]] = {}
+    for prompt in prompts:
+        kept.setdefault(prompt.category, []).append(prompt)
+    return [prompt for group in kept.values() for prompt in group[:count]]

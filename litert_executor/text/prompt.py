@@ -18,7 +18,7 @@ def encode_prompt(
     if isinstance(prompt, str) and (raw or template is None):
         text, add_start = prompt if raw else tokenizer.quote(prompt), True
     else:
-        items = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _as_list(prompt)
+        items = _as_list([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         if not any(isinstance(item, Mapping) for item in items):
             return integers(items, "A prompt that is neither a string nor messages")
         if raw:

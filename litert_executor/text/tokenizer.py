@@ -57,7 +57,7 @@ class Tokenizer:
 
         Encoding the pieces between control tokens one by one would put a leading space on each, in some tokenizers.
         """
-        tokenizer = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer: Any = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         aliases = {
             id_: tokenizers.AddedToken(

@@ -27,7 +27,18 @@ def operators(model, subgraph):
 @pytest.mark.parametrize("section", ["tf_lite_prefill_decode", "tf_lite_embedder", "tf_lite_aux"])
 def test_no_dimension_is_dynamic(each, section):
     tensors = [tensor for subgraph in graph(each.bundle, section).subgraphs for tensor in subgraph.tensors]
-    assert min(size for tensor in tensors for size in [*tensor.shape, *(tensor.shapeSignature or [])]) > 0
+    assert (
+        min(size for tensor in tensors for size in [*tensor.shape, *(tensor.shapeSignature or [])]) >= 0
+    )  # dynamic is -1
+
+
+def test_every_main_signature_takes_every_cache_and_the_mask(each):
+    layers = range(each.model.config.num_hidden_layers)
+    expected = {"embeddings", "pos_emb_cos", "pos_emb_sin", "mask_global"}
+    expected |= {f"kv_cache_{kind}_{layer}" for kind in "kv" for layer in layers}
+    for signature in graph(each.bundle).signatureDefs:
+        extra = {"last_token_pos"} if signature.signatureKey.startswith(b"chunk") else set()
+        assert {port.name.decode() for port in signature.inputs} == expected | extra
 
 
 def test_all_signatures_share_one_int8_copy_of_each_weight(converted):

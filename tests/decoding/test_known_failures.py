@@ -21,12 +21,10 @@ every_drafter = pytest.mark.parametrize("drafter", EVERY_DRAFTER)
 @functools.cache
 def stopping_at(model, index):
     """A prompt whose answer has its first stop token at `index`, and that answer, running on past it."""
-    for seed in itertools.count():
-        prompt = random_tokens(6, seed)
-        tokens = model.greedy(prompt, index + 1)
-        if END in tokens and tokens.index(END) == index:
-            return prompt, model.greedy(prompt, 20)
-    raise AssertionError
+    prompts = [random_tokens(6, seed) for seed in range(10_000)]
+    answers = zip(prompts, model.greedy_batch(prompts, index + 1), strict=True)
+    prompt = next(prompt for prompt, tokens in answers if END in tokens and tokens.index(END) == index)
+    return prompt, model.greedy(prompt, 20)
 
 
 @every_drafter
@@ -95,7 +93,9 @@ def second_turn(grouped, llm, question, reply, drafter):
 
 @functools.cache
 def question_where(model, fits):
-    return next(q for q in map(str, itertools.count()) if fits(model.greedy(model.chat_tokens(q), 6), model.text))
+    questions = [str(number) for number in range(10_000, 20_000)]
+    answers = model.greedy_batch([model.chat_tokens(question) for question in questions], 6)
+    return next(question for question, tokens in zip(questions, answers, strict=True) if fits(tokens, model.text))
 
 
 def _has_letters_at_2_and_3(tokens, text):

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Write a Python function that checks whether a word is a palindrome, and show how to call it.
+BIN := .venv/bin
+
+.PHONY: demo test test-quick lint bench
+
+demo: .venv/.convert
+	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)" --max-tokens 200
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+test-quick: .venv/.dev
+	$(BIN)/pytest -m "not slow"
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.versus_stock --quick --model "$(MODEL)"
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/.convert: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[convert]"
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[convert,dev]"
+	@touch $@ .venv/.convert

@@ -1,0 +1,1 @@
+"""Measurements against stock LiteRT-LM. Run them from the checkout, with the [convert] and [dev] extras."""

@@ -1,0 +1,67 @@
+"""Converts one checkpoint for every contestant, and keeps the bundles for later runs."""
+
+import argparse
+import dataclasses
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from converters.source import find_checkpoint
+from litert_executor import storage
+from litert_executor.cli.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
+
+CONTEXT = 2048
+OURS = "ours"
+# The exporter's defaults are the best on size and load time; the second is the best that we found on speed. Several
+# cache sizes are no option, since stock's CPU executor refuses such a bundle.
+STOCK = {
+    "stock": {"cache_length": CONTEXT},
+    "stock tuned": {"cache_length": CONTEXT, "prefill_lengths": [16, 64], "fuse_qkv": True, "fuse_gate_up": True},
+}
+_MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    bundle: Path
+    seconds: float
+
+
+def common_arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a checkpoint or a hub name")
+    parser.add_argument("--prompts", default=str(BUILT_IN), help="JSON lines in Spec-Bench's format")
+    parser.add_argument("--limit", type=int, help="run only the first N prompts of each category")
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="where bundles are kept")
+    return parser
+
+
+def chosen_prompts(path: str, limit: int | None) -> list[BenchPrompt]:
+    """Spec-Bench's chat questions carry MT-Bench's eight category names; they count as one."""
+    prompts = read_prompts(path)
+    if {prompt.category for prompt in prompts} >= _MT_BENCH:
+        prompts = [dataclasses.replace(p, category="chat") if p.category in _MT_BENCH else p for p in prompts]
+    return prompts if limit is None else first_of_each(prompts, limit)
+
+
+def export(name: str, model: str, folder: Path, again: bool = False) -> Export:
+    """Each export is a whole process, timed with the checkpoint already on disk."""
+    home = folder / f"{Path(model).name}-{storage.short_hash(model)}" / name.replace(" ", "-")
+    bundle, record = home / "model.litertlm", home / "seconds.txt"
+    if again or not record.exists():
+        checkpoint = str(find_checkpoint(model, on_download=lambda: None))
+        home.mkdir(parents=True, exist_ok=True)
+        for old in filter(Path.is_file, home.iterdir()):
+            old.unlink()
+        if name == OURS:
+            command = ["litert_executor", "convert", checkpoint, "-o", str(bundle), "--context", str(CONTEXT)]
+        else:
+            command = ["benchmarks.stock_export", checkpoint, str(home), json.dumps(STOCK[name])]
+        print(f"Converting for {name}; see {home / 'log.txt'}", file=sys.stderr)
+        with (home / "log.txt").open("w") as log:
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-m", *command], stdout=log, stderr=log, check=True)
+        record.write_text(str(time.perf_counter() - start))
+    return Export(bundle, float(record.read_text()))

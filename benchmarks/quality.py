@@ -1,0 +1,106 @@
+"""How often int8 picks the float model's top token, for our bundle and stock's; and how often our widths disagree.
+
+Every engine is fed the float model's own greedy answers, token by token, so one miss does not spoil the rest.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+import litert_executor as lx
+from benchmarks.exports import OURS, chosen_prompts, common_arguments, export
+from litert_executor.bundle import contract
+from litert_executor.bundle.container import read_sections
+from litert_executor.runtime.device import Device, create_environment
+from litert_executor.runtime.graph import IN_MEMORY, Graph
+
+Logits = NDArray[np.float32]  # [answer tokens, vocabulary]
+_ANSWER_TOKENS = 64
+
+
+class _StockGraph:
+    """Drives the stock export's own signatures, since stock's API gives no logits."""
+
+    def __init__(self, environment: Any, bundle: Path) -> None:
+        with bundle.open("rb") as file:
+            section = read_sections(file, bundle)[contract.MAIN]
+            file.seek(section.begin)
+            graph = Graph(Device.create(environment, "cpu", None), file.read(section.size), IN_MEMORY)
+        self._prefill, self._decode = graph.bind("prefill_128"), graph.bind("decode")  # they share the cache
+
+    def logits(self, prompt: Sequence[int], answer: Sequence[int]) -> Logits:
+        for begin in range(0, len(prompt) - 1, 128):
+            self._run(self._prefill, prompt[begin : min(begin + 128, len(prompt) - 1)], begin)
+        rows = []
+        for position, token in enumerate([prompt[-1], *answer[:-1]], start=len(prompt) - 1):
+            self._run(self._decode, [token], position)
+            rows.append(self._decode.outputs["logits"].fetch()[0, 0].copy())
+        return np.stack(rows)
+
+    @staticmethod
+    def _run(signature: Any, tokens: Sequence[int], begin: int) -> None:
+        rows, slots = signature.inputs["mask"].array.shape[-2:]
+        positions = np.arange(begin, begin + rows)
+        signature.inputs["tokens"].write(np.pad(tokens, (0, rows - len(tokens))))
+        signature.inputs["input_pos"].write(positions)
+        signature.inputs["mask"].write(np.where(np.arange(slots) <= positions[:, None], 0, contract.MASKED))
+        signature.run()
+
+
+def _our_logits(executor: lx.NpuExecutor, prompt: Sequence[int], answer: Sequence[int], width: int) -> Logits:
+    executor.truncate(0)
+    rows = [executor.prefill(prompt)[None]]
+    for begin in range(0, len(answer) - 1, width):
+        tree = lx.DraftTree.chain(answer[:-1][begin : begin + width])
+        rows.append(executor.verify(tree, width).logits)
+        executor.commit(range(len(tree)))
+    return np.concatenate(rows)
+
+
+def _float_answers(name: str, texts: Sequence[str]) -> Iterator[tuple[list[int], list[int]]]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for text in tqdm(texts, "Comparing"):
+        messages = [{"role": "user", "content": text}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        prompt = inputs["input_ids"][0].tolist()
+        yield (
+            prompt,
+            model.generate(**inputs, max_new_tokens=_ANSWER_TOKENS, do_sample=False)[0, len(prompt) :].tolist(),
+        )
+
+
+def main() -> None:
+    arguments = common_arguments(__doc__).parse_args()
+    texts = [prompt.text for prompt in chosen_prompts(arguments.prompts, arguments.limit)]
+    ours, theirs = (export(name, arguments.model, arguments.folder).bundle for name in (OURS, "stock"))
+    environment = create_environment()
+    executor, stock = lx.NpuExecutor(environment, lx.Bundle.open(ours)), _StockGraph(environment, theirs)
+
+    positions, agreed = 0, {OURS: 0, "stock": 0}
+    gaps: dict[int, list[float]] = {width: [] for width in executor.widths[1:]}
+    for prompt, answer in _float_answers(arguments.model, texts):
+        plain = _our_logits(executor, prompt, answer, 1)
+        positions += len(answer)
+        for name, logits in ((OURS, plain), ("stock", stock.logits(prompt, answer))):
+            agreed[name] += int((logits.argmax(-1) == answer).sum())
+        for width, found in gaps.items():
+            picks = _our_logits(executor, prompt, answer, width).argmax(-1)
+            found += [row.max() - row[pick] for row, pick in zip(plain, picks, strict=True) if row.argmax() != pick]
+
+    print(f"{arguments.model}, int8, {len(texts)} prompts, {positions:,} positions")
+    for name, count in agreed.items():
+        print(f"{name} picks the float model's top token at {count / positions:.1%}")
+    for width, found in gaps.items():
+        sizes = f"; logit gap: median {np.median(found):.2f}, largest {max(found):.2f}" if found else ""
+        print(f"width {width} picks another token than width 1 at {len(found) / positions:.1%}{sizes}")
+
+
+if __name__ == "__main__":
+    main()
