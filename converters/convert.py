@@ -16,6 +16,7 @@ from converters.tflite_writer import write_tflite
 from litert_executor.bundle import contract
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.bundle.options import ConvertOptions
+from litert_executor.bundle.stock_limits import stock_obstacle
 from litert_executor.text.chat_template import ChatTemplate
 
 
@@ -34,6 +35,8 @@ def convert(folder: Path, name: str, output: Path, options: ConvertOptions, repo
             warning=f"The context is {options.context:,}, but the model was made for "
             f"{config.max_position_embeddings:,} positions. Expect poor text beyond them."
         )
+    if obstacle := stock_obstacle(options.context, config.head_dim):
+        reports.send(warning=f"This bundle will give wrong text in stock LiteRT-LM: {obstacle}. It runs as usual here.")
     _check_room(scratch, float_bytes=4 * sum(weight.numel() for weight in model.parameters()))
 
     reports.step("exporting the decoder")
@@ -49,14 +52,16 @@ def convert(folder: Path, name: str, output: Path, options: ConvertOptions, repo
         main_graph.stamp_for(
             contract.main_signature(shape, context=options.context, first_width=options.widths[0]), shape, config
         )
-        for shape in options.shapes()
+        for shape in options.shapes(config.head_dim)
     ]
     write_tflite(stamp(read_template(template, options.quantize), telltales, stamps), graphs[contract.MAIN])
     template.unlink()
 
     reports.step("exporting the small graphs")
     stage_graphs.export_embedder_template(model, telltales, template)
-    embedder = stamp(read_template(template, options.quantize), telltales, stage_graphs.embedder_stamps(options))
+    embedder = stamp(
+        read_template(template, options.quantize), telltales, stage_graphs.embedder_stamps(options, config)
+    )
     write_tflite(embedder, graphs[contract.EMBEDDER])
     template.unlink()
     stage_graphs.export_aux(model, options, graphs[contract.AUX])

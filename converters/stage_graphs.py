@@ -68,10 +68,10 @@ def export_embedder_template(model: Any, telltales: Telltales, path: Path) -> No
     export({"template": (_Embedder(model), {contract.TOKEN_IDS: _zeros(1, telltales.rows)})}, path)
 
 
-def embedder_stamps(options: ConvertOptions) -> Iterable[Stamp]:
+def embedder_stamps(options: ConvertOptions, config: Any) -> Iterable[Stamp]:
     names = {
         contract.stage_signature("embedder", shape.role, shape.rows, first_width=options.widths[0]): shape.rows
-        for shape in options.shapes()
+        for shape in options.shapes(config.head_dim)
     }
     return [Stamp(name, rows, 0, {contract.EMBEDDINGS: contract.EMBEDDINGS}) for name, rows in names.items()]
 
@@ -79,8 +79,9 @@ def embedder_stamps(options: ConvertOptions) -> Iterable[Stamp]:
 def export_aux(model: Any, options: ConvertOptions, path: Path) -> None:
     """For the three signatures that stock runs. They hold ranges that depend on T, so they cannot be stamped."""
     config, first_width = model.config, options.widths[0]
+    prefill_rows = options.shapes(config.head_dim)[0].rows
     signatures: dict[str, tuple[nn.Module, dict[str, Tensor]]] = {}
-    for role, rows in ((Role.PREFILL, options.prefill_lengths[-1]), (Role.DECODE, 1), (Role.VERIFY, first_width)):
+    for role, rows in ((Role.PREFILL, prefill_rows), (Role.DECODE, 1), (Role.VERIFY, first_width)):
         mask_inputs = {
             contract.INPUT_TOKENS: _zeros(1, rows),
             contract.TIME_STEP: _zeros(),

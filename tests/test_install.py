@@ -47,8 +47,8 @@ def test_wheel_runs_a_bundle_without_torch(grouped, source, scripts, tmp_path):
     assert_generates(scripts, grouped.bundle, grouped, tmp_path)
     program = scripts / "litert-executor"
     assert "[convert] extra" in run(program, "generate", grouped.checkpoint, "hi", cwd=tmp_path, status=2).stderr
-    # This reads the built-in prompts, which are too long for the tiny context.
-    assert "prompt on line 1" in run(program, "bench", grouped.bundle, cwd=tmp_path, status=2).stderr
+    # This reads the built-in prompts, some of which are too long for the tiny context.
+    assert "prompt on line" in run(program, "bench", grouped.bundle, cwd=tmp_path, status=2).stderr
 
 
 def test_git_url_with_the_convert_extra_converts_and_generates(converted, source, scripts, tmp_path):
@@ -57,7 +57,7 @@ def test_git_url_with_the_convert_extra_converts_and_generates(converted, source
     run("git", "add", ".", cwd=source)
     run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Snapshot", cwd=source)
     run(scripts / "pip", "install", "--no-compile", f"litert-executor[convert] @ git+{source.as_uri()}", cwd=tmp_path)
-    run(
-        scripts / "litert-executor", "convert", model.checkpoint, "-o", "m.litertlm", "--quantize", "none", cwd=tmp_path
-    )
+    flags = ["-o", "m.litertlm", "--quantize", "none", "--context", 100]
+    done = run(scripts / "litert-executor", "convert", model.checkpoint, *flags, cwd=tmp_path)
+    assert "wrong text in stock LiteRT-LM" in done.stderr  # the context is not a multiple of 64
     assert_generates(scripts, "m.litertlm", model, tmp_path)

@@ -10,10 +10,10 @@ import torch
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-CONTEXT = 96
-CACHE_SIZES = (24, 48, 96)
+CONTEXT = 128
+CACHE_SIZES = (24, 48, 128)
 PREFILL_LENGTHS = (8, 16)
-SHAPE_FLAGS = ["--context", "96", "--cache-sizes", "24,48", "--prefill-lengths", "8,16"]
+SHAPE_FLAGS = ["--context", "128", "--cache-sizes", "24,48", "--prefill-lengths", "8,16"]
 
 CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"

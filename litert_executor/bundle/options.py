@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle.contract import Role, Shape
+from litert_executor.bundle.stock_limits import stock_prefill_rows
 from litert_executor.checks import option
 
 QUANTIZATIONS = ("none", "int8")
@@ -45,19 +46,20 @@ class ConvertOptions:
             raise Error("--widths needs a width above 1, such as 4. Every bundle has one row already.")
         for name, sizes in filled.items():
             object.__setattr__(self, name, tuple(sorted(sizes)))
-        if (count := len(self.shapes())) > _MAX_SIGNATURES:
+        if (count := len(self.shapes(head_size=0))) > _MAX_SIGNATURES:
             raise Error(
                 f"These options make {count} signatures, and the limit is {_MAX_SIGNATURES}. "
                 "Give fewer --widths, --prefill-lengths or --cache-sizes."
             )
 
-    def shapes(self) -> list[Shape]:
-        """Every signature of the main model. Stock LiteRT-LM takes the first as its prefill."""
+    def shapes(self, head_size: int) -> list[Shape]:
+        """Every signature of the main model. The first is the prefill for stock LiteRT-LM."""
         passes = [(Role.DECODE, 1)]
         passes += [(Role.VERIFY, width) for width in self.widths]
         passes += [(Role.CHUNK, length) for length in self.prefill_lengths]
         ours = [Shape(role, rows, slots) for slots in reversed(self.cache_sizes) for role, rows in passes]
-        return [Shape(Role.PREFILL, self.prefill_lengths[-1], self.context), *ours]
+        stock_rows = stock_prefill_rows(self.prefill_lengths[-1], self.context, head_size)
+        return [Shape(Role.PREFILL, stock_rows, self.context), *ours]
 
     def _sizes(self, name: str, defaults: Iterable[int], high: int) -> set[int]:
         if given := getattr(self, name):

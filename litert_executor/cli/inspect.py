@@ -43,7 +43,7 @@ def _extract(bundle: Bundle, folder: Path) -> None:
 
 def _print(description: dict[str, Any]) -> None:
     for name, value in description.items():
-        if name != "sections":
+        if name != "sections" and value is not None:
             print(f"{name.replace('_', ' '):<18}{', '.join(map(str, value)) if isinstance(value, list) else value}")
     for name, section in description["sections"].items():
         print(f"\n{name}  ({section['bytes']:,} bytes)")

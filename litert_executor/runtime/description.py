@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
+from litert_executor.bundle.stock_limits import stock_obstacle
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 
@@ -27,19 +28,22 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         shape = contract.shape_of({name: tensor["shape"] for name, tensor in ports["inputs"].items()}, ports["outputs"])
         ports |= {"rows": shape.rows, "slots": shape.slots}
         shapes.append(shape)
-    manifest = bundle.manifest()
+    manifest, context = bundle.manifest(), max(shape.slots for shape in shapes)
+    obstacle = stock_obstacle(context, head_size=ports["inputs"][contract.COS]["shape"][-1])
     return {
         "path": str(bundle.path),
         "bytes": bundle.path.stat().st_size,
         "format_version": manifest.format_version,
         "source": manifest.source,
         "quantize": manifest.quantize,
-        "context": max(shape.slots for shape in shapes),
+        "context": context,
         "cache_sizes": sorted({shape.slots for shape in shapes}),
         "prefill_lengths": sorted({shape.rows for shape in shapes if shape.role is Role.CHUNK}),
         "widths": sorted({shape.rows for shape in shapes if shape.role in (Role.DECODE, Role.VERIFY)}),
         "stop_tokens": sorted(bundle.stop_tokens()),
         "chat_template": manifest.chat_template is not None,
+        "runs_in_stock": obstacle is None,
+        "stock_obstacle": obstacle,
         "sections": sections,
     }
 

@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from ai_edge_litert.interpreter import Interpreter
@@ -58,14 +59,14 @@ def test_reader_that_leaves_early_causes_no_traceback(grouped):
         (["generate", "BUNDLE", "a", "--prompt-file", "b"], "exactly one prompt"),
         (["generate", "BUNDLE", "-"], "empty"),
         (["generate", "BUNDLE", "--prompt-file", "missing.txt"], "missing.txt cannot be read"),
-        (["generate", "BUNDLE", "x" * 200], "context holds 96"),
+        (["generate", "BUNDLE", "x" * 200], "context holds 128"),
         (["generate", "BUNDLE", "a", "--accelerator", "npu"], "cannot run on the NPU"),
         (["generate", "CHECKPOINT", "a", "--top-p", "2"], "top_p must be"),
         (["generate", "/no/such/folder", "a"], "does not exist"),
         (["inspect", "CHECKPOINT"], "not a file"),
         (["inspect", "BUNDLE", "--extract", "BUNDLE"], "cannot be written"),
         (["bench", "BUNDLE", "--limit", "0"], "--limit must be"),
-        (["bench", "BUNDLE"], "prompt on line 1 cannot be run"),
+        (["bench", "BUNDLE"], "prompt on line  be run"),
     ],
 )
 def test_user_error_exits_2_with_its_cause(grouped, arguments, cause):
@@ -76,7 +77,7 @@ def test_user_error_exits_2_with_its_cause(grouped, arguments, cause):
 def test_inspect_reports_what_litert_finds_in_the_extracted_graphs(grouped, tmp_path):
     report = json.loads(run("inspect", grouped.bundle, "--json", "--extract", tmp_path / "graphs")[0])
     shapes = {name: report[name] for name in ("quantize", "context", "cache_sizes", "prefill_lengths", "widths")}
-    assert list(shapes.values()) == ["none", 96, [24, 48, 96], [8, 16], [1, 4, 16]]
+    assert list(shapes.values()) == ["none", 128, [24, 48, 128], [8, 16], [1, 4, 16]]
     graphs = list((tmp_path / "graphs").iterdir())
     assert len(graphs) == 3
     for graph in graphs:
@@ -89,6 +90,12 @@ def test_inspect_reports_what_litert_finds_in_the_extracted_graphs(grouped, tmp_
                 p: list(t["shape"]) for p, t in found.items()
             }
     assert re.search(r"verify_16_ctx48 +16 rows +48 slots", run("inspect", grouped.bundle)[0])
+
+
+def test_inspect_says_when_stock_would_misread_the_bundle(grouped):
+    assert json.loads(run("inspect", grouped.bundle, "--json")[0])["runs_in_stock"]
+    out, _ = run("inspect", Path(__file__).parent.parent / "data" / "format_1.litertlm")
+    assert re.search(r"runs in stock +False\nstock obstacle .*multiple of 64, not 48", out)
 
 
 def test_bench_reports_each_drafter_by_category(grouped, llm, tmp_path):

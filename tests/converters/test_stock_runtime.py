@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 import litert_executor as lx
+from litert_executor.bundle.options import ConvertOptions
 from tests.stock import npu_engine, stock_reply
 
 
@@ -20,3 +21,8 @@ def test_stock_npu_executor_gives_our_greedy_text(converted, kind):
                 reply, prompt_tokens = stock_reply(engine, text, 5)
                 assert (reply.strip(), prompt_tokens) == (ours.text.strip(), len(ours.prompt_tokens))
                 assert ours.tokens == model.answer(model.chat_tokens(text), 5)
+
+
+@pytest.mark.parametrize(("context", "head_size", "rows"), [(2048, 128, 64), (2048, 64, 128), (128, 64, 32)])
+def test_prefill_for_stock_never_has_square_slices(context, head_size, rows):
+    assert ConvertOptions(context=context).shapes(head_size)[0].rows == rows

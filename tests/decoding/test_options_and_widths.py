@@ -10,8 +10,8 @@ COSTS = {1: 1.0, 4: 1.4, 16: 4.5}
 @pytest.mark.parametrize(
     ("prompt", "options", "cause"),
     [
-        ([5] * 97, {}, "97 tokens.*holds 96.*--context 128"),
-        ("x" * 200, {}, "context holds 96"),
+        ([5] * 129, {}, "129 tokens.*holds 128.*--context 256"),
+        ("x" * 200, {}, "context holds 128"),
         ("x" * 10**6, {}, "characters"),
         ([5, 320], {}, "token id 320"),
         ([-1], {}, "token id -1"),

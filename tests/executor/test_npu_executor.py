@@ -118,7 +118,7 @@ def test_steps_compile_allocate_and_copy_no_buffer(executor, monkeypatch):
     while len(executor.tokens) < CONTEXT:
         executor.verify(lx.DraftTree([7, 8, 9], [-1, 0, 0]))
         executor.commit([0, 2])
-    assert executor.tokens[10:] == [7, 9] * 43
+    assert executor.tokens[10:] == [7, 9] * 59
 
 
 def test_buffers_that_cannot_be_mapped_give_the_same_tokens_and_a_warning(grouped, monkeypatch, caplog):
@@ -160,22 +160,22 @@ def test_interrupt_while_the_cache_grows_leaves_no_wrong_rows(grouped, executor,
         (lambda e: e.prefill([5, 320]), "token id 320.*0 to 319"),
         (lambda e: e.prefill([-1]), "token id -1"),
         (lambda e: e.prefill([1.0]), "whole numbers"),
-        (lambda e: e.prefill([5] * 7), "7 tokens after 90 cached ones.*holds 96"),
+        (lambda e: e.prefill([5] * 7), "7 tokens after 122 cached ones.*holds 128"),
         (lambda e: e.verify([5]), "DraftTree"),
         (lambda e: e.verify(lx.DraftTree([999], [-1])), "token id 999"),
         (lambda e: e.verify(lx.DraftTree([5] * 17, [-1] + [0] * 16)), "17 rows, but the pass has 16"),
-        (lambda e: e.verify(lx.DraftTree.chain([5] * 7)), "needs 97 slots"),
+        (lambda e: e.verify(lx.DraftTree.chain([5] * 7)), "needs 129 slots"),
         (lambda e: e.verify(lx.DraftTree([5], [-1]), width=5), "widths 1, 4, 16"),
         (lambda e: e.commit([1]), "not a path"),
         (lambda e: e.commit([0, 1, 2]), "not a path"),
         (lambda e: e.commit([0, 3]), "not a path"),
         (lambda e: e.commit([0, -1]), "not a path"),
-        (lambda e: e.truncate(91), "from 0 to 90"),
-        (lambda e: e.truncate(-1), "from 0 to 90"),
+        (lambda e: e.truncate(123), "from 0 to 122"),
+        (lambda e: e.truncate(-1), "from 0 to 122"),
     ],
 )
 def test_bad_call_is_refused_and_changes_nothing(grouped, executor, call, cause):
-    prefix = random_tokens(90)
+    prefix = random_tokens(122)
     executor.prefill(prefix)
     executor.verify(lx.DraftTree([7, 8, 9], [-1, 0, 0]))
     with pytest.raises(lx.Error, match=cause):
