@@ -11,6 +11,7 @@ from converters.export import read_template
 from converters.pack import pack
 from converters.reports import Reports
 from converters.self_check import check_against_transformers
+from converters.source import ignored_settings
 from converters.stamping import stamp
 from converters.tflite_writer import write_tflite
 from litert_executor.bundle import contract
@@ -37,6 +38,8 @@ def convert(folder: Path, name: str, output: Path, options: ConvertOptions, repo
         )
     if obstacle := stock_obstacle(options.context, config.head_dim):
         reports.send(warning=f"This bundle will give wrong text in stock LiteRT-LM: {obstacle}. It runs as usual here.")
+    if ignored := ignored_settings(folder):
+        reports.send(warning=f"The checkpoint's generation_config.json sets {', '.join(ignored)}, which is not applied.")
     _check_room(scratch, float_bytes=4 * sum(weight.numel() for weight in model.parameters()))
 
     reports.step("exporting the decoder")

@@ -23,6 +23,12 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "is_causal": (None, True),
     "rope_type": ROPE_TYPES,
 }
+_GREEDY_SETTINGS = {  # with the value that does nothing
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "num_beams"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+}
 
 
 def find_checkpoint(source: str, on_download: Callable[[], None]) -> Path:
@@ -34,7 +40,24 @@ def find_checkpoint(source: str, on_download: Callable[[], None]) -> Path:
         folder = _download(source, _FILES)
     _check_config(folder)
     _check_files(folder)
+    _generation_config(folder)
     return folder
+
+
+def ignored_settings(folder: Path) -> list[str]:
+    """What generation_config.json sets that changes transformers' greedy text, and that a bundle does not carry."""
+    settings = _generation_config(folder)
+    return [name for name, neutral in _GREEDY_SETTINGS.items() if settings.get(name) not in (None, [], {}, neutral)]
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    """transformers would pass over a broken file, and lose its stop tokens."""
+    path = folder / "generation_config.json"
+    settings = _read_json(path) if path.exists() else {}
+    stops = settings.get("eos_token_id")
+    if stops is not None and not all(type(stop) is int for stop in (stops if isinstance(stops, list) else [stops])):
+        raise Error(f"{path} sets eos_token_id to {stops!r}. Make it a token id or a list of them.")
+    return settings
 
 
 def _download(name: str, patterns: list[str]) -> Path:
@@ -44,8 +67,8 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise Error(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
     except Exception as error:  # the hub's client, its HTTP library and the disk each raise their own kinds
         raise Error(
-            f"{name} is not a folder here, and could not be fetched from the Hugging Face hub ({first_line(error)}). "
-            "Check the name and the network, or give a checkpoint folder."
+            f"There is no file or folder {name}, and it could not be fetched from the Hugging Face hub "
+            f"({first_line(error)}). Check the path, or the name and the network."
         ) from None
 
 
@@ -79,8 +102,10 @@ def _check_files(folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
         if not index.is_file():
             raise Error(f"{folder} has no model.safetensors. Pickled weights are never read: save as safetensors.")
-        shards = set(_read_json(index).get("weight_map", {}).values())
-        if missing := sorted(shard for shard in shards if not (folder / shard).is_file()):
+        shards = _read_json(index).get("weight_map")
+        if not (shards and isinstance(shards, dict) and all(isinstance(shard, str) for shard in shards.values())):
+            raise Error(f"{index} has no weight_map from names to files. Restore the file.")
+        if missing := sorted({shard for shard in shards.values() if not (folder / shard).is_file()}):
             raise Error(f"{folder} lacks the shard {', '.join(missing)}. Download the checkpoint again.")
     if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         raise Error(f"{folder} has no tokenizer. Add its tokenizer.json, as `tokenizer.save_pretrained` writes it.")

@@ -45,6 +45,7 @@ class DraftTree:
     @classmethod
     def chain(cls, tokens: Sequence[int], chances: Sequence[float] | None = None) -> "DraftTree":
         """The tree in which each token follows the one before it."""
+        tokens = integers(tokens, "A draft tree's tokens")
         return cls(tokens, range(-1, len(tokens) - 1), chances)
 
     @property

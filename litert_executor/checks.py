@@ -1,5 +1,6 @@
 """Declares and checks the values that callers pass in."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -28,9 +29,9 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
 def real_number(name: str, value: object, low: float, high: float = math.inf) -> float:
     """`value` as a float, if it is a finite number from `low` to `high`."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value)
-        if math.isfinite(number) and low <= number <= high:
-            return number
+        with contextlib.suppress(OverflowError):
+            if math.isfinite(number := float(value)) and low <= number <= high:
+                return number
     allowed = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
     raise Error(f"{name} must be a finite number {allowed}, not {value!r}.")
 

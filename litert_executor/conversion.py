@@ -25,8 +25,9 @@ _CONVERTER_PACKAGES = ("torch", "litert_torch", "transformers")
 def convert(source: str, output: Path, options: ConvertOptions) -> None:
     """Converts a checkpoint folder or a hub name. `output` is replaced only by a whole bundle."""
     if missing := [name for name in _CONVERTER_PACKAGES if importlib.util.find_spec(name) is None]:
+        local = "" if Path(source).is_absolute() else f"There is no file or folder {source}, so it is taken for a hub name. "
         raise Error(
-            f"Converting {source} needs {', '.join(missing)}. Install litert-executor with its [convert] extra, "
+            f"{local}Converting {source} needs {', '.join(missing)}. Install litert-executor with its [convert] extra, "
             "or give a .litertlm bundle."
         )
     if output.exists() and not output.is_file():

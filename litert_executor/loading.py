@@ -1,5 +1,6 @@
 """From whatever names a model to a loaded one. A checkpoint is converted once, and its bundle cached."""
 
+import contextlib
 import logging
 import os
 import re
@@ -80,8 +81,8 @@ def _cache_path(source: str) -> Path:
 def _converted(source: str, cached: Path, again: bool = False) -> Bundle:
     try:
         if again or not cached.is_file():
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(cached.parent / "converting.lock")
+            cached.parent.parent.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(f"{cached.parent}.lock")
             try:
                 lock.acquire(timeout=0)
             except filelock.Timeout:
@@ -89,10 +90,13 @@ def _converted(source: str, cached: Path, again: bool = False) -> Bundle:
                 lock.acquire()
             try:
                 if again or not cached.is_file():
+                    cached.parent.mkdir(exist_ok=True)
                     convert(source, cached, ConvertOptions())
                 for stale in set(cached.parent.glob(f"*{_BUNDLE_SUFFIX}")) - {cached}:
                     stale.unlink()
             finally:
+                with contextlib.suppress(OSError):
+                    cached.parent.rmdir()  # if the conversion failed, and it is empty
                 lock.release()
     except OSError as error:
         raise Error(

@@ -1,6 +1,6 @@
 """A loaded model: text in, text out."""
 
-import threading
+import logging
 import weakref
 from collections.abc import Generator, Iterator
 from typing import Any, Self
@@ -10,6 +10,7 @@ from litert_executor.decoding.loop import decode
 from litert_executor.decoding.options import GenerateOptions
 from litert_executor.decoding.results import Piece, Result
 from litert_executor.decoding.sequence import TokenSequence
+from litert_executor.decoding.turns import Turns
 from litert_executor.decoding.widths import PassCosts
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.runtime.device import create_environment
@@ -17,6 +18,8 @@ from litert_executor.runtime.logs import quietly
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.prompt import Prompt, encode_prompt
 from litert_executor.text.tokenizer import Tokenizer
+
+_LOGGER = logging.getLogger(__name__)
 
 
 class Model:
@@ -31,7 +34,8 @@ class Model:
             ChatTemplate(manifest.chat_template, manifest.special_tokens) if manifest.chat_template else None
         )
         self._costs = PassCosts()
-        self._turn = threading.RLock()
+        self._warned_of_greedy = False
+        self._turns = Turns()
 
         owned: list[Any] = []  # closed last to first, at the latest when this object goes
         self._close = weakref.finalize(self, _close_all, owned)
@@ -43,7 +47,7 @@ class Model:
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answers a string, a list of messages or a list of token ids. docs/api.md lists the options."""
-        with self._turn:
+        with self._turns.lock:
             *_, last = self.stream(prompt, **options)
         assert last.result is not None
         return last.result
@@ -58,13 +62,17 @@ class Model:
         sequence = TokenSequence(
             executor.checked_prompt(tokens), chosen, self._tokenizer, self._stop_tokens, executor.context
         )
+        if chosen.temperature == 0 and ((chosen.top_k or 0) > 1 or 0 < chosen.top_p < 1) and not self._warned_of_greedy:
+            self._warned_of_greedy = True
+            _LOGGER.warning("top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature to sample.")
         # Quantization magnifies rounding. Where no timing picks the shapes, the cache's history must not pick them.
         repeatable = self._quantized and (chosen.width is not None or chosen.drafter == "none")
-        return self._in_turn(decode(executor, sequence, chosen, self._costs, repeatable=repeatable))
+        pieces = decode(executor, sequence, chosen, self._costs, repeatable=repeatable)
+        return self._kept_alive(self._turns.take(executor, pieces))
 
     def close(self) -> None:
         """Frees the model. An environment that was passed to `load` stays open."""
-        with self._turn:
+        with self._turns.lock:
             self._close()
 
     def __enter__(self) -> Self:
@@ -73,13 +81,9 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _in_turn(self, pieces: Iterator[Piece]) -> Generator[Piece, None, None]:
-        while True:
-            with self._turn:
-                piece = next(pieces, None)
-            if piece is None:
-                return
-            yield piece
+    def _kept_alive(self, pieces: Iterator[Piece]) -> Generator[Piece, None, None]:
+        """A stream holds on to its model, which would otherwise close when its last name goes."""
+        yield from pieces
 
 
 def _close_all(owned: list[Any]) -> None:

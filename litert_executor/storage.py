@@ -19,11 +19,9 @@ _CLAIMED = ".claimed"
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen).expanduser().absolute()
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches" / "litert-executor"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "litert-executor"
+    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get(CACHE_VARIABLE) or f"{usual}/litert-executor"
+    return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown user
 
 
 @contextlib.contextmanager

@@ -117,3 +117,10 @@ def test_scratch_folder_of_a_live_writer_is_left_alone(tmp_path):
         with pytest.raises(filelock.Timeout), filelock.FileLock(first.parent / ".lock", timeout=0):
             pass
     assert [(path, path.read_text()) for path in tmp_path.iterdir()] == [(target, "first")]
+
+
+def test_mistyped_path_says_so_and_leaves_no_entry(cache, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(lx.Error, match="no file or folder modles/smol"):
+        lx.load("modles/smol")
+    assert not list(cache.glob("bundles/*/"))

@@ -62,6 +62,9 @@ class Bundle:
         with _open_file(self.path) as file:
             file.seek(section.begin)
             if storage.checksum(file, section.size, target) != section.checksum:
+                file.seek(0)
+                if read_sections(file, self.path) != self.sections:
+                    raise Error(f"The bundle {self.path} has been replaced since it was opened. Open it again.")
                 raise DamagedBundleError(self.path, f"damaged: its {name} section fails its checksum")
 
     def extract(self, name: str, target: Path) -> None:

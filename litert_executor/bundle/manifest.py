@@ -22,7 +22,6 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Manifest":
-
         fields = json.loads(data)
         if (version := fields["format_version"]) > FORMAT_VERSION:
             raise Error(

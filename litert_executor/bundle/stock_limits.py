@@ -11,7 +11,10 @@ def stock_obstacle(context: int, head_size: int) -> str | None:
 
 
 def stock_prefill_rows(longest: int, context: int, head_size: int) -> int:
-    """Stock's cache update cannot tell which way round a square slice is, so the rows must not equal the head size."""
-    if longest != head_size:
-        return longest
-    return 2 * longest if 2 * longest < context else longest // 2
+    """Rows near `longest` that stock can prefill with.
+
+    Its cache update writes whole chunks, so they must divide the context, and it cannot tell which way round a square
+    slice is, so they must not equal the head size.
+    """
+    most = 2 * longest if longest == head_size and 2 * longest < context else longest
+    return next((rows for rows in range(most, 1, -1) if context % rows == 0 and rows != head_size), longest)

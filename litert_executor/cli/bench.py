@@ -36,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = flags.given_options(arguments, GenerateOptions)
     drafters = dict.fromkeys([_BASELINE, *(DRAFTERS if arguments.only is None else [arguments.only])])
-    # The baseline is plain decoding, so a width is for the drafters alone.
-    calls = {name: options | {"drafter": name} | ({"width": 1} if name == _BASELINE else {}) for name in drafters}
+    calls = {name: options | {"drafter": name} for name in drafters}
+    if len(calls) > 1:  # the baseline is plain decoding, so a width is for the drafters
+        calls[_BASELINE]["width"] = 1
     for call in (options, *calls.values()):
         GenerateOptions.of(call)
     prompts = read_prompts(str(BUILT_IN) if arguments.prompts is None else arguments.prompts)

@@ -47,8 +47,13 @@ def _prompt(text: str | None, file: str | None) -> str:
 
 def _summary(result: Result) -> str:
     stats = result.stats
+    speed = f": {stats.tokens_per_second:.1f} tokens per second, {stats.tokens_per_pass:.2f} tokens per pass"
     return (
-        f"{len(result.tokens)} tokens on the {stats.accelerator.upper()}: {stats.tokens_per_second:.1f} tokens per "
-        f"second, {stats.tokens_per_pass:.2f} tokens per pass. First token after {stats.prefill_seconds:.2f} s, from "
-        f"{len(result.prompt_tokens)} prompt tokens.{_ENDINGS.get(result.finish_reason, '')}"
+        f"{_tokens(len(result.tokens))} on the {stats.accelerator.upper()}{speed if stats.decode_passes else ''}. "
+        f"First token after {stats.prefill_seconds:.2f} s, from a prompt of {_tokens(len(result.prompt_tokens))}."
+        f"{_ENDINGS.get(result.finish_reason, '')}"
     )
+
+
+def _tokens(count: int) -> str:
+    return f"{count} token{'' if count == 1 else 's'}"

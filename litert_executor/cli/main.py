@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from drafters.errors import Error
 from litert_executor.cli import bench, convert, generate, inspect
@@ -16,6 +17,9 @@ _COMMANDS = {"generate": generate, "convert": convert, "inspect": inspect, "benc
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # it was closed before we started
+            setattr(sys, stream, Path(os.devnull).open("w"))  # noqa: SIM115 - it lasts as long as the process
     arguments = _parse(argv)
     logging.basicConfig(format=f"{_PROGRAM}: %(message)s")
     if arguments.verbose:

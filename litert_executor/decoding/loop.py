@@ -31,12 +31,10 @@ def decode(
             text.append(new_text)
             yield Piece(new_text)
             meter.restart()
-        executor.check_open()
         tree, width = drafting.propose(sequence)
-        meter.lap("draft")
-        if executor.tokens != (cached := sequence.tokens[:-1]):  # another call has run in between
+        if executor.tokens != (cached := sequence.tokens[:-1]):  # the drafter has used the model itself
             executor.prefill(cached[executor.rewind_for(cached, repeatable=repeatable) :])
-            meter.lap("prefill")
+        meter.lap("draft")
 
         graph_seconds = executor.graph_seconds
         scores = executor.verify(tree, width)

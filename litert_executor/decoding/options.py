@@ -20,8 +20,8 @@ class GenerateOptions:
     drafter: str | Drafter = option("auto", "auto, none or context (default: auto)")
     width: int | None = option(None, "rows of every decode pass (default: chosen pass by pass)")
     temperature: float = option(0.0, "0 is greedy (default: 0)")
-    top_k: int | None = option(None, "sample from the k likeliest tokens; 0 is all of them")
-    top_p: float = option(1.0, "sample from the fewest tokens whose probabilities reach p (default: 1)")
+    top_k: int | None = option(None, "with a temperature, sample from the k likeliest tokens; 0 is all of them")
+    top_p: float = option(1.0, "with a temperature, sample from the fewest tokens that reach p (default: 1)")
     seed: int | None = option(None, "makes sampling repeatable, with any drafter")
     stop: Sequence[str] = option((), "end the text before this string; may be repeated")
     ignore_eos: bool = option(False, "treat the model's stop tokens as any other token")
@@ -62,7 +62,7 @@ class GenerateOptions:
 def _checked_stops(stop: object) -> tuple[str, ...]:
     if stop is None:
         return ()
-    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else (stop,)
     strings = tuple(one for one in stops if isinstance(one, str) and one)
     if len(strings) != len(stops):
         raise Error(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")

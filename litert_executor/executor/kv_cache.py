@@ -1,6 +1,9 @@
 """The KV cache. Graphs only read it; the host writes the rows that it keeps."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from litert_executor.runtime.buffer import Buffer
 
@@ -43,6 +46,19 @@ class KvCache:
             target[begin:end] = source[picked]
         cache.publish()
         self.tokens.extend(tokens)  # last, so that an interrupt never leaves a token without its slices
+
+    def copy_rows(self) -> list[NDArray[Any]]:
+        return [part[: len(self.tokens)].copy() for part in self._by_size[self.slots].by_slot]
+
+    def replace(self, tokens: Sequence[int], rows: Sequence[NDArray[Any]]) -> None:
+        """`rows` are from `copy_rows`."""
+        self.tokens = []
+        self._fit(len(tokens))
+        cache = self._by_size[self.slots]
+        for target, source in zip(cache.by_slot, rows, strict=True):
+            target[: len(tokens)] = source
+        cache.publish()
+        self.tokens = list(tokens)
 
     def truncate(self, length: int) -> None:
         del self.tokens[length:]  # the mask hides the slots beyond

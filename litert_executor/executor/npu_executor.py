@@ -1,5 +1,6 @@
 """The executor: prefill, verify, commit and truncate, over a bundle's fixed shapes."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -20,6 +21,15 @@ from litert_executor.runtime.device import Device
 from litert_executor.runtime.graph import Graph
 from litert_executor.runtime.logs import quietly, silence_exit
 from litert_executor.runtime.weight_cache import load_graphs
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A copy of all that an executor has cached."""
+
+    tokens: list[int]
+    rows: list[NDArray[Any]]
+    in_whole_chunks: int
 
 
 class NpuExecutor:
@@ -143,6 +153,14 @@ class NpuExecutor:
             length = min(self._in_whole_chunks, length - length % max(self._prefill_lengths))
         self.truncate(length)
         return length
+
+    def save(self) -> Snapshot:
+        return Snapshot(self.tokens, self._cache.copy_rows(), self._in_whole_chunks)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._verified, self._in_whole_chunks = None, 0
+        self._cache.replace(snapshot.tokens, snapshot.rows)
+        self._in_whole_chunks = snapshot.in_whole_chunks
 
     def close(self) -> None:
         """Frees the graphs and the cache. The environment stays open."""

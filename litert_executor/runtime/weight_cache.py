@@ -23,6 +23,7 @@ from litert_executor.runtime.graph import IN_MEMORY, Graph
 
 _LOGGER = logging.getLogger(__name__)
 _KEPT_ENTRIES = 8
+_ENTRY_PATTERN = "entry-" + "[0-9a-f]" * 16  # the folder may hold things that are not ours
 _PACKED_SUFFIX = ".xnnpack"
 
 
@@ -30,7 +31,7 @@ def load_graphs(device: Device, bundle: Bundle) -> tuple[Graph, Graph]:
     """The main model and the embedder."""
     checksums = [str(bundle.sections[name].checksum) for name in (contract.MAIN, contract.EMBEDDER)]
     key = " ".join([*checksums, ai_edge_litert.__version__, _processor()])
-    entry = storage.cache_folder() / "weights" / storage.short_hash(key)
+    entry = storage.cache_folder() / "weights" / f"entry-{storage.short_hash(key)}"
     try:
         _open_entry(entry)
         main, embedder = _graph_file(entry, bundle, contract.MAIN), _graph_file(entry, bundle, contract.EMBEDDER)
@@ -50,17 +51,22 @@ def load_graphs(device: Device, bundle: Bundle) -> tuple[Graph, Graph]:
 def _open_entry(entry: Path) -> None:
     """Marks the entry as used. A new one pushes out those that were used longest ago."""
     is_new = not entry.is_dir()
+    if not _is_unicode(entry):
+        raise OSError(errno.EILSEQ, "LiteRT takes only paths that are valid UTF-8")
     entry.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):  # a read-only entry is still good, and others may be clearing up too
         os.utime(entry)
         if is_new:
-            for old in sorted(entry.parent.iterdir(), key=lambda other: other.stat().st_mtime)[:-_KEPT_ENTRIES]:
-                shutil.rmtree(old)
+            entries = sorted(entry.parent.glob(_ENTRY_PATTERN), key=lambda other: other.stat().st_mtime)
+            for old in entries[:-_KEPT_ENTRIES]:
+                shutil.rmtree(old, ignore_errors=True)
 
 
 def _graph_file(entry: Path, bundle: Bundle, section: str) -> Path:
     path = entry / f"{section}.tflite"
-    if not (path.exists() and _is_sound(path, bundle.sections[section].checksum)):
+    if path.exists() and _is_sound(path, bundle.sections[section].checksum):
+        bundle.copy(section, None)  # a damaged bundle must not pass here, only to fail where it is shipped
+    else:
         bundle.extract(section, path)
     return path
 
@@ -85,6 +91,10 @@ def _is_sound(path: Path, checksum: str | None) -> bool:
     _LOGGER.warning("The cached file %s is damaged, and will be rebuilt.", path)
     path.unlink(missing_ok=True)
     return False
+
+
+def _is_unicode(path: Path) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in str(path))
 
 
 def _processor() -> str:

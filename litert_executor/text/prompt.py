@@ -1,5 +1,6 @@
 """Turns each form of prompt into token ids."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -36,9 +37,10 @@ def encode_prompt(
 
 
 def _as_list(prompt: object) -> list[Any]:
-    if isinstance(prompt, bytes | bytearray | Mapping | set | frozenset) or not isinstance(prompt, Iterable):
-        raise Error(f"A prompt is a string, a list of messages or a list of token ids, not {type(prompt).__name__}.")
-    return list(prompt)
+    if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray | Mapping | set | frozenset):
+        with contextlib.suppress(TypeError):  # an array of no dimensions only claims to be iterable
+            return list(prompt)
+    raise Error(f"A prompt is a string, a list of messages or a list of token ids, not {type(prompt).__name__}.")
 
 
 def _checked_message(index: int, message: object) -> dict[str, Any]:

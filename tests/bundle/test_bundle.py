@@ -1,5 +1,6 @@
 import contextlib
 import json
+import shutil
 from pathlib import Path
 
 import litert_lm_builder as builder
@@ -50,14 +51,20 @@ def test_bundle_from_another_tool_is_refused(grouped, tmp_path):
 
 
 def test_one_changed_bit_in_any_section_is_found(grouped, tmp_path, cache):
+    lx.load(grouped.bundle).close()  # sound copies in the weight cache must not hide it
     for name, section in lx.Bundle.open(grouped.bundle).sections.items():
         data = bytearray(grouped.bundle.read_bytes())
         data[section.begin + section.size // 2] ^= 1
         (tmp_path / "m.litertlm").write_bytes(data)
         with pytest.raises(lx.Error, match=f"damaged: its {name} section"):
             lx.load(tmp_path / "m.litertlm")
-        for extracted in cache.rglob("*.tflite"):  # or a sound copy would stand in for the next section
-            extracted.unlink()
+
+
+def test_bundle_that_was_replaced_after_it_was_opened_is_not_called_damaged(converted, environment, tmp_path):
+    bundle = lx.Bundle.open(shutil.copy(converted["grouped"].bundle, tmp_path))
+    shutil.copy(converted["llama3"].bundle, bundle.path)
+    with pytest.raises(lx.Error, match="replaced since it was opened"):
+        lx.NpuExecutor(environment, bundle)
 
 
 @given(changes=st.dictionaries(st.integers(0, 1100), st.integers(0, 255), min_size=1, max_size=3))

@@ -66,7 +66,7 @@ def test_reader_that_leaves_early_causes_no_traceback(grouped):
         (["inspect", "CHECKPOINT"], "not a file"),
         (["inspect", "BUNDLE", "--extract", "BUNDLE"], "cannot be written"),
         (["bench", "BUNDLE", "--limit", "0"], "--limit must be"),
-        (["bench", "BUNDLE"], "prompt on line  be run"),
+        (["bench", "BUNDLE"], "cannot be run"),
     ],
 )
 def test_user_error_exits_2_with_its_cause(grouped, arguments, cause):
@@ -109,3 +109,20 @@ def test_bench_reports_each_drafter_by_category(grouped, llm, tmp_path):
     assert report["categories"]["b"]["context"]["tokens_per_pass"] == 59 / passes
     table, _ = run("bench", grouped.bundle, *flags, "--drafter", "context")
     assert [line.split()[:2] for line in table.splitlines()[-2:]] == [["overall", "none"], ["overall", "context"]]
+
+
+def test_summary_of_one_token_gives_no_speed(grouped):
+    assert run("generate", grouped.bundle, "hello", "--max-tokens", 1)[1].startswith("1 token on the CPU. First token")
+
+
+@pytest.mark.parametrize("closing", [">&-", "2>&-"])
+def test_closed_output_is_no_failure(grouped, closing):
+    command = ["sh", "-c", f'exec "$@" {closing}', "sh", *COMMAND, "generate", grouped.bundle, "hi", "--max-tokens", "9"]
+    done = subprocess.run(command, capture_output=True)
+    text = grouped.text(grouped.answer(grouped.chat_tokens("hi"), 9)) + "\n"
+    assert (done.returncode, done.stdout.decode()) == (0, "" if closing == ">&-" else text)
+
+
+def test_bench_of_no_drafter_alone_keeps_to_the_width(grouped, tmp_path):
+    (tmp_path / "p").write_text('{"turns": ["a"]}')
+    assert "width is 5" in refusal("bench", grouped.bundle, "--prompts", tmp_path / "p", "--drafter=none", "--width=5")

@@ -7,6 +7,7 @@ import safetensors.torch
 
 import litert_executor as lx
 from converters.checkpoint import Checkpoint
+from converters.source import ignored_settings
 from tests.command import refusal
 
 
@@ -116,3 +117,24 @@ def test_damaged_weights_are_refused(checkpoint):
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(lx.Error, match="cannot be loaded"):
         Checkpoint.load(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("generation_config.json", "{", "cannot be read as JSON"),
+        ("generation_config.json", '{"eos_token_id": "</s>"}', "eos_token_id"),
+        ("model.safetensors.index.json", '{"weight_map": []}', "no weight_map"),
+        ("model.safetensors.index.json", '{"weight_map": {"a": 1}}', "no weight_map"),
+    ],
+)
+def test_malformed_file_is_named(checkpoint, tmp_path, name, content, cause):
+    (checkpoint / name).write_text(content)
+    message = refused_conversion(checkpoint, tmp_path)
+    assert name in message and cause in message
+
+
+def test_settings_that_would_change_greedy_text_are_found(checkpoint):
+    settings = {"repetition_penalty": 1.1, "suppress_tokens": [5], "min_length": 0, "bad_words_ids": [], "top_p": 0.9}
+    (checkpoint / "generation_config.json").write_text(json.dumps(settings))
+    assert ignored_settings(checkpoint) == ["repetition_penalty", "suppress_tokens"]

@@ -128,6 +128,24 @@ def test_abandoned_and_interleaved_streams_each_get_their_own_text(grouped, llm,
     assert [results[0], results[1]] == expected
 
 
+def test_interleaved_streams_prefill_only_their_prompts(grouped, llm, monkeypatch):
+    prefill, prefills = llm.executor.prefill, []
+    monkeypatch.setattr(llm.executor, "prefill", lambda tokens: prefills.append(tokens) or prefill(tokens))
+    prompts = [random_tokens(10), random_tokens(60)]
+    pairs = list(itertools.zip_longest(*(llm.stream(prompt, max_tokens=30, ignore_eos=True) for prompt in prompts)))
+    results = [piece.result.tokens for pieces in zip(*pairs, strict=True) for piece in pieces if piece and piece.result]
+    assert (results, len(prefills)) == ([grouped.greedy(prompt, 30) for prompt in prompts], 2)
+
+
+def test_drafter_may_use_the_model_itself(grouped, llm):
+    class Asking(Right):
+        def ahead(self, sequence, count):
+            return llm.generate(random_tokens(3), max_tokens=count, drafter="none", ignore_eos=True).tokens
+
+    prompt = random_tokens(10)
+    assert llm.generate(prompt, max_tokens=9, drafter=Asking([]), ignore_eos=True).tokens == grouped.greedy(prompt, 9)
+
+
 def test_threads_get_the_text_that_each_would_get_alone(grouped, llm):
     prompts = [random_tokens(10, seed) for seed in range(4)]
 

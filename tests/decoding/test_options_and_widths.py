@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import litert_executor as lx
@@ -20,6 +21,9 @@ COSTS = {1: 1.0, 4: 1.4, 16: 4.5}
         ("", {"raw": True}, "empty"),
         (["hello"], {}, "whole numbers"),
         (b"hello", {}, "not bytes"),
+        (np.array(3), {}, "not ndarray"),
+        ("a", {"temperature": 10**400}, "temperature must be"),
+        ("a", {"stop": b""}, "stop must be"),
         (None, {}, "not NoneType"),
         ("\ud800", {}, "not valid Unicode"),
         ([{"role": "user"}], {}, "Message 0 needs"),
@@ -65,6 +69,15 @@ def test_closed_model_refuses_calls_and_open_streams(grouped):
 def test_stream_keeps_its_model_alive(grouped):
     stream = lx.load(grouped.bundle).stream([5], max_tokens=9, ignore_eos=True)
     assert list(stream)[-1].result.tokens == grouped.greedy([5], 9)
+
+
+def test_sampling_options_without_a_temperature_are_warned_of_once(grouped, caplog):
+    with lx.load(grouped.bundle) as llm:
+        llm.stream("a", top_p=0.9, temperature=1)
+        assert not caplog.records
+        for _ in range(2):
+            llm.stream("a", top_p=0.9)
+    assert caplog.text.count("do nothing at temperature 0") == 1
 
 
 def chain(chance, rows=16):

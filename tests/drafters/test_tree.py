@@ -41,3 +41,7 @@ def test_pruning_keeps_the_first_shallow_rows_and_their_texts(tree, rows, depth)
     pruned = prune(tree, rows=rows, depth=depth)
     assert [spelled(pruned, row) for row in range(len(pruned))] == expected
     assert pruned.depths == [len(text) - 1 for text in expected]
+
+
+def test_chain_takes_any_iterable():
+    assert lx.DraftTree.chain(iter([4, 5])) == lx.DraftTree([4, 5], [-1, 0])

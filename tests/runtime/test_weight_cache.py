@@ -99,3 +99,18 @@ def test_processes_that_fill_the_cache_at_once_all_succeed(grouped, cache):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(tokens, range(4))) == [grouped.answer(grouped.chat_tokens("hi"), 9)] * 4
+
+
+def test_folders_that_are_not_ours_are_never_cleared_away(grouped, cache):
+    theirs = [cache / "weights" / f"{number:016x}" for number in range(12)]
+    for folder in theirs:
+        folder.mkdir(parents=True)
+    assert_runs(grouped)
+    assert all(folder.is_dir() for folder in theirs)
+
+
+@pytest.mark.parametrize("name", ["~nobody-of-this-name/cache", os.fsdecode(b"caf\xe9")])
+def test_bundle_loads_whatever_the_cache_folder_is_called(grouped, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LITERT_EXECUTOR_CACHE", name)
+    assert_runs(grouped)
