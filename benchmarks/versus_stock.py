@@ -19,32 +19,34 @@ from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.tokenizer import Tokenizer
 
 Run = dict[str, float]
-_DRAFTERS = ("none", "context", "auto")
 _FILLER = "The old ferry crosses the river twice a day, and the pilot writes down the height of the water each time. "
 
 
 def main() -> None:
     parser = common_arguments(__doc__)
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--quick", action="store_true", help="two prompts a category, and the last run's bundles")
+    parser.add_argument("--quick", action="store_true", help="two prompts a category, few repeats, and --reuse")
+    parser.add_argument("--reuse", action="store_true", help="take the last run's bundles and conversion times")
     arguments = parser.parse_args()
     prompts = chosen_prompts(arguments.prompts, arguments.limit or (2 if arguments.quick else None))
     repeats = 5 if arguments.quick else 15
-    exports = {name: export(name, arguments.model, arguments.folder, not arguments.quick) for name in (OURS, *STOCK)}
+    again = not (arguments.quick or arguments.reuse)
+    exports = {name: export(name, arguments.model, arguments.folder, again) for name in (OURS, *STOCK)}
 
     def start(name: str) -> Worker:
         return Worker("ours" if name == OURS else "stock", exports[name].bundle, arguments.threads, CONTEXT)
 
     loads = _time_loads(start, repeats)
     bundle = lx.Bundle.open(exports[OURS].bundle)
+    drafters = ["none", "context", *(["mtp"] if bundle.manifest().mtp_tokens else []), "auto"]
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(start(name)) for name in exports}
         short, long = (_prefills(workers, _text_of(count, bundle), repeats) for count in (40, 700))
-        decodes = _decodes(workers, prompts, bundle)
+        decodes = _decodes(workers, drafters, prompts, bundle)
         full = _prefills(workers, _text_of(CONTEXT - 100, bundle), 1)  # so that the peak is that of a full cache
 
     print(f"{arguments.model}, int8, context {CONTEXT}, {arguments.threads} CPU threads, {len(prompts)} prompts\n")
-    _print_decoding(prompts, decodes)
+    _print_decoding(drafters, prompts, decodes)
     _print_costs(exports, loads, short, long, full)
 
 
@@ -84,9 +86,11 @@ def _prefills(workers: Mapping[str, Worker], text: str, repeats: int) -> dict[st
     }
 
 
-def _decodes(workers: Mapping[str, Worker], prompts: Sequence[BenchPrompt], bundle: lx.Bundle) -> list[dict[str, Run]]:
+def _decodes(
+    workers: Mapping[str, Worker], drafters: Sequence[str], prompts: Sequence[BenchPrompt], bundle: lx.Bundle
+) -> list[dict[str, Run]]:
     contestants: list[tuple[str, Worker, dict[str, str]]] = [(name, workers[name], {}) for name in STOCK]
-    contestants += [(name, workers[OURS], {"drafter": name}) for name in _DRAFTERS]
+    contestants += [(name, workers[OURS], {"drafter": name}) for name in drafters]
     runs = []
     for prompt in tqdm(prompts, "Decoding"):
         text = _rendered(prompt.text, bundle)
@@ -101,21 +105,22 @@ def _check_same_prompt(runs: Sequence[Run]) -> None:
         sys.exit(f"The engines saw prompts of different lengths, {counts}, so the comparison would be unfair.")
 
 
-def _print_decoding(prompts: Sequence[BenchPrompt], decodes: Sequence[dict[str, Run]]) -> None:
+def _print_decoding(drafters: Sequence[str], prompts: Sequence[BenchPrompt], decodes: Sequence[dict[str, Run]]) -> None:
     def rate(runs: Sequence[dict[str, Run]], name: str, amount: str, per: str) -> float:
         return sum(run[name][amount] for run in runs) / (sum(run[name][per] for run in runs) or float("nan"))
 
     groups: dict[str, list[dict[str, Run]]] = {}
     for prompt, run in zip(prompts, decodes, strict=True):
         groups.setdefault(prompt.category, []).append(run)
-    _print_row("Decode, tokens/s", *STOCK, *_DRAFTERS, "tokens per pass, context", heading=True)
+    _print_row("Decode, tokens/s", *STOCK, *drafters, heading=True)
     for category, runs in [*groups.items(), ("**all**", list(decodes))]:
-        speeds = {name: rate(runs, name, "decode_tokens", "decode_seconds") for name in (*STOCK, *_DRAFTERS)}
+        speeds = {name: rate(runs, name, "decode_tokens", "decode_seconds") for name in (*STOCK, *drafters)}
         best = max(speeds[name] for name in STOCK)
         cells = (f"{v:.1f}" if name in STOCK else f"{v:.1f} ({v / best:.2f}×)" for name, v in speeds.items())
-        _print_row(category, *cells, f"{rate(runs, 'context', 'decode_tokens', 'passes'):.2f}")
-    shares = (f"{1 - rate(decodes, name, 'graph_seconds', 'decode_seconds'):.1%} with {name}" for name in _DRAFTERS)
-    print(f"\nShare of decoding outside the graphs: {', '.join(shares)}.\n")
+        _print_row(category, *cells)
+    passes = (f"{rate(decodes, name, 'decode_tokens', 'passes'):.2f} with {name}" for name in drafters[1:])
+    shares = (f"{1 - rate(decodes, name, 'graph_seconds', 'decode_seconds'):.1%} with {name}" for name in drafters)
+    print(f"\nTokens per pass: {', '.join(passes)}.\nShare of decoding outside the graphs: {', '.join(shares)}.\n")
 
 
 def _print_costs(

@@ -1,5 +1,6 @@
 """Packs graphs, tokenizer and metadata into one .litertlm file."""
 
+import dataclasses
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,15 +15,24 @@ from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.container import CHECKSUM_KEY, NAME_KEY
 from litert_executor.bundle.manifest import Manifest
+from litert_executor.text.chat_template import ChatTemplate
 
 
-def pack(checkpoint: Checkpoint, manifest: Manifest, context: int, graphs: Mapping[str, Path], output: Path) -> None:
+def text_sections(checkpoint: Checkpoint, manifest: Manifest, context: int) -> dict[str, bytes]:
+    """The metadata and the tokenizer."""
+    description = checkpoint.tokenizer_json().encode()
+    return {
+        contract.METADATA: _metadata(checkpoint, manifest, context).SerializeToString(),
+        contract.TOKENIZER: len(description).to_bytes(8, "little") + zlib.compress(description),
+    }
+
+
+def pack(texts: Mapping[str, bytes], manifest: Manifest, graphs: Mapping[str, Path], output: Path) -> None:
     """Leaves its working files beside `output`."""
     metadata, tokenizer, ours = (output.with_name(name) for name in ("metadata.pb", "tokenizer.zlib", "manifest.json"))
-    metadata.write_bytes(_metadata(checkpoint, manifest, context).SerializeToString())
-    description = checkpoint.tokenizer_json().encode()
-    tokenizer.write_bytes(len(description).to_bytes(8, "little") + zlib.compress(description))
-    ours.write_bytes(manifest.to_bytes())
+    metadata.write_bytes(texts[contract.METADATA])
+    tokenizer.write_bytes(texts[contract.TOKENIZER])
+    ours.write_bytes(dataclasses.replace(manifest, graphs=list(graphs)).to_bytes())
 
     bundle = builder.LitertLmFileBuilder()
     bundle.add_llm_metadata(str(metadata), additional_metadata=[_checksum(metadata)])
@@ -37,7 +47,7 @@ def pack(checkpoint: Checkpoint, manifest: Manifest, context: int, graphs: Mappi
 def _metadata(checkpoint: Checkpoint, manifest: Manifest, context: int) -> Any:
     metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=context)
     metadata.llm_model_type.generic_model.SetInParent()
-    if (start := checkpoint.start_token()) is not None:
+    if (start := _start_token(checkpoint, manifest)) is not None:
         metadata.start_token.token_ids.ids.append(start)
     for token in checkpoint.stop_tokens():
         metadata.stop_tokens.add().token_ids.ids.append(token)
@@ -46,6 +56,17 @@ def _metadata(checkpoint: Checkpoint, manifest: Manifest, context: int) -> Any:
             manifest.chat_template, manifest.special_tokens, has_start_token=start is not None
         )
     return metadata
+
+
+def _start_token(checkpoint: Checkpoint, manifest: Manifest) -> int | None:
+    """Stock puts it before every prompt, and tokenizes the rest apart. Where that differs, the template must do it."""
+    start = checkpoint.start_token()
+    if start is None or not manifest.chat_template:
+        return start
+    text = ChatTemplate(manifest.chat_template, manifest.special_tokens).render([{"role": "user", "content": "Hello"}])
+    parts = [text, text.removeprefix(checkpoint.tokenizer.bos_token)]
+    whole, rest = checkpoint.tokenizer(parts, add_special_tokens=False)["input_ids"]
+    return start if whole == [start, *rest] else None
 
 
 def _checksum(path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""Tells the parent process how the conversion goes, one JSON object a line."""
+"""Tells the parent process how its job goes, one JSON object a line."""
 
 import json
 from typing import TextIO
@@ -10,6 +10,7 @@ STEPS = (
     "checking it against transformers",
     "making every shape",
     "exporting the small graphs",
+    "exporting the MTP drafter",
     "packing the bundle",
 )
 
@@ -19,7 +20,7 @@ class Reports:
         self._channel = channel
 
     def step(self, name: str) -> None:
-        self.send(name=name, step=STEPS.index(name) + 1, steps=len(STEPS))
+        self.send(progress=f"{name} ({STEPS.index(name) + 1}/{len(STEPS)})")
 
     def send(self, **fields: object) -> None:
         print(json.dumps(fields), file=self._channel, flush=True)

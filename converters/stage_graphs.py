@@ -45,8 +45,8 @@ class _Mask(nn.Module):
         self.slots = slots
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        valid = inputs[contract.VALID_MASK]  # [1, T]
-        rows = torch.arange(valid.shape[1], dtype=torch.int32)
+        rows = torch.arange(inputs[contract.INPUT_TOKENS].shape[1], dtype=torch.int32)
+        valid = inputs.get(contract.VALID_MASK, torch.ones(1, len(rows), dtype=torch.bool))
         on_cache = (torch.arange(self.slots, dtype=torch.int32) < inputs[contract.TIME_STEP]).expand(len(rows), -1)
         on_rows = ((rows < rows[:, None]) & valid) | (rows == rows[:, None])
         return {contract.MASK: torch.where(torch.cat([on_cache, on_rows], dim=-1), 0.0, contract.MASKED)[None, None]}
@@ -77,16 +77,13 @@ def embedder_stamps(options: ConvertOptions, config: Any) -> Iterable[Stamp]:
 
 
 def export_aux(model: Any, options: ConvertOptions, path: Path) -> None:
-    """For the three signatures that stock runs. They hold ranges that depend on T, so they cannot be stamped."""
+    """For the signatures that stock runs. They hold ranges that depend on T, so they cannot be stamped."""
     config, first_width = model.config, options.widths[0]
-    prefill_rows = options.shapes(config.head_dim)[0].rows
     signatures: dict[str, tuple[nn.Module, dict[str, Tensor]]] = {}
-    for role, rows in ((Role.PREFILL, prefill_rows), (Role.DECODE, 1), (Role.VERIFY, first_width)):
-        mask_inputs = {
-            contract.INPUT_TOKENS: _zeros(1, rows),
-            contract.TIME_STEP: _zeros(),
-            contract.VALID_MASK: torch.ones(1, rows, dtype=torch.bool),
-        }
+    for role, rows in options.stock_passes(config.head_dim):
+        mask_inputs = {contract.INPUT_TOKENS: _zeros(1, rows), contract.TIME_STEP: _zeros()}
+        if role is not Role.VERIFY:  # stock 0.18 would leave it all false there
+            mask_inputs[contract.VALID_MASK] = torch.ones(1, rows, dtype=torch.bool)
         update_inputs = {contract.INPUT_POS: _zeros(rows)}
         for kind, layer in cache_parts(config):
             update_inputs[contract.cache_name(kind, layer)] = empty_cache(config, kind, options.context)

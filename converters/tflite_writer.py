@@ -53,12 +53,19 @@ class _PackedOnce:
 
 def _sharing_scales(subgraphs: list[Any]) -> list[Any]:
     """Per-channel scales would otherwise add 2% of the weights' size for each signature."""
-    shared: dict[int, _PackedOnce] = {}
+    shared: dict[tuple[int, bytes, bytes], _PackedOnce] = {}
 
     def share(original: Any) -> Any:
         tensor = copy.copy(original)
-        if (table := tensor.quantization) is not None:
-            tensor.quantization = None if table.scale is None else shared.setdefault(id(table), _PackedOnce(table))
+        if (table := tensor.quantization) is None or table.scale is None:
+            tensor.quantization = None
+        else:
+            content = (
+                table.quantizedDimension,
+                np.asarray(table.scale).tobytes(),
+                np.asarray(table.zeroPoint).tobytes(),
+            )
+            tensor.quantization = shared.setdefault(content, _PackedOnce(table))
         return tensor
 
     copies = [copy.copy(subgraph) for subgraph in subgraphs]

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from drafters.errors import Error
@@ -23,30 +23,40 @@ _CONVERTER_PACKAGES = ("torch", "litert_torch", "transformers")
 
 
 def convert(source: str, output: Path, options: ConvertOptions) -> None:
-    """Converts a checkpoint folder or a hub name. `output` is replaced only by a whole bundle."""
+    """Converts a checkpoint folder or a hub name."""
+    run_job("convert", "Converting", source, output, dataclasses.asdict(options))
+
+
+def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[str, object]) -> None:
+    """Runs one of the jobs in `converters.__main__`. `output` is replaced only by a whole file."""
     if missing := [name for name in _CONVERTER_PACKAGES if importlib.util.find_spec(name) is None]:
-        local = "" if Path(source).is_absolute() else f"There is no file or folder {source}, so it is taken for a hub name. "
+        doubt = (
+            ""
+            if Path(source).is_absolute()
+            else f"There is no file or folder {source}, so it is taken for a hub name. "
+        )
         raise Error(
-            f"{local}Converting {source} needs {', '.join(missing)}. Install litert-executor with its [convert] extra, "
-            "or give a .litertlm bundle."
+            f"{doubt}{title} {source} needs {', '.join(missing)}. Install litert-executor with its [convert] extra. "
+            "Running a .litertlm bundle needs none of them."
         )
     if output.exists() and not output.is_file():
-        raise Error(f"{output} is not a file. Give the name of the bundle to write, such as model.litertlm.")
+        raise Error(f"{output} is not a file. Give the name of the file to write.")
     try:
         with storage.replacing(output) as partial:
-            _run_converter(source, partial.absolute(), options)
+            arguments = [job, source, str(partial.absolute()), json.dumps(settings)]
+            _run_converter(arguments, f"{title} {Path(source).name}", partial.parent)
     except OSError as error:
         raise Error(
             f"{output} cannot be written: {error.strerror}. Use a folder that exists, is writable and has room."
         ) from None
 
 
-def _run_converter(source: str, partial: Path, options: ConvertOptions) -> None:
+def _run_converter(arguments: Sequence[str], title: str, scratch: Path) -> None:
     # -P keeps an app's own `converters` folder off the path.
-    command = [sys.executable, "-P", "-m", "converters", source, str(partial), json.dumps(dataclasses.asdict(options))]
+    command = [sys.executable, "-P", "-m", "converters", *arguments]
     verbose = _LOGGER.isEnabledFor(logging.DEBUG)
     with (
-        tempfile.TemporaryFile(dir=partial.parent) as log,
+        tempfile.TemporaryFile(dir=scratch) as log,
         subprocess.Popen(
             command,
             stdin=subprocess.PIPE,  # the child ends when this closes, so it never outlives us
@@ -57,7 +67,7 @@ def _run_converter(source: str, partial: Path, options: ConvertOptions) -> None:
     ):
         assert child.stdout is not None
         try:
-            _follow(source, child.stdout)
+            _follow(title, child.stdout)
             status = child.wait()
         finally:
             child.kill()
@@ -71,17 +81,16 @@ def _run_converter(source: str, partial: Path, options: ConvertOptions) -> None:
             last_lines = b"".join(log.readlines()[-3:]).decode(errors="replace").strip()
             raise Error(
                 "The converter failed. Check that there is enough memory and disk space; "
-                f"`litert-executor convert --verbose` shows its whole log, which ends:\n{last_lines}"
+                f"the command's --verbose shows its whole log, which ends:\n{last_lines}"
             )
 
 
-def _follow(source: str, reports: Iterable[bytes]) -> None:
+def _follow(title: str, reports: Iterable[bytes]) -> None:
     """Shows the child's progress on stderr, and raises the error that it reports."""
     from tqdm import tqdm  # not needed to load a bundle
 
-    layout = "{desc} ({n_fmt}/{total_fmt}) [{elapsed}]"
     done = threading.Event()
-    with tqdm(desc=f"Converting {source}", total=0, bar_format="{desc}", leave=False) as bar:
+    with tqdm(desc=title, bar_format="{desc} [{elapsed}]", leave=False) as bar:
 
         def keep_clock_running() -> None:
             while not done.wait(1):
@@ -96,9 +105,10 @@ def _follow(source: str, reports: Iterable[bytes]) -> None:
                 if "warning" in report:
                     bar.clear()
                     _LOGGER.warning("%s", report["warning"])
+                elif "note" in report:
+                    bar.write(report["note"], file=sys.stderr)
                 else:
-                    bar.bar_format, bar.n, bar.total = layout, report["step"], report["steps"]
-                    bar.set_description_str(f"Converting {Path(source).name}: {report['name']}")
+                    bar.set_description_str(f"{title}: {report['progress']}")
         finally:
             done.set()
 

@@ -22,7 +22,7 @@ _LOGGER = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _BUNDLE_SUFFIX = ".litertlm"
 _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")
-_CONVERTER_REVISION = 1  # raise it when cached bundles should be converted anew
+_CONVERTER_REVISION = 2  # raise it when cached bundles should be converted anew
 
 
 def load(
@@ -36,7 +36,7 @@ def load(
     if environment is not None:
         Device.create(environment, accelerator, threads)
     path = checks.path("The model", model)
-    if _is_bundle(path):
+    if is_bundle(path):
         return Model(Bundle.open(path), accelerator, threads, environment)
 
     source = checkpoint_source(model)
@@ -60,7 +60,7 @@ def checkpoint_source(model: str | os.PathLike[str]) -> str:
     return model
 
 
-def _is_bundle(path: Path) -> bool:
+def is_bundle(path: Path) -> bool:
     return not os.path.isdir(path) and (os.path.exists(path) or path.suffix == _BUNDLE_SUFFIX)  # noqa: PTH110, PTH112
 
 

@@ -6,9 +6,11 @@ from collections.abc import Generator, Iterator
 from typing import Any, Self
 
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.decoding.drafting import Drafting
 from litert_executor.decoding.loop import decode
 from litert_executor.decoding.options import GenerateOptions
 from litert_executor.decoding.results import Piece, Result
+from litert_executor.decoding.sampler import Sampler
 from litert_executor.decoding.sequence import TokenSequence
 from litert_executor.decoding.turns import Turns
 from litert_executor.decoding.widths import PassCosts
@@ -64,10 +66,14 @@ class Model:
         )
         if chosen.temperature == 0 and ((chosen.top_k or 0) > 1 or 0 < chosen.top_p < 1) and not self._warned_of_greedy:
             self._warned_of_greedy = True
-            _LOGGER.warning("top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature to sample.")
+            _LOGGER.warning(
+                "top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature to sample."
+            )
         # Quantization magnifies rounding. Where no timing picks the shapes, the cache's history must not pick them.
         repeatable = self._quantized and (chosen.width is not None or chosen.drafter == "none")
-        pieces = decode(executor, sequence, chosen, self._costs, repeatable=repeatable)
+        pieces = decode(
+            executor, sequence, Sampler(chosen), Drafting(chosen, executor, self._costs), repeatable=repeatable
+        )
         return self._kept_alive(self._turns.take(executor, pieces))
 
     def close(self) -> None:

@@ -1,4 +1,5 @@
 import concurrent.futures
+import dataclasses
 import os
 
 import hypothesis
@@ -6,7 +7,7 @@ import pytest
 
 import litert_executor as lx
 from litert_executor.runtime.device import create_environment
-from tests import command, tiny
+from tests import command, heads, tiny
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
@@ -28,19 +29,23 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def converted(tmp_path_factory, _private_cache):
-    """Every tiny checkpoint in float, and one in int8. Each is converted once a run."""
+    """Every tiny checkpoint in float, and one in int8. Each is converted once a run.
+
+    The grouped one has a trained MTP head, and the others have random ones.
+    """
     folder = tmp_path_factory.mktemp("tiny")
-    models = {
-        kind: tiny.Converted(tiny.save_checkpoint(folder / kind, kind), folder / f"{kind}.litertlm")
-        for kind in tiny.KINDS
-    }
-    models["int8"] = tiny.Converted(folder / "grouped", folder / "int8.litertlm")
+    models = {}
+    for kind in tiny.KINDS:
+        checkpoint = tiny.save_checkpoint(folder / kind, kind)
+        save_head = heads.save_trained_head if kind == "grouped" else heads.save_random_head
+        head = save_head(checkpoint, folder / f"{kind}.safetensors")
+        models[kind] = tiny.Converted(checkpoint, folder / f"{kind}.litertlm", head)
+    models["int8"] = dataclasses.replace(models["grouped"], bundle=folder / "int8.litertlm")
 
     def convert(name):
-        quantize = "int8" if name == "int8" else "none"
-        command.run(
-            "convert", models[name].checkpoint, "-o", models[name].bundle, "--quantize", quantize, *tiny.SHAPE_FLAGS
-        )
+        model, quantize = models[name], "int8" if name == "int8" else "none"
+        flags = ["--quantize", quantize, "--mtp", model.head, *tiny.SHAPE_FLAGS]
+        command.run("convert", model.checkpoint, "-o", model.bundle, *flags)
 
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count(), 4)) as pool:
         list(pool.map(convert, models))

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import time
 
 import filelock
 import pytest
@@ -13,18 +12,11 @@ import pytest
 import litert_executor as lx
 from litert_executor import loading, storage
 from tests import command
+from tests.waiting import wait_for
 
 
 def entries(cache):
     return sorted(path.suffix for path in cache.glob("bundles/*/*") if path.suffix != ".lock")
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def test_killed_conversion_and_two_at_once_end_in_one_sound_entry(converted, cache, tmp_path):

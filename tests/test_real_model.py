@@ -48,15 +48,16 @@ def test_characters_of_several_tokens_are_streamed_whole(real, real_llm, drafter
     assert "".join(piece.text for piece in pieces) == line * 2
 
 
-def test_stock_npu_executor_gives_our_greedy_text(real, real_llm):
-    with npu_engine(real.bundle, enable_benchmark=True) as engine:
+@pytest.mark.parametrize("speculating", [False, True])
+def test_stock_npu_executor_gives_our_greedy_text(real, real_llm, speculating):
+    with npu_engine(real.bundle, enable_benchmark=True, enable_speculative_decoding=speculating) as engine:
         for text in (TEXTS[2], TEXTS[11]):
             ours = real_llm.generate(text, max_tokens=32)
             assert stock_reply(engine, text, 32) == (ours.text, len(ours.prompt_tokens))
 
 
-def test_default_bundle_mostly_picks_the_float_models_token(real):
-    """A floor against a broken recipe. `benchmarks.quality` holds the figure to stock's."""
+def test_default_bundle_mostly_picks_the_float_models_token_and_has_a_good_head(real):
+    """Floors against a broken recipe or head. The benchmarks give the figures."""
     agreed = []
     with lx.load(NAME) as llm:
         for text in TEXTS[::2]:
@@ -69,4 +70,6 @@ def test_default_bundle_mostly_picks_the_float_models_token(real):
                 agreed.append(llm.executor.verify(lx.DraftTree([token], [-1])).logits[0].argmax() == true)
                 llm.executor.commit([0])
         assert llm.generate(TEXTS[10], drafter="context").stats.tokens_per_pass > 1.2
+        with_head = [llm.generate(text, drafter="mtp", width=4, max_tokens=64).stats for text in TEXTS[1::2]]
+        assert sum(s.decode_tokens for s in with_head) / sum(s.decode_passes for s in with_head) > 1.6
     assert np.mean(agreed) > 0.9

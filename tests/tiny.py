@@ -10,6 +10,7 @@ import torch
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+STORED = Path(__file__).with_name("data")
 CONTEXT = 128
 CACHE_SIZES = (24, 48, 128)
 PREFILL_LENGTHS = (8, 16)
@@ -115,6 +116,7 @@ class Converted:
 
     checkpoint: Path | str
     bundle: Path
+    head: Path | None = None
 
     @functools.cached_property
     def model(self):

@@ -15,6 +15,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.container import DamagedBundleError, Section, read_sections
 from litert_executor.bundle.manifest import Manifest
 
+_GRAPHS = (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER, *contract.MTP_GRAPHS)
 _REQUIRED = (*contract.GRAPHS, contract.METADATA, contract.TOKENIZER)
 
 
@@ -36,10 +37,18 @@ class Bundle:
                 f"The bundle {location} is foreign: litert-executor did not make it, so it lacks the signatures that "
                 "this release runs. Make one with `litert-executor convert CHECKPOINT -o OUT.litertlm`."
             )
-        bundle.manifest()
-        if missing := [name for name in _REQUIRED if name not in bundle.sections]:
+        manifest = bundle.manifest()
+        has_head = manifest.mtp_tokens is not None or bundle.sections.keys() & contract.MTP_GRAPHS
+        required = {*_REQUIRED, *manifest.graphs, *(contract.MTP_GRAPHS if has_head else ())}
+        if missing := sorted(required - bundle.sections.keys()):
             raise DamagedBundleError(location, f"incomplete: it has no {' or '.join(missing)} section")
+        if has_head and manifest.mtp_tokens is None:
+            raise Error(f"The MTP head in {location} is foreign. Convert the checkpoint again, with or without --mtp.")
         return bundle
+
+    def graphs(self) -> list[str]:
+        """The sections that hold a graph."""
+        return [name for name in _GRAPHS if name in self.sections]
 
     def manifest(self) -> Manifest:
         return Manifest.from_bytes(self.read(contract.MANIFEST))

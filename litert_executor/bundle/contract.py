@@ -11,7 +11,11 @@ Shapes = Mapping[str, tuple[int, ...]]
 MAIN = "tf_lite_prefill_decode"
 EMBEDDER = "tf_lite_embedder"
 AUX = "tf_lite_aux"
-GRAPHS = (MAIN, EMBEDDER, AUX)
+GRAPHS = (MAIN, EMBEDDER, AUX)  # in every bundle
+PER_LAYER_EMBEDDER = "tf_lite_per_layer_embedder"  # a stub for stock, which older bundles lack
+MTP_DRAFTER = "tf_lite_mtp_drafter"
+MTP_AUX = "tf_lite_mtp_aux"
+MTP_GRAPHS = (MTP_DRAFTER, MTP_AUX)  # both or neither
 
 # Our names for the other sections.
 METADATA = "llm_metadata"
@@ -21,6 +25,7 @@ MANIFEST = "litert_executor_manifest"
 # Inputs and outputs. T is the rows of a pass, S the cache slots, D the model width and H the head size.
 TOKEN_IDS = "token_ids"  # [1, T]
 EMBEDDINGS = "embeddings"  # [1, T, D]
+PER_LAYER_EMBEDDINGS = "per_layer_embeddings"  # [1, T, 1, 1], never read
 INPUT_POS = "input_pos"  # [T]
 COS = "pos_emb_cos"  # [1, T, 1, H]
 SIN = "pos_emb_sin"
@@ -31,6 +36,12 @@ VALID_MASK = "valid_mask"  # [1, T]
 LAST_TOKEN_POS = "last_token_pos"  # [1]
 LOGITS = "logits"  # [1, T, vocabulary], or one row for a chunk
 ACTIVATIONS = "activations"  # [1, T, D], or one row for a chunk
+
+# The drafter's step takes ACTIVATIONS [1, 1, 2D]: a token's embedding, then the activations that produced the token.
+PROJECTED_ACTIVATIONS = "projected_activations"  # [1, 1, D]
+DRAFT_LOGITS = "draft_logits"  # [1, 1, R + 1 + S]: R tokens of a reduced vocabulary, any other token, each slot's token
+STOCK_DRAFTER = "mtp_drafter"  # the signature that returns LOGITS instead, spread over the whole vocabulary
+MTP_STAGES = ("rope", "mask")  # the signatures of MTP_AUX
 
 # Stock's -100 leaks once attention scores differ by about that much.
 MASKED = -1e9
@@ -88,6 +99,11 @@ def main_signature(shape: Shape, *, context: int, first_width: int) -> str:
         shape.role.value if _is_unnumbered(shape.role, shape.rows, first_width) else f"{shape.role.value}_{shape.rows}"
     )
     return name if shape.slots == context else f"{name}_ctx{shape.slots}"
+
+
+def drafter_signature(slots: int, *, context: int) -> str:
+    name = f"{STOCK_DRAFTER}_reduced"
+    return name if slots == context else f"{name}_ctx{slots}"
 
 
 def stage_signature(stage: str, role: Role, rows: int, *, first_width: int) -> str:

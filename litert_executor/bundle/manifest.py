@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 
 from drafters.errors import Error
 
@@ -15,10 +16,12 @@ class Manifest:
     quantize: str
     chat_template: str | None  # as the checkpoint has it
     special_tokens: dict[str, str]  # the template's variables, such as bos_token
+    graphs: Sequence[str] = ()  # the sections with a graph, so that the loss of an optional one shows
+    mtp_tokens: list[int] | None = None  # the reduced vocabulary of the MTP drafter, if there is one
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self), indent=1).encode()
+        return json.dumps(dataclasses.asdict(self)).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Manifest":
@@ -28,4 +31,4 @@ class Manifest:
                 f"The bundle has format version {version}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade litert-executor."
             )
-        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})

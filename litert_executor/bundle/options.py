@@ -30,6 +30,9 @@ class ConvertOptions:
     cache_sizes: tuple[int, ...] = option(
         (), "slots of the caches; the context is always one (default: 384,1024,2048,...)"
     )
+    mtp: str | None = option(
+        None, "a head from train-drafter, or none (default: the head that ships for this checkpoint, if one does)"
+    )
 
     def __post_init__(self) -> None:
         if self.quantize not in QUANTIZATIONS:
@@ -60,6 +63,10 @@ class ConvertOptions:
         ours = [Shape(role, rows, slots) for slots in reversed(self.cache_sizes) for role, rows in passes]
         stock_rows = stock_prefill_rows(self.prefill_lengths[-1], self.context, head_size)
         return [Shape(Role.PREFILL, stock_rows, self.context), *ours]
+
+    def stock_passes(self, head_size: int) -> list[tuple[Role, int]]:
+        """The role and the rows of the three signatures that stock runs, all on the largest cache."""
+        return [(Role.PREFILL, self.shapes(head_size)[0].rows), (Role.DECODE, 1), (Role.VERIFY, self.widths[0])]
 
     def _sizes(self, name: str, defaults: Iterable[int], high: int) -> set[int]:
         if given := getattr(self, name):

@@ -24,9 +24,7 @@ _COLUMNS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
-    parser.add_argument(
-        "--prompts", metavar="FILE", help="JSON lines with category and turns (default: a built-in set)"
-    )
+    parser.add_argument("--prompts", metavar="FILE", help="JSON lines, each with a prompt (default: a built-in set)")
     parser.add_argument("--limit", type=int, metavar="N", help="run only the first N prompts of each category")
     parser.add_argument("--drafter", dest="only", metavar="NAME", help="compare only this drafter with none")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
@@ -46,6 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
         prompts = first_of_each(prompts, checks.whole_number("--limit", arguments.limit, 1))
 
     with flags.load_model(arguments) as model:
+        if arguments.only is None and not model.executor.has_drafter:
+            del calls["mtp"]
         results = _measure(model, prompts, calls)
         report: dict[str, Any] = {"model": arguments.model, "accelerator": model.executor.accelerator}
     categories = dict.fromkeys(prompt.category for prompt in prompts)
@@ -64,6 +64,8 @@ def _measure(model: Model, prompts: Sequence[BenchPrompt], calls: dict[str, dict
     """The drafters take turns on each prompt, so that a busy moment on the machine hits them alike."""
     from tqdm import tqdm  # not needed by the other commands
 
+    for call in calls.values():
+        model.stream([0], **call)
     for prompt in prompts:  # a stream checks its input and runs nothing, so a bad prompt costs no measuring
         for call in calls.values():
             try:
@@ -98,7 +100,7 @@ def _totals(results: Sequence[Result]) -> dict[str, float | None]:
         "tokens_per_second": _ratio(tokens, seconds),
         "tokens_per_pass": _ratio(tokens, sum(s.decode_passes for s in stats)),
         "prefill_tokens_per_second": _ratio(prompt_tokens, sum(s.prefill_seconds for s in stats)),
-        "host_share": _ratio(seconds - sum(s.seconds_by_stage["graphs"] for s in stats), seconds),
+        "host_share": _ratio(seconds - sum(s.graph_seconds for s in stats), seconds),
     }
 
 

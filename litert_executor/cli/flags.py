@@ -1,11 +1,14 @@
 """Flags that are made from the fields of an options class, and those that choose a model."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
+from drafters.errors import Error
 from litert_executor.loading import load
 from litert_executor.model import Model
 
@@ -20,6 +23,7 @@ def sizes(text: str) -> tuple[int, ...]:
 _BY_TYPE: dict[object, dict[str, Any]] = {
     bool: {"action": "store_true"},
     int: {"type": int, "metavar": "N"},
+    str | None: {"metavar": "FILE"},
     int | None: {"type": int, "metavar": "N"},
     float: {"type": float, "metavar": "X"},
     tuple[int, ...]: {"type": sizes, "metavar": "N,N,..."},
@@ -49,6 +53,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def load_model(arguments: argparse.Namespace) -> Model:
     return load(arguments.model, arguments.accelerator, arguments.threads)
+
+
+def check_not_replaced(source: Path, output: Path) -> None:
+    with contextlib.suppress(OSError):  # one of them does not exist
+        if source.samefile(output):
+            raise Error(f"-o would replace {source}, which is an input. Choose another name.")
 
 
 def print_json(content: object) -> None:

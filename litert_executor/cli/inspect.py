@@ -7,7 +7,6 @@ from typing import Any
 
 from drafters.errors import Error
 from litert_executor import checks
-from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
 
@@ -34,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _extract(bundle: Bundle, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for section in contract.GRAPHS:
+        for section in bundle.graphs():
             bundle.extract(section, target := folder / f"{section}.tflite")
             print(f"Wrote {target}.", file=sys.stderr)
     except OSError as error:
@@ -49,4 +48,4 @@ def _print(description: dict[str, Any]) -> None:
         print(f"\n{name}  ({section['bytes']:,} bytes)")
         for signature, ports in section.get("signatures", {}).items():
             size = f"{ports['rows']:>4} rows {ports['slots']:>7} slots" if "rows" in ports else ""
-            print(f"  {signature:<24}{size}".rstrip())
+            print(f"  {signature:<30}{size}".rstrip())

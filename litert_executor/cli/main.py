@@ -10,10 +10,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from drafters.errors import Error
-from litert_executor.cli import bench, convert, generate, inspect
+from litert_executor.cli import bench, convert, generate, inspect, train_drafter
 
 _PROGRAM = "litert-executor"
-_COMMANDS = {"generate": generate, "convert": convert, "inspect": inspect, "bench": bench}
+_COMMANDS = {
+    "generate": generate,
+    "convert": convert,
+    "train-drafter": train_drafter,
+    "inspect": inspect,
+    "bench": bench,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,7 +55,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     top = argparse.ArgumentParser(
         prog=_PROGRAM,
         description="Convert language models for LiteRT's fixed shapes, and run them with speculative decoding.",
-        epilog="commands:\n" + "\n".join(f"  {name:<10}{module.__doc__}" for name, module in _COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:<15}{module.__doc__}" for name, module in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )

@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,7 +64,7 @@ def _encoding(data: bytes) -> str:
 
 
 def read_prompts(name: str) -> list[BenchPrompt]:
-    """A line is {"category": ..., "turns": [...]}, as in Spec-Bench. The prompt is the first turn."""
+    """A line has a "prompt" or, as in Spec-Bench, "turns" of which the first counts. It may have a "category"."""
     prompts = []
     for number, line in enumerate(read_text(name).split("\n"), start=1):
         if not line.strip():
@@ -74,14 +75,21 @@ def read_prompts(name: str) -> list[BenchPrompt]:
             reason = getattr(error, "msg", error)
             raise Error(f"Line {number} of {name} is not JSON ({reason}). Put one object on each line.") from None
         match row:
-            case {"turns": [str(text), *_]} if text.strip() and isinstance(category := row.get("category", "all"), str):
+            case {"turns": [str(text), *_]} | {"prompt": str(text)} if _is_text(text) and _is_text(
+                category := row.get("category", "all")
+            ):
                 prompts.append(BenchPrompt(category, text, number))
             case _:
-                example = '{"category": "qa", "turns": ["Why is the sky blue?"]}'
+                example = '{"prompt": "Why is the sky blue?"}'
                 raise Error(f"Line {number} of {name} is not a prompt. Write it as {example}.")
     if not prompts:
         raise Error(f"{name} holds no prompts. Put one JSON object on each line.")
     return prompts
+
+
+def _is_text(value: object) -> bool:
+    """JSON can spell half of a surrogate pair, which is no character."""
+    return isinstance(value, str) and bool(value.strip()) and not re.search("[\ud800-\udfff]", value)
 
 
 def first_of_each(prompts: Sequence[BenchPrompt], count: int) -> list[BenchPrompt]:

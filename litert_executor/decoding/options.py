@@ -5,19 +5,18 @@ import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from drafters.context import ContextDrafter
 from drafters.errors import Error
 from drafters.protocol import Drafter
 from litert_executor import checks
 from litert_executor.checks import option
 
-DRAFTERS = ("auto", "none", "context")
+DRAFTERS = ("auto", "none", "context", "mtp")
 
 
 @dataclasses.dataclass(frozen=True)
 class GenerateOptions:
     max_tokens: int = option(128, "the most tokens to generate (default: 128)")
-    drafter: str | Drafter = option("auto", "auto, none or context (default: auto)")
+    drafter: str | Drafter = option("auto", "auto, none, context or mtp (default: auto)")
     width: int | None = option(None, "rows of every decode pass (default: chosen pass by pass)")
     temperature: float = option(0.0, "0 is greedy (default: 0)")
     top_k: int | None = option(None, "with a temperature, sample from the k likeliest tokens; 0 is all of them")
@@ -51,12 +50,6 @@ class GenerateOptions:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         _check_drafter(self.drafter)
-
-    def make_drafter(self) -> tuple[str, Drafter | None]:
-        """The drafter for one call, and its name in the statistics."""
-        if not isinstance(self.drafter, str):
-            return type(self.drafter).__name__, self.drafter
-        return ("none", None) if self.drafter == "none" else ("context", ContextDrafter())
 
 
 def _checked_stops(stop: object) -> tuple[str, ...]:

@@ -3,8 +3,12 @@
 import collections
 import dataclasses
 import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
 
 from drafters.tree import DraftTree
+
+_Key = TypeVar("_Key", int, str)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,40 +32,64 @@ class Stats:
     acceptance_by_depth: dict[int, Acceptance]
     seconds_by_stage: dict[str, float]  # adds up to decode_seconds
 
+    @property
+    def graph_seconds(self) -> float:
+        """The part of `decode_seconds` inside LiteRT, the drafter's graphs included."""
+        return self.seconds_by_stage["graphs"] + self.seconds_by_stage.get("draft_graphs", 0.0)
+
+
+class _Tally(Generic[_Key]):
+    def __init__(self) -> None:
+        self.proposed: collections.Counter[_Key] = collections.Counter()
+        self.accepted: collections.Counter[_Key] = collections.Counter()
+
+    def count(self, keys: Iterable[_Key], *, accepted: bool) -> None:
+        for key in keys:
+            self.proposed[key] += 1
+            self.accepted[key] += accepted
+
+    def acceptances(self) -> dict[_Key, Acceptance]:
+        return {key: Acceptance(count, self.accepted[key]) for key, count in sorted(self.proposed.items())}
+
 
 class Meter:
     """Gathers the statistics of one call."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph_clock: Callable[[], float]) -> None:
+        """`graph_clock` gives the seconds that have been spent inside LiteRT."""
+        self._graph_clock = graph_clock
         self.reused_tokens = 0
-        self._seconds: dict[str, float] = collections.defaultdict(float)
+        self._seconds: dict[str, float] = collections.defaultdict(float, graphs=0.0)
         self._widths: collections.Counter[int] = collections.Counter()
-        self._proposed: collections.Counter[int] = collections.Counter()
-        self._accepted: collections.Counter[int] = collections.Counter()
+        self._by_depth: _Tally[int] = _Tally()
+        self._by_drafter: _Tally[str] = _Tally()
         self.restart()
 
     def restart(self) -> None:
         """The time since the last lap belongs to no stage."""
-        self._mark = time.perf_counter()
+        self._mark, self._graph_mark = time.perf_counter(), self._graph_clock()
 
-    def lap(self, stage: str, in_graphs: float = 0.0) -> float:
-        """Books the time since the last lap, and returns it."""
-        seconds = time.perf_counter() - self._mark
+    def lap(self, stage: str, in_graphs: str | None = None) -> float:
+        """Books the time since the last lap, and returns it. Its part inside LiteRT may go to a stage of its own."""
+        seconds, inside = time.perf_counter() - self._mark, self._graph_clock() - self._graph_mark
         self._mark += seconds
-        self._seconds[stage] += seconds - in_graphs
-        self._seconds["graphs"] += in_graphs
+        self._graph_mark += inside
+        self._seconds[stage] += seconds
+        if in_graphs and inside > 1e-9:
+            self._seconds[stage] -= inside
+            self._seconds[in_graphs] += inside
         return seconds
 
-    def count_pass(self, tree: DraftTree, width: int, kept: int) -> None:
+    def count_pass(self, tree: DraftTree, width: int, path: Sequence[int], sources: Sequence[Sequence[str]]) -> None:
         self._widths[width] += 1
-        self._proposed.update(tree.depths[1:])
-        self._accepted.update(range(1, kept))
+        for row, depth in enumerate(tree.depths[1:], start=1):
+            self._by_depth.count([depth], accepted=row in path)
+            self._by_drafter.count(sources[row], accepted=row in path)
 
-    def stats(self, accelerator: str, drafter: str) -> Stats:
+    def stats(self, accelerator: str) -> Stats:
         stages = {stage: seconds for stage, seconds in self._seconds.items() if stage != "prefill"}
         passes, seconds = self._widths.total(), sum(stages.values())
-        tokens = passes + self._accepted.total()
-        overall = Acceptance(self._proposed.total(), self._accepted.total())
+        tokens = passes + self._by_depth.accepted.total()
         return Stats(
             accelerator=accelerator,
             reused_tokens=self.reused_tokens,
@@ -72,7 +100,7 @@ class Meter:
             tokens_per_pass=tokens / passes if passes else 0.0,
             tokens_per_second=tokens / seconds if passes else 0.0,
             passes_by_width=dict(sorted(self._widths.items())),
-            acceptance_by_drafter={drafter: overall} if overall.proposed else {},
-            acceptance_by_depth={d: Acceptance(n, self._accepted[d]) for d, n in sorted(self._proposed.items())},
+            acceptance_by_drafter=self._by_drafter.acceptances(),
+            acceptance_by_depth=self._by_depth.acceptances(),
             seconds_by_stage=stages,
         )

@@ -13,7 +13,7 @@ class _Stream:
 
 
 class Turns:
-    """A stream that loses its turn keeps a copy of its cached rows. A new prefill would be slow, and round otherwise."""
+    """A stream that loses its turn keeps a copy of its cached rows. A new prefill is slow, and rounds otherwise."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -24,7 +24,7 @@ class Turns:
         while True:
             with self.lock:
                 executor.check_open()
-                other, self._unfinished = self._unfinished and self._unfinished(), None
+                other, self._unfinished = self._unfinished() if self._unfinished else None, None
                 if other is not None and other is not stream:
                     other.snapshot = executor.save()
                 if stream.snapshot is not None:

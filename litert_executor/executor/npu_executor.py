@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drafters.errors import Error
+from drafters.mtp import Guess
 from drafters.protocol import Scores
 from drafters.tree import DraftTree, integers
 from litert_executor import checks
@@ -15,6 +16,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
 from litert_executor.executor.chunks import plan_chunks
+from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pipelines
 from litert_executor.executor.kv_cache import KvBuffers, KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
 from litert_executor.runtime.device import Device
@@ -30,6 +32,7 @@ class Snapshot:
     tokens: list[int]
     rows: list[NDArray[Any]]
     in_whole_chunks: int
+    activations: NDArray[np.float32] | None
 
 
 class NpuExecutor:
@@ -43,9 +46,17 @@ class NpuExecutor:
         if not isinstance(bundle, Bundle):
             raise Error(f"bundle must be a Bundle, not {bundle!r}. Use Bundle.open(path).")
         aux = Graph(self._device, bundle.read(contract.AUX))
-        main, embedder = load_graphs(self._device, bundle)
+        graphs = load_graphs(self._device, bundle)
+        for section in set(bundle.graphs()) - {contract.AUX, *graphs}:
+            bundle.copy(section, None)  # only stock runs these, but their damage should show here too
         with quietly():  # binding runs the rope graph, and the first run in a process logs
-            pipelines = bind_pipelines(main, embedder, aux)
+            pipelines = bind_pipelines(graphs[contract.MAIN], graphs[contract.EMBEDDER], aux)
+            self._drafting: dict[int, DraftPipeline] = {}  # by slots
+            if (reduced_vocabulary := bundle.manifest().mtp_tokens) is not None:
+                decodes = {s.slots: p for s, p in pipelines.items() if s.role is Role.DECODE}
+                self._drafting = bind_draft_pipelines(
+                    graphs[contract.MTP_DRAFTER], graphs[contract.MAIN], decodes, reduced_vocabulary
+                )
         silence_exit()
 
         # By rows and slots. The decode signature is both the narrowest verify pass and the shortest prefill.
@@ -54,12 +65,14 @@ class NpuExecutor:
         self._cache = KvCache({shape.slots: pipeline.caches for shape, pipeline in pipelines.items()})
         self._verified: tuple[DraftTree, Pipeline] | None = None  # the pass that `commit` may draw on
         self._in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
+        self._activations: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them
         self._prefill_lengths = {rows for rows, _ in self._prefilling}
 
         self.accelerator = accelerator
         self.context = self._cache.sizes[-1]
         self.widths = tuple(sorted({rows for rows, _ in self._verifying}))
         self.vocabulary_size: int = self._verifying[1, self.context].main.outputs[contract.LOGITS].array.shape[-1]
+        self.has_drafter = bool(self._drafting)
         self.graph_seconds = 0.0  # spent inside LiteRT so far
 
     @property
@@ -76,7 +89,7 @@ class NpuExecutor:
         """Appends tokens to the cache. Returns the logits [vocabulary] of the last one."""
         self.check_open()
         tokens = self.checked_prompt(token_ids, cached=len(self._cache.tokens))
-        self._verified = None
+        self._verified = self._activations = None
         longest = max(self._prefill_lengths)
         for rows in plan_chunks(len(tokens), self._prefill_lengths):
             chunk, tokens = tokens[:rows], tokens[rows:]
@@ -88,7 +101,9 @@ class NpuExecutor:
             self._cache.append(chunk, pipeline.slices, range(len(chunk)))
             if begin == self._in_whole_chunks and len(chunk) == longest:
                 self._in_whole_chunks += longest
-        return pipeline.scores(1).logits[0]
+        scores = pipeline.scores(1)
+        self._activations = scores.activations[0]
+        return scores.logits[0]
 
     def verify(self, tree: DraftTree, width: int | None = None) -> Scores:
         """Scores every row of a tree in one pass of `width` rows, by default the fewest that hold it.
@@ -132,12 +147,24 @@ class NpuExecutor:
         self._verified = None
         if path:
             self._cache.append([tree.tokens[row] for row in path], pipeline.slices, path)
+            self._activations = pipeline.main.outputs[contract.ACTIVATIONS].fetch()[0, path[-1]].copy()
+
+    def draft(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
+        """One step of the bundle's MTP drafter, as `drafters.mtp.Step` describes it."""
+        pipeline = self._drafting[self.slots]
+        if activations is None:
+            assert self._activations is not None, "a chain starts after a prefill or a commit"
+            activations = self._activations
+            pipeline.place(self._cache.tokens)
+        guess, seconds = pipeline.run(token, activations)
+        self.graph_seconds += seconds
+        return guess
 
     def truncate(self, length: int) -> None:
         """Keeps the first `length` cached tokens."""
         self.check_open()
         length = checks.whole_number("The length to keep", length, 0, len(self._cache.tokens))
-        self._verified = None
+        self._verified = self._activations = None
         self._in_whole_chunks = min(self._in_whole_chunks, length - length % max(self._prefill_lengths))
         self._cache.truncate(length)
 
@@ -155,19 +182,19 @@ class NpuExecutor:
         return length
 
     def save(self) -> Snapshot:
-        return Snapshot(self.tokens, self._cache.copy_rows(), self._in_whole_chunks)
+        return Snapshot(self.tokens, self._cache.copy_rows(), self._in_whole_chunks, self._activations)
 
     def restore(self, snapshot: Snapshot) -> None:
         self._verified, self._in_whole_chunks = None, 0
         self._cache.replace(snapshot.tokens, snapshot.rows)
-        self._in_whole_chunks = snapshot.in_whole_chunks
+        self._in_whole_chunks, self._activations = snapshot.in_whole_chunks, snapshot.activations
 
     def close(self) -> None:
         """Frees the graphs and the cache. The environment stays open."""
         with quietly():
             self._verified = None
             self._cache = KvCache({self.context: KvBuffers([])})
-            self._verifying, self._prefilling = {}, {}
+            self._verifying, self._prefilling, self._drafting = {}, {}, {}
 
     def __enter__(self) -> Self:
         return self

@@ -38,9 +38,9 @@ class Pipeline:
         if self.shape.role is Role.CHUNK:
             inputs[contract.LAST_TOKEN_POS].write(len(tokens) - 1)
 
-        seconds = _timed_run(self.embedder)
+        seconds = timed_run(self.embedder)
         inputs[contract.EMBEDDINGS].write(self.embedder.outputs[contract.EMBEDDINGS].fetch())
-        return seconds + _timed_run(self.main)
+        return seconds + timed_run(self.main)
 
     def scores(self, rows: int) -> Scores:
         """A copy of the first rows that the last run scored."""
@@ -78,7 +78,7 @@ def _rope_tables(aux: Graph, positions: int) -> RopeTables:
     return {name: np.concatenate(parts) for name, parts in blocks.items()}
 
 
-def _timed_run(signature: Signature) -> float:
+def timed_run(signature: Signature) -> float:
     start = time.perf_counter()
     signature.run()
     return time.perf_counter() - start

@@ -20,7 +20,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         bundle.copy(name, None)
         sections[name] = {"bytes": section.size}
     with bundle.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        for name in contract.GRAPHS:
+        for name in bundle.graphs():
             sections[name]["signatures"] = _signatures(schema.Model.GetRootAs(content, bundle.sections[name].begin))
 
     shapes = []
@@ -42,6 +42,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "widths": sorted({shape.rows for shape in shapes if shape.role in (Role.DECODE, Role.VERIFY)}),
         "stop_tokens": sorted(bundle.stop_tokens()),
         "chat_template": manifest.chat_template is not None,
+        "mtp": manifest.mtp_tokens is not None,
         "runs_in_stock": obstacle is None,
         "stock_obstacle": obstacle,
         "sections": sections,

@@ -60,6 +60,10 @@ class Graph:
         outputs = self._shared_buffers(name, model.get_output_tensor_details(name), model.create_output_buffer_by_name)
         return Signature(model, name, inputs, outputs)
 
+    def share_buffers_of(self, other: "Graph") -> None:
+        """From now on, signatures of both graphs are bound to the same buffers."""
+        self._buffers = other._buffers
+
     def _shared_buffers(self, name: str, details: Mapping[str, Any], create: Any) -> dict[str, Buffer]:
         buffers = {}
         for port, tensor in details.items():

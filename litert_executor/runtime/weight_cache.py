@@ -24,18 +24,20 @@ from litert_executor.runtime.graph import IN_MEMORY, Graph
 _LOGGER = logging.getLogger(__name__)
 _KEPT_ENTRIES = 8
 _ENTRY_PATTERN = "entry-" + "[0-9a-f]" * 16  # the folder may hold things that are not ours
+_PACKED = (contract.MAIN, contract.MTP_DRAFTER)  # the graphs with weights that XNNPACK packs
 _PACKED_SUFFIX = ".xnnpack"
 
 
-def load_graphs(device: Device, bundle: Bundle) -> tuple[Graph, Graph]:
-    """The main model and the embedder."""
-    checksums = [str(bundle.sections[name].checksum) for name in (contract.MAIN, contract.EMBEDDER)]
+def load_graphs(device: Device, bundle: Bundle) -> dict[str, Graph]:
+    """By section: the main model, the embedder and, if there is one, the drafter."""
+    sections = [name for name in (contract.EMBEDDER, *_PACKED) if name in bundle.sections]
+    checksums = [str(bundle.sections[name].checksum) for name in sections]
     key = " ".join([*checksums, ai_edge_litert.__version__, _processor()])
     entry = storage.cache_folder() / "weights" / f"entry-{storage.short_hash(key)}"
     try:
         _open_entry(entry)
-        main, embedder = _graph_file(entry, bundle, contract.MAIN), _graph_file(entry, bundle, contract.EMBEDDER)
-        packed = _packed_weights(entry, main, device)
+        files = {name: _graph_file(entry, bundle, name) for name in sections}
+        packed = {name: str(_packed_weights(files[name], device)) for name in sections if name in _PACKED}
     except OSError as error:
         _LOGGER.warning(
             "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
@@ -44,8 +46,8 @@ def load_graphs(device: Device, bundle: Bundle) -> tuple[Graph, Graph]:
             error.strerror,
             storage.CACHE_VARIABLE,
         )
-        return Graph(device, bundle.read(contract.MAIN), IN_MEMORY), Graph(device, bundle.read(contract.EMBEDDER))
-    return Graph(device, main, str(packed)), Graph(device, embedder)
+        return {name: Graph(device, bundle.read(name), IN_MEMORY if name in _PACKED else "") for name in sections}
+    return {name: Graph(device, file, packed.get(name, "")) for name, file in files.items()}
 
 
 def _open_entry(entry: Path) -> None:
@@ -71,10 +73,11 @@ def _graph_file(entry: Path, bundle: Bundle, section: str) -> Path:
     return path
 
 
-def _packed_weights(entry: Path, graph: Path, device: Device) -> Path:
-    """The file is named for its own checksum."""
-    for path in entry.glob(f"*{_PACKED_SUFFIX}"):
-        if _is_sound(path, path.stem):
+def _packed_weights(graph: Path, device: Device) -> Path:
+    """The file lies beside the graph, and is named for it and for its own checksum."""
+    entry = graph.parent
+    for path in entry.glob(f"{graph.stem}-*{_PACKED_SUFFIX}"):
+        if _is_sound(path, path.stem.removeprefix(f"{graph.stem}-")):
             return path
     # XNNPACK does not survive a failed write, so make sure of the room first.
     if shutil.disk_usage(entry).free < 1.2 * graph.stat().st_size + (1 << 20):
@@ -82,7 +85,7 @@ def _packed_weights(entry: Path, graph: Path, device: Device) -> Path:
     with storage.scratch_folder(entry / "packing") as scratch:
         packing = scratch / "weights"
         Graph(device, graph, str(packing))
-        return packing.replace(entry / f"{storage.file_checksum(packing)}{_PACKED_SUFFIX}")
+        return packing.replace(entry / f"{graph.stem}-{storage.file_checksum(packing)}{_PACKED_SUFFIX}")
 
 
 def _is_sound(path: Path, checksum: str | None) -> bool:

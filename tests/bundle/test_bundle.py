@@ -1,7 +1,6 @@
 import contextlib
 import json
 import shutil
-from pathlib import Path
 
 import litert_lm_builder as builder
 import pytest
@@ -10,8 +9,7 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from litert_executor.bundle.manifest import Manifest
-
-STORED = Path(__file__).parent.parent / "data"
+from tests.tiny import STORED
 
 
 @pytest.mark.parametrize(

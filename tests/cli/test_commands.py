@@ -1,12 +1,12 @@
 import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from tests.command import COMMAND, refusal, run
+from tests.tiny import STORED
 
 
 def test_generate_streams_text_to_stdout_and_one_line_of_figures_to_stderr(grouped):
@@ -79,7 +79,7 @@ def test_inspect_reports_what_litert_finds_in_the_extracted_graphs(grouped, tmp_
     shapes = {name: report[name] for name in ("quantize", "context", "cache_sizes", "prefill_lengths", "widths")}
     assert list(shapes.values()) == ["none", 128, [24, 48, 128], [8, 16], [1, 4, 16]]
     graphs = list((tmp_path / "graphs").iterdir())
-    assert len(graphs) == 3
+    assert len(graphs) == 6
     for graph in graphs:
         interpreter = Interpreter(model_path=str(graph))
         signatures = report["sections"][graph.stem]["signatures"]
@@ -94,7 +94,7 @@ def test_inspect_reports_what_litert_finds_in_the_extracted_graphs(grouped, tmp_
 
 def test_inspect_says_when_stock_would_misread_the_bundle(grouped):
     assert json.loads(run("inspect", grouped.bundle, "--json")[0])["runs_in_stock"]
-    out, _ = run("inspect", Path(__file__).parent.parent / "data" / "format_1.litertlm")
+    out, _ = run("inspect", STORED / "format_1.litertlm")
     assert re.search(r"runs in stock +False\nstock obstacle .*multiple of 64, not 48", out)
 
 
@@ -117,7 +117,18 @@ def test_summary_of_one_token_gives_no_speed(grouped):
 
 @pytest.mark.parametrize("closing", [">&-", "2>&-"])
 def test_closed_output_is_no_failure(grouped, closing):
-    command = ["sh", "-c", f'exec "$@" {closing}', "sh", *COMMAND, "generate", grouped.bundle, "hi", "--max-tokens", "9"]
+    command = [
+        "sh",
+        "-c",
+        f'exec "$@" {closing}',
+        "sh",
+        *COMMAND,
+        "generate",
+        grouped.bundle,
+        "hi",
+        "--max-tokens",
+        "9",
+    ]
     done = subprocess.run(command, capture_output=True)
     text = grouped.text(grouped.answer(grouped.chat_tokens("hi"), 9)) + "\n"
     assert (done.returncode, done.stdout.decode()) == (0, "" if closing == ">&-" else text)

@@ -24,7 +24,9 @@ def operators(model, subgraph):
     return [(flatbuffer_utils.opcode_to_name(model, op.opcodeIndex), op) for op in subgraph.operators]
 
 
-@pytest.mark.parametrize("section", ["tf_lite_prefill_decode", "tf_lite_embedder", "tf_lite_aux"])
+@pytest.mark.parametrize(
+    "section", ["tf_lite_prefill_decode", "tf_lite_embedder", "tf_lite_aux", "tf_lite_mtp_drafter", "tf_lite_mtp_aux"]
+)
 def test_no_dimension_is_dynamic(each, section):
     tensors = [tensor for subgraph in graph(each.bundle, section).subgraphs for tensor in subgraph.tensors]
     assert (
@@ -38,6 +40,8 @@ def test_every_main_signature_takes_every_cache_and_the_mask(each):
     expected |= {f"kv_cache_{kind}_{layer}" for kind in "kv" for layer in layers}
     for signature in graph(each.bundle).signatureDefs:
         extra = {"last_token_pos"} if signature.signatureKey.startswith(b"chunk") else set()
+        if signature.signatureKey in (b"prefill_16", b"decode", b"verify"):
+            extra = {"per_layer_embeddings"}
         assert {port.name.decode() for port in signature.inputs} == expected | extra
 
 

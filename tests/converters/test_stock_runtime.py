@@ -8,10 +8,12 @@ from tests.stock import npu_engine, stock_reply
 
 
 @pytest.mark.parametrize("kind", ["grouped", "llama3"])
-def test_stock_npu_executor_gives_our_greedy_text(converted, kind):
+@pytest.mark.parametrize("speculating", [False, True])
+def test_stock_npu_executor_gives_our_greedy_text(converted, kind, speculating):
     """Only replies of whole characters are compared: the two runtimes print broken bytes differently."""
     model = converted[kind]
-    with lx.load(model.bundle) as llm, npu_engine(model.bundle, enable_benchmark=True) as engine:
+    settings = {"enable_benchmark": True, "enable_speculative_decoding": speculating}
+    with lx.load(model.bundle) as llm, npu_engine(model.bundle, **settings) as engine:
         for padding in ("", "and a second chunk of the prompt "):
             results = (
                 (text, llm.generate(text, max_tokens=5)) for text in (f"{padding}{n}" for n in itertools.count())

@@ -150,9 +150,13 @@ def test_auto_stops_paying_for_drafts_that_miss(grouped, monkeypatch):
     monkeypatch.setattr(PassCosts, "estimates", lambda self, widths, slots: prices)
     cost = dict.fromkeys(["auto", "context", "none"], 0.0)
     with lx.load(grouped.bundle) as llm:
+        draft, steps = llm.executor.draft, []
+        monkeypatch.setattr(llm.executor, "draft", lambda *arguments: steps.append(1) or draft(*arguments))
         for seed, drafter in itertools.product(range(3), cost):
             prompt = random.Random(seed).sample(range(320), 45)
             result = llm.generate(prompt, max_tokens=50, temperature=100, seed=seed, drafter=drafter, ignore_eos=True)
             cost[drafter] += sum(prices[width] * count for width, count in result.stats.passes_by_width.items())
-    assert cost["auto"] <= 1.01 * cost["none"]
+            cost[drafter] += 0.05 * len(steps)
+            steps.clear()
+    assert cost["auto"] <= 1.03 * cost["none"]
     assert cost["context"] > 1.04 * cost["none"]

@@ -44,7 +44,7 @@ COSTS = {1: 1.0, 4: 1.4, 16: 4.5}
         ("a", {"stop": [""]}, "none of them empty"),
         ("a", {"stop": [1]}, "stop must be"),
         ("a", {"ignore_eos": "no"}, "True or False"),
-        ("a", {"drafter": "mtp"}, "no drafter 'mtp'"),
+        ("a", {"drafter": "eagle"}, "no drafter 'eagle'"),
         ("a", {"drafter": object()}, "object with `propose`"),
         ("a", {"max_token": 5}, "Did you mean max_tokens"),
     ],

@@ -30,11 +30,13 @@ def test_warm_load_writes_nothing(grouped, cache, caplog):
     before = files(cache)
     assert_runs(grouped)
     assert files(cache) == before
-    assert sorted(path.suffix for path in before) == [".tflite", ".tflite", ".xnnpack"]
+    assert sorted(path.suffix for path in before) == [".tflite"] * 3 + [".xnnpack"] * 2
     assert not caplog.records
 
 
-@pytest.mark.parametrize("pattern", ["*.xnnpack", "*prefill_decode.tflite", "*embedder.tflite"])
+@pytest.mark.parametrize(
+    "pattern", ["*decode-*.xnnpack", "*drafter-*.xnnpack", "*decode.tflite", "*embedder.tflite", "*drafter.tflite"]
+)
 @pytest.mark.parametrize(
     "spoil", [lambda data: b"", lambda data: data[:999], lambda data: data[:-9000] + bytes(4000) + data[-5000:]]
 )
@@ -61,7 +63,7 @@ def test_other_litert_versions_pack_anew_and_old_entries_go(grouped, cache, monk
     for version in range(10):
         monkeypatch.setattr(ai_edge_litert, "__version__", str(version))
         lx.load(grouped.bundle).close()
-        assert len(list(cache.rglob("*.xnnpack"))) == min(version + 1, 8)
+        assert len(list(cache.rglob("*decode-*.xnnpack"))) == min(version + 1, 8)
 
 
 def test_bundle_loads_where_the_cache_folder_cannot_be_made(grouped, cache, caplog):

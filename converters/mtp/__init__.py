@@ -1,0 +1,1 @@
+"""The multi-token-prediction head: its network, its training and its export."""

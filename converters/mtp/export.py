@@ -1,0 +1,125 @@
+"""A head as a bundle's two MTP sections. All that it needs of the main model is read from that model's graphs."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from ai_edge_litert.tools import flatbuffer_utils
+from litert_torch.generative.custom_ops.bmm_4d import bmm_4d
+from torch import Tensor, nn
+
+from converters.export import export, read_template
+from converters.mtp.head import Cache, Head, Place
+from converters.mtp.head_file import HeadFile
+from converters.tflite_writer import write_tflite
+from litert_executor.bundle import contract
+from litert_executor.bundle.contract import Role
+
+
+class _Step(nn.Module):
+    """With a `vocabulary_size`, it is the signature for stock, which knows nothing of copying."""
+
+    def __init__(self, head: Head, vocabulary_size: int | None = None) -> None:
+        super().__init__()
+        self.head, self.columns = head, None
+        if vocabulary_size:
+            self.columns = torch.full((vocabulary_size,), len(head.tokens), dtype=torch.int32)
+            self.columns[head.tokens] = torch.arange(len(head.tokens), dtype=torch.int32)
+
+    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+        caches = {
+            layer: Cache(*(inputs[contract.cache_name(kind, layer)] for kind in "kv"))
+            for layer in self.head.sizes.layers
+        }
+        place = Place(inputs[contract.COS], inputs[contract.SIN], inputs[contract.MASK][..., :-1])
+        guess = self.head(inputs[contract.ACTIVATIONS], place, caches)
+        outputs = {contract.PROJECTED_ACTIVATIONS: guess.activations}
+        if self.columns is None:
+            return outputs | {contract.DRAFT_LOGITS: torch.cat([guess.logits, guess.copy_logits], dim=-1)}
+        known = torch.cat([guess.logits[0, 0, :-1], torch.tensor([contract.MASKED])])
+        return outputs | {contract.LOGITS: nn.functional.embedding(self.columns, known[:, None]).reshape(1, 1, -1)}
+
+
+def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
+    """`graphs` are the bundle's other sections. The new ones are written beside them."""
+    paths = {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
+    main = flatbuffer_utils.read_model(graphs[contract.MAIN])
+    decodes = _decode_signatures(main)
+    context = max(decodes)
+    head = Head.from_file(stored)
+    lm_head, scales = _lm_head(main, decodes[context])
+    head.borrow_rows(torch.from_numpy(lm_head[head.tokens.numpy()] * scales[head.tokens.numpy(), None]))
+    for block in (head.reading, head.copying):
+        block.product = _product
+
+    signatures = {contract.STOCK_DRAFTER: (_Step(head, len(lm_head)), _inputs(head, context))}
+    for slots in decodes:
+        signatures[contract.drafter_signature(slots, context=context)] = _Step(head), _inputs(head, slots)
+    template = paths[contract.MTP_DRAFTER].with_suffix(".float")
+    export(signatures, template)
+    write_tflite(read_template(template, quantize), paths[contract.MTP_DRAFTER])
+    write_tflite(_aux(flatbuffer_utils.read_model(graphs[contract.AUX])), paths[contract.MTP_AUX])
+    return paths
+
+
+def _product(rows: Tensor, cache: Tensor) -> Tensor:
+    """For one row, XNNPACK multiplies and sums in little over half the time that its matrix product takes."""
+    return (cache * rows).sum(dim=-1)[:, :, None] if rows.shape[2] == 1 else bmm_4d(rows, cache)
+
+
+def _inputs(head: Head, slots: int) -> dict[str, Tensor]:
+    sizes = head.sizes
+    inputs = {
+        contract.ACTIVATIONS: torch.zeros(1, 1, 2 * sizes.width),
+        contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but stock hands it on to the rope graph
+        contract.COS: torch.zeros(1, 1, 1, sizes.head_size),
+        contract.SIN: torch.zeros(1, 1, 1, sizes.head_size),
+        contract.MASK: torch.zeros(1, 1, 1, slots + 1),
+    }
+    for layer in sizes.layers:
+        inputs[contract.cache_name("k", layer)] = torch.zeros(1, sizes.kv_heads, slots, sizes.head_size)
+        inputs[contract.cache_name("v", layer)] = torch.zeros(1, sizes.kv_heads, sizes.head_size, slots)
+    return inputs
+
+
+def _decode_signatures(main: Any) -> dict[int, Any]:
+    """By cache size."""
+    decodes = {}
+    for signature in main.signatureDefs:
+        tensors = main.subgraphs[signature.subgraphIndex].tensors
+        inputs = {port.name.decode(): tuple(map(int, tensors[port.tensorIndex].shape)) for port in signature.inputs}
+        shape = contract.shape_of(inputs, [port.name.decode() for port in signature.outputs])
+        if shape.role is Role.DECODE:
+            decodes[shape.slots] = signature
+    return decodes
+
+
+def _lm_head(main: Any, decode: Any) -> tuple[Any, Any]:
+    """Its weights [vocabulary, D] as they are stored, and the scale of each row."""
+    subgraph = main.subgraphs[decode.subgraphIndex]
+    (wanted,) = (port.tensorIndex for port in decode.outputs if port.name.decode() == contract.LOGITS)
+    for operator in reversed(subgraph.operators):
+        if wanted in operator.outputs:
+            if flatbuffer_utils.opcode_to_name(main, operator.opcodeIndex) == "FULLY_CONNECTED":
+                break
+            wanted = operator.inputs[0]
+    weight = subgraph.tensors[operator.inputs[1]]
+    scales = getattr(weight.quantization, "scale", None)
+    stored = np.frombuffer(main.buffers[weight.buffer].data, np.float32 if scales is None else np.int8)
+    return stored.reshape(weight.shape), np.ones(weight.shape[0], np.float32) if scales is None else np.asarray(scales)
+
+
+def _aux(aux: Any) -> Any:
+    """A step has the rope and the mask of a decode pass, so these are the same graphs under other names."""
+    offered = {signature.signatureKey.decode(): signature for signature in aux.signatureDefs}
+    model = copy.copy(aux)
+    model.subgraphs, model.signatureDefs, model.metadata = [], [], None
+    for stage in contract.MTP_STAGES:
+        signature = copy.copy(offered[contract.stage_signature(stage, Role.DECODE, 1, first_width=0)])
+        model.subgraphs.append(aux.subgraphs[signature.subgraphIndex])
+        signature.signatureKey, signature.subgraphIndex = stage, len(model.signatureDefs)
+        model.signatureDefs.append(signature)
+    return model

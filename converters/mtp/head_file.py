@@ -1,0 +1,114 @@
+"""A trained head on disk: safetensors, with its matrices in int8. It needs no torch, so it is checked at once."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+
+from drafters.errors import Error
+
+FORMAT_VERSION = 1
+_KEY = "litert_executor_mtp_head"
+_SCALES = ".scales"
+_SHIPPED = Path(__file__).with_name("heads")
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSizes:
+    width: int  # these three are the main model's
+    kv_heads: int
+    head_size: int
+    layers: tuple[int, ...]  # whose caches are read, the best at copying first
+    vocabulary: int
+    group: int  # queries for each KV head
+    mlp: int
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadFile:
+    source: str  # the checkpoint's name
+    fingerprint: str  # of the checkpoint's weights
+    sizes: HeadSizes
+    weights: Mapping[str, NDArray[Any]]
+
+    def write(self, path: Path) -> None:
+        tensors = {}
+        for name, weight in self.weights.items():
+            if weight.ndim == 2:
+                tensors[name + _SCALES] = scales = np.abs(weight).max(axis=1, keepdims=True).clip(min=1e-12) / 127
+                weight = np.round(weight / scales).astype(np.int8)
+            tensors[name] = weight
+        fields = {
+            "format_version": FORMAT_VERSION,
+            "source": self.source,
+            "fingerprint": self.fingerprint,
+            "sizes": dataclasses.asdict(self.sizes),
+        }
+        text = json.dumps(fields)
+        path.write_bytes(safetensors.numpy.save(tensors, {_KEY: text, "checksum": _checksum(text, tensors)}))
+
+    @classmethod
+    def read(cls, path: Path) -> "HeadFile":
+        labels, tensors = _read_safetensors(path)
+        if _KEY not in labels:
+            raise Error(f"{path} is not an MTP head. Make one with `litert-executor train-drafter`.")
+        if labels.get("checksum") != _checksum(labels[_KEY], tensors):
+            raise Error(f"The head {path} is damaged: it fails its checksum. Copy or train it again.")
+        fields = json.loads(labels[_KEY])
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            raise Error(
+                f"The head {path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade litert-executor."
+            )
+        weights = {
+            name: tensor * tensors[name + _SCALES] if name + _SCALES in tensors else tensor
+            for name, tensor in tensors.items()
+            if not name.endswith(_SCALES)
+        }
+        sizes = HeadSizes(**fields["sizes"] | {"layers": tuple(fields["sizes"]["layers"])})
+        return cls(fields["source"], fields["fingerprint"], sizes, weights)
+
+
+def chosen_head(choice: str | None, source: str, fingerprint: str) -> HeadFile | None:
+    """What `--mtp` comes to. Without it, that is the head that we ship for these weights, if there is one."""
+    if choice == "none":
+        return None
+    if choice is None:
+        shipped = map(HeadFile.read, sorted(_SHIPPED.glob("*.safetensors")))
+        return next((head for head in shipped if head.fingerprint == fingerprint), None)
+    head = HeadFile.read(Path(choice))
+    if head.fingerprint != fingerprint:
+        raise Error(
+            f"The head {choice} was made for another checkpoint: for {head.source}, with fingerprint "
+            f"{head.fingerprint[:12]}, not for {source}, with {fingerprint[:12]}. "
+            "Train one for this checkpoint with `litert-executor train-drafter`."
+        )
+    return head
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, str], dict[str, NDArray[Any]]]:
+    if not path.is_file():
+        raise Error(f"There is no head file {path}. Check the path; `litert-executor train-drafter` makes one.")
+    try:
+        with safetensors.safe_open(path, "np") as content:
+            labels = content.metadata() or {}
+            return labels, {name: content.get_tensor(name) for name in (content.keys() if _KEY in labels else ())}
+    except (safetensors.SafetensorError, OSError, TypeError, ValueError) as error:
+        raise Error(
+            f"The head {path} is damaged, or is not a safetensors file ({error}). Pickles are never read. "
+            "Copy it again, or make one with `litert-executor train-drafter`."
+        ) from None
+
+
+def _checksum(text: str, tensors: Mapping[str, NDArray[Any]]) -> str:
+    digest = xxhash.xxh3_128(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,109 @@
+"""The checkpoint as a teacher: many texts advance in step, one token each, so that each weight is read once."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+_ATTENTION = "litert_executor_in_step"
+
+
+class Teacher:
+    """Takes `model` over. On an x86 CPU its products become int8, which is over twice as fast as float."""
+
+    def __init__(self, model: Any, sample: Sequence[int], device: torch.device) -> None:
+        """`sample` is some ordinary text, which shows how large each channel gets."""
+        if device.type == "cpu" and torch.backends.quantized.engine in ("x86", "fbgemm"):
+            _use_int8(model, sample)
+        transformers.AttentionInterface.register(_ATTENTION, _attend)
+        model.set_attn_implementation(_ATTENTION)
+        self._model, self.device = model.to(device), device
+        self._position, self._alike = 0, True
+        self.caches = torch.empty(0)  # [layers, keys and values, texts, kv_heads, slots, head_size]
+
+    @property
+    def slot_bytes(self) -> int:
+        config = self._model.config
+        return 4 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+
+    def begin(self, texts: int, slots: int) -> None:
+        config = self._model.config
+        shape = (config.num_hidden_layers, 2, texts, config.num_key_value_heads, slots, config.head_dim)
+        self.caches = torch.empty(0)  # frees the old ones first
+        self.caches, self._position, self._alike = torch.empty(shape, device=self.device), 0, True
+
+    @torch.inference_mode()
+    def step(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Appends a token to each text. Returns the activations [texts, D] and the logits [texts, vocabulary]."""
+        self._alike = self._alike and len(set(tokens)) == 1  # the template's opening is run once for all
+        ids = torch.tensor(tokens[:1] if self._alike else tokens, device=self.device)[:, None]
+        activations = self._model.model(
+            ids,
+            position_ids=torch.full((1, 1), self._position, device=self.device),
+            use_cache=False,
+            caches=self.caches[..., : self._position + 1, :],
+        ).last_hidden_state[:, 0]
+        self._position += 1
+        return activations.expand(len(tokens), -1), self._model.lm_head(activations).expand(len(tokens), -1)
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    caches: Tensor,
+    scaling: float,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """transformers' own caches copy themselves on every step, or are read to their full length."""
+    keys, values = caches[module.layer_idx]
+    keys[:, :, -1:], values[:, :, -1:] = key, value
+    texts, heads, _, head_size = query.shape
+    grouped = query.reshape(texts, key.shape[1], -1, head_size)
+    mixed = nn.functional.scaled_dot_product_attention(grouped, keys[:texts], values[:texts], scale=scaling)
+    return mixed.reshape(texts, 1, heads, head_size), None
+
+
+class _Int8Linear(nn.Module):
+    """Large input channels are evened out into the weights (SmoothQuant), and each row gets a scale of its own."""
+
+    def __init__(self, linear: nn.Linear, input_peaks: Tensor) -> None:
+        super().__init__()
+        self._evening = (linear.weight.abs().amax(0).clamp(min=1e-6) / input_peaks.clamp(min=1e-4)).sqrt()
+        self._bias = linear.bias
+        weight = linear.weight / self._evening
+        scales = weight.abs().amax(1).clamp(min=1e-9) / 63  # with a bit more, AVX2's sums of two would overflow
+        with warnings.catch_warnings(action="ignore"):  # deprecated in torch 2.13, with nothing as fast in its place
+            weight = torch.quantize_per_channel(
+                weight, scales, torch.zeros(len(scales), dtype=torch.long), 0, torch.qint8
+            )
+        self._packed = torch.ops.quantized.linear_prepack(weight, None)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        evened = inputs * self._evening
+        peaks = evened.abs().amax(-1, keepdim=True).clamp_(min=1e-9)
+        outputs = torch.ops.quantized.linear_dynamic(evened.div_(peaks), self._packed, False).mul_(peaks)
+        return outputs if self._bias is None else outputs + self._bias
+
+
+@torch.no_grad()
+def _use_int8(model: Any, sample: Sequence[int]) -> None:
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    peaks: dict[nn.Module, Tensor] = {}
+
+    def record(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        rows = inputs[0][0].abs()
+        peaks[module] = (rows / rows.amax(-1, keepdim=True).clamp(min=1e-9)).square().mean(0).sqrt()
+
+    hooks = [linear.register_forward_pre_hook(record) for linear in linears.values()]
+    model(torch.tensor([sample]))
+    for hook in hooks:
+        hook.remove()
+    for name, linear in linears.items():
+        model.set_submodule(name, _Int8Linear(linear, peaks[linear]))

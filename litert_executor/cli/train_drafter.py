@@ -1,0 +1,75 @@
+"""Train an MTP head for a checkpoint, on text that the model writes itself."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from drafters.errors import Error
+from litert_executor import checks, storage
+from litert_executor.cli import flags
+from litert_executor.cli.prompt_files import read_prompts
+from litert_executor.conversion import run_job
+from litert_executor.loading import checkpoint_source
+
+_LOCK = "training.lock"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a checkpoint folder or a hub name")
+    parser.add_argument("-o", "--output", required=True, metavar="HEAD", help="the .safetensors file to write")
+    parser.add_argument("--prompts", metavar="FILE", help="your own prompts, as JSON lines, to fit the head to")
+    parser.add_argument(
+        "--minutes", type=float, default=60.0, metavar="N", help="for writing text and training, in all (default: 60)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if checks.real_number("--minutes", arguments.minutes, 0) == 0:
+        raise Error("--minutes must be above 0.")
+    output, source = checks.path("--output", arguments.output), checkpoint_source(arguments.source)
+    prompts = []
+    if arguments.prompts is not None:
+        flags.check_not_replaced(Path(arguments.prompts), output)
+        prompts = read_prompts(arguments.prompts)
+    if output.is_dir():
+        raise Error(f"{output} is not a file. Give the name of the head to write, such as head.safetensors.")
+
+    with _work_folder(output) as work:
+        with storage.replacing(work / "prompts.json") as partial:
+            partial.write_text(json.dumps([dataclasses.asdict(prompt) for prompt in prompts]))
+        run_job("train", "Training for", source, output, {"work": str(work), "minutes": arguments.minutes})
+    print(
+        f"Wrote {output} ({output.stat().st_size / 1e6:,.1f} MB). Add it with `litert-executor convert --mtp`.",
+        file=sys.stderr,
+    )
+
+
+@contextlib.contextmanager
+def _work_folder(output: Path) -> Iterator[Path]:
+    """It outlives a run that fails or is killed, if there is anything in it to go on from."""
+    work = output.absolute().with_name(f"{output.name}.training")
+    lock = filelock.FileLock(work / _LOCK, timeout=0)
+    try:
+        work.mkdir(exist_ok=True)
+        if any(work.iterdir()) and not (work / _LOCK).exists():
+            raise Error(f"{work} is in the way: training keeps its work there. Move it, or choose another -o.")
+        lock.acquire()
+    except filelock.Timeout:
+        raise Error(f"Another run is training {output}. Wait for it, or choose another -o.") from None
+    except OSError as error:
+        raise Error(f"{work} cannot be written: {error.strerror}. Use a folder that exists and is writable.") from None
+    finished = False
+    try:
+        yield work
+        finished = True
+    finally:
+        if finished or not any(work.glob("*.safetensors")):
+            shutil.rmtree(work, ignore_errors=True)
+        lock.release()

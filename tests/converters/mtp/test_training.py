@@ -1,0 +1,124 @@
+"""The train-drafter command."""
+
+import json
+import random
+import re
+import subprocess
+
+import pytest
+import torch
+import transformers
+
+from converters.checkpoint import Checkpoint
+from converters.mtp import head_file, recipes
+from converters.mtp.corpus import Corpus, read_text
+from converters.mtp.head_file import HeadFile
+from converters.mtp.layers import choose_layers
+from converters.mtp.scripts import Draw, Scripts
+from converters.mtp.soap import Soap
+from tests import heads
+from tests.command import COMMAND, refusal, run
+from tests.waiting import wait_for
+
+
+def test_killed_training_resumes_with_its_text_and_its_steps(converted, grouped, tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "our own <|im_end|> traffic"}\n')
+    head, work = tmp_path / "head.safetensors", tmp_path / "head.safetensors.training"
+    arguments = ["train-drafter", grouped.checkpoint, "-o", head, "--minutes", "0.3", "--prompts", tmp_path / "p.jsonl"]
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.DEVNULL) as killed:
+        wait_for(lambda: list(work.glob("job.json")))
+        assert "Another run" in refusal(*arguments)
+        wait_for(lambda: list(work.glob("fitting.safetensors")))
+        killed.kill()
+    assert not head.exists()
+
+    corpus = Corpus(work)
+    first = read_text(corpus.training[0], heads.CPU).tokens.tolist()
+    assert grouped.tokenizer.decode(first).startswith("<|im_start|>user\nour own <|im_end|> traffic<|im_end|>\n")
+    assert first.index(1) > len("our own <|im_end|> traffic")  # the user's text stayed text
+    assert "another --prompts file" in refusal(*arguments[:-2])
+    assert "another checkpoint" in refusal("train-drafter", converted["sharp"].checkpoint, *arguments[2:])
+
+    out, err = run(*arguments)
+    assert f"Going on from the {corpus.tokens:,} tokens" in err
+    steps = [int(number.replace(",", "")) for number in re.findall(r"Step ([\d,]+), .*% at depth 4", err)]
+    assert 0 < steps[0] < steps[-1]
+    assert (out, sorted(path.name for path in tmp_path.iterdir())) == ("", ["head.safetensors", "p.jsonl"])
+    assert HeadFile.read(head).fingerprint == HeadFile.read(grouped.head).fingerprint
+
+
+def test_model_of_one_layer_without_a_chat_template_gets_a_head(converted, tmp_path):
+    run("train-drafter", converted["sharp"].checkpoint, "-o", tmp_path / "head", "--minutes", 0.1)
+    assert HeadFile.read(tmp_path / "head").sizes.layers == (0,)
+
+
+@pytest.mark.parametrize(
+    ("flags", "lines", "cause"),
+    [
+        ([], ['{"prompt": "a"}', "", "{"], "Line 3 of"),
+        ([], ['{"turns": ["a"]}', '{"turns": []}'], "Line 2 of"),
+        ([], ['{"prompt": "a"}', '{"prompt": "\\ud800"}'], "Line 2 of"),
+        ([], ['{"prompt": "a"}', json.dumps({"prompt": "x" * 3000})], "prompt on line 2 has 3,0"),
+        (["--minutes", "0"], [], "--minutes must be"),
+        (["--minutes", "nan"], [], "--minutes must be"),
+        (["--minutes", "1e-9"], [], "Give more --minutes"),
+        (["-o", "no/folder/head"], [], "cannot be written"),
+        (["-o", "."], [], "not a file"),
+        (["-o", "p"], ['{"prompt": "a"}'], "an input"),
+    ],
+)
+def test_bad_input_is_refused_before_training_and_leaves_nothing(grouped, tmp_path, flags, lines, cause):
+    (tmp_path / "p").write_text("\n".join(lines))
+    prompts = ["--prompts", "p"] if lines else []
+    assert cause in refusal("train-drafter", grouped.checkpoint, "-o", "head", *prompts, *flags, cwd=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["p"]
+
+
+def test_folder_in_the_way_is_left_alone(grouped, tmp_path):
+    (tmp_path / "head.training").mkdir()
+    (tmp_path / "head.training" / "notes").write_text("mine")
+    assert "in the way" in refusal("train-drafter", grouped.checkpoint, "-o", tmp_path / "head")
+    assert [path.name for path in (tmp_path / "head.training").iterdir()] == ["notes"]
+
+
+@pytest.mark.parametrize("kind", ["grouped", "llama3"])
+def test_conversations_are_framed_as_the_chat_template_frames_them(converted, kind):
+    model = converted[kind]
+    scripts = Scripts(Checkpoint.load(model.checkpoint))
+    script, tokens = scripts.answering([scripts.framed("hi")], random.Random(0)), []
+    wish = next(script)
+    while not isinstance(wish, Draw):
+        tokens.append(wish)
+        wish = script.send(wish)
+    assert wish.is_answer
+    assert tokens == model.chat_tokens("hi")
+
+
+def test_every_recipe_can_be_filled_in():
+    everything = [*recipes.AFTER_SHORT, *recipes.LONG, *(word for words in recipes.WORDS.values() for word in words)]
+    for recipe in everything:
+        assert not set("{}<>") & set(re.sub(rf"\{{({'|'.join(recipes.WORDS)})\}}|<\d+\+?>", "", recipe))
+
+
+@pytest.mark.slow
+def test_copying_layers_of_the_demo_model_are_found():
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32
+    )
+    assert choose_layers(model) == list(HeadFile.read(next(head_file._SHIPPED.iterdir())).sizes.layers)
+
+
+def test_optimizer_solves_a_badly_conditioned_problem_that_adam_does_not():
+    torch.manual_seed(0)
+    inputs = torch.randn(256, 16) * torch.logspace(0, -1, 16) @ torch.linalg.qr(torch.randn(16, 16)).Q
+    truth, errors = torch.randn(8, 16), []
+    for kind in ("soap", "adam"):
+        weight = torch.nn.Parameter(torch.zeros(8, 16))
+        soap, adam = Soap([("weight", weight)], 0.0), torch.optim.Adam([weight])
+        for step in range(300):
+            (inputs @ (weight - truth).T).square().mean().backward()
+            adam.param_groups[0]["lr"] = rate = 0.1 * (1 - step / 300)
+            soap.step(rate) if kind == "soap" else adam.step()
+            weight.grad = None
+        errors.append(float((weight.detach() - truth).norm()))
+    assert errors[0] < 0.1 * errors[1]

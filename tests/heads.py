@@ -1,0 +1,63 @@
+"""Heads for the tiny checkpoints."""
+
+import math
+import random
+
+import torch
+
+from converters.checkpoint import Checkpoint
+from converters.mtp.borrowed import Borrowed
+from converters.mtp.corpus import Corpus
+from converters.mtp.fitting import Fitting
+from converters.mtp.head import Head
+from converters.mtp.head_file import HeadSizes
+from converters.mtp.new_head import new_head
+from converters.mtp.scripts import Draw
+from converters.mtp.teacher import Teacher
+from converters.mtp.writing import write_texts
+
+CPU = torch.device("cpu")
+
+
+def save_random_head(folder, path):
+    """Every weight and every scale matters in it, and it knows a third of the vocabulary."""
+    checkpoint = Checkpoint.load(folder)
+    config = checkpoint.model.config
+    layers = tuple(range(config.num_hidden_layers))
+    torch.manual_seed(0)
+    head = Head(HeadSizes(config.hidden_size, config.num_key_value_heads, config.head_dim, layers, 100, 2, 40))
+    for name, tensor in head.state_dict().items():
+        if name == "tokens":
+            tensor.copy_(torch.randperm(config.vocab_size)[:100])
+        else:
+            tensor.copy_(0.5 + torch.rand_like(tensor) if "spread" in name else 0.1 * torch.randn_like(tensor))
+    head.to_file(folder.name, checkpoint.fingerprint()).write(path)
+    return path
+
+
+def _greedy_after_noise(seed, alphabet):
+    for token in random.Random(seed).choices(alphabet, k=8):  # noqa: UP028
+        yield token
+    while True:
+        yield Draw(0.0, may_stop=True, is_answer=True)
+
+
+def write_corpus(checkpoint, work, texts, length, alphabet=range(2, 266)):
+    work.mkdir()
+    corpus, teacher = Corpus(work), Teacher(checkpoint.model, list(alphabet), CPU)
+    scripts = [_greedy_after_noise(seed, alphabet) for seed in range(texts)]
+    corpus.add(write_texts(teacher, scripts, length, [0, 1], (), math.inf, lambda tokens: None), 0.0)
+    return corpus
+
+
+def save_trained_head(folder, path, steps=60, alphabet=range(2, 266)):
+    """Counts steps where the command counts minutes, so that a busy machine gets the same head."""
+    checkpoint = Checkpoint.load(folder)
+    fingerprint, borrowed = checkpoint.fingerprint(), Borrowed.of(checkpoint.model)
+    corpus = write_corpus(checkpoint, path.with_suffix(".work"), texts=600, length=32, alphabet=alphabet)
+    head = new_head(borrowed, [0, 1], corpus)
+    fitting = Fitting(head, borrowed, corpus, path.with_suffix(".unsaved"), CPU)
+    for step in range(steps):
+        fitting.step(3 * (1 - step / steps))
+    head.to_file(folder.name, fingerprint).write(path)
+    return path
