@@ -33,7 +33,7 @@ def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: 
     bundle = Bundle.open(source)
     manifest = bundle.manifest()
     head = chosen_head(settings["mtp"], manifest.source, manifest.fingerprint)
-    if head is None and settings["mtp"] is None:
+    if settings["mtp"] is None and (head is None or manifest.mtp_tokens is not None):
         raise Error(f"{source} is a bundle already. Give --mtp to add or replace its head, or convert a checkpoint.")
     from converters.convert import replace_head
 

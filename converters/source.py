@@ -9,9 +9,9 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from drafters.errors import Error
+from litert_executor.conversion import CHECKPOINT_FILES
 
 ROPE_TYPES = ("default", "linear", "llama3")
-_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Options that change a model's arithmetic, with the values that we implement.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
@@ -37,7 +37,7 @@ def find_checkpoint(source: str, on_download: Callable[[], None]) -> Path:
     if not folder.is_dir():
         _check_config(_download(source, ["config.json"]))
         on_download()
-        folder = _download(source, _FILES)
+        folder = _download(source, list(CHECKPOINT_FILES))
     _check_config(folder)
     _check_files(folder)
     _generation_config(folder)

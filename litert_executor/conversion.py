@@ -19,6 +19,7 @@ from litert_executor import storage
 from litert_executor.bundle.options import ConvertOptions
 
 _LOGGER = logging.getLogger(__name__)
+CHECKPOINT_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors")
 _CONVERTER_PACKAGES = ("torch", "litert_torch", "transformers")
 
 
@@ -41,6 +42,12 @@ def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[s
         )
     if output.exists() and not output.is_file():
         raise Error(f"{output} is not a file. Give the name of the file to write.")
+    if (
+        output.exists()
+        and output.absolute().parent.resolve() == Path(source)
+        and any(map(output.match, CHECKPOINT_FILES))
+    ):
+        raise Error(f"-o would replace {output}, which is part of the checkpoint. Choose another name.")
     try:
         with storage.replacing(output) as partial:
             arguments = [job, source, str(partial.absolute()), json.dumps(settings)]

@@ -48,6 +48,10 @@ def test_characters_of_several_tokens_are_streamed_whole(real, real_llm, drafter
     assert "".join(piece.text for piece in pieces) == line * 2
 
 
+def test_bundles_own_head_is_not_replaced_unasked(real, tmp_path):
+    assert "Give --mtp" in command.refusal("convert", real.bundle, "-o", tmp_path / "m.litertlm")
+
+
 @pytest.mark.parametrize("speculating", [False, True])
 def test_stock_npu_executor_gives_our_greedy_text(real, real_llm, speculating):
     with npu_engine(real.bundle, enable_benchmark=True, enable_speculative_decoding=speculating) as engine:

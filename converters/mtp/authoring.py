@@ -1,14 +1,13 @@
 """The first half of training: fills the corpus with short and long conversations until its time is up."""
 
 import dataclasses
-import functools
 import random
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 
-from converters.mtp.corpus import Corpus
+from converters.mtp.corpus import HELD_OUT, Corpus
 from converters.mtp.scripts import Script, Scripts
 from converters.mtp.teacher import Teacher
 from converters.mtp.writing import write_texts
@@ -18,7 +17,8 @@ ANSWER_ROOM = 128  # tokens, after a prompt that was given
 _SHORT, _LONG = 256, 896  # tokens in a text
 _LENGTHS = (_SHORT, _LONG, _SHORT, _SHORT, _SHORT)  # of the batches in turn
 _CACHE_BYTES = 2 << 30
-_FREE_BYTES = 2 << 30  # for the next batch, and for the training's own state
+_BATCH_BYTES = 2 << 30  # of disk, at most
+_STATE_BYTES = 1400  # of disk for two copies of the training's state, at most, times the model width squared
 _FEWEST_TEXTS, _FIRST_TEXTS, _MOST_TEXTS = 2, 24, 128
 
 
@@ -29,11 +29,12 @@ class Authoring:
     prompts: Sequence[Sequence[int]]  # if there are any, every other batch answers them
     layers: Sequence[int]
     longest: int
+    width: int
 
     def fill(self, corpus: Corpus, seconds: float, on_progress: Callable[[float, int], None], reports: Reports) -> None:
         """Goes on until the corpus has taken `seconds` in all. `on_progress` gets the seconds and the tokens so far."""
         while (left := seconds - corpus.seconds) > 0.02 * seconds:
-            if corpus.training and corpus.free_bytes() < _FREE_BYTES:
+            if corpus.training and corpus.free_bytes() < _BATCH_BYTES + _STATE_BYTES * self.width**2:
                 reports.send(
                     warning="The disk is nearly full, so no more text is written. The rest of the time trains."
                 )
@@ -43,7 +44,8 @@ class Authoring:
             length, make = self._batch(corpus.batches)
             affordable = left * corpus.tokens / corpus.seconds / length if corpus.tokens else _FIRST_TEXTS
             fitting = _CACHE_BYTES / (self.teacher.slot_bytes * length)
-            batch = [make() for _ in range(max(int(min(affordable, fitting, _MOST_TEXTS)), _FEWEST_TEXTS))]
+            texts = max(int(min(affordable, fitting, _MOST_TEXTS)), _FEWEST_TEXTS)
+            batch = [make(corpus.will_hold_out(row)) for row in range(texts)]
 
             def on_step(tokens: int, start: float = start) -> None:
                 on_progress(corpus.seconds + time.monotonic() - start, corpus.tokens + tokens)
@@ -53,16 +55,26 @@ class Authoring:
                 return
             corpus.add(tensors, time.monotonic() - start)
 
-    def _batch(self, number: int) -> tuple[int, Callable[[], Script]]:
-        """The length of a batch's texts, and what makes the script of each."""
+    def _batch(self, number: int) -> tuple[int, Callable[[bool], Script]]:
+        """The length of a batch's texts, and what makes the script of one, given whether it is held out."""
         chance = random.Random(number)
-        if self.prompts and number % 2 == 0:
-            # Prompts of about one length go together, and each is as likely to come up as any other.
-            size = _size_class(chance.choice(self.prompts))
-            alike = [prompt for prompt in self.prompts if _size_class(prompt) == size]
-            return max(map(len, alike)) + ANSWER_ROOM, functools.partial(self.scripts.answering, alike, chance)
-        length = _LENGTHS[number % len(_LENGTHS)]
-        return min(length, self.longest), functools.partial(self.scripts.own, chance, long=length == _LONG)
+        if not self.prompts or number % 2:
+            length = _LENGTHS[number % len(_LENGTHS)]
+            return min(length, self.longest), lambda held_out: self.scripts.own(chance, long=length == _LONG)
+
+        # Prompts of about one length go together, and each is as likely to come up as any other.
+        size = _size_class(chance.choice(self.prompts))
+        alike = [prompt for prompt in self.prompts if _size_class(prompt) == size]
+        reserved = alike[HELD_OUT - 1 :: HELD_OUT]  # never trained on, or the scores would measure memory
+        others = [prompt for index, prompt in enumerate(alike, start=1) if index % HELD_OUT]
+
+        def make(held_out: bool) -> Script:
+            choices = reserved if held_out else others
+            return (
+                self.scripts.answering(chance.choice(choices), chance) if choices else self.scripts.own(chance, False)
+            )
+
+        return max(map(len, alike)) + ANSWER_ROOM, make
 
 
 def _size_class(prompt: Sequence[int]) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import safetensors
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from litert_executor import storage
 
-_HELD_OUT = 24  # one text in this many is never trained on
+HELD_OUT = 24  # one text in this many is never trained on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Corpus:
         self._folder = folder
         self.training: list[Entry] = []
         self.held_out: list[Entry] = []
-        self.batches, self.tokens, self.seconds = 0, 0, 0.0
+        self.batches, self.tokens, self.answer_tokens, self.seconds = 0, 0, 0, 0.0
         for file in sorted(folder.glob("text-*.safetensors")):
             self._index(file)
 
@@ -53,18 +53,33 @@ class Corpus:
             partial.write_bytes(safetensors.torch.save(dict(tensors), {"seconds": str(seconds)}))
         self._index(file)
 
+    def will_hold_out(self, row: int) -> bool:
+        """Whether that row of the next batch will be."""
+        return (len(self.training) + len(self.held_out) + row) % HELD_OUT == 0
+
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._folder).free
+
+    def predictions(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The `top_tokens` and `top_logits` of each batch."""
+        for file in dict.fromkeys(entry.file for entry in self.training):
+            with safetensors.safe_open(file, "pt") as content:
+                yield content.get_tensor("top_tokens").long(), content.get_tensor("top_logits").float()
 
     def _index(self, file: Path) -> None:
         with safetensors.safe_open(file, "pt") as content:
             texts, length = content.get_slice("tokens").get_shape()
+            self.answer_tokens += int(content.get_tensor("in_answer").sum())
             self.seconds += float(content.metadata()["seconds"])
         for row in range(texts):
-            count = len(self.training) + len(self.held_out)
-            (self.training if count % _HELD_OUT else self.held_out).append(Entry(file, row, length))
+            (self.held_out if self.will_hold_out(0) else self.training).append(Entry(file, row, length))
         self.batches += 1
         self.tokens += texts * length
+
+
+def sample(entries: Sequence[Entry], tokens: int) -> Sequence[Entry]:
+    """Texts from all over the corpus, with about that many tokens in all."""
+    return entries[:: 1 + sum(entry.length for entry in entries) // tokens]
 
 
 def read_text(entry: Entry, device: torch.device) -> Text:

@@ -11,7 +11,7 @@ import torch
 
 from converters.mtp.borrowed import Borrowed
 from converters.mtp.chains import Chains
-from converters.mtp.corpus import Corpus, Entry, read_text
+from converters.mtp.corpus import Corpus, Entry, read_text, sample
 from converters.mtp.head import Head
 from converters.mtp.soap import Soap
 from litert_executor import storage
@@ -54,12 +54,13 @@ class Fitting:
             on_step()
 
     def acceptance(self) -> list[float]:
-        """On held-out answers: of the chains that are right so far, the share whose next guess is right too."""
-        entries = self._corpus.held_out
-        stride = 1 + sum(entry.length for entry in entries) // _SCORED_TOKENS
-        texts = (read_text(entry, self._device) for entry in entries)
-        reached = torch.stack([self._chains.reached(text, every=_TOKENS_A_CHAIN * stride) for text in texts]).sum(dim=0)
-        return (reached[1:] / reached[:-1].clamp(min=1)).tolist()
+        """On held-out answers: of the chains that are right so far, the share whose next guess is right too.
+
+        It ends at the depth that no chain gets to.
+        """
+        texts = (read_text(entry, self._device) for entry in sample(self._corpus.held_out, _SCORED_TOKENS))
+        reached = torch.stack([self._chains.reached(text, every=_TOKENS_A_CHAIN) for text in texts]).sum(dim=0).tolist()
+        return [right / chains for chains, right in itertools.pairwise(reached) if chains]
 
     def step(self, rate_share: float) -> None:
         entries = _drawn(self._corpus.training, random.Random(self.steps))

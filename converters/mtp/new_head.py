@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 
 from converters.mtp.borrowed import Borrowed
-from converters.mtp.corpus import Corpus, read_text
+from converters.mtp.corpus import Corpus, read_text, sample
 from converters.mtp.head import Head
 from converters.mtp.head_file import HeadSizes
 
 _VOCABULARY = 6144
-_SAMPLED_TEXTS = 64
+_SAMPLED_TOKENS = 20_000
 _CPU = torch.device("cpu")
 
 
 def new_head(borrowed: Borrowed, layers: Sequence[int], corpus: Corpus) -> Head:
-    stride = max(len(corpus.training) // _SAMPLED_TEXTS, 1)
-    texts = [read_text(entry, _CPU) for entry in corpus.training[::stride]]
+    texts = [read_text(entry, _CPU) for entry in sample(corpus.training, _SAMPLED_TOKENS)]
     (vocabulary, width), (_, _, kv_heads, _, head_size) = borrowed.lm_head.shape, texts[0].caches.shape
     sizes = HeadSizes(width, kv_heads, head_size, tuple(layers), min(_VOCABULARY, vocabulary), group=1, mlp=width)
     torch.manual_seed(0)
@@ -43,9 +42,8 @@ def new_head(borrowed: Borrowed, layers: Sequence[int], corpus: Corpus) -> Head:
 def _commonest(corpus: Corpus, vocabulary: int, count: int) -> Tensor:
     """By the teacher's probabilities. Ties go to low ids, which tokenizers give to common pieces."""
     mass = torch.linspace(0.3, 0, vocabulary)
-    for entry in corpus.training:
-        text = read_text(entry, _CPU)
-        mass.index_add_(0, text.top_tokens.flatten(), text.top_logits.softmax(dim=-1).flatten())
+    for tokens, logits in corpus.predictions():
+        mass.index_add_(0, tokens.flatten(), logits.softmax(dim=-1).flatten())
     return mass.topk(count).indices.sort().values
 
 

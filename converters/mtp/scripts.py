@@ -39,6 +39,7 @@ class Scripts:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.stop_tokens: Collection[int] = checkpoint.stop_tokens()
         self._tokenizer = Tokenizer(checkpoint.tokenizer_json().encode())
+        self._answered: set[tuple[int, ...]] = set()
         source = checkpoint.chat_template()
         self._template = ChatTemplate(source, checkpoint.special_tokens()) if source else None
         opening, to_answer, to_prompt = _frames(self._template)
@@ -53,18 +54,23 @@ class Scripts:
         """The model writes both sides, without end."""
         yield from _forced(self._opening)
         yield from self._prompt(chance.choice(recipes.LONG if long else recipes.SHORT), chance)
-        yield from self._answers(chance, recipes.AFTER_LONG if long else recipes.AFTER_SHORT)
+        yield from self._answers(
+            chance, recipes.AFTER_LONG if long else recipes.AFTER_SHORT, chance.choice(_ANSWER_TEMPERATURES)
+        )
 
-    def answering(self, prompts: Sequence[Sequence[int]], chance: random.Random) -> Script:
-        """As `own`, from a prompt that was given."""
-        yield from _forced(chance.choice(prompts))
-        yield from self._answers(chance, recipes.AFTER_SHORT)
+    def answering(self, prompt: Sequence[int], chance: random.Random) -> Script:
+        """As `own`, from a prompt that was given. A second greedy answer to it would only repeat the first."""
+        temperature = _ANSWER_TEMPERATURES[-1] if tuple(prompt) in self._answered else 0.0
+        self._answered.add(tuple(prompt))
+        yield from _forced(prompt)
+        yield from self._answers(chance, recipes.AFTER_SHORT, temperature)
 
-    def _answers(self, chance: random.Random, follow_ups: Sequence[str]) -> Script:
+    def _answers(self, chance: random.Random, follow_ups: Sequence[str], temperature: float) -> Script:
         while True:
-            yield from self._written(_ANSWER_TOKENS, Draw(chance.choice(_ANSWER_TEMPERATURES), True, is_answer=True))
+            yield from self._written(_ANSWER_TOKENS, Draw(temperature, True, is_answer=True))
             yield from _forced(self._to_prompt)
             yield from self._prompt(chance.choice(follow_ups), chance)
+            temperature = chance.choice(_ANSWER_TEMPERATURES)
 
     def _prompt(self, recipe: str, chance: random.Random) -> Script:
         while "{" in recipe:

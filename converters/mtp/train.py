@@ -48,7 +48,7 @@ def train(folder: Path, name: str, output: Path, work: Path, minutes: float, rep
         )
         if not saved.exists():
             teacher = Teacher(checkpoint.model, scripts.framed(" ".join(recipes.SHORT))[: min(longest, 384)], device)
-            Authoring(teacher, scripts, prompts, layers, longest).fill(
+            Authoring(teacher, scripts, prompts, layers, longest, borrowed.lm_head.shape[1]).fill(
                 corpus,
                 _WRITING_SHARE * seconds,
                 lambda now, tokens: progress.show(now, f"{tokens:,} tokens written"),
@@ -58,11 +58,20 @@ def train(folder: Path, name: str, output: Path, work: Path, minutes: float, rep
         del checkpoint
         if not corpus.training:
             raise Error(f"{minutes:g} minutes are too few to write any text with this model. Give more --minutes.")
+        if corpus.answer_tokens < corpus.tokens / 20:
+            reports.send(
+                warning=f"Only {corpus.answer_tokens:,} of the {corpus.tokens:,} tokens are answers, so the head "
+                "will be weak. Give more --minutes, or shorter --prompts."
+            )
         head = new_head(borrowed, layers, corpus)
         fitting = Fitting(head, borrowed, corpus, saved, device)
         _fit(fitting, corpus, seconds, progress, reports)
     except safetensors.SafetensorError as error:
         raise Error(f"The work in {work} is damaged ({error}). Delete that folder to start again.") from None
+    except torch.OutOfMemoryError:
+        raise Error(
+            "The GPU has too little memory for this model. Set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        ) from None
     head.to_file(name, fingerprint).write(output)
 
 
@@ -82,7 +91,9 @@ def _fit(fitting: Fitting, corpus: Corpus, seconds: float, progress: _Progress, 
 
     def score() -> None:
         shares = ", ".join(f"{share:.0%} at depth {depth}" for depth, share in enumerate(fitting.acceptance(), start=1))
-        reports.send(note=f"Step {fitting.steps:,}, on {corpus.tokens:,} tokens. Held-out acceptance: {shares}.")
+        reports.send(
+            note=f"Step {fitting.steps:,}, on {corpus.tokens:,} tokens. Held-out acceptance: {shares or 'no answers'}."
+        )
 
     def on_step() -> None:
         nonlocal due
@@ -109,7 +120,7 @@ def _prompts(path: Path, scripts: Scripts, longest: int) -> list[list[int]]:
                 f"The prompt on line {prompt['line']} has {len(prompts[-1]):,} tokens, and training takes up to "
                 f"{longest:,}. Shorten it, or leave it out."
             )
-    return prompts
+    return list(map(list, dict.fromkeys(map(tuple, prompts))))
 
 
 def _claim(work: Path, checkpoint: Checkpoint, fingerprint: str, prompts: list[list[int]]) -> list[int]:

@@ -18,7 +18,7 @@ from litert_executor.cli.prompt_files import read_prompts
 from litert_executor.conversion import run_job
 from litert_executor.loading import checkpoint_source
 
-_LOCK = "training.lock"
+_MARK = "litert-executor-work"  # makes the folder ours to remove
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,11 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
 def _work_folder(output: Path) -> Iterator[Path]:
     """It outlives a run that fails or is killed, if there is anything in it to go on from."""
     work = output.absolute().with_name(f"{output.name}.training")
-    lock = filelock.FileLock(work / _LOCK, timeout=0)
+    lock = filelock.FileLock(work / "training.lock", timeout=0)
     try:
         work.mkdir(exist_ok=True)
-        if any(work.iterdir()) and not (work / _LOCK).exists():
+        if any(work.iterdir()) and not (work / _MARK).exists():
             raise Error(f"{work} is in the way: training keeps its work there. Move it, or choose another -o.")
+        (work / _MARK).touch()
         lock.acquire()
     except filelock.Timeout:
         raise Error(f"Another run is training {output}. Wait for it, or choose another -o.") from None

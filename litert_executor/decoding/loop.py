@@ -28,9 +28,9 @@ def decode(
             text.append(new_text)
             yield Piece(new_text)
             meter.restart()
+        _recache(executor, sequence, repeatable)
         tree, width = drafting.propose(sequence)
-        if executor.tokens != (cached := sequence.tokens[:-1]):  # the drafter has used the model itself
-            executor.prefill(cached[executor.rewind_for(cached, repeatable=repeatable) :])
+        _recache(executor, sequence, repeatable)
         meter.lap("draft", in_graphs="draft_graphs")
 
         scores = executor.verify(tree, width)
@@ -48,3 +48,9 @@ def decode(
     text.append(sequence.take_text())
     stats = meter.stats(executor.accelerator)
     yield Piece(text[-1], Result("".join(text), sequence.tokens[len(prompt) :], prompt, sequence.finish_reason, stats))
+
+
+def _recache(executor: NpuExecutor, sequence: TokenSequence, repeatable: bool) -> None:
+    """The stream's reader, or the drafter, may have used the executor itself."""
+    if executor.tokens != (cached := sequence.tokens[:-1]):
+        executor.prefill(cached[executor.rewind_for(cached, repeatable=repeatable) :])

@@ -164,7 +164,9 @@ class NpuExecutor:
         """Keeps the first `length` cached tokens."""
         self.check_open()
         length = checks.whole_number("The length to keep", length, 0, len(self._cache.tokens))
-        self._verified = self._activations = None
+        self._verified = None
+        if length < len(self._cache.tokens):
+            self._activations = None
         self._in_whole_chunks = min(self._in_whole_chunks, length - length % max(self._prefill_lengths))
         self._cache.truncate(length)
 

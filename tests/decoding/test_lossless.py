@@ -137,6 +137,15 @@ def test_interleaved_streams_prefill_only_their_prompts(grouped, llm, monkeypatc
     assert (results, len(prefills)) == ([grouped.greedy(prompt, 30) for prompt in prompts], 2)
 
 
+@pytest.mark.parametrize("drafter", ["none", "mtp"])
+def test_stream_survives_its_reader_emptying_the_cache(grouped, llm, drafter):
+    prompt = random_tokens(10)
+    for piece in llm.stream(prompt, max_tokens=20, drafter=drafter, ignore_eos=True):
+        llm.executor.truncate(0)
+        result = piece.result
+    assert result.tokens == grouped.greedy(prompt, 20)
+
+
 def test_drafter_may_use_the_model_itself(grouped, llm):
     class Asking(Right):
         def ahead(self, sequence, count):

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -11,11 +12,13 @@ import transformers
 
 from converters.checkpoint import Checkpoint
 from converters.mtp import head_file, recipes
+from converters.mtp.authoring import Authoring
 from converters.mtp.corpus import Corpus, read_text
 from converters.mtp.head_file import HeadFile
 from converters.mtp.layers import choose_layers
 from converters.mtp.scripts import Draw, Scripts
 from converters.mtp.soap import Soap
+from converters.mtp.teacher import Teacher
 from tests import heads
 from tests.command import COMMAND, refusal, run
 from tests.waiting import wait_for
@@ -32,6 +35,7 @@ def test_killed_training_resumes_with_its_text_and_its_steps(converted, grouped,
         killed.kill()
     assert not head.exists()
 
+    (work / "training.lock").unlink()  # as some versions of filelock do
     corpus = Corpus(work)
     first = read_text(corpus.training[0], heads.CPU).tokens.tolist()
     assert grouped.tokenizer.decode(first).startswith("<|im_start|>user\nour own <|im_end|> traffic<|im_end|>\n")
@@ -41,7 +45,7 @@ def test_killed_training_resumes_with_its_text_and_its_steps(converted, grouped,
 
     out, err = run(*arguments)
     assert f"Going on from the {corpus.tokens:,} tokens" in err
-    steps = [int(number.replace(",", "")) for number in re.findall(r"Step ([\d,]+), .*% at depth 4", err)]
+    steps = [int(number.replace(",", "")) for number in re.findall(r"Step ([\d,]+), .*% at depth 1", err)]
     assert 0 < steps[0] < steps[-1]
     assert (out, sorted(path.name for path in tmp_path.iterdir())) == ("", ["head.safetensors", "p.jsonl"])
     assert HeadFile.read(head).fingerprint == HeadFile.read(grouped.head).fingerprint
@@ -74,6 +78,32 @@ def test_bad_input_is_refused_before_training_and_leaves_nothing(grouped, tmp_pa
     assert [path.name for path in tmp_path.iterdir()] == ["p"]
 
 
+@pytest.mark.parametrize("job", ["train-drafter", "convert"])
+def test_output_never_replaces_a_file_of_the_checkpoint(grouped, tmp_path, job):
+    folder = shutil.copytree(grouped.checkpoint, tmp_path / "checkpoint")
+    assert "part of the checkpoint" in refusal(job, folder, "-o", "model.safetensors", cwd=folder)
+    assert (folder / "model.safetensors").read_bytes() == (grouped.checkpoint / "model.safetensors").read_bytes()
+
+
+def test_held_out_texts_answer_no_prompt_that_is_trained_on(grouped, tmp_path):
+    checkpoint = Checkpoint.load(grouped.checkpoint)
+    scripts, corpus = Scripts(checkpoint), Corpus(tmp_path)
+    prompts = [scripts.framed(f"{number:02}") for number in range(30)]
+    authoring = Authoring(Teacher(checkpoint.model, prompts[0], heads.CPU), scripts, prompts, [0, 1], 256, 48)
+
+    def stop_after_one_batch(seconds, tokens):
+        if corpus.batches:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        authoring.fill(corpus, 600, stop_after_one_batch, None)
+    trained, held_out = (
+        {prompts.index(read_text(entry, heads.CPU).tokens[: len(prompts[0])].tolist()) for entry in entries}
+        for entries in (corpus.training, corpus.held_out)
+    )
+    assert held_out and len(trained) > 5 and not held_out & trained
+
+
 def test_folder_in_the_way_is_left_alone(grouped, tmp_path):
     (tmp_path / "head.training").mkdir()
     (tmp_path / "head.training" / "notes").write_text("mine")
@@ -85,7 +115,7 @@ def test_folder_in_the_way_is_left_alone(grouped, tmp_path):
 def test_conversations_are_framed_as_the_chat_template_frames_them(converted, kind):
     model = converted[kind]
     scripts = Scripts(Checkpoint.load(model.checkpoint))
-    script, tokens = scripts.answering([scripts.framed("hi")], random.Random(0)), []
+    script, tokens = scripts.answering(scripts.framed("hi"), random.Random(0)), []
     wish = next(script)
     while not isinstance(wish, Draw):
         tokens.append(wish)
