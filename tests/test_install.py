@@ -43,6 +43,7 @@ def assert_generates(scripts, bundle, model, cwd):
 def test_wheel_runs_a_bundle_without_torch(grouped, source, scripts, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
     run(scripts / "pip", "install", *(tmp_path / "dist").glob("*.whl"), cwd=tmp_path)
+    assert list(scripts.parent.rglob("converters/mtp/heads/*.safetensors"))
     run(scripts / "python", "-c", "import torch", cwd=tmp_path, status=1)
     assert_generates(scripts, grouped.bundle, grouped, tmp_path)
     program = scripts / "litert-executor"
@@ -51,13 +52,15 @@ def test_wheel_runs_a_bundle_without_torch(grouped, source, scripts, tmp_path):
     assert "prompt on line" in run(program, "bench", grouped.bundle, cwd=tmp_path, status=2).stderr
 
 
-def test_git_url_with_the_convert_extra_converts_and_generates(converted, source, scripts, tmp_path):
+def test_git_url_with_the_convert_extra_trains_converts_and_generates(converted, source, scripts, tmp_path):
     model = converted["llama3"]
     run("git", "init", cwd=source)
     run("git", "add", ".", cwd=source)
     run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "Snapshot", cwd=source)
-    run(scripts / "pip", "install", "--no-compile", f"litert-executor[convert] @ git+{source.as_uri()}", cwd=tmp_path)
-    flags = ["-o", "m.litertlm", "--quantize", "none", "--context", 100]
+    url = f"git+file://localhost{source}"  # pip before 24 takes a URL without a host for a path
+    run(scripts / "pip", "install", "--no-compile", f"litert-executor[convert] @ {url}", cwd=tmp_path)
+    run(scripts / "litert-executor", "train-drafter", model.checkpoint, "-o", "head", "--minutes", 0.1, cwd=tmp_path)
+    flags = ["-o", "m.litertlm", "--quantize", "none", "--context", 100, "--mtp", "head"]
     done = run(scripts / "litert-executor", "convert", model.checkpoint, *flags, cwd=tmp_path)
     assert "wrong text in stock LiteRT-LM" in done.stderr  # the context is not a multiple of 64
     assert_generates(scripts, "m.litertlm", model, tmp_path)
