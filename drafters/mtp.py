@@ -15,7 +15,7 @@ class Guess(NamedTuple):
     """What one step of the head gives."""
 
     tokens: NDArray[np.intp]
-    probabilities: NDArray[Any]  # of those tokens. A token that is listed again has none there.
+    probabilities: NDArray[Any]  # of those tokens. One that is listed again has none there.
     activations: NDArray[np.float32]  # for the step from whichever token is drafted
 
 
@@ -96,15 +96,17 @@ class MtpDrafter(Drafter):
 
 def _likeliest(guess: Guess, count: int) -> list[tuple[int, float]]:
     """The likeliest token is among them even if it is below the floor, unless nothing has any probability."""
-    probabilities = guess.probabilities
-    found = np.flatnonzero(probabilities >= np.clip(probabilities.max(), 1e-30, _FLOOR))
-    found = found[np.argsort(-probabilities[found], kind="stable")[:count]]
-    return list(zip(guess.tokens[found].tolist(), probabilities[found].clip(max=1).tolist(), strict=True))
+    (found,) = (guess.probabilities >= _FLOOR).nonzero()
+    if not len(found) and guess.probabilities.max() > 0:
+        found = guess.probabilities.argmax(keepdims=True)
+    # Few are left. After a pass has emptied the CPU's caches, plain Python sorts them faster than numpy does.
+    pairs = zip(guess.tokens[found].tolist(), guess.probabilities[found].tolist(), strict=True)
+    return [(token, min(probability, 1.0)) for token, probability in sorted(pairs, key=lambda pair: -pair[1])[:count]]
 
 
 def _step_pays(chance: float, waiting: Sequence[tuple[float, int, int]], free: int) -> bool:
     """A step gains what its best child has over the row that it pushes out. That child is anything up to `chance`."""
-    pushed_out = -heapq.nsmallest(free, waiting)[-1][0] if len(waiting) >= free else 0.0
+    pushed_out = -sorted(waiting)[free - 1][0] if len(waiting) >= free else 0.0
     return chance > pushed_out and (chance - pushed_out) ** 2 / (2 * chance) > _STEP_PRICE
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from drafters.errors import Error
 
+_NUMBERS = (float, numbers.Real)  # the second is slow to test for
+
 
 @dataclasses.dataclass(frozen=True)
 class DraftTree:
@@ -35,7 +37,7 @@ class DraftTree:
         object.__setattr__(self, "parents", parents)
         if self.chances is not None:
             chances = list(self.chances) if isinstance(self.chances, Iterable) else []
-            if len(chances) != len(tokens) or not all(isinstance(c, numbers.Real) and 0 <= c <= 1 for c in chances):
+            if len(chances) != len(tokens) or not all(isinstance(c, _NUMBERS) and 0 <= c <= 1 for c in chances):
                 raise Error(f"A draft tree's chances must be {len(tokens)} numbers from 0 to 1, not {self.chances!r}.")
             object.__setattr__(self, "chances", chances)
 

@@ -19,12 +19,15 @@ class DraftPipeline:
         self._drafter, self._decode = drafter, decode
         # The token that each logit stands for. One past the vocabulary is any other token.
         vocabulary_size = decode.main.outputs[contract.LOGITS].array.shape[-1]
-        self._tokens = self._own_tokens = np.array([*reduced_vocabulary, vocabulary_size])
+        self._all_tokens = np.array([*reduced_vocabulary, vocabulary_size, *[0] * decode.shape.slots])
+        self._first_slot = len(reduced_vocabulary) + 1
+        self._tokens = self._all_tokens[: self._first_slot]
         # Of the logits that stand for one token, one gathers the probability of all.
-        self._gatherer_by_token = np.zeros(vocabulary_size + 1, np.intp)
-        self._gatherers = np.arange(len(self._tokens))
+        self._gatherers = np.arange(len(self._all_tokens))
+        self._gatherer_of = {token: index for index, token in enumerate(reduced_vocabulary)}
+        self._placed: list[int] | None = []
 
-    def place(self, cached: Sequence[int]) -> None:
+    def place(self, cached: list[int]) -> None:
         """Call before a chain, and after any pass. Every step has the root's position, and sees all that is cached."""
         inputs, length = self._drafter.inputs, len(cached)
         inputs[contract.INPUT_POS].write(length)
@@ -32,9 +35,14 @@ class DraftPipeline:
             inputs[name].write(table[length])
         fill_mask(inputs[contract.MASK].array[0, 0], [-1], length)
         inputs[contract.MASK].publish()
-        self._tokens = np.concatenate([self._own_tokens, cached])
-        self._gatherer_by_token[self._tokens] = np.arange(len(self._tokens))
-        self._gatherers = self._gatherer_by_token[self._tokens]
+        placed, self._placed = self._placed, None  # so that after an interrupt, all is placed anew
+        if placed is None or cached[: len(placed)] != placed:  # as a rule the text has only grown
+            self._gatherer_of = {token: index for token, index in self._gatherer_of.items() if index < self._first_slot}
+            placed = []
+        for index, token in enumerate(cached[len(placed) :], start=self._first_slot + len(placed)):
+            self._all_tokens[index], self._gatherers[index] = token, self._gatherer_of.setdefault(token, index)
+        self._placed = list(cached)
+        self._tokens = self._all_tokens[: self._first_slot + length]
 
     def run(self, token: int, activations: NDArray[np.float32]) -> tuple[Guess, float]:
         """Also returns the seconds spent inside the graphs."""
@@ -49,9 +57,10 @@ class DraftPipeline:
         logits = self._drafter.outputs[contract.DRAFT_LOGITS].fetch()[0, 0, : len(self._tokens)]
         weights = np.exp(logits - logits.max())
         weights /= weights.sum()
-        weights[len(self._own_tokens) - 1] = 0
+        weights[self._first_slot - 1] = 0
         projected = self._drafter.outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, 0].copy()
-        return Guess(self._tokens, np.bincount(self._gatherers, weights), projected), seconds
+        probabilities = np.bincount(self._gatherers[: len(weights)], weights, len(weights))
+        return Guess(self._tokens, probabilities, projected), seconds
 
 
 def bind_draft_pipelines(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.runtime.buffer import Buffer
@@ -36,11 +37,13 @@ class KvCache:
         self._by_size = by_size
 
     def append(self, tokens: Sequence[int], slices: KvBuffers, rows: Sequence[int]) -> None:
-        """Writes the given rows, in rising order, of a pass's slices."""
+        """Writes the given rows, which rise from 0, of a pass's slices."""
         begin, end = len(self.tokens), len(self.tokens) + len(rows)
         self._fit(end)
         cache = self._by_size[self.slots]
-        picked = slice(len(rows)) if rows[-1] == len(rows) - 1 else list(rows)
+        step = rows[1] if len(rows) > 1 else 1
+        evenly_spaced = list(rows) == list(range(0, rows[-1] + 1, step))
+        picked = slice(0, rows[-1] + 1, step) if evenly_spaced else np.array(rows)  # a slice is much faster
         slices.fetch()
         for target, source in zip(cache.by_slot, slices.by_slot, strict=True):
             target[begin:end] = source[picked]

@@ -41,7 +41,7 @@ def executor_chain(executor, tokens):
     for token in tokens[:DEPTH]:
         guessed, probabilities, activations = executor.draft(token, activations)
         assert len(set(guessed[probabilities > 0])) == np.count_nonzero(probabilities)
-        chain.append((np.bincount(guessed, probabilities)[:320], activations))
+        chain.append((np.bincount(guessed, probabilities, 320)[:320], activations))
     return chain
 
 
@@ -51,6 +51,9 @@ def test_drafter_gives_the_torch_heads_guess_at_every_depth(each, environment, r
     tokens = random_tokens(root + DEPTH + 1)
     with lx.NpuExecutor(environment, lx.Bundle.open(each.bundle), threads=1) as executor:
         if verified and root > 2:
+            executor.prefill(tokens[:root][::-1])  # an earlier chain, over other text, must leave nothing behind
+            executor.draft(5, None)
+            executor.truncate(0)
             executor.prefill(tokens[: root - 2])
             executor.verify(lx.DraftTree([tokens[root - 2], 9, tokens[root - 1], 9], [-1, 0, 0, 2]))
             executor.commit([0, 2])
