@@ -98,7 +98,7 @@ def _likeliest(guess: Guess, count: int) -> list[tuple[int, float]]:
     """The likeliest token is among them even if it is below the floor, unless nothing has any probability."""
     (found,) = (guess.probabilities >= _FLOOR).nonzero()
     if not len(found) and guess.probabilities.max() > 0:
-        found = guess.probabilities.argmax(keepdims=True)
+        found = guess.probabilities.argmax(axis=0, keepdims=True)
     # Few are left. After a pass has emptied the CPU's caches, plain Python sorts them faster than numpy does.
     pairs = zip(guess.tokens[found].tolist(), guess.probabilities[found].tolist(), strict=True)
     return [(token, min(probability, 1.0)) for token, probability in sorted(pairs, key=lambda pair: -pair[1])[:count]]
