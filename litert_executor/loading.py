@@ -14,13 +14,14 @@ from litert_executor import checks, storage
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.container import DamagedBundleError
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.conversion import CHECKPOINT_FILES, convert
+from litert_executor.conversion import convert
 from litert_executor.model import Model
 from litert_executor.runtime.device import Device, check_device_options
 
 _LOGGER = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _BUNDLE_SUFFIX = ".litertlm"
+_CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")  # an index may give shards any name
 _CONVERTER_REVISION = 3  # raise it when cached bundles should be converted anew, as for a new shipped head
 
 
@@ -68,9 +69,7 @@ def _cache_path(source: str) -> Path:
     folder = Path(source)
     try:
         files = sorted(folder.iterdir()) if folder.is_absolute() else []
-        stats = [
-            (file.name, file.stat()) for file in files if any(map(file.match, CHECKPOINT_FILES)) and file.is_file()
-        ]
+        stats = [(file.name, file.stat()) for file in files if file.suffix in _CHECKPOINT_SUFFIXES and file.is_file()]
     except OSError as error:
         raise Error(f"The checkpoint {folder} cannot be read: {error.strerror}. Check its rights.") from None
     state = repr([_CONVERTER_REVISION, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]])

@@ -71,6 +71,14 @@ def test_folder_is_converted_again_only_when_it_changes(grouped, conversions, ca
     assert (len(conversions), entries(cache)) == (2, [".litertlm"])
 
 
+def test_folder_is_converted_again_when_a_shard_of_any_name_changes(grouped, conversions, tmp_path):
+    folder = shutil.copytree(grouped.checkpoint, tmp_path / "checkpoint")
+    for content in ("old", "newer"):
+        (folder / "part-1.safetensors").write_text(content)
+        lx.load(folder).close()
+    assert len(conversions) == 2
+
+
 def test_hub_name_is_converted_once(conversions):
     for _ in range(2):
         lx.load("some/model").close()
