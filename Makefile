@@ -21,7 +21,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks.versus_stock --quick --model "$(MODEL)"
+	$(BIN)/python -m benchmarks.decoding --model "$(MODEL)" --peers stock
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
@@ -32,5 +32,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e ".[convert,dev]"
+	$(BIN)/pip install -e ".[convert,dev,plot]"
 	@touch $@ .venv/.convert

@@ -1,1 +1,1 @@
-"""Measurements against stock LiteRT-LM. Run them from the checkout, with the [convert] and [dev] extras."""
+"""Measurements against stock LiteRT-LM and llama.cpp. Run them from the checkout, with every extra installed."""

@@ -13,7 +13,7 @@ from litert_executor import storage
 from litert_executor.cli.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 
 CONTEXT = 2048
-OURS = "ours"
+OURS, LLAMA = "ours", "llama.cpp"
 # The exporter's defaults are the best on size and load time; the second is the best that we found on speed. Several
 # cache sizes are no option, since stock's CPU executor refuses such a bundle.
 STOCK = {
@@ -29,11 +29,12 @@ class Export:
     seconds: float
 
 
-def common_arguments(description: str | None) -> argparse.ArgumentParser:
+def common_arguments(description: str | None, *, prompts: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a checkpoint or a hub name")
-    parser.add_argument("--prompts", default=str(BUILT_IN), help="JSON lines in Spec-Bench's format")
-    parser.add_argument("--limit", type=int, help="run only the first N prompts of each category")
+    if prompts:
+        parser.add_argument("--prompts", default=str(BUILT_IN), help="JSON lines in Spec-Bench's format")
+        parser.add_argument("--limit", type=int, help="run only the first N prompts of each category")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="where bundles are kept")
     return parser
 
@@ -49,7 +50,7 @@ def chosen_prompts(path: str, limit: int | None) -> list[BenchPrompt]:
 def export(name: str, model: str, folder: Path, again: bool = False) -> Export:
     """Each export is a whole process, timed with the checkpoint already on disk."""
     home = folder / f"{Path(model).name}-{storage.short_hash(model)}" / name.replace(" ", "-")
-    bundle, record = home / "model.litertlm", home / "seconds.txt"
+    bundle, record = home / ("model.gguf" if name == LLAMA else "model.litertlm"), home / "seconds.txt"
     if again or not record.exists():
         checkpoint = str(find_checkpoint(model, on_download=lambda: None))
         home.mkdir(parents=True, exist_ok=True)
@@ -57,6 +58,8 @@ def export(name: str, model: str, folder: Path, again: bool = False) -> Export:
             old.unlink()
         if name == OURS:
             command = ["litert_executor", "convert", checkpoint, "-o", str(bundle), "--context", str(CONTEXT)]
+        elif name == LLAMA:
+            command = ["benchmarks.llama_export", checkpoint, str(bundle)]
         else:
             command = ["benchmarks.stock_export", checkpoint, str(home), json.dumps(STOCK[name])]
         print(f"Converting for {name}; see {home / 'log.txt'}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""How often int8 picks the float model's top token, for our bundle and stock's; and how often our widths disagree.
+"""How often our quantized bundles and stock's pick the float model's top token, and how often our widths disagree.
 
 Every engine is fed the float model's own greedy answers, token by token, so one miss does not spoil the rest.
 """
@@ -77,18 +77,23 @@ def _float_answers(name: str, texts: Sequence[str]) -> Iterator[tuple[list[int],
 
 
 def main() -> None:
-    arguments = common_arguments(__doc__).parse_args()
+    parser = common_arguments(__doc__)
+    parser.add_argument("--bundles", nargs="*", type=Path, default=[], help="more bundles of the model, such as int4")
+    arguments = parser.parse_args()
     texts = [prompt.text for prompt in chosen_prompts(arguments.prompts, arguments.limit)]
     ours, theirs = (export(name, arguments.model, arguments.folder).bundle for name in (OURS, "stock"))
     environment = create_environment()
     executor, stock = lx.NpuExecutor(environment, lx.Bundle.open(ours)), _StockGraph(environment, theirs)
 
-    positions, agreed = 0, {OURS: 0, "stock": 0}
+    others = {str(path): lx.NpuExecutor(environment, lx.Bundle.open(path)) for path in arguments.bundles}
+    positions, agreed = 0, dict.fromkeys([OURS, "stock", *others], 0)
     gaps: dict[int, list[float]] = {width: [] for width in executor.widths[1:]}
     for prompt, answer in _float_answers(arguments.model, texts):
         plain = _our_logits(executor, prompt, answer, 1)
         positions += len(answer)
-        for name, logits in ((OURS, plain), ("stock", stock.logits(prompt, answer))):
+        engines = {OURS: plain, "stock": stock.logits(prompt, answer)}
+        engines |= {name: _our_logits(other, prompt, answer, 1) for name, other in others.items()}
+        for name, logits in engines.items():
             agreed[name] += int((logits.argmax(-1) == answer).sum())
         for width, found in gaps.items():
             picks = _our_logits(executor, prompt, answer, width).argmax(-1)

@@ -15,8 +15,8 @@ from typing import Any, Self
 class Worker:
     """The parent's end."""
 
-    def __init__(self, kind: str, bundle: Path, threads: int, context: int) -> None:
-        command = [sys.executable, "-m", "benchmarks.worker", kind, str(bundle), str(threads), str(context)]
+    def __init__(self, kind: str, bundle: Path, **settings: Any) -> None:
+        command = [sys.executable, "-m", "benchmarks.worker", kind, str(bundle), json.dumps(settings)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.start_up = self._receive()
 
@@ -46,12 +46,13 @@ class _Ours:
     def load(self, bundle: str, threads: int, context: int) -> None:
         self._model = self._load(bundle, threads=threads)
 
-    def generate(self, text: str, max_tokens: int, drafter: str | None = None) -> dict[str, float]:
+    def generate(self, text: str, max_tokens: int, temperature: float = 0.0, **request: Any) -> dict[str, float]:
         """With a `drafter`, only decoding is being measured, so the prompt may come from the cache."""
-        if drafter is None:
+        options = {name: request[name] for name in ("drafter", "width") if name in request}
+        if not options:
             self._model.executor.truncate(0)
         start = time.perf_counter()
-        result = self._model.generate(text, raw=True, max_tokens=max_tokens, drafter=drafter or "auto")
+        result = self._model.generate(text, raw=True, max_tokens=max_tokens, temperature=temperature, seed=0, **options)
         seconds, stats = time.perf_counter() - start, result.stats
         return {
             "prompt_tokens": len(result.prompt_tokens),
@@ -59,6 +60,7 @@ class _Ours:
             "seconds": seconds,
             "decode_tokens": stats.decode_tokens,
             "decode_seconds": stats.decode_seconds,
+            "first_token": [*result.tokens, -1][0],
             "passes": stats.decode_passes,
             "graph_seconds": stats.graph_seconds,
         }
@@ -75,11 +77,13 @@ class _Stock:
         backend = self._api.Backend.CPU(thread_count=threads)
         self._engine = self._api.Engine(bundle, backend=backend, max_num_tokens=context, enable_benchmark=True)
 
-    def generate(self, text: str, max_tokens: int) -> dict[str, float]:
+    def generate(self, text: str, max_tokens: int, temperature: float = 0.0, **request: Any) -> dict[str, float]:
         if (start_token := self._engine.bos_token_id) is not None:  # stock adds it by itself
             text = text.removeprefix(self._engine.detokenize([start_token]))
-        greedy = self._api.SamplerConfig(top_k=1)
-        settings = {"apply_prompt_template": False, "max_output_tokens": max_tokens, "sampler_config": greedy}
+        # Stock sorts the tokens that it samples from, so the whole vocabulary would slow it down.
+        sampling = {"top_k": 40, "top_p": 1.0, "temperature": temperature, "seed": 0} if temperature else {"top_k": 1}
+        sampler = self._api.SamplerConfig(**sampling)
+        settings = {"apply_prompt_template": False, "max_output_tokens": max_tokens, "sampler_config": sampler}
         with self._engine.create_session(**settings) as session:
             start = time.perf_counter()
             session.run_prefill([text])
@@ -103,10 +107,18 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def main(kind: str, bundle: str, threads: str, context: str) -> None:
-    engine = _Ours() if kind == "ours" else _Stock()
+def _engine(kind: str) -> Any:
+    if kind == "llama.cpp":
+        from benchmarks.llama_peer import LlamaPeer
+
+        return LlamaPeer()
+    return _Ours() if kind == "ours" else _Stock()
+
+
+def main(kind: str, bundle: str, settings: str) -> None:
+    engine = _engine(kind)
     start = time.perf_counter()
-    engine.load(bundle, int(threads), int(context))
+    engine.load(bundle, **json.loads(settings))
     print(json.dumps({"load_seconds": time.perf_counter() - start}), flush=True)
     for line in sys.stdin:
         print(json.dumps(engine.generate(**json.loads(line)) | {"peak_bytes": _peak_bytes()}), flush=True)

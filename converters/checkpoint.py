@@ -11,6 +11,7 @@ import xxhash
 
 from converters.source import first_line
 from drafters.errors import Error
+from litert_executor.bundle.manifest import Manifest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,9 @@ class Checkpoint:
             if tokens is not None:
                 return [tokens] if isinstance(tokens, int) else list(tokens)
         return []
+
+    def manifest(self, name: str, quantize: str) -> Manifest:
+        return Manifest(name, self.fingerprint(), quantize, self.chat_template(), self.special_tokens())
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from converters import main_graph, per_layer_stub, stage_graphs
 from converters.checkpoint import Checkpoint
-from converters.export import read_template
 from converters.mtp.export import export_drafter
 from converters.mtp.head_file import HeadFile, chosen_head
 from converters.pack import pack, text_sections
+from converters.quantization import for_small_graphs, int4_caveat, read_template
 from converters.reports import Reports
 from converters.self_check import check_against_transformers
 from converters.source import ignored_settings
@@ -30,9 +30,7 @@ def convert(folder: Path, name: str, output: Path, options: ConvertOptions, repo
     scratch = output.parent
     checkpoint = Checkpoint.load(folder)
     model, config = checkpoint.model, checkpoint.model.config
-    manifest = Manifest(
-        name, checkpoint.fingerprint(), options.quantize, checkpoint.chat_template(), checkpoint.special_tokens()
-    )
+    manifest = checkpoint.manifest(name, options.quantize)
     head = chosen_head(options.mtp, name, manifest.fingerprint)
     if manifest.chat_template:
         ChatTemplate(manifest.chat_template, manifest.special_tokens)  # refuse a broken one now, not at every load
@@ -44,6 +42,8 @@ def convert(folder: Path, name: str, output: Path, options: ConvertOptions, repo
         )
     if obstacle := stock_obstacle(options.context, config.head_dim):
         reports.send(warning=f"This bundle will give wrong text in stock LiteRT-LM: {obstacle}. It runs as usual here.")
+    if options.quantize == "int4" and (caveat := int4_caveat(config)):
+        reports.send(warning=caveat)
     if ignored := ignored_settings(folder):
         reports.send(
             warning=f"The checkpoint's generation_config.json sets {', '.join(ignored)}, which is not applied."
@@ -74,7 +74,9 @@ def convert(folder: Path, name: str, output: Path, options: ConvertOptions, repo
     reports.step("exporting the small graphs")
     stage_graphs.export_embedder_template(model, telltales, template)
     embedder = stamp(
-        read_template(template, options.quantize), telltales, stage_graphs.embedder_stamps(options, config)
+        read_template(template, for_small_graphs(options.quantize)),
+        telltales,
+        stage_graphs.embedder_stamps(options, config),
     )
     write_tflite(embedder, graphs[contract.EMBEDDER])
     template.unlink()
@@ -105,7 +107,7 @@ def _finish(
 ) -> None:
     if head:
         reports.step("exporting the MTP drafter")
-        graphs = graphs | export_drafter(head, graphs, manifest.quantize)
+        graphs = graphs | export_drafter(head, graphs, for_small_graphs(manifest.quantize))
     reports.step("packing the bundle")
     pack(
         texts,

@@ -37,7 +37,11 @@ def choose_telltales(config: Any) -> Telltales:
 
 
 def export_template(model: Any, telltales: Telltales, path: Path) -> None:
-    config, rows, slots = model.config, telltales.rows, telltales.slots
+    inputs = sample_inputs(model.config, telltales.rows, telltales.slots)
+    export({"template": (_Template(StaticDecoder(model)), inputs)}, path)
+
+
+def sample_inputs(config: Any, rows: int, slots: int) -> dict[str, Tensor]:
     inputs = {
         contract.EMBEDDINGS: torch.zeros(1, rows, config.hidden_size),
         contract.COS: torch.zeros(1, rows, 1, config.head_dim),
@@ -47,7 +51,7 @@ def export_template(model: Any, telltales: Telltales, path: Path) -> None:
     }
     for kind, layer in cache_parts(config):
         inputs[contract.cache_name(kind, layer)] = empty_cache(config, kind, slots)
-    export({"template": (_Template(StaticDecoder(model)), inputs)}, path)
+    return inputs
 
 
 def stamp_for(name: str, shape: Shape, config: Any) -> Stamp:

@@ -19,7 +19,7 @@ from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
 
 
-class _Embedder(nn.Module):
+class Embedder(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.table = model.get_input_embeddings()
@@ -28,7 +28,7 @@ class _Embedder(nn.Module):
         return {contract.EMBEDDINGS: self.table(inputs[contract.TOKEN_IDS].clamp(min=0))}  # stock may pad with -1
 
 
-class _Rope(nn.Module):
+class Rope(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         # transformers has applied the checkpoint's rope scaling to these.
@@ -65,7 +65,7 @@ class _CacheUpdate(nn.Module):
 
 
 def export_embedder_template(model: Any, telltales: Telltales, path: Path) -> None:
-    export({"template": (_Embedder(model), {contract.TOKEN_IDS: _zeros(1, telltales.rows)})}, path)
+    export({"template": (Embedder(model), {contract.TOKEN_IDS: _zeros(1, telltales.rows)})}, path)
 
 
 def embedder_stamps(options: ConvertOptions, config: Any) -> Iterable[Stamp]:
@@ -89,7 +89,7 @@ def export_aux(model: Any, options: ConvertOptions, path: Path) -> None:
             update_inputs[contract.cache_name(kind, layer)] = empty_cache(config, kind, options.context)
             update_inputs[contract.slice_name(kind, layer)] = empty_cache(config, kind, rows)
         stages = {
-            "rope": (_Rope(model), {contract.INPUT_POS: _zeros(rows)}),
+            "rope": (Rope(model), {contract.INPUT_POS: _zeros(rows)}),
             "mask": (_Mask(options.context), mask_inputs),
             "cache_update": (_CacheUpdate(), update_inputs),
         }

@@ -78,6 +78,7 @@ def _add_signature(model: Any, template: Any, telltales: Telltales, one: Stamp) 
     # Unused inputs stay: stock LiteRT-LM finds the caches among prefill's, and prefill never reads the last layer's.
     inputs = {name: port.tensorIndex for port in ports.inputs if (name := port.name.decode()) not in one.dropped_inputs}
     needed.update(inputs.values())
+    needed |= {blocks.scales for index in needed if (blocks := _blocks(source.tensors[index]))}
 
     renumbered = {-1: -1} | {old: new for new, old in enumerate(sorted(needed))}  # -1 is an absent optional input
     port_names = {index: f"{one.name}_{name}" for name, index in (inputs | outputs).items()}
@@ -85,6 +86,9 @@ def _add_signature(model: Any, template: Any, telltales: Telltales, one: Stamp) 
     for index in sorted(needed):
         tensor = _resized(source.tensors[index], model.buffers, telltales, one)
         tensor.name = port_names.get(index, f"t{index}")  # the converter's own names would take megabytes
+        if blocks := _blocks(tensor):
+            tensor.quantization = copy.deepcopy(tensor.quantization)
+            tensor.quantization.details.scales = renumbered[blocks.scales]
         subgraph.tensors.append(tensor)
     for original in operators:
         operator = copy.copy(original)
@@ -110,6 +114,11 @@ def _needed_for(subgraph: Any, outputs: Iterable[int]) -> tuple[list[Any], set[i
             operators.append(operator)
             tensors.update(operator.inputs, operator.outputs)
     return operators[::-1], tensors - {-1}
+
+
+def _blocks(tensor: Any) -> Any:
+    """Blockwise quantization, which keeps its scales in a tensor of their own, or None."""
+    return getattr(tensor.quantization, "details", None)
 
 
 def _resized(original: Any, buffers: list[Any], telltales: Telltales, one: Stamp) -> Any:

@@ -57,9 +57,9 @@ def _sharing_scales(subgraphs: list[Any]) -> list[Any]:
 
     def share(original: Any) -> Any:
         tensor = copy.copy(original)
-        if (table := tensor.quantization) is None or table.scale is None:
+        if (table := tensor.quantization) is None or (table.scale is None and table.details is None):
             tensor.quantization = None
-        else:
+        elif table.details is None:
             content = (
                 table.quantizedDimension,
                 np.asarray(table.scale).tobytes(),

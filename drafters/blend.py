@@ -1,61 +1,107 @@
-"""Several drafters in one tree. They are strong on different text, so together they gain more than either."""
+"""Weighs the MTP head, the context match and recycled candidates against each other, for one row at a time.
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+Each kind of hint adds `bonus + slope * strength` to its token's score. One softmax over the scores, and a score for
+"none of these", gives the probabilities. So hints that agree back each other, and a strong one weakens its rivals.
+"""
 
-from drafters.protocol import Drafter, Scores
+import math
+from collections.abc import Sequence
+
+from drafters.mtp import FLOOR
+from drafters.protocol import Scores
+from drafters.recycled import Candidates, Recycler
+from drafters.suffix_automaton import Match, SuffixAutomaton
 from drafters.tree import DraftTree
 
-_Path = tuple[int, ...]  # the tokens below the root
+Hints = dict[str, dict[int, float]]  # strengths by kind and token
+
+NONE_OF_THESE = -1  # stands among the tokens
+NO_HINTS: Hints = {"rest": {NONE_OF_THESE: 0.0}}
+_LONGEST_MATCH = 32  # a longer one is no surer
+_SOURCES = {
+    "head": "mtp",
+    "only follower": "context",
+    "last follower": "context",
+    "after": "recycled",
+    "beyond miss": "recycled",
+    "passed over": "recycled",
+}
+# Bonus and slope, without a step of the head and with one. `python -m benchmarks.fit_blend` prints this table.
+WEIGHTS: dict[bool, dict[str, tuple[float, float]]] = {
+    False: {
+        "rest": (1.83, 0.0),
+        "only follower": (0.84, 1.3),
+        "last follower": (-0.13, 0.74),
+        "after": (0.02, 1.41),
+        "beyond miss": (-1.04, 2.02),
+        "passed over": (-1.21, 1.12),
+    },
+    True: {
+        "rest": (4.08, 0.73),
+        "head": (-1.07, 0.85),
+        "only follower": (-0.06, 1.17),
+        "last follower": (-0.19, 0.23),
+        "after": (0.76, 0.35),
+        "beyond miss": (0.13, 1.22),
+        "passed over": (0.2, -0.1),
+    },
+}
 
 
-@dataclasses.dataclass
-class _Row:
-    chance: float
-    sources: list[str]
+class Blend:
+    """What one call has seen so far."""
 
+    def __init__(self) -> None:
+        self._text = SuffixAutomaton()
+        self._recycler = Recycler()
+        self._seen_to = 0  # the length of the text that the recycler's last pass led to
 
-class BlendDrafter(Drafter):
-    """Its drafters must give chances. A row that several of them propose is likelier than any of them thinks."""
+    def follow(self, sequence: Sequence[int]) -> Match:
+        """Catches up with the text, and returns the root's match."""
+        for token in sequence[len(self._text.tokens) :]:
+            self._text.append(token)
+        if self._seen_to != len(sequence):
+            self._recycler.skip()
+        return self._text.match
 
-    def __init__(self, drafters: Mapping[str, Drafter]) -> None:
-        self._drafters = drafters
-        self._rows: dict[_Path, _Row] = {}
+    def extended(self, match: Match, token: int) -> Match:
+        return self._text.extended(match, token)
 
-    def start(self, prompt: Sequence[int]) -> None:
-        for drafter in self._drafters.values():
-            drafter.start(prompt)
-
-    def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
-        self._rows = {}
-        for name, drafter in self._drafters.items():
-            tree = drafter.propose(sequence, budget)
-            assert tree.chances is not None
-            for path, chance in zip(_paths(tree), tree.chances, strict=True):
-                row = self._rows.setdefault(path, _Row(0.0, []))
-                row.chance = min(row.chance + chance * (1 - row.chance), self._rows[path[:-1]].chance if path else 1.0)
-                row.sources.append(name)
-
-        # No row is likelier than its parent, so parents come first.
-        paths = sorted(self._rows, key=lambda path: (-self._rows[path].chance, len(path)))[:budget]
-        numbers = {path: number for number, path in enumerate(paths)}
-        return DraftTree(
-            [path[-1] if path else sequence[-1] for path in paths],
-            [numbers[path[:-1]] if path else -1 for path in paths],
-            [self._rows[path].chance for path in paths],
-        )
+    def hints(self, token: int, match: Match, *, is_root: bool) -> Hints:
+        """For what follows a row, from all but the head."""
+        hints = NO_HINTS | {"after": self._recycler.after.get(token, {})}
+        if match.length:
+            kind = "only follower" if match.is_sole else "last follower"
+            hints[kind] = {match.follower: math.log(min(match.length, _LONGEST_MATCH))}
+        if is_root:
+            hints["beyond miss"] = self._recycler.beyond_miss
+            hints["passed over"] = {rival: p for rival, p in self._recycler.passed_over.items() if rival != token}
+        return hints
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
-        for drafter in self._drafters.values():
-            drafter.observe(tree, scores, path)
-
-    def sources(self, tree: DraftTree) -> list[list[str]]:
-        """Who proposed each row of the last tree, which may have been pruned since."""
-        return [self._rows[path].sources for path in _paths(tree)]
+        self._recycler.observe(tree, scores, path)
+        self._seen_to = len(self._text.tokens) + len(path)
 
 
-def _paths(tree: DraftTree) -> list[_Path]:
-    paths: list[_Path] = [()]
-    for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
-        paths.append((*paths[parent], token))
-    return paths
+def with_head(hints: Hints, guessed: Candidates) -> Hints:
+    rest = max(1 - sum(guessed.values()), 0.0)
+    strengths = {token: math.log1p(2 * probability / FLOOR) for token, probability in guessed.items()}
+    return hints | {"head": strengths, "rest": {NONE_OF_THESE: math.log(rest + FLOOR / 2)}}
+
+
+def probabilities(hints: Hints) -> Candidates:
+    weights, scores = WEIGHTS["head" in hints], dict[int, float]()
+    for kind, strengths in hints.items():
+        bonus, slope = weights[kind]
+        for token, strength in strengths.items():
+            scores[token] = scores.get(token, 0.0) + bonus + slope * strength
+    odds = {token: math.exp(score) for token, score in scores.items()}
+    total = sum(odds.values())
+    return {token: one / total for token, one in odds.items() if token != NONE_OF_THESE}
+
+
+def sources(hints: Hints, token: int) -> list[str]:
+    """The drafters that proposed a token, the one that added most to its score first."""
+    weights = WEIGHTS["head" in hints]
+    added = [(weights[kind][0] + weights[kind][1] * one[token], kind) for kind, one in hints.items() if token in one]
+    return list(dict.fromkeys(_SOURCES[kind] for _, kind in sorted(added, reverse=True)))

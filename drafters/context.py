@@ -30,17 +30,15 @@ class ContextDrafter(Drafter):
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
         text = self._text
         for token in sequence[len(text.tokens) :]:
-            if text.match_length:
-                self._record(text.match_length, hit=text.tokens[text.match_end] == token)
+            if text.match.length:
+                self._record(text.match.length, hit=text.match.follower == token)
             text.append(token)
 
-        tokens, chances = [sequence[-1]], [1.0]
-        if text.match_length:
-            # A match that runs into the text's end goes on with its own drafts.
-            period = len(text.tokens) - text.match_end
-            for depth in range(budget - 1):
-                tokens.append(text.tokens[text.match_end + depth % period])
-                chances.append(chances[-1] * self._chance(text.match_length + depth))
+        tokens, chances, match = [sequence[-1]], [1.0], text.match
+        while match.length and len(tokens) < budget:
+            tokens.append(match.follower)
+            chances.append(chances[-1] * self._chance(match.length))
+            match = text.extended(match, match.follower)
         return DraftTree.chain(tokens, chances)
 
     def _record(self, length: int, hit: bool) -> None:

@@ -17,6 +17,9 @@ class Scores:
     logits: NDArray[np.float32]  # [rows, vocabulary]
     activations: NDArray[np.float32]  # [rows, model width], after the final norm
 
+    def copy(self) -> "Scores":
+        return Scores(self.logits.copy(), self.activations.copy())
+
 
 class Drafter(Protocol):
     """Guesses the next tokens. A wrong guess costs time and never changes the text.

@@ -42,20 +42,18 @@ def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[s
         )
     if output.exists() and not output.is_file():
         raise Error(f"{output} is not a file. Give the name of the file to write.")
-    if (
-        output.exists()
-        and output.absolute().parent.resolve() == Path(source)
-        and any(map(output.match, CHECKPOINT_FILES))
-    ):
+    if output.exists() and output.absolute().parent.resolve() == Path(source) and _is_checkpoint_file(output):
         raise Error(f"-o would replace {output}, which is part of the checkpoint. Choose another name.")
-    try:
-        with storage.replacing(output) as partial:
-            arguments = [job, source, str(partial.absolute()), json.dumps(settings)]
-            _run_converter(arguments, f"{title} {Path(source).name}", partial.parent)
-    except OSError as error:
-        raise Error(
-            f"{output} cannot be written: {error.strerror}. Use a folder that exists, is writable and has room."
-        ) from None
+    with storage.explaining_failure(output), storage.replacing(output) as partial:
+        arguments = [job, source, str(partial.absolute()), json.dumps(settings)]
+        _run_converter(arguments, f"{title} {Path(source).name}", partial.parent)
+
+
+def _is_checkpoint_file(path: Path) -> bool:
+    index = path.with_name("model.safetensors.index.json")  # it may give shards any name
+    return any(map(path.match, CHECKPOINT_FILES)) or (
+        index.is_file() and json.dumps(path.name).encode() in index.read_bytes()
+    )
 
 
 def _run_converter(arguments: Sequence[str], title: str, scratch: Path) -> None:

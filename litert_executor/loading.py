@@ -15,8 +15,10 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.container import DamagedBundleError
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.conversion import convert
+from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.model import Model
-from litert_executor.runtime.device import Device, check_device_options
+from litert_executor.runtime.device import Device, check_device_options, close_environment, create_environment
+from litert_executor.text.language import Language
 
 _LOGGER = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -37,15 +39,28 @@ def load(
         Device.create(environment, accelerator, threads)
     path = checks.path("The model", model)
     if is_bundle(path):
-        return Model(Bundle.open(path), accelerator, threads, environment)
+        return _model(Bundle.open(path), accelerator, threads, environment)
 
     source = checkpoint_source(model)
     cached = _cache_path(source)
     try:
-        return Model(_converted(source, cached), accelerator, threads, environment)
+        return _model(_converted(source, cached), accelerator, threads, environment)
     except DamagedBundleError:
         _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
-        return Model(_converted(source, cached, again=True), accelerator, threads, environment)
+        return _model(_converted(source, cached, again=True), accelerator, threads, environment)
+
+
+def _model(bundle: Bundle, accelerator: str, threads: int | None, borrowed: Any) -> Model:
+    manifest = bundle.manifest()
+    language = Language.of(bundle.tokenizer_json(), manifest, bundle.stop_tokens())
+    if borrowed is not None:
+        return Model(NpuExecutor(borrowed, bundle, accelerator, threads), language, manifest)
+    environment = create_environment()
+    try:
+        return Model(NpuExecutor(environment, bundle, accelerator, threads), language, manifest, environment)
+    except BaseException:
+        close_environment(environment)
+        raise
 
 
 def checkpoint_source(model: str | os.PathLike[str]) -> str:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any, Self
 
-from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.manifest import Manifest
 from litert_executor.decoding.drafting import Drafting
 from litert_executor.decoding.loop import decode
 from litert_executor.decoding.options import GenerateOptions
@@ -14,12 +14,10 @@ from litert_executor.decoding.sampler import Sampler
 from litert_executor.decoding.sequence import TokenSequence
 from litert_executor.decoding.turns import Turns
 from litert_executor.decoding.widths import PassCosts
-from litert_executor.executor.npu_executor import NpuExecutor
-from litert_executor.runtime.device import create_environment
-from litert_executor.runtime.logs import quietly
-from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.executor.executor import Executor
+from litert_executor.runtime.device import close_environment
+from litert_executor.text.language import Language
 from litert_executor.text.prompt import Prompt, encode_prompt
-from litert_executor.text.tokenizer import Tokenizer
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -27,25 +25,14 @@ _LOGGER = logging.getLogger(__name__)
 class Model:
     """Made by `load`. Calls from several threads are served in turn."""
 
-    def __init__(self, bundle: Bundle, accelerator: str, threads: int | None, environment: Any) -> None:
-        manifest = bundle.manifest()
-        self._quantized = manifest.quantize != "none"
-        self._stop_tokens = bundle.stop_tokens()
-        self._tokenizer = Tokenizer(bundle.tokenizer_json())
-        self._template = (
-            ChatTemplate(manifest.chat_template, manifest.special_tokens) if manifest.chat_template else None
-        )
+    def __init__(self, executor: Executor, language: Language, manifest: Manifest, environment: Any = None) -> None:
+        """It closes the executor, and then `environment`, at the latest when it goes itself."""
+        self.executor = executor
+        self._language, self._manifest = language, manifest
         self._costs = PassCosts()
         self._warned_of_greedy = False
         self._turns = Turns()
-
-        owned: list[Any] = []  # closed last to first, at the latest when this object goes
-        self._close = weakref.finalize(self, _close_all, owned)
-        if environment is None:
-            environment = create_environment()
-            owned.append(environment)
-        self.executor = NpuExecutor(environment, bundle, accelerator, threads)
-        owned.append(self.executor)
+        self._close = weakref.finalize(self, _close, executor, environment)
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answers a string, a list of messages or a list of token ids. docs/api.md lists the options."""
@@ -60,20 +47,19 @@ class Model:
         executor.check_open()
         if chosen.width is not None:
             executor.check_width(chosen.width)
-        tokens = encode_prompt(prompt, self._tokenizer, self._template, raw=chosen.raw, context=executor.context)
-        sequence = TokenSequence(
-            executor.checked_prompt(tokens), chosen, self._tokenizer, self._stop_tokens, executor.context
-        )
+        language = self._language
+        tokens = encode_prompt(prompt, language.tokenizer, language.template, raw=chosen.raw, context=executor.context)
+        sequence = TokenSequence(executor.checked_prompt(tokens), chosen, language, executor.context)
         if chosen.temperature == 0 and ((chosen.top_k or 0) > 1 or 0 < chosen.top_p < 1) and not self._warned_of_greedy:
             self._warned_of_greedy = True
             _LOGGER.warning(
                 "top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature to sample."
             )
         # Quantization magnifies rounding. Where no timing picks the shapes, the cache's history must not pick them.
-        repeatable = self._quantized and (chosen.width is not None or chosen.drafter == "none")
-        pieces = decode(
-            executor, sequence, Sampler(chosen), Drafting(chosen, executor, self._costs), repeatable=repeatable
-        )
+        repeatable = self._manifest.quantize != "none" and (chosen.width is not None or chosen.drafter == "none")
+        sampler = Sampler(chosen, executor.vocabulary_size)
+        drafting = Drafting(chosen, executor, self._costs, sampler.noise)
+        pieces = decode(executor, sequence, sampler, drafting, repeatable=repeatable)
         return self._kept_alive(self._turns.take(executor, pieces))
 
     def close(self) -> None:
@@ -92,7 +78,7 @@ class Model:
         yield from pieces
 
 
-def _close_all(owned: list[Any]) -> None:
-    with quietly():
-        while owned:
-            owned.pop().close()
+def _close(executor: Executor, environment: Any) -> None:
+    executor.close()
+    if environment is not None:
+        close_environment(environment)

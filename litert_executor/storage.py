@@ -12,6 +12,8 @@ from typing import BinaryIO
 import filelock
 import xxhash
 
+from drafters.errors import Error
+
 CACHE_VARIABLE = "LITERT_EXECUTOR_CACHE"
 _BLOCK_BYTES = 1 << 18  # small enough to be hashed while it is still in the CPU's cache
 _SCRATCH_LOCK = ".lock"
@@ -51,6 +53,17 @@ def replacing(target: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(target)
+
+
+@contextlib.contextmanager
+def explaining_failure(target: Path) -> Iterator[None]:
+    """For a block that writes a file that the user named."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"{target} cannot be written: {error.strerror}. Use a folder that exists, is writable and has room."
+        ) from None
 
 
 def checksum(file: BinaryIO, size: int, copy_to: BinaryIO | None = None) -> str:

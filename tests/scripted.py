@@ -37,7 +37,7 @@ class Branching(Right):
 
 
 _SCRIPTED = {"right": Right, "wrong": Wrong, "branching": Branching}
-EVERY_DRAFTER = ["none", "context", "mtp", "auto", *_SCRIPTED]
+EVERY_DRAFTER = ["none", "context", "lookahead", "mtp", "auto", *_SCRIPTED]
 
 
 def make_drafter(name, true_text):

@@ -76,4 +76,5 @@ def test_default_bundle_mostly_picks_the_float_models_token_and_has_a_good_head(
         assert llm.generate(TEXTS[10], drafter="context").stats.tokens_per_pass > 1.2
         with_head = [llm.generate(text, drafter="mtp", width=4, max_tokens=64).stats for text in TEXTS[1::2]]
         assert sum(s.decode_tokens for s in with_head) / sum(s.decode_passes for s in with_head) > 1.6
+        assert llm.generate(TEXTS[6], drafter="lookahead", lookahead_unseeded=True).stats.tokens_per_pass > 1.1
     assert np.mean(agreed) > 0.9

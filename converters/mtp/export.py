@@ -11,15 +11,16 @@ from ai_edge_litert.tools import flatbuffer_utils
 from litert_torch.generative.custom_ops.bmm_4d import bmm_4d
 from torch import Tensor, nn
 
-from converters.export import export, read_template
+from converters.export import export
 from converters.mtp.head import Cache, Head, Place
 from converters.mtp.head_file import HeadFile
+from converters.quantization import read_template, weight_behind
 from converters.tflite_writer import write_tflite
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 
 
-class _Step(nn.Module):
+class Step(nn.Module):
     """With a `vocabulary_size`, it is the signature for stock, which knows nothing of copying."""
 
     def __init__(self, head: Head, vocabulary_size: int | None = None) -> None:
@@ -55,9 +56,9 @@ def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) 
     for block in (head.reading, head.copying):
         block.product = _product
 
-    signatures = {contract.STOCK_DRAFTER: (_Step(head, len(lm_head)), _inputs(head, context))}
+    signatures = {contract.STOCK_DRAFTER: (Step(head, len(lm_head)), sample_inputs(head, context))}
     for slots in decodes:
-        signatures[contract.drafter_signature(slots, context=context)] = _Step(head), _inputs(head, slots)
+        signatures[contract.drafter_signature(slots, context=context)] = Step(head), sample_inputs(head, slots)
     template = paths[contract.MTP_DRAFTER].with_suffix(".float")
     export(signatures, template)
     write_tflite(read_template(template, quantize), paths[contract.MTP_DRAFTER])
@@ -70,7 +71,7 @@ def _product(rows: Tensor, cache: Tensor) -> Tensor:
     return (cache * rows).sum(dim=-1)[:, :, None] if rows.shape[2] == 1 else bmm_4d(rows, cache)
 
 
-def _inputs(head: Head, slots: int) -> dict[str, Tensor]:
+def sample_inputs(head: Head, slots: int) -> dict[str, Tensor]:
     sizes = head.sizes
     inputs = {
         contract.ACTIVATIONS: torch.zeros(1, 1, 2 * sizes.width),
@@ -99,14 +100,7 @@ def _decode_signatures(main: Any) -> dict[int, Any]:
 
 def _lm_head(main: Any, decode: Any) -> tuple[Any, Any]:
     """Its weights [vocabulary, D] as they are stored, and the scale of each row."""
-    subgraph = main.subgraphs[decode.subgraphIndex]
-    (wanted,) = (port.tensorIndex for port in decode.outputs if port.name.decode() == contract.LOGITS)
-    for operator in reversed(subgraph.operators):
-        if wanted in operator.outputs:
-            if flatbuffer_utils.opcode_to_name(main, operator.opcodeIndex) == "FULLY_CONNECTED":
-                break
-            wanted = operator.inputs[0]
-    weight = subgraph.tensors[operator.inputs[1]]
+    weight = weight_behind(main, decode, contract.LOGITS)
     scales = getattr(weight.quantization, "scale", None)
     stored = np.frombuffer(main.buffers[weight.buffer].data, np.float32 if scales is None else np.int8)
     return stored.reshape(weight.shape), np.ones(weight.shape[0], np.float32) if scales is None else np.asarray(scales)

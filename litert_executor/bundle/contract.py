@@ -94,22 +94,25 @@ def shape_of(inputs: Shapes, outputs: Container[str]) -> Shape:
 
 
 def main_signature(shape: Shape, *, context: int, first_width: int) -> str:
-    """Smaller caches end in `_ctxS`: stock would take `_cache_S` as its own, and want aux graphs for each."""
     name = (
         shape.role.value if _is_unnumbered(shape.role, shape.rows, first_width) else f"{shape.role.value}_{shape.rows}"
     )
-    return name if shape.slots == context else f"{name}_ctx{shape.slots}"
+    return _for_cache(name, shape.slots, context)
 
 
 def drafter_signature(slots: int, *, context: int) -> str:
-    name = f"{STOCK_DRAFTER}_reduced"
-    return name if slots == context else f"{name}_ctx{slots}"
+    return _for_cache(f"{STOCK_DRAFTER}_reduced", slots, context)
 
 
 def stage_signature(stage: str, role: Role, rows: int, *, first_width: int) -> str:
     """The signature that runs `stage` ("embedder", "rope", "mask" or "cache_update") for a main signature."""
     name = f"{Role.PREFILL.value if role is Role.CHUNK else role.value}_{stage}"
     return name if _is_unnumbered(role, rows, first_width) else f"{name}_{rows}"
+
+
+def _for_cache(name: str, slots: int, context: int) -> str:
+    """Smaller caches end in `_ctxS`: stock would take `_cache_S` as its own, and want aux graphs for each."""
+    return name if slots == context else f"{name}_ctx{slots}"
 
 
 def _is_unnumbered(role: Role, rows: int, first_width: int) -> bool:

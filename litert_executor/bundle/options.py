@@ -9,7 +9,7 @@ from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.stock_limits import stock_prefill_rows
 from litert_executor.checks import option
 
-QUANTIZATIONS = ("none", "int8")
+QUANTIZATIONS = ("none", "int8", "int4")
 _MAX_CONTEXT = 131_072
 _MAX_ROWS = 2_048
 _MAX_SIGNATURES = 100  # a flatbuffer holds only so many tables
@@ -23,7 +23,7 @@ _CACHE_SIZES = (384, *(1024 << step for step in range(7)))
 class ConvertOptions:
     """Once made, the three lists are filled in, sorted and free of repeats."""
 
-    quantize: str = option("int8", "none or int8 (default: int8)")
+    quantize: str = option("int8", "none, int8 or int4 (default: int8)")
     context: int = option(2048, "the most tokens in the cache (default: 2048)")
     widths: tuple[int, ...] = option((), "rows of the verify passes (default: 4,16)")
     prefill_lengths: tuple[int, ...] = option((), "rows of the prefill passes (default: 16,64)")
@@ -36,7 +36,7 @@ class ConvertOptions:
 
     def __post_init__(self) -> None:
         if self.quantize not in QUANTIZATIONS:
-            raise Error(f"--quantize must be {' or '.join(QUANTIZATIONS)}, not {self.quantize!r}.")
+            raise Error(f"--quantize must be one of {', '.join(QUANTIZATIONS)}, not {self.quantize!r}.")
         context = checks.whole_number("--context", self.context, 16, _MAX_CONTEXT)
         most_rows = min(context, _MAX_ROWS)
         filled = {
@@ -69,7 +69,8 @@ class ConvertOptions:
         return [(Role.PREFILL, self.shapes(head_size)[0].rows), (Role.DECODE, 1), (Role.VERIFY, self.widths[0])]
 
     def _sizes(self, name: str, defaults: Iterable[int], high: int) -> set[int]:
-        if given := getattr(self, name):
-            what = f"With a context of {self.context:,}, each of --{name.replace('_', '-')}"
-            return {checks.whole_number(what, size, 1, high) for size in given}
-        return {min(size, high) for size in defaults}
+        given, flag = getattr(self, name), f"--{name.replace('_', '-')}"
+        if not isinstance(given, Iterable):
+            raise Error(f"{flag} must be a list of whole numbers, not {given!r}.")
+        what = f"With a context of {self.context:,}, each of {flag}"
+        return {checks.whole_number(what, size, 1, high) for size in given} or {min(size, high) for size in defaults}

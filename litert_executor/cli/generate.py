@@ -5,6 +5,7 @@ import sys
 
 from drafters.errors import Error
 from litert_executor.cli import flags
+from litert_executor.cli.colours import Colours
 from litert_executor.cli.prompt_files import STDIN, read_text
 from litert_executor.decoding.options import GenerateOptions
 from litert_executor.decoding.results import Result
@@ -16,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text, or - to read it from stdin")
     parser.add_argument("--prompt-file", metavar="FILE", help="read the prompt from a file")
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    output.add_argument("--show-drafts", action="store_true", help="colour each token by the drafter that proposed it")
     flags.add_options(parser, GenerateOptions)
 
 
@@ -28,10 +31,13 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.json:
             flags.print_json(model.generate(prompt, **options))
             return
+        colours = Colours() if arguments.show_drafts else None
         for piece in model.stream(prompt, **options):
-            print(piece.text, end="\n" if piece.result else "", flush=True)
+            print(colours.of(piece) if colours else piece.text, end="\n" if piece.result else "", flush=True)
             if piece.result:
                 print(_summary(piece.result), file=sys.stderr)
+        if colours:
+            print(colours.legend(), file=sys.stderr)
 
 
 def _prompt(text: str | None, file: str | None) -> str:

@@ -1,86 +1,108 @@
-"""Stands between the loop and a drafter, which is not trusted."""
+"""Gives the loop a tree and a width for each pass, whichever the drafter."""
 
+import time
 from collections.abc import Sequence
 
-from drafters.blend import BlendDrafter
+import numpy as np
+from numpy.typing import NDArray
+
 from drafters.context import ContextDrafter
 from drafters.errors import Error
-from drafters.mtp import MtpDrafter
+from drafters.growth import GrowingDrafter, Prices
+from drafters.lookahead import Layout, LookaheadDrafter
+from drafters.mtp import Guess
+from drafters.noise import Noise
 from drafters.protocol import Drafter, Scores
 from drafters.tree import DraftTree, prune
+from litert_executor.decoding.guarded import GuardedDrafter
 from litert_executor.decoding.options import GenerateOptions
+from litert_executor.decoding.resting import Resting
 from litert_executor.decoding.sequence import TokenSequence
-from litert_executor.decoding.widths import PassCosts, choose_width
-from litert_executor.executor.npu_executor import NpuExecutor
+from litert_executor.decoding.widths import STEP, PassCosts, choose_width
+from litert_executor.executor.executor import Executor
+
+_FIXED_STEP_PRICE = 0.01  # as a share of a pass. A constant, so that no clock shapes the tree of a fixed width.
+_WAKING_MATCH = 4  # tokens
 
 
 class Drafting:
-    """Gives the loop a sound tree and a width for each pass. The drafter sees copies, or what the loop is done with."""
-
-    def __init__(self, options: GenerateOptions, executor: NpuExecutor, costs: PassCosts) -> None:
-        self._width = options.width
-        self._must_draft = options.drafter != "auto"
-        self._executor = executor
-        self._costs = costs
-        self._name, self._drafter = self._make(options.drafter)
+    def __init__(self, options: GenerateOptions, executor: Executor, costs: PassCosts, noise: Noise | None) -> None:
+        self._width, self._executor, self._costs = options.width, executor, costs
+        self._name = options.drafter if isinstance(options.drafter, str) else type(options.drafter).__name__
+        self._drafter = self._make(options, noise)
+        self._resting = Resting() if options.drafter == "auto" and options.width is None else None
+        self._prices = Prices({options.width or 1: 1.0}, _FIXED_STEP_PRICE)
+        self._drafted, self._steps, self._cost = False, 0, 1.0  # of the pass at hand
+        self.sources: Sequence[Sequence[str]] = ()  # the drafters that proposed each of its rows
 
     def start(self, prompt: Sequence[int]) -> None:
-        if start := getattr(self._drafter, "start", None):
-            start(tuple(prompt))
+        if self._drafter:
+            self._drafter.start(prompt)
 
     def propose(self, sequence: TokenSequence) -> tuple[DraftTree, int]:
-        root = sequence.tokens[-1]
-        if self._drafter is None:
-            return DraftTree([root], [-1]), self._width or 1
+        drafter, self._drafted, self._steps = self._drafter, False, 0
+        if drafter is None or self._rests(sequence):
+            self.sources = [()]
+            return DraftTree([sequence.tokens[-1]], [-1]), self._width or 1
 
-        budget = self._width or self._executor.widths[-1]
-        tree = self._checked(self._drafter.propose(tuple(sequence.tokens), budget), root, budget)
-        tree = prune(tree, rows=budget, depth=sequence.room - 1)
-        width = self._width or choose_width(tree, self._estimates(), must_draft=self._must_draft)
-        return prune(tree, rows=width, depth=width), width
+        if self._width is None:
+            self._prices = self._costs.prices(self._executor.widths, self._executor.slots)
+        budget, depth = self._width or self._executor.widths[-1], sequence.room - 1
+        tree = prune(drafter.propose(sequence.tokens, budget), rows=budget, depth=depth)
+        width = self._width or choose_width(tree, self._prices.passes, must_draft=self._resting is None)
+        self.sources = drafter.sources(depth) if isinstance(drafter, GrowingDrafter) else [[self._name]] * len(tree)
+        self._drafted, self._cost = True, self._prices.passes[width] + self._steps * self._prices.step
+        return prune(tree, rows=width, depth=depth), width
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
-        if observe := getattr(self._drafter, "observe", None):
-            observe(tree, scores, path)
+        if self._drafter and self._drafted:
+            self._drafter.observe(tree, scores, path)
+            if self._resting:
+                self._resting.book(len(path), self._cost / self._prices.passes[1])
 
     def record_cost(self, width: int, seconds: float) -> None:
         self._costs.record(width, self._executor.slots, seconds)
 
-    def sources(self, tree: DraftTree) -> Sequence[Sequence[str]]:
-        """The names of the drafters that proposed each row."""
-        return self._drafter.sources(tree) if isinstance(self._drafter, BlendDrafter) else [[self._name]] * len(tree)
+    def _rests(self, sequence: TokenSequence) -> bool:
+        if not (self._resting and self._resting.rests() and isinstance(self._drafter, GrowingDrafter)):
+            return False
+        return self._drafter.match_length(sequence.tokens) < _WAKING_MATCH
 
-    def _make(self, choice: str | Drafter) -> tuple[str, Drafter | None]:
+    def _step(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
+        start = time.perf_counter()
+        guess = self._executor.draft(token, activations)
+        self.record_cost(STEP, time.perf_counter() - start)
+        self._steps += 1
+        return guess
+
+    def _make(self, options: GenerateOptions, noise: Noise | None) -> Drafter | None:
+        choice, executor = options.drafter, self._executor
         if not isinstance(choice, str):
-            return type(choice).__name__, choice
-        if choice == "mtp" and not self._executor.has_drafter:
+            return GuardedDrafter(choice, self._name, executor)
+        if choice == "mtp" and not executor.has_drafter:
             raise Error(
                 "This bundle has no MTP head. Train one with `litert-executor train-drafter CHECKPOINT -o HEAD`, "
                 "and add it with `litert-executor convert SOURCE --mtp HEAD -o OUT.litertlm`, where SOURCE is the "
                 "bundle or the checkpoint. Or use the drafter 'auto'."
             )
-        drafters: dict[str, Drafter] = {"context": ContextDrafter()}
-        if self._executor.has_drafter:
-            drafters["mtp"] = MtpDrafter(self._executor.draft, self._open_widths)
-        return choice, BlendDrafter(drafters) if choice == "auto" else drafters.get(choice)
+        if choice in ("mtp", "auto"):
+            step = self._step if executor.has_drafter else None
+            return GrowingDrafter(step, lambda: self._prices, noise, blends=choice == "auto")
+        if choice == "lookahead":
+            return _lookahead(options, executor.widths)
+        return ContextDrafter() if choice == "context" else None
 
-    def _estimates(self) -> dict[int, float]:
-        return self._costs.estimates(self._executor.widths, self._executor.slots)
 
-    def _open_widths(self) -> dict[int, float]:
-        """The costs of the widths that a pass with drafts has to beat, or may take."""
-        if self._width:
-            return {self._width: 1.0}
-        return {width: cost for width, cost in self._estimates().items() if width > 1 or not self._must_draft}
-
-    def _checked(self, tree: object, root: int, budget: int) -> DraftTree:
-        who = f"The drafter {self._name}"
-        if not isinstance(tree, DraftTree):
-            raise Error(f"{who} proposed {tree!r}. Return a DraftTree; with no guess, one of the root alone.")
-        tree = DraftTree(tree.tokens, tree.parents, tree.chances)  # its lists may have changed since it was made
-        if tree.tokens[0] != root:
-            raise Error(f"{who} proposed a tree with root {tree.tokens[0]}. Root it at the last emitted token, {root}.")
-        if len(tree) > budget:
-            raise Error(f"{who} proposed a tree of {len(tree)} rows. Keep to its budget of {budget}, root included.")
-        self._executor.check_vocabulary(tree.tokens, f"{who}'s tree")
-        return tree
+def _lookahead(options: GenerateOptions, widths: Sequence[int]) -> Drafter | None:
+    rows, given = options.width or widths[-1], (options.lookahead_n, options.lookahead_w, options.lookahead_g)
+    layout = Layout.fitting(rows, *given)
+    if layout.rows <= rows:
+        return LookaheadDrafter(layout, from_text=not options.lookahead_unseeded)
+    if not any(given):
+        return None  # as with any drafter, one row leaves no room for drafts
+    wide_enough = next((width for width in widths if width >= layout.rows), None)
+    raise Error(
+        f"Lookahead with N={layout.ngram}, W={layout.window} and G={layout.guesses} takes (N-1)(W+G) = {layout.rows} "
+        f"rows, but {'width is' if options.width else 'the widest pass of this bundle has'} {rows}. Lower them, or "
+        + (f"use width {wide_enough}." if wide_enough else f"convert with --widths {widths[1]},{layout.rows}.")
+    )

@@ -1,6 +1,7 @@
 """What a call gives back."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from litert_executor.decoding.stats import Stats
 
@@ -20,3 +21,5 @@ class Piece:
 
     text: str
     result: Result | None = None
+    # For each character, the drafter that proposed its token, if one did. Not public.
+    drafted_by: Sequence[str | None] = dataclasses.field(default=(), repr=False, compare=False)

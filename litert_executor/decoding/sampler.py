@@ -7,36 +7,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drafters.errors import Error
+from drafters.noise import Noise
 from litert_executor.decoding.options import GenerateOptions
-
-_BLOCK = 256
 
 
 class Sampler:
     """Applies temperature, then top-k, then top-p, as transformers does."""
 
-    def __init__(self, options: GenerateOptions) -> None:
+    def __init__(self, options: GenerateOptions, vocabulary_size: int) -> None:
         self._options = options
-        self._seed = secrets.randbits(128) if options.seed is None else options.seed
+        seed = secrets.randbits(128) if options.seed is None else options.seed
+        self.noise = Noise(seed, options.temperature, vocabulary_size) if options.temperature else None
 
     def draw(self, logits: NDArray[np.float32], position: int) -> int:
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise Error(f"The model's logits at position {position} are not finite. Check the checkpoint's weights.")
-        if self._options.temperature == 0:
-            return best
-
-        # Two races, among blocks of ids and then within the winner, need far less noise than one among all ids.
-        weights = self.weights(logits)
-        noise = np.random.default_rng([position, self._seed])
-        begin = _BLOCK * _race(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), noise)
-        return begin + _race(weights[begin : begin + _BLOCK], noise)
+        return self.noise.draw(self.weights(logits), position) if self.noise else best
 
     def weights(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         """Each token's probability, times some constant."""
         top_k, top_p = self._options.top_k, self._options.top_p
+        weights = logits - logits[logits.argmax()]
         with np.errstate(over="ignore", under="ignore"):
-            weights = np.exp((logits - logits.max()) * np.float32(min(1 / self._options.temperature, 1e30)))
+            weights *= np.float32(min(1 / self._options.temperature, 1e30))
+            np.exp(weights, out=weights)
         if top_k and top_k < len(logits):
             weights *= logits >= np.partition(logits, -top_k)[-top_k]
         if top_p < 1:
@@ -47,12 +42,3 @@ class Sampler:
             last = int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), top_p * total))
             weights *= weights >= ranked[min(last, len(ranked) - 1)]
         return weights
-
-
-def _race(weights: NDArray[np.float32], noise: np.random.Generator) -> int:
-    """Picks an index in proportion to its weight.
-
-    Rounding changes the winner only in a near tie. Inverting the cumulative sum would add up the rounding of every
-    token, and passes of different widths would often draw different ones.
-    """
-    return int((weights / noise.standard_exponential(len(weights))).argmax())

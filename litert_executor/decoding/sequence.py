@@ -1,63 +1,68 @@
 """The prompt and the tokens emitted after it, under the rules that end them."""
 
-from collections.abc import Collection, Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 
 from litert_executor.decoding.options import GenerateOptions
+from litert_executor.decoding.results import Piece
 from litert_executor.text.detokenizer import Detokenizer
+from litert_executor.text.language import Language
 from litert_executor.text.stop_strings import StopStrings
-from litert_executor.text.tokenizer import Tokenizer
 
 
 class TokenSequence:
-    def __init__(
-        self,
-        prompt: list[int],
-        options: GenerateOptions,
-        tokenizer: Tokenizer,
-        stop_tokens: Collection[int],
-        context: int,
-    ) -> None:
+    def __init__(self, prompt: list[int], options: GenerateOptions, language: Language, context: int) -> None:
         self.tokens = list(prompt)
         self.finish_reason: str | None = None
-        self._stop_tokens = () if options.ignore_eos else stop_tokens
+        self._stop_tokens = () if options.ignore_eos else language.stop_tokens
         # The last token is never cached, so a full cache has given one more than it holds.
         self._limit = min(len(prompt) + options.max_tokens, context + 1)
         self._reason_at_limit = "length" if self._limit == len(prompt) + options.max_tokens else "context"
-        self._detokenizer = Detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(language.tokenizer)
         self._stop_strings = StopStrings(options.stop)
         self._new_text = ""
+        self._drafted_by: list[str | None] = []  # for each character of that, and of what stop strings hold back
 
     @property
     def room(self) -> int:
         """How many more tokens may be emitted."""
         return self._limit - len(self.tokens)
 
-    def extend(self, drawn: Iterable[int]) -> int:
-        """Emits tokens until a rule ends the text. Returns how many it used, counting a stop token."""
+    def extend(self, drawn: Iterable[int], drafters: Sequence[str] = ()) -> int:
+        """Emits tokens until a rule ends the text. Returns how many it used, counting a stop token.
+
+        `drafters` proposed the first of them.
+        """
         used = 0
-        for token in drawn:
+        for token, drafter in itertools.zip_longest(drawn, drafters):
             used += 1
             if token in self._stop_tokens:
                 self._finish("stop")
             else:
-                self._emit(token)
+                self._emit(token, drafter)
             if self.finish_reason:
                 break
         return used
 
-    def take_text(self) -> str:
+    def take_piece(self) -> Piece:
         """The text that has become final since the last call."""
         text, self._new_text = self._new_text, ""
-        return text
+        drafted_by, self._drafted_by = self._drafted_by[: len(text)], self._drafted_by[len(text) :]
+        return Piece(text, None, drafted_by)
 
-    def _emit(self, token: int) -> None:
+    def _emit(self, token: int, drafter: str | None) -> None:
         self.tokens.append(token)
-        self._new_text += self._stop_strings.add(self._detokenizer.add(token))
+        self._add_text(self._detokenizer.add(token), drafter)
         if self._stop_strings.found:
             self.finish_reason = "stop"
         elif not self.room:
             self._finish(self._reason_at_limit)
 
+    def _add_text(self, text: str, drafter: str | None) -> None:
+        self._drafted_by += [drafter] * len(text)
+        self._new_text += self._stop_strings.add(text)
+
     def _finish(self, reason: str) -> None:
-        self._new_text += self._stop_strings.add(self._detokenizer.finish()) + self._stop_strings.held
+        self._add_text(self._detokenizer.finish(), None)
+        self._new_text += self._stop_strings.held
         self.finish_reason = "stop" if self._stop_strings.found else reason

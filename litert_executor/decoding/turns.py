@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 
 from litert_executor.decoding.results import Piece
-from litert_executor.executor.npu_executor import NpuExecutor, Snapshot
+from litert_executor.executor.executor import Executor, Snapshot
 
 
 class _Stream:
@@ -19,7 +19,7 @@ class Turns:
         self.lock = threading.RLock()
         self._unfinished: weakref.ref[_Stream] | None = None  # the stream whose rows are in the cache
 
-    def take(self, executor: NpuExecutor, pieces: Iterator[Piece]) -> Iterator[Piece]:
+    def take(self, executor: Executor, pieces: Iterator[Piece]) -> Iterator[Piece]:
         stream = _Stream()
         while True:
             with self.lock:

@@ -1,13 +1,17 @@
 """Chooses the rows of a pass, from the drafter's chances and from what passes cost on this device."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from drafters.growth import Prices
 from drafters.tree import DraftTree
 
-_SAMPLES = 16
-_LIFETIME = 1000  # passes; a width that was timed in a busy moment then gets another try
-_ROW_COST = 0.06  # a guess on the low side, as a share of a one-row pass, so that an untimed width gets tried
+STEP = 0  # stands among the widths for a step of the MTP head
+
+_SAMPLES = 5
+_LIFETIME = 400  # passes; a width that was timed in a busy moment then gets another try
+# Guesses on the low side, as shares of a one-row pass, so that what is untimed gets tried.
+_ROW_COST, _STEP_COST = 0.08, 0.05
 
 
 class PassCosts:
@@ -16,29 +20,33 @@ class PassCosts:
     def __init__(self) -> None:
         self._passes = 0
         self._times: dict[tuple[int, int], collections.deque[float]] = {}
-        self._last_timed: dict[tuple[int, int], int] = {}
+        self._known: dict[tuple[int, int], tuple[float, int]] = {}  # the seconds, and the pass at which they expire
 
     def record(self, width: int, slots: int, seconds: float) -> None:
-        if self._known(width, slots) is None and len(self._times.get((width, slots), ())) > 1:
-            del self._times[width, slots]
-        self._times.setdefault((width, slots), collections.deque(maxlen=_SAMPLES)).append(seconds)
-        self._passes += 1
-        self._last_timed[width, slots] = self._passes
+        """Takes a median that leans low: noise only adds, and a signature's first run is slow."""
+        shape = width, slots
+        times = self._times.setdefault(shape, collections.deque(maxlen=_SAMPLES))
+        if shape in self._known and self._known[shape][1] <= self._passes:
+            del self._known[shape]
+            times.clear()
+        times.append(seconds)
+        self._passes += width != STEP
+        if len(times) > 1:
+            self._known[shape] = sorted(times)[(len(times) - 1) // 2], self._passes + _LIFETIME
 
-    def estimates(self, widths: Sequence[int], slots: int) -> dict[int, float]:
-        """The cost of each width, in any one unit."""
+    def prices(self, widths: Sequence[int], slots: int) -> Prices:
         guesses = {width: 1 + _ROW_COST * (width - 1) for width in widths}
-        known = {width: seconds for width in widths if (seconds := self._known(width, slots))}
+        known = {width: seconds for width in widths if (seconds := self._seconds(width, slots))}
         unit = min((seconds / guesses[width] for width, seconds in known.items()), default=1.0)
-        return {width: known.get(width, unit * guesses[width]) for width in widths}
+        step = self._seconds(STEP, slots) if known else None
+        return Prices({width: known.get(width, unit * guesses[width]) for width in widths}, step or unit * _STEP_COST)
 
-    def _known(self, width: int, slots: int) -> float | None:
-        """The best recent time, since noise only adds. One time is not enough: a signature's first run is slow."""
-        times = self._times.get((width, slots), ())
-        return min(times) if len(times) > 1 and self._passes - self._last_timed[width, slots] < _LIFETIME else None
+    def _seconds(self, width: int, slots: int) -> float | None:
+        seconds, expiry = self._known.get((width, slots), (None, 0))
+        return seconds if self._passes < expiry else None
 
 
-def choose_width(tree: DraftTree, costs: dict[int, float], *, must_draft: bool) -> int:
+def choose_width(tree: DraftTree, costs: Mapping[int, float], *, must_draft: bool) -> int:
     """The width with the most expected tokens for its cost. A tree without chances gets one that holds all of it."""
     enough = min(width for width in costs if width >= len(tree))
     chances = tree.chances

@@ -12,7 +12,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.kv_cache import KvBuffers
 from litert_executor.executor.masks import fill_mask
-from litert_executor.runtime.graph import Graph, Signature
+from litert_executor.runtime.graph import Bindable, Signature
 
 RopeTables = dict[str, NDArray[np.float32]]  # by input name; [positions, 1, head_size]
 
@@ -25,6 +25,10 @@ class Pipeline:
     main: Signature
     caches: KvBuffers
     slices: KvBuffers
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.main.outputs[contract.LOGITS].array.shape[-1]
 
     def run(self, tokens: Sequence[int], parents: Sequence[int], positions: Sequence[int], length: int) -> float:
         """Runs a tree against the first `length` slots of the cache. Returns the seconds spent inside the graphs."""
@@ -43,28 +47,30 @@ class Pipeline:
         return seconds + timed_run(self.main)
 
     def scores(self, rows: int) -> Scores:
-        """A copy of the first rows that the last run scored."""
+        """The first rows that the last run scored, in the buffers that the next run will write."""
         logits, activations = (self.main.outputs[name].fetch() for name in (contract.LOGITS, contract.ACTIVATIONS))
-        return Scores(logits[0, :rows].copy(), activations[0, :rows].copy())
+        return Scores(logits[0, :rows], activations[0, :rows])
 
 
-def bind_pipelines(main: Graph, embedder: Graph, aux: Graph) -> dict[Shape, Pipeline]:
+def bind_pipelines(main: Bindable, embedder: Bindable, aux: Bindable) -> dict[Shape, Pipeline]:
     """A pipeline for every signature of the main model that scores rows."""
-    names = {contract.shape_of(main.input_shapes(name), outputs): name for name, outputs in main.output_names().items()}
+    inputs = {name: main.input_shapes(name) for name in main.output_names()}
+    names = {contract.shape_of(inputs[name], outputs): name for name, outputs in main.output_names().items()}
     embedders = {embedder.input_shapes(name)[contract.TOKEN_IDS][1]: name for name in embedder.output_names()}
     rope = _rope_tables(aux, positions=max(shape.slots for shape in names))
     pipelines = {}
     for shape, name in names.items():
         if shape.role is not Role.PREFILL:
-            signature = main.bind(name)
-            parts = contract.cache_parts(signature.inputs)
-            caches = KvBuffers([signature.inputs[contract.cache_name(*part)] for part in parts])
-            slices = KvBuffers([signature.outputs[contract.slice_name(*part)] for part in parts])
+            parts = contract.cache_parts(inputs[name])
+            read, written = ([spell(*part) for part in parts] for spell in (contract.cache_name, contract.slice_name))
+            signature = main.bind(name, groups=[read[::2], read[1::2], written[::2], written[1::2]])
+            caches = KvBuffers([signature.inputs[port] for port in read])
+            slices = KvBuffers([signature.outputs[port] for port in written])
             pipelines[shape] = Pipeline(shape, embedder.bind(embedders[shape.rows]), rope, signature, caches, slices)
     return pipelines
 
 
-def _rope_tables(aux: Graph, positions: int) -> RopeTables:
+def _rope_tables(aux: Bindable, positions: int) -> RopeTables:
     """Runs the bundle's own rope graph over every position once, so that a pass only looks its rows up."""
     candidates = [aux.bind(name) for name, outputs in aux.output_names().items() if contract.COS in outputs]
     rope = max(candidates, key=lambda signature: signature.inputs[contract.INPUT_POS].array.size)

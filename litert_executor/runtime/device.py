@@ -56,6 +56,11 @@ def create_environment() -> Any:
         return Environment.create()
 
 
+def close_environment(environment: Any) -> None:
+    with quietly():
+        environment.close()
+
+
 def usable_cores() -> int:
     """XNNPACK's threads spin, so more of them than a container's quota allows are very slow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

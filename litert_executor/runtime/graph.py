@@ -1,38 +1,50 @@
 """A compiled .tflite graph, and its signatures with buffers bound once."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 from ai_edge_litert.compiled_model import CompiledModel
 
 from drafters.errors import Error
-from litert_executor.runtime.buffer import Buffer
+from litert_executor.runtime import host_memory
+from litert_executor.runtime.buffer import Buffer, buffer_of
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.logs import quietly
 
 IN_MEMORY = ":memory"  # XNNPACK's name for a weight cache that has no file
 
 
+@dataclasses.dataclass(frozen=True)
 class Signature:
-    def __init__(self, model: Any, name: str, inputs: dict[str, Buffer], outputs: dict[str, Buffer]) -> None:
-        self.name, self.inputs, self.outputs = name, inputs, outputs
-        self._model = model
-        self._index = model.get_signature_index(name)
-        order = model.get_signature_by_index(self._index)
-        self._input_handles = [inputs[port].handle for port in order["inputs"]]
-        self._output_handles = [outputs[port].handle for port in order["outputs"]]
+    name: str
+    inputs: dict[str, Buffer]
+    outputs: dict[str, Buffer]
+    _run: Callable[[], None]
 
     def run(self) -> None:
-        try:
-            self._model.run_by_index(self._index, self._input_handles, self._output_handles)
-        except RuntimeError as error:
-            raise Error(f"LiteRT could not run {self.name} ({error}). Check that there is enough memory.") from error
+        self._run()
+
+
+class Bindable(Protocol):
+    """What an executor asks of a graph. Its signatures share each buffer that has the same name and shape in both."""
+
+    def output_names(self) -> dict[str, list[str]]:
+        """By signature."""
+
+    def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]: ...
+
+    def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
+        """Each of `groups` names tensors of one shape that the host would like to see `stacked`."""
+
+    def share_buffers_of(self, other: Self) -> None:
+        """From now on, signatures of both graphs are bound to the same buffers."""
 
 
 class Graph:
-    """Signatures of one graph share each buffer that has the same name and shape in both, as the KV cache has."""
+    """A `Bindable` in LiteRT."""
 
     def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
         """Without a `weight_cache`, XNNPACK packs a copy of the weights for each signature."""
@@ -45,30 +57,44 @@ class Graph:
                     self._model = CompiledModel.from_file(str(source), **settings)
         except RuntimeError as error:
             raise Error(f"LiteRT could not compile a graph ({error}). Run with --verbose to see its log.") from error
-        self._buffers: dict[tuple[str, tuple[int, ...]], Buffer] = {}
+        self._buffers: dict[tuple[str, tuple[int, ...]], tuple[Any, Buffer]] = {}  # each with its handle
 
     def output_names(self) -> dict[str, list[str]]:
-        """By signature."""
         return {name: ports["outputs"] for name, ports in self._model.get_signature_list().items()}
 
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
         return {port: tuple(tensor["shape"]) for port, tensor in self._model.get_input_tensor_details(name).items()}
 
-    def bind(self, name: str) -> Signature:
-        model = self._model
-        inputs = self._shared_buffers(name, model.get_input_tensor_details(name), model.create_input_buffer_by_name)
-        outputs = self._shared_buffers(name, model.get_output_tensor_details(name), model.create_output_buffer_by_name)
-        return Signature(model, name, inputs, outputs)
+    def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
+        model, group_of = self._model, {port: group for group in groups for port in group}
+        inputs = self._shared(name, model.get_input_tensor_details(name), model.create_input_buffer_by_name, group_of)
+        outputs = self._shared(
+            name, model.get_output_tensor_details(name), model.create_output_buffer_by_name, group_of
+        )
+        index = model.get_signature_index(name)
+        order = model.get_signature_by_index(index)
+        handles = [inputs[port][0] for port in order["inputs"]], [outputs[port][0] for port in order["outputs"]]
 
-    def share_buffers_of(self, other: "Graph") -> None:
-        """From now on, signatures of both graphs are bound to the same buffers."""
+        def run() -> None:
+            try:
+                model.run_by_index(index, *handles)
+            except RuntimeError as error:
+                raise Error(f"LiteRT could not run {name} ({error}). Check that there is enough memory.") from error
+
+        input_buffers, output_buffers = ({port: pair[1] for port, pair in side.items()} for side in (inputs, outputs))
+        return Signature(name, input_buffers, output_buffers, run)
+
+    def share_buffers_of(self, other: Self) -> None:
         self._buffers = other._buffers
 
-    def _shared_buffers(self, name: str, details: Mapping[str, Any], create: Any) -> dict[str, Buffer]:
-        buffers = {}
+    def _shared(
+        self, name: str, details: Mapping[str, Any], create: Any, group_of: Mapping[str, Sequence[str]]
+    ) -> dict[str, tuple[Any, Buffer]]:
         for port, tensor in details.items():
-            shape = tuple(tensor["shape"])
-            if (port, shape) not in self._buffers:
-                self._buffers[port, shape] = Buffer(create(name, port), shape, np.dtype(tensor["dtype"]))
-            buffers[port] = self._buffers[port, shape]
-        return buffers
+            if (port, shape := tuple(tensor["shape"])) not in self._buffers:
+                made = {port: create(name, port)}
+                if (group := group_of.get(port)) and (handles := host_memory.evenly_spaced(made[port], len(group))):
+                    made = dict(zip(group, handles, strict=True))
+                for member, handle in made.items():
+                    self._buffers[member, shape] = handle, buffer_of(handle, shape, np.dtype(tensor["dtype"]))
+        return {port: self._buffers[port, tuple(tensor["shape"])] for port, tensor in details.items()}

@@ -66,6 +66,10 @@ def test_reader_that_leaves_early_causes_no_traceback(grouped):
         (["inspect", "CHECKPOINT"], "not a file"),
         (["inspect", "BUNDLE", "--extract", "BUNDLE"], "cannot be written"),
         (["bench", "BUNDLE", "--limit", "0"], "--limit must be"),
+        (["bench", "BUNDLE", "--plot", "a.gif"], "in one of .png"),
+        (["bench", "BUNDLE", "--plot", "/no/such/a.png"], "cannot be written"),
+        (["bench", "BUNDLE", "--drafter", "mtp", "--lookahead-w", "2"], "is for the drafter 'lookahead'"),
+        (["generate", "BUNDLE", "a", "--json", "--show-drafts"], "not allowed with"),
         (["bench", "BUNDLE"], "cannot be run"),
     ],
 )
@@ -108,7 +112,32 @@ def test_bench_reports_each_drafter_by_category(grouped, llm, tmp_path):
     passes = llm.generate("two", max_tokens=60, ignore_eos=True, width=4, drafter="context").stats.decode_passes
     assert report["categories"]["b"]["context"]["tokens_per_pass"] == 59 / passes
     table, _ = run("bench", grouped.bundle, *flags, "--drafter", "context")
-    assert [line.split()[:2] for line in table.splitlines()[-2:]] == [["overall", "none"], ["overall", "context"]]
+    overall = [line.split()[1] for line in table.splitlines() if line.startswith("overall")]
+    assert overall == ["none", "context", "context"]
+
+
+def test_bench_reports_acceptance_and_draws_it(grouped, llm, tmp_path):
+    (tmp_path / "p").write_text('{"category": "$5 or $6_", "prompt": "two"}')
+    flags = ["--prompts", tmp_path / "p", "--max-tokens", 60, "--ignore-eos", "--width", 16, "--lookahead-n", 5]
+    report = json.loads(run("bench", grouped.bundle, *flags, "--json", "--plot", tmp_path / "a.svg")[0])
+    for drafter, options in (("auto", {}), ("lookahead", {"lookahead_n": 5})):
+        stats = llm.generate("two", max_tokens=60, ignore_eos=True, width=16, drafter=drafter, **options).stats
+        for name in ("acceptance_by_depth", "acceptance_by_drafter"):
+            assert report["overall"][drafter][name] == {
+                str(key): {**vars(one), "share": one.accepted / one.proposed}
+                for key, one in getattr(stats, name).items()
+            }
+    picture = (tmp_path / "a.svg").read_text()
+    assert all(
+        label in picture for label in ("$5 or $6_", "lookahead", "tokens per second", "tokens per pass", "depth")
+    )
+
+
+def test_show_drafts_colours_the_text_and_changes_nothing_else(grouped):
+    flags = ["hello", "--max-tokens", 80, "--ignore-eos", "--width", 4, "--drafter", "mtp"]
+    out, err = run("generate", grouped.bundle, *flags, "--show-drafts")
+    assert re.sub(r"\x1b\[\d+m", "", out) == run("generate", grouped.bundle, *flags)[0]
+    assert "\x1b[32m" in out and "Drafted by \x1b[32mmtp" in err
 
 
 def test_summary_of_one_token_gives_no_speed(grouped):

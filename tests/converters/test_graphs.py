@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from converters import main_graph
-from converters.export import read_template
+from converters.quantization import read_template
 from converters.self_check import check_against_transformers
 from converters.stamping import Telltales
 from tests.tiny import random_tokens

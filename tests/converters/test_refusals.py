@@ -70,7 +70,7 @@ def test_missing_file_is_named(checkpoint, tmp_path, pattern, cause):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--quantize", "int3"], "none or int8"),
+        (["--quantize", "int3"], "one of none, int8, int4"),
         (["--context", "0"], "--context must be"),
         (["--widths", "4,x"], "not a list of whole numbers"),
         (["--widths", "0"], "--widths must be"),
@@ -138,3 +138,10 @@ def test_settings_that_would_change_greedy_text_are_found(checkpoint):
     settings = {"repetition_penalty": 1.1, "suppress_tokens": [5], "min_length": 0, "bad_words_ids": [], "top_p": 0.9}
     (checkpoint / "generation_config.json").write_text(json.dumps(settings))
     assert ignored_settings(checkpoint) == ["repetition_penalty", "suppress_tokens"]
+
+
+def test_output_may_not_replace_a_shard_of_any_name(checkpoint):
+    index, shard = checkpoint / "model.safetensors.index.json", next(checkpoint.glob("model-00001*"))
+    index.write_text(index.read_text().replace(shard.name, "first.safetensors"))
+    renamed = shard.rename(checkpoint / "first.safetensors")
+    assert "part of the checkpoint" in refusal("convert", checkpoint, "-o", renamed)

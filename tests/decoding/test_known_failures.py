@@ -10,6 +10,7 @@ import random
 import pytest
 
 import litert_executor as lx
+from drafters.growth import Prices
 from litert_executor.decoding.widths import PassCosts
 from tests.scripted import EVERY_DRAFTER, Right, make_drafter
 from tests.tiny import CONTEXT, random_tokens
@@ -48,7 +49,7 @@ def test_ignore_eos_treats_the_stop_token_as_any_other(grouped, llm, drafter):
     assert (result.tokens, result.finish_reason) == (tokens, "length")
 
 
-@pytest.mark.parametrize("drafter", ["context", "auto", Right([END] * CONTEXT)])
+@pytest.mark.parametrize("drafter", ["context", "lookahead", "auto", Right([END] * CONTEXT)])
 def test_rejected_stop_token_does_not_end_the_text(grouped, llm, drafter):
     prompt = [token for other in range(2, 32) for token in (other, END)]  # here, every match goes on with a stop token
     expected = grouped.greedy(prompt, 30)
@@ -147,7 +148,7 @@ def test_streamed_pieces_join_to_the_decoded_text(grouped, llm, drafter):
 def test_auto_stops_paying_for_drafts_that_miss(grouped, monkeypatch):
     """With passes priced as on a CPU without VNNI, in place of the clock."""
     prices = {1: 1.0, 4: 1.4, 16: 4.5}
-    monkeypatch.setattr(PassCosts, "estimates", lambda self, widths, slots: prices)
+    monkeypatch.setattr(PassCosts, "prices", lambda self, widths, slots: Prices(prices, 0.05))
     cost = dict.fromkeys(["auto", "context", "none"], 0.0)
     with lx.load(grouped.bundle) as llm:
         draft, steps = llm.executor.draft, []

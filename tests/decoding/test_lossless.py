@@ -6,6 +6,8 @@ import itertools
 import pytest
 
 import litert_executor as lx
+from litert_executor.decoding.options import GenerateOptions
+from litert_executor.decoding.sequence import TokenSequence
 from tests.scripted import EVERY_DRAFTER, Right, Wrong, make_drafter
 from tests.tiny import random_tokens
 
@@ -182,3 +184,17 @@ def test_quantized_call_with_a_fixed_width_repeats_to_the_bit_whatever_is_cached
         llm.generate(prompt[:21], max_tokens=1)
         llm.generate([*prompt[:40], 7], max_tokens=5)
         assert final_logits() == (16, cold)
+
+
+def test_each_character_is_put_down_to_the_drafter_of_its_token_though_a_stop_string_holds_it_back(grouped):
+    tokens = grouped.tokenizer("the cat sat").input_ids
+    with lx.load(grouped.bundle) as llm:
+        sequence = TokenSequence(
+            [5], GenerateOptions(stop=["cab", "sat on"], max_tokens=len(tokens)), llm._language, 99
+        )
+    pieces = []
+    for begin in range(0, len(tokens), 3):
+        sequence.extend(tokens[begin : begin + 3], ["x", "y"])
+        pieces.append(sequence.take_piece())
+    assert [piece.text for piece in pieces] == ["the ", "cat ", "sat"]
+    assert "".join(name or "-" for piece in pieces for name in piece.drafted_by) == "xxxy-xy-xy-"

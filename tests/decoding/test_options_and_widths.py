@@ -46,6 +46,11 @@ COSTS = {1: 1.0, 4: 1.4, 16: 4.5}
         ("a", {"ignore_eos": "no"}, "True or False"),
         ("a", {"drafter": "eagle"}, "no drafter 'eagle'"),
         ("a", {"drafter": object()}, "object with `propose`"),
+        ("a", {"lookahead_n": 3}, "lookahead_n is for the drafter 'lookahead'"),
+        ("a", {"drafter": "lookahead", "lookahead_n": 1}, "lookahead_n must be"),
+        ("a", {"drafter": "lookahead", "lookahead_g": 0}, "lookahead_g must be"),
+        ("a", {"drafter": "lookahead", "lookahead_n": 5, "lookahead_w": 7, "lookahead_g": 7}, "--widths 4,56"),
+        ("a", {"drafter": "lookahead", "lookahead_n": 5, "width": 4}, "8 rows, but width is 4.*use width 16"),
         ("a", {"max_token": 5}, "Did you mean max_tokens"),
     ],
     ids=lambda value: repr(value)[:24],
@@ -99,9 +104,12 @@ def test_costs_ignore_a_slow_first_run_and_forget_a_busy_moment():
     costs = PassCosts()
     for width, seconds in [(1, 9.0), (1, 1.0), (4, 50.0)]:
         costs.record(width, 256, seconds)
-    assert costs.estimates([1, 4], 256)[4] < 1.5
+    assert costs.prices([1, 4], 256).passes[4] < 1.5
     costs.record(4, 256, 40.0)
-    assert costs.estimates([1, 4], 256) == {1: 1.0, 4: 40.0}
+    assert costs.prices([1, 4], 256).passes == {1: 1.0, 4: 40.0}
     for _ in range(1000):
         costs.record(1, 256, 1.0)
-    assert costs.estimates([1, 4], 256)[4] < 1.5
+    assert costs.prices([1, 4], 256).passes[4] < 1.5
+    for seconds in (2.0, 2.0, 90.0, 2.0):  # the machine has slowed down, and stalled once
+        costs.record(1, 256, seconds)
+    assert costs.prices([1, 4], 256).passes[1] == 2.0

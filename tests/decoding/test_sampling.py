@@ -47,33 +47,51 @@ def assert_drawn_from(draws, probabilities):
 )
 def test_probabilities_are_those_of_transformers_warpers(seed, **options):
     logits = np.random.default_rng(seed).normal(0, 3, 700).astype(np.float32)
-    weights = Sampler(GenerateOptions(**options)).weights(logits)
+    weights = Sampler(GenerateOptions(**options), 700).weights(logits)
     np.testing.assert_allclose(weights / weights.sum(), transformers_probabilities(logits, **options), atol=1e-5)
 
 
 @pytest.mark.parametrize("options", SETTINGS)
 def test_draws_at_different_positions_follow_the_distribution(options):
     logits = np.random.default_rng(0).normal(0, 2, 700).astype(np.float32)
-    sampler = Sampler(GenerateOptions(seed=3, **options))
+    sampler = Sampler(GenerateOptions(seed=3, **options), 700)
     assert_drawn_from([sampler.draw(logits, n) for n in range(5000)], transformers_probabilities(logits, **options))
 
 
 @pytest.mark.parametrize("temperature", [5e-324, 1e-30, 1e-4])
 def test_temperature_near_zero_is_greedy(temperature):
     logits = np.array([-30, 2, 2.1, 0], np.float32)
-    assert Sampler(GenerateOptions(temperature=temperature, top_p=0.9)).draw(logits, 0) == 2
+    assert Sampler(GenerateOptions(temperature=temperature, top_p=0.9), 4).draw(logits, 0) == 2
 
 
 def test_rounding_in_the_logits_does_not_change_the_draw():
-    noise, sampler = np.random.default_rng(0), Sampler(GenerateOptions(temperature=1.0, seed=0))
+    noise, sampler = np.random.default_rng(0), Sampler(GenerateOptions(temperature=1.0, seed=0), 50_000)
     logits = noise.normal(0, 1, 50_000).astype(np.float32)
     rounded = logits + noise.normal(0, 1e-4, len(logits)).astype(np.float32)
     assert [sampler.draw(logits, n) for n in range(500)] == [sampler.draw(rounded, n) for n in range(500)]
 
 
+def test_seed_draws_what_it_drew_in_earlier_releases():
+    sampler, logits = Sampler(GenerateOptions(temperature=1.0, seed=5), 700), np.sin(np.arange(700, dtype=np.float32))
+    assert [sampler.draw(logits, position) for position in range(12)] == [
+        472,
+        227,
+        316,
+        83,
+        587,
+        691,
+        8,
+        73,
+        372,
+        530,
+        630,
+        296,
+    ]
+
+
 def test_logits_that_are_not_finite_are_an_error():
     with pytest.raises(lx.Error, match="not finite"):
-        Sampler(GenerateOptions()).draw(np.array([0, np.nan], np.float32), 0)
+        Sampler(GenerateOptions(), 2).draw(np.array([0, np.nan], np.float32), 0)
 
 
 @pytest.mark.parametrize("options", SETTINGS)
@@ -112,7 +130,7 @@ def test_drafting_the_likeliest_token_does_not_make_it_likelier(grouped, llm):
 @given(trees(tokens=range(2)), st.lists(st.integers(0, 1), min_size=17, max_size=17))
 def test_accepted_path_is_the_longest_that_spells_the_true_text(tree, true):
     logits = np.eye(2, dtype=np.float32)[[true[depth] for depth in tree.depths]]
-    path, tokens = accept(tree, lx.Scores(logits, logits), Sampler(GenerateOptions()), 0)
+    path, tokens = accept(tree, lx.Scores(logits, logits), Sampler(GenerateOptions(), 2), 0)
     texts = [spelled(tree, row)[1:] for row in range(len(tree))]
     longest = max(len(text) for text in texts if text == true[: len(text)])
     assert tokens == true[: longest + 1]

@@ -26,8 +26,26 @@ def test_match_is_the_longest_that_a_brute_force_search_finds(text):
             for length in range(1, end + 1)
             if text[end - length : end] == text[size - length : size]
         ]
-        assert automaton.match_length == max((length for length, _ in matches), default=0)
-        assert not matches or (automaton.match_length, automaton.match_end) in matches
+        assert automaton.match.length == max((length for length, _ in matches), default=0)
+        assert not matches or automaton.match[:2] in [(length, text[end]) for length, end in matches]
+
+
+@given(*[st.lists(st.integers(0, 2), min_size=1, max_size=size) for size in (30, 6)])
+def test_match_of_drafts_that_are_not_in_the_text_is_that_of_a_brute_force_search(text, drafted):
+    automaton = SuffixAutomaton()
+    for token in text:
+        automaton.append(token)
+    match, whole = automaton.match, list(text)
+    for token in drafted:
+        match = automaton.extended(match, token)
+        whole.append(token)
+        found = [
+            (n, text[end]) for end in range(len(text)) for n in range(1, end + 1) if text[end - n : end] == whole[-n:]
+        ]
+        longest = max((n for n, _ in found), default=0)
+        followers = {follower for n, follower in found if n == longest}
+        assert (match.length, match.is_sole) == (longest, len(followers) == 1)
+        assert not found or match.follower in followers
 
 
 def test_longer_match_wins_over_a_more_recent_one():

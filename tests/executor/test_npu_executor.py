@@ -1,3 +1,5 @@
+import mmap
+
 import numpy as np
 import pytest
 from ai_edge_litert.compiled_model import CompiledModel, Environment, TensorBuffer
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import litert_executor as lx
-from litert_executor.runtime import buffer
+from litert_executor.runtime import buffer, host_memory
 from litert_executor.runtime.graph import Signature
 from tests.strategies import path_to, spelled, trees
 from tests.tiny import CACHE_SIZES, CONTEXT, PREFILL_LENGTHS, random_tokens
@@ -122,7 +124,7 @@ def test_steps_compile_allocate_and_copy_no_buffer(executor, monkeypatch):
 
 
 def test_buffers_that_cannot_be_mapped_give_the_same_tokens_and_a_warning(grouped, monkeypatch, caplog):
-    monkeypatch.setattr(buffer, "host_address", lambda handle: None)
+    monkeypatch.setattr(host_memory, "host_address", lambda handle: None)
     buffer._warn_of_copies.cache_clear()
     prompt = random_tokens(20)
     with lx.load(grouped.bundle) as llm:
@@ -141,14 +143,14 @@ def test_results_outlive_the_next_pass_and_the_executor(grouped, executor):
 
 def test_interrupt_while_the_cache_grows_leaves_no_wrong_rows(grouped, executor, monkeypatch):
     executor.prefill(random_tokens(24))
-    clear = buffer.Buffer.clear
+    clear = buffer.MappedBuffer.clear
 
     def interrupted(self):
         clear(self)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(buffer.Buffer, "clear", interrupted)
+        patch.setattr(buffer.MappedBuffer, "clear", interrupted)
         executor.prefill([5])
     assert_close(executor.prefill([6]), grouped.logits(executor.tokens))
 
@@ -228,3 +230,20 @@ def test_executors_share_an_environment_and_leave_it_open(grouped):
 def test_what_cannot_run_is_refused(grouped, environment, options, cause):
     with pytest.raises(lx.Error, match=cause):
         lx.NpuExecutor(**{"environment": environment, "bundle": lx.Bundle.open(grouped.bundle)} | options)
+
+
+def test_all_layers_rows_are_written_in_two_copies(executor):
+    for pipeline in executor._verifying.values():
+        assert len(list(pipeline.caches.pairs_with(pipeline.slices))) == 2
+
+
+def test_evenly_spaced_buffers_are_one_array_to_the_host_and_apart_to_litert():
+    handles = host_memory.evenly_spaced(TensorBuffer.create_from_host_memory(example := aligned_floats(16)), 5)
+    buffers = [buffer.buffer_of(handle, (16,), example.dtype) for handle in handles]
+    buffer.stacked(buffers)[...] = np.arange(80).reshape(5, 16)
+    assert [handle.read(16, np.float32).tolist() for handle in handles] == np.arange(80).reshape(5, 16).tolist()
+    assert buffer.stacked([buffers[0], buffers[1], buffers[3]]) is None
+
+
+def aligned_floats(count):
+    return np.frombuffer(mmap.mmap(-1, 4 * count), np.float32)

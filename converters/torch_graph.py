@@ -1,0 +1,51 @@
+"""Torch modules that an executor can bind as it binds a graph's signatures."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litert_executor.runtime.buffer import Buffer
+from litert_executor.runtime.graph import Signature
+
+Module = Callable[..., dict[str, Tensor]]  # takes its inputs by name
+
+
+class TorchGraph:
+    def __init__(self) -> None:
+        self._signatures: dict[str, tuple[Module, dict[str, Buffer], dict[str, Buffer]]] = {}
+        self._buffers: dict[tuple[str, tuple[int, ...]], Buffer] = {}
+
+    def add(self, name: str, module: Module, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+        """The tensors give only shapes and types, and may be on torch's meta device."""
+        self._signatures[name] = module, self._buffers_like(inputs), self._buffers_like(outputs)
+
+    def output_names(self) -> dict[str, list[str]]:
+        return {name: list(outputs) for name, (_, _, outputs) in self._signatures.items()}
+
+    def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        return {port: buffer.array.shape for port, buffer in self._signatures[name][1].items()}
+
+    def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
+        module, inputs, outputs = self._signatures[name]
+        inputs = {port: self._buffers[port, buffer.array.shape] for port, buffer in inputs.items()}
+
+        @torch.no_grad()
+        def run() -> None:
+            results = module(**{port: torch.from_numpy(buffer.array) for port, buffer in inputs.items()})
+            for port, buffer in outputs.items():
+                buffer.write(results[port].numpy())
+
+        return Signature(name, inputs, outputs, run)
+
+    def share_buffers_of(self, other: Self) -> None:
+        self._buffers |= other._buffers
+
+    def _buffers_like(self, tensors: Mapping[str, Tensor]) -> dict[str, Buffer]:
+        for port, tensor in tensors.items():
+            if (port, shape := tuple(tensor.shape)) not in self._buffers:
+                dtype = np.float32 if tensor.is_floating_point() else np.int32
+                self._buffers[port, shape] = Buffer(np.zeros(shape, dtype))
+        return {port: self._buffers[port, tuple(tensor.shape)] for port, tensor in tensors.items()}

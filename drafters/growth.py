@@ -1,0 +1,137 @@
+"""Grows a tree, likeliest row first: from the MTP head alone, or from a blend of it with the other drafters."""
+
+import dataclasses
+import heapq
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drafters import blend
+from drafters.mtp import Step
+from drafters.noise import Noise
+from drafters.protocol import Drafter, Scores
+from drafters.suffix_automaton import NO_MATCH, Match
+from drafters.tree import DraftTree
+
+_GUESSES = 8  # of the head's, that a step keeps at least
+_SCORED = 3  # first guesses that are held against the token that follows
+_PRIOR_WEIGHT = 4.0  # in expected hits
+_MEMORY = 0.97  # the share of a record that is kept at each pass
+_ROOT_STEP_WORTH = 3.0  # against any other step's: it fills several rows, and no later step can do without it
+
+
+class Prices(NamedTuple):
+    """In any one unit."""
+
+    passes: Mapping[int, float]  # of each width that the next pass may have
+    step: float  # of the head
+
+
+@dataclasses.dataclass(slots=True)
+class _Row:
+    token: int
+    parent: int
+    chance: float
+    depth: int = 0
+    match: Match = NO_MATCH
+    hints: blend.Hints | None = None  # for its children
+    activations: NDArray[np.float32] | None = None  # if the head took a step from it
+
+
+class GrowingDrafter(Drafter):
+    """It scores its first guesses against the tokens that follow, so its chances fit the text and the temperature."""
+
+    def __init__(self, step: Step | None, prices: Callable[[], Prices], noise: Noise | None, *, blends: bool) -> None:
+        """It needs a `step`, or `blends`, or both. `noise` is the sampler's, if it samples."""
+        self._step, self._prices, self._noise, self._blends = step, prices, noise, blends
+        self.start(())
+
+    def start(self, prompt: Sequence[int]) -> None:
+        self._blend = blend.Blend() if self._blends else None
+        self._rows: list[_Row] = []
+        self._first_guesses: tuple[int, dict[int, float]] = (0, {})  # a position, and probabilities by token
+        self._hits = self._expected = 0.0
+        self._tokens_per_pass = 2.0
+
+    def match_length(self, sequence: Sequence[int]) -> int:
+        """Of the text's end with earlier text. It costs far less than a tree."""
+        return self._blend.follow(sequence).length if self._blend else 0
+
+    def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
+        trust, prices = self._trust(sequence), self._prices()
+        rows = self._rows = [_Row(sequence[-1], -1, 1.0, 0, self._blend.follow(sequence) if self._blend else NO_MATCH)]
+        waiting: list[tuple[float, int, int]] = []  # a heap of minus the chance, parent and token
+        limit, *wider = sorted({width for width in prices.passes if 1 < width < budget} | {budget})
+        step_price = prices.step / prices.passes[limit] * self._tokens_per_pass  # in tokens
+        while True:
+            if len(rows) == limit:
+                if not (wider and _wider_pays(rows, prices.passes, wider[0])):
+                    break
+                limit = wider.pop(0)
+            parent, free = len(rows) - 1, limit - len(rows)
+            reach, pushed_out = rows[-1].chance * trust, -sorted(waiting)[free - 1][0] if len(waiting) >= free else 0.0
+            if reach > pushed_out:
+                children = self._children(len(sequence), budget, reach, pushed_out, step_price)
+                for token, probability in children.items():
+                    if reach * probability > pushed_out:
+                        heapq.heappush(waiting, (-reach * min(probability, 1.0), parent, token))
+                if parent == 0:
+                    self._first_guesses = (
+                        len(sequence),
+                        {token: children[token] for *_, token in sorted(waiting)[:_SCORED]},
+                    )
+            if not waiting:
+                break
+            minus_chance, parent, token = heapq.heappop(waiting)
+            rows.append(_Row(token, parent, -minus_chance, rows[parent].depth + 1))
+        return DraftTree([row.token for row in rows], [row.parent for row in rows], [row.chance for row in rows])
+
+    def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
+        self._tokens_per_pass += (1 - _MEMORY) * (len(path) - self._tokens_per_pass)
+        if self._blend:
+            self._blend.observe(tree, scores, path)
+
+    def sources(self, depth: int) -> list[list[str]]:
+        """Who proposed each row of the last tree, down to `depth`."""
+        hinted = [(self._rows[row.parent].hints, row.token) for row in self._rows[1:] if row.depth <= depth]
+        return [[], *(blend.sources(hints, token) if hints else ["mtp"] for hints, token in hinted)]
+
+    def _children(self, length: int, most: int, reach: float, pushed_out: float, step_price: float) -> dict[int, float]:
+        """The probabilities of what follows the newest row. The head is asked only where that should pay."""
+        row, children = self._rows[-1], {}
+        parent = self._rows[row.parent] if row.depth else None
+        if self._blend:
+            if parent:
+                row.match = self._blend.extended(parent.match, row.token)
+            row.hints = self._blend.hints(row.token, row.match, is_root=parent is None)
+            children = blend.probabilities(row.hints)
+
+        # A step gains what its best child has over the best that there is without it. That is anything up to `reach`.
+        gain = (reach - max(pushed_out, reach * max(children.values(), default=0.0))) ** 2 / (2 * reach)
+        if parent:
+            pays = parent.activations is not None and gain > step_price
+        else:
+            pays = not children or _ROOT_STEP_WORTH * gain > step_price * reach
+        if self._step and pays:
+            guess = self._step(row.token, parent.activations if parent else None)
+            row.activations, children = guess.activations, guess.likeliest(max(most - 1, _GUESSES))
+            if row.hints:
+                row.hints = blend.with_head(row.hints, children)
+                children = blend.probabilities(row.hints)
+        return self._noise.swayed(children, length + row.depth) if self._noise else children
+
+    def _trust(self, sequence: Sequence[int]) -> float:
+        (position, guesses), self._first_guesses = self._first_guesses, (0, {})
+        if 0 < position < len(sequence):
+            self._hits = self._hits * _MEMORY + (sequence[position] in guesses)
+            self._expected = self._expected * _MEMORY + sum(guesses.values())
+        return min((self._hits + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT), 1.0)
+
+
+def _wider_pays(rows: Sequence[_Row], costs: Mapping[int, float], wider: int) -> bool:
+    """Takes each further row to lose as much of its chance as the last few did."""
+    tokens, decay = sum(row.chance for row in rows), rows[-1].chance ** (1 / (len(rows) - 1))
+    more = rows[-1].chance * sum(decay**step for step in range(1, wider - len(rows) + 1))
+    return (tokens + more) / costs[wider] > tokens / costs[len(rows)]

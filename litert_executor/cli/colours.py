@@ -1,0 +1,26 @@
+"""Colours a stream's text by the drafter that proposed each token."""
+
+import itertools
+
+from litert_executor.decoding.results import Piece
+
+_CODES = {"mtp": 32, "context": 36, "recycled": 35, "lookahead": 33}  # ANSI: green, cyan, magenta, yellow
+
+
+class Colours:
+    def __init__(self) -> None:
+        self._used: set[str] = set()
+
+    def of(self, piece: Piece) -> str:
+        runs = itertools.groupby(zip(piece.text, piece.drafted_by, strict=False), key=lambda pair: pair[1])
+        return "".join(self._coloured("".join(character for character, _ in run), name) for name, run in runs)
+
+    def legend(self) -> str:
+        names = ", ".join(self._coloured(name, name) for name in _CODES if name in self._used)
+        return f"Drafted by {names}. Plain text was not drafted." if names else "No draft was accepted."
+
+    def _coloured(self, text: str, drafter: str | None) -> str:
+        if drafter is None:
+            return text
+        self._used.add(drafter)
+        return f"\x1b[{_CODES[drafter]}m{text}\x1b[0m"

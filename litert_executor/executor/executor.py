@@ -1,0 +1,227 @@
+"""The executor: prefill, verify, commit and truncate, over fixed shapes."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drafters.errors import Error
+from drafters.mtp import Guess
+from drafters.protocol import Scores
+from drafters.tree import DraftTree, integers
+from litert_executor import checks
+from litert_executor.bundle import contract
+from litert_executor.bundle.contract import Role
+from litert_executor.executor.chunks import plan_chunks
+from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pipelines
+from litert_executor.executor.kv_cache import KvCache
+from litert_executor.executor.pipeline import Pipeline, bind_pipelines
+from litert_executor.runtime.graph import Bindable
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A copy of all that an executor has cached."""
+
+    tokens: list[int]
+    rows: list[NDArray[Any]]
+    in_whole_chunks: int
+    activations: NDArray[np.float32] | None
+
+
+class Executor:
+    """It knows graphs only by the contract's names, so they may run in LiteRT or, before a conversion, in torch."""
+
+    def __init__(self, graphs: Mapping[str, Bindable], mtp_tokens: Sequence[int] | None, accelerator: str) -> None:
+        """`graphs` go by section. `mtp_tokens` is the drafter's reduced vocabulary, if there is a drafter."""
+        main = graphs[contract.MAIN]
+        pipelines = bind_pipelines(main, graphs[contract.EMBEDDER], graphs[contract.AUX])
+        self._drafting: dict[int, DraftPipeline] = {}  # by slots
+        if mtp_tokens is not None:
+            decodes = {s.slots: p for s, p in pipelines.items() if s.role is Role.DECODE}
+            self._drafting = bind_draft_pipelines(graphs[contract.MTP_DRAFTER], main, decodes, mtp_tokens)
+
+        # By rows and slots. The decode signature is both the narrowest verify pass and the shortest prefill.
+        self._verifying = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role is not Role.CHUNK}
+        self._prefilling = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role is not Role.VERIFY}
+        self._cache = KvCache({shape.slots: pipeline.caches for shape, pipeline in pipelines.items()})
+        self._verified: tuple[DraftTree, Pipeline] | None = None  # the pass that `commit` may draw on
+        self._in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
+        self._activations: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them
+        self._prefill_lengths = {rows for rows, _ in self._prefilling}
+
+        self.accelerator = accelerator
+        self.context = self._cache.sizes[-1]
+        self.widths = tuple(sorted({rows for rows, _ in self._verifying}))
+        self.vocabulary_size = self._verifying[1, self.context].vocabulary_size
+        self.has_drafter = bool(self._drafting)
+        self.graph_seconds = 0.0  # spent inside LiteRT so far
+
+    @property
+    def tokens(self) -> list[int]:
+        """What the cache holds."""
+        return list(self._cache.tokens)
+
+    @property
+    def revision(self) -> tuple[int, int]:
+        """Stays the same only while `tokens` does, and is quick to compare however many they are."""
+        return self._cache.cuts, len(self._cache.tokens)
+
+    @property
+    def slots(self) -> int:
+        """The size of the cache in use."""
+        return self._cache.slots
+
+    def prefill(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
+        """Appends tokens to the cache. Returns the logits [vocabulary] of the last one."""
+        self.check_open()
+        tokens = self.checked_prompt(token_ids, cached=len(self._cache.tokens))
+        self._verified = self._activations = None
+        longest = max(self._prefill_lengths)
+        for rows in plan_chunks(len(tokens), self._prefill_lengths):
+            chunk, tokens = tokens[:rows], tokens[rows:]
+            begin = len(self._cache.tokens)
+            pipeline = self._prefilling[rows, self.slots]
+            self.graph_seconds += pipeline.run(
+                chunk, range(-1, len(chunk) - 1), range(begin, begin + len(chunk)), begin
+            )
+            self._cache.append(chunk, pipeline.slices, range(len(chunk)))
+            if begin == self._in_whole_chunks and len(chunk) == longest:
+                self._in_whole_chunks += longest
+        scores = pipeline.scores(1).copy()
+        self._activations = scores.activations[0]
+        return scores.logits[0]
+
+    def verify(self, tree: DraftTree, width: int | None = None) -> Scores:
+        """Scores every row of a tree in one pass of `width` rows, by default the fewest that hold it.
+
+        The root follows the cached tokens. Nothing is cached until `commit`.
+        """
+        self.check_open()
+        if not isinstance(tree, DraftTree):
+            raise Error(f"verify takes a DraftTree, not {tree!r}.")
+        self.check_vocabulary(tree.tokens, "The draft tree")
+        if width is None:
+            width = next((rows for rows in self.widths if rows >= len(tree)), self.widths[-1])
+        self.check_width(width)
+        if len(tree) > width:
+            raise Error(
+                f"The tree has {len(tree)} rows, but the pass has {width}. Prune it, or convert wider --widths."
+            )
+        if (needed := len(self._cache.tokens) + max(tree.depths) + 1) > self.context:
+            raise Error(
+                f"The tree needs {needed:,} slots, but this bundle holds {self.context:,}. "
+                "Prune its deepest rows, or truncate the cache."
+            )
+        return self.score(tree, width).copy()
+
+    def score(self, tree: DraftTree, width: int) -> Scores:
+        """`verify` without its checks and its copy. The scores last until the next pass."""
+        self.check_open()
+        self._verified = None
+        pipeline, length = self._verifying[width, self.slots], len(self._cache.tokens)
+        positions = [length + depth for depth in tree.depths]
+        self.graph_seconds += pipeline.run(tree.tokens, tree.parents, positions, length)
+        self._verified = tree, pipeline
+        return pipeline.scores(len(tree))
+
+    def commit(self, rows: Iterable[int]) -> None:
+        """Caches rows of the tree that was just verified. They are one path down from the root."""
+        self.check_open()
+        if self._verified is None:
+            raise Error("There is no pass to commit. Call verify, and commit once before any other call.")
+        tree, pipeline = self._verified
+        path = integers(rows, "The rows to commit")
+        if not all(0 <= row < len(tree) for row in path) or [tree.parents[row] for row in path] != [-1, *path][:-1]:
+            raise Error(f"Rows {path} are not a path from the root of a tree with parents {tree.parents}.")
+        self._verified = None
+        if path:
+            self._cache.append([tree.tokens[row] for row in path], pipeline.slices, path)
+            self._activations = pipeline.main.outputs[contract.ACTIVATIONS].fetch()[0, path[-1]].copy()
+
+    def draft(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
+        """One step of the bundle's MTP drafter, as `drafters.mtp.Step` describes it."""
+        pipeline = self._drafting[self.slots]
+        if activations is None:
+            assert self._activations is not None, "a chain starts after a prefill or a commit"
+            activations = self._activations
+            pipeline.place(self._cache)
+        guess, seconds = pipeline.run(token, activations)
+        self.graph_seconds += seconds
+        return guess
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` cached tokens."""
+        self.check_open()
+        length = checks.whole_number("The length to keep", length, 0, len(self._cache.tokens))
+        self._verified = None
+        if length < len(self._cache.tokens):
+            self._activations = None
+        self._in_whole_chunks = min(self._in_whole_chunks, length - length % max(self._prefill_lengths))
+        self._cache.truncate(length)
+
+    def rewind_for(self, prompt: Sequence[int], *, repeatable: bool) -> int:
+        """Truncates to a prefix of `prompt` that leaves at least its last token to prefill, and returns its length.
+
+        Passes of different shapes round differently. If `repeatable`, only those rows are kept that a prefill from an
+        empty cache would compute in the very same passes.
+        """
+        pairs = zip(self._cache.tokens, prompt[:-1], strict=False)
+        length = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(self._cache.tokens), len(prompt) - 1))
+        if repeatable:
+            length = min(self._in_whole_chunks, length - length % max(self._prefill_lengths))
+        self.truncate(length)
+        return length
+
+    def save(self) -> Snapshot:
+        return Snapshot(self.tokens, self._cache.copy_rows(), self._in_whole_chunks, self._activations)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self._verified, self._in_whole_chunks = None, 0
+        self._cache.replace(snapshot.tokens, snapshot.rows)
+        self._in_whole_chunks, self._activations = snapshot.in_whole_chunks, snapshot.activations
+
+    def close(self) -> None:
+        self._verified = None
+        self._cache.close()
+        self._verifying, self._prefilling, self._drafting = {}, {}, {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def check_open(self) -> None:
+        if not self._verifying:
+            raise Error("This model or executor is closed. Load it again.")
+
+    def check_width(self, width: int) -> None:
+        if checks.whole_number("width", width, 1) not in self.widths:
+            raise Error(
+                f"width is {width}, but this bundle has widths {', '.join(map(str, self.widths))}. "
+                f"Use one of those, or convert with {width} among --widths."
+            )
+
+    def check_vocabulary(self, tokens: Iterable[int], what: str) -> None:
+        for token in tokens:
+            if not 0 <= token < self.vocabulary_size:
+                raise Error(
+                    f"{what} holds token id {token}, which is out of range. "
+                    f"This model's vocabulary has ids 0 to {self.vocabulary_size - 1}."
+                )
+
+    def checked_prompt(self, token_ids: Iterable[int], cached: int = 0) -> list[int]:
+        tokens = integers(token_ids, "Token ids")
+        if not tokens:
+            raise Error("The prompt is empty. Give at least one token.")
+        self.check_vocabulary(tokens, "The prompt")
+        if (needed := cached + len(tokens)) > self.context:
+            raise Error(
+                f"The prompt has {len(tokens):,} tokens{f' after {cached:,} cached ones' if cached else ''}, "
+                f"but this bundle's context holds {self.context:,}. "
+                f"Shorten it, or convert with --context {1 << needed.bit_length()}."
+            )
+        return tokens

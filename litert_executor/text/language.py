@@ -1,0 +1,20 @@
+"""All that a model needs to go between text and tokens."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from litert_executor.bundle.manifest import Manifest
+from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Language:
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    stop_tokens: frozenset[int]
+
+    @classmethod
+    def of(cls, tokenizer_json: bytes, manifest: Manifest, stop_tokens: Iterable[int]) -> "Language":
+        template = ChatTemplate(manifest.chat_template, manifest.special_tokens) if manifest.chat_template else None
+        return cls(Tokenizer(tokenizer_json), template, frozenset(stop_tokens))

@@ -1,0 +1,67 @@
+import collections
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
+
+import litert_executor as lx
+from tests import command, heads, tiny
+from tests.stock import npu_engine, stock_reply
+
+
+@pytest.fixture(scope="module")
+def int4(tmp_path_factory):
+    """Its weights are whole multiples of one step, so int4 keeps them, and a misplaced scale shows."""
+    folder = tmp_path_factory.mktemp("int4")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, eos_token_id=1, initializer_range=0.2)
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    for weight in model.model.layers.parameters():
+        if weight.shape[1:] == (64,):
+            steps = 2.0 ** torch.randint(-8, -5, (len(weight), 2)).repeat_interleave(32, dim=1)
+            weight.copy_(torch.randint(-7, 8, weight.shape) * steps)
+    model.save_pretrained(folder / "checkpoint")
+    tiny.byte_level_tokenizer().save_pretrained(folder / "checkpoint")
+    head = heads.save_random_head(folder / "checkpoint", folder / "head")
+    flags = ["--quantize", "int4", "--mtp", head, "--context", 64, "--prefill-lengths", 8, "--widths", 4]
+    _, err = command.run("convert", folder / "checkpoint", "-o", folder / "m.litertlm", *flags)
+    assert "intermediate_size is 80. The layers that take those get int8" in err
+    return tiny.Converted(folder / "checkpoint", folder / "m.litertlm", head)
+
+
+def test_layers_are_int4_and_the_lm_head_and_odd_layers_int8(int4):
+    model = flatbuffer_utils.read_model_from_bytearray(
+        bytearray(lx.Bundle.open(int4.bundle).read("tf_lite_prefill_decode"))
+    )
+    (decode,) = (graph for graph in model.subgraphs if graph.name == b"decode")
+    types = collections.Counter(tensor.type for tensor in decode.tensors)
+    assert (types[schema.TensorType.INT4], types[schema.TensorType.INT8]) == (2 * 4, 2 + 1)
+
+
+def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4):
+    tokens = tiny.random_tokens(21)
+    with lx.load(int4.bundle) as llm:
+        found = [llm.executor.prefill(tokens[:16])]
+        found += list(llm.executor.verify(lx.DraftTree.chain(tokens[16:20])).logits)
+        llm.executor.commit(range(4))
+        found.append(llm.executor.prefill(tokens[20:]))
+        for end, logits in enumerate(found, start=16):
+            assert np.corrcoef(logits, int4.logits(tokens[:end]))[0, 1] > 0.99
+        for drafter in ("context", "lookahead", "mtp", "auto"):
+            assert len(llm.generate(tokens, max_tokens=20, drafter=drafter, ignore_eos=True).tokens) == 20
+
+
+def test_stock_npu_executor_runs_it(int4):
+    with lx.load(int4.bundle) as llm, npu_engine(int4.bundle, enable_benchmark=True) as engine:
+        texts = [(stock_reply(engine, text, 3)[0], llm.generate(text, max_tokens=3).text) for text in "abcdefgh"]
+    assert sum(theirs == ours for theirs, ours in texts) >= 6  # shapes differ, so a near tie may go either way
+
+
+def test_model_with_no_layer_that_fits_the_blocks_is_refused(grouped, tmp_path):
+    assert "Use --quantize int8" in command.refusal(
+        "convert", grouped.checkpoint, "-o", tmp_path / "m", "--quantize=int4"
+    )

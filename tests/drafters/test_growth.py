@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from drafters.growth import GrowingDrafter, Prices
+from drafters.mtp import Guess
+from tests.strategies import spelled
+
+
+class TableHead:
+    """Guesses from the last token alone. Its activations are the path so far, which shows what each step was given."""
+
+    def __init__(self, table):
+        self.table, self.paths = table, []
+
+    def __call__(self, token, activations):
+        self.paths.append(path := (token,) if activations is None else (*activations, token))
+        probabilities = np.zeros(10)
+        for follower, probability in self.table.get(token, {}).items():
+            probabilities[follower] = probability
+        return Guess(np.arange(10), probabilities, path)
+
+
+def alone(head, costs):
+    return GrowingDrafter(head, lambda: Prices(costs, 0.02), None, blends=False)
+
+
+def propose(table, budget, costs=None):
+    head = TableHead(table)
+    return alone(head, costs or {budget: 1.0}).propose([0], budget), head.paths
+
+
+def test_sure_head_gives_a_chain_and_takes_no_step_from_its_last_row():
+    tree, steps = propose({0: {1: 0.9}, 1: {2: 0.9}, 2: {3: 0.9}, 3: {4: 0.9}}, 4)
+    assert (tree.tokens, tree.parents, steps) == ([0, 1, 2, 3], [-1, 0, 1, 2], [(0,), (0, 1), (0, 1, 2)])
+    assert tree.chances == pytest.approx([1, 0.9, 0.81, 0.729])
+
+
+def test_unsure_head_branches_and_takes_no_step_that_cannot_pay():
+    tree, steps = propose({0: {1: 0.3, 2: 0.28, 3: 0.26}, 1: {4: 1.0}}, 4)
+    assert (tree.tokens, tree.parents, steps) == ([0, 1, 2, 3], [-1, 0, 0, 0], [(0,)])
+
+
+@pytest.mark.parametrize(("wide", "rows"), [(4.5, 4), (4.0, 16)])
+def test_tree_grows_past_a_width_only_where_the_next_pays(wide, rows):
+    assert len(propose({0: {0: 0.95}}, 16, {4: 1.4, 16: wide})[0]) == rows
+
+
+@given(
+    st.dictionaries(st.integers(0, 9), st.dictionaries(st.integers(0, 9), st.floats(0, 0.5), max_size=2)),
+    st.integers(1, 16),
+)
+def test_any_head_gives_a_sound_tree_likeliest_first(table, budget):
+    tree, steps = propose(table, budget)
+    paths = [tuple(spelled(tree, row)) for row in range(len(tree))]
+    assert len(set(paths)) == len(tree) <= budget
+    assert tree.chances == sorted(tree.chances, reverse=True)
+    assert {path[:-1] for path in paths[1:]} <= set(steps) <= set(paths)
+
+
+def test_head_that_gives_no_numbers_drafts_nothing():
+    assert len(propose({0: dict.fromkeys(range(10), np.nan)}, 4)[0]) == 1
+
+
+def test_head_that_misses_loses_trust_and_wins_it_back():
+    drafter, sequence = alone(TableHead({token: {1: 0.9} for token in range(10)}), {4: 1.4}), []
+
+    def first_chance_after(token):
+        for _ in range(100):
+            sequence.append(token)
+            tree = drafter.propose(sequence, 4)
+        return tree.chances[1]
+
+    assert first_chance_after(5) < 0.15
+    assert first_chance_after(1) > 0.85
