@@ -7,6 +7,7 @@ BLOCK = 256
 
 _HEAD_ERROR = 1.4  # how far a drafter's scores are from the model's logits, as the scale of a Gumbel distribution
 _MOST_SWAY = 2.0
+_MEMORY = 0.6
 
 
 class Noise:
@@ -15,6 +16,7 @@ class Noise:
     def __init__(self, seed: int, temperature: float, vocabulary_size: int) -> None:
         self._seed, self._blocks = seed, -(-vocabulary_size // BLOCK)
         self._sway = min(temperature / _HEAD_ERROR, _MOST_SWAY)
+        self.sureness = 0.3  # the mean probability of the last few tokens drawn
         self._times: dict[int, NDArray[np.float64]] = {}  # by position: each block's, then each place's in a block
 
     def draw(self, weights: NDArray[np.float32], position: int) -> int:
@@ -25,9 +27,12 @@ class Noise:
         """
         times = self._at(position)
         del self._times[position]
-        block = int((np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)) / times[: self._blocks]).argmax())
+        totals = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
+        block = int((totals / times[: self._blocks]).argmax())
         within = weights[block * BLOCK : (block + 1) * BLOCK]
-        return block * BLOCK + int((within / times[self._blocks :][: len(within)]).argmax())
+        token = block * BLOCK + int((within / times[self._blocks :][: len(within)]).argmax())
+        self.sureness += (1 - _MEMORY) * (float(weights[token] / totals.sum()) - self.sureness)
+        return token
 
     def swayed(self, chances: dict[int, float], position: int) -> dict[int, float]:
         """Turns the chances of being the likeliest token into those of being drawn: lucky tokens gain."""

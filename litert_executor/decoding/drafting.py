@@ -23,13 +23,14 @@ from litert_executor.executor.executor import Executor
 
 _FIXED_STEP_PRICE = 0.01  # as a share of a pass. A constant, so that no clock shapes the tree of a fixed width.
 _WAKING_MATCH = 4  # tokens
+_LEAST_SURENESS = 0.1  # below it, not even the model could guess its own draws often enough to pay
 
 
 class Drafting:
     def __init__(self, options: GenerateOptions, executor: Executor, costs: PassCosts, noise: Noise | None) -> None:
-        self._width, self._executor, self._costs = options.width, executor, costs
+        self._width, self._executor, self._costs, self._noise = options.width, executor, costs, noise
         self._name = options.drafter if isinstance(options.drafter, str) else type(options.drafter).__name__
-        self._drafter = self._make(options, noise)
+        self._drafter = self._make(options)
         self._resting = Resting() if options.drafter == "auto" and options.width is None else None
         self._prices = Prices({options.width or 1: 1.0}, _FIXED_STEP_PRICE)
         self._drafted, self._steps, self._cost = False, 0, 1.0  # of the pass at hand
@@ -64,9 +65,11 @@ class Drafting:
         self._costs.record(width, self._executor.slots, seconds)
 
     def _rests(self, sequence: TokenSequence) -> bool:
-        if not (self._resting and self._resting.rests() and isinstance(self._drafter, GrowingDrafter)):
+        if not (self._resting and isinstance(self._drafter, GrowingDrafter)):
             return False
-        return self._drafter.match_length(sequence.tokens) < _WAKING_MATCH
+        if self._noise and self._noise.sureness < _LEAST_SURENESS:
+            return True
+        return self._resting.rests() and self._drafter.match_length(sequence.tokens) < _WAKING_MATCH
 
     def _step(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
         start = time.perf_counter()
@@ -75,7 +78,7 @@ class Drafting:
         self._steps += 1
         return guess
 
-    def _make(self, options: GenerateOptions, noise: Noise | None) -> Drafter | None:
+    def _make(self, options: GenerateOptions) -> Drafter | None:
         choice, executor = options.drafter, self._executor
         if not isinstance(choice, str):
             return GuardedDrafter(choice, self._name, executor)
@@ -87,7 +90,7 @@ class Drafting:
             )
         if choice in ("mtp", "auto"):
             step = self._step if executor.has_drafter else None
-            return GrowingDrafter(step, lambda: self._prices, noise, blends=choice == "auto")
+            return GrowingDrafter(step, lambda: self._prices, self._noise, blends=choice == "auto")
         if choice == "lookahead":
             return _lookahead(options, executor.widths)
         return ContextDrafter() if choice == "context" else None

@@ -161,3 +161,10 @@ def test_auto_stops_paying_for_drafts_that_miss(grouped, monkeypatch):
             steps.clear()
     assert cost["auto"] <= 1.03 * cost["none"]
     assert cost["context"] > 1.04 * cost["none"]
+
+
+def test_auto_takes_no_step_of_the_head_once_draws_are_close_to_random(llm, monkeypatch):
+    draft, lengths = llm.executor.draft, []
+    monkeypatch.setattr(llm.executor, "draft", lambda *step: lengths.append(len(llm.executor.tokens)) or draft(*step))
+    llm.generate([5], max_tokens=100, temperature=100, seed=0, ignore_eos=True)
+    assert 0 < max(lengths) < 4
