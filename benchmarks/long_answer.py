@@ -1,55 +1,70 @@
 """Whether the host's time a token, and memory, stay flat over an answer of 2,000 tokens. Linux only.
 
-The KV cache grows by design, so its share of the memory is shown apart.
+Two models take turns, piece by piece: one makes tokens 1 to 200, and the other 1,801 to 2,000 of the same answer. They
+sample, since a greedy answer of this length is one sentence over and over, which drafts too well.
 """
 
 import time
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
 import litert_executor as lx
 from benchmarks.exports import OURS, common_arguments, export
-from benchmarks.reporting import print_row
+from benchmarks.reporting import print_row, resident_megabytes
 
-_MARKS = (200, 600, 1000, 1400, 2000)
+_STRETCH, _LENGTH = 200, 2000
 
 
-def resident_megabytes() -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) * 1024 / 1e6
+class _Answer:
+    def __init__(self, llm: lx.Model, drafter: str) -> None:
+        self._executor = llm.executor
+        self._executor.truncate(0)
+        self._pieces: Iterator[lx.Piece] = llm.stream(
+            "Tell a long story.", drafter=drafter, max_tokens=_LENGTH + 1, temperature=1.0, seed=0, ignore_eos=True
+        )
+        next(self._pieces)
+        self._prompt_length = self._executor.revision[1]
+
+    @property
+    def length(self) -> int:
+        return self._executor.revision[1] - self._prompt_length
+
+    def host_seconds_of_a_piece(self) -> float:
+        start = time.perf_counter() - self._executor.graph_seconds
+        next(self._pieces)
+        return time.perf_counter() - self._executor.graph_seconds - start
+
+    def megabytes(self) -> tuple[float, float]:
+        """Resident, and of the cache in use."""
+        caches = self._executor._verifying[1, self._executor.slots].caches.buffers
+        return resident_megabytes(), sum(buffer.array.nbytes for buffer in caches) / 1e6
 
 
 def main() -> None:
     arguments = common_arguments(__doc__, prompts=False).parse_args()
-    with lx.load(export(OURS, arguments.model, arguments.folder).bundle) as llm:
-        _answer(llm, "auto")  # LiteRT gives a signature its scratch memory when it first runs
-        for drafter in ("none", "auto"):
-            print_row(f"{drafter}, up to token", *(f"{mark:,}" for mark in _MARKS), heading=True)
-            titles = ("Host ms a token", "Host ms a piece", "Resident MB", "Cache in use, MB")
-            for title, *figures in zip(titles, *_answer(llm, drafter), strict=True):
-                print_row(title, *(f"{figure:.2f}" if "ms" in title else f"{figure:.0f}" for figure in figures))
-            print()
-
-
-def _answer(llm: lx.Model, drafter: str) -> list[tuple[float, ...]]:
-    """It samples, since a greedy answer of this length is one sentence over and over, which drafts too well."""
-    executor, columns = llm.executor, list[tuple[float, ...]]()
-    executor.truncate(0)
-    options: dict[str, Any] = {"max_tokens": _MARKS[-1] + 1, "temperature": 1.0, "seed": 0, "ignore_eos": True}
-    stream = llm.stream("Tell a long story.", drafter=drafter, **options)
-    next(stream)
-    prompt = done = executor.revision[1]
-    mark, pieces = time.perf_counter() - executor.graph_seconds, 0
-    for _ in stream:
-        pieces += 1
-        if (cached := executor.revision[1]) - prompt >= _MARKS[len(columns)] - 8:
-            host = 1e3 * (time.perf_counter() - executor.graph_seconds - mark)
-            cache = sum(buffer.array.nbytes for buffer in executor._verifying[1, executor.slots].caches.buffers)
-            columns.append((host / (cached - done), host / pieces, resident_megabytes(), cache / 1e6))
-            if len(columns) == len(_MARKS):
-                break
-            mark, pieces, done = time.perf_counter() - executor.graph_seconds, 0, cached
-    return columns
+    bundle = export(OURS, arguments.model, arguments.folder).bundle
+    print_row(
+        "Drafter", "Tokens", "Host ms a token", "Host ms a piece", "Resident MB", "Cache in use, MB", heading=True
+    )
+    for drafter in ("none", "auto"):
+        with lx.load(bundle) as llm:
+            late, memory = _Answer(llm, drafter), []
+            for length in (_STRETCH, _LENGTH - _STRETCH):
+                while late.length < length:
+                    late.host_seconds_of_a_piece()
+                memory.append(late.megabytes())
+            with lx.load(bundle) as other:
+                answers, seconds, pieces = (_Answer(other, drafter), late), [0.0, 0.0], 0
+                begins = [answer.length for answer in answers]
+                while answers[0].length < _STRETCH and late.length < _LENGTH:
+                    seconds = [
+                        sum_ + answer.host_seconds_of_a_piece() for sum_, answer in zip(seconds, answers, strict=True)
+                    ]
+                    pieces += 1
+                for answer, begin, spent, sizes in zip(answers, begins, seconds, memory, strict=True):
+                    times = (f"{1e3 * spent / count:.2f}" for count in (answer.length - begin, pieces))
+                    print_row(
+                        drafter, f"{begin + 1:,} to {answer.length:,}", *times, *(f"{size:.0f}" for size in sizes)
+                    )
 
 
 if __name__ == "__main__":

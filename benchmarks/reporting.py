@@ -1,7 +1,8 @@
-"""What the comparisons share: one rendering of a prompt, and Markdown rows."""
+"""What the benchmarks share: one rendering of a prompt, a reading of memory, and Markdown rows."""
 
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import litert_executor as lx
 from litert_executor.text.chat_template import ChatTemplate
@@ -23,3 +24,8 @@ def print_row(*cells: str, heading: bool = False) -> None:
     print(f"| {' | '.join(cells)} |")
     if heading:
         print("|---" * len(cells) + "|")
+
+
+def resident_megabytes() -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) * 1024 / 1e6

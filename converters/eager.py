@@ -21,6 +21,7 @@ from litert_executor import checks
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
+from litert_executor.decoding.runner import Runner
 from litert_executor.executor.executor import Executor
 from litert_executor.loading import checkpoint_source
 from litert_executor.model import Model
@@ -50,7 +51,8 @@ def load(
     if head:
         graphs[contract.MTP_DRAFTER] = _drafter(head, loaded.model, options)
     executor = Executor(graphs, head.weights["tokens"].tolist() if head else None, "cpu")
-    return Model(executor, Language.of(loaded.tokenizer_json().encode(), manifest, loaded.stop_tokens()), manifest)
+    language = Language.of(loaded.tokenizer_json().encode(), manifest, loaded.stop_tokens())
+    return Model(Runner(executor, language, manifest))
 
 
 def _graphs(model: Any, options: ConvertOptions) -> dict[str, TorchGraph]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,8 +43,17 @@ class _Row:
 class GrowingDrafter(Drafter):
     """It scores its first guesses against the tokens that follow, so its chances fit the text and the temperature."""
 
-    def __init__(self, step: Step | None, prices: Callable[[], Prices], noise: Noise | None, *, blends: bool) -> None:
+    def __init__(
+        self,
+        step: Step | None,
+        prices: Callable[[], Prices],
+        noise: Noise | None,
+        stop_tokens: Collection[int] = (),
+        *,
+        blends: bool,
+    ) -> None:
         """It needs a `step`, or `blends`, or both. `noise` is the sampler's, if it samples."""
+        self._stop_tokens = stop_tokens  # a row for one gains nothing: it is drawn from the row before
         self._step, self._prices, self._noise, self._blends = step, prices, noise, blends
         self.start(())
 
@@ -75,7 +84,7 @@ class GrowingDrafter(Drafter):
             if reach > pushed_out:
                 children = self._children(len(sequence), budget, reach, pushed_out, step_price)
                 for token, probability in children.items():
-                    if reach * probability > pushed_out:
+                    if reach * probability > pushed_out and token not in self._stop_tokens:
                         heapq.heappush(waiting, (-reach * min(probability, 1.0), parent, token))
                 if parent == 0:
                     self._first_guesses = (

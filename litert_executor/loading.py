@@ -15,6 +15,7 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.container import DamagedBundleError
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.conversion import convert
+from litert_executor.decoding.runner import Runner
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.model import Model
 from litert_executor.runtime.device import Device, check_device_options, close_environment, create_environment
@@ -34,30 +35,34 @@ def load(
 
     `threads` is by default every core that the process may use. An `environment` is borrowed, and never closed.
     """
+    return Model(load_runner(model, accelerator, threads, environment))
+
+
+def load_runner(model: str | os.PathLike[str], accelerator: str, threads: int | None, environment: Any) -> Runner:
     check_device_options(accelerator, threads)  # before a conversion, not after
     if environment is not None:
         Device.create(environment, accelerator, threads)
     path = checks.path("The model", model)
     if is_bundle(path):
-        return _model(Bundle.open(path), accelerator, threads, environment)
+        return _runner(Bundle.open(path), accelerator, threads, environment)
 
     source = checkpoint_source(model)
     cached = _cache_path(source)
     try:
-        return _model(_converted(source, cached), accelerator, threads, environment)
+        return _runner(_converted(source, cached), accelerator, threads, environment)
     except DamagedBundleError:
         _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
-        return _model(_converted(source, cached, again=True), accelerator, threads, environment)
+        return _runner(_converted(source, cached, again=True), accelerator, threads, environment)
 
 
-def _model(bundle: Bundle, accelerator: str, threads: int | None, borrowed: Any) -> Model:
+def _runner(bundle: Bundle, accelerator: str, threads: int | None, borrowed: Any) -> Runner:
     manifest = bundle.manifest()
     language = Language.of(bundle.tokenizer_json(), manifest, bundle.stop_tokens())
     if borrowed is not None:
-        return Model(NpuExecutor(borrowed, bundle, accelerator, threads), language, manifest)
+        return Runner(NpuExecutor(borrowed, bundle, accelerator, threads), language, manifest)
     environment = create_environment()
     try:
-        return Model(NpuExecutor(environment, bundle, accelerator, threads), language, manifest, environment)
+        return Runner(NpuExecutor(environment, bundle, accelerator, threads), language, manifest, environment)
     except BaseException:
         close_environment(environment)
         raise

@@ -1,71 +1,79 @@
 """A loaded model: text in, text out."""
 
-import logging
-import weakref
-from collections.abc import Generator, Iterator
+import os
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Self
 
-from litert_executor.bundle.manifest import Manifest
-from litert_executor.decoding.drafting import Drafting
-from litert_executor.decoding.loop import decode
-from litert_executor.decoding.options import GenerateOptions
-from litert_executor.decoding.results import Piece, Result
-from litert_executor.decoding.sampler import Sampler
-from litert_executor.decoding.sequence import TokenSequence
-from litert_executor.decoding.turns import Turns
-from litert_executor.decoding.widths import PassCosts
-from litert_executor.executor.executor import Executor
-from litert_executor.runtime.device import close_environment
-from litert_executor.text.language import Language
-from litert_executor.text.prompt import Prompt, encode_prompt
-
-_LOGGER = logging.getLogger(__name__)
+from drafters.errors import Error
+from litert_executor import checks
+from litert_executor.conversations.conversation import Conversation
+from litert_executor.conversations.history import opening_messages
+from litert_executor.decoding.call import Call
+from litert_executor.decoding.options import MOST_ALTERNATIVES, GenerateOptions
+from litert_executor.decoding.results import Logprob, Piece, Result
+from litert_executor.decoding.runner import Runner
+from litert_executor.text.prompt import Prompt, encode_prompt, encode_sequel
+from litert_executor.text.tool_calls import Tools
 
 
 class Model:
     """Made by `load`. Calls from several threads are served in turn."""
 
-    def __init__(self, executor: Executor, language: Language, manifest: Manifest, environment: Any = None) -> None:
-        """It closes the executor, and then `environment`, at the latest when it goes itself."""
-        self.executor = executor
-        self._language, self._manifest = language, manifest
-        self._costs = PassCosts()
-        self._warned_of_greedy = False
-        self._turns = Turns()
-        self._close = weakref.finalize(self, _close, executor, environment)
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self.executor = runner, runner.executor
 
     def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answers a string, a list of messages or a list of token ids. docs/api.md lists the options."""
-        with self._turns.lock:
-            *_, last = self.stream(prompt, **options)
-        assert last.result is not None
-        return last.result
+        return self._call(prompt, options).result()
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
         """As `generate`, piece by piece. Bad input is refused here, before the first piece is asked for."""
-        executor, chosen = self.executor, GenerateOptions.of(options)
-        executor.check_open()
-        if chosen.width is not None:
-            executor.check_width(chosen.width)
-        language = self._language
-        tokens = encode_prompt(prompt, language.tokenizer, language.template, raw=chosen.raw, context=executor.context)
-        sequence = TokenSequence(executor.checked_prompt(tokens), chosen, language, executor.context)
-        if chosen.temperature == 0 and ((chosen.top_k or 0) > 1 or 0 < chosen.top_p < 1) and not self._warned_of_greedy:
-            self._warned_of_greedy = True
-            _LOGGER.warning(
-                "top_k and top_p do nothing at temperature 0, which is greedy. Give a temperature to sample."
+        return self._call(prompt, options).pieces()
+
+    def astream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Piece, None]:
+        """As `stream`, for `async for`."""
+        return self._call(prompt, options).async_pieces()
+
+    def score(
+        self, text: str | Sequence[int], *, prompt: Prompt | None = None, raw: bool = False, logprobs: int = 0
+    ) -> list[Logprob]:
+        """The log-probability of each token of `text`, as an answer to `prompt`.
+
+        Without a prompt, the first token is only read, unless the tokenizer puts a start token before it.
+        """
+        alternatives = checks.whole_number("logprobs", logprobs, 0, MOST_ALTERNATIVES)
+        self.executor.check_open()
+        tokenizer, context = self._runner.language.tokenizer, self.executor.context
+        if prompt is None:
+            whole = encode_prompt(text, tokenizer, None, raw=checks.switch("raw", raw), context=context)
+            before, tokens = whole[:1], whole[1:]
+        else:
+            before, tokens = (
+                self._encoded(prompt, GenerateOptions(raw=raw)),
+                encode_sequel(text, tokenizer, raw=raw, context=context),
             )
-        # Quantization magnifies rounding. Where no timing picks the shapes, the cache's history must not pick them.
-        repeatable = self._manifest.quantize != "none" and (chosen.width is not None or chosen.drafter == "none")
-        sampler = Sampler(chosen, executor.vocabulary_size)
-        drafting = Drafting(chosen, executor, self._costs, sampler.noise)
-        pieces = decode(executor, sequence, sampler, drafting, repeatable=repeatable)
-        return self._kept_alive(self._turns.take(executor, pieces))
+        if not tokens:
+            raise Error("There is no token to score. Give a longer text, or a prompt for it to follow.")
+        return self._runner.score(before, tokens, alternatives)
+
+    def conversation(
+        self,
+        system: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] = (),
+        tools: Tools | None = None,
+        drop_oldest: bool = False,
+    ) -> Conversation:
+        """`messages` is a history to go on from. `drop_oldest` lets turns go when the context is full."""
+        return Conversation(self._runner, opening_messages(system, messages), tools, drop_oldest)
+
+    def restore(self, path: str | os.PathLike[str]) -> Conversation:
+        """The conversation that `Conversation.save` wrote, with its cached rows."""
+        return Conversation.restored(self._runner, checks.path("The saved conversation", path))
 
     def close(self) -> None:
         """Frees the model. An environment that was passed to `load` stays open."""
-        with self._turns.lock:
-            self._close()
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -73,12 +81,13 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _kept_alive(self, pieces: Iterator[Piece]) -> Generator[Piece, None, None]:
-        """A stream holds on to its model, which would otherwise close when its last name goes."""
-        yield from pieces
+    def _call(self, prompt: Prompt, options: Mapping[str, Any]) -> Call:
+        chosen = GenerateOptions.of(options)
+        self.executor.check_open()
+        return self._runner.call(self._encoded(prompt, chosen), chosen)
 
-
-def _close(executor: Executor, environment: Any) -> None:
-    executor.close()
-    if environment is not None:
-        close_environment(environment)
+    def _encoded(self, prompt: Prompt, options: GenerateOptions) -> list[int]:
+        language, context = self._runner.language, self.executor.context
+        return encode_prompt(
+            prompt, language.tokenizer, language.template, raw=options.raw, context=context, tools=options.tools
+        )

@@ -5,12 +5,14 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import filelock
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from drafters.errors import Error
 
@@ -66,6 +68,13 @@ def explaining_failure(target: Path) -> Iterator[None]:
         ) from None
 
 
+def check_writable(target: Path) -> None:
+    """For a file that is written only after long work."""
+    with explaining_failure(target), scratch_folder(target):
+        if target.exists() and not target.is_file():
+            raise Error(f"{target} is not a file. Give the name of the file to write.")
+
+
 def checksum(file: BinaryIO, size: int, copy_to: BinaryIO | None = None) -> str:
     """The checksum of the next `size` bytes, or of as many as there are. It detects damage, not forgery."""
     digest = xxhash.xxh3_128()
@@ -80,6 +89,15 @@ def checksum(file: BinaryIO, size: int, copy_to: BinaryIO | None = None) -> str:
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return checksum(file, path.stat().st_size)
+
+
+def tensors_checksum(text: str, tensors: Mapping[str, NDArray[Any]]) -> str:
+    """Of all that one of our safetensors files holds."""
+    digest = xxhash.xxh3_128(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def short_hash(text: str) -> str:

@@ -1,8 +1,10 @@
 """Drafters that know the true text, and so can be as right or as wrong as a test needs."""
 
 import random
+import weakref
 
 import litert_executor as lx
+from litert_executor.decoding.sampler import Sampler
 
 
 class Right(lx.Drafter):
@@ -42,3 +44,16 @@ EVERY_DRAFTER = ["none", "context", "lookahead", "mtp", "auto", *_SCRIPTED]
 
 def make_drafter(name, true_text):
     return _SCRIPTED[name](true_text) if name in _SCRIPTED else name
+
+
+def say(monkeypatch, tokenizer, *replies):
+    """Makes the model give these replies in turn, for what a random model would never write."""
+    waiting, scripts = list(replies), weakref.WeakKeyDictionary()
+
+    def draw(sampler, logits, position):
+        if sampler not in scripts:
+            scripts[sampler] = position, tokenizer(waiting.pop(0)).input_ids
+        begin, tokens = scripts[sampler]
+        return [*tokens[position - begin :], tokenizer.eos_token_id][0]
+
+    monkeypatch.setattr(Sampler, "draw", draw)

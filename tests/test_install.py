@@ -48,6 +48,12 @@ def test_wheel_runs_a_bundle_without_torch(grouped, source, scripts, tmp_path):
     assert_generates(scripts, grouped.bundle, grouped, tmp_path)
     program = scripts / "litert-executor"
     assert "[convert] extra" in run(program, "generate", grouped.checkpoint, "hi", cwd=tmp_path, status=2).stderr
+    assert (
+        "[plugin] extra"
+        in run(scripts / "python", "-c", "import litert_executor.plugin", cwd=tmp_path, status=1).stderr
+    )
+    assert "[plot] extra" in run(program, "bench", grouped.bundle, "--plot", "a.png", cwd=tmp_path, status=2).stderr
+    assert run(program, "generate", grouped.bundle, "hi", "--regex", "yes", cwd=tmp_path).stdout == "yes\n"
     # This reads the built-in prompts, some of which are too long for the tiny context.
     assert "prompt on line" in run(program, "bench", grouped.bundle, cwd=tmp_path, status=2).stderr
 

@@ -1,10 +1,17 @@
 """The demo model, from the hub."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import litert_lm
 import numpy as np
 import pytest
 import torch
 
 import litert_executor as lx
+from litert_executor import plugin
 from litert_executor.cli.prompt_files import BUILT_IN, read_prompts
 from tests import command
 from tests.scripted import EVERY_DRAFTER, make_drafter
@@ -78,3 +85,32 @@ def test_default_bundle_mostly_picks_the_float_models_token_and_has_a_good_head(
         assert sum(s.decode_tokens for s in with_head) / sum(s.decode_passes for s in with_head) > 1.6
         assert llm.generate(TEXTS[6], drafter="lookahead", lookahead_unseeded=True).stats.tokens_per_pass > 1.1
     assert np.mean(agreed) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("shared_environment", r"Expected (\[.*\]), and one pass gave \1"),
+        ("streaming_chat", r"\([1-9]\d+ tokens of the history were already cached"),
+        ("json_extraction", r'"destination": ".*",\n  "pier": \d+,\n  "takes_cars": (true|false)'),
+        ("custom_drafter", r"47 passes without drafts, and 3 with them"),
+    ],
+)
+def test_example_runs(real, name, expected):
+    example = Path(__file__).parent.parent / "examples" / f"{name}.py"
+    done = subprocess.run([sys.executable, example, real.bundle], capture_output=True, text=True, check=True)
+    assert re.search(expected, done.stdout), done.stdout
+
+
+def test_plugin_gives_stocks_text_over_several_turns(real):
+    def replies(litert_lm, backend):
+        with (
+            litert_lm.Engine(str(real.bundle), backend=backend) as engine,
+            engine.create_conversation(sampler_config=litert_lm.SamplerConfig(top_k=1)) as conversation,
+        ):
+            questions = ("What is the capital of France? Answer in one sentence.", "And of Italy?", "And of Spain?")
+            return [str(conversation.send_message(question)) for question in questions]
+
+    ours = replies(plugin, plugin.Backend.CPU())
+    assert ours == replies(litert_lm, litert_lm.Backend.NPU(litert_dispatch_lib_dir=""))
+    assert "Paris" in ours[0]

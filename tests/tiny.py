@@ -20,6 +20,12 @@ CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
+WITH_TOOLS = (
+    "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
+    "{% for message in messages %}{{ message.role[0] }}:{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<c>{{ call.function | tojson }}</c>{% endfor %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 WITH_START = (
     "{{ bos_token }}{% for message in messages %}\n"
     "{% if message.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}\n"

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-import xxhash
 from numpy.typing import NDArray
 
 from drafters.errors import Error
+from litert_executor import storage
 
 FORMAT_VERSION = 1
 _KEY = "litert_executor_mtp_head"
@@ -52,14 +52,16 @@ class HeadFile:
             "sizes": dataclasses.asdict(self.sizes),
         }
         text = json.dumps(fields)
-        path.write_bytes(safetensors.numpy.save(tensors, {_KEY: text, "checksum": _checksum(text, tensors)}))
+        path.write_bytes(
+            safetensors.numpy.save(tensors, {_KEY: text, "checksum": storage.tensors_checksum(text, tensors)})
+        )
 
     @classmethod
     def read(cls, path: Path) -> "HeadFile":
         labels, tensors = _read_safetensors(path)
         if _KEY not in labels:
             raise Error(f"{path} is not an MTP head. Make one with `litert-executor train-drafter`.")
-        if labels.get("checksum") != _checksum(labels[_KEY], tensors):
+        if labels.get("checksum") != storage.tensors_checksum(labels[_KEY], tensors):
             raise Error(f"The head {path} is damaged: it fails its checksum. Copy or train it again.")
         fields = json.loads(labels[_KEY])
         if (version := fields["format_version"]) > FORMAT_VERSION:
@@ -105,10 +107,3 @@ def _read_safetensors(path: Path) -> tuple[dict[str, str], dict[str, NDArray[Any
             f"The head {path} is damaged, or is not a safetensors file ({error}). Pickles are never read. "
             "Copy it again, or make one with `litert-executor train-drafter`."
         ) from None
-
-
-def _checksum(text: str, tensors: Mapping[str, NDArray[Any]]) -> str:
-    digest = xxhash.xxh3_128(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.tobytes())
-    return digest.hexdigest()

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--drafter", dest="only", metavar="NAME", help="compare only this drafter with none")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     parser.add_argument("--plot", metavar="FILE", help="also draw them, as .png, .svg or .pdf")
-    flags.add_options(parser, GenerateOptions, leave_out={"drafter"})
+    flags.add_options(parser, GenerateOptions, leave_out={"drafter", "logprobs"})
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -35,7 +35,7 @@ def print_tables(report: Mapping[str, Any]) -> None:
     indent = max(len(name) for name in ("category", *report["categories"])) + 2
 
     def line(category: str, drafter: str, cells: Iterable[str]) -> None:
-        print(f"{category:<{indent}}{drafter:<11}{'  '.join(cells)}".rstrip())
+        print(f"{category:<{indent}}{drafter:<10} {'  '.join(cells)}".rstrip())
 
     print(f"{report['model']} on the {report['accelerator'].upper()}")
     line("category", "drafter", (title for title, _ in _COLUMNS.values()))

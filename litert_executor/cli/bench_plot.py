@@ -20,10 +20,7 @@ def check_can_plot(path: Path) -> None:
         raise Error(f"--plot takes its format from the file's name. End {path} in one of {', '.join(_FORMATS)}.")
     if importlib.util.find_spec("matplotlib") is None:
         raise Error("--plot needs matplotlib. Install litert-executor with its [plot] extra.")
-    if path.is_dir():
-        raise Error(f"{path} is a folder. Give --plot the name of the file to write.")
-    with storage.explaining_failure(path), storage.scratch_folder(path):
-        return
+    storage.check_writable(path)
 
 
 def plot(report: Mapping[str, Any], path: Path) -> None:

@@ -4,7 +4,8 @@ import itertools
 
 from litert_executor.decoding.results import Piece
 
-_CODES = {"mtp": 32, "context": 36, "recycled": 35, "lookahead": 33}  # ANSI: green, cyan, magenta, yellow
+_CODES = {"mtp": 32, "context": 36, "recycled": 35, "lookahead": 33, "grammar": 34}  # ANSI colours
+_OTHER = 31
 
 
 class Colours:
@@ -16,11 +17,11 @@ class Colours:
         return "".join(self._coloured("".join(character for character, _ in run), name) for name, run in runs)
 
     def legend(self) -> str:
-        names = ", ".join(self._coloured(name, name) for name in _CODES if name in self._used)
+        names = ", ".join(self._coloured(name, name) for name in sorted(self._used))
         return f"Drafted by {names}. Plain text was not drafted." if names else "No draft was accepted."
 
     def _coloured(self, text: str, drafter: str | None) -> str:
         if drafter is None:
             return text
         self._used.add(drafter)
-        return f"\x1b[{_CODES[drafter]}m{text}\x1b[0m"
+        return f"\x1b[{_CODES.get(drafter, _OTHER)}m{text}\x1b[0m"

@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import dataclasses
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from drafters.errors import Error
+from litert_executor.cli.prompt_files import read_json, read_text
 from litert_executor.loading import load
 from litert_executor.model import Model
 
@@ -20,6 +21,22 @@ def sizes(text: str) -> tuple[int, ...]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of whole numbers, such as 4,16") from None
 
 
+def bias(text: str) -> tuple[int, float]:
+    try:
+        token, value = text.split("=")
+        return int(token), float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a token id and a number, such as 17=-5") from None
+
+
+# For options that a flag cannot spell as they are: the flag's settings, and what makes the option of its value.
+_BY_NAME: dict[str, tuple[dict[str, Any], Callable[[Any], Any]]] = {
+    "logit_bias": ({"type": bias, "action": "append", "metavar": "ID=X"}, dict),
+    "json_schema": ({"metavar": "FILE"}, read_text),
+    "tools": ({"metavar": "FILE"}, read_json),
+    "regex": ({"metavar": "PATTERN"}, str),
+}
+_NO_FLAG = {"cancel"}
 _BY_TYPE: dict[object, dict[str, Any]] = {
     bool: {"action": "store_true"},
     int: {"type": int, "metavar": "N"},
@@ -33,16 +50,19 @@ _BY_TYPE: dict[object, dict[str, Any]] = {
 
 def add_options(parser: argparse.ArgumentParser, options: Any, leave_out: Collection[str] = ()) -> None:
     for field in dataclasses.fields(options):
-        if field.name not in leave_out:
-            settings = _BY_TYPE.get(field.type, {"metavar": "NAME"})
+        if field.name not in {*leave_out, *_NO_FLAG}:
+            settings = (
+                _BY_NAME[field.name][0] if field.name in _BY_NAME else _BY_TYPE.get(field.type, {"metavar": "NAME"})
+            )
             flag = f"--{field.name.replace('_', '-')}"
             parser.add_argument(flag, default=argparse.SUPPRESS, help=field.metadata["help"], **settings)
 
 
 def given_options(arguments: argparse.Namespace, options: Any) -> dict[str, Any]:
-    return {
+    given = {
         field.name: getattr(arguments, field.name) for field in dataclasses.fields(options) if field.name in arguments
     }
+    return given | {name: make(given[name]) for name, (_, make) in _BY_NAME.items() if name in given}
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

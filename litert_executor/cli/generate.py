@@ -2,13 +2,14 @@
 
 import argparse
 import sys
+from collections.abc import Iterable
 
 from drafters.errors import Error
 from litert_executor.cli import flags
 from litert_executor.cli.colours import Colours
 from litert_executor.cli.prompt_files import STDIN, read_text
 from litert_executor.decoding.options import GenerateOptions
-from litert_executor.decoding.results import Result
+from litert_executor.decoding.results import Piece, Result
 
 _ENDINGS = {"length": " Ended by --max-tokens.", "context": " Ended because the context is full."}
 
@@ -26,18 +27,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = flags.given_options(arguments, GenerateOptions)
     GenerateOptions.of(options)  # before a conversion, not after
+    if "logprobs" in options and not arguments.json:
+        raise Error("--logprobs are shown only in the JSON object. Add --json.")
     prompt = _prompt(arguments.prompt, arguments.prompt_file)
     with flags.load_model(arguments) as model:
         if arguments.json:
             flags.print_json(model.generate(prompt, **options))
-            return
-        colours = Colours() if arguments.show_drafts else None
-        for piece in model.stream(prompt, **options):
-            print(colours.of(piece) if colours else piece.text, end="\n" if piece.result else "", flush=True)
-            if piece.result:
-                print(_summary(piece.result), file=sys.stderr)
-        if colours:
-            print(colours.legend(), file=sys.stderr)
+        else:
+            show(model.stream(prompt, **options), arguments.show_drafts)
+
+
+def show(pieces: Iterable[Piece], show_drafts: bool) -> None:
+    colours = Colours() if show_drafts else None
+    for piece in pieces:
+        print(colours.of(piece) if colours else piece.text, end="\n" if piece.result else "", flush=True)
+        if piece.result:
+            print(_summary(piece.result), file=sys.stderr)
+    if colours:
+        print(colours.legend(), file=sys.stderr)
 
 
 def _prompt(text: str | None, file: str | None) -> str:

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from drafters.errors import Error
-from litert_executor.cli import bench, convert, generate, inspect, train_drafter
+from litert_executor.cli import bench, chat, convert, generate, inspect, train_drafter
 
 _PROGRAM = "litert-executor"
 _COMMANDS = {
     "generate": generate,
+    "chat": chat,
     "convert": convert,
     "train-drafter": train_drafter,
     "inspect": inspect,

@@ -2,11 +2,13 @@
 
 import codecs
 import dataclasses
+import io
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from drafters.errors import Error
 
@@ -50,6 +52,24 @@ def read_text(name: str) -> str:
     if "\0" in text:
         raise Error(f"{label} holds NUL bytes, so it is not text. Save it as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def stdin_lines() -> Iterator[str]:
+    """As they come, since a program at the other end may be waiting for a reply. The first show the encoding."""
+    if sys.stdin:
+        stream: Any = sys.stdin.buffer
+        text = io.TextIOWrapper(stream, _encoding(stream.peek()), errors="surrogateescape")
+        for number, line in enumerate(iter(lambda: text.readline(_MAX_BYTES), ""), start=1):
+            if line.strip() and not _is_text(line):
+                raise Error(f"Line {number} of standard input is not UTF-8 or UTF-16 text. Send it as UTF-8.")
+            yield line.lstrip("\ufeff").removesuffix("\n")
+
+
+def read_json(name: str) -> Any:
+    try:
+        return json.loads(read_text(name))
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{name} is not JSON ({error}). Correct it.") from None
 
 
 def _encoding(data: bytes) -> str:

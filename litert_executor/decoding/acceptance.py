@@ -13,6 +13,6 @@ def accept(tree: DraftTree, scores: Scores, sampler: Sampler, position: int) -> 
         tokens.append(sampler.draw(scores.logits[paths[0][-1]], position + len(tokens)))
         matches = [row for row, token in enumerate(tree.tokens) if token == tokens[-1]]
         longer = [[*path, row] for path in paths for row in matches if tree.parents[row] == path[-1]]
-        if not longer:
+        if not longer or sampler.is_complete:
             return paths[0], tokens
         paths = longer

@@ -1,7 +1,7 @@
 """Gives the loop a tree and a width for each pass, whichever the drafter."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,26 +11,37 @@ from drafters.errors import Error
 from drafters.growth import GrowingDrafter, Prices
 from drafters.lookahead import Layout, LookaheadDrafter
 from drafters.mtp import Guess
-from drafters.noise import Noise
 from drafters.protocol import Drafter, Scores
 from drafters.tree import DraftTree, prune
+from litert_executor.decoding.forcing import fit_to_grammar
 from litert_executor.decoding.guarded import GuardedDrafter
-from litert_executor.decoding.options import GenerateOptions
+from litert_executor.decoding.options import DRAFTERS, GenerateOptions
+from litert_executor.decoding.registry import registered_drafter
 from litert_executor.decoding.resting import Resting
+from litert_executor.decoding.sampler import Sampler
 from litert_executor.decoding.sequence import TokenSequence
 from litert_executor.decoding.widths import STEP, PassCosts, choose_width
 from litert_executor.executor.executor import Executor
 
-_FIXED_STEP_PRICE = 0.01  # as a share of a pass. A constant, so that no clock shapes the tree of a fixed width.
+_FIXED_STEP_PRICE = 0.005  # as a share of a pass. A constant, so that no clock shapes the tree of a fixed width.
+_ENOUGH_FORCED = 3  # tokens, beside which the drafter is not asked
 _WAKING_MATCH = 4  # tokens
 _LEAST_SURENESS = 0.1  # below it, not even the model could guess its own draws often enough to pay
 
 
 class Drafting:
-    def __init__(self, options: GenerateOptions, executor: Executor, costs: PassCosts, noise: Noise | None) -> None:
-        self._width, self._executor, self._costs, self._noise = options.width, executor, costs, noise
+    def __init__(
+        self,
+        options: GenerateOptions,
+        executor: Executor,
+        costs: PassCosts,
+        sampler: Sampler,
+        stop_tokens: Collection[int],
+    ) -> None:
+        self._width, self._executor, self._costs = options.width, executor, costs
+        self._noise, self._grammar = sampler.noise, sampler.grammar
         self._name = options.drafter if isinstance(options.drafter, str) else type(options.drafter).__name__
-        self._drafter = self._make(options)
+        self._drafter = self._make(options, stop_tokens)
         self._resting = Resting() if options.drafter == "auto" and options.width is None else None
         self._prices = Prices({options.width or 1: 1.0}, _FIXED_STEP_PRICE)
         self._drafted, self._steps, self._cost = False, 0, 1.0  # of the pass at hand
@@ -42,17 +53,26 @@ class Drafting:
 
     def propose(self, sequence: TokenSequence) -> tuple[DraftTree, int]:
         drafter, self._drafted, self._steps = self._drafter, False, 0
-        if drafter is None or self._rests(sequence):
-            self.sources = [()]
+        forced = self._grammar.forced() if drafter and self._grammar else []
+        self.sources = [()]
+        if drafter is None or (not forced and self._rests(sequence)):
             return DraftTree([sequence.tokens[-1]], [-1]), self._width or 1
 
         if self._width is None:
             self._prices = self._costs.prices(self._executor.widths, self._executor.slots)
         budget, depth = self._width or self._executor.widths[-1], sequence.room - 1
-        tree = prune(drafter.propose(sequence.tokens, budget), rows=budget, depth=depth)
+        self._drafted = len(forced) < _ENOUGH_FORCED
+        tree = DraftTree([sequence.tokens[-1]], [-1], [1.0])
+        if self._drafted:
+            tree = prune(drafter.propose(sequence.tokens, budget), rows=budget, depth=depth)
+            self.sources = drafter.sources(depth) if isinstance(drafter, GrowingDrafter) else [[self._name]] * len(tree)
+        # A tree without chances is left whole where nothing is forced: lookahead's window is not there to be accepted.
+        if self._grammar and (forced or tree.chances):
+            if not tree.chances:
+                tree = DraftTree(tree.tokens, tree.parents, [0.5**level for level in tree.depths])
+            tree, self.sources = fit_to_grammar(tree, self.sources, self._grammar, rows=budget, depth=depth)
         width = self._width or choose_width(tree, self._prices.passes, must_draft=self._resting is None)
-        self.sources = drafter.sources(depth) if isinstance(drafter, GrowingDrafter) else [[self._name]] * len(tree)
-        self._drafted, self._cost = True, self._prices.passes[width] + self._steps * self._prices.step
+        self._cost = self._prices.passes[width] + self._steps * self._prices.step
         return prune(tree, rows=width, depth=depth), width
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
@@ -78,10 +98,12 @@ class Drafting:
         self._steps += 1
         return guess
 
-    def _make(self, options: GenerateOptions) -> Drafter | None:
+    def _make(self, options: GenerateOptions, stop_tokens: Collection[int]) -> Drafter | None:
         choice, executor = options.drafter, self._executor
         if not isinstance(choice, str):
             return GuardedDrafter(choice, self._name, executor)
+        if choice not in DRAFTERS:
+            return GuardedDrafter(registered_drafter(choice), self._name, executor)
         if choice == "mtp" and not executor.has_drafter:
             raise Error(
                 "This bundle has no MTP head. Train one with `litert-executor train-drafter CHECKPOINT -o HEAD`, "
@@ -90,7 +112,7 @@ class Drafting:
             )
         if choice in ("mtp", "auto"):
             step = self._step if executor.has_drafter else None
-            return GrowingDrafter(step, lambda: self._prices, self._noise, blends=choice == "auto")
+            return GrowingDrafter(step, lambda: self._prices, self._noise, stop_tokens, blends=choice == "auto")
         if choice == "lookahead":
             return _lookahead(options, executor.widths)
         return ContextDrafter() if choice == "context" else None

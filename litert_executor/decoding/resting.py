@@ -1,8 +1,9 @@
 """Stops drafting while it loses time, so that "auto" is no slower than "none" on text that cannot be guessed."""
 
-_MEMORY = 0.9  # the share of the balance that is kept at each pass with drafting
-_LEAST, _MOST = -0.5, 2.0  # the balance, in plain passes
-_LONGEST_REST = 32  # passes
+_MEMORY = 0.95  # the share of the balance that is kept at each pass with drafting
+_LEAST, _MOST = -2.0, 3.0  # the balance, in plain passes
+_CREDIT = 0.7  # what a try after a rest may lose
+_SHORTEST_REST, _LONGEST_REST = 4, 64  # passes
 
 
 class Resting:
@@ -19,8 +20,10 @@ class Resting:
 
     def book(self, tokens: int, cost: float) -> None:
         """What a pass with drafting gave, and what it cost in plain passes."""
-        self._balance = min(max(self._balance * _MEMORY, _LEAST) + tokens - cost, _MOST)
-        if self._balance < _LEAST or (self._length and self._balance < 0):
-            self._left = self._length = min(2 * self._length or 1, _LONGEST_REST)
-        else:
-            self._left, self._length = 0, self._length // 2
+        self._balance = min(self._balance * _MEMORY + tokens - cost, _MOST)
+        self._left = 0
+        if self._balance < _LEAST:
+            self._left = self._length = min(2 * self._length or _SHORTEST_REST, _LONGEST_REST)
+            self._balance = _LEAST + _CREDIT
+        elif self._balance > 0:
+            self._length = 0

@@ -2,8 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from litert_executor.decoding.stats import Stats
+
+
+@dataclasses.dataclass(frozen=True)
+class Logprob:
+    token: int
+    logprob: float  # natural; the model's own, before any temperature, penalty or grammar
+    top: dict[int, float]  # the likeliest tokens in its place, the likeliest first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -11,8 +19,10 @@ class Result:
     text: str
     tokens: list[int]  # without the stop token
     prompt_tokens: list[int]
-    finish_reason: str  # "stop", "length" or "context"
+    finish_reason: str  # "stop", "length", "context" or "cancelled"
     stats: Stats
+    logprobs: list[Logprob] | None = None  # one for each of `tokens`, if they were asked for
+    tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each has "name" and "arguments"
 
 
 @dataclasses.dataclass(frozen=True)

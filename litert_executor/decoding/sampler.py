@@ -2,35 +2,66 @@
 
 import math
 import secrets
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from drafters.errors import Error
 from drafters.noise import Noise
+from litert_executor.decoding.grammar import Grammar
 from litert_executor.decoding.options import GenerateOptions
+from litert_executor.decoding.results import Logprob
+from litert_executor.decoding.scoring import logprob
+from litert_executor.decoding.shaping import Shaper
 
 
 class Sampler:
-    """Applies temperature, then top-k, then top-p, as transformers does."""
+    """Applies penalties, the grammar, temperature, top-k, top-p and min-p, in the order that transformers does."""
 
-    def __init__(self, options: GenerateOptions, vocabulary_size: int) -> None:
-        self._options = options
+    def __init__(
+        self,
+        options: GenerateOptions,
+        vocabulary_size: int,
+        shapers: Sequence[Shaper] = (),
+        grammar: Grammar | None = None,
+    ) -> None:
+        self._options, self._shapers = options, [*shapers, grammar] if grammar else list(shapers)
         seed = secrets.randbits(128) if options.seed is None else options.seed
         self.noise = Noise(seed, options.temperature, vocabulary_size) if options.temperature else None
+        self.grammar = grammar
+        self.logprobs: list[Logprob] | None = None if options.logprobs is None else []  # of every draw
+
+    @property
+    def is_complete(self) -> bool:
+        """The grammar lets nothing more follow."""
+        return self.grammar is not None and self.grammar.is_complete
 
     def draw(self, logits: NDArray[np.float32], position: int) -> int:
-        best = int(logits.argmax())
-        if not math.isfinite(logits[best]):
+        """Call it for the positions of a text in order."""
+        token, shaped = int(logits.argmax()), logits
+        if not math.isfinite(logits[token]):
             raise Error(f"The model's logits at position {position} are not finite. Check the checkpoint's weights.")
-        return self.noise.draw(self.weights(logits), position) if self.noise else best
+        if self._shapers:
+            shaped = logits.copy()
+            for shaper in self._shapers:
+                shaper.shape(shaped)
+            if shaped[token := int(shaped.argmax())] == -np.inf:
+                raise Error(f"The options forbid every token at position {position}. Loosen them.")
+        if self.noise:
+            token = self.noise.draw(self.weights(shaped), position)
+        for shaper in self._shapers:
+            shaper.note(token)
+        if self.logprobs is not None:
+            self.logprobs.append(logprob(logits, token, self._options.logprobs or 0))
+        return token
 
     def weights(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         """Each token's probability, times some constant."""
         top_k, top_p = self._options.top_k, self._options.top_p
         weights = logits - logits[logits.argmax()]
         with np.errstate(over="ignore", under="ignore"):
-            weights *= np.float32(min(1 / self._options.temperature, 1e30))
+            weights *= np.float32(min(max(1 / self._options.temperature, 1e-30), 1e30))
             np.exp(weights, out=weights)
         if top_k and top_k < len(logits):
             weights *= logits >= np.partition(logits, -top_k)[-top_k]
@@ -41,4 +72,6 @@ class Sampler:
             ranked = np.sort(weights[weights >= floor])[::-1]
             last = int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), top_p * total))
             weights *= weights >= ranked[min(last, len(ranked) - 1)]
+        if self._options.min_p:
+            weights *= weights >= self._options.min_p  # the likeliest weighs 1
         return weights

@@ -1,7 +1,7 @@
 """The prompt and the tokens emitted after it, under the rules that end them."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from litert_executor.decoding.options import GenerateOptions
 from litert_executor.decoding.results import Piece
@@ -14,11 +14,13 @@ class TokenSequence:
     def __init__(self, prompt: list[int], options: GenerateOptions, language: Language, context: int) -> None:
         self.tokens = list(prompt)
         self.finish_reason: str | None = None
-        self._stop_tokens = () if options.ignore_eos else language.stop_tokens
+        self.ending: list[int] = []  # the stop token, once one is drawn
+        self.stop_tokens = () if options.ignore_eos else language.stop_tokens
         # The last token is never cached, so a full cache has given one more than it holds.
         self._limit = min(len(prompt) + options.max_tokens, context + 1)
         self._reason_at_limit = "length" if self._limit == len(prompt) + options.max_tokens else "context"
-        self._detokenizer = Detokenizer(language.tokenizer)
+        self._detokenizer = Detokenizer(language.tokenizer, keeps_first_space=options.is_structured)
+        self._event, self._is_cancelled = options.cancel, False
         self._stop_strings = StopStrings(options.stop)
         self._new_text = ""
         self._drafted_by: list[str | None] = []  # for each character of that, and of what stop strings hold back
@@ -28,20 +30,40 @@ class TokenSequence:
         """How many more tokens may be emitted."""
         return self._limit - len(self.tokens)
 
-    def extend(self, drawn: Iterable[int], drafters: Sequence[str] = ()) -> int:
+    def cancel(self) -> None:
+        """From any thread."""
+        self._is_cancelled = True
+
+    def is_cancelled(self) -> bool:
+        """Once true, it stays so."""
+        if self._event is not None and self._event.is_set():
+            self.cancel()
+        return self._is_cancelled
+
+    def goes_on(self) -> bool:
+        if not self.finish_reason and self.is_cancelled():
+            self._finish("cancelled")
+        return not self.finish_reason
+
+    def extend(self, drawn: Sequence[int], drafters: Sequence[str] = (), *, is_complete: bool = False) -> int:
         """Emits tokens until a rule ends the text. Returns how many it used, counting a stop token.
 
-        `drafters` proposed the first of them.
+        `drafters` proposed the first of them. `is_complete` says that a grammar ends with the last.
         """
         used = 0
         for token, drafter in itertools.zip_longest(drawn, drafters):
             used += 1
-            if token in self._stop_tokens:
+            if token in self.stop_tokens:
+                self.ending = [token]
                 self._finish("stop")
             else:
                 self._emit(token, drafter)
             if self.finish_reason:
                 break
+        if is_complete:
+            if not self.finish_reason:
+                self._finish("stop")
+            self.finish_reason = "stop"  # even with the last token that there was room for
         return used
 
     def take_piece(self) -> Piece:
@@ -63,6 +85,7 @@ class TokenSequence:
         self._new_text += self._stop_strings.add(text)
 
     def _finish(self, reason: str) -> None:
-        self._add_text(self._detokenizer.finish(), None)
+        if reason != "cancelled":  # what the next token would have made a character is no text
+            self._add_text(self._detokenizer.finish(), None)
         self._new_text += self._stop_strings.held
         self.finish_reason = "stop" if self._stop_strings.found else reason

@@ -1,7 +1,6 @@
 """The executor: prefill, verify, commit and truncate, over fixed shapes."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -18,17 +17,8 @@ from litert_executor.executor.chunks import plan_chunks
 from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pipelines
 from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
+from litert_executor.executor.snapshot import Snapshot, shared_length
 from litert_executor.runtime.graph import Bindable
-
-
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
-    """A copy of all that an executor has cached."""
-
-    tokens: list[int]
-    rows: list[NDArray[Any]]
-    in_whole_chunks: int
-    activations: NDArray[np.float32] | None
 
 
 class Executor:
@@ -76,11 +66,19 @@ class Executor:
 
     def prefill(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """Appends tokens to the cache. Returns the logits [vocabulary] of the last one."""
+        logits = self.prefill_unless(token_ids, lambda: False)
+        assert logits is not None
+        return logits
+
+    def prefill_unless(self, token_ids: Iterable[int], is_cancelled: Callable[[], bool]) -> NDArray[np.float32] | None:
+        """It asks before each pass. What it has cached by then stays."""
         self.check_open()
         tokens = self.checked_prompt(token_ids, cached=len(self._cache.tokens))
         self._verified = self._activations = None
         longest = max(self._prefill_lengths)
         for rows in plan_chunks(len(tokens), self._prefill_lengths):
+            if is_cancelled():
+                return None
             chunk, tokens = tokens[:rows], tokens[rows:]
             begin = len(self._cache.tokens)
             pipeline = self._prefilling[rows, self.slots]
@@ -168,8 +166,7 @@ class Executor:
         Passes of different shapes round differently. If `repeatable`, only those rows are kept that a prefill from an
         empty cache would compute in the very same passes.
         """
-        pairs = zip(self._cache.tokens, prompt[:-1], strict=False)
-        length = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(self._cache.tokens), len(prompt) - 1))
+        length = shared_length(self._cache.tokens, prompt[:-1])
         if repeatable:
             length = min(self._in_whole_chunks, length - length % max(self._prefill_lengths))
         self.truncate(length)
@@ -179,9 +176,15 @@ class Executor:
         return Snapshot(self.tokens, self._cache.copy_rows(), self._in_whole_chunks, self._activations)
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._verified, self._in_whole_chunks = None, 0
+        self._verified, self._in_whole_chunks, self._activations = None, 0, None
         self._cache.replace(snapshot.tokens, snapshot.rows)
-        self._in_whole_chunks, self._activations = snapshot.in_whole_chunks, snapshot.activations
+        whole = len(snapshot.tokens) - len(snapshot.tokens) % max(self._prefill_lengths)
+        self._in_whole_chunks, self._activations = min(snapshot.in_whole_chunks, whole), snapshot.activations
+
+    def traits(self) -> dict[str, Any]:
+        """What cached rows depend on beside the weights, as JSON: the rope, and for their rounding the shapes."""
+        sines = self._verifying[1, self.context].rope[contract.SIN][1, 0]
+        return {"rope": sines.tolist(), "prefill_shapes": [max(self._prefill_lengths), *self._cache.sizes]}
 
     def close(self) -> None:
         self._verified = None

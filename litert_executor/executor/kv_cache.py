@@ -63,7 +63,7 @@ class KvCache:
         self.tokens.extend(tokens)  # last, so that an interrupt never leaves a token without its slices
 
     def copy_rows(self) -> list[NDArray[Any]]:
-        return [part[: len(self.tokens)].copy() for part in self._by_size[self.slots].by_slot]
+        return [part[: len(self.tokens)].copy(order="K") for part in self._by_size[self.slots].by_slot]
 
     def replace(self, tokens: Sequence[int], rows: Sequence[NDArray[Any]]) -> None:
         """`rows` are from `copy_rows`."""

@@ -20,21 +20,30 @@ def standard_jinja(source: str) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        """`variables` are such as bos_token."""
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = _to_json
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _format_now, **special_tokens}
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _format_now, **variables}
         try:
             self._template = sandbox.from_string(standard_jinja(source))
         except TemplateError as error:
             raise Error(f"The model's chat template is not valid Jinja ({error}). Mend it in the checkpoint.") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        opens_reply: bool = True,
+    ) -> str:
         """The messages, then the opening of the assistant's turn."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(
+                messages=messages, add_generation_prompt=opens_reply, tools=tools, documents=None
+            )
         except Exception as error:  # a template is a program, and may fail in any way
             raise Error(f"The model's chat template refuses these messages: {error}") from None
 

@@ -8,12 +8,15 @@ _REPLACEMENT = "\ufffd"  # what an unfinished character decodes to
 class Detokenizer:
     """Decodes only a short window, so a token's cost does not grow with the text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, keeps_first_space: bool = False) -> None:
+        """Some tokenizers drop a space at the start of a text, though a grammar may have asked for it."""
         self._tokenizer = tokenizer
         self._settled: list[int] = []  # the last finished tokens: a token's leading space depends on having some
         self._settled_text = ""
         self._open: list[int] = []
         self._given = 0  # characters of the open tokens' text that have gone out
+        for token in tokenizer.encode("a", add_start=False) if keeps_first_space else ():
+            self.add(token)
 
     def add(self, token: int) -> str:
         """The characters that this token completes."""

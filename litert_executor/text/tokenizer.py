@@ -1,6 +1,7 @@
 """A bundle's tokenizer, which can tell a template's control tokens from the same text in a user's message."""
 
 import functools
+import json
 import re
 import secrets
 from collections.abc import Sequence
@@ -25,6 +26,9 @@ class Tokenizer:
         """Hides the text of control tokens in such a way that `encode` spells it out as ordinary text."""
         return self._control_text.sub(lambda match: f"{self._secret}-{self._texts.index(match[0])}-", text)
 
+    def unquote(self, text: str) -> str:
+        return self._quoted.sub(lambda match: self._texts[int(match[1])], text)
+
     def encode(self, text: str, *, add_start: bool) -> list[int]:
         """`add_start` adds what the tokenizer puts around any text, such as a start token."""
         try:
@@ -38,11 +42,22 @@ class Tokenizer:
 
         tokenizer, real_ids = self._aliased
         text = self._control_text.sub(lambda match: self._alias(match[0]), text)
-        text = self._quoted.sub(lambda match: self._texts[int(match[1])], text)
-        return [real_ids.get(id_, id_) for id_ in tokenizer.encode(text, add_special_tokens=add_start).ids]
+        return [
+            real_ids.get(id_, id_) for id_ in tokenizer.encode(self.unquote(text), add_special_tokens=add_start).ids
+        ]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens)
+    def decode(self, tokens: Sequence[int], *, with_controls: bool = False) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=not with_controls)
+
+    def json_for_grammars(self) -> str:
+        """llguidance would tokenize forced text that spells a control token as that token, so here none has its name.
+
+        It also takes any added token in angle brackets for one.
+        """
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        names = {token.content for token in added if token.special or re.fullmatch("<.*>", token.content)}
+        spelled = "|".join(re.escape(json.dumps(name, ensure_ascii=False)) for name in names) or "(?!)"
+        return re.sub(spelled, lambda name: f'"<{self._secret}{name[0][1:-1]}>"', self._tokenizer.to_str())
 
     def has_text(self, token: int) -> bool:
         """False for control tokens, and for the spare rows of a padded vocabulary."""

@@ -24,6 +24,10 @@ def test_flags_give_what_the_options_give(grouped, llm):
         "top_k": 50,
         "top_p": 0.8,
         "seed": 7,
+        "min_p": 0.01,
+        "repetition_penalty": 1.3,
+        "presence_penalty": 0.5,
+        "frequency_penalty": -0.2,
     }
     flags = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
     stop = llm.generate("-x", raw=True, ignore_eos=True, **options).text.replace("\ufffd", "")[-2]
@@ -70,6 +74,11 @@ def test_reader_that_leaves_early_causes_no_traceback(grouped):
         (["bench", "BUNDLE", "--plot", "/no/such/a.png"], "cannot be written"),
         (["bench", "BUNDLE", "--drafter", "mtp", "--lookahead-w", "2"], "is for the drafter 'lookahead'"),
         (["generate", "BUNDLE", "a", "--json", "--show-drafts"], "not allowed with"),
+        (["generate", "BUNDLE", "a", "--logprobs", "2"], "Add --json"),
+        (["generate", "BUNDLE", "a", "--logit-bias", "5"], "not a token id and a number"),
+        (["generate", "BUNDLE", "a", "--json-schema", "missing.json"], "cannot be read"),
+        (["chat", "BUNDLE", "--restore", "BUNDLE"], "not a saved conversation"),
+        (["chat", "BUNDLE", "--save", "/no/such/file"], "cannot be written"),
         (["bench", "BUNDLE"], "cannot be run"),
     ],
 )
@@ -166,3 +175,11 @@ def test_closed_output_is_no_failure(grouped, closing):
 def test_bench_of_no_drafter_alone_keeps_to_the_width(grouped, tmp_path):
     (tmp_path / "p").write_text('{"turns": ["a"]}')
     assert "width is 5" in refusal("bench", grouped.bundle, "--prompts", tmp_path / "p", "--drafter=none", "--width=5")
+
+
+def test_schema_file_bias_and_logprobs_are_flags(grouped, llm, tmp_path):
+    (tmp_path / "s.json").write_bytes('{\r\n"enum": ["é", 7]}'.encode("utf-16"))
+    first = grouped.tokenizer.convert_tokens_to_ids('"')
+    flags = ["--json-schema", tmp_path / "s.json", "--logit-bias", f"{first}=100", "--logprobs", 2, "--json"]
+    result = json.loads(run("generate", grouped.bundle, "a", *flags)[0])
+    assert (json.loads(result["text"]), [len(one["top"]) for one in result["logprobs"]]) == ("é", [2] * 4)

@@ -131,8 +131,8 @@ def test_abandoned_and_interleaved_streams_each_get_their_own_text(grouped, llm,
 
 
 def test_interleaved_streams_prefill_only_their_prompts(grouped, llm, monkeypatch):
-    prefill, prefills = llm.executor.prefill, []
-    monkeypatch.setattr(llm.executor, "prefill", lambda tokens: prefills.append(tokens) or prefill(tokens))
+    prefill, prefills = llm.executor.prefill_unless, []
+    monkeypatch.setattr(llm.executor, "prefill_unless", lambda *given: prefills.append(given) or prefill(*given))
     prompts = [random_tokens(10), random_tokens(60)]
     pairs = list(itertools.zip_longest(*(llm.stream(prompt, max_tokens=30, ignore_eos=True) for prompt in prompts)))
     results = [piece.result.tokens for pieces in zip(*pairs, strict=True) for piece in pieces if piece and piece.result]
@@ -190,7 +190,7 @@ def test_each_character_is_put_down_to_the_drafter_of_its_token_though_a_stop_st
     tokens = grouped.tokenizer("the cat sat").input_ids
     with lx.load(grouped.bundle) as llm:
         sequence = TokenSequence(
-            [5], GenerateOptions(stop=["cab", "sat on"], max_tokens=len(tokens)), llm._language, 99
+            [5], GenerateOptions(stop=["cab", "sat on"], max_tokens=len(tokens)), llm._runner.language, 99
         )
     pieces = []
     for begin in range(0, len(tokens), 3):

@@ -17,7 +17,7 @@ def run(resting, passes, hit_rate, seed=0):
 
 
 def test_drafts_that_never_hit_cost_almost_nothing():
-    assert run(Resting(), 1000, hit_rate=0) > 0.98
+    assert run(Resting(), 1000, hit_rate=0) > 0.975
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -19,15 +19,17 @@ SETTINGS = [
     {"temperature": 1.5, "top_k": 10},
     {"temperature": 1.0, "top_p": 0.6},
     {"temperature": 2.0, "top_k": 40, "top_p": 0.9},
+    {"temperature": 1.2, "top_p": 0.95, "min_p": 0.1},
 ]
 
 
-def transformers_probabilities(logits, temperature, top_k=None, top_p=1.0):
+def transformers_probabilities(logits, temperature, top_k=None, top_p=1.0, min_p=0.0):
     scores = transformers.TemperatureLogitsWarper(temperature)(None, torch.tensor(logits, dtype=torch.float64)[None])
     if top_k:
         scores = transformers.TopKLogitsWarper(top_k)(None, scores)
     if top_p < 1:
         scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    scores = transformers.MinPLogitsWarper(min_p)(None, scores)
     return scores.softmax(-1)[0].numpy()
 
 
@@ -44,6 +46,7 @@ def assert_drawn_from(draws, probabilities):
     temperature=st.floats(0.05, 5),
     top_k=st.sampled_from([None, 0, 1, 7, 5000]),
     top_p=st.sampled_from([0.0, 0.1, 0.5, 0.9, 0.99, 1.0]),
+    min_p=st.sampled_from([0.0, 0.02, 0.5, 1.0]),
 )
 def test_probabilities_are_those_of_transformers_warpers(seed, **options):
     logits = np.random.default_rng(seed).normal(0, 3, 700).astype(np.float32)

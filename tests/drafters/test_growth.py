@@ -74,3 +74,8 @@ def test_head_that_misses_loses_trust_and_wins_it_back():
 
     assert first_chance_after(5) < 0.15
     assert first_chance_after(1) > 0.85
+
+
+def test_stop_token_takes_no_row():
+    drafter = GrowingDrafter(TableHead({0: {1: 0.8, 2: 0.1}}), lambda: Prices({2: 1.0}, 0.02), None, {1}, blends=False)
+    assert drafter.propose([0], 2).tokens == [0, 2]

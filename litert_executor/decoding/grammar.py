@@ -1,0 +1,92 @@
+"""Holds a text to a JSON schema or a regular expression, through llguidance."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drafters.errors import Error
+from litert_executor.decoding.options import GenerateOptions
+from litert_executor.text.language import Language
+
+_LOGGER = logging.getLogger(__name__)
+# Fixed spacing leaves the grammar more to force, and a small model no run of blanks to get lost in.
+_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def grammar_vocabulary(language: Language, size: int) -> Any:
+    """It is slow to make, so keep it."""
+    import llguidance  # not needed for free text
+
+    if not language.stop_tokens:
+        raise Error("This model has no stop token, so it could not end structured output. Set its eos_token_id.")
+    try:
+        return llguidance.LLTokenizer(language.tokenizer.json_for_grammars(), size, sorted(language.stop_tokens))
+    except ValueError as error:
+        raise Error(
+            f"llguidance cannot use this model's tokenizer ({error}), so its text cannot be structured."
+        ) from None
+
+
+class Grammar:
+    """A `Shaper` for one call."""
+
+    def __init__(self, options: GenerateOptions, vocabulary: Any) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        self._what = "regex" if options.json_schema is None else "json_schema"
+        self._stop_tokens = frozenset(vocabulary.eos_tokens)
+        try:
+            if options.json_schema is None:
+                source = LLMatcher.grammar_from_regex(options.regex or "")
+            else:
+                source = LLMatcher.grammar_from_json_schema(str(options.json_schema), defaults=_SPACING)
+        except ValueError as error:
+            raise Error(f"The {self._what} cannot be used: {error}. Correct or simplify it.") from None
+        self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self._allowed(vocabulary.vocab_size)  # shows a grammar that no text fits
+        for warning in self._matcher.get_grammar_warnings():
+            _LOGGER.warning("In the %s: %s", self._what, warning)
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing but a stop token can follow."""
+        return self._matcher.is_stopped()
+
+    def shape(self, logits: NDArray[np.float32]) -> None:
+        np.copyto(logits, -np.inf, where=~self._allowed(len(logits)))
+
+    def note(self, token: int) -> None:
+        if not self._matcher.is_stopped():
+            self._matcher.consume_token(token)
+        self._check()
+
+    def forced(self) -> list[int]:
+        return [] if self.is_complete else self._matcher.compute_ff_tokens()
+
+    def allows(self, token: int) -> bool:
+        """As a draft. A row for a stop token gains nothing."""
+        return not (self.is_complete or token in self._stop_tokens) and self._matcher.validate_tokens([token]) == 1
+
+    @contextlib.contextmanager
+    def after(self, tokens: Sequence[int]) -> Iterator[None]:
+        """For the block, it is as if these had been drawn."""
+        if tokens:
+            self._matcher.consume_tokens(list(tokens))
+        yield
+        if tokens:
+            self._matcher.rollback(len(tokens))
+        self._check()
+
+    def _allowed(self, size: int) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = " ".join(self._matcher.get_error().split())[:400]
+            raise Error(f"The {self._what} cannot be used: {reason}. Correct or simplify it.")

@@ -1,0 +1,169 @@
+"""`litert_lm`'s conversation, over ours."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import litert_lm
+
+from litert_executor.conversations import conversation as ours
+from litert_executor.conversations.history import Messages
+from litert_executor.decoding.runner import Runner
+from litert_executor.plugin.messages import from_stock, to_stock, tool_message
+from litert_executor.plugin.penalties import StockPenalties
+from litert_executor.plugin.refusals import PluginError, as_runtime_errors, refuse
+from litert_executor.plugin.replies import Replies
+from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.prompt import quoted
+from litert_executor.text.tool_calls import CallFormat, checked_tools
+
+_LOGGER = logging.getLogger(__name__)
+_USUAL_FORMAT = CallFormat("<tool_call>", "</tool_call>")
+
+
+class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
+    """Made by `Engine.create_conversation`."""
+
+    def __init__(self, runner: Runner, replies: Replies, system_message: str | None, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._runner, self._replies = runner, replies
+        tools = [
+            tool if isinstance(tool, litert_lm.Tool) else litert_lm.tool_from_function(tool) for tool in self.tools
+        ]
+        self._definitions = checked_tools([tool.get_tool_description() for tool in tools])
+        self._tools = {one["function"]["name"]: tool for one, tool in zip(self._definitions, tools, strict=True)}
+        preface = [{"role": "system", "content": system_message}] if system_message else []
+        preface += [one for message in self.messages for one in from_stock(message)]
+        self._chat = ours.Conversation(runner, preface, self._definitions, False, template=self._template(None))
+        self._usual_template = self._chat.template
+        self._format = (CallFormat.of(self._chat.template, self._definitions) or _USUAL_FORMAT) if tools else None
+
+    @as_runtime_errors()
+    def send_message(self, message: Any, **configs: Any) -> Any:
+        self._replies.begin()
+        *_, last = self._exchange(from_stock(message), streams=False, **configs)
+        return last
+
+    @as_runtime_errors()
+    def send_message_async(self, message: Any, **configs: Any) -> Iterator[Any]:
+        self._chat.check_open()
+        self._replies.begin()
+        return self._exchange(from_stock(message), streams=True, **configs)
+
+    @as_runtime_errors()
+    def render_message_to_string(self, message: Any) -> str:
+        """What the message adds to the text that the model has seen."""
+        self._chat.check_open()
+        template, history, tools = self._chat.template, self._chat.messages, self._definitions or None
+        text = template.render([*history, *from_stock(message)], tools)
+        seen = template.render(history, tools, opens_reply=False) if self._replies.last else ""
+        return self._runner.language.tokenizer.unquote(text.removeprefix(seen))
+
+    @property
+    def token_count(self) -> int:
+        with as_runtime_errors():
+            self._chat.check_open()
+        last = self._replies.last
+        return len(last.prompt_tokens) + len(last.tokens) + (last.finish_reason == "stop") if last else 0
+
+    def get_benchmark_info(self) -> Any:
+        return self._replies.benchmark_info()
+
+    def cancel_process(self) -> None:
+        self._replies.cancel()
+
+    def close(self) -> None:
+        self._replies.cancel()
+        self._chat.close()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _exchange(
+        self,
+        messages: Messages,
+        *,
+        streams: bool,
+        repetition_penalty_config: Any = None,
+        no_repeat_ngram_config: Any = None,
+        suppress_tokens_config: Any = None,
+        max_output_tokens: int | None = None,
+        thinking_config: Any = None,
+        response_format: Any = None,
+    ) -> Iterator[Any]:
+        """The model's reply, and its further replies to whatever tools it called."""
+        with as_runtime_errors():
+            self._chat.template = (thinking_config and self._template(thinking_config)) or self._usual_template
+            suppressed = list((suppress_tokens_config and suppress_tokens_config.suppress_tokens) or ())
+            self._runner.executor.check_vocabulary(suppressed, "suppress_tokens")
+            configs = repetition_penalty_config, no_repeat_ngram_config, suppressed
+            calls_tools = self.automatic_tool_calling and self._tools
+            while messages:
+                options = self._replies.options(
+                    len(self._chat.encoded(self._chat.messages + messages)), max_output_tokens
+                )
+                if not calls_tools or messages[0]["role"] == "tool":  # as in stock, a format leaves room for calls
+                    options |= _structure(response_format)
+                call, record = self._chat.begin(messages, options, [StockPenalties(*configs)] if any(configs) else [])
+                pieces = self._replies.followed(map(record, call.pieces() if streams else [call.whole()]))
+                given = ""
+                for piece in pieces:
+                    if (
+                        streams
+                        and not piece.result
+                        and (new := self._safe(self._chat.messages[-1]["content"][len(given) :]))
+                    ):
+                        given += new
+                        yield to_stock(new)
+                assert piece.result
+                text, calls = piece.result.text, piece.result.tool_calls
+                if calls and self._format:
+                    text, given = self._format.message(text, self._definitions)["content"], given.lstrip()
+                rest = text.removeprefix(given)
+                messages = self._responses(calls) if calls_tools and not self._replies.is_cancelled else []
+                if rest or not streams or (calls and not messages):
+                    yield to_stock(rest, () if messages else calls)
+
+    def _safe(self, text: str) -> str:
+        """The start of an unfinished text that cannot be part of a tool call."""
+        if self._format is None:
+            return text
+        marks = [mark for mark in (self._format.opening, "{") if mark]
+        starts = (i for i in range(len(text)) if any(mark.startswith(text[i : i + len(mark)]) for mark in marks))
+        return text[: next(starts, len(text))].rstrip()
+
+    def _responses(self, calls: Sequence[Mapping[str, Any]]) -> Messages:
+        handler, responses = self.tool_event_handler, []
+        for call in calls:
+            if not handler or handler.approve_tool_call({"type": "function", "function": call}):
+                try:
+                    response = self._tools[call["name"]].execute(call["arguments"])
+                except Exception as error:  # the app's own code, whose failure the model is told of, as in stock
+                    _LOGGER.exception("The tool %s failed.", call["name"])
+                    response = f"Error: {error}"
+                responses.append(
+                    tool_message(call["name"], handler.process_tool_response(response) if handler else response)
+                )
+        return responses
+
+    def _template(self, thinking: Any) -> ChatTemplate | None:
+        variables = {
+            **self._runner.manifest.special_tokens,
+            **quoted(self.extra_context, self._runner.language.tokenizer),
+        }
+        if thinking := thinking or self.thinking_config:
+            refuse("does not budget thinking", thinking_token_budget=thinking.thinking_token_budget >= 0)
+            variables["enable_thinking"] = thinking.enable_thinking
+        source = self.chat_template or self._runner.manifest.chat_template
+        return ChatTemplate(source, variables) if source else None
+
+
+def _structure(response_format: Any) -> dict[str, str]:
+    kinds = litert_lm.ResponseFormat.Type
+    if response_format is None or response_format.type == kinds.NONE:
+        return {}
+    if response_format.type not in (kinds.REGEX, kinds.JSON_OBJECT):
+        raise PluginError(
+            f"There is no response_format of type {response_format.type!r}. Use ResponseFormat.json or .regex."
+        )
+    return {"regex" if response_format.type == kinds.REGEX else "json_schema": response_format.schema_or_pattern}

@@ -1,0 +1,129 @@
+"""`litert_lm`'s engine, over any model that `load` takes."""
+
+import logging
+import time
+from typing import Any
+
+import litert_lm
+
+from drafters.tree import integers
+from litert_executor import checks, storage
+from litert_executor.loading import load_runner
+from litert_executor.plugin.conversation import Conversation
+from litert_executor.plugin.refusals import PluginError, as_runtime_errors, refuse
+from litert_executor.plugin.replies import Replies
+from litert_executor.plugin.session import Session
+
+_LOGGER = logging.getLogger(__name__)
+
+
+class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
+    """Takes the arguments of `litert_lm.Engine`. docs/plugin.md lists where it differs."""
+
+    @as_runtime_errors()
+    def __init__(
+        self,
+        model_path: Any,
+        backend: Any = None,
+        max_num_tokens: int | None = None,
+        max_num_images: int | None = None,
+        cache_dir: str | None = None,
+        *,
+        enable_benchmark: bool = False,  # the figures cost nothing, so they are always kept
+        **settings: Any,
+    ) -> None:
+        backend = backend() if isinstance(backend, type) else backend or litert_lm.Backend.CPU()
+        if not isinstance(backend, litert_lm.Backend):
+            raise PluginError(f"backend must be a Backend, such as Backend.CPU(), not {backend!r}.")
+        limits = {"max_num_tokens": max_num_tokens, "max_num_images": max_num_images}
+        super().__init__(model_path=model_path, backend=backend, cache_dir=cache_dir, **limits, **settings)
+        self._refuse_what_we_lack()
+        if max_num_tokens is not None:
+            checks.whole_number("max_num_tokens", max_num_tokens, 1)
+        if cache_dir is not None:
+            _LOGGER.warning("cache_dir is not used: set %s to move our cache folder.", storage.CACHE_VARIABLE)
+
+        start = time.perf_counter()
+        self._runner = load_runner(model_path, backend.get_name(), getattr(backend, "thread_count", None), None)
+        self._load_seconds, held = time.perf_counter() - start, self._runner.executor.context
+        self._context = max_num_tokens or held
+        if self._context > held:
+            _LOGGER.warning(
+                "max_num_tokens is %s, but this bundle holds %s. Convert it with a larger --context.",
+                self._context,
+                held,
+            )
+            self._context = held
+
+    @as_runtime_errors()
+    def create_conversation(
+        self,
+        *,
+        sampler_config: Any = None,
+        max_output_tokens: int | None = None,
+        lora_config: Any = None,
+        enable_speculative_decoding: bool | None = None,
+        system_message: str | None = None,
+        filter_channel_content_from_kv_cache: bool | None = None,
+        constrained_decoding_config: Any = None,  # a response_format needs no setting up here
+        **settings: Any,
+    ) -> Conversation:
+        refuse("has no channels", filter_channel_content_from_kv_cache=filter_channel_content_from_kv_cache)
+        replies = self._replies(sampler_config, max_output_tokens, lora_config, enable_speculative_decoding)
+        settings |= {"sampler_config": sampler_config, "max_output_tokens": max_output_tokens}
+        return Conversation(self._runner, replies, system_message, **settings)
+
+    @as_runtime_errors()
+    def create_session(
+        self,
+        *,
+        apply_prompt_template: bool = True,  # means the metadata's prefixes, which a bundle with a Jinja template lacks
+        sampler_config: Any = None,
+        max_output_tokens: int | None = None,
+        lora_config: Any = None,
+        enable_speculative_decoding: bool | None = None,
+    ) -> Session:
+        replies = self._replies(sampler_config, max_output_tokens, lora_config, enable_speculative_decoding)
+        return Session(self._runner, replies)
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return next(iter(self._runner.language.tokenizer.encode("", add_start=True)), None)
+
+    @property
+    def eos_token_ids(self) -> list[list[int]]:
+        return [[token] for token in sorted(self._runner.language.stop_tokens)]
+
+    @as_runtime_errors()
+    def tokenize(self, text: str) -> list[int]:
+        self._runner.executor.check_open()
+        if not isinstance(text, str):
+            raise PluginError(f"tokenize takes a string, not {type(text).__name__}.")
+        return self._runner.language.tokenizer.encode(text, add_start=False)
+
+    @as_runtime_errors()
+    def detokenize(self, token_ids: list[int]) -> str:
+        self._runner.executor.check_open()
+        self._runner.executor.check_vocabulary(tokens := integers(token_ids, "Token ids"), "token_ids")
+        return self._runner.language.tokenizer.decode(tokens, with_controls=True)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _replies(self, sampler: Any, max_tokens: int | None, lora: Any, speculates: bool | None) -> Replies:
+        self._runner.executor.check_open()
+        refuse("has no LoRA", lora_config=lora and (lora.lora_path or lora.audio_lora_path))
+        speculates = self.enable_speculative_decoding is not False if speculates is None else speculates
+        return Replies(sampler, max_tokens, speculates, self._context, self._load_seconds)
+
+    def _refuse_what_we_lack(self) -> None:
+        ranks = self.lora_rank_config
+        refuse("takes no images", vision_backend=self.vision_backend, max_num_images=self.max_num_images)
+        refuse("takes no audio", audio_backend=self.audio_backend)
+        refuse("has no LoRA", lora_rank_config=ranks and (ranks.lora_rank or ranks.audio_lora_rank))
+        refuse("keeps activations as the bundle has them", activation_data_type=self.activation_data_type)
+        refuse("has no ring buffers", use_ringbuffers_local_attention=self.use_ringbuffers_local_attention)
+        refuse("runs on XNNPACK", enable_ynnpack=self.enable_ynnpack)

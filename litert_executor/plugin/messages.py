@@ -1,0 +1,50 @@
+"""`litert_lm`'s messages as ours, and back."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import litert_lm
+
+from litert_executor.conversations.history import Messages
+from litert_executor.plugin.refusals import PluginError, refuse
+from litert_executor.text.prompt import checked_messages
+
+
+def from_stock(message: Any) -> Messages:
+    """Each tool's response becomes a message of its own."""
+    if isinstance(message, str):
+        message = {"role": "user", "content": message}
+    elif isinstance(message, litert_lm.Contents):
+        message = {"role": "user", "content": message.to_json()}
+    elif isinstance(message, litert_lm.Message):
+        message = message.to_json()
+    elif not isinstance(message, Mapping):
+        raise PluginError(f"A message is a string, Contents, a Message or a mapping, not {type(message).__name__}.")
+    refuse("has no channels", channels=message.get("channels"))
+
+    content = message.get("content") or ""
+    texts, responses = [], []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        match part:
+            case str(text) | {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "tool_response"}:
+                responses.append(tool_message(part.get("name", ""), part.get("response")))
+            case {"type": "image" | "audio" as kind}:
+                refuse("runs text models only", **{f"{kind} content": True})
+            case _:
+                raise PluginError(f"A message holds {part!r:.80}, which is neither text nor a tool's response.")
+    role = "assistant" if message.get("role") == "model" else message.get("role")
+    written = [{**message, "role": role, "content": "".join(texts)}] if texts or not responses else []
+    return checked_messages(responses + written)
+
+
+def tool_message(name: str, response: Any) -> dict[str, Any]:
+    text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False, default=str)
+    return {"role": "tool", "name": name, "content": text}
+
+
+def to_stock(text: str, calls: Sequence[Mapping[str, Any]] = ()) -> Any:
+    contents = litert_lm.Contents.of(text) if text or not calls else None
+    return litert_lm.Message.model(contents, [litert_lm.ToolCall(call["name"], call["arguments"]) for call in calls])

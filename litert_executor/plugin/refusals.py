@@ -1,0 +1,26 @@
+"""The plugin's errors, which both our users and `litert_lm`'s know how to catch."""
+
+import contextlib
+from collections.abc import Iterator
+
+from drafters.errors import Error
+
+
+class PluginError(Error, RuntimeError):
+    pass
+
+
+@contextlib.contextmanager
+def as_runtime_errors() -> Iterator[None]:
+    """Also a decorator, though not for a generator."""
+    try:
+        yield
+    except Error as error:
+        raise PluginError(str(error)) from None
+
+
+def refuse(cannot: str, **given: object) -> None:
+    """Names the first of `given` that asks for something."""
+    for name, value in given.items():
+        if value:
+            raise PluginError(f"litert-executor {cannot}, so {name} cannot be used. Leave it out, or use litert_lm.")

@@ -1,0 +1,131 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+
+import litert_executor as lx
+from converters import eager
+from litert_executor.conversations import saved
+from tests.conversations.test_conversation import LETTERS, prefilled, user
+from tests.tiny import STORED
+
+
+@pytest.fixture(scope="module")
+def file(llm, tmp_path_factory):
+    chat = llm.conversation("naïve", drop_oldest=True)
+    chat.send("one", **LETTERS)
+    chat.save(path := tmp_path_factory.mktemp("saved") / "chat")
+    return path
+
+
+def assert_goes_on(model, chat, new_tokens):
+    expected = model.answer(model.chat_tokens([*chat.messages, user("so")]), 4)
+    result = chat.send("so", max_tokens=4)
+    assert (result.tokens, len(prefilled(result))) == (expected, new_tokens or len(result.prompt_tokens))
+
+
+def test_restored_conversation_needs_no_new_prefill_even_in_other_shapes(grouped, file):
+    for llm in (lx.load(grouped.bundle), eager.load(grouped.checkpoint, context=100)):
+        with llm:
+            chat = llm.restore(file)
+            assert (chat.messages[:2], chat.drop_oldest) == (
+                [{"role": "system", "content": "naïve"}, user("one")],
+                True,
+            )
+            assert_goes_on(grouped, chat, new_tokens=21)
+
+
+def test_format_1_opens_whole():
+    expected = json.loads((STORED / "conversation_format_1.json").read_text())
+    with lx.load(STORED / "format_1.litertlm") as llm:
+        chat = llm.restore(STORED / "conversation_format_1.safetensors")
+        assert chat.messages == expected["messages"]
+        result = chat.send("b", max_tokens=4)
+        llm.executor.truncate(0)
+        assert result.stats.reused_tokens == expected["cached_tokens"]
+        assert result.tokens == llm.generate(result.prompt_tokens, max_tokens=4).tokens
+
+
+def test_other_quantization_keeps_the_history_and_says_that_it_prefills_anew(converted, llm, file, caplog):
+    with lx.load(converted["int8"].bundle) as other:
+        chat = other.restore(file)
+        assert chat.messages == llm.restore(file).messages
+        assert chat.send("so", max_tokens=1).stats.reused_tokens == 0
+    assert "prefills anew" in caplog.text
+
+
+def test_other_model_is_refused(converted, file):
+    with lx.load(converted["llama3"].bundle) as other, pytest.raises(lx.Error, match="from another model: grouped"):
+        other.restore(file)
+
+
+def test_turns_that_were_taken_back_are_not_in_the_file(grouped, llm, tmp_path):
+    chat = llm.conversation()
+    for text in ("one", "my secret"):
+        chat.send(text, **LETTERS)
+    chat.rewind()
+    chat.save(tmp_path / "chat")
+    text = grouped.text(safetensors.numpy.load_file(tmp_path / "chat")["tokens"].tolist())
+    assert "one" in text and "my" not in text and b"secret" not in (tmp_path / "chat").read_bytes()
+
+
+def test_empty_conversation_is_saved_too(grouped, tmp_path):
+    with lx.load(grouped.bundle) as llm:
+        llm.conversation("s").save(tmp_path / "chat")
+        assert_goes_on(grouped, llm.restore(tmp_path / "chat"), new_tokens=None)
+
+
+@given(place=st.integers(0, 1500) | st.integers(0, 10**5), change=st.integers(0, 255))
+def test_any_changed_byte_or_cut_is_refused(llm, file, place, change):
+    content = bytearray(file.read_bytes())
+    place %= len(content)
+    if content[place] == ord(" ") and change:  # the header is padded with blanks
+        change = 0
+    content[place] ^= change
+    (damaged := file.with_name("damaged")).write_bytes(content if change else content[:place])
+    with pytest.raises(lx.Error, match=r"damaged|format version"):
+        llm.restore(damaged)
+
+
+def test_later_format_missing_file_and_folder_are_named(llm, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(saved, "FORMAT_VERSION", 2)
+        llm.conversation().save(tmp_path / "later")
+    for step, cause in [
+        (lambda: llm.restore(tmp_path / "later"), "format version 2.*Upgrade"),
+        (lambda: llm.restore(tmp_path / "nothing"), "no file"),
+        (lambda: llm.restore(STORED / "head_format_1.safetensors"), "not a saved conversation"),
+        (lambda: llm.conversation().save(tmp_path), "not a file"),
+        (lambda: llm.conversation().save(tmp_path / "no" / "chat"), "cannot be written"),
+    ]:
+        with pytest.raises(lx.Error, match=cause):
+            step()
+
+
+KILLED_WHILE_WRITING = """
+import os, pathlib, signal, sys
+import litert_executor as lx
+
+def half(path, data):
+    with path.open("wb") as file:
+        file.write(data[: len(data) // 2])
+    os.kill(os.getpid(), signal.SIGKILL)
+
+chat = lx.load(sys.argv[1]).conversation("new")
+pathlib.Path.write_bytes = half
+chat.save(sys.argv[2])
+"""
+
+
+def test_kill_during_a_save_leaves_the_old_file_whole_and_the_next_save_clears_up(grouped, llm, tmp_path):
+    llm.conversation("old").save(path := tmp_path / "chat")
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, grouped.bundle, path]).returncode == -signal.SIGKILL
+    )
+    (chat := llm.restore(path)).save(path)
+    assert (chat.messages[0]["content"], list(tmp_path.iterdir())) == ("old", [path])

@@ -1,0 +1,100 @@
+"""Each script runs on stock LiteRT-LM and on the plugin, with the same float bundle, and must see the same."""
+
+import litert_lm as stock
+import pytest
+
+from litert_executor import plugin
+from tests.stock import npu_engine
+from tests.tiny import CHATML
+
+# Stock never feeds the model what a template writes after the stop token, so this one writes nothing there.
+TEMPLATE = CHATML.replace("<|im_end|>\n", "<|im_end|>").replace("message['content']", "message['content'][0]['text']")
+LETTERS = range(34, 42)  # A to H, which tokenize back to the same ids
+
+
+def both(model, script):
+    with npu_engine(model.bundle, enable_benchmark=True) as theirs, plugin.Engine(str(model.bundle)) as ours:
+        return script(stock, theirs, TEMPLATE), script(plugin, ours, CHATML.replace("<|im_end|>\n", "<|im_end|>"))
+
+
+def only(litert_lm, tokens):
+    return litert_lm.SuppressTokensConfig([token for token in range(320) if token not in tokens])
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_conversation_gives_the_same_text_over_several_turns(grouped, streams):
+    def script(litert_lm, engine, template):
+        # No letter may come twice, so each reply ends with a stop token.
+        configs = {
+            "suppress_tokens_config": only(litert_lm, [1, *LETTERS]),
+            "repetition_penalty_config": litert_lm.RepetitionPenaltyConfig(presence_penalty=99),
+        }
+        seen, greedy = [], litert_lm.SamplerConfig(top_k=1)
+        preface = [litert_lm.Message.system("s")]
+        with engine.create_conversation(
+            messages=preface, sampler_config=greedy, chat_template=template
+        ) as conversation:
+            for message in (
+                litert_lm.Message.user("one"),
+                litert_lm.Contents.of("two"),
+                litert_lm.Contents.of("3"),
+                litert_lm.Message.user("4"),
+            ):
+                seen.append(conversation.render_message_to_string(message))
+                if streams:
+                    seen.append("".join(map(str, conversation.send_message_async(message, **configs))))
+                else:
+                    seen.append(dict(conversation.send_message(message, **configs)))
+                seen.append(conversation.token_count)
+        return seen
+
+    theirs, ours = both(grouped, script)
+    assert ours == theirs
+    assert len({str(reply) for reply in ours[1::3]}) > 2
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("repetition_penalty_config", stock.RepetitionPenaltyConfig(3.0, 1.0, 0.5)),
+        ("repetition_penalty_config", stock.RepetitionPenaltyConfig(presence_penalty=50, window_size=3)),
+        ("no_repeat_ngram_config", stock.NoRepeatNgramConfig(2)),
+        ("no_repeat_ngram_config", stock.NoRepeatNgramConfig(3, window_size=8)),
+    ],
+)
+def test_penalties_are_stocks(grouped, name, config):
+    def script(litert_lm, engine, template):
+        replies = []
+        for configs in ({}, {name: config}):
+            with engine.create_conversation(
+                sampler_config=litert_lm.SamplerConfig(), max_output_tokens=30
+            ) as conversation:
+                replies.append(
+                    str(conversation.send_message("ABC", suppress_tokens_config=only(litert_lm, LETTERS), **configs))
+                )
+        return replies
+
+    theirs, ours = both(grouped, script)
+    assert ours == theirs and ours[0] != ours[1]
+
+
+@pytest.mark.parametrize("opening", ["ab", "2509"], ids=["cut short", "stop token"])
+def test_session_gives_the_same_text_and_scores(grouped, opening):
+    def script(litert_lm, engine, template):
+        with engine.create_session(sampler_config=litert_lm.SamplerConfig(top_k=1), max_output_tokens=4) as session:
+            session.run_prefill([opening[:1], opening[1:]])
+            first = session.run_decode()
+            session.run_prefill(["x"])
+            second = "".join(chunk.texts[0] for chunk in session.run_decode_async())
+            session.run_prefill(["y"])
+            scored = session.run_text_scoring(["cde"], store_token_lengths=True)
+        facts = engine.bos_token_id, engine.eos_token_ids, engine.tokenize("a<|im_end|>"), engine.detokenize([70, 1])
+        return (first, second.replace("\ufffd", ""), scored.texts, scored.token_lengths, facts), [
+            *scored.scores,
+            *scored.token_scores[0],
+        ]
+
+    (theirs, their_scores), (ours, our_scores) = both(grouped, script)
+    assert ours == theirs
+    assert our_scores == pytest.approx(their_scores, abs=1e-3)
+    assert (len(grouped.answer(grouped.tokenizer(opening).input_ids, 4)) < 4) == (opening == "2509")
