@@ -22,7 +22,7 @@ from litert_executor.runtime.device import usable_cores
 from litert_executor.text.tokenizer import Tokenizer
 
 Runs = Sequence[Mapping[str, Mapping[str, float]]]  # for each prompt, by contestant
-_LOOKUPS = list(itertools.product((1, 3), (1, 3, 7)))  # the shortest match that counts, and the most drafts
+_LOOKUPS = list(itertools.product((1, 2, 3), (3, 7)))  # the shortest match that counts, and the most drafts
 _FIXED = "auto, width 4"
 
 
@@ -54,15 +54,21 @@ def main() -> None:
 
         contestants = {name: _Contestant("stock", start("stock", files[name]), {}) for name in STOCK if name in files}
         if LLAMA in files:
-            plain, flash = (start(LLAMA, files[LLAMA], flash_attention=on) for on in (False, True))
-            contestants[LLAMA] = _Contestant(LLAMA, plain, {})
-            contestants[f"{LLAMA}, flash attention"] = _Contestant(LLAMA, flash, {})
-            contestants[f"{LLAMA}, lookup"] = _Contestant(LLAMA, flash, {"lookup": _best_lookup(flash, requests)})
+            workers = {
+                name: start(LLAMA, files[LLAMA], flash_attention=name != LLAMA)
+                for name in (LLAMA, f"{LLAMA}, flash attention")
+            }
+            print(f"{LLAMA} is built for {workers[LLAMA].start_up['features']}")
+            lookup = _best_lookup(workers[LLAMA], requests)
+            for name, worker in workers.items():
+                contestants[name] = _Contestant(LLAMA, worker, {})
+                contestants[f"{name}, lookup"] = _Contestant(LLAMA, worker, {"lookup": lookup})
         ours = start(OURS, bundle.path)
         for name in ("none", *arguments.drafters, "auto"):
             if name != "mtp" or bundle.manifest().mtp_tokens:
                 options = {"drafter": "auto", "width": 4} if name == _FIXED else {"drafter": name}
-                contestants[name] = _Contestant(OURS, ours, options)
+                # The others would time every width for "auto", which must find their costs by itself.
+                contestants[name] = _Contestant(OURS, start(OURS, bundle.path) if name == "auto" else ours, options)
         runs = _take_turns(contestants, requests)
 
     title = f"{arguments.model}, {arguments.threads} CPU threads, temperature {arguments.temperature:g}"
@@ -79,8 +85,9 @@ def _requests(prompts: Sequence[BenchPrompt], bundle: lx.Bundle, temperature: fl
 
 
 def _best_lookup(worker: Worker, requests: Sequence[Mapping[str, Any]]) -> tuple[int, int]:
+    worker.ask(**requests[0], lookup=_LOOKUPS[-1])  # to warm up
     runs = [
-        {str(lookup): worker.ask(**{**request, "max_tokens": 48}, lookup=lookup) for lookup in _LOOKUPS}
+        {str(lookup): worker.ask(**request, lookup=lookup) for lookup in _LOOKUPS}
         for request in tqdm(requests[:: max(len(requests) // 6, 1)], f"Tuning {LLAMA}")
     ]
     shortest, drafts = max(_LOOKUPS, key=lambda lookup: _rate(runs, str(lookup)))
@@ -132,7 +139,10 @@ def _plot(contestants: Mapping[str, _Contestant], runs: Runs, title: str, path: 
         if engine == OURS:
             bars |= {f"{label}, no drafts": (speeds["none"], "#9cc3e6"), label: (speeds["auto"], "#1f6fb5")}
         elif speeds:
-            bars[f"{label}, best settings"] = max(speeds.values()), "#a0a0a0"
+            bars[f"{label}, best of {len(speeds)} settings" if len(speeds) > 1 else label] = (
+                max(speeds.values()),
+                "#a0a0a0",
+            )
     figure = Figure(figsize=(7.5, 2.3), layout="constrained")
     axes = figure.subplots()
     lengths, colours = zip(*bars.values(), strict=True)

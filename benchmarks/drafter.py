@@ -1,4 +1,4 @@
-"""The MTP drafter alone, at width 4: tokens per pass by category, and what a step costs against a one-row pass.
+"""A drafter at width 4: tokens per pass by category, and what a step of the head costs against a one-row pass.
 
 Steps are timed inside real decoding, host work included, so a chain starts with the CPU's caches as a pass left them.
 """
@@ -17,6 +17,7 @@ _PLAIN_TOKENS = 12  # a few one-row passes after each prompt
 
 def main() -> None:
     parser = common_arguments(__doc__)
+    parser.add_argument("--drafter", choices=["mtp", "auto"], default="mtp")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--bundle", help="a bundle with a head, in place of the default conversion of --model")
     arguments = parser.parse_args()
@@ -34,7 +35,9 @@ def main() -> None:
     totals: dict[str, collections.defaultdict[str, float]] = {}
     for prompt in tqdm(prompts, "Decoding"):
         step_seconds.clear()
-        drafted = llm.generate(prompt.text, drafter="mtp", width=4, temperature=arguments.temperature, seed=0).stats
+        drafted = llm.generate(
+            prompt.text, drafter=arguments.drafter, width=4, temperature=arguments.temperature, seed=0
+        ).stats
         plain = llm.generate(prompt.text, drafter="none", max_tokens=_PLAIN_TOKENS, ignore_eos=True).stats
         figures = {
             "tokens": drafted.decode_tokens,
@@ -47,7 +50,8 @@ def main() -> None:
             for name, amount in figures.items():
                 totals.setdefault(category, collections.defaultdict(float))[name] += amount
 
-    print(f"{arguments.bundle or arguments.model}, temperature {arguments.temperature:g}, {len(prompts)} prompts\n")
+    name = arguments.bundle or arguments.model
+    print(f"{name}, {arguments.drafter}, temperature {arguments.temperature:g}, {len(prompts)} prompts\n")
     print("| Category | Tokens per pass | Steps per pass | A step, as a share of a one-row pass |\n|---|---|---|---|")
     for category, sums in sorted(totals.items(), key=lambda item: item[0] == "**all**"):
         if passes := sums["passes"]:

@@ -17,7 +17,8 @@ class LlamaPeer:
         self._llama = llama_cpp.Llama(
             bundle, n_ctx=context, n_threads=threads, n_threads_batch=threads, flash_attn=flash_attention, verbose=False
         )
-        if b"AVX = 1" not in (features := llama_cpp.llama_print_system_info()) and b"SSE3 = 1" in features:
+        self.features = llama_cpp.llama_print_system_info().decode()
+        if "AVX = 1" not in self.features and "SSE3 = 1" in self.features:
             raise RuntimeError("This llama.cpp is built without AVX, which makes it an unfair peer. Build it natively.")
         self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
         self._prompt: list[int] = []

@@ -119,7 +119,10 @@ def main(kind: str, bundle: str, settings: str) -> None:
     engine = _engine(kind)
     start = time.perf_counter()
     engine.load(bundle, **json.loads(settings))
-    print(json.dumps({"load_seconds": time.perf_counter() - start}), flush=True)
+    print(
+        json.dumps({"load_seconds": time.perf_counter() - start, "features": getattr(engine, "features", "")}),
+        flush=True,
+    )
     for line in sys.stdin:
         print(json.dumps(engine.generate(**json.loads(line)) | {"peak_bytes": _peak_bytes()}), flush=True)
 

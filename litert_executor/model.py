@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Self
 
 from drafters.errors import Error
+from drafters.tree import integers
 from litert_executor import checks
 from litert_executor.conversations.conversation import Conversation
 from litert_executor.conversations.history import opening_messages
@@ -13,7 +14,7 @@ from litert_executor.decoding.options import MOST_ALTERNATIVES, GenerateOptions
 from litert_executor.decoding.results import Logprob, Piece, Result
 from litert_executor.decoding.runner import Runner
 from litert_executor.text.prompt import Prompt, encode_prompt, encode_sequel
-from litert_executor.text.tool_calls import Tools
+from litert_executor.text.tool_calls import CallFormat, Tools
 
 
 class Model:
@@ -44,6 +45,7 @@ class Model:
         alternatives = checks.whole_number("logprobs", logprobs, 0, MOST_ALTERNATIVES)
         self.executor.check_open()
         tokenizer, context = self._runner.language.tokenizer, self.executor.context
+        text = text if isinstance(text, str) else integers(text, "A text to score that is not a string")
         if prompt is None:
             whole = encode_prompt(text, tokenizer, None, raw=checks.switch("raw", raw), context=context)
             before, tokens = whole[:1], whole[1:]
@@ -84,7 +86,12 @@ class Model:
     def _call(self, prompt: Prompt, options: Mapping[str, Any]) -> Call:
         chosen = GenerateOptions.of(options)
         self.executor.check_open()
-        return self._runner.call(self._encoded(prompt, chosen), chosen)
+        tokens, language = self._encoded(prompt, chosen), self._runner.language
+        if chosen.tools and language.template:
+            return self._runner.call(
+                tokens, chosen, call_format=CallFormat.of(language.template, language.tokenizer, chosen.tools)
+            )
+        return self._runner.call(tokens, chosen)
 
     def _encoded(self, prompt: Prompt, options: GenerateOptions) -> list[int]:
         language, context = self._runner.language, self.executor.context

@@ -18,7 +18,7 @@ class Colours:
 
     def legend(self) -> str:
         names = ", ".join(self._coloured(name, name) for name in sorted(self._used))
-        return f"Drafted by {names}. Plain text was not drafted." if names else "No draft was accepted."
+        return f"Drafted by {names}. Plain text was not drafted." if names else "No text came from drafts."
 
     def _coloured(self, text: str, drafter: str | None) -> str:
         if drafter is None:

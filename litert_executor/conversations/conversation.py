@@ -14,6 +14,7 @@ from litert_executor import checks
 from litert_executor.conversations.history import Messages, new_messages, turn_starts, without_oldest
 from litert_executor.conversations.saved import Saved
 from litert_executor.decoding.call import Call
+from litert_executor.decoding.fair_lock import FairLock
 from litert_executor.decoding.options import GenerateOptions
 from litert_executor.decoding.results import Piece, Result
 from litert_executor.decoding.runner import Runner
@@ -47,8 +48,9 @@ class Conversation:
         self._runner, self._tools = runner, None if tools is None else checked_tools(tools)
         if self._tools:
             self.encoded([{"role": "user", "content": "?"}])  # refuses a template that takes no tools
+            self.call_format(self._tools)  # and calls that could not be read
         self.lane, self._is_open = runner.turns.lane(snapshot), True
-        self._lock = threading.RLock()
+        self._lock = FairLock()
         self._newest: object = None  # stands for the one reply that may still add to the history
 
     @classmethod
@@ -59,7 +61,16 @@ class Conversation:
 
     def send(self, message: Message, **options: Any) -> Result:
         """Takes the options of `Model.generate`. If it raises, the history is as it was."""
-        with self._lock:
+        cancel, gave_up = GenerateOptions.of(options).cancel, threading.Event()
+
+        def gives_up() -> bool:
+            if cancel and cancel.is_set():
+                gave_up.set()
+            return gave_up.is_set()
+
+        with self._lock.held(gives_up):
+            if gave_up.is_set():  # another reply is under way, and the history is that one's
+                return self._runner.call(self.encoded(new_messages(message)), GenerateOptions(cancel=gave_up)).result()
             call, record = self.begin(message, options)
             result = record(call.whole()).result
         assert result is not None
@@ -87,7 +98,7 @@ class Conversation:
 
     def rewind(self, turns: int = 1) -> None:
         """Takes back the last messages of the user, each with all that followed it."""
-        with self._lock:
+        with self._lock.held():
             self.check_open()
             starts = [*turn_starts(checked_messages(self.messages)), len(self.messages)]
             if checks.whole_number("turns", turns, 0) >= len(starts):
@@ -100,7 +111,7 @@ class Conversation:
 
     def close(self) -> None:
         """Frees its cached rows. `messages` stays."""
-        with self._lock:
+        with self._lock.held():
             self._is_open, self._newest, self.lane = False, None, self._runner.turns.lane()
 
     def __enter__(self) -> Self:
@@ -119,6 +130,9 @@ class Conversation:
         tools = self._tools if tools is None else tools
         return encode_prompt(messages, tokenizer, self.template, raw=False, context=context, tools=tools)
 
+    def call_format(self, tools: Tools | None) -> CallFormat | None:
+        return CallFormat.of(self.template, self._runner.language.tokenizer, tools) if tools else None
+
     def begin(
         self, message: Message, options: Mapping[str, Any], shapers: Sequence[Shaper] = ()
     ) -> tuple[Call, Callable[[Piece], Piece]]:
@@ -127,25 +141,29 @@ class Conversation:
         chosen = dataclasses.replace(chosen, tools=chosen.tools or [])
         if chosen.raw:
             raise Error("raw skips the chat template, which a conversation needs. Leave it out, or use generate.")
-        with self._lock:
+        with self._lock.held():
             self.check_open()
-            messages, tokens = self._fitted(checked_messages(self.messages) + new_messages(message), chosen)
-            call = self._runner.call(tokens, chosen, self.lane, shapers)
-            call_format = CallFormat.of(self.template, chosen.tools) if chosen.tools else None
+            history = checked_messages(self.messages)
+            messages, tokens = self._fitted(history + new_messages(message), chosen)
+            call_format = self.call_format(chosen.tools)
+            call = self._runner.call(tokens, chosen, self.lane, shapers, call_format)
             self._newest = reply = {"role": "assistant", "content": ""}
         is_listed = False
 
         def record(piece: Piece) -> Piece:
             nonlocal is_listed
-            with self._lock:
+            with self._lock.held():
                 self.check_open()
-                if self._newest is not reply:
+                if self._newest is not reply or not (is_listed or checked_messages(self.messages) == history):
                     raise Error("The conversation has moved on since this reply began, so it ends where it was left.")
                 if not is_listed:
                     self.messages, is_listed = [*messages, reply], True
                 reply["content"] += piece.text
-                if call_format and piece.result and piece.result.tool_calls:
-                    reply.update(checked_messages([call_format.message(piece.result.text, chosen.tools or ())])[0])
+                if call_format and call_format.is_the_templates and piece.result and piece.result.tool_calls:
+                    calling = checked_messages([call_format.message(piece.result.text, chosen.tools or ())])
+                    with contextlib.suppress(Error):  # what the template refuses, such as two calls, stays text
+                        self.template.render(messages + calling, chosen.tools)
+                        reply.update(calling[0])
             return piece
 
         return call, record
@@ -174,7 +192,7 @@ class Conversation:
 
     def _saved(self) -> Saved:
         """The cache may still hold turns that were taken back. Those must not travel on."""
-        with self._lock:
+        with self._lock.held():
             self.check_open()
             messages, snapshot = checked_messages(self.messages), self._runner.turns.snapshot(self.lane)
         kept = 0

@@ -44,7 +44,7 @@ class Drafting:
         self._drafter = self._make(options, stop_tokens)
         self._resting = Resting() if options.drafter == "auto" and options.width is None else None
         self._prices = Prices({options.width or 1: 1.0}, _FIXED_STEP_PRICE)
-        self._drafted, self._steps, self._cost = False, 0, 1.0  # of the pass at hand
+        self._drafted, self._cost = False, 1.0  # of the pass at hand
         self.sources: Sequence[Sequence[str]] = ()  # the drafters that proposed each of its rows
 
     def start(self, prompt: Sequence[int]) -> None:
@@ -52,7 +52,7 @@ class Drafting:
             self._drafter.start(prompt)
 
     def propose(self, sequence: TokenSequence) -> tuple[DraftTree, int]:
-        drafter, self._drafted, self._steps = self._drafter, False, 0
+        drafter, self._drafted, start = self._drafter, False, time.perf_counter()
         forced = self._grammar.forced() if drafter and self._grammar else []
         self.sources = [()]
         if drafter is None or (not forced and self._rests(sequence)):
@@ -72,14 +72,15 @@ class Drafting:
                 tree = DraftTree(tree.tokens, tree.parents, [0.5**level for level in tree.depths])
             tree, self.sources = fit_to_grammar(tree, self.sources, self._grammar, rows=budget, depth=depth)
         width = self._width or choose_width(tree, self._prices.passes, must_draft=self._resting is None)
-        self._cost = self._prices.passes[width] + self._steps * self._prices.step
+        self._cost = self._prices.passes[width] + time.perf_counter() - start
         return prune(tree, rows=width, depth=depth), width
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
         if self._drafter and self._drafted:
+            start = time.perf_counter()
             self._drafter.observe(tree, scores, path)
             if self._resting:
-                self._resting.book(len(path), self._cost / self._prices.passes[1])
+                self._resting.book(len(path), (self._cost + time.perf_counter() - start) / self._prices.passes[1])
 
     def record_cost(self, width: int, seconds: float) -> None:
         self._costs.record(width, self._executor.slots, seconds)
@@ -95,7 +96,6 @@ class Drafting:
         start = time.perf_counter()
         guess = self._executor.draft(token, activations)
         self.record_cost(STEP, time.perf_counter() - start)
-        self._steps += 1
         return guess
 
     def _make(self, options: GenerateOptions, stop_tokens: Collection[int]) -> Drafter | None:
@@ -126,8 +126,9 @@ def _lookahead(options: GenerateOptions, widths: Sequence[int]) -> Drafter | Non
     if not any(given):
         return None  # as with any drafter, one row leaves no room for drafts
     wide_enough = next((width for width in widths if width >= layout.rows), None)
+    listed = ",".join(map(str, [*widths[1:], layout.rows]))
     raise Error(
         f"Lookahead with N={layout.ngram}, W={layout.window} and G={layout.guesses} takes (N-1)(W+G) = {layout.rows} "
         f"rows, but {'width is' if options.width else 'the widest pass of this bundle has'} {rows}. Lower them, or "
-        + (f"use width {wide_enough}." if wide_enough else f"convert with --widths {widths[1]},{layout.rows}.")
+        + (f"use width {wide_enough}." if wide_enough else f"convert with --widths {listed}.")
     )

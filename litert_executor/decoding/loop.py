@@ -22,7 +22,8 @@ def decode(
         """The stream's reader, or the drafter, may have used the executor itself. Only a cancel makes this false."""
         nonlocal revision
         if sequence.goes_on():
-            if executor.revision != revision and executor.tokens != (cached := sequence.tokens[:-1]):
+            if executor.revision != revision and not (executor.tokens == sequence.tokens[:-1] and executor.can_draft):
+                cached = sequence.tokens[:-1]
                 rest = cached[executor.rewind_for(cached, repeatable=repeatable) :]
                 executor.prefill_unless(rest, sequence.is_cancelled)
             revision = executor.revision

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,13 +10,14 @@ from drafters.errors import Error
 from drafters.protocol import Drafter
 from litert_executor import checks
 from litert_executor.checks import option
+from litert_executor.decoding.grammar_source import checked_source, schema_text
 from litert_executor.decoding.registry import registered_names
 from litert_executor.text.tool_calls import Tools, checked_tools
 
 DRAFTERS = ("auto", "none", "context", "lookahead", "mtp")
 LOOKAHEAD_OPTIONS = ("lookahead_n", "lookahead_w", "lookahead_g", "lookahead_unseeded")
 MOST_ALTERNATIVES = 20
-_MOST_GRAMMAR_CHARACTERS = 1 << 20
+_MOST_LOOKAHEAD = 1024
 _LOWEST = {"width": 1, "top_k": 0, "seed": 0, "lookahead_n": 2, "lookahead_w": 1, "lookahead_g": 1}
 
 
@@ -74,8 +74,8 @@ class GenerateOptions:
             "frequency_penalty": checks.real_number("frequency_penalty", self.frequency_penalty, -2, 2),
             "logit_bias": None if self.logit_bias is None else _checked_bias(self.logit_bias),
             "logprobs": _checked_alternatives(self.logprobs),
-            "json_schema": None if self.json_schema is None else _schema_text(self.json_schema),
-            "regex": None if self.regex is None else _checked_grammar("regex", self.regex),
+            "json_schema": None if self.json_schema is None else schema_text(self.json_schema),
+            "regex": None if self.regex is None else checked_source("regex", self.regex),
             "tools": None if self.tools is None else checked_tools(self.tools),
             "stop": _checked_stops(self.stop),
             "ignore_eos": checks.switch("ignore_eos", self.ignore_eos),
@@ -84,7 +84,9 @@ class GenerateOptions:
         }
         for name, low in _LOWEST.items():
             if (value := getattr(self, name)) is not None:
-                checked[name] = checks.whole_number(name, value, low)
+                checked[name] = checks.whole_number(
+                    name, value, low, _MOST_LOOKAHEAD if name in LOOKAHEAD_OPTIONS else None
+                )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         _check_drafter(self.drafter)
@@ -115,24 +117,6 @@ def _checked_alternatives(count: object) -> int | None:
     if count is None or isinstance(count, bool):
         return 0 if count else None
     return checks.whole_number("logprobs", count, 0, MOST_ALTERNATIVES)
-
-
-def _schema_text(schema: object) -> str:
-    try:
-        content = json.loads(_checked_grammar("json_schema", schema)) if isinstance(schema, str) else schema
-        if not isinstance(content, Mapping):
-            raise Error(f"json_schema must be a JSON object, as a dict or as text, not {type(content).__name__}.")
-        return _checked_grammar("json_schema", json.dumps(dict(content), allow_nan=False, ensure_ascii=False))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise Error(f"json_schema is not valid JSON ({error}). Correct it.") from None
-
-
-def _checked_grammar(name: str, text: object) -> str:
-    if not isinstance(text, str):
-        raise Error(f"{name} must be a string, not {type(text).__name__}.")
-    if len(text) > _MOST_GRAMMAR_CHARACTERS:
-        raise Error(f"{name} has {len(text):,} characters, and the limit is {_MOST_GRAMMAR_CHARACTERS:,}. Shorten it.")
-    return text
 
 
 def _checked_stops(stop: object) -> tuple[str, ...]:

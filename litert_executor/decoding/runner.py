@@ -23,7 +23,7 @@ from litert_executor.decoding.widths import PassCosts
 from litert_executor.executor.executor import Executor
 from litert_executor.runtime.device import close_environment
 from litert_executor.text.language import Language
-from litert_executor.text.tool_calls import find_calls
+from litert_executor.text.tool_calls import CallFormat
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -39,7 +39,12 @@ class Runner:
         self._close = weakref.finalize(self, _close, executor, environment)
 
     def call(
-        self, tokens: Sequence[int], options: GenerateOptions, lane: Lane | None = None, shapers: Sequence[Shaper] = ()
+        self,
+        tokens: Sequence[int],
+        options: GenerateOptions,
+        lane: Lane | None = None,
+        shapers: Sequence[Shaper] = (),
+        call_format: CallFormat | None = None,
     ) -> Call:
         """Refuses whatever is wrong, and runs nothing yet. With a `lane`, the call's cached rows are kept in it."""
         executor = self.executor
@@ -61,7 +66,10 @@ class Runner:
         def start(*, whole: bool) -> Iterator[Piece]:
             pieces = decode(executor, sequence, sampler, drafting, repeatable=repeatable)
             for piece in self.turns.take(pieces, prompt, lane, sequence.is_cancelled, whole=whole):
-                yield _with_tool_calls(piece, options)
+                if piece.result and call_format and options.tools:
+                    calls = call_format.calls(piece.result.text, options.tools)
+                    piece = dataclasses.replace(piece, result=dataclasses.replace(piece.result, tool_calls=calls))
+                yield piece
 
         return Call(start, sequence)
 
@@ -87,13 +95,6 @@ class Runner:
             _LOGGER.warning(
                 "top_k, top_p and min_p do nothing at temperature 0, which is greedy. Give a temperature to sample."
             )
-
-
-def _with_tool_calls(piece: Piece, options: GenerateOptions) -> Piece:
-    if not (piece.result and options.tools):
-        return piece
-    calls = [call for call, _ in find_calls(piece.result.text, options.tools)]
-    return dataclasses.replace(piece, result=dataclasses.replace(piece.result, tool_calls=calls))
 
 
 def _close(executor: Executor, environment: Any) -> None:

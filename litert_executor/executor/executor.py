@@ -60,6 +60,11 @@ class Executor:
         return self._cache.cuts, len(self._cache.tokens)
 
     @property
+    def can_draft(self) -> bool:
+        """A chain starts from the activations of the last cached token, which a `truncate` loses."""
+        return self._activations is not None
+
+    @property
     def slots(self) -> int:
         """The size of the cache in use."""
         return self._cache.slots

@@ -1,6 +1,7 @@
 """`litert_lm`'s conversation, over ours."""
 
 import logging
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,13 @@ from litert_executor.conversations.history import Messages
 from litert_executor.decoding.runner import Runner
 from litert_executor.plugin.messages import from_stock, to_stock, tool_message
 from litert_executor.plugin.penalties import StockPenalties
-from litert_executor.plugin.refusals import PluginError, as_runtime_errors, refuse
+from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
 from litert_executor.plugin.replies import Replies
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.prompt import quoted
-from litert_executor.text.tool_calls import CallFormat, checked_tools
+from litert_executor.text.tool_calls import checked_tools
 
 _LOGGER = logging.getLogger(__name__)
-_USUAL_FORMAT = CallFormat("<tool_call>", "</tool_call>")
 
 
 class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
@@ -27,6 +27,12 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
     def __init__(self, runner: Runner, replies: Replies, system_message: str | None, **settings: Any) -> None:
         super().__init__(**settings)
         self._runner, self._replies = runner, replies
+        if not all(isinstance(tool, litert_lm.Tool) or callable(tool) for tool in self.tools):
+            raise PluginError("tools must be functions or Tool objects.")
+        check_types(
+            thinking_config=(self.thinking_config, litert_lm.ThinkingConfig),
+            extra_context=(self.extra_context, Mapping),
+        )
         tools = [
             tool if isinstance(tool, litert_lm.Tool) else litert_lm.tool_from_function(tool) for tool in self.tools
         ]
@@ -34,14 +40,15 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         self._tools = {one["function"]["name"]: tool for one, tool in zip(self._definitions, tools, strict=True)}
         preface = [{"role": "system", "content": system_message}] if system_message else []
         preface += [one for message in self.messages for one in from_stock(message)]
+        self._preface_length = len(preface)
         self._chat = ours.Conversation(runner, preface, self._definitions, False, template=self._template(None))
-        self._usual_template = self._chat.template
-        self._format = (CallFormat.of(self._chat.template, self._definitions) or _USUAL_FORMAT) if tools else None
+        self._format, self._lock = self._chat.call_format(self._definitions), threading.RLock()
 
     @as_runtime_errors()
     def send_message(self, message: Any, **configs: Any) -> Any:
-        self._replies.begin()
-        *_, last = self._exchange(from_stock(message), streams=False, **configs)
+        with self._lock:
+            self._replies.begin()
+            *_, last = self._exchange(from_stock(message), streams=False, **configs)
         return last
 
     @as_runtime_errors()
@@ -56,15 +63,25 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         self._chat.check_open()
         template, history, tools = self._chat.template, self._chat.messages, self._definitions or None
         text = template.render([*history, *from_stock(message)], tools)
-        seen = template.render(history, tools, opens_reply=False) if self._replies.last else ""
+        seen = template.render(history, tools, opens_reply=False) if self._has_replied else ""
         return self._runner.language.tokenizer.unquote(text.removeprefix(seen))
+
+    @property
+    def _has_replied(self) -> bool:
+        return len(self._chat.messages) > self._preface_length
 
     @property
     def token_count(self) -> int:
         with as_runtime_errors():
             self._chat.check_open()
-        last = self._replies.last
-        return len(last.prompt_tokens) + len(last.tokens) + (last.finish_reason == "stop") if last else 0
+        if not self._has_replied:
+            return 0
+        if last := self._replies.last:
+            return len(last.prompt_tokens) + len(last.tokens) + (last.finish_reason == "stop")
+        *before, reply = self._chat.messages  # it was abandoned, or is under way
+        return len(self._chat.encoded(before)) + len(
+            self._runner.language.tokenizer.encode(reply["content"], add_start=False)
+        )
 
     def get_benchmark_info(self) -> Any:
         return self._replies.benchmark_info()
@@ -93,7 +110,14 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
     ) -> Iterator[Any]:
         """The model's reply, and its further replies to whatever tools it called."""
         with as_runtime_errors():
-            self._chat.template = (thinking_config and self._template(thinking_config)) or self._usual_template
+            check_types(
+                repetition_penalty_config=(repetition_penalty_config, litert_lm.RepetitionPenaltyConfig),
+                no_repeat_ngram_config=(no_repeat_ngram_config, litert_lm.NoRepeatNgramConfig),
+                suppress_tokens_config=(suppress_tokens_config, litert_lm.SuppressTokensConfig),
+                thinking_config=(thinking_config, litert_lm.ThinkingConfig),
+                response_format=(response_format, litert_lm.ResponseFormat),
+            )
+            self._chat.template = self._template(thinking_config) or self._chat.template
             suppressed = list((suppress_tokens_config and suppress_tokens_config.suppress_tokens) or ())
             self._runner.executor.check_vocabulary(suppressed, "suppress_tokens")
             configs = repetition_penalty_config, no_repeat_ngram_config, suppressed
@@ -106,14 +130,12 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                     options |= _structure(response_format)
                 call, record = self._chat.begin(messages, options, [StockPenalties(*configs)] if any(configs) else [])
                 pieces = self._replies.followed(map(record, call.pieces() if streams else [call.whole()]))
-                given = ""
+                given = held = ""
                 for piece in pieces:
-                    if (
-                        streams
-                        and not piece.result
-                        and (new := self._safe(self._chat.messages[-1]["content"][len(given) :]))
-                    ):
-                        given += new
+                    held += piece.text
+                    new = self._format.surely_prose(held) if self._format else held
+                    if streams and new and not piece.result:
+                        given, held = given + new, held[len(new) :]
                         yield to_stock(new)
                 assert piece.result
                 text, calls = piece.result.text, piece.result.tool_calls
@@ -124,25 +146,19 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                 if rest or not streams or (calls and not messages):
                     yield to_stock(rest, () if messages else calls)
 
-    def _safe(self, text: str) -> str:
-        """The start of an unfinished text that cannot be part of a tool call."""
-        if self._format is None:
-            return text
-        marks = [mark for mark in (self._format.opening, "{") if mark]
-        starts = (i for i in range(len(text)) if any(mark.startswith(text[i : i + len(mark)]) for mark in marks))
-        return text[: next(starts, len(text))].rstrip()
-
     def _responses(self, calls: Sequence[Mapping[str, Any]]) -> Messages:
         handler, responses = self.tool_event_handler, []
         for call in calls:
-            if not handler or handler.approve_tool_call({"type": "function", "function": call}):
+            if not handler or handler.approve_tool_call(to_stock("", [call])["tool_calls"][0]):
                 try:
                     response = self._tools[call["name"]].execute(call["arguments"])
                 except Exception as error:  # the app's own code, whose failure the model is told of, as in stock
                     _LOGGER.exception("The tool %s failed.", call["name"])
                     response = f"Error: {error}"
                 responses.append(
-                    tool_message(call["name"], handler.process_tool_response(response) if handler else response)
+                    tool_message(
+                        call["name"], handler.process_tool_response(response) if handler else response, call["id"]
+                    )
                 )
         return responses
 

@@ -10,9 +10,10 @@ from drafters.tree import integers
 from litert_executor import checks, storage
 from litert_executor.loading import load_runner
 from litert_executor.plugin.conversation import Conversation
-from litert_executor.plugin.refusals import PluginError, as_runtime_errors, refuse
+from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
 from litert_executor.plugin.replies import Replies
 from litert_executor.plugin.session import Session
+from litert_executor.text.prompt import check_size
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -99,6 +100,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         self._runner.executor.check_open()
         if not isinstance(text, str):
             raise PluginError(f"tokenize takes a string, not {type(text).__name__}.")
+        check_size(len(text), self._runner.executor.context)
         return self._runner.language.tokenizer.encode(text, add_start=False)
 
     @as_runtime_errors()
@@ -115,6 +117,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
 
     def _replies(self, sampler: Any, max_tokens: int | None, lora: Any, speculates: bool | None) -> Replies:
         self._runner.executor.check_open()
+        check_types(lora_config=(lora, litert_lm.LoraConfig))
         refuse("has no LoRA", lora_config=lora and (lora.lora_path or lora.audio_lora_path))
         speculates = self.enable_speculative_decoding is not False if speculates is None else speculates
         return Replies(sampler, max_tokens, speculates, self._context, self._load_seconds)

@@ -30,7 +30,7 @@ def from_stock(message: Any) -> Messages:
             case str(text) | {"type": "text", "text": str(text)}:
                 texts.append(text)
             case {"type": "tool_response"}:
-                responses.append(tool_message(part.get("name", ""), part.get("response")))
+                responses.append(tool_message(part.get("name", ""), part.get("response"), message.get("tool_call_id")))
             case {"type": "image" | "audio" as kind}:
                 refuse("runs text models only", **{f"{kind} content": True})
             case _:
@@ -40,11 +40,13 @@ def from_stock(message: Any) -> Messages:
     return checked_messages(responses + written)
 
 
-def tool_message(name: str, response: Any) -> dict[str, Any]:
+def tool_message(name: str, response: Any, call_id: str | None) -> dict[str, Any]:
     text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False, default=str)
-    return {"role": "tool", "name": name, "content": text}
+    return {"role": "tool", "name": name, "content": text} | ({"tool_call_id": call_id} if call_id else {})
 
 
 def to_stock(text: str, calls: Sequence[Mapping[str, Any]] = ()) -> Any:
     contents = litert_lm.Contents.of(text) if text or not calls else None
-    return litert_lm.Message.model(contents, [litert_lm.ToolCall(call["name"], call["arguments"]) for call in calls])
+    return litert_lm.Message.model(
+        contents, [litert_lm.ToolCall(call["name"], call["arguments"], call["id"]) for call in calls]
+    )

@@ -24,3 +24,10 @@ def refuse(cannot: str, **given: object) -> None:
     for name, value in given.items():
         if value:
             raise PluginError(f"litert-executor {cannot}, so {name} cannot be used. Leave it out, or use litert_lm.")
+
+
+def check_types(**given: tuple[object, type]) -> None:
+    """Each value may also be None."""
+    for name, (value, kind) in given.items():
+        if not (value is None or isinstance(value, kind)):
+            raise PluginError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")

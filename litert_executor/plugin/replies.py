@@ -7,9 +7,10 @@ from typing import Any
 
 import litert_lm
 
+from litert_executor import checks
 from litert_executor.decoding.options import GenerateOptions
 from litert_executor.decoding.results import Piece, Result
-from litert_executor.plugin.refusals import PluginError, as_runtime_errors
+from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types
 
 _STOCK_SAMPLING = {"top_k": 1, "top_p": 0.95, "temperature": 1.0, "seed": 0}  # for what a config leaves out
 
@@ -20,6 +21,7 @@ class Replies:
     ) -> None:
         self._options: dict[str, Any] = {"drafter": "auto" if speculates else "none"}
         self._max_tokens, self._context, self._load_seconds = max_tokens, context, load_seconds
+        check_types(sampler_config=(sampler, litert_lm.SamplerConfig))
         if sampler is not None:
             given = {name: value for name, value in dataclasses.asdict(sampler).items() if value is not None}
             if (sampling := _STOCK_SAMPLING | given)["top_k"] != 1 and sampling["temperature"]:
@@ -37,7 +39,10 @@ class Replies:
                 f"{self._context:,}. Start anew, or raise max_num_tokens."
             )
         wanted = next(limit for limit in (max_tokens, self._max_tokens, room) if limit is not None)
-        return self._options | {"max_tokens": min(wanted, room), "cancel": self._cancel}
+        return self._options | {
+            "max_tokens": min(checks.whole_number("max_output_tokens", wanted, 1), room),
+            "cancel": self._cancel,
+        }
 
     def begin(self) -> None:
         """An earlier `cancel` does not reach the replies from now on."""
@@ -53,7 +58,7 @@ class Replies:
     def followed(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         with as_runtime_errors():
             for piece in pieces:
-                self.last = piece.result or self.last
+                self.last = piece.result
                 yield piece
 
     def benchmark_info(self) -> Any:

@@ -9,7 +9,7 @@ from litert_executor.decoding.options import GenerateOptions
 from litert_executor.decoding.runner import Runner
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors
 from litert_executor.plugin.replies import Replies
-from litert_executor.text.prompt import check_size
+from litert_executor.text.prompt import check_size, encode_sequel
 
 
 class Session(litert_lm.AbstractSession):  # type: ignore[misc]
@@ -73,9 +73,17 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         with as_runtime_errors():
             prompt = self._prompt()
             call = self._runner.call(prompt, GenerateOptions.of(self._replies.options(len(prompt))), self._lane)
+        tokenizer, context = self._runner.language.tokenizer, self._runner.executor.context
         for piece in self._replies.followed(call.pieces() if streams else [call.whole()]):
             self._check_open()
-            self._tokens = call.tokens()
+            if self._tokens is not prompt:
+                raise PluginError("The session has moved on since this reply began, so it ends where it was left.")
+            # The call may be ahead of its reader, who may never come back for the rest.
+            self._tokens = prompt = (
+                call.tokens()
+                if piece.result
+                else prompt + encode_sequel(piece.text, tokenizer, raw=False, context=context)
+            )
             yield piece.text
 
     def _encoded(self, text: str) -> list[int]:

@@ -1,12 +1,13 @@
 """Renders a checkpoint's chat template as transformers does, in Jinja's sandbox."""
 
 import datetime
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from drafters.errors import Error
@@ -22,15 +23,7 @@ def standard_jinja(source: str) -> str:
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         """`variables` are such as bos_token."""
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _format_now, **variables}
-        try:
-            self._template = sandbox.from_string(standard_jinja(source))
-        except TemplateError as error:
-            raise Error(f"The model's chat template is not valid Jinja ({error}). Mend it in the checkpoint.") from None
+        self._template, self._variables = _compiled(source), dict(variables)
 
     def render(
         self,
@@ -42,10 +35,23 @@ class ChatTemplate:
         """The messages, then the opening of the assistant's turn."""
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=opens_reply, tools=tools, documents=None
+                self._variables, messages=messages, add_generation_prompt=opens_reply, tools=tools, documents=None
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise Error(f"The model's chat template refuses these messages: {error}") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str) -> Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _format_now}
+    try:
+        return sandbox.from_string(standard_jinja(source))
+    except TemplateError as error:
+        raise Error(f"The model's chat template is not valid Jinja ({error}). Mend it in the checkpoint.") from None
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -9,7 +9,7 @@ from drafters.errors import Error
 from drafters.tree import integers
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.tokenizer import Tokenizer
-from litert_executor.text.tool_calls import CallFormat, Tools
+from litert_executor.text.tool_calls import Tools
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _MAX_CHARACTERS_A_TOKEN = 256  # far above any real text's
@@ -49,12 +49,8 @@ def encode_prompt(
     except RecursionError:
         raise Error("A message or a tool is nested too deeply, or holds itself. Flatten it.") from None
     text = template.render(messages, tools)
-    if tools:
-        if text == template.render(messages):
-            raise Error(
-                "This model's chat template does not show it any tools. Use a model that was made to call them."
-            )
-        CallFormat.of(template, tools)  # refuses calls that could not be read
+    if tools and text == template.render(messages):
+        raise Error("This model's chat template does not show it any tools. Use a model that was made to call them.")
     check_size(len(text), context)
     return tokenizer.encode(text, add_start=False)
 
@@ -62,7 +58,7 @@ def encode_prompt(
 def encode_sequel(text: str | Sequence[int], tokenizer: Tokenizer, *, raw: bool, context: int) -> list[int]:
     """A text that follows other tokens, so that it gets neither a start token nor a space before it."""
     if not isinstance(text, str):
-        return integers(_as_list(text), "A text that is not a string")
+        return list(text)
     check_size(len(text), context)
     text = text if raw else tokenizer.quote(text)
     lead, whole = (tokenizer.encode(part, add_start=False) for part in ("\n", f"\n{text}"))

@@ -26,6 +26,9 @@ class Tokenizer:
         """Hides the text of control tokens in such a way that `encode` spells it out as ordinary text."""
         return self._control_text.sub(lambda match: f"{self._secret}-{self._texts.index(match[0])}-", text)
 
+    def without_controls(self, text: str) -> str:
+        return self._control_text.sub("", text)
+
     def unquote(self, text: str) -> str:
         return self._quoted.sub(lambda match: self._texts[int(match[1])], text)
 

@@ -1,3 +1,4 @@
+import concurrent.futures
 import copy
 import itertools
 import threading
@@ -236,3 +237,31 @@ def test_closed_object_is_an_error(own, tmp_path, closed):
 def test_conversation_keeps_its_model_alive(grouped):
     chat = lx.load(grouped.bundle).conversation()
     assert chat.send("a", max_tokens=5).tokens == grouped.answer(grouped.chat_tokens("a"), 5)
+
+
+def test_edit_before_a_streams_first_piece_is_not_undone(llm):
+    chat = llm.conversation(messages=[user("a"), assistant("b")])
+    stream = chat.stream("c")
+    chat.messages.clear()
+    with pytest.raises(lx.Error, match="moved on"):
+        next(stream)
+    assert chat.messages == []
+
+
+def test_sends_from_threads_are_served_in_turn_and_a_waiting_one_can_be_cancelled(llm):
+    inside, go_on, cancel = threading.Event(), threading.Event(), threading.Event()
+
+    class Holding(Wrong):
+        def start(self, prompt):
+            inside.set()
+            assert go_on.wait(60)
+
+    chat = llm.conversation()
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first = pool.submit(chat.send, "a", drafter=Holding([]), **LETTERS)
+        assert inside.wait(60)
+        second = pool.submit(chat.send, "b", **LETTERS)
+        cancel.set()
+        assert chat.send("never", cancel=cancel).finish_reason == "cancelled"
+        go_on.set()
+    assert chat.messages == [user("a"), assistant(first.result().text), user("b"), assistant(second.result().text)]

@@ -9,12 +9,15 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from converters import eager
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.tool_calls import CallFormat, find_calls
+from litert_executor.text.tokenizer import Tokenizer
+from litert_executor.text.tool_calls import CallFormat
 from tests.scripted import say
-from tests.tiny import WITH_TOOLS
+from tests.tiny import WITH_TOOLS, byte_level_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CALL = '{"name": "add", "arguments": {"a": 1}}'
+TOKENIZER = Tokenizer(byte_level_tokenizer().backend_tokenizer.to_str().encode())
+BARE, WRAPPED = CallFormat("", "", True), CallFormat("<c>", "</c>", True)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +32,7 @@ def test_definitions_calls_and_results_go_through_the_template_as_in_transformer
     say(monkeypatch, tokenizer, f"Well. <c>{CALL}</c><c>{CALL}</c>", "Two.")
     with eager.load(folder, context=256) as llm:
         first = (chat := llm.conversation(tools=TOOLS)).send("sum?")
-        assert first.tool_calls == [json.loads(CALL)] * 2
+        assert first.tool_calls == [{"id": f"call0000{index}", **json.loads(CALL)} for index in range(2)]
         chat.save(tmp_path / "chat")
         second = llm.restore(tmp_path / "chat").send({"role": "tool", "content": "2"})
     calls = [{"type": "function", "function": json.loads(CALL)}] * 2
@@ -56,18 +59,19 @@ def test_control_token_in_a_definition_stays_text(folder):
             f"So. {CALL.replace('arguments', 'parameters')}",
         ),
         ("[CALLS] [{{ call.function | tojson }}]", f"So. [CALLS] [{CALL}]"),
+        ("<|im_start|>[{{ call.function | tojson }}]", f"So. [{CALL}]"),
     ],
 )
 def test_wrapping_is_learnt_from_the_template(written, reply):
     template = ChatTemplate(WITH_TOOLS.replace("<c>{{ call.function | tojson }}</c>", written), {})
-    message = CallFormat.of(template, TOOLS).message(reply, TOOLS)
+    message = CallFormat.of(template, TOKENIZER, TOOLS).message(reply, TOOLS)
     assert (message["content"], [call["function"] for call in message["tool_calls"]]) == ("So.", [json.loads(CALL)])
 
 
 def test_template_whose_calls_are_not_json_is_refused():
     template = ChatTemplate(WITH_TOOLS.replace("call.function | tojson", "call.function.name ~ '()'"), {})
     with pytest.raises(lx.Error, match="not write its tool calls as JSON"):
-        CallFormat.of(template, TOOLS)
+        CallFormat.of(template, TOKENIZER, TOOLS)
 
 
 VALUES = st.recursive(
@@ -84,4 +88,35 @@ def test_calls_are_found_among_any_other_text(argument_sets, noise):
     calls = [{"name": "add", "arguments": arguments} for arguments in argument_sets]
     unknown, broken = '{"name": "other", "arguments": {}}', '{"name": "add", "arguments": {oops'
     text = noise.join([unknown, broken, *map(json.dumps, calls), ""])
-    assert [call for call, _ in find_calls(text, TOOLS)] == calls
+    assert [call["arguments"] for call in BARE.calls(text, TOOLS)] == argument_sets
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        ('<c>{"id": "1", "name": "add", "arguments": null}', {}),
+        ('<c>{"type": "function", "function": {"name": "add", "arguments": "{\\"a\\": 1}"}}', {"a": 1}),
+        ('<c>{"name": "add", "description": "an echo of its definition", "parameters": {}}', None),
+        (f"I could write {CALL}, but will not.", None),
+    ],
+)
+def test_only_what_is_meant_as_a_call_is_one(text, arguments):
+    assert [call["arguments"] for call in WRAPPED.calls(text, TOOLS)] == ([] if arguments is None else [arguments])
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "prose"),
+    [(WRAPPED, 'a {"name" <', 'a {"name"'), (WRAPPED, "a <b", "a <b"), (BARE, 'f() { x; } { "na', "f() { x; }")],
+)
+def test_stream_holds_back_only_what_may_become_a_call(form, text, prose):
+    assert form.surely_prose(text) == prose
+
+
+def test_calls_that_the_template_would_refuse_stay_text(folder, monkeypatch, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "checkpoint")
+    guard = "{% for m in messages if m.tool_calls | default([]) | length > 1 %}{{ raise_exception('one') }}{% endfor %}"
+    (copy / "chat_template.jinja").write_text(guard + WITH_TOOLS)
+    say(monkeypatch, byte_level_tokenizer(), f"<c>{CALL}</c>" * 2, "Two.")
+    with eager.load(copy, context=256) as llm:
+        assert len((chat := llm.conversation(tools=TOOLS)).send("sum?").tool_calls) == 2
+        assert chat.send({"role": "tool", "content": "2"}).text == "Two."

@@ -6,11 +6,13 @@ Prompts at the borders of chunks and caches, and an absent NPU, are in tests/exe
 import functools
 import itertools
 import random
+import types
 
 import pytest
 
 import litert_executor as lx
 from drafters.growth import Prices
+from litert_executor.decoding import drafting
 from litert_executor.decoding.widths import PassCosts
 from tests.scripted import EVERY_DRAFTER, Right, make_drafter
 from tests.tiny import CONTEXT, random_tokens
@@ -149,6 +151,7 @@ def test_auto_stops_paying_for_drafts_that_miss(grouped, monkeypatch):
     """With passes priced as on a CPU without VNNI, in place of the clock."""
     prices = {1: 1.0, 4: 1.4, 16: 4.5}
     monkeypatch.setattr(PassCosts, "prices", lambda self, widths, slots: Prices(prices, 0.05))
+    monkeypatch.setattr(drafting, "time", types.SimpleNamespace(perf_counter=lambda: 0.05 * len(steps)))
     cost = dict.fromkeys(["auto", "context", "none"], 0.0)
     with lx.load(grouped.bundle) as llm:
         draft, steps = llm.executor.draft, []

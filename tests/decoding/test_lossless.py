@@ -148,6 +148,16 @@ def test_stream_survives_its_reader_emptying_the_cache(grouped, llm, drafter):
     assert result.tokens == grouped.greedy(prompt, 20)
 
 
+def test_stream_survives_its_reader_using_the_cache_and_putting_it_back(grouped, llm):
+    prompt = random_tokens(10)
+    for piece in llm.stream(prompt, max_tokens=20, drafter="mtp", ignore_eos=True):
+        length = len(llm.executor.tokens)
+        llm.executor.prefill([7])
+        llm.executor.truncate(length)
+        result = piece.result
+    assert result.tokens == grouped.greedy(prompt, 20)
+
+
 def test_drafter_may_use_the_model_itself(grouped, llm):
     class Asking(Right):
         def ahead(self, sequence, count):

@@ -101,7 +101,7 @@ def test_text_is_scored_alone_or_as_an_answer(each):
         ("", {"prompt": "a"}, "no token to score"),
         ([5] * 200, {}, "holds 128"),
         ([5, 320], {}, "token id 320"),
-        (5, {}, "not int"),
+        (5, {}, "whole numbers"),
     ],
 )
 def test_bad_text_to_score_is_refused(llm, text, options, cause):

@@ -1,3 +1,4 @@
+import concurrent.futures
 import json
 import re
 
@@ -5,6 +6,7 @@ import pytest
 
 import litert_executor as lx
 from litert_executor import plugin
+from litert_executor.decoding.fair_lock import FairLock
 from tests.scripted import say
 from tests.tiny import CONTEXT, WITH_TOOLS
 
@@ -66,7 +68,7 @@ def test_calls_are_handed_over_when_they_are_not_automatic(grouped, engine, monk
     say(monkeypatch, grouped.tokenizer, CALL, "Two.")
     conversation = engine.create_conversation(tools=[add], automatic_tool_calling=False, chat_template=WITH_TOOLS)
     (reply,) = conversation.send_message_async("?")
-    assert (str(reply), reply.tool_calls) == ("", [plugin.ToolCall("add", {"a": 1})])
+    assert (str(reply), reply.tool_calls) == ("", [plugin.ToolCall("add", {"a": 1}, "call00000")])
     assert (
         str(conversation.send_message(plugin.Message.tool(plugin.Contents.of(plugin.Content.ToolResponse("add", 2)))))
         == "Two."
@@ -136,7 +138,11 @@ def test_engine_refuses_by_name_what_it_cannot_do(grouped, settings, name):
             lambda e: e.create_conversation(chat_template="{{ messages.__class__.__mro__[1] }}").send_message("a"),
             "unsafe",
         ),
-        (lambda e: e.create_conversation(max_output_tokens=0), "max_tokens must be"),
+        (lambda e: e.create_conversation(max_output_tokens=0), "max_output_tokens must be"),
+        (lambda e: e.create_conversation(sampler_config={"top_k": 3}), "must be a SamplerConfig"),
+        (lambda e: e.create_conversation(tools=[{"name": "f"}]), "functions or Tool objects"),
+        (lambda e: e.create_conversation().send_message("a", response_format={}), "must be a ResponseFormat"),
+        (lambda e: e.tokenize("a" * 10**6), "characters"),
         (lambda e: e.create_session().run_decode(), "run_prefill first"),
         (lambda e: e.create_session().run_prefill("text"), "list of"),
         (lambda e: e.detokenize([320]), "out of range"),
@@ -158,3 +164,27 @@ def test_closed_objects_are_errors(grouped):
     for step in (lambda: outliving.send_message_async("a"), engine.create_session, lambda: engine.tokenize("a")):
         with pytest.raises(RuntimeError, match="closed"):
             step()
+
+
+def test_abandoned_session_stream_leaves_only_what_was_read(grouped, engine, monkeypatch):
+    monkeypatch.setattr(FairLock, "is_wanted", True)  # so that the call runs ahead
+    session = engine.create_session()
+    session.run_prefill(["ab"])
+    first = next(left := session.run_decode_async()).texts[0]
+    session.run_prefill(["NEW"])
+    with pytest.raises(RuntimeError, match="moved on"):
+        next(left)
+    assert grouped.text(session._tokens) == f"ab{first}NEW"
+
+
+def test_abandoned_reply_counts_as_far_as_it_was_read(engine):
+    conversation = engine.create_conversation()
+    next(conversation.send_message_async("a", response_format=plugin.ResponseFormat.regex("[A-Z]{20}")))
+    assert (conversation.token_count, conversation.render_message_to_string("b")[:18]) == (18, "<|im_start|>user\nb")
+
+
+def test_threads_that_share_a_conversation_are_served_in_turn(engine):
+    conversation, letters = engine.create_conversation(), plugin.ResponseFormat.regex("[A-Z]{9}")
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda text: str(conversation.send_message(text, response_format=letters)), "abcd"))
+    assert sorted(replies) == sorted(message["content"] for message in conversation._chat.messages[1::2])
