@@ -50,9 +50,10 @@ def _watch(what: str, count: int, step: Callable[[int], None]) -> None:
     for number in range(1, count + 1):
         step(number)
         if number % (count // 10) == 0:
-            marks[number] = resident_megabytes()
+            marks[number] = resident_megabytes(), resident_megabytes("RssAnon")
     print_row(f"After this many {what}", *(f"{number:,}" for number in marks), heading=True)
-    print_row("Resident MB", *(f"{megabytes:.0f}" for megabytes in marks.values()))
+    for title, *figures in zip(("Resident MB", "Without mapped files"), *marks.values(), strict=True):
+        print_row(title, *(f"{megabytes:.0f}" for megabytes in figures))
     print()
 
 
