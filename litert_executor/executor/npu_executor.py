@@ -8,6 +8,7 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.executor.executor import Executor
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.graph import Graph
+from litert_executor.runtime.host_memory import release_free_heap
 from litert_executor.runtime.logs import quietly, silence_exit
 from litert_executor.runtime.weight_cache import load_graphs
 
@@ -33,6 +34,7 @@ class NpuExecutor(Executor):
         """Frees the graphs and the cache. The environment stays open."""
         with quietly():
             super().close()
+        release_free_heap()
 
     def check_open(self) -> None:
         super().check_open()

@@ -1,4 +1,4 @@
-"""What LiteRT's C API can do with a buffer's memory, and the Python API of ai-edge-litert 2.3 cannot."""
+"""What the C APIs of LiteRT and the system can do with memory, and ai-edge-litert 2.3's Python API cannot."""
 
 import ctypes
 import functools
@@ -55,6 +55,12 @@ def evenly_spaced(example: Any, count: int) -> list[Any] | None:
 def release_pages(address: int, size: int) -> bool:
     """Gives whole pages back to the system, after which they read as zeros. Only Linux promises that."""
     return sys.platform == "linux" and _madvise()(address, size, mmap.MADV_DONTNEED) == 0
+
+
+def release_free_heap() -> None:
+    """glibc would keep what closed graphs have freed, which is over 100 MB, for as long as the process lives."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def _pointer(handle: Any) -> ctypes.c_void_p:

@@ -44,12 +44,11 @@ def test_bundle_without_a_head_decodes_and_benches_with_the_other_drafters(tmp_p
     with lx.load(STORED / "format_1.litertlm") as llm:
         with pytest.raises(lx.Error, match=r"no MTP head.*train-drafter.*--mtp"):
             llm.stream([5], drafter="mtp")
-        assert list(llm.generate([5, 6] * 4, max_tokens=40, width=4, ignore_eos=True).stats.acceptance_by_drafter) == [
-            "context"
-        ]
+        stats = llm.generate([5, 6] * 4, max_tokens=40, width=4, ignore_eos=True).stats
+        assert list(stats.acceptance_by_drafter) == ["context", "recycled"]
     (tmp_path / "p").write_text('{"prompt": "a"}')
     report = json.loads(run("bench", STORED / "format_1.litertlm", "--prompts", tmp_path / "p", "--json")[0])
-    assert list(report["overall"]) == ["none", "auto", "context"]
+    assert list(report["overall"]) == ["none", "auto", "context", "lookahead"]
 
 
 @pytest.mark.parametrize("source", ["bundle", "checkpoint"])
