@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import litert_executor as lx
+from converters.stock_template import template_for_stock
 from litert_executor import plugin
 from litert_executor.cli.prompt_files import BUILT_IN, read_prompts
 from tests import command
@@ -102,15 +103,27 @@ def test_example_runs(real, name, expected):
     assert re.search(expected, done.stdout), done.stdout
 
 
-def test_plugin_gives_stocks_text_over_several_turns(real):
-    def replies(litert_lm, backend):
-        with (
-            litert_lm.Engine(str(real.bundle), backend=backend) as engine,
-            engine.create_conversation(sampler_config=litert_lm.SamplerConfig(top_k=1)) as conversation,
-        ):
-            questions = ("What is the capital of France? Answer in one sentence.", "And of Italy?", "And of Spain?")
-            return [str(conversation.send_message(question)) for question in questions]
+QUESTIONS = ("What is the capital of France? Answer in one sentence.", "And of Italy?", "And of Spain?")
 
-    ours = replies(plugin, plugin.Backend.CPU())
-    assert ours == replies(litert_lm, litert_lm.Backend.NPU(litert_dispatch_lib_dir=""))
+
+def replies(api, real, backend, template=None):
+    settings = {"sampler_config": api.SamplerConfig(top_k=1), "chat_template": template, "max_output_tokens": 200}
+    with api.Engine(str(real.bundle), backend=backend) as engine, engine.create_conversation(**settings) as chat:
+        return [str(chat.send_message(question)) for question in QUESTIONS]
+
+
+def test_plugin_gives_stocks_text_over_several_turns(real):
+    """Stock never feeds the model the line break after a reply's stop token, so here the template writes none."""
+    source = real.tokenizer.chat_template.replace("+ '\n'}}", "+ ('' if message['role'] == 'assistant' else '\n')}}")
+    template = template_for_stock(source, {}, has_start_token=False)
+    ours = replies(plugin, real, plugin.Backend.CPU(), template)
+    assert ours == replies(litert_lm, real, litert_lm.Backend.NPU(litert_dispatch_lib_dir=""), template)
     assert "Paris" in ours[0]
+
+
+def test_plugin_gives_transformers_text_with_the_models_own_template(real):
+    history = []
+    for question, reply in zip(QUESTIONS, replies(plugin, real, plugin.Backend.CPU()), strict=True):
+        history.append({"role": "user", "content": question})
+        assert reply == real.text(real.answer(real.chat_tokens(history), 200))
+        history.append({"role": "assistant", "content": reply})
