@@ -32,5 +32,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e ".[convert,dev,plot,plugin]"
+	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin]"
 	@touch $@ .venv/.convert

@@ -14,7 +14,7 @@ from benchmarks.exports import CONTEXT, OURS, STOCK, Export, common_arguments, e
 from benchmarks.reporting import check_same_prompt, print_row, rendered
 from benchmarks.worker import Worker
 from litert_executor.runtime.device import usable_cores
-from litert_executor.text.tokenizer import Tokenizer
+from litert_executor.text.tokenizer import JsonTokenizer
 
 Run = dict[str, float]
 _REPEATS = 15
@@ -57,7 +57,7 @@ def _time_loads(start: Callable[[str], Worker], repeats: int) -> dict[str, float
 
 def _text_of(count: int, bundle: lx.Bundle) -> str:
     """A prompt of `count` tokens: a chat turn, cut short."""
-    tokenizer = Tokenizer(bundle.tokenizer_json())
+    tokenizer = JsonTokenizer(bundle.tokenizer_json())
     text = rendered(_FILLER * count, bundle)
     sizes = range(count, 20 * count)
     return text[: next(size for size in sizes if len(tokenizer.encode(text[:size], add_start=True)) >= count)]

@@ -19,7 +19,7 @@ from benchmarks.reporting import check_same_prompt, print_row, rendered
 from benchmarks.worker import Worker
 from litert_executor.cli.prompt_files import BenchPrompt
 from litert_executor.runtime.device import usable_cores
-from litert_executor.text.tokenizer import Tokenizer
+from litert_executor.text.tokenizer import JsonTokenizer
 
 Runs = Sequence[Mapping[str, Mapping[str, float]]]  # for each prompt, by contestant
 _LOOKUPS = list(itertools.product((1, 2, 3), (3, 7)))  # the shortest match that counts, and the most drafts
@@ -79,7 +79,7 @@ def main() -> None:
 
 
 def _requests(prompts: Sequence[BenchPrompt], bundle: lx.Bundle, temperature: float) -> list[dict[str, Any]]:
-    tokenizer, texts = Tokenizer(bundle.tokenizer_json()), [rendered(prompt.text, bundle) for prompt in prompts]
+    tokenizer, texts = JsonTokenizer(bundle.tokenizer_json()), [rendered(prompt.text, bundle) for prompt in prompts]
     common = {"max_tokens": 128, "temperature": temperature, "stop_tokens": sorted(bundle.stop_tokens())}
     return [common | {"text": text, "tokens": tokenizer.encode(text, add_start=True)} for text in texts]
 

@@ -36,7 +36,7 @@ class _Answer:
     def megabytes(self) -> tuple[float, float]:
         """Resident, and of the cache in use."""
         caches = self._executor._verifying[1, self._executor.slots].caches.buffers
-        return resident_megabytes(), sum(buffer.array.nbytes for buffer in caches) / 1e6
+        return resident_megabytes(), sum(buffer.fetch().nbytes for buffer in caches) / 1e6
 
 
 def main() -> None:

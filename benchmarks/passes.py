@@ -44,7 +44,7 @@ def main() -> None:
         rate = statistics.median(rates)
         for path, model in models.items():
             caches = model.executor._verifying[1, slots].caches.buffers
-            read = _weight_bytes(path) + sum(buffer.array.nbytes for buffer in caches)
+            read = _weight_bytes(path) + sum(buffer.fetch().nbytes for buffer in caches)
             cells = (f"{1e3 * statistics.median(times[path, width]):.1f}" for width in first.widths)
             quantize = lx.Bundle.open(path).manifest().quantize
             print_row(
@@ -75,7 +75,7 @@ def _weight_bytes(path: Path) -> int:
 def _print_copies(pipeline: Any) -> None:
     ports = (contract.EMBEDDINGS, contract.COS, contract.SIN, contract.MASK)
     inputs = sum(pipeline.main.inputs[port].array.nbytes for port in ports)
-    row = sum(buffer.array.nbytes for buffer in pipeline.slices.buffers) // pipeline.shape.rows
+    row = sum(buffer.fetch().nbytes for buffer in pipeline.slices.buffers) // pipeline.shape.rows
     print(
         f"\nFor a pass of {pipeline.shape.rows} rows over {pipeline.shape.slots} slots, the host writes "
         f"{inputs:,} bytes of inputs, and {row:,} of cache for each token that it keeps. It reads the "

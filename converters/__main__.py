@@ -1,4 +1,4 @@
-"""The child process behind `convert`, `train-drafter` and `load`. Its arguments are not a public interface.
+"""The child process behind `convert`, `train-drafter`, `compile` and `load`. Its arguments are not a public interface.
 
 Importing torch takes seconds, so each job makes its quick refusals first.
 """
@@ -10,34 +10,51 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from converters.mtp.head_file import HeadFile, chosen_head
+from converters.mtp.head_file import find_head, fitting_head
 from converters.reports import Reports
 from converters.source import find_checkpoint
 from drafters.errors import Error
+from litert_executor.bundle import foreign
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import ConvertOptions
+from litert_executor.cli.prompt_files import BUILT_IN, read_prompts
+from litert_executor.runtime.chips import Chip
 
 
 def _convert(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
     options = ConvertOptions(**settings)
-    if options.mtp not in (None, "none"):
-        HeadFile.read(Path(options.mtp))
+    head, prompts = find_head(options.mtp), _prompts(options.calibration)
     folder = find_checkpoint(source, on_download=lambda: reports.step("fetching the checkpoint"))
     reports.step("loading the checkpoint")
-    from converters.convert import convert
+    from converters.convert import Job, convert
 
-    convert(folder, _name(source), output, options, reports)
+    convert(folder, _name(source), options, Job(output, head, prompts, reports))
 
 
 def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
     bundle = Bundle.open(source)
-    manifest = bundle.manifest()
-    head = chosen_head(settings["mtp"], manifest.source, manifest.fingerprint)
-    if settings["mtp"] is None and (head is None or manifest.mtp_tokens is not None):
+    manifest, head = bundle.manifest(), find_head(settings["mtp"])
+    if manifest.is_foreign:
+        raise Error(f"The bundle {source} is foreign, so its head cannot be changed. {foreign.REMEDY}")
+    if manifest.soc:
+        raise Error(f"{source} is compiled. Change the head of the bundle that it was compiled from, and compile that.")
+    if not isinstance(head, Path) and settings["mtp"] != "none":
+        head = fitting_head(head, manifest.source, manifest.fingerprint)
+    if settings["mtp"] is None and (head is None or bundle.has_head):
         raise Error(f"{source} is a bundle already. Give --mtp to add or replace its head, or convert a checkpoint.")
-    from converters.convert import replace_head
+    from converters.convert import Job, replace_head
 
-    replace_head(bundle, head, output, reports)
+    replace_head(bundle, Job(output, head, _prompts(None), reports))
+
+
+def _compile(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
+    from converters.compilation import compile_bundle
+
+    compile_bundle(Bundle.open(source), Chip.named(settings["soc"]), output, reports)
+
+
+def _prompts(path: str | None) -> list[str]:
+    return [prompt.text for prompt in read_prompts(str(BUILT_IN) if path is None else path)]
 
 
 def _train(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
@@ -58,7 +75,7 @@ def main(job: str, source: str, output: str, settings: str) -> int:
     os.dup2(2, 1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        run = {"convert": _convert, "replace-head": _replace_head, "train": _train}[job]
+        run = {"convert": _convert, "replace-head": _replace_head, "train": _train, "compile": _compile}[job]
         run(source, Path(output), json.loads(settings), reports)
     except Error as error:
         reports.send(error=str(error))

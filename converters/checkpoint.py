@@ -1,7 +1,9 @@
 """Loads a checkpoint through transformers, which defines what its files mean."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,46 +11,28 @@ import torch
 import transformers
 import xxhash
 
-from converters.source import first_line
+from converters.families import Family, family_of
+from converters.geometry import Geometry
+from converters.source import first_line, model_type
 from drafters.errors import Error
 from litert_executor.bundle.manifest import Manifest
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    model: Any  # a LlamaForCausalLM in float32
+    model: Any  # the family's class for text, in float32
     tokenizer: Any
+    family: Family
 
     @classmethod
     def load(cls, folder: Path) -> "Checkpoint":
-        transformers.logging.disable_progress_bar()
-        try:
+        family = family_of(kind := model_type(folder))
+        with _loading(folder):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            model, report = transformers.LlamaForCausalLM.from_pretrained(
-                folder,
-                dtype=torch.float32,
-                use_safetensors=True,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
-        except Exception as error:  # transformers, safetensors and tokenizers share no exception type
-            raise Error(
-                f"The checkpoint in {folder} cannot be loaded ({first_line(error)}). Check its files."
-            ) from None
-
-        # transformers would fill in random weights, or drop the extra ones, and go on.
-        for kind in ("missing", "unexpected", "mismatched"):
-            if names := sorted(key if isinstance(key, str) else key[0] for key in report[f"{kind}_keys"]):
-                raise Error(
-                    f"The weights in {folder} do not fit its config.json: {len(names)} are {kind}, "
-                    f"the first being {names[0]}. Restore the checkpoint's own files."
-                )
-        for name, weight in model.named_parameters():
-            if not weight.isfinite().all():
-                raise Error(f"The weight {name} in {folder} holds NaN or infinity. Restore the checkpoint.")
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise Error(f"The tokenizer in {folder} has no tokenizer.json form, which a bundle needs. Add that file.")
-        return cls(model.eval().requires_grad_(False), tokenizer)
+        model = load_weights(folder, family.classes[kind])
+        return cls(_text_part(model, family) if hasattr(model.model, "language_model") else model, tokenizer, family)
 
     def tokenizer_json(self) -> str:
         """The tokenizer as transformers runs it, which for some classes is not the one in tokenizer.json."""
@@ -77,11 +61,59 @@ class Checkpoint:
         return []
 
     def manifest(self, name: str, quantize: str) -> Manifest:
-        return Manifest(name, self.fingerprint(), quantize, self.chat_template(), self.special_tokens())
+        local = [layer for layer, cache in enumerate(Geometry.of(self.model).caches) if cache.is_local]
+        texts = self.chat_template(), self.special_tokens()
+        return Manifest(name, self.fingerprint(), quantize, *texts, local_caches=local)
 
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_128()
-        for name, weight in sorted(self.model.state_dict().items()):
-            digest.update(name.encode())
-            digest.update(weight.contiguous().numpy())
-        return digest.hexdigest()
+        return fingerprint_of(self.model)
+
+
+def load_weights(folder: Path, class_name: str) -> Any:
+    transformers.logging.disable_progress_bar()
+    with _loading(folder):
+        model, report = getattr(transformers, class_name).from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    # transformers would fill in random weights, or drop the extra ones, and go on.
+    for kind in ("missing", "unexpected", "mismatched"):
+        if names := sorted(key if isinstance(key, str) else key[0] for key in report[f"{kind}_keys"]):
+            raise Error(
+                f"The weights in {folder} do not fit its config.json: {len(names)} are {kind}, "
+                f"the first being {names[0]}. Restore the checkpoint's own files."
+            )
+    for name, weight in model.named_parameters():
+        if not all(part.isfinite() for part in weight.aminmax()):  # it makes no copy of a large table
+            raise Error(f"The weight {name} in {folder} holds NaN or infinity. Restore the checkpoint.")
+    return model.eval().requires_grad_(False)
+
+
+def fingerprint_of(model: Any) -> str:
+    digest = xxhash.xxh3_128()
+    for name, weight in sorted(model.state_dict().items()):
+        digest.update(name.encode())
+        digest.update(weight.contiguous().numpy())
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers, safetensors and tokenizers share no exception type
+        raise Error(f"The checkpoint in {folder} cannot be loaded ({first_line(error)}). Check its files.") from None
+
+
+def _text_part(whole: Any, family: Family) -> Any:
+    """Of a model that also takes images or audio."""
+    config = whole.config.get_text_config()
+    if not family.multimodal_caps_logits:
+        config.final_logit_softcapping = None
+    with torch.device("meta"):
+        model = getattr(transformers, next(iter(family.classes.values())))(config)
+    model.model, model.lm_head, model.generation_config = (
+        whole.model.language_model,
+        whole.lm_head,
+        whole.generation_config,
+    )
+    return model.eval()

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from converters import main_graph, stage_graphs
 from converters.checkpoint import Checkpoint
+from converters.convert import load_head
 from converters.decoder import StaticDecoder
+from converters.export import Signatures
+from converters.geometry import Geometry
 from converters.mtp import export as mtp_export
 from converters.mtp.head import Head
-from converters.mtp.head_file import HeadFile, chosen_head
+from converters.mtp.head_file import HeadFile, find_head
 from converters.source import find_checkpoint
 from converters.torch_graph import Module, TorchGraph
 from litert_executor import checks
@@ -45,38 +48,50 @@ def load(
     source = checkpoint_source(checkpoint)
     loaded = Checkpoint.load(find_checkpoint(source, lambda: print(f"Fetching {source}.", file=sys.stderr)))
     manifest = loaded.manifest(Path(source).name, options.quantize)
-    head = chosen_head(options.mtp, manifest.source, manifest.fingerprint)
+    geometry = Geometry.of(loaded.model)
+    head = load_head(find_head(options.mtp), manifest, geometry, shipped=options.mtp is None)
 
-    graphs = _graphs(loaded.model, options)
-    if head:
-        graphs[contract.MTP_DRAFTER] = _drafter(head, loaded.model, options)
-    executor = Executor(graphs, head.weights["tokens"].tolist() if head else None, "cpu")
+    graphs, tokens = _graphs(loaded, geometry, options), None
+    if isinstance(head, HeadFile):
+        graphs[contract.MTP_DRAFTER], tokens = _drafter(head, loaded.model, options), head.weights["tokens"].tolist()
+    elif head:
+        graphs[contract.MTP_DRAFTER] = _small(head.signatures(list(options.cache_sizes)))
+        graphs[contract.MTP_AUX] = _small(head.aux(options.context))
+    executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=tokens)
     language = Language.of(loaded.tokenizer_json().encode(), manifest, loaded.stop_tokens())
     return Model(Runner(executor, language, manifest))
 
 
-def _graphs(model: Any, options: ConvertOptions) -> dict[str, TorchGraph]:
-    config, decoder = model.config, StaticDecoder(model)
-    main, embedder, aux = TorchGraph(), TorchGraph(), TorchGraph()
-    for shape in options.shapes(config.head_dim)[1:]:  # the first is for stock
+def _graphs(loaded: Checkpoint, geometry: Geometry, options: ConvertOptions) -> dict[str, TorchGraph]:
+    model, main = loaded.model, TorchGraph()
+    decoder, shapes = StaticDecoder(model, loaded.family), options.shapes()[1:]  # the first is for stock
+    for shape in shapes:
         scored = 1 if shape.role is Role.CHUNK else shape.rows
         with torch.device("meta"):
-            inputs = main_graph.sample_inputs(config, shape.rows, shape.slots)
+            inputs = main_graph.sample_inputs(geometry, shape.rows, shape.slots)
             outputs = {
-                contract.slice_name(kind, layer): main_graph.empty_cache(config, kind, shape.rows)
-                for kind, layer in main_graph.cache_parts(config)
+                contract.slice_name(kind, layer): geometry.caches[layer].zeros(kind, shape.rows)
+                for kind, layer in geometry.cache_parts()
             }
-            outputs[contract.LOGITS] = torch.zeros(1, scored, config.vocab_size)
-            outputs[contract.ACTIVATIONS] = torch.zeros(1, scored, config.hidden_size)
+            outputs[contract.LOGITS] = torch.zeros(1, scored, geometry.vocabulary)
+            outputs[contract.ACTIVATIONS] = torch.zeros(1, scored, geometry.width)
         if shape.role is not Role.CHUNK:
             del inputs[contract.LAST_TOKEN_POS]
         name = contract.main_signature(shape, context=options.context, first_width=options.widths[0])
         main.add(name, _main_pass(decoder), inputs, outputs)
-        token_ids = {contract.TOKEN_IDS: torch.zeros(1, shape.rows, dtype=torch.int32)}
-        _add_small(embedder, f"embedder_{shape.rows}", stage_graphs.Embedder(model), token_ids)
-    positions = {contract.INPUT_POS: torch.zeros(options.context, dtype=torch.int32)}
-    _add_small(aux, "rope", stage_graphs.Rope(model), positions)
-    return {contract.MAIN: main, contract.EMBEDDER: embedder, contract.AUX: aux}
+
+    aux = stage_graphs.placing_stages(model.model, geometry.window, Role.DECODE, 1, options.context)
+    aux["rope"] = aux["rope"][0], {contract.INPUT_POS: torch.zeros(options.context, dtype=torch.int32)}
+    graphs = {contract.MAIN: main, contract.AUX: _small(aux)}
+    embedders = {contract.EMBEDDER: stage_graphs.Embedder(model.get_input_embeddings())}
+    if geometry.per_layer:
+        embedders[contract.PER_LAYER_EMBEDDER] = stage_graphs.Embedder(
+            model.model.embed_tokens_per_layer, geometry.per_layer
+        )
+    token_ids = [{contract.TOKEN_IDS: torch.zeros(1, shape.rows, dtype=torch.int32)} for shape in shapes]
+    for section, embedder in embedders.items():
+        graphs[section] = _small({f"embedder_{one[contract.TOKEN_IDS].numel()}": (embedder, one) for one in token_ids})
+    return graphs
 
 
 def _main_pass(decoder: StaticDecoder) -> Module:
@@ -88,14 +103,18 @@ def _main_pass(decoder: StaticDecoder) -> Module:
 
 
 def _drafter(stored: HeadFile, model: Any, options: ConvertOptions) -> TorchGraph:
-    head, graph = Head.from_file(stored), TorchGraph()
+    head, context = Head.from_file(stored), options.context
     head.borrow_rows(model.lm_head.weight[head.tokens])
-    for slots in options.cache_sizes:
-        name = contract.drafter_signature(slots, context=options.context)
-        _add_small(graph, name, mtp_export.Step(head), mtp_export.sample_inputs(head, slots))
+    inputs = {
+        contract.drafter_signature(slots, context=context): mtp_export.sample_inputs(head, slots)
+        for slots in options.cache_sizes
+    }
+    return _small({name: (mtp_export.Step(head), one) for name, one in inputs.items()})
+
+
+def _small(signatures: Signatures) -> TorchGraph:
+    """For modules that are cheap enough to run, just to learn their outputs."""
+    graph = TorchGraph()
+    for name, (module, inputs) in signatures.items():
+        graph.add(name, module, inputs, module(**inputs))
     return graph
-
-
-def _add_small(graph: TorchGraph, name: str, module: Module, inputs: dict[str, Tensor]) -> None:
-    """For a module that is cheap enough to run, just to learn its outputs."""
-    graph.add(name, module, inputs, module(**inputs))

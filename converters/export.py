@@ -1,13 +1,14 @@
 """Torch modules to .tflite files, through litert-torch."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import litert_torch
 from torch import Tensor, nn
 
+Signatures = dict[str, tuple[nn.Module, dict[str, Tensor]]]
 
-def export(signatures: Mapping[str, tuple[nn.Module, dict[str, Tensor]]], path: Path) -> None:
+
+def export(signatures: Signatures, path: Path) -> None:
     """Converts each module with its sample inputs, which it takes by name."""
     converter = None
     for name, (module, inputs) in signatures.items():

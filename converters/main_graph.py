@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from converters.decoder import StaticDecoder
 from converters.export import export
+from converters.geometry import Geometry
 from converters.stamping import Stamp, Telltales
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
@@ -30,41 +31,37 @@ class _Template(nn.Module):
         return slices | self.decoder.score(hidden) | last_scores
 
 
-def choose_telltales(config: Any) -> Telltales:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    sizes = (config.hidden_size, config.intermediate_size, config.vocab_size, config.vocab_size - 1, config.head_dim)
-    return Telltales.avoiding({*sizes, heads, kv_heads, heads + kv_heads, heads + 2 * kv_heads})
+def choose_telltales(model: Any) -> Telltales:
+    geometry, heads = Geometry.of(model), model.config.num_attention_heads
+    sizes = {size for weight in model.parameters() for size in weight.shape} | {geometry.vocabulary - 1}
+    counts = {heads + times * cache.kv_heads for cache in geometry.caches for times in (0, 1, 2)}
+    return Telltales.avoiding({*sizes, *counts, *geometry.head_sizes, *range(1, len(model.model.layers) + 1)})
 
 
-def export_template(model: Any, telltales: Telltales, path: Path) -> None:
-    inputs = sample_inputs(model.config, telltales.rows, telltales.slots)
-    export({"template": (_Template(StaticDecoder(model)), inputs)}, path)
+def export_template(decoder: StaticDecoder, geometry: Geometry, telltales: Telltales, path: Path) -> None:
+    export({"template": (_Template(decoder), sample_inputs(geometry, telltales.rows, telltales.slots))}, path)
 
 
-def sample_inputs(config: Any, rows: int, slots: int) -> dict[str, Tensor]:
-    inputs = {
-        contract.EMBEDDINGS: torch.zeros(1, rows, config.hidden_size),
-        contract.COS: torch.zeros(1, rows, 1, config.head_dim),
-        contract.SIN: torch.zeros(1, rows, 1, config.head_dim),
-        contract.MASK: torch.zeros(1, 1, rows, slots + rows),
-        contract.LAST_TOKEN_POS: torch.zeros(1, dtype=torch.int32),
-    }
-    for kind, layer in cache_parts(config):
-        inputs[contract.cache_name(kind, layer)] = empty_cache(config, kind, slots)
+def sample_inputs(geometry: Geometry, rows: int, slots: int) -> dict[str, Tensor]:
+    inputs = {contract.EMBEDDINGS: torch.zeros(1, rows, geometry.width), **place_inputs(geometry, rows, slots)}
+    inputs[contract.LAST_TOKEN_POS] = torch.zeros(1, dtype=torch.int32)
+    if geometry.per_layer:
+        inputs[contract.PER_LAYER_EMBEDDINGS] = torch.zeros(1, rows, *geometry.per_layer)
+    for kind, layer in geometry.cache_parts():
+        inputs[contract.cache_name(kind, layer)] = geometry.caches[layer].zeros(kind, slots)
     return inputs
 
 
-def stamp_for(name: str, shape: Shape, config: Any) -> Stamp:
-    outputs = {(slice_name := contract.slice_name(*part)): slice_name for part in cache_parts(config)}
+def place_inputs(geometry: Geometry, rows: int, slots: int) -> dict[str, Tensor]:
+    """The ropes and the masks."""
+    sizes = [size for size in geometry.ropes for _ in ("cos", "sin")]
+    ropes = {name: torch.zeros(1, rows, 1, size) for name, size in zip(contract.ROPES, sizes, strict=False)}
+    masks = contract.MASKS[: 2 if geometry.window else 1]
+    return ropes | {name: torch.zeros(1, 1, rows, slots + rows) for name in masks}
+
+
+def stamp_for(name: str, shape: Shape, geometry: Geometry) -> Stamp:
+    outputs = {(slice_name := contract.slice_name(*part)): slice_name for part in geometry.cache_parts()}
     if shape.role is not Role.PREFILL:
         outputs |= {score: _LAST + score if shape.role is Role.CHUNK else score for score in _SCORES}
     return Stamp(name, shape.rows, shape.slots, outputs, () if shape.role is Role.CHUNK else (contract.LAST_TOKEN_POS,))
-
-
-def cache_parts(config: Any) -> list[tuple[str, int]]:
-    return [(kind, layer) for layer in range(config.num_hidden_layers) for kind in "kv"]
-
-
-def empty_cache(config: Any, kind: str, slots: int) -> Tensor:
-    sizes = (slots, config.head_dim) if kind == "k" else (config.head_dim, slots)
-    return torch.zeros(1, config.num_key_value_heads, *sizes)

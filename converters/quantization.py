@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 from ai_edge_quantizer import qtyping, quantizer, recipe
 
+from converters.graph_editing import kind_of
 from drafters.errors import Error
 from litert_executor.bundle import contract
 
@@ -16,7 +18,8 @@ INT4_BLOCK = 32
 def read_template(path: Path, quantize: str = "none") -> Any:
     """The file as flatbuffer objects, quantized as asked.
 
-    int4 is for the main model's layers. All else, its LM head included, loses too much by it, and gets int8.
+    int4 is for the main model's layers. All else, its LM head included, loses too much by it, and gets int8. So does
+    a16w8, until it is calibrated.
     """
     if quantize == "none":
         return flatbuffer_utils.read_model(path)
@@ -37,12 +40,13 @@ def for_small_graphs(quantize: str) -> str:
     return "int8" if quantize == "int4" else quantize
 
 
-def int4_caveat(config: Any) -> str | None:
+def int4_caveat(model: Any) -> str | None:
     """Says which layers cannot be cut into blocks. Raises if none can."""
+    config = model.config
     sizes = {
         "hidden_size": config.hidden_size,
         "intermediate_size": config.intermediate_size,
-        "attention width": config.num_attention_heads * config.head_dim,
+        "attention width": model.model.layers[0].self_attn.o_proj.in_features,
     }
     odd = [f"{name} is {size}" for name, size in sizes.items() if size % INT4_BLOCK]
     reason = f"int4 works on blocks of {INT4_BLOCK} inputs, but this model's {' and its '.join(odd)}"
@@ -75,4 +79,4 @@ def _int4_outputs(model: Any) -> list[str]:
 
 
 def _is_linear(model: Any, operator: Any) -> bool:
-    return flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex) == "FULLY_CONNECTED"
+    return kind_of(model, operator) == schema.BuiltinOperator.FULLY_CONNECTED

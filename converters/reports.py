@@ -6,11 +6,12 @@ from typing import TextIO
 STEPS = (
     "fetching the checkpoint",
     "loading the checkpoint",
+    "exporting the small graphs",
     "exporting the decoder",
     "checking it against transformers",
     "making every shape",
-    "exporting the small graphs",
     "exporting the MTP drafter",
+    "calibrating",
     "packing the bundle",
 )
 

@@ -8,21 +8,13 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from converters.families import Family, family_of, gemma4
 from drafters.errors import Error
 from litert_executor.conversion import CHECKPOINT_FILES
 
-ROPE_TYPES = ("default", "linear", "llama3")
+ASSISTANT_CLASS = "Gemma4AssistantForCausalLM"
+_ASSISTANT = "gemma4_assistant"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# Options that change a model's arithmetic, with the values that we implement.
-_IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "sliding_window": (None,),
-    "attention_chunk_size": (None,),
-    "partial_rotary_factor": (None, 1),
-    "rope_interleaved": (None, False),
-    "is_causal": (None, True),
-    "rope_type": ROPE_TYPES,
-}
 _GREEDY_SETTINGS = {  # with the value that does nothing
     **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "num_beams"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
@@ -33,14 +25,30 @@ _GREEDY_SETTINGS = {  # with the value that does nothing
 
 def find_checkpoint(source: str, on_download: Callable[[], None]) -> Path:
     """The folder of a checkpoint that we can convert. `source` is a folder or a hub name."""
+    folder = _fetched(source, _check_config, on_download)
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        raise Error(f"{folder} has no tokenizer. Add its tokenizer.json, as `tokenizer.save_pretrained` writes it.")
+    _generation_config(folder)
+    return folder
+
+
+def find_assistant(source: str) -> Path:
+    """The folder of a `gemma4_assistant` checkpoint. `source` is a folder or a hub name."""
+    return _fetched(source, _check_assistant_config, lambda: None)
+
+
+def model_type(folder: Path) -> str:
+    return _read_json(folder / "config.json").get("model_type", "")
+
+
+def _fetched(source: str, check_config: Callable[[dict[str, Any]], None], on_download: Callable[[], None]) -> Path:
     folder = Path(source)
     if not folder.is_dir():
-        _check_config(_download(source, ["config.json"]))
+        check_config(_read_json(_download(source, ["config.json"]) / "config.json"))
         on_download()
         folder = _download(source, list(CHECKPOINT_FILES))
-    _check_config(folder)
-    _check_files(folder)
-    _generation_config(folder)
+    check_config(_read_json(folder / "config.json"))
+    _check_weights(folder)
     return folder
 
 
@@ -72,32 +80,33 @@ def _download(name: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def _check_config(folder: Path) -> None:
-    config = _read_json(folder / "config.json")
-    architectures = config.get("architectures") or ["LlamaForCausalLM"]
-    if config.get("model_type") != "llama" or architectures != ["LlamaForCausalLM"]:
+def _check_config(config: dict[str, Any]) -> None:
+    if config.get("model_type") == _ASSISTANT:
+        raise Error(f"This is a {_ASSISTANT} checkpoint, an MTP head. Convert its main model, and give it as --mtp.")
+    _check_options(config, family_of(config.get("model_type"), config.get("architectures")))
+
+
+def _check_assistant_config(config: dict[str, Any]) -> None:
+    if config.get("model_type") != _ASSISTANT:
         raise Error(
-            f"The checkpoint's architecture is not supported: model_type is {config.get('model_type')!r} and "
-            f"architectures is {config.get('architectures')}. Use a 'llama' checkpoint (LlamaForCausalLM)."
+            f"--mtp names a checkpoint whose model_type is {config.get('model_type')!r}. Give a {_ASSISTANT} "
+            "checkpoint, or a head from `litert-executor train-drafter`."
         )
-    if config.get("quantization_config"):
+    _check_options(config, gemma4.FAMILY)
+
+
+def _check_options(config: dict[str, Any], family: Family) -> None:
+    text_config = config.get("text_config") or config
+    if not isinstance(text_config, dict):
+        raise Error(f"The checkpoint's text_config is {text_config!r}, not a JSON object. Restore its config.json.")
+    if any(one.get("quantization_config") for one in (config, text_config)) or config.get("quantization"):
         raise Error("The checkpoint is already quantized: it has a quantization_config. Convert its float original.")
     if config.get("auto_map"):
-        raise Error("The checkpoint brings its own code (auto_map), which is never run. Use a plain Llama checkpoint.")
-
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise Error(f"The checkpoint's rope settings are {rope!r}, not a JSON object. Restore its config.json.")
-    options = config | {"rope_type": rope.get("type", "default")} | rope
-    for name, allowed in _IMPLEMENTED.items():
-        if name in options and options[name] not in allowed:
-            raise Error(
-                f"The checkpoint sets {name} to {options[name]!r}, which is not supported. "
-                f"Use a checkpoint in which it is {' or '.join(json.dumps(value) for value in allowed)}."
-            )
+        raise Error("The checkpoint brings its own code (auto_map), which is never run. Use a plain checkpoint.")
+    family.check_options(text_config)
 
 
-def _check_files(folder: Path) -> None:
+def _check_weights(folder: Path) -> None:
     if not (folder / "model.safetensors").is_file():
         index = folder / "model.safetensors.index.json"
         if not index.is_file():
@@ -107,8 +116,6 @@ def _check_files(folder: Path) -> None:
             raise Error(f"{index} has no weight_map from names to files. Restore the file.")
         if missing := sorted({shard for shard in shards.values() if not (folder / shard).is_file()}):
             raise Error(f"{folder} lacks the shard {', '.join(missing)}. Download the checkpoint again.")
-    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
-        raise Error(f"{folder} has no tokenizer. Add its tokenizer.json, as `tokenizer.save_pretrained` writes it.")
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def _add_signature(model: Any, template: Any, telltales: Telltales, one: Stamp) 
     source, ports = template.subgraphs[0], template.signatureDefs[0]
     offered = {port.name.decode(): port.tensorIndex for port in ports.outputs}
     outputs = {name: offered[template_name] for name, template_name in one.outputs.items()}
-    operators, needed = _needed_for(source, outputs.values())
+    operators, needed = needed_for(source, outputs.values())
     # Unused inputs stay: stock LiteRT-LM finds the caches among prefill's, and prefill never reads the last layer's.
     inputs = {name: port.tensorIndex for port in ports.inputs if (name := port.name.decode()) not in one.dropped_inputs}
     needed.update(inputs.values())
@@ -106,7 +106,7 @@ def _add_signature(model: Any, template: Any, telltales: Telltales, one: Stamp) 
     model.signatureDefs.append(signature)
 
 
-def _needed_for(subgraph: Any, outputs: Iterable[int]) -> tuple[list[Any], set[int]]:
+def needed_for(subgraph: Any, outputs: Iterable[int]) -> tuple[list[Any], set[int]]:
     """The operators, in order, and the tensors that the outputs depend on."""
     operators, tensors = [], set(outputs)
     for operator in reversed(subgraph.operators):

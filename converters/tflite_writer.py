@@ -1,6 +1,8 @@
 """Writes a stamped model as a .tflite file in which the signatures share all that they have in common."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,14 @@ def write_tflite(model: Any, path: Path) -> None:
         file.write(bytes(_ALIGNMENT))  # XNNPACK's kernels read a little past a tensor's end
         file.seek(0)
         file.write(flatbuffer)
+
+
+@contextlib.contextmanager
+def rewrite_tflite(path: Path) -> Iterator[Any]:
+    """The file as flatbuffer objects, which replace it when the block ends."""
+    yield (model := flatbuffer_utils.read_model(path))
+    write_tflite(model, changed := path.with_suffix(".changed"))  # its weights are still mapped from the old file
+    changed.replace(path)
 
 
 class _PackedOnce:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litert_executor.runtime.buffer import Buffer
+from litert_executor.runtime.buffer import Buffer, HostBuffer
 from litert_executor.runtime.graph import Signature
 
 Module = Callable[..., dict[str, Tensor]]  # takes its inputs by name
@@ -26,15 +26,15 @@ class TorchGraph:
         return {name: list(outputs) for name, (_, _, outputs) in self._signatures.items()}
 
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
-        return {port: buffer.array.shape for port, buffer in self._signatures[name][1].items()}
+        return {port: buffer.shape for port, buffer in self._signatures[name][1].items()}
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         module, inputs, outputs = self._signatures[name]
-        inputs = {port: self._buffers[port, buffer.array.shape] for port, buffer in inputs.items()}
+        inputs = {port: self._buffers[port, buffer.shape] for port, buffer in inputs.items()}
 
         @torch.no_grad()
         def run() -> None:
-            results = module(**{port: torch.from_numpy(buffer.array) for port, buffer in inputs.items()})
+            results = module(**{port: torch.from_numpy(buffer.fetch()) for port, buffer in inputs.items()})
             for port, buffer in outputs.items():
                 buffer.write(results[port].numpy())
 
@@ -46,6 +46,6 @@ class TorchGraph:
     def _buffers_like(self, tensors: Mapping[str, Tensor]) -> dict[str, Buffer]:
         for port, tensor in tensors.items():
             if (port, shape := tuple(tensor.shape)) not in self._buffers:
-                dtype = np.float32 if tensor.is_floating_point() else np.int32
-                self._buffers[port, shape] = Buffer(np.zeros(shape, dtype))
+                dtype = torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype
+                self._buffers[port, shape] = HostBuffer(np.zeros(shape, dtype))
         return {port: self._buffers[port, tuple(tensor.shape)] for port, tensor in tensors.items()}

@@ -30,7 +30,8 @@ def convert(source: str, output: Path, options: ConvertOptions) -> None:
 
 def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[str, object]) -> None:
     """Runs one of the jobs in `converters.__main__`. `output` is replaced only by a whole file."""
-    if missing := [name for name in _CONVERTER_PACKAGES if importlib.util.find_spec(name) is None]:
+    needed = () if job == "compile" else _CONVERTER_PACKAGES
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         doubt = (
             ""
             if Path(source).is_absolute()

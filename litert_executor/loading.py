@@ -18,8 +18,16 @@ from litert_executor.conversion import convert
 from litert_executor.decoding.runner import Runner
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.model import Model
-from litert_executor.runtime.device import Device, check_device_options, close_environment, create_environment
+from litert_executor.runtime.device import (
+    Device,
+    check_device_options,
+    close_environment,
+    create_environment,
+    dispatch_folder,
+)
+from litert_executor.runtime.placement import not_compiled
 from litert_executor.text.language import Language
+from litert_executor.text.stock_language import stock_language
 
 _LOGGER = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -38,34 +46,48 @@ def load(
     return Model(load_runner(model, accelerator, threads, environment))
 
 
-def load_runner(model: str | os.PathLike[str], accelerator: str, threads: int | None, environment: Any) -> Runner:
+def load_runner(
+    model: str | os.PathLike[str],
+    accelerator: str,
+    threads: int | None,
+    environment: Any = None,
+    dispatch_library: str | None = None,
+) -> Runner:
+    """`dispatch_library` is a folder, for an environment of the runner's own."""
     check_device_options(accelerator, threads)  # before a conversion, not after
     if environment is not None:
         Device.create(environment, accelerator, threads)
-    path = checks.path("The model", model)
-    if is_bundle(path):
-        return _runner(Bundle.open(path), accelerator, threads, environment)
+    path, dispatch = checks.path("The model", model), dispatch_folder(dispatch_library, accelerator)
 
+    def runner_of(bundle: Bundle) -> Runner:
+        manifest, language = bundle.manifest(), language_of(bundle)
+        if environment is not None:
+            return Runner(NpuExecutor(environment, bundle, accelerator, threads), language, manifest)
+        own = create_environment(dispatch)
+        try:
+            return Runner(NpuExecutor(own, bundle, accelerator, threads), language, manifest, own)
+        except BaseException:
+            close_environment(own)
+            raise
+
+    if is_bundle(path):
+        return runner_of(Bundle.open(path))
     source = checkpoint_source(model)
+    if accelerator == "npu":
+        raise not_compiled(f"The checkpoint {source}")
     cached = _cache_path(source)
     try:
-        return _runner(_converted(source, cached), accelerator, threads, environment)
+        return runner_of(_converted(source, cached))
     except DamagedBundleError:
         _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
-        return _runner(_converted(source, cached, again=True), accelerator, threads, environment)
+        return runner_of(_converted(source, cached, again=True))
 
 
-def _runner(bundle: Bundle, accelerator: str, threads: int | None, borrowed: Any) -> Runner:
+def language_of(bundle: Bundle) -> Language:
     manifest = bundle.manifest()
-    language = Language.of(bundle.tokenizer_json(), manifest, bundle.stop_tokens())
-    if borrowed is not None:
-        return Runner(NpuExecutor(borrowed, bundle, accelerator, threads), language, manifest)
-    environment = create_environment()
-    try:
-        return Runner(NpuExecutor(environment, bundle, accelerator, threads), language, manifest, environment)
-    except BaseException:
-        close_environment(environment)
-        raise
+    if manifest.is_foreign:
+        return stock_language(bundle)
+    return Language.of(bundle.tokenizer_json(), manifest, bundle.stop_tokens())
 
 
 def checkpoint_source(model: str | os.PathLike[str]) -> str:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from converters.geometry import rope_frequencies
+
 
 @dataclasses.dataclass(frozen=True)
 class Borrowed:
@@ -14,5 +16,6 @@ class Borrowed:
 
     @classmethod
     def of(cls, model: Any) -> "Borrowed":
-        rope = model.model.rotary_emb.inv_freq.repeat(2)
-        return cls(model.get_input_embeddings().weight.detach(), model.lm_head.weight.detach(), rope)
+        table = model.get_input_embeddings()
+        embeddings = table.weight * table.embed_scale if hasattr(table, "embed_scale") else table.weight
+        return cls(embeddings.detach(), model.lm_head.weight.detach(), rope_frequencies(model.model)[0])

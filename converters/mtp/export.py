@@ -11,7 +11,9 @@ from ai_edge_litert.tools import flatbuffer_utils
 from litert_torch.generative.custom_ops.bmm_4d import bmm_4d
 from torch import Tensor, nn
 
-from converters.export import export
+from converters.export import Signatures, export
+from converters.graph_editing import SignatureEditor
+from converters.mtp.assistant import Assistant
 from converters.mtp.head import Cache, Head, Place
 from converters.mtp.head_file import HeadFile
 from converters.quantization import read_template, weight_behind
@@ -46,7 +48,6 @@ class Step(nn.Module):
 
 def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
     """`graphs` are the bundle's other sections. The new ones are written beside them."""
-    paths = {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
     main = flatbuffer_utils.read_model(graphs[contract.MAIN])
     decodes = _decode_signatures(main)
     context = max(decodes)
@@ -56,13 +57,26 @@ def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) 
     for block in (head.reading, head.copying):
         block.product = _product
 
-    signatures = {contract.STOCK_DRAFTER: (Step(head, len(lm_head)), sample_inputs(head, context))}
+    signatures: Signatures = {contract.STOCK_DRAFTER: (Step(head, len(lm_head)), sample_inputs(head, context))}
     for slots in decodes:
         signatures[contract.drafter_signature(slots, context=context)] = Step(head), sample_inputs(head, slots)
-    template = paths[contract.MTP_DRAFTER].with_suffix(".float")
-    export(signatures, template)
-    write_tflite(read_template(template, quantize), paths[contract.MTP_DRAFTER])
+    paths = _export_steps(signatures, graphs, quantize)
     write_tflite(_aux(flatbuffer_utils.read_model(graphs[contract.AUX])), paths[contract.MTP_AUX])
+    return paths
+
+
+def export_assistant(assistant: Assistant, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
+    sizes = list(_decode_signatures(flatbuffer_utils.read_model(graphs[contract.MAIN])))
+    paths = _export_steps(assistant.signatures(sizes), graphs, quantize)
+    export(assistant.aux(max(sizes)), paths[contract.MTP_AUX])
+    return paths
+
+
+def _export_steps(signatures: Signatures, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
+    """Returns the paths of both sections."""
+    paths = {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
+    export(signatures, template := paths[contract.MTP_DRAFTER].with_suffix(".float"))
+    write_tflite(read_template(template, quantize), paths[contract.MTP_DRAFTER])
     return paths
 
 
@@ -107,7 +121,7 @@ def _lm_head(main: Any, decode: Any) -> tuple[Any, Any]:
 
 
 def _aux(aux: Any) -> Any:
-    """A step has the rope and the mask of a decode pass, so these are the same graphs under other names."""
+    """A step has the rope and the global mask of a decode pass, so these are those graphs under other names."""
     offered = {signature.signatureKey.decode(): signature for signature in aux.signatureDefs}
     model = copy.copy(aux)
     model.subgraphs, model.signatureDefs, model.metadata = [], [], None
@@ -116,4 +130,7 @@ def _aux(aux: Any) -> Any:
         model.subgraphs.append(aux.subgraphs[signature.subgraphIndex])
         signature.signatureKey, signature.subgraphIndex = stage, len(model.signatureDefs)
         model.signatureDefs.append(signature)
+        graph = SignatureEditor(model, signature)
+        taken = (contract.COS, contract.SIN, contract.MASK)
+        graph.set_ports("outputs", {name: index for name, index in graph.ports("outputs").items() if name in taken})
     return model

@@ -11,6 +11,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from converters.source import find_assistant
 from drafters.errors import Error
 from litert_executor import storage
 
@@ -37,6 +38,10 @@ class HeadFile:
     fingerprint: str  # of the checkpoint's weights
     sizes: HeadSizes
     weights: Mapping[str, NDArray[Any]]
+
+    @property
+    def own_fingerprint(self) -> str:
+        return storage.tensors_checksum("", self.weights)
 
     def write(self, path: Path) -> None:
         tensors = {}
@@ -78,17 +83,23 @@ class HeadFile:
         return cls(fields["source"], fields["fingerprint"], sizes, weights)
 
 
-def chosen_head(choice: str | None, source: str, fingerprint: str) -> HeadFile | None:
-    """What `--mtp` comes to. Without it, that is the head that we ship for these weights, if there is one."""
-    if choice == "none":
+def find_head(choice: str | None) -> HeadFile | Path | None:
+    """What `--mtp` names: one of our heads, the folder of an assistant, or nothing."""
+    if choice is None or choice == "none":
         return None
-    if choice is None:
+    path = Path(choice)
+    is_hub_name = len(path.parts) == 2 and not path.parent.exists() and path.suffix != ".safetensors"
+    return find_assistant(choice) if is_hub_name or path.is_dir() else HeadFile.read(path)
+
+
+def fitting_head(head: HeadFile | None, source: str, fingerprint: str) -> HeadFile | None:
+    """`head`, if it was made for these weights. Without one, the head that we ship for them, if there is one."""
+    if head is None:
         shipped = map(HeadFile.read, sorted(_SHIPPED.glob("*.safetensors")))
         return next((head for head in shipped if head.fingerprint == fingerprint), None)
-    head = HeadFile.read(Path(choice))
     if head.fingerprint != fingerprint:
         raise Error(
-            f"The head {choice} was made for another checkpoint: for {head.source}, with fingerprint "
+            f"The head was made for another checkpoint: for {head.source}, with fingerprint "
             f"{head.fingerprint[:12]}, not for {source}, with {fingerprint[:12]}. "
             "Train one for this checkpoint with `litert-executor train-drafter`."
         )

@@ -12,7 +12,7 @@ from converters.mtp import recipes
 from drafters.errors import Error
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.prompt import encode_prompt
-from litert_executor.text.tokenizer import Tokenizer
+from litert_executor.text.tokenizer import JsonTokenizer
 
 _ANSWER_TOKENS = 144
 _ANSWER_TEMPERATURES = (0.0, 0.0, 0.4, 0.7)
@@ -38,7 +38,7 @@ Script = Generator[int | Draw, int, None]
 class Scripts:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.stop_tokens: Collection[int] = checkpoint.stop_tokens()
-        self._tokenizer = Tokenizer(checkpoint.tokenizer_json().encode())
+        self._tokenizer = JsonTokenizer(checkpoint.tokenizer_json().encode())
         self._answered: set[tuple[int, ...]] = set()
         source = checkpoint.chat_template()
         self._template = ChatTemplate(source, checkpoint.special_tokens()) if source else None

@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from converters.geometry import Geometry, is_sliding
+
 _ATTENTION = "litert_executor_in_step"
 
 
@@ -16,24 +18,26 @@ class Teacher:
 
     def __init__(self, model: Any, sample: Sequence[int], device: torch.device) -> None:
         """`sample` is some ordinary text, which shows how large each channel gets."""
+        geometry = Geometry.of(model)
         if device.type == "cpu" and torch.backends.quantized.engine in ("x86", "fbgemm"):
             _use_int8(model, sample)
         transformers.AttentionInterface.register(_ATTENTION, _attend)
         model.set_attn_implementation(_ATTENTION)
         self._model, self.device = model.to(device), device
         self._position, self._alike = 0, True
-        self.caches = torch.empty(0)  # [layers, keys and values, texts, kv_heads, slots, head_size]
+        self._sizes = list(geometry.caches)  # a layer that shares a cache keeps a copy here
+        for layer in model.model.layers[len(geometry.caches) :]:
+            self._sizes.append(geometry.caches[geometry.last_cache(is_local=is_sliding(layer.self_attn)) or 0])
+        self.caches: list[Tensor] = []  # for each layer: [keys and values, texts, kv_heads, slots, head_size]
 
     @property
     def slot_bytes(self) -> int:
-        config = self._model.config
-        return 4 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        return 4 * 2 * sum(size.kv_heads * size.head_size for size in self._sizes)
 
     def begin(self, texts: int, slots: int) -> None:
-        config = self._model.config
-        shape = (config.num_hidden_layers, 2, texts, config.num_key_value_heads, slots, config.head_dim)
-        self.caches = torch.empty(0)  # frees the old ones first
-        self.caches, self._position, self._alike = torch.empty(shape, device=self.device), 0, True
+        self.caches, self._position, self._alike = [], 0, True  # frees the old ones first
+        for size in self._sizes:
+            self.caches.append(torch.empty(2, texts, size.kv_heads, slots, size.head_size, device=self.device))
 
     @torch.inference_mode()
     def step(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -44,10 +48,13 @@ class Teacher:
             ids,
             position_ids=torch.full((1, 1), self._position, device=self.device),
             use_cache=False,
-            caches=self.caches[..., : self._position + 1, :],
+            caches=[cache[..., : self._position + 1, :] for cache in self.caches],
         ).last_hidden_state[:, 0]
         self._position += 1
-        return activations.expand(len(tokens), -1), self._model.lm_head(activations).expand(len(tokens), -1)
+        logits = self._model.lm_head(activations)
+        if cap := getattr(self._model.config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        return activations.expand(len(tokens), -1), logits.expand(len(tokens), -1)
 
 
 def _attend(
@@ -57,12 +64,13 @@ def _attend(
     value: Tensor,
     mask: None,
     *,
-    caches: Tensor,
+    caches: Sequence[Tensor],
     scaling: float,
+    sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """transformers' own caches copy themselves on every step, or are read to their full length."""
-    keys, values = caches[module.layer_idx]
+    keys, values = caches[module.layer_idx][..., -(sliding_window or 0) :, :]
     keys[:, :, -1:], values[:, :, -1:] = key, value
     texts, heads, _, head_size = query.shape
     grouped = query.reshape(texts, key.shape[1], -1, head_size)

@@ -61,7 +61,7 @@ def write_texts(
         on_step(len(steps) * len(scripts))
     if len(steps) < _FEWEST_TOKENS:
         return {}
-    caches = teacher.caches[list(layers), ..., : len(steps), :].half().cpu()
+    caches = torch.stack([teacher.caches[layer][..., : len(steps), :].half().cpu() for layer in layers])
     recorded = {name: torch.stack([step[name] for step in steps], dim=1) for name in steps[0]}
     return recorded | {"caches": caches.movedim(2, 0).contiguous()}
 

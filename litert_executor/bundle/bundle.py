@@ -1,64 +1,93 @@
 """An opened bundle: its metadata, and checked access to its sections."""
 
 import dataclasses
+import functools
 import io
 import os
 import zlib
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from google.protobuf.message import DecodeError
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
 from drafters.errors import Error
 from litert_executor import checks, storage
-from litert_executor.bundle import contract
+from litert_executor.bundle import contract, foreign
 from litert_executor.bundle.container import DamagedBundleError, Section, read_sections
 from litert_executor.bundle.manifest import Manifest
 
 _GRAPHS = (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER, *contract.MTP_GRAPHS)
-_REQUIRED = (*contract.GRAPHS, contract.METADATA, contract.TOKENIZER)
+_TEXTS = (contract.METADATA, contract.EXECUTOR_METADATA, contract.TOKENIZER, contract.SENTENCEPIECE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:
-    """A .litertlm file from `litert-executor convert`. Only `open` and `path` are public. It holds no file open."""
+    """A .litertlm file in LiteRT-LM's NPU layout. Only `open` and `path` are public. It holds no file open."""
 
     path: Path
     sections: dict[str, Section]
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
-        """Checks that the file is a whole bundle that this release can run."""
+        """Checks that the file is a whole bundle, in a layout that this release can run."""
         location = checks.path("The bundle", path).absolute()
         with _open_file(location) as file:
-            bundle = cls(location, read_sections(file, location))
-        if contract.MANIFEST not in bundle.sections:
-            raise Error(
-                f"The bundle {location} is foreign: litert-executor did not make it, so it lacks the signatures that "
-                "this release runs. Make one with `litert-executor convert CHECKPOINT -o OUT.litertlm`."
-            )
+            sections = read_sections(file, location)
+            if contract.MANIFEST not in sections and not any(section.checksum for section in sections.values()):
+                foreign.check_layout(sections, location)
+                sections = foreign.with_checksums(sections, file)
+            elif contract.MANIFEST not in sections:
+                raise DamagedBundleError(location, f"incomplete: it has no {contract.MANIFEST} section")
+        bundle = cls(location, sections)
         manifest = bundle.manifest()
-        has_head = manifest.mtp_tokens is not None or bundle.sections.keys() & contract.MTP_GRAPHS
-        required = {*_REQUIRED, *manifest.graphs, *(contract.MTP_GRAPHS if has_head else ())}
-        if missing := sorted(required - bundle.sections.keys()):
+        required = {*contract.GRAPHS, contract.METADATA, *manifest.graphs}
+        if contract.SENTENCEPIECE not in sections:
+            required.add(contract.TOKENIZER)
+        if manifest.mtp_tokens is not None or (sections.keys() & contract.MTP_GRAPHS and not manifest.is_foreign):
+            required.update(contract.MTP_GRAPHS)
+        if missing := sorted(required - sections.keys()):
             raise DamagedBundleError(location, f"incomplete: it has no {' or '.join(missing)} section")
-        if has_head and manifest.mtp_tokens is None:
+        if bundle.has_head and not (manifest.mtp_tokens or manifest.mtp_fingerprint or manifest.is_foreign):
             raise Error(f"The MTP head in {location} is foreign. Convert the checkpoint again, with or without --mtp.")
         return bundle
+
+    @property
+    def has_head(self) -> bool:
+        return self.sections.keys() >= set(contract.MTP_GRAPHS)
 
     def graphs(self) -> list[str]:
         """The sections that hold a graph."""
         return [name for name in _GRAPHS if name in self.sections]
 
+    def texts(self) -> dict[str, bytes]:
+        """The metadata and the tokenizer, by section."""
+        return {name: self.read(name) for name in _TEXTS if name in self.sections}
+
     def manifest(self) -> Manifest:
-        return Manifest.from_bytes(self.read(contract.MANIFEST))
+        return self._manifest
+
+    @functools.cached_property
+    def _manifest(self) -> Manifest:
+        if contract.MANIFEST in self.sections:
+            return Manifest.from_bytes(self.read(contract.MANIFEST))
+        return Manifest(
+            self.path.stem, str(self.sections[contract.MAIN].checksum), "unknown", None, {}, is_foreign=True
+        )
+
+    def metadata(self) -> Any:
+        try:
+            return llm_metadata_pb2.LlmMetadata.FromString(self.read(contract.METADATA))
+        except DecodeError:
+            raise DamagedBundleError(self.path, "damaged: its metadata cannot be read") from None
 
     def stop_tokens(self) -> frozenset[int]:
-        metadata = llm_metadata_pb2.LlmMetadata.FromString(self.read(contract.METADATA))
-        return frozenset(token for stop in metadata.stop_tokens for token in stop.token_ids.ids)
+        """Those that the metadata gives as one id, as our converter gives them all."""
+        stops = (stop.token_ids.ids for stop in self.metadata().stop_tokens)
+        return frozenset(ids[0] for ids in stops if len(ids) == 1)
 
     def tokenizer_json(self) -> bytes:
-        return zlib.decompress(self.read(contract.TOKENIZER)[8:])  # after the uncompressed size
+        return tokenizer_json(self.read(contract.TOKENIZER))
 
     def read(self, name: str) -> bytes:
         content = io.BytesIO()
@@ -79,6 +108,10 @@ class Bundle:
     def extract(self, name: str, target: Path) -> None:
         with storage.replacing(target) as partial, partial.open("wb") as file:
             self.copy(name, file)
+
+
+def tokenizer_json(section: bytes) -> bytes:
+    return zlib.decompress(section[8:])  # after the uncompressed size
 
 
 def _open_file(path: Path) -> BinaryIO:

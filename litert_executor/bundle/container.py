@@ -18,7 +18,9 @@ _PREAMBLE = struct.Struct("<8sIII4xQ")  # magic, version in three parts, end of 
 _MAX_HEADER_BYTES = 1 << 20
 _NAMES_BY_TYPE = {
     schema.AnySectionDataType.LlmMetadataProto: contract.METADATA,
+    schema.AnySectionDataType.ExecutorMetadataProto: contract.EXECUTOR_METADATA,
     schema.AnySectionDataType.HF_Tokenizer_Zlib: contract.TOKENIZER,
+    schema.AnySectionDataType.SP_Tokenizer: contract.SENTENCEPIECE,
 }
 
 
@@ -79,7 +81,7 @@ def _read_entry(entry: Any) -> tuple[str, Section]:
     kind = entry.DataType()
     name = (
         _NAMES_BY_TYPE.get(kind)
-        or labels.get("model_type")
+        or labels.get("model_type", "").lower()
         or labels.get(NAME_KEY)
         or core.any_section_data_type_to_string(kind)
     )

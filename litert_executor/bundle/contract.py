@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -12,24 +12,32 @@ MAIN = "tf_lite_prefill_decode"
 EMBEDDER = "tf_lite_embedder"
 AUX = "tf_lite_aux"
 GRAPHS = (MAIN, EMBEDDER, AUX)  # in every bundle
-PER_LAYER_EMBEDDER = "tf_lite_per_layer_embedder"  # a stub for stock, which older bundles lack
+PER_LAYER_EMBEDDER = "tf_lite_per_layer_embedder"  # for most models a stub for stock, which older bundles lack
 MTP_DRAFTER = "tf_lite_mtp_drafter"
 MTP_AUX = "tf_lite_mtp_aux"
 MTP_GRAPHS = (MTP_DRAFTER, MTP_AUX)  # both or neither
+ACCELERATED = (MAIN, MTP_DRAFTER)  # the others always run on the CPU
 
 # Our names for the other sections.
 METADATA = "llm_metadata"
+EXECUTOR_METADATA = "executor_metadata"
 TOKENIZER = "hf_tokenizer"
+SENTENCEPIECE = "sentencepiece_tokenizer"  # in place of that, in some of stock's bundles
 MANIFEST = "litert_executor_manifest"
 
 # Inputs and outputs. T is the rows of a pass, S the cache slots, D the model width and H the head size.
 TOKEN_IDS = "token_ids"  # [1, T]
 EMBEDDINGS = "embeddings"  # [1, T, D]
-PER_LAYER_EMBEDDINGS = "per_layer_embeddings"  # [1, T, 1, 1], never read
+PER_LAYER_EMBEDDINGS = "per_layer_embeddings"  # [1, T, layers, P]; a stub is [1, T, 1, 1], and never read
 INPUT_POS = "input_pos"  # [T]
 COS = "pos_emb_cos"  # [1, T, 1, H]
 SIN = "pos_emb_sin"
+LOCAL_COS = "pos_emb_local_cos"  # for sliding layers that have a rope of their own
+LOCAL_SIN = "pos_emb_local_sin"
+ROPES = (COS, SIN, LOCAL_COS, LOCAL_SIN)
 MASK = "mask_global"  # [1, 1, T, S + T], added to the attention scores
+LOCAL_MASK = "mask_local"  # the same for sliding layers
+MASKS = (MASK, LOCAL_MASK)
 TIME_STEP = "time_step"  # a scalar: the number of cached tokens
 INPUT_TOKENS = "input_tokens"  # [1, T]
 VALID_MASK = "valid_mask"  # [1, T]
@@ -42,6 +50,7 @@ PROJECTED_ACTIVATIONS = "projected_activations"  # [1, 1, D]
 DRAFT_LOGITS = "draft_logits"  # [1, 1, R + 1 + S]: R tokens of a reduced vocabulary, any other token, each slot's token
 STOCK_DRAFTER = "mtp_drafter"  # the signature that returns LOGITS instead, spread over the whole vocabulary
 MTP_STAGES = ("rope", "mask")  # the signatures of MTP_AUX
+STOCK_TABLES = "tables_for_stock"  # a signature of a float PER_LAYER_EMBEDDER, whose int8 tables stock reads
 
 # Stock's -100 leaks once attention scores differ by about that much.
 MASKED = -1e9
@@ -81,6 +90,27 @@ def cache_parts(inputs: Container[str]) -> list[tuple[str, int]]:
     return [(kind, layer) for layer in layers for kind in "kv"]
 
 
+def is_cache(port: str) -> bool:
+    return port.startswith((cache_name("k", 0)[:-1], cache_name("v", 0)[:-1]))
+
+
+def cache_of_slice(port: str) -> str | None:
+    """The cache that a slice is written to. None for any other port."""
+    prefix = slice_name("k", 0)[:-3]
+    return cache_name("k", 0)[:-3] + port.removeprefix(prefix) if port.startswith(prefix) else None
+
+
+def has_per_layer_embeddings(inputs: Shapes) -> bool:
+    """Real ones, not the stub."""
+    return PER_LAYER_EMBEDDINGS in inputs and tuple(inputs[PER_LAYER_EMBEDDINGS][2:]) != (1, 1)
+
+
+def slot_axis(cache: Sequence[int], one_row: Sequence[int]) -> int | None:
+    """The one axis, 2 or 3, on which a cache differs from decode's slice of it. Bundles for Qualcomm swap ours."""
+    axes = [axis for axis in (2, 3) if [*cache[:axis], 1, *cache[axis + 1 :]] == list(one_row)]
+    return axes[0] if len(cache) == 4 and len(axes) == 1 else None
+
+
 def shape_of(inputs: Shapes, outputs: Container[str]) -> Shape:
     """Reads a main signature's role and size from its tensors, whatever its name."""
     rows, columns = inputs[MASK][-2:]
@@ -100,8 +130,8 @@ def main_signature(shape: Shape, *, context: int, first_width: int) -> str:
     return _for_cache(name, shape.slots, context)
 
 
-def drafter_signature(slots: int, *, context: int) -> str:
-    return _for_cache(f"{STOCK_DRAFTER}_reduced", slots, context)
+def drafter_signature(slots: int, *, context: int, reduced: bool = True) -> str:
+    return _for_cache(f"{STOCK_DRAFTER}_reduced" if reduced else STOCK_DRAFTER, slots, context)
 
 
 def stage_signature(stage: str, role: Role, rows: int, *, first_width: int) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from drafters.errors import Error
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +17,13 @@ class Manifest:
     chat_template: str | None  # as the checkpoint has it
     special_tokens: dict[str, str]  # the template's variables, such as bos_token
     graphs: Sequence[str] = ()  # the sections with a graph, so that the loss of an optional one shows
-    mtp_tokens: list[int] | None = None  # the reduced vocabulary of the MTP drafter, if there is one
+    mtp_tokens: list[int] | None = None  # the reduced vocabulary of the MTP drafter, if it has one
+    # Version 1 has none of these.
+    mtp_fingerprint: str | None = None  # of the head's weights
+    local_caches: Sequence[int] = ()  # the sliding layers among those with a cache
+    cache_scales: str | None = None  # a hash of a quantized cache's scales
+    soc: str | None = None  # the chip that it was compiled for
+    is_foreign: bool = False  # made by another exporter, so that LiteRT-LM's metadata says how to treat text
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:

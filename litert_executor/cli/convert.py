@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from drafters.errors import Error
 from litert_executor import checks
@@ -24,7 +25,10 @@ def run(arguments: argparse.Namespace) -> None:
     if given.get("mtp", "none") != "none":
         head = checks.path("--mtp", given["mtp"])
         flags.check_not_replaced(head, output)
-        given["mtp"] = str(head.absolute())
+        given["mtp"] = str(head if head != Path("none") else head.absolute())
+    if "calibration" in given:
+        given["calibration"] = str(checks.path("--calibration", given["calibration"]).absolute())
+        flags.check_not_replaced(Path(given["calibration"]), output)
     if is_bundle(checks.path("The source", arguments.source)):
         bundle = Bundle.open(arguments.source)
         if fixed := [f"--{name.replace('_', '-')}" for name in given if name != "mtp"]:
@@ -33,5 +37,5 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         options = ConvertOptions(**given)
         convert(checkpoint_source(arguments.source), output, options)
-    head_note = "no" if Bundle.open(output).manifest().mtp_tokens is None else "an"
+    head_note = "an" if Bundle.open(output).has_head else "no"
     print(f"Wrote {output} ({output.stat().st_size / 1e6:,.1f} MB), with {head_note} MTP head.", file=sys.stderr)

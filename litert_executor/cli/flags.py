@@ -10,7 +10,7 @@ from typing import Any
 
 from drafters.errors import Error
 from litert_executor.cli.prompt_files import read_json, read_text
-from litert_executor.loading import load
+from litert_executor.loading import load_runner
 from litert_executor.model import Model
 
 
@@ -67,12 +67,20 @@ def given_options(arguments: argparse.Namespace, options: Any) -> dict[str, Any]
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a bundle, a checkpoint folder or a hub name")
-    parser.add_argument("--accelerator", default="cpu", metavar="NAME", help="only cpu in this release")
-    parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: all cores)")
+    add_device(parser)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--accelerator", default="cpu", metavar="NAME", help="cpu, gpu or npu (default: cpu)")
+    parser.add_argument("--threads", type=int, metavar="N", help="for what LiteRT runs on the CPU (default: all cores)")
+    parser.add_argument(
+        "--dispatch-library", metavar="DIR", help="the folder of the NPU's dispatch library (default: Intel's)"
+    )
 
 
 def load_model(arguments: argparse.Namespace) -> Model:
-    return load(arguments.model, arguments.accelerator, arguments.threads)
+    accelerator, threads = arguments.accelerator, arguments.threads
+    return Model(load_runner(arguments.model, accelerator, threads, dispatch_library=arguments.dispatch_library))
 
 
 def check_not_replaced(source: Path, output: Path) -> None:

@@ -9,6 +9,7 @@ from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
+from litert_executor.runtime.description import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from litert_executor.runtime.description import describe  # its schema is slow to import
-
     bundle = Bundle.open(arguments.bundle)
     description = describe(bundle)
     if arguments.extract is not None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from drafters.errors import Error
-from litert_executor.cli import bench, chat, convert, generate, inspect, train_drafter
+from litert_executor.cli import bench, chat, compile, convert, generate, inspect, train_drafter
 
 _PROGRAM = "litert-executor"
 _COMMANDS = {
@@ -18,6 +18,7 @@ _COMMANDS = {
     "chat": chat,
     "convert": convert,
     "train-drafter": train_drafter,
+    "compile": compile,
     "inspect": inspect,
     "bench": bench,
 }

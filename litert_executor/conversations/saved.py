@@ -38,6 +38,7 @@ class Saved:
         fields = {"format_version": FORMAT_VERSION, "source": manifest.source, "fingerprint": manifest.fingerprint}
         fields |= {
             "quantize": manifest.quantize,
+            "cache_scales": manifest.cache_scales,
             "in_whole_chunks": snapshot.in_whole_chunks,
             **runner.executor.traits(),
         }
@@ -62,7 +63,8 @@ class Saved:
         saved = cls(fields["messages"], fields["tools"], fields["drop_oldest"], None)
         if not len(tensors["tokens"]):
             return saved
-        if fields["quantize"] != manifest.quantize or not np.allclose(fields["rope"], traits["rope"], 1e-3, 1e-7):
+        is_coded_alike = (fields["quantize"], fields.get("cache_scales")) == (manifest.quantize, manifest.cache_scales)
+        if not is_coded_alike or not np.allclose(fields["rope"], traits["rope"], 1e-3, 1e-7):
             _LOGGER.warning(
                 "The conversation in %s was saved with another quantization or rope, so its next turn prefills anew.",
                 path,

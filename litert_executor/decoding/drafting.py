@@ -100,6 +100,13 @@ class Drafting:
 
     def _make(self, options: GenerateOptions, stop_tokens: Collection[int]) -> Drafter | None:
         choice, executor = options.drafter, self._executor
+        if executor.widths == (1,) and choice != "none":
+            if choice == "auto":
+                return None
+            raise Error(
+                f"This bundle has no verify signature, so the drafter {self._name!r} cannot be used. Use the drafter "
+                "'auto' or 'none', or convert the model's checkpoint with `litert-executor convert`."
+            )
         if not isinstance(choice, str):
             return GuardedDrafter(choice, self._name, executor)
         if choice not in DRAFTERS:

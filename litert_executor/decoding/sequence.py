@@ -21,7 +21,7 @@ class TokenSequence:
         self._reason_at_limit = "length" if self._limit == len(prompt) + options.max_tokens else "context"
         self._detokenizer = Detokenizer(language.tokenizer, keeps_first_space=options.is_structured)
         self._event, self._is_cancelled = options.cancel, False
-        self._stop_strings = StopStrings(options.stop)
+        self._stop_strings = StopStrings([*options.stop, *(() if options.ignore_eos else language.stop_strings)])
         self._new_text = ""
         self._drafted_by: list[str | None] = []  # for each character of that, and of what stop strings hold back
 

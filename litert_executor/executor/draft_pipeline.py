@@ -1,6 +1,8 @@
 """One step of the MTP drafter, from a token and its activations to the chances of the next token."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +11,9 @@ from drafters.mtp import Guess
 from litert_executor.bundle import contract
 from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.masks import fill_mask
-from litert_executor.executor.pipeline import Pipeline, timed_run
-from litert_executor.runtime.graph import Bindable, Signature
+from litert_executor.executor.pipeline import Pipeline
+from litert_executor.executor.stages import run_at, timed_run
+from litert_executor.runtime.graph import Graphs, Signature
 
 
 class _LogitTokens:
@@ -37,49 +40,91 @@ class _LogitTokens:
 
 
 class DraftPipeline:
-    """Reads one size of the main model's cache in place. It borrows the embedder and the rope of that size's decode."""
+    """Reads one size of the main model's cache in place. It borrows the embedder of that size's decode."""
 
-    def __init__(self, drafter: Signature, decode: Pipeline, logit_tokens: _LogitTokens) -> None:
-        self._drafter, self._decode, self._logit_tokens = drafter, decode, logit_tokens
-        self._tokens = self._gatherers = np.zeros(0, np.intp)
+    def __init__(self, drafter: Signature, decode: Pipeline) -> None:
+        self.drafter, self._stages = drafter, decode.stages
 
     def place(self, cache: KvCache) -> None:
-        """Call before a chain, and after any pass. Every step has the root's position, and sees all that is cached."""
-        inputs, length = self._drafter.inputs, len(cache.tokens)
-        inputs[contract.INPUT_POS].write(length)
-        for name, table in self._decode.rope.items():
-            inputs[name].write(table[length])
-        fill_mask(inputs[contract.MASK].array[0, 0], [-1], length)
-        inputs[contract.MASK].publish()
-        self._tokens, self._gatherers = self._logit_tokens.follow(cache)
+        """Call before a chain, and after any pass. Every step has the root's position, and sees what is cached."""
+        if position := self.drafter.inputs.get(contract.INPUT_POS):
+            position.write(len(cache.tokens))
 
     def run(self, token: int, activations: NDArray[np.float32]) -> tuple[Guess, float]:
         """Also returns the seconds spent inside the graphs."""
-        embedder, joined = self._decode.embedder, self._drafter.inputs[contract.ACTIVATIONS]
-        embedder.inputs[contract.TOKEN_IDS].write(token)
-        seconds = timed_run(embedder)
-        joined.array[0, 0, : len(activations)] = embedder.outputs[contract.EMBEDDINGS].fetch()[0, 0]
-        joined.array[0, 0, len(activations) :] = activations
-        joined.publish()
-        seconds += timed_run(self._drafter)
+        embedding, seconds = self._stages.embedders[contract.EMBEDDINGS].run([token])
+        self.drafter.inputs[contract.ACTIVATIONS].write(np.concatenate([embedding[0, 0], activations]))
+        seconds += timed_run(self.drafter)
+        projected = self.drafter.outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, 0].copy()
+        return Guess(*self._chances(), projected), seconds
 
-        logits = self._drafter.outputs[contract.DRAFT_LOGITS].fetch()[0, 0, : len(self._tokens)]
-        weights = np.exp(logits - logits[logits.argmax()])
-        weights /= weights.sum()
+    def _chances(self) -> tuple[NDArray[np.intp], NDArray[Any]]:
+        raise NotImplementedError
+
+
+class _OurHead(DraftPipeline):
+    """It has a reduced vocabulary, copies from the cache, and takes the main model's rope and global mask."""
+
+    def __init__(self, drafter: Signature, decode: Pipeline, logit_tokens: _LogitTokens) -> None:
+        super().__init__(drafter, decode)
+        self._logit_tokens = logit_tokens
+        self._tokens = self._gatherers = np.zeros(0, np.intp)
+
+    def place(self, cache: KvCache) -> None:
+        super().place(cache)
+        inputs, length = self.drafter.inputs, len(cache.tokens)
+        for name in (contract.COS, contract.SIN):
+            inputs[name].write(self._stages.rope[name][length])
+        with inputs[contract.MASK].editing() as mask:
+            fill_mask(mask[0, 0], [-1], length)
+        self._tokens, self._gatherers = self._logit_tokens.follow(cache)
+
+    def _chances(self) -> tuple[NDArray[np.intp], NDArray[Any]]:
+        weights = _softmax(self.drafter.outputs[contract.DRAFT_LOGITS].fetch()[0, 0, : len(self._tokens)])
         weights[self._logit_tokens.other] = 0
-        projected = self._drafter.outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, 0].copy()
-        return Guess(self._tokens, np.bincount(self._gatherers, weights, len(weights)), projected), seconds
+        return self._tokens, np.bincount(self._gatherers, weights, len(weights))
+
+
+class _Assistant(DraftPipeline):
+    """It scores the whole vocabulary, and its rope and masks come from graphs of its own, as in stock."""
+
+    def __init__(self, drafter: Signature, decode: Pipeline, aux: Sequence[Signature]) -> None:
+        super().__init__(drafter, decode)
+        self._aux, self._tokens = aux, np.arange(drafter.outputs[contract.LOGITS].shape[-1])
+
+    def place(self, cache: KvCache) -> None:
+        super().place(cache)
+        for stage in self._aux:
+            for name, values in run_at(stage, len(cache.tokens)).items():
+                if buffer := self.drafter.inputs.get(name):
+                    buffer.write(values[..., : buffer.shape[-1]])  # the masks are made for the largest cache
+
+    def _chances(self) -> tuple[NDArray[np.intp], NDArray[Any]]:
+        return self._tokens, _softmax(self.drafter.outputs[contract.LOGITS].fetch()[0, 0])
 
 
 def bind_draft_pipelines(
-    drafter: Bindable, main: Bindable, decodes: Mapping[int, Pipeline], reduced_vocabulary: Sequence[int]
+    graphs: Graphs, decodes: Mapping[int, Pipeline], reduced_vocabulary: Sequence[int] | None
 ) -> dict[int, DraftPipeline]:
     """By cache size, as `decodes` is."""
-    drafter.share_buffers_of(main)
-    logit_tokens = _LogitTokens(reduced_vocabulary, decodes[max(decodes)].vocabulary_size, max(decodes))
-    pipelines = {}
-    for name, outputs in drafter.output_names().items():
-        if contract.DRAFT_LOGITS in outputs:
-            slots = drafter.input_shapes(name)[contract.MASK][-1] - 1
-            pipelines[slots] = DraftPipeline(drafter.bind(name), decodes[slots], logit_tokens)
+    graph, pipelines = graphs[contract.MTP_DRAFTER], dict[int, DraftPipeline]()
+    graph.share_buffers_of(graphs[contract.MAIN])
+    make: Callable[[Signature, Pipeline], DraftPipeline]
+    if reduced_vocabulary is None:
+        aux = [graphs[contract.MTP_AUX].bind(stage) for stage in contract.MTP_STAGES]
+        make, scores = functools.partial(_Assistant, aux=aux), contract.LOGITS
+    else:
+        logit_tokens = _LogitTokens(reduced_vocabulary, decodes[max(decodes)].vocabulary_size, max(decodes))
+        make, scores = functools.partial(_OurHead, logit_tokens=logit_tokens), contract.DRAFT_LOGITS
+    for name in (name for name, outputs in graph.output_names().items() if scores in outputs):
+        cache, shape = next(port for port in graph.input_shapes(name).items() if contract.is_cache(port[0]))
+        for slots, decode in decodes.items():
+            if decode.main.inputs[cache].shape == shape:
+                pipelines[slots] = make(graph.bind(name), decode)
     return pipelines
+
+
+def _softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    weights = np.exp(logits - logits[logits.argmax()])
+    weights /= weights.sum()
+    return weights

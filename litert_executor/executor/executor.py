@@ -1,6 +1,6 @@
 """The executor: prefill, verify, commit and truncate, over fixed shapes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -18,24 +18,24 @@ from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pi
 from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
 from litert_executor.executor.snapshot import Snapshot, shared_length
-from litert_executor.runtime.graph import Bindable
+from litert_executor.runtime.graph import Graphs
 
 
 class Executor:
     """It knows graphs only by the contract's names, so they may run in LiteRT or, before a conversion, in torch."""
 
-    def __init__(self, graphs: Mapping[str, Bindable], mtp_tokens: Sequence[int] | None, accelerator: str) -> None:
-        """`graphs` go by section. `mtp_tokens` is the drafter's reduced vocabulary, if there is a drafter."""
-        main = graphs[contract.MAIN]
-        pipelines = bind_pipelines(main, graphs[contract.EMBEDDER], graphs[contract.AUX])
+    def __init__(self, graphs: Graphs, accelerator: str, *, has_head: bool, mtp_tokens: Sequence[int] | None) -> None:
+        """`mtp_tokens` is the head's reduced vocabulary, if it has one."""
+        pipelines = bind_pipelines(graphs)
         self._drafting: dict[int, DraftPipeline] = {}  # by slots
-        if mtp_tokens is not None:
+        if has_head:
             decodes = {s.slots: p for s, p in pipelines.items() if s.role is Role.DECODE}
-            self._drafting = bind_draft_pipelines(graphs[contract.MTP_DRAFTER], main, decodes, mtp_tokens)
+            self._drafting = bind_draft_pipelines(graphs, decodes, mtp_tokens)
 
         # By rows and slots. The decode signature is both the narrowest verify pass and the shortest prefill.
-        self._verifying = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role is not Role.CHUNK}
+        self._verifying = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role in (Role.DECODE, Role.VERIFY)}
         self._prefilling = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role is not Role.VERIFY}
+        self._prefill_scores = all(shape.role is not Role.PREFILL for shape in pipelines)
         self._cache = KvCache({shape.slots: pipeline.caches for shape, pipeline in pipelines.items()})
         self._verified: tuple[DraftTree, Pipeline] | None = None  # the pass that `commit` may draw on
         self._in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
@@ -81,12 +81,11 @@ class Executor:
         tokens = self.checked_prompt(token_ids, cached=len(self._cache.tokens))
         self._verified = self._activations = None
         longest = max(self._prefill_lengths)
-        for rows in plan_chunks(len(tokens), self._prefill_lengths):
+        for rows, chunk in self._chunks(tokens):
             if is_cancelled():
                 return None
-            chunk, tokens = tokens[:rows], tokens[rows:]
             begin = len(self._cache.tokens)
-            pipeline = self._prefilling[rows, self.slots]
+            pipeline = (self._verifying if rows == 1 else self._prefilling)[rows, self.slots]
             self.graph_seconds += pipeline.run(
                 chunk, range(-1, len(chunk) - 1), range(begin, begin + len(chunk)), begin
             )
@@ -96,6 +95,15 @@ class Executor:
         scores = pipeline.scores(1).copy()
         self._activations = scores.activations[0]
         return scores.logits[0]
+
+    def _chunks(self, tokens: list[int]) -> Iterator[tuple[int, list[int]]]:
+        """The rows and the tokens of each pass. Stock's prefill scores nothing, so it leaves the last to decode."""
+        rest, last = (tokens, []) if self._prefill_scores else (tokens[:-1], tokens[-1:])
+        for rows in plan_chunks(len(rest), self._prefill_lengths) if rest else ():
+            yield rows, rest[:rows]
+            rest = rest[rows:]
+        if last:
+            yield 1, last
 
     def verify(self, tree: DraftTree, width: int | None = None) -> Scores:
         """Scores every row of a tree in one pass of `width` rows, by default the fewest that hold it.
@@ -142,7 +150,7 @@ class Executor:
         self._verified = None
         if path:
             self._cache.append([tree.tokens[row] for row in path], pipeline.slices, path)
-            self._activations = pipeline.main.outputs[contract.ACTIVATIONS].fetch()[0, path[-1]].copy()
+            self._activations = pipeline.activations()[path[-1]].copy()
 
     def draft(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
         """One step of the bundle's MTP drafter, as `drafters.mtp.Step` describes it."""
@@ -188,7 +196,7 @@ class Executor:
 
     def traits(self) -> dict[str, Any]:
         """What cached rows depend on beside the weights, as JSON: the rope, and for their rounding the shapes."""
-        sines = self._verifying[1, self.context].rope[contract.SIN][1, 0]
+        sines = self._verifying[1, self.context].stages.rope[contract.SIN][1, 0]
         return {"rope": sines.tolist(), "prefill_shapes": [max(self._prefill_lengths), *self._cache.sizes]}
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """The KV cache. Graphs only read it; the host writes the rows that it keeps."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,34 +8,38 @@ from numpy.typing import NDArray
 
 from litert_executor.runtime.buffer import Buffer, stacked
 
+_BY_SLOT = {2: (1, 0, 2), 3: (2, 0, 1)}  # from the axis of the slots to the transposition that gives [S, K, H]
+
 
 class KvBuffers:
-    """Every layer's keys [1, K, S, H] and values [1, K, H, S] in turn: one size of cache, or the slices of a pass."""
+    """Every layer's keys and values in turn: one size of cache, or the slices of a pass."""
 
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, buffers: Sequence[Buffer], slot_axes: Sequence[int]) -> None:
         self.buffers = buffers
-        self.by_slot = [  # views shaped [S, K, H]
-            buffer.array[0].transpose((2, 0, 1) if index % 2 else (1, 0, 2)) for index, buffer in enumerate(buffers)
+        self._orders = [_BY_SLOT[axis] for axis in slot_axes]
+        stacks = [stacked(buffers[kind::2]) if len(set(slot_axes[kind::2])) == 1 else None for kind in (0, 1)]
+        self.stacks = [  # if there are two: the keys and the values, shaped [S, K, H, layers]
+            np.moveaxis(stack[:, 0], 0, -1).transpose(*order, 3)
+            for stack, order in zip(stacks, self._orders, strict=False)
+            if stack is not None
         ]
-        self._mirrored = [buffer for buffer in buffers if buffer.mirrored]
-        keys, values = stacked(buffers[::2]), stacked(buffers[1::2])
-        self._stacks = None  # two views shaped [S, layers, K, H]
-        if keys is not None and values is not None:
-            self._stacks = [keys[:, 0].transpose(2, 0, 1, 3), values[:, 0].transpose(3, 0, 1, 2)]
 
-    def pairs_with(self, other: "KvBuffers") -> Iterable[tuple[NDArray[Any], NDArray[Any]]]:
-        """Matching views by slot that cover both, as few as can be: a copy's cost is mostly numpy's own."""
-        if self._stacks and other._stacks:
-            return zip(self._stacks, other._stacks, strict=True)
-        return zip(self.by_slot, other.by_slot, strict=True)
+    def part(self, index: int) -> NDArray[Any]:
+        """Shaped [S, K, H], to read."""
+        return self.buffers[index].fetch()[0].transpose(self._orders[index])
 
-    def fetch(self) -> None:
-        for buffer in self._mirrored:
-            buffer.fetch()
+    def write(self, index: int, begin: int, rows: NDArray[Any]) -> None:
+        with self.buffers[index].editing() as array:
+            array[0].transpose(self._orders[index])[begin : begin + len(rows)] = rows
 
-    def publish(self) -> None:
-        for buffer in self._mirrored:
-            buffer.publish()
+    def copy_from(self, other: "KvBuffers", picked: slice | NDArray[np.intp], begin: int, end: int) -> None:
+        """In as few copies as can be: a copy's cost is mostly numpy's own."""
+        if len(self.stacks) == len(other.stacks) == 2:
+            for target, source in zip(self.stacks, other.stacks, strict=True):
+                target[begin:end] = source[picked]
+        else:
+            for index in range(len(self.buffers)):
+                self.write(index, begin, other.part(index)[picked])
 
 
 class KvCache:
@@ -56,24 +60,20 @@ class KvCache:
         step = rows[1] if len(rows) > 1 else 1
         evenly_spaced = list(rows) == list(range(0, rows[-1] + 1, step))
         picked = slice(0, rows[-1] + 1, step) if evenly_spaced else np.array(rows)  # a slice is much faster
-        slices.fetch()
-        for target, source in cache.pairs_with(slices):
-            target[begin:end] = source[picked]
-        cache.publish()
+        cache.copy_from(slices, picked, begin, end)
         self.tokens.extend(tokens)  # last, so that an interrupt never leaves a token without its slices
 
     def copy_rows(self) -> list[NDArray[Any]]:
-        return [part[: len(self.tokens)].copy(order="K") for part in self._by_size[self.slots].by_slot]
+        cache = self._by_size[self.slots]
+        return [cache.part(index)[: len(self.tokens)].copy(order="K") for index in range(len(cache.buffers))]
 
     def replace(self, tokens: Sequence[int], rows: Sequence[NDArray[Any]]) -> None:
         """`rows` are from `copy_rows`."""
         self.cuts += 1
         self.tokens = []
         self._fit(len(tokens))
-        cache = self._by_size[self.slots]
-        for target, source in zip(cache.by_slot, rows, strict=True):
-            target[: len(tokens)] = source
-        cache.publish()
+        for index, part in enumerate(rows):
+            self._by_size[self.slots].write(index, 0, part)
         self.tokens = list(tokens)
 
     def truncate(self, length: int) -> None:
@@ -93,9 +93,8 @@ class KvCache:
         old, new = self._by_size[self.slots], self._by_size[slots]
         self.cuts += 1
         tokens, self.tokens = self.tokens, []
-        for target, source, buffer in zip(new.by_slot, old.by_slot, old.buffers, strict=True):
-            target[: len(tokens)] = source[: len(tokens)]
+        for index, buffer in enumerate(old.buffers):
+            new.write(index, 0, old.part(index)[: len(tokens)])
             buffer.clear()
-        new.publish()
         self.slots = slots
         self.tokens = tokens

@@ -5,12 +5,14 @@ from typing import Any
 from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.executor.admission import admit
 from litert_executor.executor.executor import Executor
+from litert_executor.runtime.buffer import DeviceBuffer
 from litert_executor.runtime.device import Device
-from litert_executor.runtime.graph import Graph
 from litert_executor.runtime.host_memory import release_free_heap
 from litert_executor.runtime.logs import quietly, silence_exit
-from litert_executor.runtime.weight_cache import load_graphs
+from litert_executor.runtime.placement import place
+from litert_executor.runtime.weight_cache import BundleGraphs
 
 
 class NpuExecutor(Executor):
@@ -23,19 +25,35 @@ class NpuExecutor(Executor):
         self._device = Device.create(environment, accelerator, threads)
         if not isinstance(bundle, Bundle):
             raise Error(f"bundle must be a Bundle, not {bundle!r}. Use Bundle.open(path).")
-        graphs = {contract.AUX: Graph(self._device, bundle.read(contract.AUX))} | load_graphs(self._device, bundle)
-        for section in bundle.graphs() - graphs.keys():
-            bundle.copy(section, None)  # only stock runs these, but their damage should show here too
+        has_head = admit(bundle)
+        device, label = place(self._device, bundle)
+        self.graphs = BundleGraphs(device, bundle)
         with quietly():  # binding runs the rope graph, and the first run in a process logs
-            super().__init__(graphs, bundle.manifest().mtp_tokens, accelerator)
+            super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=bundle.manifest().mtp_tokens)
+            if accelerator != "cpu":
+                self._warm_up(accelerator)
+        for section in bundle.graphs() - self.graphs.loaded.keys():
+            bundle.copy(section, None)  # only stock runs these, but their damage should show here too
         silence_exit()
 
     def close(self) -> None:
         """Frees the graphs and the cache. The environment stays open."""
         with quietly():
             super().close()
+            self.graphs.loaded.clear()
         release_free_heap()
 
     def check_open(self) -> None:
         super().check_open()
         self._device.check_open()
+
+    def _warm_up(self, accelerator: str) -> None:
+        """A driver may accept a graph, and refuse it only when it first runs."""
+        pipelines = (self._prefilling | self._verifying).values()
+        for signature in [*(one.main for one in pipelines), *(one.drafter for one in self._drafting.values())]:
+            if not any(isinstance(b, DeviceBuffer) for port, b in signature.inputs.items() if contract.is_cache(port)):
+                raise Error(
+                    f"LiteRT keeps the cache of {signature.name} in the host's memory, so it has fallen back from the "
+                    f"{accelerator.upper()} to the CPU. Check the driver, with --verbose for LiteRT's log."
+                )
+            signature.run()

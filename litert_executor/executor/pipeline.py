@@ -1,7 +1,6 @@
 """One shape of pass, from token ids to scores. Prefill, decode and verify are all this."""
 
 import dataclasses
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,80 +10,93 @@ from drafters.protocol import Scores
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.kv_cache import KvBuffers
-from litert_executor.executor.masks import fill_mask
-from litert_executor.runtime.graph import Bindable, Signature
-
-RopeTables = dict[str, NDArray[np.float32]]  # by input name; [positions, 1, head_size]
+from litert_executor.executor.masks import fill_mask, narrow_mask
+from litert_executor.executor.stages import Stages, timed_run
+from litert_executor.runtime.graph import Graphs, Signature
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     shape: Shape
-    embedder: Signature
-    rope: RopeTables
+    stages: Stages
     main: Signature
     caches: KvBuffers
     slices: KvBuffers
 
     @property
     def vocabulary_size(self) -> int:
-        return self.main.outputs[contract.LOGITS].array.shape[-1]
+        return self.main.outputs[contract.LOGITS].shape[-1]
 
     def run(self, tokens: Sequence[int], parents: Sequence[int], positions: Sequence[int], length: int) -> float:
         """Runs a tree against the first `length` slots of the cache. Returns the seconds spent inside the graphs."""
+        return self.fill(tokens, parents, positions, length) + timed_run(self.main)
+
+    def fill(self, tokens: Sequence[int], parents: Sequence[int], positions: Sequence[int], length: int) -> float:
+        """Writes the main model's inputs for `run`."""
         padding = [0] * (self.shape.rows - len(tokens))
-        inputs = self.main.inputs
-        self.embedder.inputs[contract.TOKEN_IDS].write([*tokens, *padding])
-        for name, table in self.rope.items():
-            inputs[name].write(table[[*positions, *padding]])
-        fill_mask(inputs[contract.MASK].array[0, 0], parents, length)
-        inputs[contract.MASK].publish()
+        inputs, stages, seconds = self.main.inputs, self.stages, 0.0
+        for name, table in stages.rope.items():
+            if name in inputs:
+                inputs[name].write(table[[*positions, *padding]])
+        with inputs[contract.MASK].editing() as mask:
+            fill_mask(mask[0, 0], parents, length)
+        if stages.reach is not None:
+            with inputs[contract.LOCAL_MASK].editing() as mask:
+                fill_mask(mask[0, 0], parents, length)
+                narrow_mask(mask[0, 0], positions, stages.reach)
         if self.shape.role is Role.CHUNK:
             inputs[contract.LAST_TOKEN_POS].write(len(tokens) - 1)
-
-        seconds = timed_run(self.embedder)
-        inputs[contract.EMBEDDINGS].write(self.embedder.outputs[contract.EMBEDDINGS].fetch())
-        return seconds + timed_run(self.main)
+        for name, embedder in stages.embedders.items():
+            embeddings, embedding_seconds = embedder.run([*tokens, *padding])
+            inputs[name].write(embeddings)
+            seconds += embedding_seconds
+        return seconds
 
     def scores(self, rows: int) -> Scores:
-        """The first rows that the last run scored, in the buffers that the next run will write."""
-        logits, activations = (self.main.outputs[name].fetch() for name in (contract.LOGITS, contract.ACTIVATIONS))
-        return Scores(logits[0, :rows], activations[0, :rows])
+        """The first rows that the last run scored. They last until the next run."""
+        return Scores(self.main.outputs[contract.LOGITS].fetch()[0, :rows], self.activations()[:rows])
+
+    def activations(self) -> NDArray[np.float32]:
+        """Of no width, where a bundle from the stock exporter does not give them."""
+        buffer = self.main.outputs.get(contract.ACTIVATIONS)
+        return buffer.fetch()[0] if buffer else np.zeros((self.shape.rows, 0), np.float32)
 
 
-def bind_pipelines(main: Bindable, embedder: Bindable, aux: Bindable) -> dict[Shape, Pipeline]:
-    """A pipeline for every signature of the main model that scores rows."""
+def bind_pipelines(graphs: Graphs, *, every: bool = False) -> dict[Shape, Pipeline]:
+    """A pipeline for each signature of the main model that an executor runs, or for `every` one."""
+    main = graphs[contract.MAIN]
     inputs = {name: main.input_shapes(name) for name in main.output_names()}
     names = {contract.shape_of(inputs[name], outputs): name for name, outputs in main.output_names().items()}
-    embedders = {embedder.input_shapes(name)[contract.TOKEN_IDS][1]: name for name in embedder.output_names()}
-    rope = _rope_tables(aux, positions=max(shape.slots for shape in names))
-    pipelines = {}
-    for shape, name in names.items():
-        if shape.role is not Role.PREFILL:
-            parts = contract.cache_parts(inputs[name])
-            read, written = ([spell(*part) for part in parts] for spell in (contract.cache_name, contract.slice_name))
-            signature = main.bind(name, groups=[read[::2], read[1::2], written[::2], written[1::2]])
-            caches = KvBuffers([signature.inputs[port] for port in read])
-            slices = KvBuffers([signature.outputs[port] for port in written])
-            pipelines[shape] = Pipeline(shape, embedder.bind(embedders[shape.rows]), rope, signature, caches, slices)
-    return pipelines
+    context = max(shape.slots for shape in names)
+    decode = names[Shape(Role.DECODE, 1, context)]
+    stages, parts = Stages.bind(graphs, inputs[decode], context), contract.cache_parts(inputs[decode])
+    read, written = ([spell(*part) for part in parts] for spell in (contract.cache_name, contract.slice_name))
+
+    # Decode goes first: an accelerator makes no buffer of its own for a cache that prefill does not read.
+    shapes = sorted(names if every else _needed(list(names)), key=lambda shape: shape.role is not Role.DECODE)
+    groups = [read[::2], read[1::2], written[::2], written[1::2]]
+    signatures = {shape: main.bind(names[shape], groups) for shape in shapes}
+    one_row = signatures[Shape(Role.DECODE, 1, context)]
+    axes = [
+        contract.slot_axis(one_row.inputs[cache].shape, one_row.outputs[rows].shape) or 0
+        for cache, rows in zip(read, written, strict=True)
+    ]
+    return {
+        shape: Pipeline(
+            shape,
+            stages,
+            signature,
+            KvBuffers([signature.inputs[port] for port in read], axes),
+            KvBuffers([signature.outputs[port] for port in written], axes),
+        )
+        for shape, signature in signatures.items()
+    }
 
 
-def _rope_tables(aux: Bindable, positions: int) -> RopeTables:
-    """Runs the bundle's own rope graph over every position once, so that a pass only looks its rows up."""
-    candidates = [aux.bind(name) for name, outputs in aux.output_names().items() if contract.COS in outputs]
-    rope = max(candidates, key=lambda signature: signature.inputs[contract.INPUT_POS].array.size)
-    rows = rope.inputs[contract.INPUT_POS].array.size
-    blocks: dict[str, list[NDArray[np.float32]]] = {name: [] for name in rope.outputs}
-    for begin in range(0, positions, rows):
-        rope.inputs[contract.INPUT_POS].write(np.arange(begin, begin + rows))
-        rope.run()
-        for name, buffer in rope.outputs.items():
-            blocks[name].append(buffer.fetch()[0].copy())
-    return {name: np.concatenate(parts) for name, parts in blocks.items()}
-
-
-def timed_run(signature: Signature) -> float:
-    start = time.perf_counter()
-    signature.run()
-    return time.perf_counter() - start
+def _needed(shapes: Sequence[Shape]) -> list[Shape]:
+    """Chunks make stock's prefill needless. A cache size counts only if it has every pass that the context has."""
+    if any(shape.role is Role.CHUNK for shape in shapes):
+        shapes = [shape for shape in shapes if shape.role is not Role.PREFILL]
+    passes = {size: {(s.role, s.rows) for s in shapes if s.slots == size} for size in {s.slots for s in shapes}}
+    usual = passes[max(passes)]
+    return [shape for shape in shapes if passes[shape.slots] >= usual and (shape.role, shape.rows) in usual]

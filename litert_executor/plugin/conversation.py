@@ -163,14 +163,15 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         return responses
 
     def _template(self, thinking: Any) -> ChatTemplate | None:
+        own = self._runner.language.template
         variables = {
-            **self._runner.manifest.special_tokens,
+            **(own.variables if own else self._runner.manifest.special_tokens),
             **quoted(self.extra_context, self._runner.language.tokenizer),
         }
         if thinking := thinking or self.thinking_config:
             refuse("does not budget thinking", thinking_token_budget=thinking.thinking_token_budget >= 0)
             variables["enable_thinking"] = thinking.enable_thinking
-        source = self.chat_template or self._runner.manifest.chat_template
+        source = self.chat_template or (own and own.source)
         return ChatTemplate(source, variables) if source else None
 
 

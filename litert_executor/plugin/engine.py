@@ -45,7 +45,9 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
             _LOGGER.warning("cache_dir is not used: set %s to move our cache folder.", storage.CACHE_VARIABLE)
 
         start = time.perf_counter()
-        self._runner = load_runner(model_path, backend.get_name(), getattr(backend, "thread_count", None), None)
+        dispatch, threads = getattr(backend, "litert_dispatch_lib_dir", None), getattr(backend, "thread_count", None)
+        accelerator = "cpu" if dispatch == "" else backend.get_name()  # stock's way to ask for the CPU, and it says so
+        self._runner = load_runner(model_path, accelerator, threads, dispatch_library=dispatch or None)
         self._load_seconds, held = time.perf_counter() - start, self._runner.executor.context
         self._context = max_num_tokens or held
         if self._context > held:

@@ -1,11 +1,10 @@
 """A signature's tensor, which the host reads and writes as a numpy array."""
 
+import contextlib
 import ctypes
-import functools
-import logging
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,38 +12,48 @@ from numpy.typing import NDArray
 
 from litert_executor.runtime import host_memory
 
-_LOGGER = logging.getLogger(__name__)
-
 
 class Buffer:
-    """Change `array` and then `publish`; `fetch` what a run wrote. Here the array is all there is."""
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
-    mirrored = False  # whether those two calls do anything
-
-    def __init__(self, array: NDArray[Any]) -> None:
-        self.array = array
-
-    def write(self, values: Any) -> None:
-        self.array[...] = values
-        self.publish()
-
-    def publish(self) -> None:
-        return
+    def editing(self) -> contextlib.AbstractContextManager[NDArray[Any]]:
+        """Its content, to change in place until the block ends."""
+        raise NotImplementedError
 
     def fetch(self) -> NDArray[Any]:
-        return self.array
+        """Its content, to read until it is next written."""
+        raise NotImplementedError
+
+    def write(self, values: Any) -> None:
+        raise NotImplementedError
 
     def clear(self) -> None:
         self.write(0)
 
 
-class MappedBuffer(Buffer):
+class HostBuffer(Buffer):
+    """`array` is all there is."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self._editing = contextlib.nullcontext(array)
+
+    def editing(self) -> contextlib.AbstractContextManager[NDArray[Any]]:
+        return self._editing
+
+    def fetch(self) -> NDArray[Any]:
+        return self.array
+
+    def write(self, values: Any) -> None:
+        self.array[...] = values
+
+
+class MappedBuffer(HostBuffer):
     """`array` is the LiteRT buffer's own memory."""
 
     def __init__(self, handle: Any, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        memory: Any = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
-        memory.owner = handle  # so that no view outlives its memory
-        super().__init__(np.frombuffer(memory, dtype).reshape(shape))
+        super().__init__(_view(handle, address, shape, dtype))
         self._address = address
 
     def clear(self) -> None:
@@ -58,41 +67,47 @@ class MappedBuffer(Buffer):
             self.write(0)
 
 
-class MirroredBuffer(Buffer):
-    """`array` is a copy, and all of it moves each time: ai-edge-litert 2.3 reads and writes only whole buffers."""
-
-    mirrored = True
+class DeviceBuffer(Buffer):
+    """An accelerator's memory, which the host sees only while it holds the lock."""
 
     def __init__(self, handle: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        super().__init__(np.empty(shape, dtype))
-        self._handle = handle
+        self._handle, self.shape, self.dtype = handle, shape, dtype
 
-    def publish(self) -> None:
-        self._handle.write(self.array)
+    def editing(self) -> contextlib.AbstractContextManager[NDArray[Any]]:
+        return self._locked(host_memory.READ_WRITE)
 
     def fetch(self) -> NDArray[Any]:
-        self.array[...] = self._handle.read(self.array.size, self.array.dtype).reshape(self.array.shape)
-        return self.array
+        with self._locked(host_memory.READ) as array:
+            return array.copy()
+
+    def write(self, values: Any) -> None:
+        with self._locked(host_memory.WRITE) as array:
+            array[...] = values
+
+    @contextlib.contextmanager
+    def _locked(self, mode: int) -> Iterator[NDArray[Any]]:
+        with host_memory.locked(self._handle, mode) as address:
+            yield _view(self._handle, address, self.shape, self.dtype)
 
 
 def buffer_of(handle: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
     """A LiteRT tensor buffer, set to zeros."""
-    if (address := host_memory.host_address(handle)) is None:
-        _warn_of_copies()
-    buffer = MirroredBuffer(handle, shape, dtype) if address is None else MappedBuffer(handle, address, shape, dtype)
+    address = host_memory.host_address(handle)
+    buffer = DeviceBuffer(handle, shape, dtype) if address is None else MappedBuffer(handle, address, shape, dtype)
     buffer.clear()
     return buffer
 
 
 def stacked(buffers: Sequence[Buffer]) -> NDArray[Any] | None:
     """One view of all the buffers, along a new first axis, if they lie evenly spaced. Keep them while you use it."""
-    first, addresses = buffers[0].array, [buffer.array.ctypes.data for buffer in buffers]
-    strides = set(np.diff(addresses).tolist()) or {0}
-    if len(strides) > 1 or any(buffer.array.shape != first.shape for buffer in buffers):
+    arrays = [buffer.array for buffer in buffers if isinstance(buffer, HostBuffer) and buffer.shape == buffers[0].shape]
+    strides = set(np.diff([array.ctypes.data for array in arrays]).tolist()) or {0}
+    if len(strides) > 1 or len(arrays) < len(buffers):
         return None
-    return np.lib.stride_tricks.as_strided(first, (len(buffers), *first.shape), (*strides, *first.strides))
+    return np.lib.stride_tricks.as_strided(arrays[0], (len(arrays), *arrays[0].shape), (*strides, *arrays[0].strides))
 
 
-@functools.cache
-def _warn_of_copies() -> None:
-    _LOGGER.warning("LiteRT's buffers cannot be mapped here, so every step copies the whole cache. That is slow.")
+def _view(handle: Any, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    memory: Any = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    memory.owner = handle  # so that no view outlives its memory
+    return np.frombuffer(memory, dtype).reshape(shape)

@@ -1,71 +1,72 @@
 """Describes a bundle from its graphs' own tensors, without compiling them."""
 
-import mmap
 from typing import Any
 
-from ai_edge_litert import schema_py_generated as schema
-
-from litert_executor.bundle import contract
+from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.conformance import Port
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.stock_limits import stock_obstacle
-
-_TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
+from litert_executor.runtime import chips, outline
 
 
 def describe(bundle: Bundle) -> dict[str, Any]:
     """What `inspect --json` prints. Checks every section's checksum first."""
-    sections: dict[str, dict[str, Any]] = {}
+    manifest, sections = bundle.manifest(), dict[str, dict[str, Any]]()
     for name, section in bundle.sections.items():
         bundle.copy(name, None)
         sections[name] = {"bytes": section.size}
-    with bundle.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        for name in bundle.graphs():
-            sections[name]["signatures"] = _signatures(schema.Model.GetRootAs(content, bundle.sections[name].begin))
+    ports = {name: outline.signature_ports(bundle, name) for name in bundle.graphs()}
+    for name, signatures in ports.items():
+        sections[name]["signatures"] = {
+            signature: {"inputs": _tensors(one.inputs), "outputs": _tensors(one.outputs)}
+            for signature, one in signatures.items()
+        }
+        if manifest.soc and name in contract.ACCELERATED:
+            for signature, operations in outline.operations(bundle, name).items():
+                del operations[outline.DISPATCHED]
+                sections[name]["signatures"][signature]["left_on_cpu"] = dict(operations)
 
-    shapes = []
-    for ports in sections[contract.MAIN]["signatures"].values():
-        shape = contract.shape_of({name: tensor["shape"] for name, tensor in ports["inputs"].items()}, ports["outputs"])
-        ports |= {"rows": shape.rows, "slots": shape.slots}
-        shapes.append(shape)
-    manifest, context = bundle.manifest(), max(shape.slots for shape in shapes)
-    obstacle = stock_obstacle(context, head_size=ports["inputs"][contract.COS]["shape"][-1])
+    shapes = {name: shape for name, one in ports[contract.MAIN].items() if (shape := one.shape())}
+    for name, shape in shapes.items():
+        sections[contract.MAIN]["signatures"][name] |= {"rows": shape.rows, "slots": shape.slots}
+
+    def rows_of(*roles: Role) -> list[int]:
+        return sorted({shape.rows for shape in shapes.values() if shape.role in roles})
+
+    context = max((shape.slots for shape in shapes.values()), default=0)
+    obstacle = _obstacle(bundle, conformance.largest_decode(ports[contract.MAIN]), context)
     return {
         "path": str(bundle.path),
         "bytes": bundle.path.stat().st_size,
-        "format_version": manifest.format_version,
+        "format_version": manifest.format_version if contract.MANIFEST in bundle.sections else None,
         "source": manifest.source,
+        "foreign": manifest.is_foreign,
         "quantize": manifest.quantize,
+        "soc": manifest.soc,
+        "stand_in": manifest.soc == chips.STAND_IN if manifest.soc else None,
         "context": context,
-        "cache_sizes": sorted({shape.slots for shape in shapes}),
-        "prefill_lengths": sorted({shape.rows for shape in shapes if shape.role is Role.CHUNK}),
-        "widths": sorted({shape.rows for shape in shapes if shape.role in (Role.DECODE, Role.VERIFY)}),
+        "cache_sizes": sorted({shape.slots for shape in shapes.values()}),
+        "prefill_lengths": rows_of(Role.CHUNK) or rows_of(Role.PREFILL),
+        "widths": rows_of(Role.DECODE, Role.VERIFY),
         "stop_tokens": sorted(bundle.stop_tokens()),
-        "chat_template": manifest.chat_template is not None,
-        "mtp": manifest.mtp_tokens is not None,
+        "chat_template": bool(bundle.metadata().jinja_prompt_template),
+        "mtp": bundle.has_head,
         "runs_in_stock": obstacle is None,
         "stock_obstacle": obstacle,
         "sections": sections,
     }
 
 
-def _signatures(model: Any) -> dict[str, dict[str, Any]]:
-    signatures = {}
-    for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
-        subgraph = model.Subgraphs(signature.SubgraphIndex())
-        signatures[signature.SignatureKey().decode()] = {
-            "inputs": _tensors(subgraph, map(signature.Inputs, range(signature.InputsLength()))),
-            "outputs": _tensors(subgraph, map(signature.Outputs, range(signature.OutputsLength()))),
-        }
-    return signatures
+def _obstacle(bundle: Bundle, decode: conformance.Ports | None, context: int) -> str | None:
+    if bundle.manifest().soc == chips.STAND_IN:
+        return "it is compiled for the stand-in, and stock's simulation takes only bundles that are not compiled"
+    sizes = [port.shape[-1] for name, port in decode.inputs.items() if name in contract.ROPES] if decode else []
+    return stock_obstacle(context, max(sizes, default=0))
 
 
-def _tensors(subgraph: Any, ports: Any) -> dict[str, dict[str, Any]]:
-    tensors = {port.Name().decode(): subgraph.Tensors(port.TensorIndex()) for port in ports}
+def _tensors(ports: dict[str, Port]) -> dict[str, dict[str, Any]]:
     return {
-        name: {
-            "shape": [tensor.Shape(axis) for axis in range(tensor.ShapeLength())],
-            "type": _TYPE_NAMES[tensor.Type()],
-        }
-        for name, tensor in tensors.items()
+        name: {"shape": list(port.shape), "type": port.type} | ({"scale": port.scales[0]} if port.scales else {})
+        for name, port in ports.items()
     }

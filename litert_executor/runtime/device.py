@@ -7,12 +7,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ai_edge_litert.compiled_model import CpuOptions, Environment, HardwareAccelerator, Options
+from ai_edge_litert.compiled_model import CpuOptions, Environment, GpuOptions, HardwareAccelerator, Options
 
 from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.runtime.logs import quietly
 
+ACCELERATORS = {"cpu": HardwareAccelerator.CPU, "gpu": HardwareAccelerator.GPU, "npu": HardwareAccelerator.NPU}
 _MAX_THREADS = 256
 
 
@@ -21,6 +22,7 @@ class Device:
     environment: Any  # borrowed
     accelerator: str
     threads: int
+    shares_with_cpu: bool = False  # whether operations that the accelerator did not take may run on the CPU
 
     @classmethod
     def create(cls, environment: Any, accelerator: str, threads: int | None) -> "Device":
@@ -37,23 +39,39 @@ class Device:
         except ValueError:
             raise Error("The LiteRT environment is closed. Keep it open while an executor or model uses it.") from None
 
+    def on_cpu(self) -> "Device":
+        return dataclasses.replace(self, accelerator="cpu")
+
     def options(self, weight_cache: str) -> Any:
+        """An accelerator is asked for alone: given the CPU as well, LiteRT falls back to it without a word."""
+        hardware = ACCELERATORS[self.accelerator] | (HardwareAccelerator.CPU if self.shares_with_cpu else 0)
         cpu = CpuOptions(num_threads=self.threads, xnnpack_weight_cache_path=weight_cache)
-        return Options(hardware_accelerators=HardwareAccelerator.CPU, cpu_options=cpu)
+        # In float16, the squares in a norm overflow.
+        gpu = GpuOptions(enforce_f32=True, constant_tensor_sharing=True) if self.accelerator == "gpu" else None
+        return Options(hardware_accelerators=hardware, cpu_options=cpu, gpu_options=gpu)
 
 
 def check_device_options(accelerator: str, threads: int | None) -> None:
-    if accelerator in ("npu", "gpu"):
-        raise Error(f"This release cannot run on the {accelerator.upper()}, and does not fall back. Ask for 'cpu'.")
-    if accelerator != "cpu":
-        raise Error(f"accelerator must be 'cpu', not {accelerator!r}.")
+    if not (isinstance(accelerator, str) and accelerator in ACCELERATORS):
+        raise Error(f"accelerator must be 'cpu', 'gpu' or 'npu', not {accelerator!r}.")
     if threads is not None:
         checks.whole_number("threads", threads, 1, _MAX_THREADS)
 
 
-def create_environment() -> Any:
+def dispatch_folder(given: str | None, accelerator: str) -> Path | None:
+    if given is None:
+        return None
+    if accelerator != "npu":
+        raise Error(f"A dispatch library is for the accelerator 'npu', not {accelerator!r}. Ask for that one.")
+    if not os.path.isdir(folder := checks.path("The dispatch library", given)):  # noqa: PTH112 - it never raises
+        raise Error(f"{folder} is not a folder. Give the folder that holds the vendor's dispatch library.")
+    return folder.absolute()
+
+
+def create_environment(dispatch_library: Path | None = None) -> Any:
+    """`dispatch_library` is the folder of a vendor's. Without it, LiteRT takes the one in its own package."""
     with quietly():
-        return Environment.create()
+        return Environment.create(dispatch_library_path=str(dispatch_library or ""))
 
 
 def close_environment(environment: Any) -> None:

@@ -15,6 +15,13 @@ from litert_executor.runtime.device import Device
 from litert_executor.runtime.logs import quietly
 
 IN_MEMORY = ":memory"  # XNNPACK's name for a weight cache that has no file
+_NOT_COMPILED = {
+    "cpu": "LiteRT could not compile a graph.",
+    "gpu": "LiteRT could not put a graph on the GPU, and we do not fall back. It found no GPU with a working driver, "
+    "or one that lacks an operation. Install the driver, or ask for 'cpu'.",
+    "npu": "LiteRT could not put a graph on the NPU, and we do not fall back. Check the NPU's driver, and that the "
+    "bundle was compiled for this chip with the SDK that is installed.",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +44,14 @@ class Bindable(Protocol):
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]: ...
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
-        """Each of `groups` names tensors of one shape that the host would like to see `stacked`."""
+        """Each of `groups` names tensors that the host would like to see `stacked`, if they have one shape."""
 
-    def share_buffers_of(self, other: Self) -> None:
-        """From now on, signatures of both graphs are bound to the same buffers."""
+    def share_buffers_of(self, other: Any) -> None:
+        """From now on, signatures of both graphs, which are of one class, are bound to the same buffers."""
+
+
+class Graphs(Protocol):
+    def __getitem__(self, section: str, /) -> Bindable: ...
 
 
 class Graph:
@@ -56,7 +67,7 @@ class Graph:
                 else:
                     self._model = CompiledModel.from_file(str(source), **settings)
         except RuntimeError as error:
-            raise Error(f"LiteRT could not compile a graph ({error}). Run with --verbose to see its log.") from error
+            raise Error(f"{_NOT_COMPILED[device.accelerator]} Run with --verbose to see its log.\n{error}") from error
         self._buffers: dict[tuple[str, tuple[int, ...]], tuple[Any, Buffer]] = {}  # each with its handle
 
     def output_names(self) -> dict[str, list[str]]:
@@ -93,7 +104,8 @@ class Graph:
         for port, tensor in details.items():
             if (port, shape := tuple(tensor["shape"])) not in self._buffers:
                 made = {port: create(name, port)}
-                if (group := group_of.get(port)) and (handles := host_memory.evenly_spaced(made[port], len(group))):
+                group = [other for other in group_of.get(port, ()) if tuple(details[other]["shape"]) == shape]
+                if group and (handles := host_memory.evenly_spaced(made[port], len(group))):
                     made = dict(zip(group, handles, strict=True))
                 for member, handle in made.items():
                     self._buffers[member, shape] = handle, buffer_of(handle, shape, np.dtype(tensor["dtype"]))

@@ -1,16 +1,21 @@
 """What the C APIs of LiteRT and the system can do with memory, and ai-edge-litert 2.3's Python API cannot."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import sys
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ai_edge_litert
 from ai_edge_litert.compiled_model import TensorBuffer
 
+from drafters.errors import Error
+
+READ, WRITE, READ_WRITE = range(3)  # LiteRtTensorBufferLockMode
 _CAPSULE_NAME = b"LiteRtTensorBuffer"
 _ALIGNMENT = 64
 _TYPE_BYTES = 1024  # far more than a LiteRtRankedTensorType, which we only pass on
@@ -25,17 +30,29 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 
 def host_address(handle: Any) -> int | None:
     """Where the buffer lies in this process's heap, if it does."""
-    if (library := _litert_library()) is None:
-        return None
     address = ctypes.c_void_p()
-    failed = library.LiteRtGetTensorBufferHostMemory(_pointer(handle), ctypes.byref(address))
+    failed = _litert_library().LiteRtGetTensorBufferHostMemory(_pointer(handle), ctypes.byref(address))
     return None if failed else address.value
+
+
+@contextlib.contextmanager
+def locked(handle: Any, mode: int) -> Iterator[int]:
+    """The address at which the host may see an accelerator's buffer during the block."""
+    library, pointer, address = _litert_library(), _pointer(handle), ctypes.c_void_p()
+    if status := library.LiteRtLockTensorBuffer(pointer, ctypes.byref(address), mode):
+        raise Error(f"LiteRT could not lock a buffer of the accelerator (status {status}). Load the model again.")
+    try:
+        assert address.value
+        yield address.value
+    finally:
+        _succeed(library.LiteRtUnlockTensorBuffer(pointer))
 
 
 def evenly_spaced(example: Any, count: int) -> list[Any] | None:
     """Buffers like `example`, one after another in one block of memory. None if it is not a host buffer."""
-    if (library := _litert_library()) is None or host_address(example) is None or sys.platform == "win32":
+    if host_address(example) is None or sys.platform == "win32":
         return None
+    library = _litert_library()
     tensor_type, size = ctypes.create_string_buffer(_TYPE_BYTES), ctypes.c_size_t()
     _succeed(library.LiteRtGetTensorBufferTensorType(_pointer(example), tensor_type))
     _succeed(library.LiteRtGetTensorBufferSize(_pointer(example), ctypes.byref(size)))
@@ -69,7 +86,7 @@ def _pointer(handle: Any) -> ctypes.c_void_p:
 
 def _succeed(status: int) -> None:
     if status:
-        raise RuntimeError(f"LiteRT refused a host buffer, with status {status}.")
+        raise RuntimeError(f"LiteRT refused a call on a buffer, with status {status}.")
 
 
 def _destroy(library: ctypes.CDLL, pointer: ctypes.c_void_p, block: mmap.mmap) -> None:
@@ -78,9 +95,8 @@ def _destroy(library: ctypes.CDLL, pointer: ctypes.c_void_p, block: mmap.mmap) -
 
 
 @functools.cache
-def _litert_library() -> ctypes.CDLL | None:
-    paths = sorted(Path(ai_edge_litert.__file__).parent.glob("libLiteRt.*"))
-    return ctypes.CDLL(str(paths[0])) if paths else None
+def _litert_library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(min(Path(ai_edge_litert.__file__).parent.glob("libLiteRt.*"))))
 
 
 @functools.cache

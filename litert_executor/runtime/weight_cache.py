@@ -24,30 +24,43 @@ from litert_executor.runtime.graph import IN_MEMORY, Graph
 _LOGGER = logging.getLogger(__name__)
 _KEPT_ENTRIES = 8
 _ENTRY_PATTERN = "entry-" + "[0-9a-f]" * 16  # the folder may hold things that are not ours
-_PACKED = (contract.MAIN, contract.MTP_DRAFTER)  # the graphs with weights that XNNPACK packs
 _PACKED_SUFFIX = ".xnnpack"
+_LARGE = (contract.EMBEDDER, contract.PER_LAYER_EMBEDDER, *contract.ACCELERATED)
 
 
-def load_graphs(device: Device, bundle: Bundle) -> dict[str, Graph]:
-    """By section: the main model, the embedder and, if there is one, the drafter."""
-    sections = [name for name in (contract.EMBEDDER, *_PACKED) if name in bundle.sections]
-    checksums = [str(bundle.sections[name].checksum) for name in sections]
-    key = " ".join([*checksums, ai_edge_litert.__version__, _processor()])
-    entry = storage.cache_folder() / "weights" / f"entry-{storage.short_hash(key)}"
-    try:
-        _open_entry(entry)
-        files = {name: _graph_file(entry, bundle, name) for name in sections}
-        packed = {name: str(_packed_weights(files[name], device)) for name in sections if name in _PACKED}
-    except OSError as error:
-        _LOGGER.warning(
-            "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
-            "Set %s to a folder with room.",
-            entry.parent,
-            error.strerror,
-            storage.CACHE_VARIABLE,
-        )
-        return {name: Graph(device, bundle.read(name), IN_MEMORY if name in _PACKED else "") for name in sections}
-    return {name: Graph(device, file, packed.get(name, "")) for name, file in files.items()}
+class BundleGraphs:
+    """A bundle's graphs by section, each loaded when it is first asked for."""
+
+    def __init__(self, device: Device, bundle: Bundle) -> None:
+        self._device, self._bundle = device, bundle
+        self.loaded: dict[str, Graph] = {}
+        checksums = [str(bundle.sections[name].checksum) for name in _LARGE if name in bundle.sections]
+        key = " ".join([*checksums, ai_edge_litert.__version__, _processor()])
+        self._entry: Path | None = storage.cache_folder() / "weights" / f"entry-{storage.short_hash(key)}"
+
+    def __getitem__(self, section: str) -> Graph:
+        if section not in self.loaded:
+            self.loaded[section] = self._load(section)
+        return self.loaded[section]
+
+    def _load(self, section: str) -> Graph:
+        device = self._device if section in contract.ACCELERATED else self._device.on_cpu()
+        is_packed = section in contract.ACCELERATED and device.accelerator == "cpu"  # by XNNPACK
+        if self._entry and section in _LARGE:
+            try:
+                _open_entry(self._entry)
+                file = _graph_file(self._entry, self._bundle, section)
+                return Graph(device, file, str(_packed_weights(file, device)) if is_packed else "")
+            except OSError as error:
+                _LOGGER.warning(
+                    "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
+                    "Set %s to a folder with room.",
+                    self._entry.parent,
+                    error.strerror,
+                    storage.CACHE_VARIABLE,
+                )
+                self._entry = None
+        return Graph(device, self._bundle.read(section), IN_MEMORY if is_packed else "")
 
 
 def _open_entry(entry: Path) -> None:

@@ -23,7 +23,7 @@ def standard_jinja(source: str) -> str:
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         """`variables` are such as bos_token."""
-        self._template, self._variables = _compiled(source), dict(variables)
+        self.source, self.variables, self._template = source, dict(variables), _compiled(source)
 
     def render(
         self,
@@ -35,7 +35,7 @@ class ChatTemplate:
         """The messages, then the opening of the assistant's turn."""
         try:
             return self._template.render(
-                self._variables, messages=messages, add_generation_prompt=opens_reply, tools=tools, documents=None
+                self.variables, messages=messages, add_generation_prompt=opens_reply, tools=tools, documents=None
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise Error(f"The model's chat template refuses these messages: {error}") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.tokenizer import Tokenizer
+from litert_executor.text.tokenizer import JsonTokenizer, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,8 +13,9 @@ class Language:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     stop_tokens: frozenset[int]
+    stop_strings: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, tokenizer_json: bytes, manifest: Manifest, stop_tokens: Iterable[int]) -> "Language":
         template = ChatTemplate(manifest.chat_template, manifest.special_tokens) if manifest.chat_template else None
-        return cls(Tokenizer(tokenizer_json), template, frozenset(stop_tokens))
+        return cls(JsonTokenizer(tokenizer_json), template, frozenset(stop_tokens))

@@ -78,8 +78,8 @@ def test_damaged_header_is_refused_or_harmless(grouped, changes):
 
 
 def test_later_format_says_to_upgrade():
-    with pytest.raises(lx.Error, match=r"format version 2.*Upgrade"):
-        Manifest.from_bytes(b'{"format_version": 2}')
+    with pytest.raises(lx.Error, match=r"format version 3.*Upgrade"):
+        Manifest.from_bytes(b'{"format_version": 3}')
 
 
 def test_stored_bundle_of_format_1_still_gives_its_tokens():

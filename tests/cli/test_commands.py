@@ -64,7 +64,7 @@ def test_reader_that_leaves_early_causes_no_traceback(grouped):
         (["generate", "BUNDLE", "-"], "empty"),
         (["generate", "BUNDLE", "--prompt-file", "missing.txt"], "missing.txt cannot be read"),
         (["generate", "BUNDLE", "x" * 200], "context holds 128"),
-        (["generate", "BUNDLE", "a", "--accelerator", "npu"], "cannot run on the NPU"),
+        (["generate", "BUNDLE", "a", "--accelerator", "npu"], "not compiled for an NPU"),
         (["generate", "CHECKPOINT", "a", "--top-p", "2"], "top_p must be"),
         (["generate", "/no/such/folder", "a"], "does not exist"),
         (["inspect", "CHECKPOINT"], "not a file"),

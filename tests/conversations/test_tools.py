@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from converters import eager
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.tokenizer import Tokenizer
+from litert_executor.text.tokenizer import JsonTokenizer
 from litert_executor.text.tool_calls import CallFormat
 from tests.scripted import say
 from tests.tiny import WITH_TOOLS, byte_level_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CALL = '{"name": "add", "arguments": {"a": 1}}'
-TOKENIZER = Tokenizer(byte_level_tokenizer().backend_tokenizer.to_str().encode())
+TOKENIZER = JsonTokenizer(byte_level_tokenizer().backend_tokenizer.to_str().encode())
 BARE, WRAPPED = CallFormat("", "", True), CallFormat("<c>", "</c>", True)
 
 

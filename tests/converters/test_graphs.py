@@ -2,7 +2,6 @@ import collections
 
 import numpy as np
 import pytest
-import transformers
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 from hypothesis import given
@@ -10,8 +9,10 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from converters import main_graph
-from converters.quantization import read_template
-from converters.self_check import check_against_transformers
+from converters.checkpoint import Checkpoint
+from converters.decoder import StaticDecoder
+from converters.geometry import Geometry
+from converters.self_check import Reference
 from converters.stamping import Telltales
 from tests.tiny import random_tokens
 
@@ -98,11 +99,10 @@ def test_telltales_rewrite_no_real_dimension_or_product_of_two(dimensions):
 
 
 def test_self_check_refuses_a_graph_that_differs_from_transformers(grouped, tmp_path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(grouped.checkpoint).requires_grad_(False)
-    telltales = main_graph.choose_telltales(model.config)
-    main_graph.export_template(model, telltales, tmp_path / "template.tflite")
-    template = read_template(tmp_path / "template.tflite")
-    check_against_transformers(template, telltales, model, tmp_path)
+    checkpoint, template = Checkpoint.load(grouped.checkpoint), tmp_path / "template.tflite"
+    model, telltales = checkpoint.model, main_graph.choose_telltales(checkpoint.model)
+    main_graph.export_template(StaticDecoder(model, checkpoint.family), Geometry.of(model), telltales, template)
+    Reference.of(model).check(template, telltales)
     model.model.layers[1].self_attn.scaling *= 1.05  # as an option that we did not know of might
     with pytest.raises(lx.Error, match="differ from transformers"):
-        check_against_transformers(template, telltales, model, tmp_path)
+        Reference.of(model).check(template, telltales)

@@ -30,4 +30,4 @@ def test_stock_npu_executor_gives_our_greedy_text(converted, kind, speculating):
     [(2048, 64, 128, 64), (2048, 64, 64, 128), (128, 64, 64, 32), (192, 64, 64, 96), (2048, 100, 64, 32)],
 )
 def test_prefill_for_stock_divides_the_context_and_has_no_square_slices(context, longest, head_size, rows):
-    assert ConvertOptions(context=context, prefill_lengths=(longest,)).shapes(head_size)[0].rows == rows
+    assert ConvertOptions(context=context, prefill_lengths=(longest,)).shapes([head_size])[0].rows == rows

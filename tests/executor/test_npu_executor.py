@@ -123,17 +123,6 @@ def test_steps_compile_allocate_and_copy_no_buffer(executor, monkeypatch):
     assert executor.tokens[10:] == [7, 9] * 59
 
 
-def test_buffers_that_cannot_be_mapped_give_the_same_tokens_and_a_warning(grouped, monkeypatch, caplog):
-    monkeypatch.setattr(host_memory, "host_address", lambda handle: None)
-    buffer._warn_of_copies.cache_clear()
-    prompt = random_tokens(20)
-    with lx.load(grouped.bundle) as llm:
-        assert llm.generate(prompt, max_tokens=40, drafter="context", ignore_eos=True).tokens == grouped.greedy(
-            prompt, 40
-        )
-    assert "cannot be mapped" in caplog.text
-
-
 def test_results_outlive_the_next_pass_and_the_executor(grouped, executor):
     first = executor.prefill([5, 6, 7])
     executor.prefill([8, 9, 10])
@@ -219,8 +208,7 @@ def test_executors_share_an_environment_and_leave_it_open(grouped):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"accelerator": "npu"}, "cannot run on the NPU, and does not fall back"),
-        ({"accelerator": "gpu"}, "cannot run on the GPU"),
+        ({"accelerator": "npu"}, "not compiled for an NPU.*do not fall back.*--soc intel-cpu"),
         ({"accelerator": "tpu"}, "accelerator must be 'cpu'"),
         ({"threads": 0}, "threads must be"),
         ({"environment": "cpu"}, "environment must be"),
@@ -234,7 +222,7 @@ def test_what_cannot_run_is_refused(grouped, environment, options, cause):
 
 def test_all_layers_rows_are_written_in_two_copies(executor):
     for pipeline in executor._verifying.values():
-        assert len(list(pipeline.caches.pairs_with(pipeline.slices))) == 2
+        assert len(pipeline.caches.stacks) == len(pipeline.slices.stacks) == 2
 
 
 def test_evenly_spaced_buffers_are_one_array_to_the_host_and_apart_to_litert():

@@ -9,7 +9,7 @@ from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.detokenizer import Detokenizer
 from litert_executor.text.prompt import encode_prompt
 from litert_executor.text.stop_strings import StopStrings
-from litert_executor.text.tokenizer import Tokenizer
+from litert_executor.text.tokenizer import JsonTokenizer
 from tests import tiny
 
 both = pytest.mark.parametrize("make", [tiny.byte_level_tokenizer, tiny.byte_fallback_tokenizer])
@@ -18,7 +18,7 @@ both = pytest.mark.parametrize("make", [tiny.byte_level_tokenizer, tiny.byte_fal
 @functools.cache
 def pair(make):
     theirs = make()
-    return theirs, Tokenizer(theirs.backend_tokenizer.to_str().encode())
+    return theirs, JsonTokenizer(theirs.backend_tokenizer.to_str().encode())
 
 
 def encode(make, prompt, raw=False, template=True):

@@ -104,7 +104,7 @@ def test_signatures_for_stock_give_the_torch_heads_logits_over_the_whole_vocabul
 def test_drafter_reads_the_main_models_own_cache_buffers(llm):
     for slots, pipeline in llm.executor._drafting.items():
         main = llm.executor._verifying[4, slots].main.inputs
-        caches = {name: buffer for name, buffer in pipeline._drafter.inputs.items() if name.startswith("kv_cache")}
+        caches = {name: buffer for name, buffer in pipeline.drafter.inputs.items() if name.startswith("kv_cache")}
         assert len(caches) == 4 and all(buffer is main[name] for name, buffer in caches.items())
 
 

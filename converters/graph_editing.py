@@ -1,0 +1,87 @@
+"""Adds tensors and operations to a .tflite model that is held as flatbuffer objects."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from numpy.typing import NDArray
+
+_PLACEHOLDER = 127  # in the old field for an operator's code, where the code does not fit
+
+
+def empty_model() -> Any:
+    return schema.ModelT(version=3, operatorCodes=[], subgraphs=[], signatureDefs=[], buffers=[schema.BufferT()])
+
+
+def constant(model: Any, values: NDArray[Any], scales: Any = None) -> Any:
+    """A tensor that any number of the model's subgraphs may hold. `scales` are for its rows."""
+    model.buffers.append(schema.BufferT(data=np.ascontiguousarray(values).reshape(-1).view(np.uint8)))
+    kind = getattr(schema.TensorType, values.dtype.name.upper())
+    table = None if scales is None else quantization(scales)
+    return schema.TensorT(list(values.shape), kind, len(model.buffers) - 1, name="constant", quantization=table)
+
+
+def quantization(scales: Any) -> Any:
+    return schema.QuantizationParametersT(
+        scale=np.asarray(scales, np.float32), zeroPoint=np.zeros(len(scales), np.int64)
+    )
+
+
+def kind_of(model: Any, operator: Any) -> int:
+    code = model.operatorCodes[operator.opcodeIndex]
+    return max(code.builtinCode, code.deprecatedBuiltinCode)
+
+
+def text(name: str | bytes) -> str:
+    """Names are bytes once they have been read from a file."""
+    return name.decode() if isinstance(name, bytes) else name
+
+
+class SignatureEditor:
+    def __init__(self, model: Any, signature: Any) -> None:
+        self.model, self.signature, self.subgraph = model, signature, model.subgraphs[signature.subgraphIndex]
+        self.tensors = self.subgraph.tensors
+
+    @classmethod
+    def new(cls, model: Any, name: str) -> "SignatureEditor":
+        model.signatureDefs.append(schema.SignatureDefT([], [], name, len(model.subgraphs)))
+        model.subgraphs.append(schema.SubGraphT([], [], [], [], name))
+        return cls(model, model.signatureDefs[-1])
+
+    def add(self, tensor: Any) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def tensor(self, shape: Sequence[int], kind: int = schema.TensorType.FLOAT32, scale: float | None = None) -> int:
+        table = None if scale is None else quantization([scale])
+        return self.add(
+            schema.TensorT(list(shape), kind, name=f"n{len(self.tensors)}", quantization=table, hasRank=True)
+        )
+
+    def constant(self, values: NDArray[Any]) -> int:
+        return self.add(constant(self.model, values))
+
+    def run(self, kind: int, inputs: Sequence[int], output: int, options: Any = None) -> int:
+        """Appends an operation, and returns its output."""
+        codes = self.model.operatorCodes
+        known = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in codes]
+        if kind not in known:
+            codes.append(schema.OperatorCodeT(min(kind, _PLACEHOLDER), builtinCode=kind))
+        operator = schema.OperatorT([*known, kind].index(kind), list(inputs), [output], builtinOptions=options)
+        if options:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
+        self.subgraph.operators.append(operator)
+        return output
+
+    def ports(self, side: str) -> dict[str, int]:
+        """`side` is "inputs" or "outputs"."""
+        return {text(port.name): port.tensorIndex for port in getattr(self.signature, side)}
+
+    def set_ports(self, side: str, ports: dict[str, int]) -> None:
+        setattr(self.signature, side, [schema.TensorMapT(name, index) for name, index in ports.items()])
+        setattr(self.subgraph, side, list(ports.values()))
+
+    def add_port(self, side: str, name: str, index: int) -> None:
+        self.tensors[index].name = f"{text(self.signature.signatureKey)}_{name}"
+        self.set_ports(side, self.ports(side) | {name: index})

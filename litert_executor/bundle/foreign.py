@@ -1,0 +1,32 @@
+"""The sections of a bundle that another exporter made."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+from drafters.errors import Error
+from litert_executor import storage
+from litert_executor.bundle import contract
+from litert_executor.bundle.container import Section
+
+REMEDY = "Make one from the model's Hugging Face checkpoint: `litert-executor convert CHECKPOINT -o OUT.litertlm`."
+
+
+def check_layout(sections: Mapping[str, Section], path: Path) -> None:
+    if contract.MAIN not in sections:
+        raise Error(f"The bundle {path} is foreign, and has no {contract.MAIN} section to generate text with. {REMEDY}")
+    if contract.AUX not in sections:
+        raise Error(
+            f"The bundle {path} is foreign, and in LiteRT-LM's CPU/GPU layout, whose graphs write their own cache. "
+            f"We run the NPU layout, which the stock exporter writes with split_cache=True. {REMEDY}"
+        )
+
+
+def with_checksums(sections: Mapping[str, Section], file: BinaryIO) -> dict[str, Section]:
+    """They cannot show earlier damage, but they name the model and its entry in the weight cache."""
+    summed = {}
+    for name, section in sections.items():
+        file.seek(section.begin)
+        summed[name] = dataclasses.replace(section, checksum=storage.checksum(file, section.size))
+    return summed

@@ -1,0 +1,56 @@
+"""Compile a bundle's main model and drafter for an NPU."""
+
+import argparse
+import sys
+from typing import Any
+
+from litert_executor import checks
+from litert_executor.bundle import contract
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.cli import flags
+from litert_executor.conversion import run_job
+from litert_executor.runtime import chips, outline
+from litert_executor.runtime.placement import listed
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a .litertlm file")
+    parser.add_argument(
+        "--soc", required=True, metavar="NAME", help=f"the chip, such as SM8650; {chips.STAND_IN} is a stand-in"
+    )
+    parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the .litertlm file to write or replace")
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    chip, bundle = chips.Chip.named(arguments.soc), Bundle.open(arguments.bundle)
+    output = checks.path("--output", arguments.output)
+    flags.check_not_replaced(bundle.path, output)  # a compiled bundle cannot be compiled for another chip
+    run_job("compile", "Compiling", str(bundle.path), output, {"soc": chip.name})
+
+    report = _coverage(bundle, Bundle.open(output))
+    is_stand_in = chip.name == chips.STAND_IN
+    if arguments.json:
+        flags.print_json({"soc": chip.name, "stand_in": is_stand_in, "signatures": report})
+    else:
+        _print(report, "the stand-in NPU, which is the CPU" if is_stand_in else chip.name)
+    print(f"Wrote {output} ({output.stat().st_size / 1e6:,.1f} MB).", file=sys.stderr)
+
+
+def _coverage(source: Bundle, compiled: Bundle) -> dict[str, dict[str, Any]]:
+    report = {}
+    for section in (section for section in contract.ACCELERATED if section in compiled.sections):
+        before = outline.operations(source, section)
+        for name, left in outline.operations(compiled, section).items():
+            pieces = left.pop(outline.DISPATCHED, 0)
+            report[name] = {"taken": dict(before[name] - left), "left_on_cpu": dict(left), "pieces": pieces}
+    return report
+
+
+def _print(report: dict[str, dict[str, Any]], target: str) -> None:
+    print(f"Operations taken by {target}:")
+    for name, one in report.items():
+        taken, left = sum(one["taken"].values()), sum(one["left_on_cpu"].values())
+        rest = f"; left on the CPU: {listed(one['left_on_cpu'])}" if left else ""
+        print(f"  {name:<30}{taken:>6,} of {taken + left:,}{rest}")
+    print(f"Kinds taken: {', '.join(sorted({kind for one in report.values() for kind in one['taken']}))}")

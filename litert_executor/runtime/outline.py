@@ -1,0 +1,115 @@
+"""Reads a bundle's signatures from its graphs' own flatbuffers, without compiling them."""
+
+import collections
+import contextlib
+import math
+import mmap
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.conformance import Port, Ports
+from litert_executor.bundle.container import DamagedBundleError
+
+DISPATCHED = "DISPATCH_OP"  # stands for all the operations of one piece that was compiled for an NPU
+
+
+def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
+    with _model(bundle, section) as model:
+        types = _names("TensorType")
+
+        def side(subgraph: Any, ports: Any) -> dict[str, Port]:
+            return {port.Name().decode(): _port(subgraph.Tensors(port.TensorIndex()), types) for port in ports}
+
+        return {
+            name: Ports(side(subgraph, _each(signature, "Inputs")), side(subgraph, _each(signature, "Outputs")))
+            for name, signature, subgraph in _signatures(model)
+        }
+
+
+def operations(bundle: Bundle, section: str) -> dict[str, collections.Counter[str]]:
+    """How often each kind occurs, by signature."""
+    with _model(bundle, section) as model:
+        kinds = _kinds(model)
+        return {
+            name: collections.Counter(kinds[operator.OpcodeIndex()] for operator in _each(subgraph, "Operators"))
+            for name, _, subgraph in _signatures(model)
+        }
+
+
+def is_compiled(bundle: Bundle, section: str) -> bool:
+    with _model(bundle, section) as model:
+        return DISPATCHED in _kinds(model)
+
+
+def dynamic_tensors(bundle: Bundle, section: str) -> dict[str, list[str]]:
+    """The names of those that have a dimension without a fixed size, by signature."""
+    with _model(bundle, section) as model:
+        return {
+            name: [
+                (tensor.Name() or b"").decode()
+                for tensor in _each(subgraph, "Tensors")
+                if min([0, *_each(tensor, "Shape"), *_each(tensor, "ShapeSignature")]) < 0
+            ]
+            for name, _, subgraph in _signatures(model)
+        }
+
+
+def attention_sizes(bundle: Bundle, section: str) -> dict[str, int]:
+    """The most scores that one softmax takes, by signature."""
+    with _model(bundle, section) as model:
+        kinds = _kinds(model)
+        return {
+            name: max(
+                (
+                    math.prod(_each(subgraph.Tensors(operator.Inputs(0)), "Shape"))
+                    for operator in _each(subgraph, "Operators")
+                    if kinds[operator.OpcodeIndex()] == "SOFTMAX"
+                ),
+                default=0,
+            )
+            for name, _, subgraph in _signatures(model)
+        }
+
+
+@contextlib.contextmanager
+def _model(bundle: Bundle, section: str) -> Iterator[Any]:
+    with bundle.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        try:
+            yield _schema().Model.GetRootAs(content, bundle.sections[section].begin)
+        except (struct.error, AttributeError, TypeError, ValueError, LookupError):
+            raise DamagedBundleError(bundle.path, f"damaged: its {section} section is not a graph") from None
+
+
+def _schema() -> Any:
+    from ai_edge_litert import schema_py_generated  # slow to import, and a load on the CPU does without it
+
+    return schema_py_generated
+
+
+def _names(enumeration: str) -> dict[int, str]:
+    return {code: name for name, code in vars(getattr(_schema(), enumeration)).items() if name.isupper()}
+
+
+def _each(table: Any, field: str) -> Iterator[Any]:
+    return map(getattr(table, field), range(getattr(table, f"{field}Length")()))
+
+
+def _signatures(model: Any) -> Iterator[tuple[str, Any, Any]]:
+    for signature in _each(model, "SignatureDefs"):
+        yield signature.SignatureKey().decode(), signature, model.Subgraphs(signature.SubgraphIndex())
+
+
+def _kinds(model: Any) -> list[str]:
+    names = _names("BuiltinOperator")
+    return [
+        (code.CustomCode() or b"").decode() or names[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
+        for code in _each(model, "OperatorCodes")
+    ]
+
+
+def _port(tensor: Any, types: dict[int, str]) -> Port:
+    table = tensor.Quantization()
+    scales, zeros = (tuple(_each(table, field)) if table else () for field in ("Scale", "ZeroPoint"))
+    return Port(tuple(_each(tensor, "Shape")), types[tensor.Type()].lower(), scales, zeros)

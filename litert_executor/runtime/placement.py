@@ -1,0 +1,116 @@
+"""Makes sure that a bundle can run on the accelerator that was asked for, before LiteRT could fall back silently."""
+
+import ctypes
+import dataclasses
+import importlib.util
+import logging
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from drafters.errors import Error
+from litert_executor.bundle import contract
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.runtime import chips, outline
+from litert_executor.runtime.device import Device
+
+_LOGGER = logging.getLogger(__name__)
+STAND_IN_LABEL = "npu (cpu stand-in)"
+_COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
+_INTEL_ARCHITECTURES = {"4000": "intel-lnl", "5010": "intel-ptl"}
+
+
+def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
+    """The device for the main model and the drafter, and what reports must call it."""
+    check_machine(device, bundle)
+    if device.accelerator != "npu":
+        return device, device.accelerator
+    left: dict[str, Mapping[str, int]] = {}
+    for section in (section for section in contract.ACCELERATED if section in bundle.sections):
+        for name, operations in outline.operations(bundle, section).items():
+            if not operations.pop(outline.DISPATCHED, 0):
+                raise Error(
+                    f"No operation of {name} in {bundle.path} was compiled for the NPU, and we do not fall back. "
+                    "Compile the bundle again, and read the report."
+                )
+            left |= {name: operations} if operations else {}
+    label = STAND_IN_LABEL if bundle.manifest().soc == chips.STAND_IN else "npu"
+    if not left:
+        return device, label
+    where = "; ".join(f"{name}: {listed(operations)}" for name, operations in left.items())
+    _LOGGER.warning("The NPU did not take these operations, so they run on the CPU. %s.", where)
+    return dataclasses.replace(device, shares_with_cpu=True), f"{label} and cpu"
+
+
+def check_machine(device: Device, bundle: Bundle) -> None:
+    """Refuses a bundle that was not made for this accelerator, and a machine that lacks the bundle's chip."""
+    soc = bundle.manifest().soc
+    if soc is None and device.accelerator == "npu":
+        raise not_compiled(f"The bundle {bundle.path}")
+    if soc is not None and device.accelerator != "npu":
+        raise Error(
+            f"The bundle {bundle.path} was compiled for {soc}, so it cannot run on the {device.accelerator.upper()}. "
+            "Ask for the accelerator 'npu', or use the bundle that it was compiled from."
+        )
+    if soc is not None:
+        _check_chip(chips.Chip.named(soc), Path(device.environment.options.dispatch_library_path or "/nonexistent"))
+
+
+def not_compiled(what: str) -> Error:
+    return Error(
+        f"{what} is not compiled for an NPU, so it cannot run on one, and we do not fall back. Compile a bundle with "
+        f"{_COMPILE}. On a machine with no NPU, --soc {chips.STAND_IN} is a stand-in; or ask for 'cpu'."
+    )
+
+
+def check_openvino() -> Path:
+    """The folder of its libraries. Importing it would start its telemetry."""
+    if not ((spec := importlib.util.find_spec("openvino")) and spec.origin):
+        raise Error("Intel's SDK, OpenVINO, is missing. Install litert-executor with its [intel] extra.")
+    return Path(spec.origin).with_name("libs")
+
+
+def listed(operations: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in sorted(operations.items()))
+
+
+def _check_chip(chip: chips.Chip, dispatch: Path) -> None:
+    if not any(dispatch.glob(f"*LiteRtDispatch_{chip.vendor.library}*")) and not any(dispatch.glob("*Dispatch.dll")):
+        raise Error(
+            f"The bundle was compiled for {chip.name}, but the environment has no dispatch library for that NPU. "
+            f"On that chip, give the folder of libLiteRtDispatch_{chip.vendor.library}.so, as --dispatch-library or "
+            f"as the environment's dispatch_library_path. For another chip, use {_COMPILE}."
+        )
+    if chip.vendor is chips.INTEL:
+        libraries = check_openvino()
+        if chip.name == chips.STAND_IN:
+            return
+        if (architecture := _intel_architecture(libraries)) is None:
+            raise Error(
+                f"The bundle was compiled for {chip.name}, but OpenVINO finds no NPU here, and we do not fall back. "
+                f"Install Intel's NPU driver, or compile for the stand-in with --soc {chips.STAND_IN}."
+            )
+        present = _INTEL_ARCHITECTURES.get(architecture)
+    else:
+        model = _android_soc().lower()
+        present = next((other.name for other in chips.known_chips() if other.model.lower() == model), None)
+    if present not in (None, chip.name):
+        raise Error(f"The bundle was compiled for {chip.name}, but this is {present}. Compile it with --soc {present}.")
+
+
+def _intel_architecture(libraries: Path) -> str | None:
+    library = ctypes.CDLL(str(min(libraries.glob("*openvino_c.*"))))
+    core, value = ctypes.c_void_p(), ctypes.c_char_p()
+    if library.ov_core_create(ctypes.byref(core)):
+        return None
+    failed = library.ov_core_get_property(core, b"NPU", b"DEVICE_ARCHITECTURE", ctypes.byref(value))
+    library.ov_core_free(core)
+    return None if failed or not value.value else value.value.decode()
+
+
+def _android_soc() -> str:
+    """Elsewhere only the vendor's driver knows the chip, and refuses a graph for another."""
+    if not shutil.which("getprop"):
+        return ""
+    return subprocess.run(["getprop", "ro.soc.model"], capture_output=True, text=True).stdout.strip().replace(" ", "_")

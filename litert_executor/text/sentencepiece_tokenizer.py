@@ -1,0 +1,70 @@
+"""The SentencePiece tokenizer of a bundle from the stock exporter."""
+
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import sentencepiece
+import tokenizers
+from sentencepiece import sentencepiece_model_pb2
+
+from litert_executor.text.tokenizer import Tokenizer
+
+_Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """As in stock, no text gives a control piece such as `</s>`, but it gives a marker such as `<end_of_turn>`."""
+
+    def __init__(self, model: bytes, markup: str) -> None:
+        """The model does not say which user-defined pieces are markers, so they are those in brackets in `markup`."""
+        self._model = sentencepiece_model_pb2.ModelProto.FromString(model)
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        controls = {}
+        for token, piece in enumerate(self._model.pieces):
+            is_marker = piece.type == _Piece.USER_DEFINED and re.fullmatch(r"<.+>|\[.+\]", piece.piece)
+            if piece.type == _Piece.CONTROL or (is_marker and piece.piece in markup):
+                controls[token] = piece.piece
+        super().__init__(controls)
+
+    def decode(self, tokens: Sequence[int], *, with_controls: bool = False) -> str:
+        if not with_controls:
+            return self._processor.decode([token for token in tokens if self.has_text(token)])
+        runs = itertools.groupby(tokens, self.controls.__contains__)
+        return "".join("".join(map(self.spelling, run)) if control else self.decode(list(run)) for control, run in runs)
+
+    def has_text(self, token: int) -> bool:
+        return token not in self.controls and token < len(self._processor)
+
+    def json_for_grammars(self) -> str:
+        """A tokenizer with the same pieces. It splits forced text in its own way, which only costs a few drafts."""
+        pieces = self._model.pieces
+        silent = {*self.controls, self._processor.unk_id()}
+        names = {token: f"<{self._secret}{token}>" for token in silent}
+        vocabulary = [(names.get(token, piece.piece), -1.0) for token, piece in enumerate(pieces)]
+        twin: Any = tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, self._processor.unk_id(), True))
+        twin.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+        twin.decoder = tokenizers.decoders.Sequence(
+            [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+        )
+        twin.add_special_tokens(list(names.values()))
+        return twin.to_str()
+
+    def _encode(self, text: str, add_start: bool, *, aliased: bool) -> list[int]:
+        if not aliased:
+            return self._processor.encode(text)
+        for token, control in self.controls.items():
+            if self._model.pieces[token].type == _Piece.CONTROL:
+                text = text.replace(self._alias(control), control)
+        return self._aliased.encode(text)
+
+    @functools.cached_property
+    def _aliased(self) -> Any:
+        model = sentencepiece_model_pb2.ModelProto()
+        model.CopyFrom(self._model)
+        for token, control in self.controls.items():
+            if model.pieces[token].type == _Piece.USER_DEFINED:
+                model.pieces[token].piece = self._alias(control)
+        return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())

@@ -1,0 +1,125 @@
+"""Tiny random checkpoints of every family beside Llama, from transformers' own classes."""
+
+import io
+import itertools
+import string
+
+import sentencepiece
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from tests import tiny
+
+WINDOW = 6
+SLIDING, FULL = "sliding_attention", "full_attention"
+_SIZES = {
+    "vocab_size": 320,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": 319,
+}
+_GEMMA = {"sliding_window": WINDOW, "head_dim": 12, "final_logit_softcapping": 6.0, "tie_word_embeddings": False}
+_GEMMA4 = _GEMMA | {"global_head_dim": 24, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
+FAMILIES = {
+    "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
+    "qwen3": ("Qwen3", {"head_dim": 20, "tie_word_embeddings": True}),
+    "gemma3": ("Gemma3Text", _GEMMA | {"layer_types": [SLIDING, FULL], "query_pre_attn_scalar": 20}),
+    "gemma4": (
+        "Gemma4Text",
+        _GEMMA4
+        | {
+            "num_hidden_layers": 5,
+            "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
+    ),
+}
+
+
+def config_of(family, **changes):
+    name, settings = FAMILIES[family]
+    return getattr(transformers, f"{name}Config")(**_SIZES | settings | changes)
+
+
+def save_checkpoint(folder, family, *, multimodal=False, **changes):
+    """`multimodal` wraps the text model, as the published checkpoints of the larger Gemmas do."""
+    torch.manual_seed(0)
+    config = config_of(family, **changes)
+    if multimodal and family == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        whole = transformers.Gemma3Config(
+            text_config=config, vision_config=vision | {"image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
+        )
+        model = transformers.Gemma3ForConditionalGeneration(whole)
+    elif multimodal:
+        whole = transformers.Gemma4Config(text_config=config, tie_word_embeddings=config.tie_word_embeddings)
+        model = transformers.Gemma4ForConditionalGeneration(whole)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    _stirred(model).save_pretrained(folder)
+    ascii_tokenizer(with_start=family.startswith("gemma")).save_pretrained(folder)
+    return folder
+
+
+def save_assistant(folder, *, ordered=True, **changes):
+    """For the tiny Gemma 4. `ordered` scores only the likeliest clusters of tokens, as the published ones do."""
+    torch.manual_seed(1)
+    own = {"hidden_size": 32, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_kv_shared_layers": 2}
+    own |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "use_double_wide_mlp": False}
+    config = transformers.Gemma4AssistantConfig(
+        text_config=config_of("gemma4", **own | changes),
+        backbone_hidden_size=_SIZES["hidden_size"],
+        use_ordered_embeddings=ordered,
+        num_centroids=16,
+        centroid_intermediate_top_k=3,
+    )
+    model = _stirred(transformers.Gemma4AssistantForCausalLM(config))
+    for linear in (model.pre_projection, model.post_projection, model.lm_head):
+        linear.weight.normal_(0, 0.2)
+    if ordered:
+        model.masked_embedding.token_ordering.copy_(torch.randperm(model.vocab_size))
+    model.save_pretrained(folder)
+    return folder
+
+
+def ascii_tokenizer(*, with_start=False):
+    """Every token is whole text. A random model writes broken bytes otherwise, on which stock's detokenizer fails."""
+    single = ["<|im_start|>", "<|im_end|>", "Ġ", "Ċ", *map(chr, range(33, 127))]
+    merges = list(itertools.product(string.ascii_lowercase, repeat=2))[: _SIZES["vocab_size"] - len(single)]
+    backend = tokenizers.Tokenizer(models.BPE({p: i for i, p in enumerate([*single, *map("".join, merges)])}, merges))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if with_start:
+        backend.post_processor = processors.TemplateProcessing(f"{single[0]} $A", special_tokens=[(single[0], 0)])
+    template = tiny.WITH_START if with_start else tiny.CHATML
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=single[0], eos_token=single[1], chat_template=template
+    )
+
+
+def sentencepiece_model(text, **options):
+    """As Gemma's: merges, bytes for what has no piece, and the markers of a turn as pieces of their own."""
+    model = io.BytesIO()
+    settings = {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True, "normalization_rule_name": "identity"}
+    settings |= {"add_dummy_prefix": False, "remove_extra_whitespaces": False, "minloglevel": 2}
+    settings |= {"bos_id": 0, "eos_id": 1, "unk_id": 2, "user_defined_symbols": ["<start_of_turn>", "<end_of_turn>"]}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text.splitlines()), model_writer=model, **settings | options
+    )
+    return model.getvalue()
+
+
+def _stirred(model):
+    """Norms and scalars start as ones and biases as zeros, which would hide a lost one."""
+    for name, tensor in model.requires_grad_(False).state_dict().items():
+        if tensor.ndim == 1 and tensor.is_floating_point():
+            tensor += (0.05 if "layer_scalar" in name else 0.2) * torch.randn_like(tensor)
+    return model
