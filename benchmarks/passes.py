@@ -74,12 +74,12 @@ def _weight_bytes(path: Path) -> int:
 
 def _print_copies(pipeline: Any) -> None:
     ports = (contract.EMBEDDINGS, contract.COS, contract.SIN, contract.MASK)
-    inputs = sum(pipeline.main.inputs[port].array.nbytes for port in ports)
+    inputs = sum(pipeline.main.inputs[port].fetch().nbytes for port in ports)
     row = sum(buffer.fetch().nbytes for buffer in pipeline.slices.buffers) // pipeline.shape.rows
     print(
         f"\nFor a pass of {pipeline.shape.rows} rows over {pipeline.shape.slots} slots, the host writes "
         f"{inputs:,} bytes of inputs, and {row:,} of cache for each token that it keeps. It reads the "
-        f"{pipeline.main.outputs[contract.LOGITS].array.nbytes:,} bytes of logits in place."
+        f"{pipeline.main.outputs[contract.LOGITS].fetch().nbytes:,} bytes of logits in place."
     )
 
 

@@ -45,7 +45,7 @@ class _StockGraph:
 
     @staticmethod
     def _run(signature: Any, tokens: Sequence[int], begin: int) -> None:
-        rows, slots = signature.inputs["mask"].array.shape[-2:]
+        rows, slots = signature.inputs["mask"].shape[-2:]
         positions = np.arange(begin, begin + rows)
         signature.inputs["tokens"].write(np.pad(tokens, (0, rows - len(tokens))))
         signature.inputs["input_pos"].write(positions)

@@ -60,6 +60,10 @@ class Bundle:
         """The sections that hold a graph."""
         return [name for name in _GRAPHS if name in self.sections]
 
+    def accelerated(self) -> list[str]:
+        """Those of them that go on an accelerator."""
+        return [name for name in contract.ACCELERATED if name in self.sections]
+
     def texts(self) -> dict[str, bytes]:
         """The metadata and the tokenizer, by section."""
         return {name: self.read(name) for name in _TEXTS if name in self.sections}

@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 from litert_executor import checks
-from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
 from litert_executor.conversion import run_job
@@ -38,12 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _coverage(source: Bundle, compiled: Bundle) -> dict[str, dict[str, Any]]:
-    report = {}
-    for section in (section for section in contract.ACCELERATED if section in compiled.sections):
-        before = outline.operations(source, section)
-        for name, left in outline.operations(compiled, section).items():
-            pieces = left.pop(outline.DISPATCHED, 0)
-            report[name] = {"taken": dict(before[name] - left), "left_on_cpu": dict(left), "pieces": pieces}
+    before, report = outline.accelerated_operations(source), {}
+    for name, left in outline.accelerated_operations(compiled).items():
+        pieces = left.pop(outline.DISPATCHED, 0)
+        report[name] = {"taken": dict(before[name] - left), "left_on_cpu": dict(left), "pieces": pieces}
     return report
 
 

@@ -22,10 +22,12 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             signature: {"inputs": _tensors(one.inputs), "outputs": _tensors(one.outputs)}
             for signature, one in signatures.items()
         }
-        if manifest.soc and name in contract.ACCELERATED:
-            for signature, operations in outline.operations(bundle, name).items():
-                del operations[outline.DISPATCHED]
-                sections[name]["signatures"][signature]["left_on_cpu"] = dict(operations)
+    if manifest.soc:
+        operations = outline.accelerated_operations(bundle)
+        for section in bundle.accelerated():
+            for name, signature in sections[section]["signatures"].items():
+                del operations[name][outline.DISPATCHED]
+                signature["left_on_cpu"] = dict(operations[name])
 
     shapes = {name: shape for name, one in ports[contract.MAIN].items() if (shape := one.shape())}
     for name, shape in shapes.items():

@@ -28,14 +28,15 @@ def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
         }
 
 
-def operations(bundle: Bundle, section: str) -> dict[str, collections.Counter[str]]:
-    """How often each kind occurs, by signature."""
-    with _model(bundle, section) as model:
-        kinds = _kinds(model)
-        return {
-            name: collections.Counter(kinds[operator.OpcodeIndex()] for operator in _each(subgraph, "Operators"))
-            for name, _, subgraph in _signatures(model)
-        }
+def accelerated_operations(bundle: Bundle) -> dict[str, collections.Counter[str]]:
+    """How often each kind occurs, by signature of the main model and the drafter."""
+    counts = {}
+    for section in bundle.accelerated():
+        with _model(bundle, section) as model:
+            kinds = _kinds(model)
+            for name, _, subgraph in _signatures(model):
+                counts[name] = collections.Counter(kinds[one.OpcodeIndex()] for one in _each(subgraph, "Operators"))
+    return counts
 
 
 def is_compiled(bundle: Bundle, section: str) -> bool:

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from drafters.errors import Error
-from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.runtime import chips, outline
 from litert_executor.runtime.device import Device
@@ -24,17 +23,20 @@ _INTEL_ARCHITECTURES = {"4000": "intel-lnl", "5010": "intel-ptl"}
 def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
     """The device for the main model and the drafter, and what reports must call it."""
     check_machine(device, bundle)
-    if device.accelerator != "npu":
-        return device, device.accelerator
-    left: dict[str, Mapping[str, int]] = {}
-    for section in (section for section in contract.ACCELERATED if section in bundle.sections):
-        for name, operations in outline.operations(bundle, section).items():
-            if not operations.pop(outline.DISPATCHED, 0):
-                raise Error(
-                    f"No operation of {name} in {bundle.path} was compiled for the NPU, and we do not fall back. "
-                    "Compile the bundle again, and read the report."
-                )
-            left |= {name: operations} if operations else {}
+    if device.accelerator == "cpu":
+        return device, "cpu"
+    by_signature = outline.accelerated_operations(bundle)
+    if device.accelerator == "gpu":
+        if any("EMBEDDING_LOOKUP" in operations for operations in by_signature.values()):
+            raise Error(f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again.")
+        return device, "gpu"
+    for name, operations in by_signature.items():
+        if not operations.pop(outline.DISPATCHED, 0):
+            raise Error(
+                f"No operation of {name} in {bundle.path} was compiled for the NPU, and we do not fall back. "
+                "Compile the bundle again, and read the report."
+            )
+    left = {name: operations for name, operations in by_signature.items() if operations}
     label = STAND_IN_LABEL if bundle.manifest().soc == chips.STAND_IN else "npu"
     if not left:
         return device, label

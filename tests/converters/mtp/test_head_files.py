@@ -114,8 +114,8 @@ def test_shipped_heads_are_whole_and_small():
     (path,) = head_file._SHIPPED.glob("*.safetensors")
     head = HeadFile.read(path)
     assert path.stat().st_size <= 8e6
-    assert head_file.chosen_head(None, "a copy", head.fingerprint).source == "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert head_file.chosen_head(None, "another", "0" * 32) is None
+    assert head_file.fitting_head(None, "a copy", head.fingerprint).source == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert head_file.fitting_head(None, "another", "0" * 32) is None
 
 
 def test_stored_head_of_format_1_still_goes_into_a_stored_bundle_and_drafts_as_it_did(tmp_path):
