@@ -2,6 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Write a Python function that checks whether a word is a palindrome, and show how to call it.
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-quick lint bench
 
@@ -9,10 +10,10 @@ demo: .venv/.convert
 	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)" --max-tokens 200
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: .venv/.dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check

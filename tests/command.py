@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
+ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-P", "-m", "litert_executor"]
 
 
@@ -18,3 +20,10 @@ def refusal(*arguments, **settings):
     out, err = run(*arguments, status=2, **settings)
     assert out == ""
     return err
+
+
+def python(script, *arguments):
+    """All that a script prints, in a process of its own."""
+    done = subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")
+    return (done.stdout + done.stderr).decode(errors="replace")

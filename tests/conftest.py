@@ -1,5 +1,5 @@
-import concurrent.futures
-import dataclasses
+"""Nothing here imports torch until a tiny checkpoint is needed, so that tests/npu runs on a lab's device without it."""
+
 import os
 
 import hypothesis
@@ -7,10 +7,31 @@ import pytest
 
 import litert_executor as lx
 from litert_executor.runtime.device import create_environment
-from tests import command, heads, tiny
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("tests/npu")
+    group.addoption("--bundle", help="the bundle to check (default: a tiny one, compiled for the stand-in)")
+    group.addoption("--accelerator", default="npu", help="cpu, gpu or npu (default: npu)")
+    group.addoption("--golden", help="from `check --record` (default: the bundle's own run on that accelerator)")
+    group.addoption("--dispatch-library", help="the folder of the NPU's dispatch library (default: Intel's)")
+
+
+def pytest_configure(config):
+    """Each parallel worker gets cores of its own: XNNPACK's threads spin, and crawl when they share one."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        own = cores[int(worker.removeprefix("gw")) :: workers] or cores
+        os.sched_setaffinity(0, own)
+        os.environ["OMP_NUM_THREADS"] = str(len(own))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))  # so that the workers end together
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,27 +50,11 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def converted(tmp_path_factory, _private_cache):
-    """Every tiny checkpoint in float, and one in int8. Each is converted once a run.
+    """The tiny models by name. Each is converted once a run, when it is first asked for."""
+    from tests.catalogue import Catalogue
 
-    The grouped one has a trained MTP head, and the others have random ones.
-    """
-    folder = tmp_path_factory.mktemp("tiny")
-    models = {}
-    for kind in tiny.KINDS:
-        checkpoint = tiny.save_checkpoint(folder / kind, kind)
-        save_head = heads.save_trained_head if kind == "grouped" else heads.save_random_head
-        head = save_head(checkpoint, folder / f"{kind}.safetensors")
-        models[kind] = tiny.Converted(checkpoint, folder / f"{kind}.litertlm", head)
-    models["int8"] = dataclasses.replace(models["grouped"], bundle=folder / "int8.litertlm")
-
-    def convert(name):
-        model, quantize = models[name], "int8" if name == "int8" else "none"
-        flags = ["--quantize", quantize, "--mtp", model.head, *tiny.SHAPE_FLAGS]
-        command.run("convert", model.checkpoint, "-o", model.bundle, *flags)
-
-    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count(), 4)) as pool:
-        list(pool.map(convert, models))
-    return models
+    own = tmp_path_factory.getbasetemp()
+    return Catalogue((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "tiny")
 
 
 @pytest.fixture(scope="session")
@@ -57,9 +62,9 @@ def grouped(converted):
     return converted["grouped"]
 
 
-@pytest.fixture(scope="session", params=list(tiny.KINDS))
+@pytest.fixture(scope="session", params=["grouped", "llama3", "sharp"])
 def each(request, converted):
-    """Each float bundle in turn."""
+    """Each float bundle of Llama in turn."""
     return converted[request.param]
 
 

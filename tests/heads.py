@@ -6,11 +6,13 @@ import random
 import torch
 
 from converters.checkpoint import Checkpoint
+from converters.geometry import Geometry
 from converters.mtp.borrowed import Borrowed
 from converters.mtp.corpus import Corpus
 from converters.mtp.fitting import Fitting
 from converters.mtp.head import Head
 from converters.mtp.head_file import HeadSizes
+from converters.mtp.layers import readable_layers
 from converters.mtp.new_head import new_head
 from converters.mtp.scripts import Draw
 from converters.mtp.teacher import Teacher
@@ -23,9 +25,10 @@ def save_random_head(folder, path):
     """Every weight and every scale matters in it, and it knows a third of the vocabulary."""
     checkpoint = Checkpoint.load(folder)
     config = checkpoint.model.config
-    layers = tuple(range(config.num_hidden_layers))
+    layers = tuple(readable_layers(checkpoint.model))
+    cache = Geometry.of(checkpoint.model).caches[layers[0]]
     torch.manual_seed(0)
-    head = Head(HeadSizes(config.hidden_size, config.num_key_value_heads, config.head_dim, layers, 100, 2, 40))
+    head = Head(HeadSizes(config.hidden_size, cache.kv_heads, cache.head_size, layers, 100, 2, 40))
     for name, tensor in head.state_dict().items():
         if name == "tokens":
             tensor.copy_(torch.randperm(config.vocab_size)[:100])
@@ -45,8 +48,9 @@ def _greedy_after_noise(seed, alphabet):
 def write_corpus(checkpoint, work, texts, length, alphabet=range(2, 266)):
     work.mkdir()
     corpus, teacher = Corpus(work), Teacher(checkpoint.model, list(alphabet), CPU)
+    layers = readable_layers(checkpoint.model)
     scripts = [_greedy_after_noise(seed, alphabet) for seed in range(texts)]
-    corpus.add(write_texts(teacher, scripts, length, [0, 1], (), math.inf, lambda tokens: None), 0.0)
+    corpus.add(write_texts(teacher, scripts, length, layers, (), math.inf, lambda tokens: None), 0.0)
     return corpus
 
 

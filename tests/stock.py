@@ -14,3 +14,11 @@ def stock_reply(engine, message, max_tokens):
     with engine.create_conversation(max_output_tokens=max_tokens, sampler_config=greedy) as conversation:
         reply = str(conversation.send_message(message))
         return reply, conversation.get_benchmark_info().last_prefill_token_count
+
+
+def stock_sequel(engine, text, max_tokens):
+    """What follows a text that goes through no template."""
+    settings = {"max_output_tokens": max_tokens, "sampler_config": litert_lm.SamplerConfig(top_k=1)}
+    with engine.create_session(apply_prompt_template=False, **settings) as session:
+        session.run_prefill([text])
+        return session.run_decode().texts[0]

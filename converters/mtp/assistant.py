@@ -82,9 +82,10 @@ class _Clusters(nn.Module):
         scores = self.centroids(hidden)[0]  # [1, clusters]
         best, _ = torch.ops.tfl.topk_v2(scores, self.kept)  # torch's own becomes a sort that LiteRT cannot load
         left_out = (scores < best[:, -1:]).float()
-        left_out = nn.functional.embedding(self.of_token, left_out.reshape(-1, 1)).reshape(1, 1, -1) > 0.5
-        least = torch.where(left_out, logits.amax(dim=-1, keepdim=True), logits).amin(dim=-1, keepdim=True)
-        return torch.where(left_out, least - 1, logits)
+        left_out = nn.functional.embedding(self.of_token, left_out.reshape(-1, 1)).reshape(1, 1, -1)
+        kept = logits * (1 - left_out)  # LiteRT's GPU accelerator has no `where` that broadcasts
+        least = (kept + left_out * logits.amax(dim=-1, keepdim=True)).amin(dim=-1, keepdim=True)
+        return kept + left_out * (least - 1)
 
 
 def _misfit(model: Any, main: Geometry) -> str | None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from drafters.errors import Error
-from litert_executor.cli import bench, chat, compile, convert, generate, inspect, train_drafter
+from litert_executor.cli import bench, chat, check, compile, convert, generate, inspect, train_drafter
 
 _PROGRAM = "litert-executor"
 _COMMANDS = {
@@ -21,6 +21,7 @@ _COMMANDS = {
     "compile": compile,
     "inspect": inspect,
     "bench": bench,
+    "check": check,
 }
 
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale, as prompts are read
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        status = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except Error as error:
         print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 141
         print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
         return 2
-    return 0
+    return status or 0
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

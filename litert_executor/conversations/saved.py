@@ -1,14 +1,10 @@
 """A saved conversation: one safetensors file, with the history in its metadata. See docs/conversations.md."""
 
 import dataclasses
-import json
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from drafters.errors import Error
 from litert_executor import storage
@@ -16,12 +12,11 @@ from litert_executor.bundle import contract
 from litert_executor.conversations.history import Messages
 from litert_executor.decoding.runner import Runner
 from litert_executor.executor.snapshot import Snapshot
+from litert_executor.tensor_file import TensorFormat
 from litert_executor.text.tool_calls import Tools
 
-FORMAT_VERSION = 1
-
 _LOGGER = logging.getLogger(__name__)
-_KEY = "litert_executor_conversation"
+_FORMAT = TensorFormat("litert_executor_conversation", 1, "saved conversation", "save")
 _AXES = {"k": (1, 0, 2), "v": (1, 2, 0)}  # from a snapshot's to the cache's own, in which its memory lies
 
 
@@ -35,25 +30,24 @@ class Saved:
     def write(self, path: Path, runner: Runner) -> None:
         storage.check_writable(path)
         manifest, snapshot = runner.manifest, self.snapshot or Snapshot([], [], 0, None)
-        fields = {"format_version": FORMAT_VERSION, "source": manifest.source, "fingerprint": manifest.fingerprint}
-        fields |= {
+        fields = {
+            "source": manifest.source,
+            "fingerprint": manifest.fingerprint,
             "quantize": manifest.quantize,
             "cache_scales": manifest.cache_scales,
             "in_whole_chunks": snapshot.in_whole_chunks,
             **runner.executor.traits(),
         }
-        text = json.dumps(fields | {"messages": self.messages, "tools": self.tools, "drop_oldest": self.drop_oldest})
+        fields |= {"messages": self.messages, "tools": self.tools, "drop_oldest": self.drop_oldest}
         tensors = {"tokens": np.array(snapshot.tokens, np.int32)}
         for index, part in enumerate(snapshot.rows):
             kind = "kv"[index % 2]
-            tensors[contract.cache_name(kind, index // 2)] = np.ascontiguousarray(part.transpose(_AXES[kind]))
-        labels = {_KEY: text, "checksum": storage.tensors_checksum(text, tensors)}
-        with storage.explaining_failure(path), storage.replacing(path) as partial:
-            partial.write_bytes(safetensors.numpy.save(tensors, labels))
+            tensors[contract.cache_name(kind, index // 2)] = part.transpose(_AXES[kind])
+        _FORMAT.write(path, fields, tensors)
 
     @classmethod
     def read(cls, path: Path, runner: Runner) -> "Saved":
-        fields, tensors = _checked_content(path)
+        fields, tensors = _FORMAT.read(path)
         manifest, traits = runner.manifest, runner.executor.traits()
         if fields["fingerprint"] != manifest.fingerprint:
             raise Error(
@@ -77,28 +71,3 @@ class Saved:
         in_whole_chunks = fields["in_whole_chunks"] if fields["prefill_shapes"] == traits["prefill_shapes"] else 0
         snapshot = Snapshot(tensors["tokens"].tolist(), rows, in_whole_chunks, None)
         return dataclasses.replace(saved, snapshot=snapshot.cut(runner.executor.context))
-
-
-def _checked_content(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    try:
-        if not path.is_file():
-            raise Error(f"There is no file {path}. Give a conversation that `save` wrote.")
-        path.open("rb").close()  # safetensors would not say why it cannot
-        with safetensors.safe_open(path, "np") as content:
-            if _KEY not in (labels := content.metadata() or {}):
-                raise Error(f"{path} is damaged, or is not a saved conversation. Give a file that `save` wrote.")
-            tensors = {name: content.get_tensor(name) for name in content.keys()}  # noqa: SIM118 - not a dict
-        fields = json.loads(labels[_KEY])
-        is_later = fields["format_version"] > FORMAT_VERSION
-    except PermissionError as error:
-        raise Error(f"{path} cannot be read: {error.strerror}. Check its rights.") from None
-    except (safetensors.SafetensorError, OSError, TypeError, ValueError, KeyError, AttributeError) as error:
-        raise Error(f"{path} is damaged, or is not a saved conversation ({error}). Use another copy.") from None
-    if is_later:
-        raise Error(
-            f"The conversation in {path} has format version {fields['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade litert-executor."
-        )
-    if labels.get("checksum") != storage.tensors_checksum(labels[_KEY], tensors):
-        raise Error(f"The conversation in {path} is damaged: it fails its checksum. Use another copy.")
-    return fields, tensors

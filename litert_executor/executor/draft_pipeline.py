@@ -55,8 +55,11 @@ class DraftPipeline:
         embedding, seconds = self._stages.embedders[contract.EMBEDDINGS].run([token])
         self.drafter.inputs[contract.ACTIVATIONS].write(np.concatenate([embedding[0, 0], activations]))
         seconds += timed_run(self.drafter)
-        projected = self.drafter.outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, 0].copy()
-        return Guess(*self._chances(), projected), seconds
+        return self.guess(), seconds
+
+    def guess(self) -> Guess:
+        """Of the last step."""
+        return Guess(*self._chances(), self.drafter.outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, 0].copy())
 
     def _chances(self) -> tuple[NDArray[np.intp], NDArray[Any]]:
         raise NotImplementedError

@@ -40,10 +40,10 @@ class Executor:
         self._verified: tuple[DraftTree, Pipeline] | None = None  # the pass that `commit` may draw on
         self._in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
         self._activations: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them
-        self._prefill_lengths = {rows for rows, _ in self._prefilling}
 
         self.accelerator = accelerator
-        self.context = self._cache.sizes[-1]
+        self.cache_sizes, self.context = tuple(self._cache.sizes), self._cache.sizes[-1]
+        self.prefill_lengths = tuple(sorted({rows for rows, _ in self._prefilling}))
         self.widths = tuple(sorted({rows for rows, _ in self._verifying}))
         self.vocabulary_size = self._verifying[1, self.context].vocabulary_size
         self.has_drafter = bool(self._drafting)
@@ -80,7 +80,7 @@ class Executor:
         self.check_open()
         tokens = self.checked_prompt(token_ids, cached=len(self._cache.tokens))
         self._verified = self._activations = None
-        longest = max(self._prefill_lengths)
+        longest = self.prefill_lengths[-1]
         for rows, chunk in self._chunks(tokens):
             if is_cancelled():
                 return None
@@ -99,7 +99,7 @@ class Executor:
     def _chunks(self, tokens: list[int]) -> Iterator[tuple[int, list[int]]]:
         """The rows and the tokens of each pass. Stock's prefill scores nothing, so it leaves the last to decode."""
         rest, last = (tokens, []) if self._prefill_scores else (tokens[:-1], tokens[-1:])
-        for rows in plan_chunks(len(rest), self._prefill_lengths) if rest else ():
+        for rows in plan_chunks(len(rest), self.prefill_lengths) if rest else ():
             yield rows, rest[:rows]
             rest = rest[rows:]
         if last:
@@ -154,7 +154,7 @@ class Executor:
 
     def draft(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
         """One step of the bundle's MTP drafter, as `drafters.mtp.Step` describes it."""
-        pipeline = self._drafting[self.slots]
+        pipeline = self.draft_pipeline()
         if activations is None:
             assert self._activations is not None, "a chain starts after a prefill or a commit"
             activations = self._activations
@@ -163,6 +163,10 @@ class Executor:
         self.graph_seconds += seconds
         return guess
 
+    def draft_pipeline(self) -> DraftPipeline:
+        """The one for the cache in use."""
+        return self._drafting[self.slots]
+
     def truncate(self, length: int) -> None:
         """Keeps the first `length` cached tokens."""
         self.check_open()
@@ -170,7 +174,7 @@ class Executor:
         self._verified = None
         if length < len(self._cache.tokens):
             self._activations = None
-        self._in_whole_chunks = min(self._in_whole_chunks, length - length % max(self._prefill_lengths))
+        self._in_whole_chunks = min(self._in_whole_chunks, length - length % self.prefill_lengths[-1])
         self._cache.truncate(length)
 
     def rewind_for(self, prompt: Sequence[int], *, repeatable: bool) -> int:
@@ -181,7 +185,7 @@ class Executor:
         """
         length = shared_length(self._cache.tokens, prompt[:-1])
         if repeatable:
-            length = min(self._in_whole_chunks, length - length % max(self._prefill_lengths))
+            length = min(self._in_whole_chunks, length - length % self.prefill_lengths[-1])
         self.truncate(length)
         return length
 
@@ -191,13 +195,13 @@ class Executor:
     def restore(self, snapshot: Snapshot) -> None:
         self._verified, self._in_whole_chunks, self._activations = None, 0, None
         self._cache.replace(snapshot.tokens, snapshot.rows)
-        whole = len(snapshot.tokens) - len(snapshot.tokens) % max(self._prefill_lengths)
+        whole = len(snapshot.tokens) - len(snapshot.tokens) % self.prefill_lengths[-1]
         self._in_whole_chunks, self._activations = min(snapshot.in_whole_chunks, whole), snapshot.activations
 
     def traits(self) -> dict[str, Any]:
         """What cached rows depend on beside the weights, as JSON: the rope, and for their rounding the shapes."""
         sines = self._verifying[1, self.context].stages.rope[contract.SIN][1, 0]
-        return {"rope": sines.tolist(), "prefill_shapes": [max(self._prefill_lengths), *self._cache.sizes]}
+        return {"rope": sines.tolist(), "prefill_shapes": [self.prefill_lengths[-1], *self._cache.sizes]}
 
     def close(self) -> None:
         self._verified = None

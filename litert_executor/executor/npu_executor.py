@@ -8,7 +8,7 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.executor.admission import admit
 from litert_executor.executor.executor import Executor
 from litert_executor.runtime.buffer import DeviceBuffer
-from litert_executor.runtime.device import Device
+from litert_executor.runtime.device import STAND_IN_NOTE, Device
 from litert_executor.runtime.host_memory import release_free_heap
 from litert_executor.runtime.logs import quietly, silence_exit
 from litert_executor.runtime.placement import place
@@ -32,6 +32,8 @@ class NpuExecutor(Executor):
             super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=bundle.manifest().mtp_tokens)
             if accelerator != "cpu":
                 self._warm_up(accelerator)
+        if device.has_emulated_gpu():
+            self.accelerator += f" {STAND_IN_NOTE}"
         for section in bundle.graphs() - self.graphs.loaded.keys():
             bundle.copy(section, None)  # only stock runs these, but their damage should show here too
         silence_exit()

@@ -24,8 +24,8 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         }
     if manifest.soc:
         operations = outline.accelerated_operations(bundle)
-        for section in bundle.accelerated():
-            for name, signature in sections[section]["signatures"].items():
+        for graph in bundle.accelerated():
+            for name, signature in sections[graph]["signatures"].items():
                 del operations[name][outline.DISPATCHED]
                 signature["left_on_cpu"] = dict(operations[name])
 

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import math
 import os
+import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,9 @@ from litert_executor import checks
 from litert_executor.runtime.logs import quietly
 
 ACCELERATORS = {"cpu": HardwareAccelerator.CPU, "gpu": HardwareAccelerator.GPU, "npu": HardwareAccelerator.NPU}
+STAND_IN_NOTE = "(cpu stand-in)"  # follows the accelerator's name wherever it is reported
 _MAX_THREADS = 256
+_WITH_EMULATED_GPU: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +43,14 @@ class Device:
         except ValueError:
             raise Error("The LiteRT environment is closed. Keep it open while an executor or model uses it.") from None
 
+    def note_adapter(self, log: Iterable[bytes]) -> None:
+        """Without a GPU, WebGPU takes a driver that emulates one. Only an environment's first graph logs that."""
+        if any(b"adapterType=CPU" in line for line in log):
+            _WITH_EMULATED_GPU.add(self.environment)
+
+    def has_emulated_gpu(self) -> bool:
+        return self.accelerator == "gpu" and self.environment in _WITH_EMULATED_GPU
+
     def on_cpu(self) -> "Device":
         return dataclasses.replace(self, accelerator="cpu")
 
@@ -46,8 +58,8 @@ class Device:
         """An accelerator is asked for alone: given the CPU as well, LiteRT falls back to it without a word."""
         hardware = ACCELERATORS[self.accelerator] | (HardwareAccelerator.CPU if self.shares_with_cpu else 0)
         cpu = CpuOptions(num_threads=self.threads, xnnpack_weight_cache_path=weight_cache)
-        # In float16, the squares in a norm overflow.
-        gpu = GpuOptions(enforce_f32=True, constant_tensor_sharing=True) if self.accelerator == "gpu" else None
+        # In float16, the squares in a norm overflow. `constant_tensor_sharing` would save memory, but crashes in 2.3.
+        gpu = GpuOptions(enforce_f32=True) if self.accelerator == "gpu" else None
         return Options(hardware_accelerators=hardware, cpu_options=cpu, gpu_options=gpu)
 
 

@@ -60,14 +60,16 @@ class Graph:
     def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
         """Without a `weight_cache`, XNNPACK packs a copy of the weights for each signature."""
         settings = {"environment": device.environment, "options": device.options(weight_cache)}
+        log: list[bytes] = []
         try:
-            with quietly():
+            with quietly(log if device.accelerator == "gpu" else None):
                 if isinstance(source, bytes):
                     self._model = CompiledModel.from_buffer(source, **settings)
                 else:
                     self._model = CompiledModel.from_file(str(source), **settings)
         except RuntimeError as error:
             raise Error(f"{_NOT_COMPILED[device.accelerator]} Run with --verbose to see its log.\n{error}") from error
+        device.note_adapter(log)
         self._buffers: dict[tuple[str, tuple[int, ...]], tuple[Any, Buffer]] = {}  # each with its handle
 
     def output_names(self) -> dict[str, list[str]]:

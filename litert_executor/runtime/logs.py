@@ -15,25 +15,41 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 _LOGGER = logging.getLogger(__name__)
-_LITERT_LINE = re.compile(rb"[A-Z]+: (\[[\w./]+:\d+\]|.*(XNNPACK|XNNPack|TensorFlow Lite))|" + "└".encode())
-_STDERR = 2
+_LITERT_LINE = re.compile(
+    rb"[A-Z]+: (\[[\w./]+:\d+\]|.*(XNNPACK|XNNPack|TensorFlow Lite|InitGoogle|OpenCL library))|"
+    rb"[IWE]\d{4} [\d:. ]+ \w+\.cc:\d+\]|Warning: max\w+ artificially reduced|\n|" + "└".encode()
+)
+_STDOUT, _STDERR = 1, 2
 _REDIRECTING = threading.RLock()
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Drops LiteRT's lines, unless our logger is at DEBUG. What other threads write meanwhile is passed on."""
-    if _LOGGER.isEnabledFor(logging.DEBUG) or not _has_stderr():
+def quietly(heard: list[bytes] | None = None) -> Iterator[None]:
+    """Drops LiteRT's lines, unless our logger is at DEBUG. What other threads write meanwhile is passed on.
+
+    With `heard`, all lines are added to it, and stdout is filtered too: the GPU accelerator writes there.
+    """
+    is_verbose = _LOGGER.isEnabledFor(logging.DEBUG)
+    descriptors = (_STDERR, _STDOUT) if heard is not None else () if is_verbose else (_STDERR,)
+    with _REDIRECTING, contextlib.ExitStack() as stack:
+        for descriptor in filter(_is_open, descriptors):
+            stack.enter_context(
+                _filtered(descriptor, [] if heard is None else heard, is_verbose and descriptor == _STDERR)
+            )
         yield
-        return
-    with _REDIRECTING, _scratch_file() as captured, open(os.dup(_STDERR), "wb") as terminal:  # noqa: PTH123
-        os.dup2(captured.fileno(), _STDERR)
+
+
+@contextlib.contextmanager
+def _filtered(descriptor: int, heard: list[bytes], keeps_all: bool) -> Iterator[None]:
+    with _scratch_file() as captured, open(os.dup(descriptor), "wb") as terminal:  # noqa: PTH123
+        os.dup2(captured.fileno(), descriptor)
         try:
             yield
         finally:
-            os.dup2(terminal.fileno(), _STDERR)
+            os.dup2(terminal.fileno(), descriptor)
             captured.seek(0)
-            terminal.writelines(line for line in captured if not _LITERT_LINE.match(line))
+            heard += (lines := captured.readlines())
+            terminal.writelines(line for line in lines if keeps_all or not _LITERT_LINE.match(line))
 
 
 @functools.cache
@@ -47,9 +63,9 @@ def silence_exit() -> None:
         libc["__cxa_atexit"](libc.close, ctypes.c_void_p(_STDERR), None)
 
 
-def _has_stderr() -> bool:
+def _is_open(descriptor: int) -> bool:
     try:
-        os.fstat(_STDERR)
+        os.fstat(descriptor)
     except OSError:
         return False
     return True

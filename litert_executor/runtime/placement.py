@@ -12,10 +12,9 @@ from pathlib import Path
 from drafters.errors import Error
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.runtime import chips, outline
-from litert_executor.runtime.device import Device
+from litert_executor.runtime.device import STAND_IN_NOTE, Device
 
 _LOGGER = logging.getLogger(__name__)
-STAND_IN_LABEL = "npu (cpu stand-in)"
 _COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
 _INTEL_ARCHITECTURES = {"4000": "intel-lnl", "5010": "intel-ptl"}
 
@@ -37,12 +36,16 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
                 "Compile the bundle again, and read the report."
             )
     left = {name: operations for name, operations in by_signature.items() if operations}
-    label = STAND_IN_LABEL if bundle.manifest().soc == chips.STAND_IN else "npu"
+    label = label_of(bundle, "npu")
     if not left:
         return device, label
     where = "; ".join(f"{name}: {listed(operations)}" for name, operations in left.items())
     _LOGGER.warning("The NPU did not take these operations, so they run on the CPU. %s.", where)
     return dataclasses.replace(device, shares_with_cpu=True), f"{label} and cpu"
+
+
+def label_of(bundle: Bundle, accelerator: str) -> str:
+    return f"{accelerator} {STAND_IN_NOTE}" if bundle.manifest().soc == chips.STAND_IN else accelerator
 
 
 def check_machine(device: Device, bundle: Bundle) -> None:

@@ -82,11 +82,12 @@ def test_later_format_says_to_upgrade():
         Manifest.from_bytes(b'{"format_version": 3}')
 
 
-def test_stored_bundle_of_format_1_still_gives_its_tokens():
-    """The expected values were recorded from transformers. Never convert this bundle again."""
-    expected = json.loads((STORED / "format_1.json").read_text())
-    with lx.load(STORED / "format_1.litertlm") as llm:
-        result = llm.generate(expected["prompt"], max_tokens=len(expected["tokens"]), drafter="context")
+@pytest.mark.parametrize(("version", "drafter"), [(1, "context"), (2, "mtp")])
+def test_stored_bundle_still_gives_its_tokens(version, drafter):
+    """The expected values were recorded from transformers. Never convert these bundles again."""
+    expected = json.loads((STORED / f"format_{version}.json").read_text())
+    with lx.load(STORED / f"format_{version}.litertlm") as llm:
+        result = llm.generate(expected["prompt"], max_tokens=len(expected["tokens"]), drafter=drafter)
     assert (result.prompt_tokens, result.tokens, result.text) == (
         expected["prompt_tokens"],
         expected["tokens"],

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from litert_executor.executor.chunks import PASS_OVERHEAD, plan_chunks
-from litert_executor.executor.masks import fill_mask
+from litert_executor.executor.masks import fill_mask, narrow_mask
 from tests.strategies import path_to, trees
 
 
@@ -36,3 +36,15 @@ def test_plan_for_a_remainder_is_the_cheapest(count):
         if sum(n * rows for n, rows in zip(counts, lengths, strict=True)) >= count
     ]
     assert sum(rows + PASS_OVERHEAD for rows in plan_chunks(count, lengths)) == min(costs)
+
+
+@given(trees(), st.integers(0, 5), st.integers(0, 12), st.integers(0, 20))
+def test_sliding_row_sees_the_last_positions_of_its_own_text(tree, padding, length, reach):
+    width, slots = len(tree) + padding, 12
+    mask = np.zeros((width, slots + width), np.float32)
+    fill_mask(mask, tree.parents, length)
+    narrow_mask(mask, [length + depth for depth in tree.depths], reach)
+    for row in range(len(tree)):
+        text = [*range(length), *(slots + other for other in path_to(tree, row))]
+        assert np.flatnonzero(mask[row] == 0).tolist() == text[-reach - 1 :]
+    assert np.all((mask == 0).any(axis=1))  # a row of padding that saw nothing would give NaN

@@ -114,7 +114,7 @@ def test_max_num_tokens_limits_the_context(grouped, caplog):
         ({"audio_backend": plugin.Backend.CPU()}, "audio, so audio_backend"),
         ({"lora_rank_config": plugin.LoraRankConfig(4)}, "LoRA"),
         ({"activation_data_type": plugin.ActivationDataType.FLOAT16}, "activation_data_type"),
-        ({"backend": plugin.Backend.GPU()}, "GPU"),
+        ({"backend": plugin.Backend.NPU(litert_dispatch_lib_dir=".")}, "not compiled for an NPU"),
         ({"max_num_tokens": 0}, "max_num_tokens"),
     ],
 )

@@ -1,0 +1,70 @@
+"""Record a golden from a trusted run, or hold a bundle to one."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from drafters.errors import Error
+from litert_executor import checks, storage
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.cli import flags
+from litert_executor.cli.prompt_files import BUILT_IN, read_prompts
+from litert_executor.runtime.device import check_device_options, close_environment, create_environment, dispatch_folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a .litertlm file")
+    mode = parser.add_mutually_exclusive_group(required=True)
+    mode.add_argument("--record", metavar="FILE", help="write a golden, if the bundle agrees with itself")
+    mode.add_argument("--golden", metavar="FILE", help="hold the bundle to this golden")
+    flags.add_device(parser)
+    parser.add_argument("--junit", metavar="FILE", help="also write the outcome as JUnit XML")
+    parser.add_argument("--tolerance", type=float, metavar="X", help="the relative error (default: by quantization)")
+    parser.add_argument(
+        "--latency", type=float, metavar="X", help="fail if a pass takes over X times the golden's time"
+    )
+    parser.add_argument("--dump", metavar="DIR", help="write each signature's raw inputs there, for another device")
+    parser.add_argument("--outputs", metavar="DIR", help="also judge the raw outputs that the device made of those")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from litert_executor.regression.suite import CheckOptions, check_bundle  # not needed by the other commands
+
+    paths = {
+        name: checks.path(f"--{name}", given)
+        for name in ("record", "golden", "junit", "dump", "outputs")
+        if (given := getattr(arguments, name)) is not None
+    }
+    check_device_options(arguments.accelerator, arguments.threads)
+    options = CheckOptions(
+        paths.get("record") or paths["golden"],
+        "record" in paths,
+        arguments.accelerator,
+        arguments.threads,
+        arguments.tolerance,
+        arguments.latency,
+        paths.get("dump"),
+        paths.get("outputs"),
+    )
+    bundle = Bundle.open(arguments.bundle)
+    _check_apart(bundle.path, options.golden, paths.get("junit"))
+    environment = create_environment(dispatch_folder(arguments.dispatch_library, arguments.accelerator))
+    try:
+        report = check_bundle(bundle, options, environment, [prompt.text for prompt in read_prompts(str(BUILT_IN))])
+    finally:
+        close_environment(environment)
+    print(*report.lines(), sep="\n")
+    if "junit" in paths:
+        report.write_junit(paths["junit"])
+    for name in ("record", "dump"):
+        if name in paths:
+            print(f"Did not write {paths[name]}." if report.failures else f"Wrote {paths[name]}.", file=sys.stderr)
+    return 1 if report.failures else 0
+
+
+def _check_apart(bundle: Path, golden: Path, junit: Path | None) -> None:
+    files = [path.resolve() for path in (bundle, golden, junit) if path]
+    if len(set(files)) < len(files):
+        raise Error("The bundle, the golden and --junit must be three different files. Choose another name.")
+    if junit:
+        storage.check_writable(junit)

@@ -1,0 +1,1 @@
+"""The regression suite behind `litert-executor check`. docs/check.md describes it."""

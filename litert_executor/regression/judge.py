@@ -1,0 +1,72 @@
+"""Says whether, and where first, two sets of sketches differ by more than their quantization explains."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.bundle import contract
+from litert_executor.regression.sketches import DRAFT_PROBABILITIES, TOP_LOGITS, Sketches
+
+# As a share of how far a tensor's rows lie from their mean. docs/check.md has the errors that sound bundles show.
+_TOLERANCES = {"none": 0.005, "a16w8": 0.5, "int8": 0.8, "unknown": 0.8, "int4": 1.5}
+_IN_FLOAT16 = 0.1  # a chip has no float32
+_FIRST_LAYER = 0.25  # no error has built up there yet, so it is held more closely
+_ON_AVERAGE = 0.4  # and so are the likeliest tokens' logits, and the mean over a text
+_FEWEST_ROWS = 8  # that show where a tensor's mean lies
+
+
+def tolerance_for(quantizations: Iterable[str], accelerators: Iterable[str]) -> float:
+    """For comparing runs with these quantizations on these accelerators."""
+    on_a_chip = any(name.startswith("npu") and "stand-in" not in name for name in accelerators)
+    return max(*(_TOLERANCES[name] for name in quantizations), _IN_FLOAT16 if on_a_chip else 0.0)
+
+
+class Judge:
+    def __init__(self, golden: Sketches, tolerance: float) -> None:
+        """`golden` shows how much each tensor varies."""
+        self.tolerance, self.largest = tolerance, 0.0  # the second as a share of the first
+        if tolerance >= _IN_FLOAT16:  # rounding moves whole clusters of tokens into or out of an assistant's guess
+            golden = {name: rows for name, rows in golden.items() if name != DRAFT_PROBABILITIES}
+        self._means = {  # the likeliest tokens' logits are alike everywhere, so they are measured against their size
+            name: rows.mean(axis=0) * (len(rows) >= _FEWEST_ROWS and name not in (TOP_LOGITS, DRAFT_PROBABILITIES))
+            for name, rows in golden.items()
+        }
+        self._floors = {name: max(float(np.median(self._spread(name, rows))), 1e-6) for name, rows in golden.items()}
+
+    def errors(self, actual: Sketches, expected: Sketches) -> dict[str, NDArray[np.float32]]:
+        """Of each row, in the order in which the model computes its tensors."""
+        return {
+            name: np.nan_to_num(np.linalg.norm(actual[name] - expected[name], axis=-1), nan=np.inf, posinf=np.inf)
+            / np.maximum(self._spread(name, expected[name]), floor)
+            for name, floor in self._floors.items()
+            if name in actual and name in expected
+        }
+
+    def difference(self, actual: Sketches, expected: Sketches, positions: Sequence[int], other: str) -> str | None:
+        """A tensor with fewer rows than `positions` has the last of them. `other` names what was expected."""
+        for name, errors in self.errors(actual, expected).items():
+            limit = self.tolerance * (_FIRST_LAYER if name.endswith("_0") else _ON_AVERAGE if name == TOP_LOGITS else 1)
+            self.largest = max(self.largest, float(errors.max()) / limit)
+            for position, error in zip(positions[-len(errors) :], errors, strict=True):
+                if error > limit:
+                    return (
+                        f"differs from {other} in {_spelled(name)} at position {position}: the error is {error:.3g}, "
+                        f"and the tolerance {limit:.3g}"
+                    )
+        return None
+
+    def drift(self, errors: NDArray[np.float32]) -> str | None:
+        """Of the logits over a whole text."""
+        mean, limit = float(errors.mean()), _ON_AVERAGE * self.tolerance
+        return None if mean <= limit else f"has a mean error of {mean:.3g} in its logits; the tolerance is {limit:.3g}"
+
+    def _spread(self, name: str, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.linalg.norm(rows - self._means[name], axis=-1)
+
+
+def _spelled(name: str) -> str:
+    if not contract.is_cache(name):
+        return f"the {name.replace('_', ' ')}"
+    *_, kind, layer = name.split("_")
+    return f"the {'keys' if kind == 'k' else 'values'} of layer {layer}"

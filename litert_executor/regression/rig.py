@@ -1,0 +1,115 @@
+"""Runs any one signature of the main model at any position of a text, and sketches what comes out."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.bundle import contract
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.contract import Role
+from litert_executor.executor.npu_executor import NpuExecutor
+from litert_executor.executor.pipeline import Pipeline, bind_pipelines
+from litert_executor.regression import sketches
+from litert_executor.regression.sketches import Sketches
+from litert_executor.runtime import outline
+from litert_executor.runtime.logs import quietly
+
+
+class Probe(NamedTuple):
+    pipeline: Pipeline
+    start: int
+    count: int  # type: ignore[assignment]  # of rows that are not padding
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.start + self.count)
+
+
+class Rig:
+    """It shares the executor's buffers, so the executor's cache is lost whenever it runs."""
+
+    def __init__(self, executor: NpuExecutor, bundle: Bundle, tokens: list[int]) -> None:
+        self.executor, self.tokens = executor, tokens[: executor.context]
+        with quietly():
+            self.pipelines = list(bind_pipelines(executor.graphs, every=True).values())
+        self._ports = outline.signature_ports(bundle, contract.MAIN)
+        caches = self.pipelines[0].caches
+        self._names = [contract.cache_name(*part) for part in contract.cache_parts(self.pipelines[0].main.inputs)]
+        self._rows = [  # of the text, as the passes of `walk` made them
+            np.zeros((len(self.tokens), *caches.part(index).shape[1:]), buffer.dtype)
+            for index, buffer in enumerate(caches.buffers)
+        ]
+
+    def walk(self, *roles: Role) -> Iterator[Probe]:
+        """Runs the text through the widest signatures of these roles, each pass in the smallest cache that fits."""
+        start, loaded = 0, None
+        while start < len(self.tokens):
+            fitting = [one for one in self.pipelines if one.shape.role in roles and one.shape.slots >= start]
+            pipeline = min(fitting, key=lambda one: (one.shape.slots, -one.shape.rows))
+            probe = Probe(pipeline, start, min(pipeline.shape.rows, len(self.tokens) - start))
+            self._load(pipeline, start, since=loaded[1] if loaded and loaded[0] is pipeline else None)
+            self._fill(probe)
+            pipeline.main.run()
+            for index, rows in enumerate(self._rows):
+                rows[start : start + probe.count] = pipeline.slices.part(index)[: probe.count]
+            yield probe
+            loaded, start = (pipeline, start), start + probe.count
+
+    def prefill_roles(self) -> tuple[Role, ...]:
+        has_chunks = any(one.shape.role is Role.CHUNK for one in self.pipelines)
+        return (Role.CHUNK if has_chunks else Role.PREFILL, Role.DECODE)
+
+    def first(self, pipeline: Pipeline) -> Probe:
+        """It needs no cache, so no other signature can be to blame."""
+        return Probe(pipeline, 0, min(pipeline.shape.rows, len(self.tokens)))
+
+    def last(self, pipeline: Pipeline) -> Probe:
+        """With the cache as full as the text allows."""
+        count = self.first(pipeline).count
+        return Probe(pipeline, min(pipeline.shape.slots, len(self.tokens) - count), count)
+
+    def padded(self, pipeline: Pipeline) -> Probe:
+        last = self.last(pipeline)
+        return Probe(pipeline, last.start // 2, max(last.count // 2, 1))
+
+    def run(self, probe: Probe, *, with_litter: bool = False) -> None:
+        """`with_litter` puts other text in the padding rows and the unused slots, which the masks must hide."""
+        pipeline, unused = probe.pipeline, probe.pipeline.shape.slots - probe.start
+        self._load(pipeline, probe.start)
+        self._fill(probe)
+        if with_litter:
+            for index, rows in enumerate(self._rows):
+                pipeline.caches.write(index, probe.start, rows[::-1][:unused])
+            with pipeline.main.inputs[contract.EMBEDDINGS].editing() as embeddings:
+                embeddings[0, probe.count :] = -embeddings[0, 0, ::-1]
+        pipeline.main.run()
+
+    def logits(self, probe: Probe) -> NDArray[np.float32] | None:
+        return None if probe.pipeline.shape.role is Role.PREFILL else probe.pipeline.scores(probe.count).logits
+
+    def sketched(self, probe: Probe, top_tokens: NDArray[Any]) -> Sketches:
+        """The outputs of the last run. `top_tokens` end with those of the probe's last position."""
+        pipeline, found = probe.pipeline, {}
+        ports = self._ports[pipeline.main.name].inputs
+        for index, name in enumerate(self._names):
+            (scale, *_), (zero, *_) = ports[name].scales or (1.0,), ports[name].zero_points or (0,)
+            found[name] = sketches.sketch((pipeline.slices.part(index)[: probe.count] - np.float32(zero)) * scale)
+        if (logits := self.logits(probe)) is not None:
+            if (activations := pipeline.activations()[: len(logits)]).size:
+                found[contract.ACTIVATIONS] = sketches.sketch(activations)
+            found |= sketches.of_logits(logits, top_tokens[-len(logits) :])
+        return found
+
+    def _load(self, pipeline: Pipeline, length: int, since: int | None = None) -> None:
+        """`since` is the length that the cache is known to hold already."""
+        self.executor.truncate(0)
+        for index, rows in enumerate(self._rows):
+            if since is None:
+                pipeline.caches.buffers[index].clear()
+            pipeline.caches.write(index, since or 0, rows[since:length])
+
+    def _fill(self, probe: Probe) -> None:
+        tokens = self.tokens[probe.start : probe.start + probe.count]
+        probe.pipeline.fill(tokens, range(-1, probe.count - 1), probe.positions, probe.start)

@@ -1,0 +1,39 @@
+"""The checks that read a bundle's graphs without running them: contract, fixed shapes and coverage."""
+
+from collections.abc import Iterator
+
+from litert_executor.bundle import conformance, contract
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.regression.report import Case
+from litert_executor.runtime import outline
+from litert_executor.runtime.placement import listed
+
+
+def check_contract(bundle: Bundle) -> Iterator[Case]:
+    main = outline.signature_ports(bundle, contract.MAIN)
+    decode = conformance.largest_decode(main)
+    for name, ports in main.items():
+        yield Case("contract", name, next(conformance.main_faults(ports, decode), None))
+    if bundle.has_head:
+        for name, ports in outline.signature_ports(bundle, contract.MTP_DRAFTER).items():
+            yield Case("contract", name, next(conformance.drafter_faults(ports, main), None))
+
+
+def check_fixed_shapes(bundle: Bundle) -> Iterator[Case]:
+    for section in bundle.graphs():
+        found = outline.dynamic_tensors(bundle, section).items()
+        faults = (f"has a dynamic dimension in {name}, in its tensor {names[0]}" for name, names in found if names)
+        yield Case("fixed shapes", section, next(faults, None))
+
+
+def check_coverage(bundle: Bundle, accelerator: str) -> Iterator[Case]:
+    if accelerator == "cpu":
+        yield Case("coverage", "all", skipped="the accelerator is the CPU")
+        return
+    for name, operations in outline.accelerated_operations(bundle).items():
+        if accelerator == "gpu":
+            yield Case("coverage", name, skipped="LiteRT loads a graph on the GPU only if that takes all of it")
+        elif not operations.pop(outline.DISPATCHED, 0):
+            yield Case("coverage", name, "falls back to the CPU: none of it is compiled for the NPU")
+        else:
+            yield Case("coverage", name, f"leaves {listed(operations)} on the CPU" if operations else None)

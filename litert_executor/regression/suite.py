@@ -1,0 +1,93 @@
+"""Runs every check on a bundle, in the order that names a fault where it starts."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from drafters.errors import Error
+from litert_executor import checks, storage
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.executor.admission import admit
+from litert_executor.executor.npu_executor import NpuExecutor
+from litert_executor.loading import language_of
+from litert_executor.regression import calls, dumps, signatures, structure
+from litert_executor.regression.golden import Golden
+from litert_executor.regression.judge import Judge, tolerance_for
+from litert_executor.regression.recording import head_of, record
+from litert_executor.regression.report import Case, Report
+from litert_executor.regression.rig import Rig
+from litert_executor.runtime.device import Device
+from litert_executor.runtime.placement import check_machine, label_of
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckOptions:
+    golden: Path
+    record: bool = False  # whether to write it
+    accelerator: str = "cpu"
+    threads: int | None = None
+    tolerance: float | None = None
+    latency: float | None = None
+    dump: Path | None = None
+    outputs: Path | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tolerance", "latency"):
+            if getattr(self, name) is not None:
+                checks.real_number(f"--{name}", getattr(self, name), 1e-9)
+        if self.record and (self.latency or self.outputs):
+            raise Error(f"--{'latency' if self.latency else 'outputs'} compares with an earlier run. Give --golden.")
+
+
+def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts: Sequence[str]) -> Report:
+    """`texts` are what a new golden is made from. It is written only if the bundle agrees with it in every check."""
+    golden = None if options.record else Golden.read(options.golden, bundle.manifest())
+    if options.record:
+        storage.check_writable(options.golden)
+    if options.dump:
+        dumps.check_can_dump(options.dump)
+    if options.outputs:
+        dumps.check_has_outputs(options.outputs)
+    check_machine(Device.create(environment, options.accelerator, options.threads), bundle)
+    for section in bundle.sections:
+        bundle.copy(section, None)  # damage is no regression
+    admit(bundle)
+
+    cases = [*structure.check_contract(bundle), *structure.check_fixed_shapes(bundle)]
+    cases += structure.check_coverage(bundle, options.accelerator)
+    if any(case.failure and not case.failure.startswith("leaves") for case in cases):
+        cases.append(Case("logits", "all", skipped="the bundle cannot be run as it is"))
+        return Report(bundle.path, label_of(bundle, options.accelerator), cases)
+
+    with NpuExecutor(environment, bundle, options.accelerator, options.threads) as executor:
+        golden = golden or record(executor, bundle, language_of(bundle), texts)
+        if options.latency and golden.accelerator != executor.accelerator:
+            raise Error(
+                f"--latency needs a golden from the same accelerator, and this one is from the {golden.accelerator}, "
+                f"not the {executor.accelerator}. Record one here."
+            )
+        report = Report(bundle.path, executor.accelerator, cases + _run(executor, bundle, golden, options))
+    if options.record and not report.failures:
+        golden.write(options.golden)
+    return report
+
+
+def _run(executor: NpuExecutor, bundle: Bundle, golden: Golden, options: CheckOptions) -> list[Case]:
+    quantize, here = bundle.manifest().quantize, executor.accelerator
+    own = options.tolerance or tolerance_for([quantize], [here])
+    tolerance = options.tolerance or tolerance_for([quantize, golden.quantize], [here, golden.accelerator])
+    rig, judge = Rig(executor, bundle, golden.tokens), Judge(golden.trace, tolerance)
+
+    cases = [*signatures.check_logits(rig, golden, judge), *signatures.check_padding(rig, golden)]
+    if options.latency:
+        cases += signatures.check_latency(rig, golden, options.latency)
+    cases += calls.check_borders(executor, golden, judge)
+    cases += calls.check_agreement(executor, golden, (own, tolerance), head_of(bundle))
+    cases.append(calls.check_acceptance(executor, golden))
+    if options.dump and not any(case.failure for case in cases):
+        dumps.dump(rig, golden, options.dump)
+    if options.outputs:
+        on_device = options.tolerance or tolerance_for([quantize, golden.quantize], ["npu"])
+        cases += dumps.check_outputs(rig, golden, on_device, options.outputs)
+    return cases

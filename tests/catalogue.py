@@ -1,0 +1,65 @@
+"""Every tiny model that the tests convert. Parallel workers share them through one folder."""
+
+import dataclasses
+import io
+import shutil
+
+import filelock
+
+from converters.convert import Job, convert
+from converters.mtp.head_file import find_head
+from converters.reports import Reports
+from litert_executor.bundle.options import ConvertOptions
+from tests import command, families, heads, tiny
+
+# The float model that each comes from, and its quantization.
+_QUANTIZED = {"int8": ("grouped", "int8"), "a16w8": ("grouped", "a16w8"), "gemma4 int8": ("gemma4", "int8")}
+_COMPILED = " compiled"  # after any name
+
+
+class Catalogue(dict):
+    """`grouped` has a trained MTP head, `gemma4` an assistant, and the others have random heads."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        folder.mkdir(exist_ok=True)
+
+    def __missing__(self, name):
+        bundle = self._folder / f"{name.replace(' ', '-')}.litertlm"
+        source = name.removesuffix(_COMPILED) if name.endswith(_COMPILED) else None
+        kind, quantize = _QUANTIZED.get(name, (name, "none"))
+        model = dataclasses.replace(self[source] if source else self._checkpoint(kind), bundle=bundle)
+        with filelock.FileLock(f"{bundle}.lock"):
+            if source and not bundle.exists():
+                command.run("compile", self[source].bundle, "--soc", "intel-cpu", "-o", bundle)
+            elif not bundle.exists():
+                (_by_command if name in ("grouped", "a16w8") else _in_process)(model, quantize)
+        return self.setdefault(name, model)
+
+    def _checkpoint(self, kind):
+        folder = self._folder / kind
+        head = self._folder / ("assistant" if kind == "gemma4" else f"{kind}.safetensors")
+        with filelock.FileLock(f"{folder}.lock"):
+            if not head.exists():
+                (tiny if kind in tiny.KINDS else families).save_checkpoint(folder, kind)
+                if kind == "gemma4":
+                    families.save_assistant(head)
+                else:
+                    (heads.save_trained_head if kind == "grouped" else heads.save_random_head)(folder, head)
+        return tiny.Converted(folder, None, head)
+
+
+def _by_command(model, quantize):
+    flags = ["--quantize", quantize, "--mtp", model.head, *tiny.SHAPE_FLAGS]
+    command.run("convert", model.checkpoint, "-o", model.bundle, *flags)
+
+
+def _in_process(model, quantize):
+    """It saves the imports, which take a third of a tiny conversion. The families get one cache size fewer."""
+    sizes = tiny.CACHE_SIZES if model.checkpoint.name in tiny.KINDS else tiny.CACHE_SIZES[1:]
+    options = ConvertOptions(quantize, tiny.CONTEXT, (), tiny.PREFILL_LENGTHS, sizes, str(model.head))
+    (scratch := model.bundle.with_suffix(".scratch")).mkdir(exist_ok=True)
+    job = Job(scratch / "output", find_head(options.mtp), [], Reports(io.StringIO()))
+    convert(model.checkpoint, model.checkpoint.name, options, job)
+    job.output.replace(model.bundle)
+    shutil.rmtree(scratch)

@@ -1,0 +1,164 @@
+"""Each family against transformers, on prompts several times as long as the sliding window."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import litert_executor as lx
+from converters import eager
+from converters.checkpoint import Checkpoint
+from converters.mtp.corpus import read_text
+from converters.mtp.layers import choose_layers, readable_layers
+from converters.source import find_checkpoint
+from tests import families, heads
+from tests.families import FULL, SLIDING, WINDOW
+from tests.scripted import EVERY_DRAFTER, make_drafter
+from tests.stock import npu_engine, stock_reply
+from tests.strategies import spelled, trees
+from tests.tiny import CONTEXT, Converted, random_tokens
+
+TEXTS = ("HI", "The old ferry crosses the river twice a day")
+
+
+@pytest.fixture(scope="module", params=list(families.FAMILIES))
+def family(request, converted):
+    return converted[request.param]
+
+
+@pytest.fixture(scope="module")
+def family_llm(family):
+    with lx.load(family.bundle, threads=1) as model:
+        yield model
+
+
+@pytest.mark.parametrize("count", [1, WINDOW - 1, WINDOW, WINDOW + 1, 17, 48, 49, CONTEXT])
+def test_prefill_gives_transformers_logits(family, family_llm, count):
+    family_llm.executor.truncate(0)
+    tokens = random_tokens(count)
+    np.testing.assert_allclose(family_llm.executor.prefill(tokens), family.logits(tokens), atol=1e-3)
+
+
+@settings(max_examples=15)
+@given(tree=trees(), cached=st.integers(1, 60))
+def test_every_row_of_any_tree_has_its_own_window(family, family_llm, tree, cached):
+    executor, prefix = family_llm.executor, random_tokens(cached)
+    executor.truncate(0)
+    executor.prefill(prefix)
+    expected = [family.logits(prefix + spelled(tree, row)) for row in range(len(tree))]
+    np.testing.assert_allclose(executor.verify(tree).logits, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("drafter", EVERY_DRAFTER)
+def test_every_drafter_gives_transformers_tokens_after_the_window_has_wrapped(family, family_llm, drafter):
+    prompt = random_tokens(2 * WINDOW) * 3
+    expected = family.greedy(prompt, 40)
+    chosen = make_drafter(drafter, prompt + expected)
+    assert family_llm.generate(prompt, max_tokens=40, drafter=chosen, ignore_eos=True).tokens == expected
+
+
+def test_saved_conversation_goes_on_from_its_cache(family, family_llm, tmp_path):
+    chat = family_llm.conversation()
+    chat.send(TEXTS[1], max_tokens=8)
+    chat.save(tmp_path / "chat")
+    family_llm.executor.truncate(0)
+    result = family_llm.restore(tmp_path / "chat").send("More", max_tokens=8, ignore_eos=True)
+    assert result.stats.reused_tokens > 4 * WINDOW and result.tokens == family.greedy(result.prompt_tokens, 8)
+
+
+@pytest.mark.parametrize("speculating", [False, True])
+def test_stock_npu_executor_gives_our_greedy_text(family, family_llm, speculating):
+    with npu_engine(family.bundle, enable_benchmark=True, enable_speculative_decoding=speculating) as engine:
+        for text in TEXTS:
+            ours = family_llm.generate(text, max_tokens=3 * WINDOW)
+            reply, prompt_tokens = stock_reply(engine, text, 3 * WINDOW)
+            assert (reply.strip(), prompt_tokens) == (ours.text.strip(), len(ours.prompt_tokens))
+
+
+def test_default_gemma_4_bundle_gives_its_tokens_in_stock(converted):
+    """Both runtimes decode token by token here. Passes of other shapes would round differently."""
+    bundle = converted["gemma4 int8"].bundle
+    with lx.load(bundle) as llm, npu_engine(bundle, enable_benchmark=True) as engine:
+        ours = llm.generate(TEXTS[0], max_tokens=WINDOW, drafter="none")
+        assert stock_reply(engine, TEXTS[0], WINDOW)[0] == ours.text
+
+
+def test_teacher_records_what_transformers_computes(family, tmp_path):
+    layers = readable_layers(family.model)
+    assert set(choose_layers(Checkpoint.load(family.checkpoint).model)) == set(layers)
+    corpus = heads.write_corpus(Checkpoint.load(family.checkpoint), tmp_path / "work", texts=2, length=40)
+    recorded = read_text(corpus.training[0], heads.CPU)
+    expected = family.model.model(recorded.tokens[None].long()).last_hidden_state[0]
+    assert len(recorded.caches) == len(layers)
+    assert np.corrcoef(recorded.activations.flatten(), expected.flatten())[0, 1] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen2", {"use_sliding_window": False}),
+        ("qwen3", {"attention_bias": True, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}),
+        ("gemma3", {"layer_types": [SLIDING, SLIDING], "tie_word_embeddings": True}),
+        ("gemma3", {"layer_types": [FULL, FULL], "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        ("gemma3", {"multimodal": True}),
+        ("gemma4", {"multimodal": True}),
+        ("gemma4", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+        ("gemma4", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}),
+    ],
+)
+def test_other_settings_give_transformers_tokens_with_a_head_of_ours(tmp_path, name, changes):
+    model = Converted(families.save_checkpoint(tmp_path / name, name, **changes), None)
+    prompt, head = random_tokens(30), heads.save_random_head(model.checkpoint, tmp_path / "head")
+    with eager.load(model.checkpoint, context=64, prefill_lengths=[8], mtp=head) as llm:
+        np.testing.assert_allclose(llm.executor.prefill(prompt), model.logits(prompt), atol=1e-3)
+        assert llm.generate(prompt, max_tokens=20, drafter="mtp", ignore_eos=True).tokens == model.greedy(prompt, 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type to 'yarn'"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("qwen3", {"hidden_act": "relu"}, "hidden_act to 'relu'"),
+        ("qwen3", {"layer_types": ["linear_attention", FULL]}, "layer_types to 'linear_attention'"),
+        ("qwen3", {"model_type": "qwen3_moe"}, "'qwen3_moe'.*Qwen3ForCausalLM"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"rope_parameters": {FULL: {"rope_type": "dynamic"}, SLIDING: {}}}, "rope_type to 'dynamic'"),
+        ("gemma3", {"rope_parameters": {FULL: {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),
+        ("gemma4", {"enable_moe_block": True}, "enable_moe_block"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"text_config": {"enable_moe_block": True}}, "enable_moe_block"),
+        ("gemma4", {"text_config": {"quantization_config": {"bits": 4}}}, "already quantized"),
+        ("gemma4", {"model_type": "gemma4_assistant"}, "give it as --mtp"),
+    ],
+)
+def test_option_that_is_not_implemented_is_refused_by_name(tmp_path, name, changes, cause):
+    (tmp_path / "config.json").write_text(json.dumps(families.config_of(name).to_dict() | changes))
+    with pytest.raises(lx.Error, match=cause):
+        find_checkpoint(str(tmp_path), lambda: None)
+
+
+def test_gated_checkpoint_says_how_to_log_in(monkeypatch):
+    import httpx
+    import huggingface_hub
+
+    def gated(name, **options):
+        response = httpx.Response(403, request=httpx.Request("GET", "http://localhost"))
+        raise huggingface_hub.errors.GatedRepoError("gated", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
+    with pytest.raises(lx.Error, match=r"is gated.*hf auth login"):
+        find_checkpoint("owner/model", lambda: None)
+
+
+def test_norm_for_float16_survives_outliers_that_overflow_the_plain_one():
+    from converters.norm import Norms
+
+    original, hidden = torch.nn.RMSNorm(64, 1e-5).requires_grad_(False), torch.randn(2, 64)
+    hidden[0, 5] = 30_000
+    plain, scaled = (Norms(0.0, for_float16).of(original).half()(hidden.half()) for for_float16 in (False, True))
+    np.testing.assert_allclose(scaled, original(hidden), atol=1e-2)
+    assert not np.allclose(plain, original(hidden), atol=1)

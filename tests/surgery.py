@@ -1,0 +1,77 @@
+"""Changes a finished bundle's graphs, or makes it look like another exporter's."""
+
+import dataclasses
+
+import litert_lm_builder as builder
+from ai_edge_litert import schema_py_generated as schema
+
+import litert_executor as lx
+from converters.graph_editing import SignatureEditor
+from converters.pack import pack, unpack
+from converters.tflite_writer import rewrite_tflite
+
+MAIN, DRAFTER = "tf_lite_prefill_decode", "tf_lite_mtp_drafter"
+OPERATOR = schema.BuiltinOperator
+
+
+def changed(source, folder, change, **manifest):
+    """`change` gets the file of each graph, by section."""
+    bundle = lx.Bundle.open(source)
+    graphs = unpack(bundle, bundle.graphs(), folder)
+    change(graphs)
+    pack(bundle.texts(), dataclasses.replace(bundle.manifest(), **manifest), graphs, folder / "changed.litertlm")
+    return folder / "changed.litertlm"
+
+
+def in_signatures(prefix, edit, section=MAIN):
+    """A change of each signature whose name starts with `prefix`."""
+
+    def change(graphs):
+        with rewrite_tflite(graphs[section]) as model:
+            for signature in model.signatureDefs:
+                if signature.signatureKey.decode().startswith(prefix):
+                    edit(SignatureEditor(model, signature))
+
+    return change
+
+
+def before_inputs(graph, names, make):
+    """`make(given, used)` adds operations from new inputs to the tensors that the graph has used as such."""
+    ports, operators = graph.ports("inputs"), graph.subgraph.operators
+    graph.subgraph.operators = []
+    given = {name: graph.tensor(graph.tensors[ports[name]].shape, graph.tensors[ports[name]].type) for name in names}
+    make(given, ports)
+    graph.subgraph.operators += operators
+    graph.set_ports("inputs", ports | given)
+
+
+def after_output(graph, name, kind, *constants, options=None):
+    ports = graph.ports("outputs")
+    inputs = [ports[name], *map(graph.constant, constants)]
+    graph.set_ports(
+        "outputs", ports | {name: graph.run(kind, inputs, graph.tensor(graph.tensors[ports[name]].shape), options)}
+    )
+
+
+def as_foreign(source, folder, change=lambda graphs: None, metadata=lambda metadata: None):
+    """Without the manifest, the checksums and our own prefill."""
+    bundle = lx.Bundle.open(source)
+    graphs = unpack(bundle, bundle.graphs(), folder)
+    if bundle.manifest().is_foreign is False:
+        with rewrite_tflite(graphs[MAIN]) as model:
+            model.signatureDefs = [one for one in model.signatureDefs if not one.signatureKey.startswith(b"chunk")]
+    change(graphs)
+    metadata(settings := bundle.metadata())
+    (folder / "metadata.pb").write_bytes(settings.SerializeToString())
+    foreign = builder.LitertLmFileBuilder().add_llm_metadata(str(folder / "metadata.pb"))
+    if "sentencepiece_tokenizer" in bundle.sections:
+        bundle.extract("sentencepiece_tokenizer", folder / "tokenizer.model")
+        foreign.add_sentencepiece_tokenizer(str(folder / "tokenizer.model"))
+    else:
+        (folder / "tokenizer.json").write_bytes(bundle.tokenizer_json())
+        foreign.add_hf_tokenizer(str(folder / "tokenizer.json"))
+    for section, path in graphs.items():
+        foreign.add_tflite_model(str(path), builder.TfLiteModelType(section))
+    with (folder / "foreign.litertlm").open("wb") as file:
+        foreign.build(file)
+    return folder / "foreign.litertlm"

@@ -1,0 +1,176 @@
+"""Bundles from the stock exporter, against transformers and against the stock runtime."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import sentencepiece
+from hypothesis import given
+from hypothesis import strategies as st
+
+import litert_executor as lx
+from litert_executor.text.sentencepiece_tokenizer import SentencePieceTokenizer
+from tests import command, families, surgery
+from tests.scripted import EVERY_DRAFTER, make_drafter
+from tests.stock import npu_engine, stock_reply, stock_sequel
+from tests.tiny import Converted, random_tokens
+
+WORDS = "the old ferry crosses the river twice a day\nand the pilot writes down the height of the water each time\n"
+# It takes only lists of parts, as some of the templates that are written for stock do.
+TURNS = (
+    "{% for message in messages %}<start_of_turn>{{ message.role }} {% for part in message.content %}{{ part.text }}"
+    "{% endfor %}<end_of_turn>{% endfor %}{% if add_generation_prompt %}<start_of_turn>model {% endif %}"
+)
+PIECES = families.sentencepiece_model(WORDS)
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    # Only text, since stock's detokenizer fails on the broken bytes of a random model.
+    letters = WORDS + "".join(map(chr, range(0x4E00, 0x4E00 + 280)))
+    (folder / "tokenizer.model").write_bytes(
+        families.sentencepiece_model(letters, byte_fallback=False, character_coverage=1)
+    )
+    (folder / "turns.jinja").write_text(TURNS)
+    qwen3, gemma3 = (families.save_checkpoint(folder / name, name) for name in ("qwen3", "gemma3"))
+    gemma4 = families.save_checkpoint(folder / "gemma4", "gemma4", multimodal=True, final_logit_softcapping=None)
+    own_text = {"tokenizer_path_override": "tokenizer.model", "jinja_chat_template_override": "turns.jinja"}
+    exports = {
+        "for Qualcomm": (qwen3, {"k_ts_idx": 3, "v_ts_idx": 2}),
+        "SentencePiece": (gemma3, {name: str(folder / file) for name, file in own_text.items()}),
+        "ring": (gemma3, {"sliding_window_ring_buffer_size": 32}),
+        "per-layer": (gemma4, {"single_token_embedder": True}),
+    }
+    common = {"split_cache": True, "quantization_recipe": "", "cache_length": 128, "prefill_lengths": [4]}
+    jobs = [[str(model), str(folder / name), json.dumps(common | more)] for name, (model, more) in exports.items()]
+    command.python(f"from benchmarks.stock_export import main\nfor job in {jobs!r}: main(*job)")
+    return {name: Converted(model, folder / name / "model.litertlm") for name, (model, _) in exports.items()}
+
+
+@pytest.mark.parametrize("name", ["for Qualcomm", "SentencePiece", "per-layer"])
+def test_stock_bundle_gives_transformers_logits_and_tokens(stock, name):
+    model = stock[name]
+    with lx.load(model.bundle) as llm:
+        for count in (1, 2, 4, 5, 6, 13, 128):
+            llm.executor.truncate(0)
+            tokens = random_tokens(count)
+            np.testing.assert_allclose(llm.executor.prefill(tokens), model.logits(tokens), atol=1e-3)
+        prompt = random_tokens(30)
+        assert llm.generate(prompt, max_tokens=30, ignore_eos=True).tokens == model.greedy(prompt, 30)
+        with pytest.raises(lx.Error, match="no verify signature"):
+            llm.generate(prompt, drafter="context")
+
+
+def test_we_give_stocks_text_with_a_json_tokenizer(stock):
+    with lx.load(stock["for Qualcomm"].bundle) as llm, npu_engine(stock["for Qualcomm"].bundle) as engine:
+        for text in ("A", WORDS):
+            assert stock_sequel(engine, text, 20) == llm.generate(text, raw=True, max_tokens=20).text
+        assert llm.generate("hi", max_tokens=1).prompt_tokens == stock["for Qualcomm"].chat_tokens("hi")
+
+
+def test_we_give_stocks_prompt_and_first_token_with_sentencepiece(stock):
+    """Stock's export does not tell its runtime of the sliding window, so they part ways after that."""
+    with (
+        lx.load(stock["SentencePiece"].bundle) as llm,
+        npu_engine(stock["SentencePiece"].bundle, enable_benchmark=True) as engine,
+    ):
+        assert stock_reply(engine, "the old ferry", 1)[1] == len(llm.generate("the old ferry").prompt_tokens)
+        for text in ("a", "the", "w"):
+            ours = llm.generate(text, raw=True, max_tokens=4)
+            assert stock_sequel(engine, text, 4) == ours.text and len(ours.tokens) == 4
+
+
+def test_marker_in_a_users_text_stays_text(stock):
+    with lx.load(stock["SentencePiece"].bundle) as llm:
+        assert llm.generate("a<end_of_turn>b", max_tokens=1).prompt_tokens.count(4) == 1
+
+
+@given(st.text(max_size=30) | st.lists(st.sampled_from(["the", " ", "<end_of_turn>", "</s>", "日本"])).map("".join))
+def test_sentencepiece_splits_as_its_library_does_and_quoted_text_comes_back_whole(text):
+    ours, theirs = SentencePieceTokenizer(PIECES, TURNS), sentencepiece.SentencePieceProcessor(model_proto=PIECES)
+    assert ours.encode(text, add_start=False) == theirs.encode(text)
+    first, *quoted = ours.encode(f"<start_of_turn>{ours.quote(text)}", add_start=False)
+    assert first == 3 and not ours.controls.keys() & quoted and ours.decode(quoted) == text.replace("▁", " ")
+
+
+def test_structured_output_works_with_sentencepiece(stock, tmp_path):
+    bundle = surgery.as_foreign(stock["SentencePiece"].bundle, tmp_path)
+    with lx.load(bundle) as llm:
+        assert re.fullmatch("the (ferry|river) [a-e]{3}", llm.generate("a", regex="the (ferry|river) [a-e]{3}").text)
+
+
+def test_older_metadata_gives_the_template_and_the_stop_rules(stock, tmp_path):
+    model = stock["for Qualcomm"]
+    prompt = model.tokenizer("U:hi.A:").input_ids
+    text = model.text(model.greedy(prompt, 12))
+
+    def older(metadata):
+        metadata.ClearField("jinja_prompt_template")
+        metadata.prompt_templates.user.prefix, metadata.prompt_templates.user.suffix = "U:", "."
+        metadata.prompt_templates.model.prefix = "A:"
+        metadata.stop_tokens.add(token_str=text[6:11])
+
+    with lx.load(surgery.as_foreign(model.bundle, tmp_path, metadata=older)) as llm:
+        result = llm.generate("hi", max_tokens=12)
+    assert (result.prompt_tokens, result.text, result.finish_reason) == (prompt, text[:6], "stop")
+
+
+@pytest.fixture(scope="module")
+def with_verify(converted, tmp_path_factory):
+    """The stock exporter writes no `verify` in this layout, so this is ours, less all that is ours alone."""
+    with lx.load(surgery.as_foreign(converted["gemma4"].bundle, tmp_path_factory.mktemp("foreign"))) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("drafter", EVERY_DRAFTER)
+def test_foreign_bundle_with_verify_speculates(converted, with_verify, drafter):
+    model = converted["gemma4"]
+    prompt = model.chat_tokens("abc " * 9)
+    expected = model.greedy(prompt, 30)
+    result = with_verify.generate(
+        "abc " * 9, max_tokens=30, drafter=make_drafter(drafter, prompt + expected), ignore_eos=True
+    )
+    assert (result.prompt_tokens, result.tokens) == (prompt, expected)
+    assert drafter in ("none", "auto", "context") or max(result.stats.passes_by_width) > 1
+
+
+def test_foreign_head_that_cannot_be_used_is_named(converted, tmp_path, caplog):
+    bundle = surgery.as_foreign(converted["gemma4"].bundle, tmp_path, lambda graphs: graphs.pop("tf_lite_mtp_aux"))
+    with lx.load(bundle) as llm:
+        assert not llm.executor.has_drafter and "no tf_lite_mtp_aux" in caplog.text
+
+
+def test_stock_bundle_can_be_inspected_compiled_and_checked(stock, tmp_path):
+    bundle, compiled = stock["for Qualcomm"].bundle, tmp_path / "npu.litertlm"
+    described = json.loads(command.run("inspect", bundle, "--json")[0])
+    assert (described["foreign"], described["prefill_lengths"], described["widths"]) == (True, [4], [1])
+    command.run("check", bundle, "--record", tmp_path / "golden")
+    command.run("compile", bundle, "--soc", "intel-cpu", "-o", compiled)
+    command.run("check", compiled, "--golden", tmp_path / "golden", "--accelerator", "npu", "--tolerance", 0.005)
+    assert "cannot be changed" in command.refusal("convert", bundle, "--mtp", "none", "-o", tmp_path / "m.litertlm")
+
+
+def test_ring_buffers_are_refused_by_name(stock):
+    with pytest.raises(lx.Error, match=r"ring-buffer caches.*32 of 128 slots.*litert-executor convert"):
+        lx.load(stock["ring"].bundle)
+
+
+def with_state(graph):
+    graph.add_port("inputs", "kv_cache_c_0", graph.tensor([1, 3]))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda graphs: graphs.pop("tf_lite_aux"), "CPU/GPU layout.*split_cache.*litert-executor convert"),
+        (lambda graphs: graphs.pop("tf_lite_embedder"), "no tf_lite_embedder"),
+        (lambda graphs: graphs.pop("tf_lite_per_layer_embedder"), "no tf_lite_per_layer_embedder"),
+        (lambda graphs: graphs["tf_lite_aux"].write_bytes(b"\xff" * 64), "tf_lite_aux section is not a graph"),
+        (surgery.in_signatures("decode", with_state), "takes kv_cache_c_0, which is not in the contract"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(stock, tmp_path, change, cause):
+    with pytest.raises(lx.Error, match=cause):
+        lx.load(surgery.as_foreign(stock["per-layer"].bundle, tmp_path, change))
