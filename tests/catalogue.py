@@ -3,6 +3,9 @@
 import dataclasses
 import io
 import shutil
+import sys
+import tempfile
+from pathlib import Path
 
 import filelock
 
@@ -63,3 +66,11 @@ def _in_process(model, quantize):
     convert(model.checkpoint, model.checkpoint.name, options, job)
     job.output.replace(model.bundle)
     shutil.rmtree(scratch)
+
+
+if __name__ == "__main__":  # for Bazel, whose test targets all unpack the one archive that this writes
+    with tempfile.TemporaryDirectory() as temporary:
+        catalogue = Catalogue(Path(temporary))
+        for wanted in (*tiny.KINDS, *families.FAMILIES, *_QUANTIZED):
+            catalogue[wanted]
+        shutil.make_archive(sys.argv[1].removesuffix(".tar"), "tar", temporary)

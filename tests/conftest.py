@@ -1,6 +1,7 @@
 """Nothing here imports torch until a tiny checkpoint is needed, so that tests/npu runs on a lab's device without it."""
 
 import os
+import shutil
 
 import hypothesis
 import pytest
@@ -54,7 +55,10 @@ def converted(tmp_path_factory, _private_cache):
     from tests.catalogue import Catalogue
 
     own = tmp_path_factory.getbasetemp()
-    return Catalogue((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "tiny")
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "tiny"
+    if archive := os.environ.get("TINY_MODELS"):  # from Bazel
+        shutil.unpack_archive(archive, folder)
+    return Catalogue(folder)
 
 
 @pytest.fixture(scope="session")

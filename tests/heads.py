@@ -47,8 +47,8 @@ def _greedy_after_noise(seed, alphabet):
 
 def write_corpus(checkpoint, work, texts, length, alphabet=range(2, 266)):
     work.mkdir()
-    corpus, teacher = Corpus(work), Teacher(checkpoint.model, list(alphabet), CPU)
     layers = readable_layers(checkpoint.model)
+    corpus, teacher = Corpus(work), Teacher(checkpoint.model, list(alphabet), CPU)
     scripts = [_greedy_after_noise(seed, alphabet) for seed in range(texts)]
     corpus.add(write_texts(teacher, scripts, length, layers, (), math.inf, lambda tokens: None), 0.0)
     return corpus

@@ -23,13 +23,13 @@ def changed(source, folder, change, **manifest):
     return folder / "changed.litertlm"
 
 
-def in_signatures(prefix, edit, section=MAIN):
-    """A change of each signature whose name starts with `prefix`."""
+def in_signatures(prefix, edit, section=MAIN, exactly=False):
+    """A change of each signature whose name starts with, or is `exactly`, `prefix`."""
 
     def change(graphs):
         with rewrite_tflite(graphs[section]) as model:
             for signature in model.signatureDefs:
-                if signature.signatureKey.decode().startswith(prefix):
+                if (name := signature.signatureKey.decode()) == prefix or (name.startswith(prefix) and not exactly):
                     edit(SignatureEditor(model, signature))
 
     return change
@@ -57,7 +57,7 @@ def as_foreign(source, folder, change=lambda graphs: None, metadata=lambda metad
     """Without the manifest, the checksums and our own prefill."""
     bundle = lx.Bundle.open(source)
     graphs = unpack(bundle, bundle.graphs(), folder)
-    if bundle.manifest().is_foreign is False:
+    if not bundle.manifest().is_foreign:
         with rewrite_tflite(graphs[MAIN]) as model:
             model.signatureDefs = [one for one in model.signatureDefs if not one.signatureKey.startswith(b"chunk")]
     change(graphs)

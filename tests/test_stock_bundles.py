@@ -103,7 +103,7 @@ def test_structured_output_works_with_sentencepiece(stock, tmp_path):
 
 def test_older_metadata_gives_the_template_and_the_stop_rules(stock, tmp_path):
     model = stock["for Qualcomm"]
-    prompt = model.tokenizer("U:hi.A:").input_ids
+    prompt = [0, *model.tokenizer("U:hi.A:").input_ids]  # the exporter made a start token of the template's first
     text = model.text(model.greedy(prompt, 12))
 
     def older(metadata):

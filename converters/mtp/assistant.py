@@ -84,7 +84,8 @@ class _Clusters(nn.Module):
         left_out = (scores < best[:, -1:]).float()
         left_out = nn.functional.embedding(self.of_token, left_out.reshape(-1, 1)).reshape(1, 1, -1)
         kept = logits * (1 - left_out)  # LiteRT's GPU accelerator has no `where` that broadcasts
-        least = (kept + left_out * logits.amax(dim=-1, keepdim=True)).amin(dim=-1, keepdim=True)
+        # Intel's plugin takes a maximum, but no minimum.
+        least = -(-kept - left_out * logits.amax(dim=-1, keepdim=True)).amax(dim=-1, keepdim=True)
         return kept + left_out * (least - 1)
 
 

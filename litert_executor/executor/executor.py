@@ -27,16 +27,14 @@ class Executor:
     def __init__(self, graphs: Graphs, accelerator: str, *, has_head: bool, mtp_tokens: Sequence[int] | None) -> None:
         """`mtp_tokens` is the head's reduced vocabulary, if it has one."""
         pipelines = bind_pipelines(graphs)
-        self._drafting: dict[int, DraftPipeline] = {}  # by slots
-        if has_head:
-            decodes = {s.slots: p for s, p in pipelines.items() if s.role is Role.DECODE}
-            self._drafting = bind_draft_pipelines(graphs, decodes, mtp_tokens)
+        decodes = {s.slots: p for s, p in pipelines.items() if s.role is Role.DECODE}
+        self._drafting = bind_draft_pipelines(graphs, decodes, mtp_tokens) if has_head else {}  # by slots
 
         # By rows and slots. The decode signature is both the narrowest verify pass and the shortest prefill.
         self._verifying = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role in (Role.DECODE, Role.VERIFY)}
         self._prefilling = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role is not Role.VERIFY}
         self._prefill_scores = all(shape.role is not Role.PREFILL for shape in pipelines)
-        self._cache = KvCache({shape.slots: pipeline.caches for shape, pipeline in pipelines.items()})
+        self._cache = KvCache({slots: decode.caches for slots, decode in decodes.items()})
         self._verified: tuple[DraftTree, Pipeline] | None = None  # the pass that `commit` may draw on
         self._in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
         self._activations: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them

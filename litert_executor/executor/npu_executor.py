@@ -14,6 +14,8 @@ from litert_executor.runtime.logs import quietly, silence_exit
 from litert_executor.runtime.placement import place
 from litert_executor.runtime.weight_cache import BundleGraphs
 
+_SCORES = {contract.LOGITS, contract.DRAFT_LOGITS}
+
 
 class NpuExecutor(Executor):
     """Runs a bundle in a LiteRT environment, which it borrows and never closes. Use it from one thread at a time.
@@ -31,7 +33,7 @@ class NpuExecutor(Executor):
         with quietly():  # binding runs the rope graph, and the first run in a process logs
             super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=bundle.manifest().mtp_tokens)
             if accelerator != "cpu":
-                self._warm_up(accelerator)
+                self._warm_up(device)
         if device.has_emulated_gpu():
             self.accelerator += f" {STAND_IN_NOTE}"
         for section in bundle.graphs() - self.graphs.loaded.keys():
@@ -49,13 +51,16 @@ class NpuExecutor(Executor):
         super().check_open()
         self._device.check_open()
 
-    def _warm_up(self, accelerator: str) -> None:
+    def _warm_up(self, device: Device) -> None:
         """A driver may accept a graph, and refuse it only when it first runs."""
-        pipelines = (self._prefilling | self._verifying).values()
+        pipelines = [*self._prefilling.values(), *self._verifying.values()]
         for signature in [*(one.main for one in pipelines), *(one.drafter for one in self._drafting.values())]:
-            if not any(isinstance(b, DeviceBuffer) for port, b in signature.inputs.items() if contract.is_cache(port)):
+            on_device = [isinstance(b, DeviceBuffer) for port, b in signature.inputs.items() if contract.is_cache(port)]
+            # Stock's prefill does not read its last cache. Anywhere else, a host buffer would be a second, stale cache.
+            may_leave_some = not (signature.outputs.keys() & _SCORES or device.shares_with_cpu)
+            if not (may_leave_some or all(on_device)):
                 raise Error(
-                    f"LiteRT keeps the cache of {signature.name} in the host's memory, so it has fallen back from the "
-                    f"{accelerator.upper()} to the CPU. Check the driver, with --verbose for LiteRT's log."
+                    f"LiteRT keeps a cache of {signature.name} in the host's memory, so attention has fallen back from "
+                    f"the {device.accelerator.upper()} to the CPU. Check the driver, with --verbose for LiteRT's log."
                 )
             signature.run()

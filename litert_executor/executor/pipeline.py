@@ -72,10 +72,8 @@ def bind_pipelines(graphs: Graphs, *, every: bool = False) -> dict[Shape, Pipeli
     stages, parts = Stages.bind(graphs, inputs[decode], context), contract.cache_parts(inputs[decode])
     read, written = ([spell(*part) for part in parts] for spell in (contract.cache_name, contract.slice_name))
 
-    # Decode goes first: an accelerator makes no buffer of its own for a cache that prefill does not read.
-    shapes = sorted(names if every else _needed(list(names)), key=lambda shape: shape.role is not Role.DECODE)
     groups = [read[::2], read[1::2], written[::2], written[1::2]]
-    signatures = {shape: main.bind(names[shape], groups) for shape in shapes}
+    signatures = {shape: main.bind(names[shape], groups) for shape in (names if every else _needed(list(names)))}
     one_row = signatures[Shape(Role.DECODE, 1, context)]
     axes = [
         contract.slot_axis(one_row.inputs[cache].shape, one_row.outputs[rows].shape) or 0

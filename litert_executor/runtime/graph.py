@@ -70,7 +70,8 @@ class Graph:
         except RuntimeError as error:
             raise Error(f"{_NOT_COMPILED[device.accelerator]} Run with --verbose to see its log.\n{error}") from error
         device.note_adapter(log)
-        self._buffers: dict[tuple[str, tuple[int, ...]], tuple[Any, Buffer]] = {}  # each with its handle
+        self._buffers: dict[tuple[str, tuple[int, ...], bool], tuple[Any, Buffer]] = {}  # each with its handle
+        self._is_accelerated = device.accelerator != "cpu"
 
     def output_names(self) -> dict[str, list[str]]:
         return {name: ports["outputs"] for name, ports in self._model.get_signature_list().items()}
@@ -103,12 +104,21 @@ class Graph:
     def _shared(
         self, name: str, details: Mapping[str, Any], create: Any, group_of: Mapping[str, Sequence[str]]
     ) -> dict[str, tuple[Any, Buffer]]:
+        found = {}
         for port, tensor in details.items():
-            if (port, shape := tuple(tensor["shape"])) not in self._buffers:
-                made = {port: create(name, port)}
+            # An accelerator takes host buffers for what it does not read, and fails on its own there.
+            made = {port: create(name, port)} if self._is_accelerated else {}
+            shape, on_host = tuple(tensor["shape"]), all(map(host_memory.host_address, made.values()))
+            if (port, shape, on_host) not in self._buffers:
+                made = made or {port: create(name, port)}
                 group = [other for other in group_of.get(port, ()) if tuple(details[other]["shape"]) == shape]
-                if group and (handles := host_memory.evenly_spaced(made[port], len(group))):
+                if (
+                    group
+                    and not self._is_accelerated
+                    and (handles := host_memory.evenly_spaced(made[port], len(group)))
+                ):
                     made = dict(zip(group, handles, strict=True))
                 for member, handle in made.items():
-                    self._buffers[member, shape] = handle, buffer_of(handle, shape, np.dtype(tensor["dtype"]))
-        return {port: self._buffers[port, tuple(tensor["shape"])] for port, tensor in details.items()}
+                    self._buffers[member, shape, on_host] = handle, buffer_of(handle, shape, np.dtype(tensor["dtype"]))
+            found[port] = self._buffers[port, shape, on_host]
+        return found

@@ -10,6 +10,7 @@ import litert_executor as lx
 from litert_executor.bundle.options import ConvertOptions
 from tests import command
 from tests.stock import npu_engine, stock_sequel
+from tests.surgery import changed
 from tests.tiny import random_tokens
 
 
@@ -81,8 +82,6 @@ def test_new_head_gets_the_bundles_cache_scales(static, tmp_path):
 
 
 def test_saved_cache_is_used_only_with_its_own_scales(static, tmp_path, caplog):
-    from tests.surgery import changed
-
     with lx.load(static.bundle) as llm:
         chat = llm.conversation()
         chat.send("hello there, ferry", max_tokens=4)

@@ -1,7 +1,9 @@
 """Each family against transformers, on prompts several times as long as the sliding window."""
 
 import json
+from unittest import mock
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from converters import eager
 from converters.checkpoint import Checkpoint
 from converters.mtp.corpus import read_text
 from converters.mtp.layers import choose_layers, readable_layers
+from converters.norm import Norms
 from converters.source import find_checkpoint
 from tests import families, heads
 from tests.families import FULL, SLIDING, WINDOW
@@ -142,12 +145,8 @@ def test_option_that_is_not_implemented_is_refused_by_name(tmp_path, name, chang
 
 
 def test_gated_checkpoint_says_how_to_log_in(monkeypatch):
-    import httpx
-    import huggingface_hub
-
     def gated(name, **options):
-        response = httpx.Response(403, request=httpx.Request("GET", "http://localhost"))
-        raise huggingface_hub.errors.GatedRepoError("gated", response=response)
+        raise huggingface_hub.errors.GatedRepoError("gated", response=mock.Mock(headers={}))
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
     with pytest.raises(lx.Error, match=r"is gated.*hf auth login"):
@@ -155,8 +154,6 @@ def test_gated_checkpoint_says_how_to_log_in(monkeypatch):
 
 
 def test_norm_for_float16_survives_outliers_that_overflow_the_plain_one():
-    from converters.norm import Norms
-
     original, hidden = torch.nn.RMSNorm(64, 1e-5).requires_grad_(False), torch.randn(2, 64)
     hidden[0, 5] = 30_000
     plain, scaled = (Norms(0.0, for_float16).of(original).half()(hidden.half()) for for_float16 in (False, True))

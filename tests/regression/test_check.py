@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from ai_edge_litert.interpreter import Interpreter
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,8 +35,6 @@ def checked(golden, environment):
 
 
 def test_golden_holds_what_transformers_computes(grouped, golden):
-    import torch
-
     stored = Golden.read(golden, lx.Bundle.open(grouped.bundle).manifest())
     output = grouped.model(torch.tensor([stored.tokens]), use_cache=True)
     assert len(stored.tokens) == 128 and stored.top_tokens[:, 0].tolist() == output.logits[0].argmax(-1).tolist()
@@ -164,7 +163,11 @@ def test_outputs_of_another_device_are_judged(converted, golden, checked, tmp_pa
     assert "not an empty folder" in command.refusal("check", bundle, "--golden", golden, "--dump", folder)
     assert "has no SIGNATURE/outputs" in command.refusal("check", bundle, "--golden", golden, "--outputs", folder)
     run_as_a_phone(bundle, folder)
-    assert "ok    device outputs: 19 of 19" in command.run("check", bundle, "--golden", golden, "--outputs", folder)[0]
+    count = 19 if name == "grouped" else 16  # a16w8 has one width
+    assert (
+        f"ok    device outputs: {count} of {count}"
+        in command.run("check", bundle, "--golden", golden, "--outputs", folder)[0]
+    )
 
     run_as_a_phone(surgery.changed(bundle, tmp_path, faults.OFF_BY_ONE), folder)
     (folder / "decode" / "outputs" / "logits.raw").write_bytes(b"short")

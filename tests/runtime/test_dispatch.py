@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 
 import numpy as np
 import pytest
+from ai_edge_litert.aot.vendors import import_vendor
 from ai_edge_litert.compiled_model import CompiledModel, TensorBuffer
 
 import litert_executor as lx
@@ -152,8 +154,6 @@ def test_missing_npu_gpu_or_library_is_an_error(compiled, grouped, tmp_path):
 
 
 def test_chips_cover_every_vendor_of_litert():
-    from ai_edge_litert.aot.vendors import import_vendor
-
     theirs = {repr(one.target) for one in import_vendor.AllRegisteredBackend.create({}).specialize()}
     assert {name.split("_ANDROID")[0] for name in theirs} - {"fallback"} == {
         repr(c.target).split("_ANDROID")[0] for c in chips.known_chips()
@@ -173,8 +173,6 @@ def test_chips_cover_every_vendor_of_litert():
     ],
 )
 def test_compile_names_the_unknown_chip_or_the_missing_sdk(grouped, tmp_path, soc, cause):
-    import re
-
     assert re.search(cause, command.refusal("compile", grouped.bundle, "--soc", soc, "-o", tmp_path / "m.litertlm"))
     assert not list(tmp_path.iterdir())
 

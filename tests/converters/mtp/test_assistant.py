@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 import litert_executor as lx
 from converters import eager
-from tests import command, families
+from tests import command, families, surgery
 from tests.families import WINDOW
+from tests.stock import npu_engine, stock_sequel
 from tests.tiny import CONTEXT, random_tokens
 
 DEPTH = 4
@@ -72,15 +74,26 @@ def test_signature_for_stock_has_the_contracts_names(converted):
     assert set(ports["outputs"]) == {"logits", "projected_activations"}
 
 
-def test_stock_speculates_with_the_head(converted):
-    """It says so only in the log that it writes when the engine closes."""
-    script = (
-        "import sys, litert_lm; from tests.stock import *\n"
-        "with npu_engine(sys.argv[1], enable_benchmark=True, enable_speculative_decoding=True) as engine:\n"
-        "    litert_lm.set_min_log_severity(litert_lm.LogSeverity.VERBOSE); stock_reply(engine, 'Hello', 24)"
-    )
-    log = command.python(script, converted["gemma4 int8"].bundle)
-    assert "TODO" in log, log
+def test_stock_drafts_what_forward_does(converted, tmp_path):
+    """Stock does not report its drafts. So this verify picks whichever token follows each row, and they become text."""
+    model = converted["gemma4"]
+    table = torch.nn.functional.normalize(model.model.get_input_embeddings().weight).numpy()
+
+    def echo(graph):
+        embeddings, outputs = graph.ports("inputs")["embeddings"], graph.ports("outputs")
+        inputs = [embeddings, graph.constant(np.array([1, 2, 3, 3], np.int32))]
+        rows = graph.run(surgery.OPERATOR.GATHER, inputs, graph.tensor([1, 4, 48]), schema.GatherOptionsT(axis=1))
+        options, inputs = schema.FullyConnectedOptionsT(keepNumDims=True), [rows, graph.constant(table), -1]
+        outputs["logits"] = graph.run(surgery.OPERATOR.FULLY_CONNECTED, inputs, graph.tensor([1, 4, 320]), options)
+        graph.set_ports("outputs", outputs)
+
+    bundle = surgery.changed(model.bundle, tmp_path, surgery.in_signatures("verify", echo, exactly=True))
+    with npu_engine(bundle, enable_speculative_decoding=True) as engine:
+        for text in ("AB", "XYZ", "Q"):  # short, since stock shows the head two slots fewer than transformers does
+            prompt = model.tokenizer(text).input_ids
+            first = model.greedy(prompt, 1)
+            drafts = [int(logits.argmax()) for logits, _ in transformers_chain(model, model.head, prompt + first)]
+            assert stock_sequel(engine, text, 4) == model.text(first + drafts[:3])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,8 @@
+py_library(
+    name = "converters",
+    srcs = glob(["**/*.py"]),
+    data = glob(["**/*.safetensors"]),
+    imports = [".."],
+    visibility = ["//visibility:public"],
+    deps = ["//litert_executor"],
+)

@@ -1,0 +1,6 @@
+py_library(
+    name = "drafters",
+    srcs = glob(["**/*.py"]),
+    imports = [".."],
+    visibility = ["//visibility:public"],
+)

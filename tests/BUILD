@@ -1,0 +1,74 @@
+load("//bazel:defs.bzl", "litert_lm_regression_test")
+
+py_library(
+    name = "sources",
+    testonly = True,
+    srcs = glob(["**/*.py"]),
+    data = glob(["data/*"]) + ["//:pyproject.toml"],
+    deps = ["//benchmarks"],
+)
+
+# Only the files that make the tiny models, so that a change to a test does not convert them again.
+py_binary(
+    name = "catalogue",
+    testonly = True,
+    srcs = [name + ".py" for name in [
+        "__init__",
+        "catalogue",
+        "command",
+        "families",
+        "heads",
+        "tiny",
+    ]],
+    deps = ["//converters"],
+)
+
+genrule(
+    name = "tiny_models",
+    testonly = True,
+    outs = ["tiny_models.tar"],
+    cmd = "$(location :catalogue) $@ > $@.log 2>&1 || (tail -n 40 $@.log; exit 1)",
+    tools = [":catalogue"],
+)
+
+# A target for each folder, and one for the files beside them. Slow tests need the network or a git checkout.
+[py_test(
+    name = folder.replace(".", "top") + "_test",
+    timeout = "eternal",
+    srcs = ["main.py"],
+    args = ["tests/" + file for file in glob([("" if folder == "." else folder + "/**/") + "test_*.py"])] + ["-m 'not slow'"],
+    data = [":tiny_models"],
+    env = {"TINY_MODELS": "$(rootpath :tiny_models)"},
+    main = "main.py",
+    tags = ["cpu:2"],
+    deps = [":sources"],
+) for folder in ["."] + [path.partition("/")[0] for path in glob(["*/__init__.py"])]]
+
+# Some of those again, which need no conversion.
+py_test(
+    name = "quick_test",
+    srcs = ["main.py"],
+    args = [
+        "tests/drafters/test_tree.py",
+        "tests/executor/test_masks_and_chunks.py",
+        "tests/npu",
+        "--bundle=tests/data/format_2.litertlm",
+        "--golden=tests/data/golden_format_1.safetensors",
+        "--accelerator=cpu",
+    ],
+    main = "main.py",
+    tags = ["quick"],
+    deps = [":sources"],
+)
+
+litert_lm_regression_test(
+    name = "stored_bundle_test",
+    bundle = "data/format_2.litertlm",
+    golden = "data/golden_format_1.safetensors",
+    tags = ["quick"],
+)
+
+test_suite(
+    name = "quick",
+    tags = ["quick"],
+)
