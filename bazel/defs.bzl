@@ -26,6 +26,8 @@ def _place(files, attribute):
 def _bundle_impl(ctx):
     if bool(ctx.files.checkpoint) == bool(ctx.attr.hub_name):
         fail("Give either checkpoint or hub_name.")
+    if ctx.files.mtp and ctx.attr.without_head:
+        fail("Give mtp or without_head, not both.")
     bundle = ctx.actions.declare_file(ctx.label.name + ".litertlm")
     converted = ctx.actions.declare_file(ctx.label.name + ".uncompiled.litertlm") if ctx.attr.soc else bundle
     arguments = ["convert", ctx.attr.hub_name or _place(ctx.files.checkpoint, "checkpoint"), "-o", converted.path]
@@ -35,7 +37,7 @@ def _bundle_impl(ctx):
         "--widths": ",".join([str(size) for size in ctx.attr.widths]),
         "--prefill-lengths": ",".join([str(size) for size in ctx.attr.prefill_lengths]),
         "--cache-sizes": ",".join([str(size) for size in ctx.attr.cache_sizes]),
-        "--mtp": ctx.files.mtp and _place(ctx.files.mtp, "mtp"),
+        "--mtp": "none" if ctx.attr.without_head else ctx.files.mtp and _place(ctx.files.mtp, "mtp"),
         "--calibration": ctx.file.calibration and ctx.file.calibration.path,
     }
     arguments += ["%s=%s" % flag for flag in flags.items() if flag[1]]
@@ -55,6 +57,7 @@ litert_lm_bundle = rule(
         "checkpoint": attr.label_list(allow_files = True, doc = "Its files, or its folder."),
         "hub_name": attr.string(doc = "In place of `checkpoint`. The action then uses the network."),
         "mtp": attr.label_list(allow_files = True, doc = "A head's file, or an assistant's files."),
+        "without_head": attr.bool(doc = "Leaves out the head that ships for the checkpoint."),
         "calibration": attr.label(allow_single_file = True),
         "quantize": attr.string(),
         "context": attr.int(),
@@ -83,6 +86,8 @@ def _path(file):
 def _regression_test_impl(ctx):
     if bool(ctx.file.golden) == bool(ctx.file.reference):
         fail("Give either golden or reference.")
+    if ctx.file.reference and ctx.attr.latency and ctx.attr.accelerator not in ("", "cpu"):
+        fail("A reference is timed on the CPU. For latency, give a golden from this accelerator.")
     tool, golden, record = _path(ctx.executable._tool), '"$TEST_TMPDIR/golden"', ""
     if ctx.file.reference:
         record = "%s check %s --record %s" % (tool, _path(ctx.file.reference), golden)

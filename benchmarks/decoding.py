@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 import litert_executor as lx
-from benchmarks.exports import CONTEXT, LLAMA, OURS, STOCK, chosen_prompts, common_arguments, export
+from benchmarks.exports import CONTEXT, EVERY_STOCK, LLAMA, OURS, STOCK, chosen_prompts, common_arguments, export
 from benchmarks.reporting import check_same_prompt, print_row, rendered
 from benchmarks.worker import Worker
 from litert_executor.cli.prompt_files import BenchPrompt
@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--bundle", type=Path, help="our bundle, in place of the default conversion of --model")
-    parser.add_argument("--peers", nargs="*", choices=[*STOCK, LLAMA], default=[*STOCK, LLAMA])
+    parser.add_argument("--peers", nargs="*", choices=[*EVERY_STOCK, LLAMA], default=[*STOCK, LLAMA])
     parser.add_argument("--drafters", nargs="*", default=["context", "lookahead", "mtp", _FIXED], help="beside auto")
     parser.add_argument("--plot", type=Path, help="also draw the overall speeds there")
     arguments = parser.parse_args()
@@ -52,7 +52,9 @@ def main() -> None:
         def start(kind: str, path: Path, **settings: Any) -> Worker:
             return stack.enter_context(Worker(kind, path, threads=arguments.threads, context=CONTEXT, **settings))
 
-        contestants = {name: _Contestant("stock", start("stock", files[name]), {}) for name in STOCK if name in files}
+        contestants = {
+            name: _Contestant("stock", start("stock", files[name]), {}) for name in EVERY_STOCK if name in files
+        }
         if LLAMA in files:
             workers = {
                 name: start(LLAMA, files[LLAMA], flash_attention=name != LLAMA)

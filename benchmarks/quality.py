@@ -78,14 +78,19 @@ def _float_answers(name: str, texts: Sequence[str]) -> Iterator[tuple[list[int],
 
 def main() -> None:
     parser = common_arguments(__doc__)
-    parser.add_argument("--bundles", nargs="*", type=Path, default=[], help="more bundles of the model, such as int4")
+    parser.add_argument(
+        "--bundles", nargs="*", type=Path, default=[], help="more bundles of the model, such as int4 or compiled ones"
+    )
     arguments = parser.parse_args()
     texts = [prompt.text for prompt in chosen_prompts(arguments.prompts, arguments.limit)]
     ours, theirs = (export(name, arguments.model, arguments.folder).bundle for name in (OURS, "stock"))
     environment = create_environment()
     executor, stock = lx.NpuExecutor(environment, lx.Bundle.open(ours)), _StockGraph(environment, theirs)
 
-    others = {str(path): lx.NpuExecutor(environment, lx.Bundle.open(path)) for path in arguments.bundles}
+    others = {}
+    for bundle in map(lx.Bundle.open, arguments.bundles):
+        other = lx.NpuExecutor(environment, bundle, "npu" if bundle.manifest().soc else "cpu")
+        others[f"{bundle.path.name} on the {other.accelerator.upper()}"] = other
     positions, agreed = 0, dict.fromkeys([OURS, "stock", *others], 0)
     gaps: dict[int, list[float]] = {width: [] for width in executor.widths[1:]}
     for prompt, answer in _float_answers(arguments.model, texts):

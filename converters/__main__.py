@@ -12,7 +12,7 @@ from typing import Any
 
 from converters.mtp.head_file import find_head, fitting_head
 from converters.reports import Reports
-from converters.source import find_checkpoint
+from converters.source import find_checkpoint, memory_warning
 from drafters.errors import Error
 from litert_executor.bundle import foreign
 from litert_executor.bundle.bundle import Bundle
@@ -25,6 +25,8 @@ def _convert(source: str, output: Path, settings: dict[str, Any], reports: Repor
     options = ConvertOptions(**settings)
     head, prompts = find_head(options.mtp), _prompts(options.calibration)
     folder = find_checkpoint(source, on_download=lambda: reports.step("fetching the checkpoint"))
+    if warning := memory_warning(folder):
+        reports.send(warning=warning)
     reports.step("loading the checkpoint")
     from converters.convert import Job, convert
 
@@ -33,18 +35,20 @@ def _convert(source: str, output: Path, settings: dict[str, Any], reports: Repor
 
 def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
     bundle = Bundle.open(source)
-    manifest, head = bundle.manifest(), find_head(settings["mtp"])
+    manifest, head = bundle.manifest(), find_head(choice := settings.get("mtp"))
+    if "calibration" in settings and (manifest.quantize != "a16w8" or choice == "none"):
+        raise Error("In a bundle, --calibration is only for a new head of an a16w8 model. Leave it out.")
     if manifest.is_foreign:
         raise Error(f"The bundle {source} is foreign, so its head cannot be changed. {foreign.REMEDY}")
     if manifest.soc:
         raise Error(f"{source} is compiled. Change the head of the bundle that it was compiled from, and compile that.")
-    if not isinstance(head, Path) and settings["mtp"] != "none":
+    if not isinstance(head, Path) and choice != "none":
         head = fitting_head(head, manifest.source, manifest.fingerprint)
-    if settings["mtp"] is None and (head is None or bundle.has_head):
+    if choice is None and (head is None or bundle.has_head):
         raise Error(f"{source} is a bundle already. Give --mtp to add or replace its head, or convert a checkpoint.")
     from converters.convert import Job, replace_head
 
-    replace_head(bundle, Job(output, head, _prompts(None), reports))
+    replace_head(bundle, Job(output, head, _prompts(settings.get("calibration")), reports))
 
 
 def _compile(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:

@@ -1,6 +1,7 @@
 """Finds the scales of a16w8, by having the int8 graphs answer prompts and watching how large each tensor gets."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 from converters.graph_editing import SignatureEditor
 from converters.static_quantization import cache_scales, make_static, measured, retype_cache_updates
 from converters.tflite_writer import rewrite_tflite, write_tflite
+from drafters.errors import Error
 from drafters.tree import DraftTree
 from litert_executor import storage
 from litert_executor.bundle import contract
@@ -55,6 +57,8 @@ class _Watched(Graph):
             for key, port in self._keys[name]:
                 values = (signature.inputs if key.startswith("into") and port in signature.inputs else buffers)[port]
                 peak = max(float(values.fetch().max()), -float(values.fetch().min()))
+                if not math.isfinite(peak):
+                    raise Error(f"A tensor of {name} is not finite on the calibration prompts. Check the checkpoint.")
                 self.peaks[key] = max(self.peaks.get(key, 0.0), peak)
 
         return dataclasses.replace(signature, _run=run)

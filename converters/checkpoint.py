@@ -13,7 +13,7 @@ import xxhash
 
 from converters.families import Family, family_of
 from converters.geometry import Geometry
-from converters.source import first_line, model_type
+from converters.source import first_line, model_type, processor_template
 from drafters.errors import Error
 from litert_executor.bundle.manifest import Manifest
 
@@ -27,8 +27,9 @@ class Checkpoint:
     @classmethod
     def load(cls, folder: Path) -> "Checkpoint":
         family = family_of(kind := model_type(folder))
-        with _loading(folder):
+        with _loading(f"The tokenizer in {folder}"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer.chat_template = tokenizer.chat_template or processor_template(folder)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise Error(f"The tokenizer in {folder} has no tokenizer.json form, which a bundle needs. Add that file.")
         model = load_weights(folder, family.classes[kind])
@@ -71,9 +72,14 @@ class Checkpoint:
 
 def load_weights(folder: Path, class_name: str) -> Any:
     transformers.logging.disable_progress_bar()
-    with _loading(folder):
+    with _loading(f"The checkpoint in {folder}"):
         model, report = getattr(transformers, class_name).from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
+            folder,
+            dtype=torch.float32,
+            use_safetensors=True,
+            attn_implementation="sdpa",  # config.json could name a kernel to download
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     # transformers would fill in random weights, or drop the extra ones, and go on.
     for kind in ("missing", "unexpected", "mismatched"):
@@ -97,11 +103,11 @@ def fingerprint_of(model: Any) -> str:
 
 
 @contextlib.contextmanager
-def _loading(folder: Path) -> Iterator[None]:
+def _loading(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers, safetensors and tokenizers share no exception type
-        raise Error(f"The checkpoint in {folder} cannot be loaded ({first_line(error)}). Check its files.") from None
+        raise Error(f"{what} cannot be loaded ({first_line(error)}). Check its files.") from None
 
 
 def _text_part(whole: Any, family: Family) -> Any:

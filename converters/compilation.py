@@ -44,8 +44,9 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, output: Path, reports: Repo
         graphs[section] = _compiled(graphs[section], chip)
     reports.send(progress="packing the bundle")
     pack(bundle.texts(), dataclasses.replace(manifest, soc=chip.name), graphs, output)
-    if not outline.is_compiled(Bundle.open(output), contract.MAIN):
-        raise Error(f"The compiler for {chip.name} took no operation. Convert the model with --quantize a16w8.")
+    if untaken := [name for name, one in outline.coverage(Bundle.open(output)).items() if not one.pieces]:
+        remedy = "--mtp none" if untaken[0].startswith(contract.STOCK_DRAFTER) else "--quantize a16w8"
+        raise Error(f"The compiler for {chip.name} took no operation of {untaken[0]}. Convert the model with {remedy}.")
 
 
 def _qualcomm_warning(bundle: Bundle) -> str | None:

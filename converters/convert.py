@@ -23,6 +23,7 @@ from converters.reports import Reports
 from converters.self_check import Reference
 from converters.source import ignored_settings
 from converters.stamping import Telltales, stamp
+from converters.stock_template import only_grows, template_for_stock
 from converters.tflite_writer import write_tflite
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle, tokenizer_json
@@ -105,6 +106,9 @@ def _warnings(checkpoint: Checkpoint, folder: Path, geometry: Geometry, options:
         yield f"This bundle will give wrong text in stock LiteRT-LM: {obstacle}. It runs as usual here."
     if options.widths[0] > (geometry.window or options.context):
         yield "The narrowest width is above the sliding window, so stock LiteRT-LM must not speculate with this bundle."
+    source, variables = checkpoint.chat_template(), checkpoint.special_tokens()
+    if source and not only_grows(template_for_stock(source, variables, has_start_token=False), {}):
+        yield "The chat template rewrites earlier turns, so stock LiteRT-LM will refuse a second one. It runs as usual here."
     if options.quantize == "int4" and (caveat := int4_caveat(checkpoint.model)):
         yield caveat
     if ignored := ignored_settings(folder):

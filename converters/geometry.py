@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drafters.errors import Error
 from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role, Shape
@@ -43,6 +44,8 @@ class Geometry:
             if hasattr(one, "k_proj")
         )
         window = config.sliding_window if any(map(is_sliding, attentions)) else None
+        if window is not None and window < 2:
+            raise Error(f"The checkpoint sets sliding_window to {window}. Use one in which it is at least 2.")
         size = getattr(config, "hidden_size_per_layer_input", 0)
         ropes = tuple(map(len, rope_frequencies(model.model)))
         return cls(

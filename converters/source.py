@@ -1,11 +1,15 @@
 """Finds a checkpoint and refuses what we cannot convert, before torch is imported or any weight is downloaded."""
 
+import contextlib
 import json
+import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors
 from huggingface_hub import errors as hub_errors
 
 from converters.families import Family, family_of, gemma4
@@ -13,6 +17,7 @@ from drafters.errors import Error
 from litert_executor.conversion import CHECKPOINT_FILES
 
 ASSISTANT_CLASS = "Gemma4AssistantForCausalLM"
+_BYTES_A_WEIGHT = 5  # a float32 copy and an int8 one; any more is mapped from files
 _ASSISTANT = "gemma4_assistant"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _GREEDY_SETTINGS = {  # with the value that does nothing
@@ -37,6 +42,13 @@ def find_assistant(source: str) -> Path:
     return _fetched(source, _check_assistant_config, lambda: None)
 
 
+def processor_template(folder: Path) -> str | None:
+    """Checkpoints that also take images may keep their chat template apart from the tokenizer."""
+    path = folder / "chat_template.json"
+    template = _read_json(path).get("chat_template") if path.is_file() else None
+    return template if isinstance(template, str) else None
+
+
 def model_type(folder: Path) -> str:
     return _read_json(folder / "config.json").get("model_type", "")
 
@@ -56,6 +68,22 @@ def ignored_settings(folder: Path) -> list[str]:
     """What generation_config.json sets that changes transformers' greedy text, and that a bundle does not carry."""
     settings = _generation_config(folder)
     return [name for name, neutral in _GREEDY_SETTINGS.items() if settings.get(name) not in (None, [], {}, neutral)]
+
+
+def memory_warning(folder: Path) -> str | None:
+    """The whole checkpoint is loaded in float32, and the system would only kill us, minutes from now."""
+    weights = 0
+    with contextlib.suppress(safetensors.SafetensorError, OSError):  # the load will say what is wrong
+        for path in folder.glob("*.safetensors"):
+            with safetensors.safe_open(path, "np") as content:
+                weights += sum(math.prod(content.get_slice(name).get_shape()) for name in content.keys())  # noqa: SIM118
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    if _BYTES_A_WEIGHT * weights <= memory:
+        return None
+    return (
+        f"Converting {weights / 1e9:.1f} billion weights takes at least {_BYTES_A_WEIGHT * weights / 1e9:.0f} GB of "
+        f"memory, and this machine has {memory / 1e9:.0f} GB. Expect it to fail, unless there is swap."
+    )
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:
@@ -103,6 +131,8 @@ def _check_options(config: dict[str, Any], family: Family) -> None:
         raise Error("The checkpoint is already quantized: it has a quantization_config. Convert its float original.")
     if config.get("auto_map"):
         raise Error("The checkpoint brings its own code (auto_map), which is never run. Use a plain checkpoint.")
+    if moved := config.keys() & {"transformers_weights", "configuration_files"}:
+        raise Error(f"The checkpoint sets {min(moved)}, which names files that we do not read. Remove that setting.")
     family.check_options(text_config)
 
 
@@ -131,4 +161,6 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
+    """With the next, if it ends in a colon."""
+    first, *rest = [line.strip() for line in (str(error).strip() or type(error).__name__).splitlines()]
+    return " ".join([first, *rest[:1]]) if first.endswith(":") else first

@@ -14,12 +14,15 @@ MAIN, DRAFTER = "tf_lite_prefill_decode", "tf_lite_mtp_drafter"
 OPERATOR = schema.BuiltinOperator
 
 
-def changed(source, folder, change, **manifest):
+def changed(source, folder, change, template=None, **manifest):
     """`change` gets the file of each graph, by section."""
     bundle = lx.Bundle.open(source)
     graphs = unpack(bundle, bundle.graphs(), folder)
     change(graphs)
-    pack(bundle.texts(), dataclasses.replace(bundle.manifest(), **manifest), graphs, folder / "changed.litertlm")
+    metadata = bundle.metadata()
+    metadata.jinja_prompt_template = template or metadata.jinja_prompt_template
+    texts = bundle.texts() | {"llm_metadata": metadata.SerializeToString()}
+    pack(texts, dataclasses.replace(bundle.manifest(), **manifest), graphs, folder / "changed.litertlm")
     return folder / "changed.litertlm"
 
 

@@ -117,6 +117,15 @@ def test_older_metadata_gives_the_template_and_the_stop_rules(stock, tmp_path):
     assert (result.prompt_tokens, result.text, result.finish_reason) == (prompt, text[:6], "stop")
 
 
+def test_template_has_the_variables_that_stock_defines(stock, tmp_path):
+    def with_both(metadata):
+        metadata.ClearField("start_token")
+        metadata.jinja_prompt_template = "{{ bos_token + messages[0].content + eos_token }}"
+
+    with lx.load(surgery.as_foreign(stock["for Qualcomm"].bundle, tmp_path, metadata=with_both)) as llm:
+        assert llm.generate("AB", max_tokens=1).prompt_tokens == stock["for Qualcomm"].tokenizer("AB").input_ids
+
+
 @pytest.fixture(scope="module")
 def with_verify(converted, tmp_path_factory):
     """The stock exporter writes no `verify` in this layout, so this is ours, less all that is ours alone."""

@@ -104,6 +104,8 @@ def _misfit(model: Any, main: Geometry) -> str | None:
         if own != needed:
             return f"its {name} is {own}, and this model's is {needed}"
     clusters = model.masked_embedding
+    if clusters and not (0 < clusters.centroid_intermediate_top_k <= clusters.num_centroids):
+        return "its centroid_intermediate_top_k is not from 1 to its num_centroids"
     if clusters and not clusters.token_ordering.sort().values.equal(torch.arange(main.vocabulary)):
         return "its token_ordering does not list each of this model's tokens once"
     return None

@@ -1,6 +1,7 @@
 """Record a golden from a trusted run, or hold a bundle to one."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     from litert_executor.regression.suite import CheckOptions, check_bundle  # not needed by the other commands
 
     paths = {
-        name: checks.path(f"--{name}", given)
+        name: Path(os.path.realpath(checks.path(f"--{name}", given)))
         for name in ("record", "golden", "junit", "dump", "outputs")
         if (given := getattr(arguments, name)) is not None
     }
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         paths.get("outputs"),
     )
     bundle = Bundle.open(arguments.bundle)
-    _check_apart(bundle.path, options.golden, paths.get("junit"))
+    _check_outputs(bundle.path, paths)
     environment = create_environment(dispatch_folder(arguments.dispatch_library, arguments.accelerator))
     try:
         report = check_bundle(bundle, options, environment, [prompt.text for prompt in read_prompts(str(BUILT_IN))])
@@ -62,9 +63,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if report.failures else 0
 
 
-def _check_apart(bundle: Path, golden: Path, junit: Path | None) -> None:
-    files = [path.resolve() for path in (bundle, golden, junit) if path]
-    if len(set(files)) < len(files):
-        raise Error("The bundle, the golden and --junit must be three different files. Choose another name.")
-    if junit:
-        storage.check_writable(junit)
+def _check_outputs(bundle: Path, paths: dict[str, Path]) -> None:
+    if len({bundle.resolve(), *paths.values()}) <= len(paths):
+        raise Error("The bundle and each flag's file or folder must be different ones. Choose another name.")
+    for name in paths.keys() & {"record", "junit"}:
+        storage.check_writable(paths[name])
+        if paths[name].suffix == ".litertlm":
+            raise Error(f"--{name} would replace {paths[name]}, which is named as a bundle. Choose another name.")

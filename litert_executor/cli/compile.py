@@ -37,11 +37,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _coverage(source: Bundle, compiled: Bundle) -> dict[str, dict[str, Any]]:
-    before, report = outline.accelerated_operations(source), {}
-    for name, left in outline.accelerated_operations(compiled).items():
-        pieces = left.pop(outline.DISPATCHED, 0)
-        report[name] = {"taken": dict(before[name] - left), "left_on_cpu": dict(left), "pieces": pieces}
-    return report
+    before = outline.coverage(source)
+    return {
+        name: {"taken": dict(before[name].left - one.left), "left_on_cpu": dict(one.left), "pieces": one.pieces}
+        for name, one in outline.coverage(compiled).items()
+    }
 
 
 def _print(report: dict[str, dict[str, Any]], target: str) -> None:

@@ -31,9 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
         flags.check_not_replaced(Path(given["calibration"]), output)
     if is_bundle(checks.path("The source", arguments.source)):
         bundle = Bundle.open(arguments.source)
-        if fixed := [f"--{name.replace('_', '-')}" for name in given if name != "mtp"]:
+        if fixed := [f"--{name.replace('_', '-')}" for name in given if name not in ("mtp", "calibration")]:
             raise Error(f"{', '.join(fixed)} cannot be changed in a bundle. Convert its checkpoint again.")
-        run_job("replace-head", "Changing the head of", str(bundle.path), output, {"mtp": given.get("mtp")})
+        run_job("replace-head", "Changing the head of", str(bundle.path), output, given)
     else:
         options = ConvertOptions(**given)
         convert(checkpoint_source(arguments.source), output, options)

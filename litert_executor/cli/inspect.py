@@ -9,6 +9,7 @@ from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
+from litert_executor.loading import language_of
 from litert_executor.runtime.description import describe
 
 
@@ -21,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     bundle = Bundle.open(arguments.bundle)
     description = describe(bundle)
+    if description["foreign"]:  # its metadata may give them as text
+        language = language_of(bundle)
+        description |= {"stop_tokens": sorted(language.stop_tokens), "chat_template": language.template is not None}
     if arguments.extract is not None:
         _extract(bundle, checks.path("--extract", arguments.extract))
     if arguments.json:

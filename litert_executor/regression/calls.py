@@ -11,7 +11,7 @@ from litert_executor.executor.executor import Executor
 from litert_executor.executor.snapshot import shared_length
 from litert_executor.regression import sketches
 from litert_executor.regression.golden import Golden
-from litert_executor.regression.judge import Judge
+from litert_executor.regression.judge import Judge, judge_of_drafts
 from litert_executor.regression.report import Case
 from litert_executor.regression.sketches import Sketches
 
@@ -30,10 +30,10 @@ def chain(executor: Executor, tokens: Sequence[int]) -> list[Guess]:
     return guesses
 
 
-def roots(executor: Executor, golden: Golden) -> list[int]:
-    """The last of the golden's in each size of cache."""
+def roots(executor: Executor, golden: Golden) -> dict[int, int]:
+    """The last of the golden's in each size of cache that has one."""
     usable = [root for root in golden.draft_roots if _RUN_UP < root <= executor.context - DEPTH]
-    return sorted({max(found) for size in executor.cache_sizes if (found := [r for r in usable if r <= size])})
+    return {min(size for size in executor.cache_sizes if size >= root): root for root in usable}
 
 
 def drafts_at(golden: Golden, root: int) -> Sketches:
@@ -56,7 +56,11 @@ def check_agreement(
     """
     judge, cases = Judge(golden.trace, tolerances[0]), []
     is_same_head = executor.has_drafter and head == golden.head
-    for root in roots(executor, golden):
+    for size in executor.cache_sizes:
+        if (root := roots(executor, golden).get(size)) is None:
+            reason = f"the golden, of {len(golden.tokens):,} tokens, has no drafts in the cache of {size:,} slots"
+            cases += [Case(check, f"{size} slots", skipped=reason) for check in ("agreement", "drafter")]
+            continue
         tokens, first = golden.tokens[:root], dict[str, Sketches]()
         for width in (1, 0, *executor.widths[1:]):
             route = {1: "decode", 0: "prefill"}.get(width, f"verify of {width} rows")
@@ -64,15 +68,19 @@ def check_agreement(
             fault = judge.difference(found, first.setdefault("logits", found), [root - 1], "decode")
             cases += [Case("agreement", f"{route} in {executor.slots} slots", fault)] if width != 1 else []
             if executor.has_drafter:
+                drafter = executor.draft_pipeline().drafter
                 found = sketches.of_guesses(
                     chain(executor, golden.tokens[root : root + DEPTH]), executor.vocabulary_size
                 )
                 expected = drafts_at(golden, root) if is_same_head else first.setdefault("drafts", found)
-                drafts = Judge(golden.drafts if is_same_head else expected, tolerances[is_same_head])
+                drafts = judge_of_drafts(golden.drafts if is_same_head else expected, tolerances[is_same_head], drafter)
                 other = "the golden" if is_same_head else "its own run after decode"
                 fault = drafts.difference(found, expected, range(root, root + DEPTH), other)
-                cases.append(Case("drafter", f"{executor.draft_pipeline().drafter.name} after {route}", fault))
-    return cases + ([] if executor.has_drafter else [Case("drafter", "all", skipped="the bundle has no MTP head")])
+                cases.append(Case("drafter", f"{drafter.name} after {route}", fault))
+    if not executor.has_drafter:
+        cases = [case for case in cases if case.check != "drafter"]
+        cases.append(Case("drafter", "all", skipped="the bundle has no MTP head"))
+    return cases
 
 
 def check_borders(executor: Executor, golden: Golden, judge: Judge) -> Iterator[Case]:
@@ -80,7 +88,11 @@ def check_borders(executor: Executor, golden: Golden, judge: Judge) -> Iterator[
     of_chunks = {count for rows in executor.prefill_lengths for count in (rows - 1, rows, rows + 1, 3 * rows + 1)}
     of_caches = {size + step for size in executor.cache_sizes for step in (-1, 0, 1)}
     for count in sorted(of_chunks | of_caches):
-        if 0 < count <= min(len(golden.tokens), executor.context):
+        if len(golden.tokens) < count <= executor.context:
+            yield Case(
+                "borders", f"a prompt of {count} tokens", skipped=f"the golden has {len(golden.tokens):,} tokens"
+            )
+        elif 0 < count <= executor.context:
             logits = advance(executor, golden.tokens[:count], keep=0 if count in of_chunks else count - _RUN_UP)
             found = sketches.of_logits(logits[None], golden.top_tokens[count - 1 : count])
             expected = {name: golden.trace[name][count - 1 : count] for name in found}
@@ -88,32 +100,37 @@ def check_borders(executor: Executor, golden: Golden, judge: Judge) -> Iterator[
             yield Case("borders", f"a prompt of {count} tokens", fault)
 
 
-def tokens_per_pass(executor: Executor, answers: Sequence[Sequence[Sequence[int]]]) -> float:
-    """What chains of three drafts would give on these answers. They are fed in, so a near tie changes little."""
-    passes = tokens = 0
-    for prompt, answer in answers:
-        executor.truncate(0)
-        executor.prefill(prompt[: executor.context - 1])
-        rest = list(answer[: executor.context - len(executor.tokens)])
-        while len(rest) > _DRAFTS:
-            guessed = [int(one.tokens[one.probabilities.argmax()]) for one in chain(executor, rest[:_DRAFTS])]
-            kept = 1 + shared_length(guessed, rest[1:])
-            for begin in range(0, kept, executor.widths[-1]):
-                executor.verify(tree := DraftTree.chain(rest[begin:kept][: executor.widths[-1]]))
-                executor.commit(range(len(tree)))
-            passes, tokens, rest = passes + 1, tokens + kept, rest[kept:]
-    return tokens / passes if passes else 1.0
+def speculate(executor: Executor, prompt: Sequence[int], answer: Sequence[int]) -> list[int]:
+    """The tokens and the passes of chains of three drafts. The answer is fed in, so a near tie changes little."""
+    advance(executor, prompt, keep=0)
+    rest, passes = list(answer), 0
+    while len(rest) > _DRAFTS:
+        guessed = [int(one.tokens[one.probabilities.argmax()]) for one in chain(executor, rest[:_DRAFTS])]
+        kept = 1 + shared_length(guessed, rest[1:])
+        for begin in range(0, kept, executor.widths[-1]):
+            executor.verify(tree := DraftTree.chain(rest[begin:kept][: executor.widths[-1]]))
+            executor.commit(range(len(tree)))
+        rest, passes = rest[kept:], passes + 1
+    return [len(answer) - len(rest), passes]
 
 
 def check_acceptance(executor: Executor, golden: Golden) -> Case:
-    if golden.tokens_per_pass is None:
+    if golden.head is None:
         return Case("acceptance", "the head", skipped="the golden's bundle had no MTP head")
     if not executor.has_drafter:
         return Case("acceptance", "the head", "is missing, though the golden's bundle had one")
-    now = tokens_per_pass(executor, golden.answers)
-    text = f"gives {now:.2f} tokens per pass, and the golden's {golden.tokens_per_pass:.2f}"
-    has_fallen = now - 1 < _KEPT_GAIN * (golden.tokens_per_pass - 1) - _LUCK
-    return Case("acceptance", "the head", text if has_fallen else None, note=f"it {text}")
+    fitting = [index for index, texts in enumerate(golden.answers) if sum(map(len, texts)) <= executor.context]
+    before = _tokens_per_pass([golden.counts[index] for index in fitting])
+    if (least := 1 + _KEPT_GAIN * (before - 1) - _LUCK) <= 1:
+        reason = "the golden's head had hardly a draft accepted" if fitting else "the golden's answers are too long"
+        return Case("acceptance", "the head", skipped=reason)
+    now = _tokens_per_pass([speculate(executor, *golden.answers[index]) for index in fitting])
+    text = f"gives {now:.2f} tokens per pass, and the golden's {before:.2f}"
+    return Case("acceptance", "the head", text if now < least else None, note=f"it {text}")
+
+
+def _tokens_per_pass(counts: Sequence[Sequence[int]]) -> float:
+    return sum(tokens for tokens, _ in counts) / max(sum(passes for _, passes in counts), 1)
 
 
 def _reach(executor: Executor, tokens: Sequence[int], width: int) -> NDArray[np.float32]:

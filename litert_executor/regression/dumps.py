@@ -13,7 +13,7 @@ from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.regression import calls, sketches
 from litert_executor.regression.golden import Golden
-from litert_executor.regression.judge import Judge
+from litert_executor.regression.judge import Judge, judge_of_drafts
 from litert_executor.regression.report import Case
 from litert_executor.regression.rig import Rig
 from litert_executor.regression.signatures import difference
@@ -70,13 +70,14 @@ def _samples(rig: Rig, golden: Golden, tolerance: float) -> Iterator[_Sample]:
     for probe in map(rig.padded, rig.pipelines):
         rig.run(probe, with_litter=True)
         yield _Sample(contract.MAIN, probe.pipeline.main, lambda at=probe: difference(rig, at, golden, judge))  # type: ignore[misc]
-    for root in calls.roots(executor, golden) if executor.has_drafter else ():
+    for root in calls.roots(executor, golden).values() if executor.has_drafter else ():
         calls.advance(executor, golden.tokens[:root], keep=root)
         expected = sketches.of_guesses(calls.chain(executor, [golden.tokens[root]]), executor.vocabulary_size)
 
         def differs(expected: sketches.Sketches = expected, root: int = root) -> str | None:
             found = sketches.of_guesses([executor.draft_pipeline().guess()], executor.vocabulary_size)
-            return Judge(golden.drafts or expected, tolerance).difference(found, expected, [root], "this machine's run")
+            judge = judge_of_drafts(golden.drafts or expected, tolerance, executor.draft_pipeline().drafter)
+            return judge.difference(found, expected, [root], "this machine's run")
 
         yield _Sample(contract.MTP_DRAFTER, executor.draft_pipeline().drafter, differs)
 

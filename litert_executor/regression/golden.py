@@ -21,6 +21,7 @@ class Golden:
     source: str
     fingerprint: str
     quantize: str
+    cache_scales: str | None
     accelerator: str
     head: str | None  # tells one MTP head from another
     tokens: list[int]
@@ -29,7 +30,7 @@ class Golden:
     draft_roots: list[int]  # positions
     drafts: Sketches  # a row for each step of each root's chain
     answers: list[list[list[int]]]  # prompts, each with the model's greedy answer
-    tokens_per_pass: float | None = None  # of the head on those
+    counts: list[list[int]] = dataclasses.field(default_factory=list)  # the tokens and the passes of the head on each
     milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)  # by shape of pass
 
     def write(self, path: Path) -> None:

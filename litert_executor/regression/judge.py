@@ -1,33 +1,41 @@
 """Says whether, and where first, two sets of sketches differ by more than their quantization explains."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.bundle import contract
 from litert_executor.regression.sketches import DRAFT_PROBABILITIES, TOP_LOGITS, Sketches
+from litert_executor.runtime.graph import Signature
 
 # As a share of how far a tensor's rows lie from their mean. docs/check.md has the errors that sound bundles show.
-_TOLERANCES = {"none": 0.005, "a16w8": 0.5, "int8": 0.8, "unknown": 0.8, "int4": 1.5}
+_TOLERANCES = {"none": 0.005, "a16w8": 0.5, "int8": 0.8, "int4": 1.5}
+_ALIKE = 0.15  # between two runs of a16w8 with the same weights and scales
 _IN_FLOAT16 = 0.1  # a chip has no float32
 _FIRST_LAYER = 0.25  # no error has built up there yet, so it is held more closely
 _ON_AVERAGE = 0.4  # and so are the likeliest tokens' logits, and the mean over a text
 _FEWEST_ROWS = 8  # that show where a tensor's mean lies
 
 
-def tolerance_for(quantizations: Iterable[str], accelerators: Iterable[str]) -> float:
+def tolerance_for(quantizations: Iterable[str], accelerators: Iterable[str], *, same_scales: bool) -> float:
     """For comparing runs with these quantizations on these accelerators."""
+    usual = max(_TOLERANCES.get(name, _TOLERANCES["int8"]) for name in quantizations)
     on_a_chip = any(name.startswith("npu") and "stand-in" not in name for name in accelerators)
-    return max(*(_TOLERANCES[name] for name in quantizations), _IN_FLOAT16 if on_a_chip else 0.0)
+    return max(_ALIKE if same_scales else usual, _IN_FLOAT16 if on_a_chip else 0.0)
+
+
+def judge_of_drafts(golden: Sketches, tolerance: float, drafter: Signature) -> "Judge":
+    """Beyond float32, rounding moves whole clusters of tokens into or out of an assistant's guess."""
+    is_erratic = contract.LOGITS in drafter.outputs and tolerance >= _IN_FLOAT16
+    return Judge(golden, tolerance, [DRAFT_PROBABILITIES] if is_erratic else [])
 
 
 class Judge:
-    def __init__(self, golden: Sketches, tolerance: float) -> None:
-        """`golden` shows how much each tensor varies."""
+    def __init__(self, golden: Sketches, tolerance: float, only_finite: Container[str] = ()) -> None:
+        """`golden` shows how much each tensor varies. Of those in `only_finite`, no more than that is asked."""
         self.tolerance, self.largest = tolerance, 0.0  # the second as a share of the first
-        if tolerance >= _IN_FLOAT16:  # rounding moves whole clusters of tokens into or out of an assistant's guess
-            golden = {name: rows for name, rows in golden.items() if name != DRAFT_PROBABILITIES}
+        self._only_finite = only_finite
         self._means = {  # the likeliest tokens' logits are alike everywhere, so they are measured against their size
             name: rows.mean(axis=0) * (len(rows) >= _FEWEST_ROWS and name not in (TOP_LOGITS, DRAFT_PROBABILITIES))
             for name, rows in golden.items()
@@ -47,6 +55,8 @@ class Judge:
         """A tensor with fewer rows than `positions` has the last of them. `other` names what was expected."""
         for name, errors in self.errors(actual, expected).items():
             limit = self.tolerance * (_FIRST_LAYER if name.endswith("_0") else _ON_AVERAGE if name == TOP_LOGITS else 1)
+            if name in self._only_finite:
+                errors = np.where(np.isfinite(errors), 0, errors)
             self.largest = max(self.largest, float(errors.max()) / limit)
             for position, error in zip(positions[-len(errors) :], errors, strict=True):
                 if error > limit:

@@ -42,7 +42,9 @@ def record(executor: NpuExecutor, bundle: Bundle, language: Language, texts: Seq
     marks = {int(2 ** (step / 2)) for step in range(5, 25)} | {length}
     roots = sorted(mark - calls.DEPTH for mark in marks if mark <= length)
     golden = Golden(
-        *(manifest.source, manifest.fingerprint, manifest.quantize, executor.accelerator, head_of(bundle)),
+        *(manifest.source, manifest.fingerprint, manifest.quantize, manifest.cache_scales),
+        accelerator=executor.accelerator,
+        head=head_of(bundle),
         tokens=rig.tokens,
         top_tokens=np.concatenate(top_tokens).astype(np.int32),
         trace=_joined(passes),
@@ -55,8 +57,8 @@ def record(executor: NpuExecutor, bundle: Bundle, language: Language, texts: Seq
         return golden
     answers = [_answered(executor, language, text) for text in texts[:: max(len(texts) // _ANSWERS, 1)]]
     drafts = _joined([_drafts(executor, rig.tokens, root) for root in roots])
-    rate = calls.tokens_per_pass(executor, answers)
-    return dataclasses.replace(golden, drafts=drafts, answers=answers, tokens_per_pass=rate)
+    counts = [calls.speculate(executor, prompt, answer) for prompt, answer in answers]
+    return dataclasses.replace(golden, drafts=drafts, answers=answers, counts=counts)
 
 
 def head_of(bundle: Bundle) -> str | None:

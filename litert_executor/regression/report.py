@@ -40,7 +40,8 @@ class Report:
                 yield f"FAIL  {check}: {len(failed)} of {len(ran)}"
                 yield from (f"        {case.subject} {case.failure}" for case in failed)
             elif ran:
-                yield f"ok    {check}: {len(ran)} of {len(cases)}" + (f"; {ran[-1].note}" if ran[-1].note else "")
+                notes = [ran[-1].note, *dict.fromkeys(f"skipped some: {one.skipped}" for one in cases if one.skipped)]
+                yield "; ".join([f"ok    {check}: {len(ran)} of {len(cases)}", *filter(None, notes)])
             else:
                 yield f"skip  {check}: {cases[0].skipped}"
         for first in self.failures[:1]:

@@ -27,13 +27,14 @@ def check_fixed_shapes(bundle: Bundle) -> Iterator[Case]:
 
 
 def check_coverage(bundle: Bundle, accelerator: str) -> Iterator[Case]:
-    if accelerator == "cpu":
-        yield Case("coverage", "all", skipped="the accelerator is the CPU")
+    if accelerator != "npu":
+        reason = (
+            "the accelerator is the CPU" if accelerator == "cpu" else "the GPU takes a graph whole, or it is an error"
+        )
+        yield Case("coverage", "all", skipped=reason)
         return
-    for name, operations in outline.accelerated_operations(bundle).items():
-        if accelerator == "gpu":
-            yield Case("coverage", name, skipped="LiteRT loads a graph on the GPU only if that takes all of it")
-        elif not operations.pop(outline.DISPATCHED, 0):
-            yield Case("coverage", name, "falls back to the CPU: none of it is compiled for the NPU")
-        else:
-            yield Case("coverage", name, f"leaves {listed(operations)} on the CPU" if operations else None)
+    for name, one in outline.coverage(bundle).items():
+        leaves = f"leaves {listed(one.left)} on the CPU" if one.left else None
+        yield Case(
+            "coverage", name, leaves if one.pieces else "falls back to the CPU: none of it is compiled for the NPU"
+        )

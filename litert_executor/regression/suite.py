@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from drafters.errors import Error
-from litert_executor import checks, storage
+from litert_executor import checks
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.manifest import Manifest
 from litert_executor.executor.admission import admit
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.loading import language_of
@@ -17,6 +18,7 @@ from litert_executor.regression.judge import Judge, tolerance_for
 from litert_executor.regression.recording import head_of, record
 from litert_executor.regression.report import Case, Report
 from litert_executor.regression.rig import Rig
+from litert_executor.runtime import outline
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.placement import check_machine, label_of
 
@@ -38,13 +40,13 @@ class CheckOptions:
                 checks.real_number(f"--{name}", getattr(self, name), 1e-9)
         if self.record and (self.latency or self.outputs):
             raise Error(f"--{'latency' if self.latency else 'outputs'} compares with an earlier run. Give --golden.")
+        if self.dump and self.outputs:
+            raise Error("--outputs judges what a device made of an earlier --dump. Give one of them.")
 
 
 def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts: Sequence[str]) -> Report:
     """`texts` are what a new golden is made from. It is written only if the bundle agrees with it in every check."""
     golden = None if options.record else Golden.read(options.golden, bundle.manifest())
-    if options.record:
-        storage.check_writable(options.golden)
     if options.dump:
         dumps.check_can_dump(options.dump)
     if options.outputs:
@@ -55,8 +57,10 @@ def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts:
     admit(bundle)
 
     cases = [*structure.check_contract(bundle), *structure.check_fixed_shapes(bundle)]
+    falls_back = options.accelerator == "npu" and not all(one.pieces for one in outline.coverage(bundle).values())
+    cannot_run = falls_back or any(case.failure for case in cases)
     cases += structure.check_coverage(bundle, options.accelerator)
-    if any(case.failure and not case.failure.startswith("leaves") for case in cases):
+    if cannot_run:
         cases.append(Case("logits", "all", skipped="the bundle cannot be run as it is"))
         return Report(bundle.path, label_of(bundle, options.accelerator), cases)
 
@@ -74,20 +78,24 @@ def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts:
 
 
 def _run(executor: NpuExecutor, bundle: Bundle, golden: Golden, options: CheckOptions) -> list[Case]:
-    quantize, here = bundle.manifest().quantize, executor.accelerator
-    own = options.tolerance or tolerance_for([quantize], [here])
-    tolerance = options.tolerance or tolerance_for([quantize, golden.quantize], [here, golden.accelerator])
+    manifest, here = bundle.manifest(), executor.accelerator
+
+    def against(other: Golden | Manifest, accelerator: str) -> float:
+        alike = manifest.cache_scales is not None and manifest.cache_scales == other.cache_scales
+        quantizations = [manifest.quantize, other.quantize]
+        return options.tolerance or tolerance_for(quantizations, [here, accelerator], same_scales=alike)
+
+    tolerance = against(golden, golden.accelerator)
     rig, judge = Rig(executor, bundle, golden.tokens), Judge(golden.trace, tolerance)
 
     cases = [*signatures.check_logits(rig, golden, judge), *signatures.check_padding(rig, golden)]
     if options.latency:
         cases += signatures.check_latency(rig, golden, options.latency)
     cases += calls.check_borders(executor, golden, judge)
-    cases += calls.check_agreement(executor, golden, (own, tolerance), head_of(bundle))
+    cases += calls.check_agreement(executor, golden, (against(manifest, here), tolerance), head_of(bundle))
     cases.append(calls.check_acceptance(executor, golden))
     if options.dump and not any(case.failure for case in cases):
         dumps.dump(rig, golden, options.dump)
     if options.outputs:
-        on_device = options.tolerance or tolerance_for([quantize, golden.quantize], ["npu"])
-        cases += dumps.check_outputs(rig, golden, on_device, options.outputs)
+        cases += dumps.check_outputs(rig, golden, against(golden, "npu"), options.outputs)
     return cases

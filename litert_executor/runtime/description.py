@@ -23,11 +23,10 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             for signature, one in signatures.items()
         }
     if manifest.soc:
-        operations = outline.accelerated_operations(bundle)
+        coverage = outline.coverage(bundle)
         for graph in bundle.accelerated():
             for name, signature in sections[graph]["signatures"].items():
-                del operations[name][outline.DISPATCHED]
-                signature["left_on_cpu"] = dict(operations[name])
+                signature["left_on_cpu"] = dict(coverage[name].left)
 
     shapes = {name: shape for name, one in ports[contract.MAIN].items() if (shape := one.shape())}
     for name, shape in shapes.items():

@@ -6,13 +6,13 @@ import math
 import mmap
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.conformance import Port, Ports
 from litert_executor.bundle.container import DamagedBundleError
 
-DISPATCHED = "DISPATCH_OP"  # stands for all the operations of one piece that was compiled for an NPU
+_DISPATCHED = "DISPATCH_OP"  # stands for all the operations of one piece that was compiled for an NPU
 
 
 def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
@@ -28,20 +28,26 @@ def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
         }
 
 
-def accelerated_operations(bundle: Bundle) -> dict[str, collections.Counter[str]]:
-    """How often each kind occurs, by signature of the main model and the drafter."""
-    counts = {}
+class Coverage(NamedTuple):
+    pieces: int  # that were compiled for an NPU
+    left: collections.Counter[str]  # how often each other kind of operation occurs
+
+
+def coverage(bundle: Bundle) -> dict[str, Coverage]:
+    """By signature of the main model and the drafter."""
+    found = {}
     for section in bundle.accelerated():
         with _model(bundle, section) as model:
             kinds = _kinds(model)
             for name, _, subgraph in _signatures(model):
-                counts[name] = collections.Counter(kinds[one.OpcodeIndex()] for one in _each(subgraph, "Operators"))
-    return counts
+                counts = collections.Counter(kinds[one.OpcodeIndex()] for one in _each(subgraph, "Operators"))
+                found[name] = Coverage(counts.pop(_DISPATCHED, 0), counts)
+    return found
 
 
 def is_compiled(bundle: Bundle, section: str) -> bool:
     with _model(bundle, section) as model:
-        return DISPATCHED in _kinds(model)
+        return _DISPATCHED in _kinds(model)
 
 
 def dynamic_tensors(bundle: Bundle, section: str) -> dict[str, list[str]]:

@@ -24,18 +24,17 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
     check_machine(device, bundle)
     if device.accelerator == "cpu":
         return device, "cpu"
-    by_signature = outline.accelerated_operations(bundle)
+    coverage = outline.coverage(bundle)
     if device.accelerator == "gpu":
-        if any("EMBEDDING_LOOKUP" in operations for operations in by_signature.values()):
+        if any("EMBEDDING_LOOKUP" in one.left for one in coverage.values()):
             raise Error(f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again.")
         return device, "gpu"
-    for name, operations in by_signature.items():
-        if not operations.pop(outline.DISPATCHED, 0):
-            raise Error(
-                f"No operation of {name} in {bundle.path} was compiled for the NPU, and we do not fall back. "
-                "Compile the bundle again, and read the report."
-            )
-    left = {name: operations for name, operations in by_signature.items() if operations}
+    if untaken := [name for name, one in coverage.items() if not one.pieces]:
+        raise Error(
+            f"No operation of {untaken[0]} in {bundle.path} was compiled for the NPU, and we do not fall back. "
+            f"Make the bundle with {_COMPILE}."
+        )
+    left = {name: one.left for name, one in coverage.items() if one.left}
     label = label_of(bundle, "npu")
     if not left:
         return device, label

@@ -49,7 +49,7 @@ def stock_language(bundle: Bundle) -> Language:
         elif text := tokenizer.decode(tokens):
             stop_strings.append(text)
 
-    variables = {}
+    variables = {"bos_token": "", "eos_token": ""}  # as stock has them
     if start := _tokens(metadata.start_token, tokenizer):
         tokenizer.start, variables["bos_token"] = start[0], tokenizer.spelling(start[0])
     return Language(tokenizer, _template(source, variables), frozenset(stop_tokens), tuple(stop_strings))
@@ -87,11 +87,14 @@ def _template_of_affixes(metadata: Any) -> str:
 def _template(source: str, variables: dict[str, str]) -> ChatTemplate | None:
     if not source:
         return None
-    if variables:
+    if variables["bos_token"]:
         source = _WITH_START.format(source=source)
-    template = ChatTemplate(source, variables)
+    templates = [ChatTemplate(text, variables) for text in (source, _AS_PARTS + source)]
+    return next(filter(_shows_content, templates), templates[0])
+
+
+def _shows_content(template: ChatTemplate) -> bool:
     try:
-        takes_strings = _PROBE in template.render([{"role": "user", "content": _PROBE}])
+        return _PROBE in template.render([{"role": "user", "content": _PROBE}])
     except Error:
-        takes_strings = False
-    return template if takes_strings else ChatTemplate(_AS_PARTS + source, variables)
+        return False

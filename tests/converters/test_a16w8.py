@@ -75,7 +75,9 @@ def test_stock_gives_our_text(static):
 
 
 def test_new_head_gets_the_bundles_cache_scales(static, tmp_path):
-    command.run("convert", static.bundle, "--mtp", static.head, "-o", tmp_path / "m.litertlm")
+    (tmp_path / "prompts").write_text('{"prompt": "Name three rivers."}\n{"prompt": "1 + 2 = 日本"}')
+    flags = ["--mtp", static.head, "--calibration", tmp_path / "prompts"]
+    command.run("convert", static.bundle, *flags, "-o", tmp_path / "m.litertlm")
     assert cache_codings(tmp_path / "m.litertlm") == cache_codings(static.bundle)
     with lx.load(tmp_path / "m.litertlm") as llm:
         assert llm.generate(random_tokens(8), max_tokens=60, drafter="mtp", ignore_eos=True).stats.tokens_per_pass > 1.1

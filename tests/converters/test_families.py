@@ -16,8 +16,9 @@ from converters.checkpoint import Checkpoint
 from converters.mtp.corpus import read_text
 from converters.mtp.layers import choose_layers, readable_layers
 from converters.norm import Norms
-from converters.source import find_checkpoint
-from tests import families, heads
+from converters.source import find_checkpoint, memory_warning
+from converters.stock_template import template_for_stock
+from tests import families, heads, surgery
 from tests.families import FULL, SLIDING, WINDOW
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.stock import npu_engine, stock_reply
@@ -81,6 +82,45 @@ def test_stock_npu_executor_gives_our_greedy_text(family, family_llm, speculatin
             assert (reply.strip(), prompt_tokens) == (ours.text.strip(), len(ours.prompt_tokens))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        # As Gemma 4's, it calls a method that stock's Jinja engine lacks.
+        "{% for m in messages %}{{ m.get('name', 'N') }}{{ m.get('reasoning') or '.get(\"' }}{{ m.content }};{% endfor %}",
+        # As Qwen3's, it marks the last reply alone.
+        "{% for m in messages %}{{ m.role[0] }}{% if loop.last and m.role == 'assistant' %}<think>{% endif %}"
+        "{{ m.content.lstrip('\\n') }};{% endfor %}{% if add_generation_prompt %}a{% endif %}\n",
+    ],
+)
+def test_stock_renders_two_turns_of_templates_like_the_published_ones(converted, tmp_path, source):
+    model, template = converted["qwen3"], template_for_stock(source, {}, has_start_token=False)
+    with npu_engine(surgery.changed(model.bundle, tmp_path, lambda graphs: None, template)) as engine:
+        history = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
+        with engine.create_conversation(messages=history, max_output_tokens=2) as chat:
+            chat.send_message("C")
+            added = chat.render_message_to_string({"role": "user", "content": "D"})
+            chat.send_message("D")
+    history.append({"role": "user", "content": "D"})
+    expected = model.tokenizer.apply_chat_template(
+        history, chat_template=source, add_generation_prompt=True, tokenize=False
+    )
+    assert added == expected.partition("B;")[2]
+
+
+def test_template_that_only_the_processor_has_is_kept(tmp_path):
+    folder = families.save_checkpoint(tmp_path, "gemma3", multimodal=True)
+    source = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    assert Checkpoint.load(folder).chat_template() == source
+
+
+def test_checkpoint_beyond_the_machines_memory_gets_a_warning(converted, monkeypatch):
+    assert memory_warning(converted["qwen3"].checkpoint) is None
+    monkeypatch.setattr("os.sysconf", lambda name: 100)
+    assert "of memory" in memory_warning(converted["qwen3"].checkpoint)
+
+
 def test_default_gemma_4_bundle_gives_its_tokens_in_stock(converted):
     """Both runtimes decode token by token here. Passes of other shapes would round differently."""
     bundle = converted["gemma4 int8"].bundle
@@ -125,6 +165,8 @@ def test_other_settings_give_transformers_tokens_with_a_head_of_ours(tmp_path, n
     [
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type to 'yarn'"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("qwen3", {"transformers_weights": "adapter_model.bin"}, "transformers_weights"),
+        ("qwen3", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         ("qwen3", {"hidden_act": "relu"}, "hidden_act to 'relu'"),
         ("qwen3", {"layer_types": ["linear_attention", FULL]}, "layer_types to 'linear_attention'"),
         ("qwen3", {"model_type": "qwen3_moe"}, "'qwen3_moe'.*Qwen3ForCausalLM"),

@@ -89,6 +89,11 @@ def _negated_guess(graph):
     after_output(graph, "draft_logits", OPERATOR.NEG)
 
 
+def _damped(graph):
+    after_output(graph, "logits", OPERATOR.MUL, np.array([0.85], np.float32), options=schema.MulOptionsT())
+
+
+DAMPED = in_signatures("verify", _damped)
 SWAPPED = in_signatures("verify", _swapped)
 SWAPPED_IN_SHAPE = in_signatures("decode", _swapped_in_shape)
 WRONG_SCALE = in_signatures("verify", _rescaled)

@@ -74,7 +74,7 @@ def test_sound_bundle_passes_every_check(converted, checked, name):
         ("grouped", faults.WRONG_ROW, "drafter", r"verify .* activations at position 1:"),
         ("a16w8", faults.WRONG_ROW, "logits", r"verify .* activations at position 1:"),
         ("grouped", faults.DYNAMIC, "fixed shapes", r"tf_lite_prefill_decode has a dynamic dimension in verify"),
-        ("int8", faults.BAD_DRAFTS, "acceptance", r"the head gives 1.0\d tokens per pass"),
+        ("a16w8", faults.BAD_DRAFTS, "acceptance", r"mtp_drafter_reduced_ctx24 after decode .* probabilities"),
     ],
 )
 def test_planted_fault_is_caught_and_located(converted, checked, tmp_path, name, fault, check, first):
@@ -144,6 +144,28 @@ def test_latency_is_held_to_the_goldens(grouped, golden, environment, tmp_path, 
     assert [case.check for case in report.failures] == ["latency"] * failures
 
 
+def test_what_a_golden_of_other_length_cannot_judge_is_skipped_by_name(grouped, golden, environment, tmp_path):
+    bundle = lx.Bundle.open(grouped.bundle)
+    whole = Golden.read(golden, bundle.manifest())
+    cut = {"tokens": whole.tokens[:40], "draft_roots": [root for root in whole.draft_roots if root < 39]}
+    dataclasses.replace(whole, **cut, answers=[[p * 9, a] for p, a in whole.answers]).write(tmp_path / "g")
+    report = check_bundle(bundle, CheckOptions(tmp_path / "g"), environment, [])
+    text = "\n".join(report.lines())
+    assert report.failures == [] and "no drafts in the cache of 128 slots" in text
+    assert "skipped some: the golden has 40 tokens" in text and "answers are too long" in text
+
+
+def test_a16w8_is_held_more_closely_to_a_golden_with_its_own_scales(converted, environment, tmp_path):
+    def failures(bundle, **options):
+        return check_bundle(
+            lx.Bundle.open(bundle), CheckOptions(tmp_path / "g", **options), environment, ["A b"]
+        ).failures
+
+    assert failures(converted["a16w8"].bundle, record=True) == []
+    assert failures(converted["a16w8 compiled"].bundle, accelerator="npu") == []
+    assert "logits" in failures(surgery.changed(converted["a16w8"].bundle, tmp_path, faults.DAMPED))[0].failure
+
+
 def run_as_a_phone(bundle, folder):
     """With nothing of ours but the graphs and the files."""
     for name, entry in json.loads((folder / "index.json").read_text())["signatures"].items():
@@ -173,10 +195,11 @@ def test_outputs_of_another_device_are_judged(converted, golden, checked, tmp_pa
     (folder / "decode" / "outputs" / "logits.raw").write_bytes(b"short")
     (folder / "chunk_8" / "outputs" / "logits.raw").unlink()
     np.full(48, np.nan, np.float32).tofile(folder / "mtp_drafter_reduced" / "outputs" / "projected_activations.raw")
+    np.full(24 + 321, np.nan, np.float32).tofile(folder / "mtp_drafter_reduced_ctx24" / "outputs" / "draft_logits.raw")
     failures = {case.subject: case.failure for case in checked(bundle, outputs=folder).failures}
     assert "keys of layer 0" in failures["verify"] and "has 5 bytes" in failures["decode"]
     assert "has no output" in failures["chunk_8"] and "projected activations" in failures["mtp_drafter_reduced"]
-    assert "chunk_16" not in failures
+    assert "draft probabilities" in failures["mtp_drafter_reduced_ctx24"] and "chunk_16" not in failures
 
 
 def test_bad_input_exits_2(converted, golden, tmp_path):
@@ -189,8 +212,10 @@ def test_bad_input_exits_2(converted, golden, tmp_path):
         ([bundle, "--golden", converted["grouped"].head], "is not a golden"),
         ([bundle, "--golden", golden, "--accelerator", "npu"], "not compiled for an NPU"),
         ([bundle, "--golden", golden, "--tolerance", "nan"], "--tolerance must be"),
-        ([bundle, "--golden", golden, "--junit", golden], "three different files"),
-        ([bundle, "--record", bundle], "three different files"),
+        ([bundle, "--golden", golden, "--junit", golden], "must be different ones"),
+        ([bundle, "--record", bundle], "must be different ones"),
+        ([bundle, "--record", converted["sharp"].bundle], "named as a bundle"),
+        ([bundle, "--golden", golden, "--dump", tmp_path / "a", "--outputs", tmp_path], "Give one of them"),
         ([bundle, "--record", tmp_path / "no" / "golden"], "cannot be written"),
         ([bundle, "--record", tmp_path / "golden", "--latency", 2], "Give --golden"),
         (

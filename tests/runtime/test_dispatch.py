@@ -41,9 +41,9 @@ def test_every_drafter_gives_transformers_tokens_through_every_cache_size(on_npu
 
 
 def test_no_operation_is_left_off_the_npu(on_npu):
-    operations = outline.accelerated_operations(lx.Bundle.open(on_npu[0].bundle))
-    assert {"decode", "verify", "chunk_16", "mtp_drafter"} < operations.keys()
-    assert all(one == {"DISPATCH_OP": 1} for one in operations.values())
+    coverage = outline.coverage(lx.Bundle.open(on_npu[0].bundle))
+    assert {"decode", "verify", "chunk_16", "mtp_drafter"} < coverage.keys()
+    assert all(one == (1, {}) for one in coverage.values())
 
 
 def test_cache_stays_in_the_devices_buffers_which_the_drafter_shares(on_npu, monkeypatch):
