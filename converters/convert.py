@@ -108,7 +108,7 @@ def _warnings(checkpoint: Checkpoint, folder: Path, geometry: Geometry, options:
         yield "The narrowest width is above the sliding window, so stock LiteRT-LM must not speculate with this bundle."
     source, variables = checkpoint.chat_template(), checkpoint.special_tokens()
     if source and not only_grows(template_for_stock(source, variables, has_start_token=False), {}):
-        yield "The chat template rewrites earlier turns, so stock LiteRT-LM will refuse a second one. It runs as usual here."
+        yield "The chat template rewrites earlier turns, so stock LiteRT-LM will refuse a second one. Here it works."
     if options.quantize == "int4" and (caveat := int4_caveat(checkpoint.model)):
         yield caveat
     if ignored := ignored_settings(folder):

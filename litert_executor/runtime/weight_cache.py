@@ -55,7 +55,7 @@ class BundleGraphs:
                 _LOGGER.warning(
                     "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
                     "Set %s to a folder with room.",
-                    self._entry.parent,
+                    os.fsencode(self._entry.parent).decode(errors="backslashreplace"),  # so that a log can hold it
                     error.strerror,
                     storage.CACHE_VARIABLE,
                 )

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import signal
 import subprocess
@@ -94,7 +95,7 @@ def test_any_changed_byte_or_cut_is_refused(llm, file, place, change):
 
 def test_later_format_missing_file_and_folder_are_named(llm, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saved, "FORMAT_VERSION", 2)
+        patch.setattr(saved, "_FORMAT", dataclasses.replace(saved._FORMAT, version=2))
         llm.conversation().save(tmp_path / "later")
     for step, cause in [
         (lambda: llm.restore(tmp_path / "later"), "format version 2.*Upgrade"),

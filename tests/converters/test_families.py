@@ -86,7 +86,8 @@ def test_stock_npu_executor_gives_our_greedy_text(family, family_llm, speculatin
     "source",
     [
         # As Gemma 4's, it calls a method that stock's Jinja engine lacks.
-        "{% for m in messages %}{{ m.get('name', 'N') }}{{ m.get('reasoning') or '.get(\"' }}{{ m.content }};{% endfor %}",
+        "{% for m in messages %}{{ m.get('name', 'N') }}{{ m.get('reasoning') or '.get(\"' }}{{ m.content }};"
+        "{% endfor %}",
         # As Qwen3's, it marks the last reply alone.
         "{% for m in messages %}{{ m.role[0] }}{% if loop.last and m.role == 'assistant' %}<think>{% endif %}"
         "{{ m.content.lstrip('\\n') }};{% endfor %}{% if add_generation_prompt %}a{% endif %}\n",

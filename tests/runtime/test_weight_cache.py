@@ -112,7 +112,8 @@ def test_folders_that_are_not_ours_are_never_cleared_away(grouped, cache):
 
 
 @pytest.mark.parametrize("name", ["~nobody-of-this-name/cache", os.fsdecode(b"caf\xe9")])
-def test_bundle_loads_whatever_the_cache_folder_is_called(grouped, tmp_path, monkeypatch, name):
+def test_bundle_loads_whatever_the_cache_folder_is_called(grouped, tmp_path, monkeypatch, caplog, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LITERT_EXECUTOR_CACHE", name)
     assert_runs(grouped)
+    assert (r"caf\xe9" in caplog.text) == name.startswith("caf")

@@ -72,6 +72,6 @@ def test_another_rows_activations_lose_acceptance(rule_llm, monkeypatch):
 
 def test_shifted_position_loses_acceptance(rule_llm, monkeypatch):
     for pipeline in rule_llm.executor._drafting.values():
-        shifted = {name: np.roll(table, 1, axis=0) for name, table in pipeline._decode.rope.items()}
-        monkeypatch.setattr(pipeline, "_decode", dataclasses.replace(pipeline._decode, rope=shifted))
+        shifted = {name: np.roll(table, 1, axis=0) for name, table in pipeline._stages.rope.items()}
+        monkeypatch.setattr(pipeline, "_stages", dataclasses.replace(pipeline._stages, rope=shifted))
     assert accepted_drafts(rule_llm) < 2.2
