@@ -17,8 +17,7 @@ from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.executor.admission import admit
-from litert_executor.runtime import chips, outline
-from litert_executor.runtime.placement import check_openvino
+from litert_executor.runtime import chips, intel, outline
 
 _QUALCOMM_SCORE_BYTES = 1 << 20
 # OpenVINO's CPU device would otherwise round to bfloat16, and quantize activations, where the processor can.
@@ -66,7 +65,7 @@ def _qualcomm_warning(bundle: Bundle) -> str | None:
 
 def _check_sdk(chip: chips.Chip) -> None:
     if chip.vendor is chips.INTEL:
-        check_openvino()
+        intel.check_openvino()
         sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # importing it would send telemetry
     is_given = chip.vendor.name == "google" and os.environ.get("GOOGLE_TENSOR_COMPILER_LIB")
     if not (chip.name == chips.STAND_IN or is_given or importlib.util.find_spec(chip.vendor.sdk)):

@@ -85,17 +85,3 @@ class SignatureEditor:
     def add_port(self, side: str, name: str, index: int) -> None:
         self.tensors[index].name = f"{text(self.signature.signatureKey)}_{name}"
         self.set_ports(side, self.ports(side) | {name: index})
-
-
-def with_gathers(model: Any) -> Any:
-    """LiteRT 2.3's GPU accelerator crashes on a lookup in a table that is not constant. A gather does the same."""
-    for graph in (SignatureEditor(model, signature) for signature in model.signatureDefs):
-        operators, graph.subgraph.operators = graph.subgraph.operators, []
-        for operator in operators:
-            is_lookup = kind_of(model, operator) == schema.BuiltinOperator.EMBEDDING_LOOKUP
-            if is_lookup and model.buffers[graph.tensors[operator.inputs[1]].buffer].data is None:
-                options = schema.GatherOptionsT()
-                graph.run(schema.BuiltinOperator.GATHER, operator.inputs[::-1], operator.outputs[0], options)
-            else:
-                graph.subgraph.operators.append(operator)
-    return model

@@ -8,7 +8,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 from ai_edge_quantizer import qtyping, quantizer, recipe
 
-from converters.graph_editing import kind_of, with_gathers
+from converters.gpu_workarounds import safe_for_gpu
+from converters.graph_editing import kind_of
 from drafters.errors import Error
 from litert_executor.bundle import contract
 
@@ -22,7 +23,7 @@ def read_template(path: Path, quantize: str = "none") -> Any:
     a16w8, until it is calibrated.
     """
     if quantize == "none":
-        return with_gathers(flatbuffer_utils.read_model(path))
+        return safe_for_gpu(flatbuffer_utils.read_model(path))
     plan = quantizer.Quantizer(str(path), recipe.dynamic_wi8_afp32())
     if quantize == "int4" and (outputs := _int4_outputs(flatbuffer_utils.read_model(path))):
         plan.add_dynamic_config(
@@ -33,7 +34,7 @@ def read_template(path: Path, quantize: str = "none") -> Any:
             algorithm_key=recipe.AlgorithmName.OCTAV,
         )
     result = plan.quantize(enable_progress_bar=False, enable_progress_report=False)
-    return with_gathers(flatbuffer_utils.read_model_from_bytearray(result.quantized_model))
+    return safe_for_gpu(flatbuffer_utils.read_model_from_bytearray(result.quantized_model))
 
 
 def for_small_graphs(quantize: str) -> str:

@@ -1,8 +1,6 @@
 """Makes sure that a bundle can run on the accelerator that was asked for, before LiteRT could fall back silently."""
 
-import ctypes
 import dataclasses
-import importlib.util
 import logging
 import shutil
 import subprocess
@@ -11,12 +9,11 @@ from pathlib import Path
 
 from drafters.errors import Error
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.runtime import chips, outline
+from litert_executor.runtime import chips, intel, outline
 from litert_executor.runtime.device import STAND_IN_NOTE, Device
 
 _LOGGER = logging.getLogger(__name__)
 _COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
-_INTEL_ARCHITECTURES = {"4000": "intel-lnl", "5010": "intel-ptl"}
 
 
 def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
@@ -26,6 +23,8 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
         return device, "cpu"
     coverage = outline.coverage(bundle)
     if device.accelerator == "gpu":
+        if bundle.manifest().quantize == "a16w8":
+            raise Error(f"{bundle.path} is a16w8, and the GPU has no int16 operations. Convert with --quantize int8.")
         if any("EMBEDDING_LOOKUP" in one.left for one in coverage.values()):
             raise Error(f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again.")
         return device, "gpu"
@@ -34,6 +33,8 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
             f"No operation of {untaken[0]} in {bundle.path} was compiled for the NPU, and we do not fall back. "
             f"Make the bundle with {_COMPILE}."
         )
+    if bundle.manifest().soc == chips.STAND_IN:
+        intel.keep_cpu_in_float32()
     left = {name: one.left for name, one in coverage.items() if one.left}
     label = label_of(bundle, "npu")
     if not left:
@@ -68,13 +69,6 @@ def not_compiled(what: str) -> Error:
     )
 
 
-def check_openvino() -> Path:
-    """The folder of its libraries. Importing it would start its telemetry."""
-    if not ((spec := importlib.util.find_spec("openvino")) and spec.origin):
-        raise Error("Intel's SDK, OpenVINO, is missing. Install litert-executor with its [intel] extra.")
-    return Path(spec.origin).with_name("libs")
-
-
 def listed(operations: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in sorted(operations.items()))
 
@@ -86,31 +80,21 @@ def _check_chip(chip: chips.Chip, dispatch: Path) -> None:
             f"On that chip, give the folder of libLiteRtDispatch_{chip.vendor.library}.so, as --dispatch-library or "
             f"as the environment's dispatch_library_path. For another chip, use {_COMPILE}."
         )
+    if chip.name == chips.STAND_IN:
+        intel.check_openvino()
+        return
     if chip.vendor is chips.INTEL:
-        libraries = check_openvino()
-        if chip.name == chips.STAND_IN:
-            return
-        if (architecture := _intel_architecture(libraries)) is None:
+        if (architecture := intel.npu_architecture()) is None:
             raise Error(
                 f"The bundle was compiled for {chip.name}, but OpenVINO finds no NPU here, and we do not fall back. "
                 f"Install Intel's NPU driver, or compile for the stand-in with --soc {chips.STAND_IN}."
             )
-        present = _INTEL_ARCHITECTURES.get(architecture)
+        present = intel.CHIPS.get(architecture)
     else:
         model = _android_soc().lower()
         present = next((other.name for other in chips.known_chips() if other.model.lower() == model), None)
     if present not in (None, chip.name):
         raise Error(f"The bundle was compiled for {chip.name}, but this is {present}. Compile it with --soc {present}.")
-
-
-def _intel_architecture(libraries: Path) -> str | None:
-    library = ctypes.CDLL(str(min(libraries.glob("*openvino_c.*"))))
-    core, value = ctypes.c_void_p(), ctypes.c_char_p()
-    if library.ov_core_create(ctypes.byref(core)):
-        return None
-    failed = library.ov_core_get_property(core, b"NPU", b"DEVICE_ARCHITECTURE", ctypes.byref(value))
-    library.ov_core_free(core)
-    return None if failed or not value.value else value.value.decode()
 
 
 def _android_soc() -> str:

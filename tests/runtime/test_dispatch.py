@@ -11,11 +11,11 @@ from ai_edge_litert.compiled_model import CompiledModel, TensorBuffer
 
 import litert_executor as lx
 from converters.compilation import _qualcomm_warning
-from litert_executor.runtime import chips, outline, placement
+from litert_executor.runtime import chips, intel, outline
 from litert_executor.runtime.buffer import DeviceBuffer
 from tests import command, surgery
 from tests.scripted import EVERY_DRAFTER, make_drafter
-from tests.tiny import random_tokens
+from tests.tiny import STORED, random_tokens
 
 STAND_IN = "npu (cpu stand-in)"
 
@@ -38,6 +38,15 @@ def test_every_drafter_gives_transformers_tokens_through_every_cache_size(on_npu
     expected = model.greedy(prompt, 60)
     result = llm.generate(prompt, max_tokens=60, drafter=make_drafter(drafter, prompt + expected), ignore_eos=True)
     assert (result.tokens, result.stats.accelerator) == (expected, STAND_IN)
+
+
+def test_stand_in_computes_in_float32_or_warns_and_leaves_the_variables_alone(compiled, monkeypatch, caplog):
+    before = dict(os.environ)
+    lx.load(compiled.bundle, "npu").close()
+    assert (intel._property("CPU", "INFERENCE_PRECISION_HINT"), caplog.text, dict(os.environ)) == ("f32", "", before)
+    monkeypatch.setattr(intel, "_property", lambda device, name: "bf16")  # as if the app had started OpenVINO
+    lx.load(compiled.bundle, "npu").close()
+    assert "rounds to bf16" in caplog.text
 
 
 def test_no_operation_is_left_off_the_npu(on_npu):
@@ -127,16 +136,22 @@ def test_what_the_npu_leaves_is_reported_by_compile_load_and_check(grouped, tmp_
     ],
 )
 def test_bundle_for_other_hardware_is_refused(compiled, tmp_path, monkeypatch, soc, accelerator, cause):
-    if placement._intel_architecture(placement.check_openvino()):  # this machine has one
-        monkeypatch.setattr(placement, "_intel_architecture", lambda libraries: None)
+    if intel.npu_architecture():  # this machine has one
+        monkeypatch.setattr(intel, "npu_architecture", lambda: None)
     with pytest.raises(lx.Error, match=cause):
         lx.load(surgery.changed(compiled.bundle, tmp_path, lambda graphs: None, soc=soc), accelerator)
 
 
 def test_bundle_for_the_vendors_other_chip_is_refused(compiled, tmp_path, monkeypatch):
-    monkeypatch.setattr(placement, "_intel_architecture", lambda libraries: "5010")
+    monkeypatch.setattr(intel, "npu_architecture", lambda: "5010")
     with pytest.raises(lx.Error, match="compiled for intel-lnl, but this is intel-ptl"):
         lx.load(surgery.changed(compiled.bundle, tmp_path, lambda graphs: None, soc="intel-lnl"), "npu")
+
+
+def test_bundle_that_the_gpu_cannot_run_is_refused_before_it_is_tried(converted):
+    for bundle, cause in [(converted["a16w8"].bundle, "no int16"), (STORED / "format_1.litertlm", "Convert it again")]:
+        with pytest.raises(lx.Error, match=cause):
+            lx.load(bundle, "gpu")
 
 
 def test_graph_that_was_not_compiled_does_not_fall_back(grouped, tmp_path):

@@ -88,8 +88,8 @@ def test_stock_drafts_what_forward_does(converted, tmp_path):
         graph.set_ports("outputs", outputs)
 
     bundle = surgery.changed(model.bundle, tmp_path, surgery.in_signatures("verify", echo, exactly=True))
-    with npu_engine(bundle, enable_speculative_decoding=True) as engine:
-        for text in ("AB", "XYZ", "Q"):  # short, since stock shows the head two slots fewer than transformers does
+    for text in ("AB", "XYZ", "Q"):  # short, since stock shows the head two slots fewer than transformers does
+        with npu_engine(bundle, enable_speculative_decoding=True) as engine:  # a used one drafts its first token too
             prompt = model.tokenizer(text).input_ids
             first = model.greedy(prompt, 1)
             drafts = [int(logits.argmax()) for logits, _ in transformers_chain(model, model.head, prompt + first)]
