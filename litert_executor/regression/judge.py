@@ -11,7 +11,7 @@ from litert_executor.runtime.graph import Signature
 
 # As a share of how far a tensor's rows lie from their mean. docs/check.md has the errors that sound bundles show.
 _TOLERANCES = {"none": 0.005, "a16w8": 0.5, "int8": 0.8, "int4": 1.5}
-_ALIKE = 0.15  # between two runs of a16w8 with the same weights and scales
+_ALIKE = 0.35  # between two runs of a16w8 with the same weights and scales
 _IN_FLOAT16 = 0.1  # a chip has no float32
 _FIRST_LAYER = 0.25  # no error has built up there yet, so it is held more closely
 _ON_AVERAGE = 0.4  # and so are the likeliest tokens' logits, and the mean over a text

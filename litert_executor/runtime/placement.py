@@ -26,7 +26,10 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
         if bundle.manifest().quantize == "a16w8":
             raise Error(f"{bundle.path} is a16w8, and the GPU has no int16 operations. Convert with --quantize int8.")
         if any("EMBEDDING_LOOKUP" in one.left for one in coverage.values()):
-            raise Error(f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again.")
+            raise Error(
+                f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again, or delete "
+                "it if it is in the cache folder."
+            )
         return device, "gpu"
     if untaken := [name for name, one in coverage.items() if not one.pieces]:
         raise Error(

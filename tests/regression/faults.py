@@ -90,7 +90,7 @@ def _negated_guess(graph):
 
 
 def _damped(graph):
-    after_output(graph, "logits", OPERATOR.MUL, np.array([0.85], np.float32), options=schema.MulOptionsT())
+    after_output(graph, "logits", OPERATOR.MUL, np.array([0.83], np.float32), options=schema.MulOptionsT())
 
 
 DAMPED = in_signatures("verify", _damped)

@@ -24,10 +24,15 @@ def save_rule_model(folder):
     sizes = {"vocab_size": 320, "hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2, eos_token_id=1))
     optimizer, noise = torch.optim.Adam(model.parameters(), 5e-3), np.random.default_rng(0)
-    for _ in range(300):
+    flawless = 0  # steps in a row: how many it takes differs between processors
+    for _ in range(3000):
         tokens = noise.choice(ALPHABET, (16, 32))
         targets = torch.tensor(follower(np.lib.stride_tricks.sliding_window_view(tokens, 3, axis=1)))
-        torch.nn.functional.cross_entropy(model(torch.tensor(tokens)).logits[:, 2:].mT, targets).backward()
+        logits = model(torch.tensor(tokens)).logits[:, 2:]
+        if (flawless := flawless + 1 if torch.equal(logits.argmax(-1), targets) else 0) == 50:
+            break
+        torch.nn.functional.cross_entropy(logits.mT, targets).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
