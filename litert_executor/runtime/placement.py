@@ -14,6 +14,7 @@ from litert_executor.runtime.device import STAND_IN_NOTE, Device
 
 _LOGGER = logging.getLogger(__name__)
 _COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
+_NOT_ON_GPU = {"a16w8": "has no int16 operations", "int4": "crashes on its blocks of weights"}
 
 
 def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
@@ -23,13 +24,7 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
         return device, "cpu"
     coverage = outline.coverage(bundle)
     if device.accelerator == "gpu":
-        if bundle.manifest().quantize == "a16w8":
-            raise Error(f"{bundle.path} is a16w8, and the GPU has no int16 operations. Convert with --quantize int8.")
-        if any("EMBEDDING_LOOKUP" in one.left for one in coverage.values()):
-            raise Error(
-                f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again, or delete "
-                "it if it is in the cache folder."
-            )
+        _check_fits_gpu(bundle, coverage)
         return device, "gpu"
     if untaken := [name for name, one in coverage.items() if not one.pieces]:
         raise Error(
@@ -74,6 +69,16 @@ def not_compiled(what: str) -> Error:
 
 def listed(operations: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in sorted(operations.items()))
+
+
+def _check_fits_gpu(bundle: Bundle, coverage: Mapping[str, outline.Coverage]) -> None:
+    if flaw := _NOT_ON_GPU.get(quantize := bundle.manifest().quantize):
+        raise Error(f"{bundle.path} is {quantize}, and LiteRT's GPU accelerator {flaw}. Convert with --quantize int8.")
+    if any("EMBEDDING_LOOKUP" in one.left for one in coverage.values()):
+        raise Error(
+            f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again, or delete it if "
+            "it is in the cache folder."
+        )
 
 
 def _check_chip(chip: chips.Chip, dispatch: Path) -> None:

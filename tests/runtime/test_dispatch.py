@@ -148,8 +148,12 @@ def test_bundle_for_the_vendors_other_chip_is_refused(compiled, tmp_path, monkey
         lx.load(surgery.changed(compiled.bundle, tmp_path, lambda graphs: None, soc="intel-lnl"), "npu")
 
 
-def test_bundle_that_the_gpu_cannot_run_is_refused_before_it_is_tried(converted):
-    for bundle, cause in [(converted["a16w8"].bundle, "no int16"), (STORED / "format_1.litertlm", "Convert it again")]:
+def test_bundle_that_the_gpu_cannot_run_is_refused_before_it_is_tried(converted, tmp_path):
+    for bundle, cause in [
+        (converted["a16w8"].bundle, "no int16"),
+        (surgery.changed(converted["int8"].bundle, tmp_path, lambda graphs: None, quantize="int4"), "int4.*crashes"),
+        (STORED / "format_1.litertlm", "Convert it again"),
+    ]:
         with pytest.raises(lx.Error, match=cause):
             lx.load(bundle, "gpu")
 
