@@ -15,12 +15,11 @@ from litert_executor.conversations.conversation import Conversation
 from litert_executor.conversations.history import turn_starts
 from litert_executor.decoding.options import GenerateOptions
 
-_MAX_TOKENS = 512
 _HELP = "/rewind takes back the last turn, /save FILE saves, and /quit or Ctrl-D ends. Ctrl-C cuts a reply short."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"{_HELP} Here --max-tokens is {_MAX_TOKENS} by default."
+    parser.epilog = _HELP
     flags.add_model(parser)
     opening = parser.add_mutually_exclusive_group()
     opening.add_argument("--system", metavar="TEXT", help="the system prompt")
@@ -28,11 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save", metavar="FILE", help="save the conversation there at the end")
     parser.add_argument("--drop-oldest", action="store_true", help="let the oldest turns go when the context is full")
     parser.add_argument("--show-drafts", action="store_true", help="colour each token by the drafter that proposed it")
-    flags.add_options(parser, GenerateOptions, leave_out={"raw", "logprobs", "tools"})
+    parser.add_argument(
+        "--max-tokens", type=int, default=512, metavar="N", help="the most tokens in a reply (default: %(default)s)"
+    )
+    flags.add_options(parser, GenerateOptions, leave_out={"max_tokens", "raw", "logprobs", "tools"})
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = {"max_tokens": _MAX_TOKENS} | flags.given_options(arguments, GenerateOptions)
+    options = flags.given_options(arguments, GenerateOptions)
     GenerateOptions.of(options)  # before a conversion, not after
     if arguments.save is not None:
         storage.check_writable(checks.path("--save", arguments.save))

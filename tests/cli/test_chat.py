@@ -35,3 +35,8 @@ def test_error_at_a_terminal_does_not_end_the_chat(grouped, llm, tmp_path):
     os.close(terminal)
     assert done.stderr.count(b"error: ") == 2
     assert llm.restore(tmp_path / "c").messages[:1] == [user("hi")]
+
+
+def test_help_gives_chats_own_default_length():
+    text = " ".join(run("chat", "--help")[0].split())
+    assert "(default: 512)" in text and "(default: 128)" not in text
