@@ -32,8 +32,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that the workers end together."""
-    items.sort(key=lambda item: not (item.get_closest_marker("slow") or item.path.name == "test_stock_bundles.py"))
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))  # so that the workers end together
 
 
 @pytest.fixture(scope="session", autouse=True)
