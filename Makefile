@@ -3,6 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Write a Python function that checks whether a word is a palindrome, and show how to call it.
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+KERNEL := $(wildcard litert_executor/runtime/cpu/*.[ch])
 
 .PHONY: demo test test-quick lint bench
 
@@ -20,18 +21,19 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(CC) -std=c11 -O3 -Wall -Wextra -Werror -shared -fPIC -o /dev/null $(filter %.c,$(KERNEL))
 
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks.decoding --model "$(MODEL)" --peers stock
+	$(BIN)/python -m benchmarks.decoding --model "$(MODEL)" --peers LiteRT-LM
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 
-.venv/.convert: pyproject.toml | $(BIN)/pip
+.venv/.convert: pyproject.toml $(KERNEL) | $(BIN)/pip
 	$(BIN)/pip install -e ".[convert]"
 	@touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/pip
+.venv/.dev: pyproject.toml $(KERNEL) | $(BIN)/pip
 	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin]"
 	@touch $@ .venv/.convert

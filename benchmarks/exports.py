@@ -1,9 +1,10 @@
-"""Converts one checkpoint for every contestant, and keeps the bundles for later runs."""
+"""Converts one checkpoint for every contestant, and keeps the results for later runs."""
 
 import argparse
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -14,15 +15,18 @@ from litert_executor import storage
 from litert_executor.cli.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 
 CONTEXT = 2048
-OURS, LLAMA, LIGHT = "ours", "llama.cpp", "stock light"
+OURS, LLAMA, OPENVINO, LIGHT = "ours", "llama.cpp", "OpenVINO", "LiteRT-LM light"
 # The exporter's defaults are the best on size and load time; the second is the best that we found on speed. Several
-# cache sizes are no option, since stock's CPU executor refuses such a bundle.
+# cache sizes are no option, since LiteRT-LM's CPU executor refuses such a bundle.
+LITERT_LM, TUNED = "LiteRT-LM", "LiteRT-LM tuned"
 STOCK: dict[str, dict[str, object]] = {
-    "stock": {"cache_length": CONTEXT},
-    "stock tuned": {"cache_length": CONTEXT, "prefill_lengths": [16, 64], "fuse_qkv": True, "fuse_gate_up": True},
+    LITERT_LM: {},
+    TUNED: {"prefill_lengths": [16, 64, 256], "fuse_qkv": True, "fuse_gate_up": True},
 }
 # The tuned export in the exporter's mode for large models, which needs less memory.
-EVERY_STOCK = STOCK | {LIGHT: STOCK["stock tuned"] | {"experimental_lightweight_conversion": True}}
+EVERY_STOCK = STOCK | {LIGHT: STOCK[TUNED] | {"experimental_lightweight_conversion": True}}
+RANDOM_QWEN = "random-Qwen3-0.6B"  # stands among the models
+_FILES = {LLAMA: "model.gguf", OPENVINO: "model"}
 _MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 
 
@@ -35,7 +39,9 @@ class Export:
 
 def common_arguments(description: str | None, *, prompts: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a checkpoint or a hub name")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"a checkpoint, a hub name or {RANDOM_QWEN}"
+    )
     if prompts:
         parser.add_argument("--prompts", default=str(BUILT_IN), help="JSON lines in Spec-Bench's format")
         parser.add_argument("--limit", type=int, help="run only the first N prompts of each category")
@@ -51,28 +57,48 @@ def chosen_prompts(path: str, limit: int | None) -> list[BenchPrompt]:
     return prompts if limit is None else first_of_each(prompts, limit)
 
 
-def export(name: str, model: str, folder: Path, again: bool = False) -> Export:
+def openvino_python(folder: Path) -> Path:
+    """Its exporter needs another version of transformers, so it has an environment of its own."""
+    if not (python := folder / "openvino" / "bin" / "python").exists():
+        sys.exit(f"There is no {python}. docs/performance.md says how to install {OPENVINO} there.")
+    return python
+
+
+def export(name: str, model: str, folder: Path, again: bool = False, context: int = CONTEXT) -> Export:
     """Each export is a whole process, timed with the checkpoint already on disk."""
-    home = folder / f"{Path(model).name}-{storage.short_hash(model)}" / name.replace(" ", "-")
-    bundle, record = home / ("model.gguf" if name == LLAMA else "model.litertlm"), home / "costs.json"
+    label = name.replace(" ", "-") + ("" if name in _FILES else f"-{context}")
+    home = folder / f"{Path(model).name}-{storage.short_hash(model)}" / label
+    bundle, record = home / _FILES.get(name, "model.litertlm"), home / "costs.json"
     if again or not record.exists():
-        checkpoint = str(find_checkpoint(model, on_download=lambda: None))
-        home.mkdir(parents=True, exist_ok=True)
-        for old in filter(Path.is_file, home.iterdir()):
-            old.unlink()
+        checkpoint = str(_checkpoint(model, folder))
+        shutil.rmtree(home, ignore_errors=True)
+        home.mkdir(parents=True)
         if name == OURS:
-            command = ["litert_executor", "convert", checkpoint, "-o", str(bundle), "--context", str(CONTEXT)]
+            command = ["litert_executor", "convert", checkpoint, "-o", str(bundle), "--context", str(context)]
         elif name == LLAMA:
             command = ["benchmarks.llama_export", checkpoint, str(bundle)]
+        elif name == OPENVINO:
+            command = ["optimum.commands.optimum_cli", "export", "openvino", "--model", checkpoint, str(bundle)]
+            command += ["--task", "text-generation-with-past", "--weight-format", "int8"]
         else:
-            command = ["benchmarks.stock_export", checkpoint, str(home), json.dumps(EVERY_STOCK[name])]
+            settings = EVERY_STOCK[name] | {"cache_length": context}
+            command = ["benchmarks.stock_export", checkpoint, str(home), json.dumps(settings)]
+        python = openvino_python(folder) if name == OPENVINO else sys.executable
         print(f"Converting for {name}; see {home / 'log.txt'}", file=sys.stderr)
         with (home / "log.txt").open("w") as log:
             start = time.perf_counter()
-            child = subprocess.Popen([sys.executable, "-m", *command], stdout=log, stderr=log)
+            child = subprocess.Popen([python, "-m", *command], stdout=log, stderr=log)
             _, child.returncode, usage = os.wait4(child.pid, 0)
         if child.returncode:
             sys.exit(f"The conversion for {name} failed.")
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         record.write_text(json.dumps([time.perf_counter() - start, peak]))
     return Export(bundle, *json.loads(record.read_text()))
+
+
+def _checkpoint(model: str, folder: Path) -> Path:
+    if model != RANDOM_QWEN:
+        return find_checkpoint(model, on_download=lambda: None)
+    if not (path := folder / model).exists():
+        subprocess.run([sys.executable, "-m", "benchmarks.random_qwen", path], check=True)
+    return path

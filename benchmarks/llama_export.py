@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint as a Q8_0 GGUF file: `python -m benchmarks.llama_export CHECKPOINT OUTPUT`.
+"""Writes a Llama or Qwen3 checkpoint as a Q8_0 GGUF file: `python -m benchmarks.llama_export CHECKPOINT OUTPUT`.
 
 The file has no tokenizer. The benchmark hands llama.cpp token ids, so that every engine sees the same prompt.
 """
@@ -11,13 +11,15 @@ import gguf
 
 from converters.checkpoint import Checkpoint
 
+_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3}
+
 
 def main(folder: str, output: str) -> None:
     model = Checkpoint.load(Path(folder)).model
     config = model.config
-    if config.rope_parameters["rope_type"] != "default":
-        sys.exit("The GGUF export knows only plain rope. Run the benchmark with --peers stock.")
-    writer = gguf.GGUFWriter(output, "llama")
+    if config.rope_parameters["rope_type"] != "default" or config.model_type not in _ARCHITECTURES:
+        sys.exit("The GGUF export knows only Llama and Qwen3, with plain rope. Leave llama.cpp out of --peers.")
+    writer = gguf.GGUFWriter(output, config.model_type)
     writer.add_tokenizer_model("none")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_vocab_size(config.vocab_size)
@@ -33,11 +35,11 @@ def main(folder: str, output: str) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[config.model_type], config.num_hidden_layers)
     for name, parameter in model.named_parameters():  # a tied LM head is not listed again
-        weight = (
-            _paired(parameter.numpy(), config.head_dim) if "q_proj" in name or "k_proj" in name else parameter.numpy()
-        )
+        weight = parameter.numpy()
+        if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
+            weight = _paired(weight, config.head_dim)
         kind = gguf.GGMLQuantizationType.Q8_0 if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), gguf.quantize(weight, kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -47,7 +49,7 @@ def main(folder: str, output: str) -> None:
 
 
 def _paired(weight: Any, head_size: int) -> Any:
-    """transformers rotates channel i of a head with channel i + half, and llama.cpp with its neighbour."""
+    """transformers rotates channel i of a head with channel i + half, and llama.cpp's Llama with its neighbour."""
     channels = [channel + half for channel in range(head_size // 2) for half in (0, head_size // 2)]
     return weight[[begin + channel for begin in range(0, len(weight), head_size) for channel in channels]]
 

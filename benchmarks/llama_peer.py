@@ -1,5 +1,6 @@
 """llama.cpp as a peer, through its C API. `Llama.generate` would add Python's own copies to every token."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -33,13 +34,15 @@ class LlamaPeer:
         lookup: Sequence[int] = (1, 0),
     ) -> dict[str, Any]:
         """`lookup` is the shortest match that its prompt lookup follows, and the most drafts."""
-        for begin in range(len(tokens) - 1 if tokens == self._prompt else 0, len(tokens), _BATCH):
+        cached, start = _shared_length(self._prompt, tokens[:-1]), time.perf_counter()
+        for begin in range(cached, len(tokens), _BATCH):
             chunk = tokens[begin : begin + _BATCH]
             self._run(chunk, begin, first_scored=len(chunk) - 1)
         self._prompt = tokens
         sampler = _sampler(temperature) if temperature else None
         ids = np.zeros(len(tokens) + max_tokens, np.intc)
         ids[: len(tokens)], ids[len(tokens)] = tokens, self._draw(sampler, -1)
+        prefill_seconds = time.perf_counter() - start
         length, passes, start = len(tokens) + 1, 0, time.perf_counter()
 
         while length < len(tokens) + max_tokens and ids[length - 1] not in stop_tokens:
@@ -56,6 +59,7 @@ class LlamaPeer:
             llama_cpp.llama_sampler_free(sampler)
         return {
             "prompt_tokens": len(tokens),
+            "prefill_seconds": prefill_seconds,
             "first_token": int(ids[len(tokens)]),
             "decode_tokens": length - len(tokens) - 1,
             "decode_seconds": seconds,
@@ -77,6 +81,11 @@ class LlamaPeer:
             return llama_cpp.llama_sampler_sample(sampler, self._llama.ctx, row)
         logits = llama_cpp.llama_get_logits_ith(self._llama.ctx, row)
         return int(np.ctypeslib.as_array(logits, (self._llama.n_vocab(),)).argmax())
+
+
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """As ours, which this process must not import: its memory is being measured."""
+    return sum(1 for _ in itertools.takewhile(bool, map(int.__eq__, first, second)))
 
 
 def _looked_up(ids: Any, shortest: int, count: int) -> list[int]:

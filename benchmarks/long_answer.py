@@ -33,25 +33,18 @@ class _Answer:
         next(self._pieces)
         return time.perf_counter() - self._executor.graph_seconds - start
 
-    def megabytes(self) -> tuple[float, float]:
-        """Resident, and of the cache in use."""
-        caches = self._executor._verifying[1, self._executor.slots].caches.buffers
-        return resident_megabytes(), sum(buffer.fetch().nbytes for buffer in caches) / 1e6
-
 
 def main() -> None:
     arguments = common_arguments(__doc__, prompts=False).parse_args()
     bundle = export(OURS, arguments.model, arguments.folder).bundle
-    print_row(
-        "Drafter", "Tokens", "Host ms a token", "Host ms a piece", "Resident MB", "Cache in use, MB", heading=True
-    )
+    print_row("Drafter", "Tokens", "Host ms a token", "Host ms a piece", "Resident MB", heading=True)
     for drafter in ("none", "auto"):
         with lx.load(bundle) as llm:
             late, memory = _Answer(llm, drafter), []
             for length in (_STRETCH, _LENGTH - _STRETCH):
                 while late.length < length:
                     late.host_seconds_of_a_piece()
-                memory.append(late.megabytes())
+                memory.append(resident_megabytes())
             with lx.load(bundle) as other:
                 answers, seconds, pieces = (_Answer(other, drafter), late), [0.0, 0.0], 0
                 begins = [answer.length for answer in answers]
@@ -60,11 +53,9 @@ def main() -> None:
                         sum_ + answer.host_seconds_of_a_piece() for sum_, answer in zip(seconds, answers, strict=True)
                     ]
                     pieces += 1
-                for answer, begin, spent, sizes in zip(answers, begins, seconds, memory, strict=True):
+                for answer, begin, spent, size in zip(answers, begins, seconds, memory, strict=True):
                     times = (f"{1e3 * spent / count:.2f}" for count in (answer.length - begin, pieces))
-                    print_row(
-                        drafter, f"{begin + 1:,} to {answer.length:,}", *times, *(f"{size:.0f}" for size in sizes)
-                    )
+                    print_row(drafter, f"{begin + 1:,} to {answer.length:,}", *times, f"{size:.0f}")
 
 
 if __name__ == "__main__":

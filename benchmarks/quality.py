@@ -1,4 +1,4 @@
-"""How often our quantized bundles and stock's pick the float model's top token, and how often our widths disagree.
+"""How often our quantized bundles and LiteRT-LM's pick the float model's top token, and how often our widths agree.
 
 Every engine is fed the float model's own greedy answers, token by token, so one miss does not spoil the rest.
 """
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 import litert_executor as lx
-from benchmarks.exports import OURS, chosen_prompts, common_arguments, export
+from benchmarks.exports import LITERT_LM, OURS, chosen_prompts, common_arguments, export
 from litert_executor.bundle import contract
 from litert_executor.bundle.container import read_sections
+from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.runtime.device import Device, create_environment
 from litert_executor.runtime.graph import IN_MEMORY, Graph
 
@@ -83,7 +84,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     texts = [prompt.text for prompt in chosen_prompts(arguments.prompts, arguments.limit)]
-    ours, theirs = (export(name, arguments.model, arguments.folder).bundle for name in (OURS, "stock"))
+    ours, theirs = (export(name, arguments.model, arguments.folder).bundle for name in (OURS, LITERT_LM))
     environment = create_environment()
     executor, stock = lx.NpuExecutor(environment, lx.Bundle.open(ours)), _StockGraph(environment, theirs)
 
@@ -91,25 +92,29 @@ def main() -> None:
     for bundle in map(lx.Bundle.open, arguments.bundles):
         other = lx.NpuExecutor(environment, bundle, "npu" if bundle.manifest().soc else "cpu")
         others[f"{bundle.path.name} on the {other.accelerator.upper()}"] = other
-    positions, agreed = 0, dict.fromkeys([OURS, "stock", *others], 0)
-    gaps: dict[int, list[float]] = {width: [] for width in executor.widths[1:]}
+    positions, agreed = 0, dict.fromkeys([OURS, LITERT_LM, *others], 0)
+    plain_graphs = PlainExecutor(environment, lx.Bundle.open(ours))
+    routes = {f"width {width}": (executor, width) for width in executor.widths[1:]}
+    routes["one thread"] = lx.NpuExecutor(environment, lx.Bundle.open(ours), threads=1), executor.widths[1]
+    same_bits, other_token = dict.fromkeys(routes, 0), 0
     for prompt, answer in _float_answers(arguments.model, texts):
         plain = _our_logits(executor, prompt, answer, 1)
         positions += len(answer)
-        engines = {OURS: plain, "stock": stock.logits(prompt, answer)}
+        engines = {OURS: plain, LITERT_LM: stock.logits(prompt, answer)}
         engines |= {name: _our_logits(other, prompt, answer, 1) for name, other in others.items()}
         for name, logits in engines.items():
             agreed[name] += int((logits.argmax(-1) == answer).sum())
-        for width, found in gaps.items():
-            picks = _our_logits(executor, prompt, answer, width).argmax(-1)
-            found += [row.max() - row[pick] for row, pick in zip(plain, picks, strict=True) if row.argmax() != pick]
+        for name, (one, width) in routes.items():
+            same_bits[name] += int((_our_logits(one, prompt, answer, width) == plain).all(axis=-1).sum())
+        narrow, wide = (_our_logits(plain_graphs, prompt, answer, width).argmax(-1) for width in executor.widths[:2])
+        other_token += int((narrow != wide).sum())
 
     print(f"{arguments.model}, int8, {len(texts)} prompts, {positions:,} positions")
     for name, count in agreed.items():
         print(f"{name} picks the float model's top token at {count / positions:.1%}")
-    for width, found in gaps.items():
-        sizes = f"; logit gap: median {np.median(found):.2f}, largest {max(found):.2f}" if found else ""
-        print(f"width {width} picks another token than width 1 at {len(found) / positions:.1%}{sizes}")
+    for name, count in same_bits.items():
+        print(f"{name} gives the very logits of width 1 at {count:,} positions")
+    print(f"In plain graphs, the two narrowest widths pick different tokens at {other_token / positions:.1%}")
 
 
 if __name__ == "__main__":

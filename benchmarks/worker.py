@@ -15,8 +15,8 @@ from typing import Any, Self
 class Worker:
     """The parent's end."""
 
-    def __init__(self, kind: str, bundle: Path, **settings: Any) -> None:
-        command = [sys.executable, "-m", "benchmarks.worker", kind, str(bundle), json.dumps(settings)]
+    def __init__(self, kind: str, bundle: Path, python: Path | str, **settings: Any) -> None:
+        command = [str(python), "-m", "benchmarks.worker", kind, str(bundle), json.dumps(settings)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.start_up = self._receive()
 
@@ -47,10 +47,7 @@ class _Ours:
         self._model = self._load(bundle, threads=threads)
 
     def generate(self, text: str, max_tokens: int, temperature: float = 0.0, **request: Any) -> dict[str, float]:
-        """With a `drafter`, only decoding is being measured, so the prompt may come from the cache."""
-        options = {name: request[name] for name in ("drafter", "width") if name in request}
-        if not options:
-            self._model.executor.truncate(0)
+        options = {"drafter": request.get("drafter", "auto"), "ignore_eos": not request["stop_tokens"]}
         start = time.perf_counter()
         result = self._model.generate(text, raw=True, max_tokens=max_tokens, temperature=temperature, seed=0, **options)
         seconds, stats = time.perf_counter() - start, result.stats
@@ -66,7 +63,7 @@ class _Ours:
         }
 
 
-class _Stock:
+class _LiteRtLm:
     def __init__(self) -> None:
         import litert_lm
 
@@ -78,9 +75,9 @@ class _Stock:
         self._engine = self._api.Engine(bundle, backend=backend, max_num_tokens=context, enable_benchmark=True)
 
     def generate(self, text: str, max_tokens: int, temperature: float = 0.0, **request: Any) -> dict[str, float]:
-        if (start_token := self._engine.bos_token_id) is not None:  # stock adds it by itself
+        if (start_token := self._engine.bos_token_id) is not None:  # LiteRT-LM adds it by itself
             text = text.removeprefix(self._engine.detokenize([start_token]))
-        # Stock sorts the tokens that it samples from, so the whole vocabulary would slow it down.
+        # LiteRT-LM sorts the tokens that it samples from, so the whole vocabulary would slow it down.
         sampling = {"top_k": 40, "top_p": 1.0, "temperature": temperature, "seed": 0} if temperature else {"top_k": 1}
         sampler = self._api.SamplerConfig(**sampling)
         settings = {"apply_prompt_template": False, "max_output_tokens": max_tokens, "sampler_config": sampler}
@@ -112,7 +109,11 @@ def _engine(kind: str) -> Any:
         from benchmarks.llama_peer import LlamaPeer
 
         return LlamaPeer()
-    return _Ours() if kind == "ours" else _Stock()
+    if kind == "OpenVINO":
+        from benchmarks.openvino_peer import OpenVinoPeer
+
+        return OpenVinoPeer()
+    return _Ours() if kind == "ours" else _LiteRtLm()
 
 
 def main(kind: str, bundle: str, settings: str) -> None:

@@ -8,9 +8,7 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert.tools import flatbuffer_utils
 
-from converters.graph_editing import SignatureEditor
 from converters.static_quantization import cache_scales, make_static, measured, retype_cache_updates
-from converters.tflite_writer import rewrite_tflite, write_tflite
 from drafters.errors import Error
 from drafters.tree import DraftTree
 from litert_executor import storage
@@ -19,6 +17,8 @@ from litert_executor.bundle.manifest import Manifest
 from litert_executor.executor.executor import Executor
 from litert_executor.runtime.device import Device, create_environment
 from litert_executor.runtime.graph import IN_MEMORY, Graph, Signature
+from litert_executor.runtime.graph_editing import SignatureEditor
+from litert_executor.runtime.tflite_writer import rewrite_tflite, write_tflite
 from litert_executor.text.language import Language
 from litert_executor.text.prompt import encode_prompt
 

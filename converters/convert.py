@@ -24,13 +24,13 @@ from converters.self_check import Reference
 from converters.source import ignored_settings
 from converters.stamping import Telltales, stamp
 from converters.stock_template import only_grows, template_for_stock
-from converters.tflite_writer import write_tflite
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle, tokenizer_json
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.bundle.stock_limits import stock_obstacle
 from litert_executor.runtime.host_memory import release_free_heap
+from litert_executor.runtime.tflite_writer import write_tflite
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.language import Language
 

@@ -12,12 +12,12 @@ from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
 from converters.geometry import Geometry
-from converters.graph_editing import SignatureEditor, constant, empty_model
 from converters.stage_graphs import embedder_rows
 from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Shape
 from litert_executor.bundle.options import ConvertOptions
+from litert_executor.runtime.graph_editing import SignatureEditor, constant, empty_model
 
 _OPERATOR, _INT32 = schema.BuiltinOperator, schema.TensorType.INT32
 

@@ -9,9 +9,9 @@ from ai_edge_litert.tools import flatbuffer_utils
 from ai_edge_quantizer import qtyping, quantizer, recipe
 
 from converters.gpu_workarounds import safe_for_gpu
-from converters.graph_editing import kind_of
 from drafters.errors import Error
 from litert_executor.bundle import contract
+from litert_executor.runtime.graph_editing import kind_of
 
 INT4_BLOCK = 32
 

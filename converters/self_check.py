@@ -14,13 +14,13 @@ from converters.main_graph import stamp_for
 from converters.quantization import read_template
 from converters.stage_graphs import Rope
 from converters.stamping import Telltales, stamp
-from converters.tflite_writer import write_tflite
 from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.masks import fill_mask, narrow_mask
 from litert_executor.runtime.device import Device, create_environment
 from litert_executor.runtime.graph import IN_MEMORY, Graph
+from litert_executor.runtime.tflite_writer import write_tflite
 
 _CACHED, _NEW = 9, 5  # tokens; fewer than the slots and rows, so that padding is tried too
 _SHAPES = {"verify": Shape(Role.VERIFY, 6, 14), "chunk": Shape(Role.CHUNK, 7, 22)}

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from litert_executor.runtime.graph_editing import add_signature
+
 
 @dataclasses.dataclass(frozen=True)
 class Telltales:
@@ -66,63 +68,21 @@ def stamp(template: Any, telltales: Telltales, stamps: Iterable[Stamp]) -> Any:
     model.buffers, model.subgraphs, model.signatureDefs = list(template.buffers), [], []
     model.metadata = None  # it describes the template's subgraph
     for one in stamps:
-        _add_signature(model, template, telltales, one)
+        _add_stamp(model, template, telltales, one)
     return model
 
 
-def _add_signature(model: Any, template: Any, telltales: Telltales, one: Stamp) -> None:
+def _add_stamp(model: Any, template: Any, telltales: Telltales, one: Stamp) -> None:
     source, ports = template.subgraphs[0], template.signatureDefs[0]
     offered = {port.name.decode(): port.tensorIndex for port in ports.outputs}
     outputs = {name: offered[template_name] for name, template_name in one.outputs.items()}
-    operators, needed = needed_for(source, outputs.values())
     # Unused inputs stay: stock LiteRT-LM finds the caches among prefill's, and prefill never reads the last layer's.
     inputs = {name: port.tensorIndex for port in ports.inputs if (name := port.name.decode()) not in one.dropped_inputs}
-    needed.update(inputs.values())
-    needed |= {blocks.scales for index in needed if (blocks := _blocks(source.tensors[index]))}
-
-    renumbered = {-1: -1} | {old: new for new, old in enumerate(sorted(needed))}  # -1 is an absent optional input
-    port_names = {index: f"{one.name}_{name}" for name, index in (inputs | outputs).items()}
-    subgraph = schema.SubGraphT(name=one.name, tensors=[], operators=[])
-    for index in sorted(needed):
-        tensor = _resized(source.tensors[index], model.buffers, telltales, one)
-        tensor.name = port_names.get(index, f"t{index}")  # the converter's own names would take megabytes
-        if blocks := _blocks(tensor):
-            tensor.quantization = copy.deepcopy(tensor.quantization)
-            tensor.quantization.details.scales = renumbered[blocks.scales]
-        subgraph.tensors.append(tensor)
-    for original in operators:
-        operator = copy.copy(original)
-        operator.inputs = [renumbered[index] for index in original.inputs]
-        operator.outputs = [renumbered[index] for index in original.outputs]
-        operator.debugMetadataIndex = -1
-        subgraph.operators.append(operator)
-    subgraph.inputs = [renumbered[index] for index in inputs.values()]
-    subgraph.outputs = [renumbered[index] for index in outputs.values()]
-
-    signature = schema.SignatureDefT(signatureKey=one.name, subgraphIndex=len(model.subgraphs))
-    signature.inputs = [schema.TensorMapT(name, renumbered[index]) for name, index in inputs.items()]
-    signature.outputs = [schema.TensorMapT(name, renumbered[index]) for name, index in outputs.items()]
-    model.subgraphs.append(subgraph)
-    model.signatureDefs.append(signature)
+    for tensor in add_signature(model, one.name, source, inputs, outputs).tensors:
+        _resize(tensor, model.buffers, telltales, one)
 
 
-def needed_for(subgraph: Any, outputs: Iterable[int]) -> tuple[list[Any], set[int]]:
-    """The operators, in order, and the tensors that the outputs depend on."""
-    operators, tensors = [], set(outputs)
-    for operator in reversed(subgraph.operators):
-        if tensors.intersection(operator.outputs):
-            operators.append(operator)
-            tensors.update(operator.inputs, operator.outputs)
-    return operators[::-1], tensors - {-1}
-
-
-def _blocks(tensor: Any) -> Any:
-    """Blockwise quantization, which keeps its scales in a tensor of their own, or None."""
-    return getattr(tensor.quantization, "details", None)
-
-
-def _resized(original: Any, buffers: list[Any], telltales: Telltales, one: Stamp) -> Any:
-    tensor = copy.copy(original)
+def _resize(tensor: Any, buffers: list[Any], telltales: Telltales, one: Stamp) -> None:
     data = buffers[tensor.buffer].data
     if data is None:
         tensor.shape = [telltales.rewrite(size, one.rows, one.slots) for size in tensor.shape]
@@ -133,4 +93,3 @@ def _resized(original: Any, buffers: list[Any], telltales: Telltales, one: Stamp
         if new != old:
             tensor.buffer = len(buffers)
             buffers.append(schema.BufferT(data=np.array(new, np.int32).view(np.uint8)))
-    return tensor

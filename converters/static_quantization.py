@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from converters.graph_editing import SignatureEditor, kind_of, quantization, text
-from converters.stamping import needed_for
 from litert_executor.bundle import contract
+from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, needed_for, quantization, text
 
 Scales = Mapping[str, float]  # by the keys that `measured` gives
 _OPERATOR, _INT16 = schema.BuiltinOperator, schema.TensorType.INT16

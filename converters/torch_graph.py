@@ -1,6 +1,6 @@
 """Torch modules that an executor can bind as it binds a graph's signatures."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -27,6 +27,9 @@ class TorchGraph:
 
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
         return {port: buffer.shape for port, buffer in self._signatures[name][1].items()}
+
+    def prepare(self, names: Collection[str]) -> None:
+        """Torch needs no preparing."""
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         module, inputs, outputs = self._signatures[name]

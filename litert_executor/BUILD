@@ -1,8 +1,32 @@
 py_library(
     name = "litert_executor",
     srcs = glob(["**/*.py"]),
-    data = glob(["**/*.jsonl"]),
+    data = glob(["**/*.jsonl"]) + [":runtime/cpu/_attention.abi3.so"],
     imports = [".."],
     visibility = ["//visibility:public"],
     deps = ["//drafters"],
+)
+
+filegroup(
+    name = "kernel_sources",
+    srcs = glob([
+        "runtime/cpu/*.c",
+        "runtime/cpu/*.h",
+    ]),
+    visibility = ["//tests:__pkg__"],
+)
+
+cc_binary(
+    name = "runtime/cpu/_attention.abi3.so",
+    srcs = [":kernel_sources"],
+    copts = [
+        "-std=c11",
+        "-O3",
+        "-ffp-contract=off",
+    ],
+    linkopts = [
+        "-pthread",
+        "-lm",
+    ],
+    linkshared = True,
 )

@@ -4,7 +4,13 @@ py_library(
     name = "sources",
     testonly = True,
     srcs = glob(["**/*.py"]),
-    data = glob(["data/*"]) + ["//:pyproject.toml"],
+    data = glob([
+        "data/*",
+        "**/*.c",
+    ]) + [
+        "//:pyproject.toml",
+        "//litert_executor:kernel_sources",
+    ],
     deps = ["//benchmarks"],
 )
 

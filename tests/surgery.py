@@ -6,9 +6,9 @@ import litert_lm_builder as builder
 from ai_edge_litert import schema_py_generated as schema
 
 import litert_executor as lx
-from converters.graph_editing import SignatureEditor
 from converters.pack import pack, unpack
-from converters.tflite_writer import rewrite_tflite
+from litert_executor.runtime.graph_editing import SignatureEditor
+from litert_executor.runtime.tflite_writer import rewrite_tflite
 
 MAIN, DRAFTER = "tf_lite_prefill_decode", "tf_lite_mtp_drafter"
 OPERATOR = schema.BuiltinOperator

@@ -35,12 +35,13 @@ def scripts(tmp_path):
     shutil.rmtree(tmp_path / "venv")
 
 
-def assert_generates(scripts, bundle, model, cwd):
+def assert_generates(scripts, bundle, model, cwd, has_kernel=True):
     done = run(scripts / "litert-executor", "generate", bundle, "hi", "--max-tokens", 12, "--json", cwd=cwd)
     assert json.loads(done.stdout)["tokens"] == model.answer(model.chat_tokens("hi"), 12)
+    assert done.stderr.count("Attention tuned for the CPU cannot be used: its kernel was not built") == (not has_kernel)
 
 
-def test_wheel_runs_a_bundle_without_torch(grouped, source, scripts, tmp_path):
+def test_wheel_runs_a_bundle_without_torch_and_an_install_needs_no_compiler(grouped, source, scripts, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
     run(scripts / "pip", "install", *(tmp_path / "dist").glob("*.whl"), cwd=tmp_path)
     assert list(scripts.parent.rglob("converters/mtp/heads/*.safetensors"))
@@ -56,6 +57,10 @@ def test_wheel_runs_a_bundle_without_torch(grouped, source, scripts, tmp_path):
     assert run(program, "generate", grouped.bundle, "hi", "--regex", "yes", cwd=tmp_path).stdout == "yes\n"
     # This reads the built-in prompts, some of which are too long for the tiny context.
     assert "prompt on line" in run(program, "bench", grouped.bundle, cwd=tmp_path, status=2).stderr
+
+    no_compiler = ["env", "CC=no-such-compiler", scripts / "pip", "install", "--force-reinstall", "--no-deps"]
+    run(*no_compiler, "--no-cache-dir", *(tmp_path / "dist").glob("*.tar.gz"), cwd=tmp_path)
+    assert_generates(scripts, grouped.bundle, grouped, tmp_path, has_kernel=False)
 
 
 def test_git_url_with_the_convert_extra_trains_converts_and_generates(converted, source, scripts, tmp_path):

@@ -88,6 +88,15 @@ def test_default_bundle_mostly_picks_the_float_models_token_and_has_a_good_head(
     assert np.mean(agreed) > 0.9
 
 
+def test_default_bundle_has_one_text_whatever_the_drafter_the_threads_and_the_cache():
+    with lx.load(NAME, threads=1) as one, lx.load(NAME, threads=2) as two:
+        for text, options in ((TEXTS[7], {}), (TEXTS[0], {"temperature": 0.8, "seed": 3}), ("\n".join(TEXTS), {})):
+            expected = one.generate(text, drafter="none", max_tokens=48, logprobs=0, **options)
+            for llm, drafter in ((one, "auto"), (one, "context"), (two, "mtp")):
+                result = llm.generate(text, drafter=drafter, max_tokens=48, logprobs=0, **options)
+                assert result.logprobs == expected.logprobs
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

@@ -12,14 +12,14 @@ from litert_torch.generative.custom_ops.bmm_4d import bmm_4d
 from torch import Tensor, nn
 
 from converters.export import Signatures, export
-from converters.graph_editing import SignatureEditor
 from converters.mtp.assistant import Assistant
 from converters.mtp.head import Cache, Head, Place
 from converters.mtp.head_file import HeadFile
 from converters.quantization import read_template, weight_behind
-from converters.tflite_writer import write_tflite
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
+from litert_executor.runtime.graph_editing import SignatureEditor
+from litert_executor.runtime.tflite_writer import write_tflite
 
 
 class Step(nn.Module):

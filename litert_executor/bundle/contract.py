@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -121,6 +121,15 @@ def shape_of(inputs: Shapes, outputs: Container[str]) -> Shape:
     else:
         role = Role.DECODE if rows == 1 else Role.VERIFY
     return Shape(role, rows, columns - rows)
+
+
+def shapes_to_run(shapes: Collection[Shape]) -> list[Shape]:
+    """Chunks make stock's prefill needless. A cache size counts only if it has every pass that the context has."""
+    if any(shape.role is Role.CHUNK for shape in shapes):
+        shapes = [shape for shape in shapes if shape.role is not Role.PREFILL]
+    passes = {size: {(s.role, s.rows) for s in shapes if s.slots == size} for size in {s.slots for s in shapes}}
+    usual = passes[max(passes)]
+    return [shape for shape in shapes if passes[shape.slots] >= usual and (shape.role, shape.rows) in usual]
 
 
 def main_signature(shape: Shape, *, context: int, first_width: int) -> str:

@@ -10,6 +10,7 @@ from drafters.errors import Error
 from litert_executor import checks, storage
 from litert_executor.cli import flags
 from litert_executor.cli.generate import show
+from litert_executor.cli.progress import show_progress
 from litert_executor.cli.prompt_files import stdin_lines
 from litert_executor.conversations.conversation import Conversation
 from litert_executor.conversations.history import turn_starts
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         storage.check_writable(checks.path("--save", arguments.save))
     at_terminal = bool(sys.stdin and sys.stdin.isatty())
     with flags.load_model(arguments) as model:
+        show_progress(model)
         chat = model.conversation(arguments.system) if arguments.restore is None else model.restore(arguments.restore)
         chat.drop_oldest |= arguments.drop_oldest
         model.stream([0], **options)  # checks them against the bundle, and runs nothing

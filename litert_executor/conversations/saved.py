@@ -17,7 +17,7 @@ from litert_executor.text.tool_calls import Tools
 
 _LOGGER = logging.getLogger(__name__)
 _FORMAT = TensorFormat("litert_executor_conversation", 1, "saved conversation", "save")
-_AXES = {"k": (1, 0, 2), "v": (1, 2, 0)}  # from a snapshot's to the cache's own, in which its memory lies
+_AXES = {"k": (1, 0, 2), "v": (1, 2, 0)}  # from a snapshot's to those of a bundle's cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,10 +64,17 @@ class Saved:
                 path,
             )
             return saved
+        tokens = tensors["tokens"].tolist()[: runner.executor.context]
+        if traits["arithmetic"] not in (None, fields.get("arithmetic")):
+            _LOGGER.warning(
+                "The conversation in %s was saved on another processor, accelerator or release, which rounds "
+                "differently. Its %d cached tokens are prefilled again now, so that its text stays the same.",
+                *(path, len(tokens)),
+            )
+            return dataclasses.replace(saved, snapshot=runner.prefilled(tokens))
         rows = [
             tensors[contract.cache_name(kind, layer)].transpose(np.argsort(_AXES[kind]))
             for kind, layer in contract.cache_parts(tensors)
         ]
         in_whole_chunks = fields["in_whole_chunks"] if fields["prefill_shapes"] == traits["prefill_shapes"] else 0
-        snapshot = Snapshot(tensors["tokens"].tolist(), rows, in_whole_chunks, None)
-        return dataclasses.replace(saved, snapshot=snapshot.cut(runner.executor.context))
+        return dataclasses.replace(saved, snapshot=Snapshot(tokens, rows, in_whole_chunks, None).cut(len(tokens)))

@@ -59,7 +59,7 @@ class Drafting:
             return DraftTree([sequence.tokens[-1]], [-1]), self._width or 1
 
         if self._width is None:
-            self._prices = self._costs.prices(self._executor.widths, self._executor.slots)
+            self._prices = self._costs.prices(self._executor.widths, self._executor.cost_class)
         budget, depth = self._width or self._executor.widths[-1], sequence.room - 1
         self._drafted = len(forced) < _ENOUGH_FORCED
         tree = DraftTree([sequence.tokens[-1]], [-1], [1.0])
@@ -83,7 +83,7 @@ class Drafting:
                 self._resting.book(len(path), (self._cost + time.perf_counter() - start) / self._prices.passes[1])
 
     def record_cost(self, width: int, seconds: float) -> None:
-        self._costs.record(width, self._executor.slots, seconds)
+        self._costs.record(width, self._executor.cost_class, seconds)
 
     def _rests(self, sequence: TokenSequence) -> bool:
         if not (self._resting and isinstance(self._drafter, GrowingDrafter)):

@@ -21,6 +21,7 @@ from litert_executor.decoding.shaping import Penalties, Shaper
 from litert_executor.decoding.turns import Lane, Turns
 from litert_executor.decoding.widths import PassCosts
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.snapshot import Snapshot
 from litert_executor.runtime.device import close_environment
 from litert_executor.text.language import Language
 from litert_executor.text.tool_calls import CallFormat
@@ -60,7 +61,7 @@ class Runner:
         sampler = Sampler(options, executor.vocabulary_size, [*penalties, *shapers], grammar)
         sequence = TokenSequence(prompt, options, self.language, executor.context)
         drafting = Drafting(options, executor, self._costs, sampler, sequence.stop_tokens)
-        # Quantization magnifies rounding. Where no timing picks the shapes, the cache's history must not pick them.
+        # For plain graphs, whose shapes round differently: if no timing picks them, the cache's history must not.
         repeatable = self._is_quantized and (options.width is not None or options.drafter == "none")
 
         def start(*, whole: bool) -> Iterator[Piece]:
@@ -80,6 +81,11 @@ class Runner:
         self.executor.check_vocabulary(tokens, "The text to score")
         with self.turns.one(prompt, lane):
             return score_tokens(self.executor, prompt, tokens, alternatives, repeatable=self._is_quantized)
+
+    def prefilled(self, tokens: Sequence[int]) -> Snapshot:
+        with self.turns.one(tokens, None):
+            self.executor.prefill(tokens[self.executor.rewind_for(tokens, repeatable=False) :])
+            return self.executor.save()
 
     def close(self) -> None:
         self.turns.close(self._close)

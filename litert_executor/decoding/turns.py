@@ -19,7 +19,7 @@ class Lane:
 
 
 class Turns:
-    """A lane that loses the cache keeps a copy of its rows. A new prefill is slow, and rounds otherwise."""
+    """A lane that loses the cache keeps a copy of its rows, which is faster than a new prefill."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor, self._lock = executor, FairLock()

@@ -15,16 +15,16 @@ _ROW_COST, _STEP_COST = 0.08, 0.05
 
 
 class PassCosts:
-    """The recent times of each shape of pass. They outlive a call."""
+    """The recent times of each width, for each of an executor's cost classes. They outlive a call."""
 
     def __init__(self) -> None:
         self._passes = 0
         self._times: dict[tuple[int, int], collections.deque[float]] = {}
         self._known: dict[tuple[int, int], tuple[float, int]] = {}  # the seconds, and the pass at which they expire
 
-    def record(self, width: int, slots: int, seconds: float) -> None:
+    def record(self, width: int, cost_class: int, seconds: float) -> None:
         """Takes a median that leans low: noise only adds, and a signature's first run is slow."""
-        shape = width, slots
+        shape = width, cost_class
         times = self._times.setdefault(shape, collections.deque(maxlen=_SAMPLES))
         if shape in self._known and self._known[shape][1] <= self._passes:
             del self._known[shape]
@@ -34,15 +34,15 @@ class PassCosts:
         if len(times) > 1:
             self._known[shape] = sorted(times)[(len(times) - 1) // 2], self._passes + _LIFETIME
 
-    def prices(self, widths: Sequence[int], slots: int) -> Prices:
+    def prices(self, widths: Sequence[int], cost_class: int) -> Prices:
         guesses = {width: 1 + _ROW_COST * (width - 1) for width in widths}
-        known = {width: seconds for width in widths if (seconds := self._seconds(width, slots))}
+        known = {width: seconds for width in widths if (seconds := self._seconds(width, cost_class))}
         unit = min((seconds / guesses[width] for width, seconds in known.items()), default=1.0)
-        step = self._seconds(STEP, slots) if known else None
+        step = self._seconds(STEP, cost_class) if known else None
         return Prices({width: known.get(width, unit * guesses[width]) for width in widths}, step or unit * _STEP_COST)
 
-    def _seconds(self, width: int, slots: int) -> float | None:
-        seconds, expiry = self._known.get((width, slots), (None, 0))
+    def _seconds(self, width: int, cost_class: int) -> float | None:
+        seconds, expiry = self._known.get((width, cost_class), (None, 0))
         return seconds if self._passes < expiry else None
 
 

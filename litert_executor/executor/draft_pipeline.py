@@ -12,7 +12,7 @@ from litert_executor.bundle import contract
 from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.masks import fill_mask
 from litert_executor.executor.pipeline import Pipeline
-from litert_executor.executor.stages import run_at, timed_run
+from litert_executor.executor.stages import run_at, sliding_window, timed_run
 from litert_executor.runtime.graph import Graphs, Signature
 
 
@@ -43,12 +43,15 @@ class DraftPipeline:
     """Reads one size of the main model's cache in place. It borrows the embedder of that size's decode."""
 
     def __init__(self, drafter: Signature, decode: Pipeline) -> None:
-        self.drafter, self._stages = drafter, decode.stages
+        self.drafter, self._stages, self._attention = drafter, decode.stages, decode.attention
+        self._window: int | None = None  # as in `Stages`
 
     def place(self, cache: KvCache) -> None:
         """Call before a chain, and after any pass. Every step has the root's position, and sees what is cached."""
         if position := self.drafter.inputs.get(contract.INPUT_POS):
             position.write(len(cache.tokens))
+        if self._attention:
+            self._attention.begin(len(cache.tokens), [-1], self._window)
 
     def run(self, token: int, activations: NDArray[np.float32]) -> tuple[Guess, float]:
         """Also returns the seconds spent inside the graphs."""
@@ -76,8 +79,9 @@ class _OurHead(DraftPipeline):
     def place(self, cache: KvCache) -> None:
         super().place(cache)
         inputs, length = self.drafter.inputs, len(cache.tokens)
+        angles = self._stages.rope.at([length])
         for name in (contract.COS, contract.SIN):
-            inputs[name].write(self._stages.rope[name][length])
+            inputs[name].write(angles[name])
         with inputs[contract.MASK].editing() as mask:
             fill_mask(mask[0, 0], [-1], length)
         self._tokens, self._gatherers = self._logit_tokens.follow(cache)
@@ -93,7 +97,10 @@ class _Assistant(DraftPipeline):
 
     def __init__(self, drafter: Signature, decode: Pipeline, aux: Sequence[Signature]) -> None:
         super().__init__(drafter, decode)
-        self._aux, self._tokens = aux, np.arange(drafter.outputs[contract.LOGITS].shape[-1])
+        self._aux = [stage for stage in aux if stage.outputs.keys() & drafter.inputs.keys()]
+        if masks := [stage for stage in aux if contract.LOCAL_MASK in stage.outputs]:
+            self._window = sliding_window(masks)  # it need not be the main model's
+        self._tokens = np.arange(drafter.outputs[contract.LOGITS].shape[-1])
 
     def place(self, cache: KvCache) -> None:
         super().place(cache)
@@ -119,10 +126,11 @@ def bind_draft_pipelines(
     else:
         logit_tokens = _LogitTokens(reduced_vocabulary, decodes[max(decodes)].vocabulary_size, max(decodes))
         make, scores = functools.partial(_OurHead, logit_tokens=logit_tokens), contract.DRAFT_LOGITS
-    for name in (name for name, outputs in graph.output_names().items() if scores in outputs):
+    graph.prepare(names := [name for name, outputs in graph.output_names().items() if scores in outputs])
+    for name in names:
         cache, shape = next(port for port in graph.input_shapes(name).items() if contract.is_cache(port[0]))
         for slots, decode in decodes.items():
-            if decode.main.inputs[cache].shape == shape:
+            if graphs[contract.MAIN].input_shapes(decode.main.name)[cache] == shape:
                 pipelines[slots] = make(graph.bind(name), decode)
     return pipelines
 

@@ -1,5 +1,6 @@
 """The executor: prefill, verify, commit and truncate, over fixed shapes."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -15,18 +16,31 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.executor.chunks import plan_chunks
 from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pipelines
-from litert_executor.executor.kv_cache import KvCache
+from litert_executor.executor.kv_cache import BufferCache, FusedCache, KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
 from litert_executor.executor.snapshot import Snapshot, shared_length
+from litert_executor.runtime.cpu.kernel import Attention
 from litert_executor.runtime.graph import Graphs
+
+_CHEAP_TOKENS = 512  # in a cache this short, attention is a small part of a pass
+# Is given the number of tokens, and gives a function that is told how many more are done.
+Progress = Callable[[int], contextlib.AbstractContextManager[Callable[[int], object]]]
 
 
 class Executor:
     """It knows graphs only by the contract's names, so they may run in LiteRT or, before a conversion, in torch."""
 
-    def __init__(self, graphs: Graphs, accelerator: str, *, has_head: bool, mtp_tokens: Sequence[int] | None) -> None:
-        """`mtp_tokens` is the head's reduced vocabulary, if it has one."""
-        pipelines = bind_pipelines(graphs)
+    def __init__(
+        self,
+        graphs: Graphs,
+        accelerator: str,
+        *,
+        has_head: bool,
+        mtp_tokens: Sequence[int] | None,
+        attention: Attention | None = None,
+    ) -> None:
+        """`mtp_tokens` is the head's reduced vocabulary, if it has one. `attention` is that of fused graphs."""
+        pipelines = bind_pipelines(graphs, attention)
         decodes = {s.slots: p for s, p in pipelines.items() if s.role is Role.DECODE}
         self._drafting = bind_draft_pipelines(graphs, decodes, mtp_tokens) if has_head else {}  # by slots
 
@@ -34,7 +48,8 @@ class Executor:
         self._verifying = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role in (Role.DECODE, Role.VERIFY)}
         self._prefilling = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role is not Role.VERIFY}
         self._prefill_scores = all(shape.role is not Role.PREFILL for shape in pipelines)
-        self._cache = KvCache({slots: decode.caches for slots, decode in decodes.items()})
+        buffers = {slots: decode.caches for slots, decode in decodes.items()}
+        self._cache: KvCache = FusedCache(decodes, attention) if attention else BufferCache(buffers)
         self._verified: tuple[DraftTree, Pipeline] | None = None  # the pass that `commit` may draw on
         self._in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
         self._activations: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them
@@ -45,6 +60,9 @@ class Executor:
         self.widths = tuple(sorted({rows for rows, _ in self._verifying}))
         self.vocabulary_size = self._verifying[1, self.context].vocabulary_size
         self.has_drafter = bool(self._drafting)
+        # Names the rounding, if a position's logits are the same bits in every shape of pass.
+        self.arithmetic = attention.arithmetic if attention else None
+        self.progress: Progress = lambda total: contextlib.nullcontext(lambda count: None)  # of each prefill
         self.graph_seconds = 0.0  # spent inside LiteRT so far
 
     @property
@@ -67,6 +85,11 @@ class Executor:
         """The size of the cache in use."""
         return self._cache.slots
 
+    @property
+    def cost_class(self) -> int:
+        """Passes of one width cost about the same while this stays. Fused attention pays only for the slots in use."""
+        return (len(self._cache.tokens) // _CHEAP_TOKENS).bit_length() if self.arithmetic else self.slots
+
     def prefill(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """Appends tokens to the cache. Returns the logits [vocabulary] of the last one."""
         logits = self.prefill_unless(token_ids, lambda: False)
@@ -79,17 +102,17 @@ class Executor:
         tokens = self.checked_prompt(token_ids, cached=len(self._cache.tokens))
         self._verified = self._activations = None
         longest = self.prefill_lengths[-1]
-        for rows, chunk in self._chunks(tokens):
-            if is_cancelled():
-                return None
-            begin = len(self._cache.tokens)
-            pipeline = (self._verifying if rows == 1 else self._prefilling)[rows, self.slots]
-            self.graph_seconds += pipeline.run(
-                chunk, range(-1, len(chunk) - 1), range(begin, begin + len(chunk)), begin
-            )
-            self._cache.append(chunk, pipeline.slices, range(len(chunk)))
-            if begin == self._in_whole_chunks and len(chunk) == longest:
-                self._in_whole_chunks += longest
+        with self.progress(len(tokens)) as advance:
+            for rows, chunk in self._chunks(tokens):
+                if is_cancelled():
+                    return None
+                begin, end = len(self._cache.tokens), len(self._cache.tokens) + len(chunk)
+                pipeline = (self._verifying if rows == 1 else self._prefilling)[rows, self.slots]
+                self.graph_seconds += pipeline.run(chunk, range(-1, len(chunk) - 1), range(begin, end), begin)
+                self._cache.append(chunk, pipeline.slices, range(len(chunk)))
+                if begin == self._in_whole_chunks and len(chunk) == longest:
+                    self._in_whole_chunks += longest
+                advance(len(chunk))
         scores = pipeline.scores(1).copy()
         self._activations = scores.activations[0]
         return scores.logits[0]
@@ -178,11 +201,11 @@ class Executor:
     def rewind_for(self, prompt: Sequence[int], *, repeatable: bool) -> int:
         """Truncates to a prefix of `prompt` that leaves at least its last token to prefill, and returns its length.
 
-        Passes of different shapes round differently. If `repeatable`, only those rows are kept that a prefill from an
-        empty cache would compute in the very same passes.
+        Without fused attention, passes of different shapes round differently. If `repeatable`, only those rows are
+        then kept that a prefill from an empty cache would compute in the very same passes.
         """
         length = shared_length(self._cache.tokens, prompt[:-1])
-        if repeatable:
+        if repeatable and not self.arithmetic:
             length = min(self._in_whole_chunks, length - length % self.prefill_lengths[-1])
         self.truncate(length)
         return length
@@ -197,13 +220,15 @@ class Executor:
         self._in_whole_chunks, self._activations = min(snapshot.in_whole_chunks, whole), snapshot.activations
 
     def traits(self) -> dict[str, Any]:
-        """What cached rows depend on beside the weights, as JSON: the rope, and for their rounding the shapes."""
-        sines = self._verifying[1, self.context].stages.rope[contract.SIN][1, 0]
-        return {"rope": sines.tolist(), "prefill_shapes": [self.prefill_lengths[-1], *self._cache.sizes]}
+        """What cached rows depend on beside the weights, as JSON: the rope, and what decides their rounding."""
+        sines = self._verifying[1, self.context].stages.rope.at([1])[contract.SIN][0, 0]
+        shapes = [self.prefill_lengths[-1], *self._cache.sizes]
+        return {"rope": sines.tolist(), "prefill_shapes": shapes, "arithmetic": self.arithmetic}
 
     def close(self) -> None:
         self._verified = None
-        self._cache.close()
+        cuts, self._cache = self._cache.cuts, KvCache(self.cache_sizes)
+        self._cache.cuts = cuts + 1
         self._verifying, self._prefilling, self._drafting = {}, {}, {}
 
     def __enter__(self) -> Self:

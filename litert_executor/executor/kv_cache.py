@@ -1,12 +1,13 @@
-"""The KV cache. Graphs only read it; the host writes the rows that it keeps."""
+"""The KV cache. Only the rows that the host keeps become part of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.runtime.buffer import Buffer, stacked
+from litert_executor.runtime.cpu.kernel import Attention
 
 _BY_SLOT = {2: (1, 0, 2), 3: (2, 0, 1)}  # from the axis of the slots to the transposition that gives [S, K, H]
 
@@ -43,47 +44,67 @@ class KvBuffers:
 
 
 class KvCache:
-    """Holds `tokens` in the smallest of several sizes that they fit. The other sizes stay empty."""
+    """The tokens that are cached. A subclass holds their keys and values."""
 
-    def __init__(self, by_size: Mapping[int, KvBuffers]) -> None:
+    def __init__(self, sizes: Iterable[int]) -> None:
         self.tokens: list[int] = []
         self.cuts = 0  # counts the times that `tokens` did anything but grow
-        self.sizes = sorted(by_size)
-        self.slots = self.sizes[0]
-        self._by_size = by_size
+        self.sizes = sorted(sizes)
+        self.slots = self.sizes[0]  # the smallest size that the tokens fit
 
     def append(self, tokens: Sequence[int], slices: KvBuffers, rows: Sequence[int]) -> None:
-        """Writes the given rows, which rise from 0, of a pass's slices."""
-        begin, end = len(self.tokens), len(self.tokens) + len(rows)
-        self._fit(end)
-        cache = self._by_size[self.slots]
-        step = rows[1] if len(rows) > 1 else 1
-        evenly_spaced = list(rows) == list(range(0, rows[-1] + 1, step))
-        picked = slice(0, rows[-1] + 1, step) if evenly_spaced else np.array(rows)  # a slice is much faster
-        cache.copy_from(slices, picked, begin, end)
-        self.tokens.extend(tokens)  # last, so that an interrupt never leaves a token without its slices
+        """Caches the given rows, which rise from 0, of the last pass."""
+        self._fit(len(self.tokens) + len(rows))
+        self._keep(slices, rows)
+        self.tokens.extend(tokens)  # last, so that an interrupt never leaves a token without its keys and values
 
     def copy_rows(self) -> list[NDArray[Any]]:
-        cache = self._by_size[self.slots]
-        return [cache.part(index)[: len(self.tokens)].copy(order="K") for index in range(len(cache.buffers))]
+        """Each layer's keys and then its values, all shaped [tokens, kv_heads, head_size]."""
+        raise NotImplementedError
 
     def replace(self, tokens: Sequence[int], rows: Sequence[NDArray[Any]]) -> None:
         """`rows` are from `copy_rows`."""
         self.cuts += 1
         self.tokens = []
         self._fit(len(tokens))
-        for index, part in enumerate(rows):
-            self._by_size[self.slots].write(index, 0, part)
+        self._write(rows, len(tokens))
         self.tokens = list(tokens)
 
     def truncate(self, length: int) -> None:
         self.cuts += 1
-        del self.tokens[length:]  # the mask hides the slots beyond
+        del self.tokens[length:]  # no pass sees the slots beyond
         self._fit(length)
 
-    def close(self) -> None:
-        self.cuts += 1
-        self.tokens, self._by_size = [], {}
+    def _fit(self, length: int) -> None:
+        self.slots = next(size for size in self.sizes if size >= length)
+
+    def _keep(self, slices: KvBuffers, rows: Sequence[int]) -> None:
+        raise NotImplementedError
+
+    def _write(self, rows: Sequence[NDArray[Any]], length: int) -> None:
+        raise NotImplementedError
+
+
+class BufferCache(KvCache):
+    """For plain graphs, which only read it. Of its several sizes, all but the one in use stay empty."""
+
+    def __init__(self, by_size: Mapping[int, KvBuffers]) -> None:
+        super().__init__(by_size)
+        self._by_size = by_size
+
+    def copy_rows(self) -> list[NDArray[Any]]:
+        cache = self._by_size[self.slots]
+        return [cache.part(index)[: len(self.tokens)].copy(order="K") for index in range(len(cache.buffers))]
+
+    def _keep(self, slices: KvBuffers, rows: Sequence[int]) -> None:
+        step = rows[1] if len(rows) > 1 else 1
+        evenly_spaced = list(rows) == list(range(0, rows[-1] + 1, step))
+        picked = slice(0, rows[-1] + 1, step) if evenly_spaced else np.array(rows)  # a slice is much faster
+        self._by_size[self.slots].copy_from(slices, picked, len(self.tokens), len(self.tokens) + len(rows))
+
+    def _write(self, rows: Sequence[NDArray[Any]], length: int) -> None:
+        for index, part in enumerate(rows):
+            self._by_size[self.slots].write(index, 0, part)
 
     def _fit(self, length: int) -> None:
         slots = next(size for size in self.sizes if size >= length)
@@ -98,3 +119,26 @@ class KvCache:
             buffer.clear()
         self.slots = slots
         self.tokens = tokens
+
+
+class FusedCache(KvCache):
+    """For fused attention, which writes a pass's rows after the cached slots. Its memory follows the tokens."""
+
+    def __init__(self, sizes: Iterable[int], attention: Attention) -> None:
+        super().__init__(sizes)
+        self._attention = attention
+
+    def copy_rows(self) -> list[NDArray[Any]]:
+        return self._attention.read(len(self.tokens))
+
+    def truncate(self, length: int) -> None:
+        super().truncate(length)
+        self._attention.truncate(length)
+
+    def _keep(self, slices: KvBuffers, rows: Sequence[int]) -> None:
+        if rows[-1] >= len(rows):  # otherwise they are in place
+            self._attention.keep(len(self.tokens), rows)
+
+    def _write(self, rows: Sequence[NDArray[Any]], length: int) -> None:
+        self._attention.truncate(length)
+        self._attention.write(rows, length)

@@ -24,9 +24,9 @@ def fill_mask(mask: NDArray[np.float32], parents: Sequence[int], length: int) ->
         among_rows[row, row] = 0.0
 
 
-def narrow_mask(mask: NDArray[np.float32], positions: Sequence[int], reach: int) -> None:
-    """For sliding layers: hides, in a filled mask, whatever lies more than `reach` positions before a row."""
+def narrow_mask(mask: NDArray[np.float32], positions: Sequence[int], window: int) -> None:
+    """For sliding layers: hides, in a filled mask, whatever lies more than `window` positions before a row."""
     slots, places = mask.shape[1] - mask.shape[0], np.asarray(positions)
     for row, position in enumerate(positions):
-        mask[row, : min(max(position - reach, 0), slots)] = MASKED
-    mask[: len(places), slots : slots + len(places)][places[:, None] - places > reach] = MASKED
+        mask[row, : min(max(position - window, 0), slots)] = MASKED
+    mask[: len(places), slots : slots + len(places)][places[:, None] - places > window] = MASKED

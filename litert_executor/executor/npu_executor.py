@@ -1,5 +1,7 @@
 """The executor over a bundle's graphs, in LiteRT."""
 
+import functools
+import logging
 from typing import Any
 
 from drafters.errors import Error
@@ -8,12 +10,16 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.executor.admission import admit
 from litert_executor.executor.executor import Executor
 from litert_executor.runtime.buffer import DeviceBuffer
+from litert_executor.runtime.cpu import kernel
+from litert_executor.runtime.cpu.fused_graph import NotFusableError
+from litert_executor.runtime.cpu.kernel import Attention
 from litert_executor.runtime.device import STAND_IN_NOTE, Device
 from litert_executor.runtime.host_memory import release_free_heap
 from litert_executor.runtime.logs import quietly, silence_exit
 from litert_executor.runtime.placement import place
 from litert_executor.runtime.weight_cache import BundleGraphs
 
+_LOGGER = logging.getLogger(__name__)
 _SCORES = {contract.LOGITS, contract.DRAFT_LOGITS}
 
 
@@ -31,7 +37,8 @@ class NpuExecutor(Executor):
         device, label = place(self._device, bundle)
         self.graphs = BundleGraphs(device, bundle)
         with quietly():  # binding runs the rope graph, and the first run in a process logs
-            super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=bundle.manifest().mtp_tokens)
+            attention, tokens = self._fuse(bundle), bundle.manifest().mtp_tokens
+            super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=tokens, attention=attention)
             if accelerator != "cpu":
                 self._warm_up(device)
         if device.has_emulated_gpu():
@@ -51,6 +58,17 @@ class NpuExecutor(Executor):
         super().check_open()
         self._device.check_open()
 
+    def _fuse(self, bundle: Bundle) -> Attention | None:
+        if not is_for_fusing(bundle, self._device.accelerator):
+            return None
+        try:
+            if not (obstacle := kernel.obstacle()):
+                return self.graphs.fuse()
+        except NotFusableError as error:
+            obstacle = f"{error}. Convert the checkpoint again"
+        _warn_of_plain_attention(obstacle)
+        return None
+
     def _warm_up(self, device: Device) -> None:
         """A driver may accept a graph, and refuse it only when it first runs."""
         pipelines = [*self._prefilling.values(), *self._verifying.values()]
@@ -64,3 +82,24 @@ class NpuExecutor(Executor):
                     f"the {device.accelerator.upper()} to the CPU. Check the driver, with --verbose for LiteRT's log."
                 )
             signature.run()
+
+
+class PlainExecutor(NpuExecutor):
+    """Runs the bundle's own graphs even on the CPU, and prepares every signature of the main model."""
+
+    def _fuse(self, bundle: Bundle) -> None:
+        self.graphs[contract.MAIN].prepare()
+
+
+def is_for_fusing(bundle: Bundle, accelerator: str) -> bool:
+    """An a16w8 bundle on the CPU stands for what a chip would compute, so it keeps its own attention."""
+    return accelerator == "cpu" and not bundle.manifest().is_foreign and bundle.manifest().quantize != "a16w8"
+
+
+@functools.cache
+def _warn_of_plain_attention(obstacle: str) -> None:
+    _LOGGER.warning(
+        "Attention tuned for the CPU cannot be used: %s. The bundle's plain graphs run instead. With a long text they "
+        "take two to three times as long and more memory, and once quantized their text can vary from run to run.",
+        obstacle,
+    )

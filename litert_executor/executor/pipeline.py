@@ -12,6 +12,7 @@ from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.kv_cache import KvBuffers
 from litert_executor.executor.masks import fill_mask, narrow_mask
 from litert_executor.executor.stages import Stages, timed_run
+from litert_executor.runtime.cpu.kernel import Attention
 from litert_executor.runtime.graph import Graphs, Signature
 
 
@@ -20,8 +21,9 @@ class Pipeline:
     shape: Shape
     stages: Stages
     main: Signature
-    caches: KvBuffers
+    caches: KvBuffers  # these two are empty where there is `attention`
     slices: KvBuffers
+    attention: Attention | None
 
     @property
     def vocabulary_size(self) -> int:
@@ -35,15 +37,13 @@ class Pipeline:
         """Writes the main model's inputs for `run`."""
         padding = [0] * (self.shape.rows - len(tokens))
         inputs, stages, seconds = self.main.inputs, self.stages, 0.0
-        for name, table in stages.rope.items():
+        for name, rows in stages.rope.at([*positions, *padding]).items():
             if name in inputs:
-                inputs[name].write(table[[*positions, *padding]])
-        with inputs[contract.MASK].editing() as mask:
-            fill_mask(mask[0, 0], parents, length)
-        if stages.reach is not None:
-            with inputs[contract.LOCAL_MASK].editing() as mask:
-                fill_mask(mask[0, 0], parents, length)
-                narrow_mask(mask[0, 0], positions, stages.reach)
+                inputs[name].write(rows)
+        if self.attention:
+            self.attention.begin(length, parents, stages.window)
+        else:
+            self._fill_masks(parents, positions, length)
         if self.shape.role is Role.CHUNK:
             inputs[contract.LAST_TOKEN_POS].write(len(tokens) - 1)
         for name, embedder in stages.embedders.items():
@@ -61,22 +61,31 @@ class Pipeline:
         buffer = self.main.outputs.get(contract.ACTIVATIONS)
         return buffer.fetch()[0] if buffer else np.zeros((self.shape.rows, 0), np.float32)
 
+    def _fill_masks(self, parents: Sequence[int], positions: Sequence[int], length: int) -> None:
+        with self.main.inputs[contract.MASK].editing() as mask:
+            fill_mask(mask[0, 0], parents, length)
+        if self.stages.window is not None:
+            with self.main.inputs[contract.LOCAL_MASK].editing() as mask:
+                fill_mask(mask[0, 0], parents, length)
+                narrow_mask(mask[0, 0], positions, self.stages.window)
 
-def bind_pipelines(graphs: Graphs, *, every: bool = False) -> dict[Shape, Pipeline]:
+
+def bind_pipelines(graphs: Graphs, attention: Attention | None, *, every: bool = False) -> dict[Shape, Pipeline]:
     """A pipeline for each signature of the main model that an executor runs, or for `every` one."""
     main = graphs[contract.MAIN]
     inputs = {name: main.input_shapes(name) for name in main.output_names()}
     names = {contract.shape_of(inputs[name], outputs): name for name, outputs in main.output_names().items()}
-    context = max(shape.slots for shape in names)
-    decode = names[Shape(Role.DECODE, 1, context)]
-    stages, parts = Stages.bind(graphs, inputs[decode], context), contract.cache_parts(inputs[decode])
+    names = {shape: names[shape] for shape in (names if every else contract.shapes_to_run(names))}
+    decode = Shape(Role.DECODE, 1, max(shape.slots for shape in names))
+    main.prepare(names.values())
+    stages = Stages.bind(graphs, inputs[names[decode]], decode.slots)
+    parts = [] if attention else contract.cache_parts(inputs[names[decode]])
     read, written = ([spell(*part) for part in parts] for spell in (contract.cache_name, contract.slice_name))
 
     groups = [read[::2], read[1::2], written[::2], written[1::2]]
-    signatures = {shape: main.bind(names[shape], groups) for shape in (names if every else _needed(list(names)))}
-    one_row = signatures[Shape(Role.DECODE, 1, context)]
+    signatures = {shape: main.bind(name, groups) for shape, name in names.items()}
     axes = [
-        contract.slot_axis(one_row.inputs[cache].shape, one_row.outputs[rows].shape) or 0
+        contract.slot_axis(signatures[decode].inputs[cache].shape, signatures[decode].outputs[rows].shape) or 0
         for cache, rows in zip(read, written, strict=True)
     ]
     return {
@@ -86,15 +95,7 @@ def bind_pipelines(graphs: Graphs, *, every: bool = False) -> dict[Shape, Pipeli
             signature,
             KvBuffers([signature.inputs[port] for port in read], axes),
             KvBuffers([signature.outputs[port] for port in written], axes),
+            attention,
         )
         for shape, signature in signatures.items()
     }
-
-
-def _needed(shapes: Sequence[Shape]) -> list[Shape]:
-    """Chunks make stock's prefill needless. A cache size counts only if it has every pass that the context has."""
-    if any(shape.role is Role.CHUNK for shape in shapes):
-        shapes = [shape for shape in shapes if shape.role is not Role.PREFILL]
-    passes = {size: {(s.role, s.rows) for s in shapes if s.slots == size} for size in {s.slots for s in shapes}}
-    usual = passes[max(passes)]
-    return [shape for shape in shapes if passes[shape.slots] >= usual and (shape.role, shape.rows) in usual]

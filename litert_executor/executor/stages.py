@@ -1,4 +1,4 @@
-"""What the small graphs around the main model give a pass: embeddings, rope and the reach of a sliding window."""
+"""What the small graphs around the main model give a pass: embeddings, rope and the size of a sliding window."""
 
 import dataclasses
 import time
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from litert_executor.bundle import contract
 from litert_executor.runtime.graph import Bindable, Graphs, Signature
 
-RopeTables = dict[str, NDArray[np.float32]]  # by input name; [positions, 1, head_size]
 _SEEN = -1.0  # a mask's value above it hides nothing
 
 
@@ -21,6 +20,7 @@ class Embedder:
             for name in graph.output_names()
             if name != contract.STOCK_TABLES
         }
+        graph.prepare(names.values())
         self._by_rows = {rows: graph.bind(name) for rows, name in names.items()}
 
     def run(self, tokens: Sequence[int]) -> tuple[NDArray[np.float32], float]:
@@ -34,11 +34,32 @@ class Embedder:
         return np.concatenate([embedded for embedded, _ in rows], axis=1), sum(seconds for _, seconds in rows)
 
 
+class Rope:
+    """Runs the bundle's own rope graph once over each position that a text reaches, so a pass only looks rows up."""
+
+    def __init__(self, signature: Signature, context: int) -> None:
+        self._signature, self._known = signature, 0
+        self._step = signature.inputs[contract.INPUT_POS].shape[0]
+        self._tables = {  # [positions, 1, head_size]. Pages that are never written take no memory.
+            name: np.empty((context + self._step, *buffer.shape[2:]), np.float32)
+            for name, buffer in signature.outputs.items()
+        }
+        self.at([0])  # the first run in a process logs, so it belongs to the load
+
+    def at(self, positions: Sequence[int]) -> dict[str, NDArray[np.float32]]:
+        """By the name of the main model's input."""
+        while self._known <= max(positions):
+            for name, rows in run_at(self._signature, self._known).items():
+                self._tables[name][self._known : self._known + self._step] = rows[0]
+            self._known += self._step
+        return {name: table.take(positions, axis=0) for name, table in self._tables.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class Stages:
     embedders: dict[str, Embedder]  # by the main model's input that each fills
-    rope: RopeTables
-    reach: int | None  # how many positions before its own a row sees in sliding layers
+    rope: Rope
+    window: int | None  # how many positions before its own a row sees in sliding layers
 
     @classmethod
     def bind(cls, graphs: Graphs, inputs: contract.Shapes, context: int) -> "Stages":
@@ -47,7 +68,14 @@ class Stages:
         if contract.has_per_layer_embeddings(inputs):
             embedders[contract.PER_LAYER_EMBEDDINGS] = Embedder(graphs[contract.PER_LAYER_EMBEDDER])
         aux = graphs[contract.AUX]
-        return cls(embedders, _rope_tables(aux, context), _reach(aux) if contract.LOCAL_MASK in inputs else None)
+        ropes, masks = (
+            [name for name, outputs in aux.output_names().items() if output in outputs]
+            for output in (contract.COS, contract.LOCAL_MASK)
+        )
+        rope = max(ropes, key=lambda name: aux.input_shapes(name)[contract.INPUT_POS])
+        aux.prepare([rope, *masks])
+        window = sliding_window([aux.bind(name) for name in masks]) if contract.LOCAL_MASK in inputs else None
+        return cls(embedders, Rope(aux.bind(rope), context), window)
 
 
 def run_at(stage: Signature, position: int) -> dict[str, NDArray[np.float32]]:
@@ -65,20 +93,8 @@ def timed_run(signature: Signature) -> float:
     return time.perf_counter() - start
 
 
-def _rope_tables(aux: Bindable, positions: int) -> RopeTables:
-    """Runs the bundle's own rope graph over every position once, so that a pass only looks its rows up."""
-    candidates = [aux.bind(name) for name, outputs in aux.output_names().items() if contract.COS in outputs]
-    rope = max(candidates, key=lambda signature: signature.inputs[contract.INPUT_POS].shape)
-    blocks = [
-        {name: rows[0].copy() for name, rows in run_at(rope, begin).items()}
-        for begin in range(0, positions, rope.inputs[contract.INPUT_POS].shape[0])
-    ]
-    return {name: np.concatenate([block[name] for block in blocks]) for name in rope.outputs}
-
-
-def _reach(aux: Bindable) -> int:
+def sliding_window(masks: Sequence[Signature]) -> int:
     """The slots of a full cache that the bundle's own mask graph shows to the next row."""
-    masks = [aux.bind(name) for name, outputs in aux.output_names().items() if contract.LOCAL_MASK in outputs]
     by_slots = {int(np.diff(mask.outputs[contract.LOCAL_MASK].shape)[-1]): mask for mask in masks}
     slots = max(by_slots)
     return int((run_at(by_slots[slots], slots)[contract.LOCAL_MASK][0, 0, 0, :slots] > _SEEN).sum())

@@ -1,5 +1,6 @@
-"""The checks that go through the executor's own calls: agreement, borders, the drafter and its acceptance."""
+"""The checks that go through the executor's own calls: agreement, borders, drafts and fused attention."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -18,6 +19,7 @@ from litert_executor.regression.sketches import Sketches
 DEPTH = 2  # of the chains that a golden holds
 _RUN_UP = 3  # tokens that each route takes in its own way
 _DRAFTS = 3
+_NO_DIFFERENCE = 1e-30  # as a tolerance, which is divided by
 _KEPT_GAIN, _LUCK = 0.75, 0.05  # of the golden's accepted drafts a pass, and what near ties may cost on top
 
 
@@ -98,6 +100,15 @@ def check_borders(executor: Executor, golden: Golden, judge: Judge) -> Iterator[
             expected = {name: golden.trace[name][count - 1 : count] for name in found}
             fault = judge.difference(found, expected, [count - 1], "the golden")
             yield Case("borders", f"a prompt of {count} tokens", fault)
+
+
+def check_fused(executor: Executor, golden: Golden, tolerance: float, head: str | None) -> list[Case]:
+    """Holds the CPU's fused attention to the golden, and each route through it to the very same logits."""
+    if not executor.arithmetic:
+        return [Case("fused attention", "all", skipped="it cannot be used here")]
+    cases = [*check_borders(executor, golden, Judge(golden.trace, tolerance))]
+    cases += check_agreement(executor, golden, (_NO_DIFFERENCE, tolerance), head)
+    return [dataclasses.replace(case, check="fused attention") for case in cases if not case.skipped]
 
 
 def speculate(executor: Executor, prompt: Sequence[int], answer: Sequence[int]) -> list[int]:

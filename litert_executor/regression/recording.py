@@ -11,7 +11,7 @@ from litert_executor import storage
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
 from litert_executor.executor.executor import Executor
-from litert_executor.executor.npu_executor import NpuExecutor
+from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.regression import calls, sketches
 from litert_executor.regression.golden import Golden
 from litert_executor.regression.rig import Rig
@@ -24,7 +24,7 @@ _LONGEST = 4096  # positions
 _ANSWERS, _ANSWER_TOKENS = 4, 48
 
 
-def record(executor: NpuExecutor, bundle: Bundle, language: Language, texts: Sequence[str]) -> Golden:
+def record(executor: PlainExecutor, bundle: Bundle, language: Language, texts: Sequence[str]) -> Golden:
     """The text is `texts` over and over, to the end of the context."""
     manifest, length = bundle.manifest(), min(executor.context, _LONGEST)
     cycle = itertools.cycle(language.tokenizer.encode("\n\n".join(texts), add_start=True))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
-from litert_executor.executor.npu_executor import NpuExecutor
+from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
 from litert_executor.regression import sketches
 from litert_executor.regression.sketches import Sketches
@@ -30,10 +30,10 @@ class Probe(NamedTuple):
 class Rig:
     """It shares the executor's buffers, so the executor's cache is lost whenever it runs."""
 
-    def __init__(self, executor: NpuExecutor, bundle: Bundle, tokens: list[int]) -> None:
+    def __init__(self, executor: PlainExecutor, bundle: Bundle, tokens: list[int]) -> None:
         self.executor, self.tokens = executor, tokens[: executor.context]
         with quietly():
-            self.pipelines = list(bind_pipelines(executor.graphs, every=True).values())
+            self.pipelines = list(bind_pipelines(executor.graphs, None, every=True).values())
         self._ports = outline.signature_ports(bundle, contract.MAIN)
         caches = self.pipelines[0].caches
         self._names = [contract.cache_name(*part) for part in contract.cache_parts(self.pipelines[0].main.inputs)]

@@ -10,7 +10,7 @@ from litert_executor import checks
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.executor.admission import admit
-from litert_executor.executor.npu_executor import NpuExecutor
+from litert_executor.executor.npu_executor import NpuExecutor, PlainExecutor, is_for_fusing
 from litert_executor.loading import language_of
 from litert_executor.regression import calls, dumps, signatures, structure
 from litert_executor.regression.golden import Golden
@@ -64,38 +64,45 @@ def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts:
         cases.append(Case("logits", "all", skipped="the bundle cannot be run as it is"))
         return Report(bundle.path, label_of(bundle, options.accelerator), cases)
 
-    with NpuExecutor(environment, bundle, options.accelerator, options.threads) as executor:
+    with PlainExecutor(environment, bundle, options.accelerator, options.threads) as executor:
         golden = golden or record(executor, bundle, language_of(bundle), texts)
         if options.latency and golden.accelerator != executor.accelerator:
             raise Error(
                 f"--latency needs a golden from the same accelerator, and this one is from the {golden.accelerator}, "
                 f"not the {executor.accelerator}. Record one here."
             )
-        report = Report(bundle.path, executor.accelerator, cases + _run(executor, bundle, golden, options))
+        cases += _run(executor, bundle, golden, options)
+    if is_for_fusing(bundle, options.accelerator) and not any(case.failure for case in cases):
+        with NpuExecutor(environment, bundle, options.accelerator, options.threads) as fused:
+            tolerance = _tolerance(bundle, fused.accelerator, golden, golden.accelerator, options)
+            cases += calls.check_fused(fused, golden, tolerance, head_of(bundle))
+    report = Report(bundle.path, executor.accelerator, cases)
     if options.record and not report.failures:
         golden.write(options.golden)
     return report
 
 
-def _run(executor: NpuExecutor, bundle: Bundle, golden: Golden, options: CheckOptions) -> list[Case]:
+def _tolerance(bundle: Bundle, here: str, other: Golden | Manifest, there: str, options: CheckOptions) -> float:
+    """Between the bundle on the accelerator `here` and another run on the one `there`."""
+    manifest = bundle.manifest()
+    alike = manifest.cache_scales is not None and manifest.cache_scales == other.cache_scales
+    return options.tolerance or tolerance_for([manifest.quantize, other.quantize], [here, there], same_scales=alike)
+
+
+def _run(executor: PlainExecutor, bundle: Bundle, golden: Golden, options: CheckOptions) -> list[Case]:
     manifest, here = bundle.manifest(), executor.accelerator
-
-    def against(other: Golden | Manifest, accelerator: str) -> float:
-        alike = manifest.cache_scales is not None and manifest.cache_scales == other.cache_scales
-        quantizations = [manifest.quantize, other.quantize]
-        return options.tolerance or tolerance_for(quantizations, [here, accelerator], same_scales=alike)
-
-    tolerance = against(golden, golden.accelerator)
+    tolerance = _tolerance(bundle, here, golden, golden.accelerator, options)
+    against_itself = _tolerance(bundle, here, manifest, here, options)
     rig, judge = Rig(executor, bundle, golden.tokens), Judge(golden.trace, tolerance)
 
     cases = [*signatures.check_logits(rig, golden, judge), *signatures.check_padding(rig, golden)]
     if options.latency:
         cases += signatures.check_latency(rig, golden, options.latency)
     cases += calls.check_borders(executor, golden, judge)
-    cases += calls.check_agreement(executor, golden, (against(manifest, here), tolerance), head_of(bundle))
+    cases += calls.check_agreement(executor, golden, (against_itself, tolerance), head_of(bundle))
     cases.append(calls.check_acceptance(executor, golden))
     if options.dump and not any(case.failure for case in cases):
         dumps.dump(rig, golden, options.dump)
     if options.outputs:
-        cases += dumps.check_outputs(rig, golden, against(golden, "npu"), options.outputs)
+        cases += dumps.check_outputs(rig, golden, _tolerance(bundle, here, golden, "npu", options), options.outputs)
     return cases

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.runtime import host_memory
+from litert_executor.runtime.c_api import Handle
 
 
 class Buffer:
@@ -52,7 +53,7 @@ class HostBuffer(Buffer):
 class MappedBuffer(HostBuffer):
     """`array` is the LiteRT buffer's own memory."""
 
-    def __init__(self, handle: Any, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def __init__(self, handle: Handle, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(_view(handle, address, shape, dtype))
         self._address = address
 
@@ -70,7 +71,7 @@ class MappedBuffer(HostBuffer):
 class DeviceBuffer(Buffer):
     """An accelerator's memory, which the host sees only while it holds the lock."""
 
-    def __init__(self, handle: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def __init__(self, handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._handle, self.shape, self.dtype = handle, shape, dtype
 
     def editing(self) -> contextlib.AbstractContextManager[NDArray[Any]]:
@@ -90,7 +91,7 @@ class DeviceBuffer(Buffer):
             yield _view(self._handle, address, self.shape, self.dtype)
 
 
-def buffer_of(handle: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+def buffer_of(handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
     """A LiteRT tensor buffer, set to zeros."""
     address = host_memory.host_address(handle)
     buffer = DeviceBuffer(handle, shape, dtype) if address is None else MappedBuffer(handle, address, shape, dtype)
@@ -107,7 +108,7 @@ def stacked(buffers: Sequence[Buffer]) -> NDArray[Any] | None:
     return np.lib.stride_tricks.as_strided(arrays[0], (len(arrays), *arrays[0].shape), (*strides, *arrays[0].strides))
 
 
-def _view(handle: Any, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def _view(handle: Handle, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     memory: Any = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
     memory.owner = handle  # so that no view outlives its memory
     return np.frombuffer(memory, dtype).reshape(shape)

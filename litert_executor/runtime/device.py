@@ -4,18 +4,20 @@ import contextlib
 import dataclasses
 import math
 import os
+import platform
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ai_edge_litert.compiled_model import CpuOptions, Environment, GpuOptions, HardwareAccelerator, Options
+import ai_edge_litert
+from ai_edge_litert.environment import Environment
 
 from drafters.errors import Error
 from litert_executor import checks
+from litert_executor.runtime.environment import ACCELERATORS
 from litert_executor.runtime.logs import quietly
 
-ACCELERATORS = {"cpu": HardwareAccelerator.CPU, "gpu": HardwareAccelerator.GPU, "npu": HardwareAccelerator.NPU}
 STAND_IN_NOTE = "(cpu stand-in)"  # follows the accelerator's name wherever it is reported
 _MAX_THREADS = 256
 _WITH_EMULATED_GPU: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -27,6 +29,7 @@ class Device:
     accelerator: str
     threads: int
     shares_with_cpu: bool = False  # whether operations that the accelerator did not take may run on the CPU
+    on_cpu: bool = False  # whether all of them do
 
     @classmethod
     def create(cls, environment: Any, accelerator: str, threads: int | None) -> "Device":
@@ -51,16 +54,13 @@ class Device:
     def has_emulated_gpu(self) -> bool:
         return self.accelerator == "gpu" and self.environment in _WITH_EMULATED_GPU
 
-    def on_cpu(self) -> "Device":
-        return dataclasses.replace(self, accelerator="cpu")
+    def for_stages(self) -> "Device":
+        """For the small graphs around the main model. Threads of theirs would spin on the cores that it needs."""
+        return dataclasses.replace(self, threads=1, on_cpu=True)
 
-    def options(self, weight_cache: str) -> Any:
+    def hardware(self) -> set[str]:
         """An accelerator is asked for alone: given the CPU as well, LiteRT falls back to it without a word."""
-        hardware = ACCELERATORS[self.accelerator] | (HardwareAccelerator.CPU if self.shares_with_cpu else 0)
-        cpu = CpuOptions(num_threads=self.threads, xnnpack_weight_cache_path=weight_cache)
-        # In float16, the squares in a norm overflow. `constant_tensor_sharing` would save memory, but crashes in 2.3.
-        gpu = GpuOptions(enforce_f32=True) if self.accelerator == "gpu" else None
-        return Options(hardware_accelerators=hardware, cpu_options=cpu, gpu_options=gpu)
+        return {"cpu"} if self.on_cpu else {self.accelerator, *(["cpu"] if self.shares_with_cpu else [])}
 
 
 def check_device_options(accelerator: str, threads: int | None) -> None:
@@ -89,6 +89,13 @@ def create_environment(dispatch_library: Path | None = None) -> Any:
 def close_environment(environment: Any) -> None:
     with quietly():
         environment.close()
+
+
+def platform_name() -> str:
+    """XNNPACK's packing and rounding depend on LiteRT's version, and on the kernels that the processor can run."""
+    with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        return f"{ai_edge_litert.__version__} {next(line for line in lines if line.startswith(('flags', 'Features')))}"
+    return f"{ai_edge_litert.__version__} {platform.machine()} {platform.processor()}"
 
 
 def usable_cores() -> int:

@@ -1,17 +1,19 @@
-"""A compiled .tflite graph, and its signatures with buffers bound once."""
+"""A .tflite graph in LiteRT, and its signatures with buffers bound once."""
 
+import ctypes
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+import mmap
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-import numpy as np
-from ai_edge_litert.compiled_model import CompiledModel
-
 from drafters.errors import Error
-from litert_executor.runtime import host_memory
+from litert_executor.runtime import c_api, host_memory
 from litert_executor.runtime.buffer import Buffer, buffer_of
+from litert_executor.runtime.c_api import Handle, TensorType
 from litert_executor.runtime.device import Device
+from litert_executor.runtime.environment import compile_options, environment_handle
 from litert_executor.runtime.logs import quietly
 
 IN_MEMORY = ":memory"  # XNNPACK's name for a weight cache that has no file
@@ -43,6 +45,9 @@ class Bindable(Protocol):
 
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]: ...
 
+    def prepare(self, names: Collection[str]) -> None:
+        """Says which signatures will be bound, so that no time or memory goes to the others. Only one call counts."""
+
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         """Each of `groups` names tensors that the host would like to see `stacked`, if they have one shape."""
 
@@ -55,70 +60,124 @@ class Graphs(Protocol):
 
 
 class Graph:
-    """A `Bindable` in LiteRT."""
+    """A `Bindable` in LiteRT. Other threads go on while it loads or runs."""
 
     def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
         """Without a `weight_cache`, XNNPACK packs a copy of the weights for each signature."""
-        settings = {"environment": device.environment, "options": device.options(weight_cache)}
-        log: list[bytes] = []
-        try:
-            with quietly(log if device.accelerator == "gpu" else None):
-                if isinstance(source, bytes):
-                    self._model = CompiledModel.from_buffer(source, **settings)
-                else:
-                    self._model = CompiledModel.from_file(str(source), **settings)
-        except RuntimeError as error:
-            raise Error(f"{_NOT_COMPILED[device.accelerator]} Run with --verbose to see its log.\n{error}") from error
-        device.note_adapter(log)
-        self._buffers: dict[tuple[str, tuple[int, ...], bool], tuple[Any, Buffer]] = {}  # each with its handle
-        self._is_accelerated = device.accelerator != "cpu"
+        self._device, self._weight_cache, self._compiled = device, weight_cache, list[Handle]()
+        self._accelerator = "cpu" if device.on_cpu else device.accelerator
+        self._buffers: dict[tuple[str, tuple[int, ...], bool], tuple[Handle, Buffer]] = {}
+        self._explained(functools.partial(self._load, source))
+        count = c_api.get("GetNumModelSignatures", self._model, kind=ctypes.c_size_t).value
+        found = [c_api.get("GetModelSignature", self._model, ctypes.c_size_t(index)) for index in range(count)]
+        self._signatures = {_text("GetSignatureKey", signature): signature for signature in found}
+        self._ports: dict[tuple[str, str], dict[str, TensorType]] = {}
 
     def output_names(self) -> dict[str, list[str]]:
-        return {name: ports["outputs"] for name, ports in self._model.get_signature_list().items()}
+        return {name: list(self._side(name, "Output")) for name in self._signatures}
 
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
-        return {port: tuple(tensor["shape"]) for port, tensor in self._model.get_input_tensor_details(name).items()}
+        return {port: tensor.shape for port, tensor in self._side(name, "Input").items()}
+
+    def metadata(self, key: str) -> bytes:
+        address = ctypes.c_void_p()
+        size = c_api.get("GetModelMetadata", self._model, key.encode(), ctypes.byref(address), kind=ctypes.c_size_t)
+        return ctypes.string_at(address, size.value)
+
+    def prepare(self, names: Collection[str] = ()) -> None:
+        """Without `names`, all signatures."""
+        if not self._compiled:
+            self._explained(functools.partial(self._compile, list(names or self._signatures)))
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
-        model, group_of = self._model, {port: group for group in groups for port in group}
-        inputs = self._shared(name, model.get_input_tensor_details(name), model.create_input_buffer_by_name, group_of)
-        outputs = self._shared(
-            name, model.get_output_tensor_details(name), model.create_output_buffer_by_name, group_of
-        )
-        index = model.get_signature_index(name)
-        order = model.get_signature_by_index(index)
-        handles = [inputs[port][0] for port in order["inputs"]], [outputs[port][0] for port in order["outputs"]]
+        self.prepare()
+        group_of = {port: group for group in groups for port in group}
+        sides = [self._shared(name, side, group_of) for side in ("Input", "Output")]
+        arguments: list[object] = [*self._compiled, self._index(name)]
+        for side in sides:
+            addresses = [handle.address for handle, _ in side.values()]
+            arguments += ctypes.c_size_t(len(side)), (ctypes.c_void_p * len(side))(*addresses)
+        run_model = c_api.function("RunCompiledModel")
 
-        def run() -> None:
-            try:
-                model.run_by_index(index, *handles)
-            except RuntimeError as error:
-                raise Error(f"LiteRT could not run {name} ({error}). Check that there is enough memory.") from error
+        def run(buffers: object = sides) -> None:  # they must last as long as their addresses
+            if status := run_model(*arguments):
+                raise Error(f"LiteRT could not run {name} (status {status}). Check that there is enough memory.")
 
-        input_buffers, output_buffers = ({port: pair[1] for port, pair in side.items()} for side in (inputs, outputs))
-        return Signature(name, input_buffers, output_buffers, run)
+        inputs, outputs = ({port: buffer for port, (_, buffer) in side.items()} for side in sides)
+        return Signature(name, inputs, outputs, run)
 
     def share_buffers_of(self, other: Self) -> None:
         self._buffers = other._buffers
 
-    def _shared(
-        self, name: str, details: Mapping[str, Any], create: Any, group_of: Mapping[str, Sequence[str]]
-    ) -> dict[str, tuple[Any, Buffer]]:
-        found = {}
-        for port, tensor in details.items():
+    def add_operations(self, options: Handle) -> object:
+        """A subclass registers its custom operations here, and returns what they need to last."""
+
+    def _explained(self, step: Callable[[], None]) -> None:
+        log: list[bytes] = []
+        try:
+            with quietly(log if self._device.accelerator == "gpu" else None):
+                step()
+        except c_api.CallError as error:
+            raise Error(f"{_NOT_COMPILED[self._accelerator]} Run with --verbose to see its log.\n{error}") from error
+        self._device.note_adapter(log)
+
+    def _load(self, source: Path | bytes) -> None:
+        self._environment = environment_handle(self._device.environment, self._device.accelerator)
+        if isinstance(source, bytes):
+            content: object = (ctypes.c_byte * len(source)).from_buffer(aligned := mmap.mmap(-1, len(source)))
+            aligned.write(source)
+            pointer = c_api.get("CreateModelFromBuffer", self._environment, content, ctypes.c_size_t(len(source)))
+        else:
+            content, pointer = None, c_api.get("CreateModelFromFile", self._environment, bytes(source))
+        self._model = Handle("Model", pointer, self._environment, content)
+
+    def _compile(self, names: list[str]) -> None:
+        options = compile_options(self._device.hardware(), self._device.threads, self._weight_cache, names)
+        operations = self.add_operations(options)
+        pointer = c_api.get("CreateCompiledModel", self._environment, self._model, options)
+        self._compiled.append(Handle("CompiledModel", pointer, self._model, options, operations))
+
+    def _index(self, name: str) -> ctypes.c_size_t:
+        return ctypes.c_size_t(list(self._signatures).index(name))
+
+    def _side(self, name: str, side: str) -> dict[str, TensorType]:
+        """`side` is "Input" or "Output". The ports are in LiteRT's order."""
+        if (name, side) not in self._ports:
+            signature, ports = self._signatures[name], {}
+            count = c_api.get(f"GetNumSignature{side}s", signature, kind=ctypes.c_size_t).value
+            for index in map(ctypes.c_size_t, range(count)):
+                tensor = c_api.get(f"GetSignature{side}TensorByIndex", signature, index)
+                port = _text(f"GetSignature{side}Name", signature, index)
+                ports[port] = c_api.get("GetRankedTensorType", tensor, kind=TensorType)
+            self._ports[name, side] = ports
+        return self._ports[name, side]
+
+    def _shared(self, name: str, side: str, group_of: Mapping[str, Sequence[str]]) -> dict[str, tuple[Handle, Buffer]]:
+        tensors, found, is_accelerated = self._side(name, side), {}, self._accelerator != "cpu"
+        for index, (port, tensor) in enumerate(tensors.items()):
             # An accelerator takes host buffers for what it does not read, and fails on its own there.
-            made = {port: create(name, port)} if self._is_accelerated else {}
-            shape, on_host = tuple(tensor["shape"]), all(map(host_memory.host_address, made.values()))
+            made = {port: self._new_buffer(name, side, index, tensor)} if is_accelerated else {}
+            shape, on_host = tensor.shape, all(map(host_memory.host_address, made.values()))
             if (port, shape, on_host) not in self._buffers:
-                made = made or {port: create(name, port)}
-                group = [other for other in group_of.get(port, ()) if tuple(details[other]["shape"]) == shape]
-                if (
-                    group
-                    and not self._is_accelerated
-                    and (handles := host_memory.evenly_spaced(made[port], len(group)))
-                ):
-                    made = dict(zip(group, handles, strict=True))
+                made = made or {port: self._new_buffer(name, side, index, tensor)}
+                group = [other for other in group_of.get(port, ()) if tensors[other].shape == shape]
+                if group and not is_accelerated:
+                    size = c_api.get("GetTensorBufferSize", made[port], kind=ctypes.c_size_t).value
+                    made = dict(zip(group, host_memory.evenly_spaced(tensor, size, len(group)), strict=True))
                 for member, handle in made.items():
-                    self._buffers[member, shape, on_host] = handle, buffer_of(handle, shape, np.dtype(tensor["dtype"]))
+                    self._buffers[member, shape, on_host] = handle, buffer_of(handle, shape, tensor.dtype)
             found[port] = self._buffers[port, shape, on_host]
         return found
+
+    def _new_buffer(self, name: str, side: str, index: int, tensor: TensorType) -> Handle:
+        place = self._index(name), ctypes.c_size_t(index)
+        try:
+            wanted = c_api.get(f"GetCompiledModel{side}BufferRequirements", *self._compiled, *place)
+            made = "CreateManagedTensorBufferFromRequirements", self._environment, ctypes.byref(tensor), wanted
+            return Handle("TensorBuffer", c_api.get(*made), self._environment)
+        except c_api.CallError as error:
+            raise Error(f"LiteRT could not make a buffer for {name} ({error}). Check the free memory.") from error
+
+
+def _text(name: str, *arguments: object) -> str:
+    return c_api.get(name, *arguments, kind=ctypes.c_char_p).value.decode()

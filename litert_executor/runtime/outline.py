@@ -23,7 +23,7 @@ def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
             return {port.Name().decode(): _port(subgraph.Tensors(port.TensorIndex()), types) for port in ports}
 
         return {
-            name: Ports(side(subgraph, _each(signature, "Inputs")), side(subgraph, _each(signature, "Outputs")))
+            name: Ports(side(subgraph, each(signature, "Inputs")), side(subgraph, each(signature, "Outputs")))
             for name, signature, subgraph in _signatures(model)
         }
 
@@ -40,9 +40,14 @@ def coverage(bundle: Bundle) -> dict[str, Coverage]:
         with _model(bundle, section) as model:
             kinds = _kinds(model)
             for name, _, subgraph in _signatures(model):
-                counts = collections.Counter(kinds[one.OpcodeIndex()] for one in _each(subgraph, "Operators"))
+                counts = collections.Counter(kinds[one.OpcodeIndex()] for one in each(subgraph, "Operators"))
                 found[name] = Coverage(counts.pop(_DISPATCHED, 0), counts)
     return found
+
+
+def constant_bytes(bundle: Bundle, section: str) -> int:
+    with _model(bundle, section) as model:
+        return sum(buffer.Size() or buffer.DataLength() for buffer in each(model, "Buffers"))
 
 
 def is_compiled(bundle: Bundle, section: str) -> bool:
@@ -56,8 +61,8 @@ def dynamic_tensors(bundle: Bundle, section: str) -> dict[str, list[str]]:
         return {
             name: [
                 (tensor.Name() or b"").decode()
-                for tensor in _each(subgraph, "Tensors")
-                if min([0, *_each(tensor, "Shape"), *_each(tensor, "ShapeSignature")]) < 0
+                for tensor in each(subgraph, "Tensors")
+                if min([0, *each(tensor, "Shape"), *each(tensor, "ShapeSignature")]) < 0
             ]
             for name, _, subgraph in _signatures(model)
         }
@@ -70,8 +75,8 @@ def attention_sizes(bundle: Bundle, section: str) -> dict[str, int]:
         return {
             name: max(
                 (
-                    math.prod(_each(subgraph.Tensors(operator.Inputs(0)), "Shape"))
-                    for operator in _each(subgraph, "Operators")
+                    math.prod(each(subgraph.Tensors(operator.Inputs(0)), "Shape"))
+                    for operator in each(subgraph, "Operators")
                     if kinds[operator.OpcodeIndex()] == "SOFTMAX"
                 ),
                 default=0,
@@ -99,12 +104,12 @@ def _names(enumeration: str) -> dict[int, str]:
     return {code: name for name, code in vars(getattr(_schema(), enumeration)).items() if name.isupper()}
 
 
-def _each(table: Any, field: str) -> Iterator[Any]:
+def each(table: Any, field: str) -> Iterator[Any]:
     return map(getattr(table, field), range(getattr(table, f"{field}Length")()))
 
 
 def _signatures(model: Any) -> Iterator[tuple[str, Any, Any]]:
-    for signature in _each(model, "SignatureDefs"):
+    for signature in each(model, "SignatureDefs"):
         yield signature.SignatureKey().decode(), signature, model.Subgraphs(signature.SubgraphIndex())
 
 
@@ -112,11 +117,11 @@ def _kinds(model: Any) -> list[str]:
     names = _names("BuiltinOperator")
     return [
         (code.CustomCode() or b"").decode() or names[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
-        for code in _each(model, "OperatorCodes")
+        for code in each(model, "OperatorCodes")
     ]
 
 
 def _port(tensor: Any, types: dict[int, str]) -> Port:
     table = tensor.Quantization()
-    scales, zeros = (tuple(_each(table, field)) if table else () for field in ("Scale", "ZeroPoint"))
-    return Port(tuple(_each(tensor, "Shape")), types[tensor.Type()].lower(), scales, zeros)
+    scales, zeros = (tuple(each(table, field)) if table else () for field in ("Scale", "ZeroPoint"))
+    return Port(tuple(each(tensor, "Shape")), types[tensor.Type()].lower(), scales, zeros)

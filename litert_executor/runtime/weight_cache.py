@@ -1,31 +1,35 @@
 """Loads a bundle's large graphs through the cache folder, so that their weights are mapped, and packed only once.
 
-An entry holds each graph as its own file, since LiteRT cannot map part of one, and XNNPACK's packed weights. Its name
-comes from all that they depend on, so a stale entry is never found. Every file is checked before it is used, so a
-damaged one is rebuilt. Files appear whole, so processes need no lock to share them.
+An entry holds each graph as its own file, plain or with fused attention, and XNNPACK's packed weights. Its name comes
+from all that they depend on, so a stale entry is never found. Every file is checked before it is used, so a damaged one
+is rebuilt. Files appear whole, so processes need no lock to share them.
 """
 
 import contextlib
 import errno
+import io
 import logging
 import os
-import platform
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-
-import ai_edge_litert
+from typing import BinaryIO
 
 from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.runtime.device import Device
+from litert_executor.runtime.cpu import kernel
+from litert_executor.runtime.cpu.fused_graph import FusedGraph
+from litert_executor.runtime.cpu.kernel import Attention
+from litert_executor.runtime.device import Device, platform_name
 from litert_executor.runtime.graph import IN_MEMORY, Graph
 
 _LOGGER = logging.getLogger(__name__)
 _KEPT_ENTRIES = 8
 _ENTRY_PATTERN = "entry-" + "[0-9a-f]" * 16  # the folder may hold things that are not ours
-_PACKED_SUFFIX = ".xnnpack"
+_GRAPH_SUFFIX, _PACKED_SUFFIX = ".tflite", ".xnnpack"
 _LARGE = (contract.EMBEDDER, contract.PER_LAYER_EMBEDDER, *contract.ACCELERATED)
+_Maker = Callable[[Device, Path | bytes, str], Graph]
 
 
 class BundleGraphs:
@@ -35,22 +39,37 @@ class BundleGraphs:
         self._device, self._bundle = device, bundle
         self.loaded: dict[str, Graph] = {}
         checksums = [str(bundle.sections[name].checksum) for name in _LARGE if name in bundle.sections]
-        key = " ".join([*checksums, ai_edge_litert.__version__, _processor()])
+        key = " ".join([*checksums, platform_name()])
         self._entry: Path | None = storage.cache_folder() / "weights" / f"entry-{storage.short_hash(key)}"
 
     def __getitem__(self, section: str) -> Graph:
         if section not in self.loaded:
-            self.loaded[section] = self._load(section)
+            self.loaded[section] = self._load(section, None)
         return self.loaded[section]
 
-    def _load(self, section: str) -> Graph:
-        device = self._device if section in contract.ACCELERATED else self._device.on_cpu()
+    def fuse(self) -> Attention:
+        """From now on the main model and the drafter have fused attention, over the cache that this returns."""
+        attention: list[Attention] = []
+
+        def fused_graph(device: Device, source: Path | bytes, weight_cache: str) -> Graph:
+            graph = FusedGraph(device, source, weight_cache)
+            attention[:] = attention or [graph.new_attention(is_half=self._bundle.manifest().quantize != "none")]
+            graph.attention = attention[0]
+            return graph
+
+        self.loaded |= {section: self._load(section, fused_graph) for section in self._bundle.accelerated()}
+        return attention[0]
+
+    def _load(self, section: str, fused_graph: _Maker | None) -> Graph:
+        bundle, make = self._bundle, fused_graph or Graph
+        device = self._device if section in contract.ACCELERATED else self._device.for_stages()
         is_packed = section in contract.ACCELERATED and device.accelerator == "cpu"  # by XNNPACK
         if self._entry and section in _LARGE:
             try:
                 _open_entry(self._entry)
-                file = _graph_file(self._entry, self._bundle, section)
-                return Graph(device, file, str(_packed_weights(file, device)) if is_packed else "")
+                file = (_fused_file if fused_graph else _graph_file)(self._entry, bundle, section)
+                packed = _packed_weights(file, lambda path: make(device, file, path)) if is_packed else ""
+                return make(device, file, str(packed))
             except OSError as error:
                 _LOGGER.warning(
                     "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
@@ -60,14 +79,16 @@ class BundleGraphs:
                     storage.CACHE_VARIABLE,
                 )
                 self._entry = None
-        return Graph(device, self._bundle.read(section), IN_MEMORY if is_packed else "")
+        content = io.BytesIO()
+        (_write_fused if fused_graph else Bundle.copy)(bundle, section, content)
+        return make(device, content.getvalue(), IN_MEMORY if is_packed else "")
 
 
 def _open_entry(entry: Path) -> None:
     """Marks the entry as used. A new one pushes out those that were used longest ago."""
     is_new = not entry.is_dir()
-    if not _is_unicode(entry):
-        raise OSError(errno.EILSEQ, "LiteRT takes only paths that are valid UTF-8")
+    if not _is_spellable(entry):
+        raise OSError(errno.EILSEQ, "LiteRT takes only paths of one line in valid UTF-8")
     entry.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):  # a read-only entry is still good, and others may be clearing up too
         os.utime(entry)
@@ -78,7 +99,7 @@ def _open_entry(entry: Path) -> None:
 
 
 def _graph_file(entry: Path, bundle: Bundle, section: str) -> Path:
-    path = entry / f"{section}.tflite"
+    path = entry / f"{section}{_GRAPH_SUFFIX}"
     if path.exists() and _is_sound(path, bundle.sections[section].checksum):
         bundle.copy(section, None)  # a damaged bundle must not pass here, only to fail where it is shipped
     else:
@@ -86,19 +107,44 @@ def _graph_file(entry: Path, bundle: Bundle, section: str) -> Path:
     return path
 
 
-def _packed_weights(graph: Path, device: Device) -> Path:
-    """The file lies beside the graph, and is named for it and for its own checksum."""
-    entry = graph.parent
-    for path in entry.glob(f"{graph.stem}-*{_PACKED_SUFFIX}"):
-        if _is_sound(path, path.stem.removeprefix(f"{graph.stem}-")):
-            return path
+def _fused_file(entry: Path, bundle: Bundle, section: str) -> Path:
+    stem = f"{section}_fused{kernel.REVISION}"
+    if path := _sound_file(entry, stem, _GRAPH_SUFFIX):
+        bundle.copy(section, None)
+        return path
+    with storage.scratch_folder(entry / stem) as scratch:
+        with (partial := scratch / "graph").open("wb") as file:
+            _write_fused(bundle, section, file)
+        return _publish(partial, entry, stem, _GRAPH_SUFFIX)
+
+
+def _write_fused(bundle: Bundle, section: str, file: BinaryIO) -> None:
+    from litert_executor.runtime.cpu.deriving import write_fused  # slow to import, and a warm load does without it
+
+    write_fused(bundle, section, file)
+
+
+def _packed_weights(graph: Path, load: Callable[[str], Graph]) -> Path:
+    """The file lies beside the graph. `load` takes the path of a weight cache."""
+    entry, stem = graph.parent, graph.stem.partition("-")[0]
+    if path := _sound_file(entry, stem, _PACKED_SUFFIX):
+        return path
     # XNNPACK does not survive a failed write, so make sure of the room first.
     if shutil.disk_usage(entry).free < 1.2 * graph.stat().st_size + (1 << 20):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     with storage.scratch_folder(entry / "packing") as scratch:
-        packing = scratch / "weights"
-        Graph(device, graph, str(packing))
-        return packing.replace(entry / f"{graph.stem}-{storage.file_checksum(packing)}{_PACKED_SUFFIX}")
+        load(str(packing := scratch / "weights")).prepare()
+        return _publish(packing, entry, stem, _PACKED_SUFFIX)
+
+
+def _publish(partial: Path, entry: Path, stem: str, suffix: str) -> Path:
+    """A file that we have derived is named for its own checksum."""
+    return partial.replace(entry / f"{stem}-{storage.file_checksum(partial)}{suffix}")
+
+
+def _sound_file(entry: Path, stem: str, suffix: str) -> Path | None:
+    paths = entry.glob(f"{stem}-*{suffix}")
+    return next((path for path in paths if _is_sound(path, path.stem.removeprefix(f"{stem}-"))), None)
 
 
 def _is_sound(path: Path, checksum: str | None) -> bool:
@@ -109,12 +155,5 @@ def _is_sound(path: Path, checksum: str | None) -> bool:
     return False
 
 
-def _is_unicode(path: Path) -> bool:
-    return not any("\ud800" <= character <= "\udfff" for character in str(path))
-
-
-def _processor() -> str:
-    """XNNPACK packs weights for the kernels that this processor can run."""
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), platform.machine())
-    return f"{platform.machine()} {platform.processor()}"
+def _is_spellable(path: Path) -> bool:
+    return not any(character == "\n" or "\ud800" <= character <= "\udfff" for character in str(path))

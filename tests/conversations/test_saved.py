@@ -60,6 +60,24 @@ def test_other_quantization_keeps_the_history_and_says_that_it_prefills_anew(con
     assert "prefills anew" in caplog.text
 
 
+def test_rows_that_were_rounded_otherwise_are_prefilled_again_and_give_the_one_text(converted, tmp_path, caplog):
+    """The first model stands for a release before fused attention, or for another accelerator."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lx.NpuExecutor, "_fuse", lambda executor, bundle: None)
+        with lx.load(converted["int8"].bundle) as plain:
+            (chat := plain.conversation()).send("one", **LETTERS)
+            chat.save(tmp_path / "plain")
+    with lx.load(converted["int8"].bundle) as llm:
+        llm.restore(tmp_path / "plain").save(tmp_path / "fused")
+        assert "rounds differently" in caplog.text
+        caplog.clear()
+        llm.executor.truncate(0)
+        result = llm.restore(tmp_path / "fused").send("so", max_tokens=4, logprobs=3)
+        llm.executor.truncate(0)
+        assert result.logprobs == llm.generate(result.prompt_tokens, max_tokens=4, logprobs=3).logprobs
+    assert (len(prefilled(result)), caplog.text) == (21, "")
+
+
 def test_other_model_is_refused(converted, file):
     with lx.load(converted["llama3"].bundle) as other, pytest.raises(lx.Error, match="from another model: grouped"):
         other.restore(file)

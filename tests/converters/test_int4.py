@@ -9,6 +9,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 import litert_executor as lx
 from tests import command, heads, tiny
+from tests.routes import assert_one_result_by_every_route
 from tests.stock import npu_engine, stock_reply
 
 
@@ -53,6 +54,10 @@ def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4
             assert np.corrcoef(logits, int4.logits(tokens[:end]))[0, 1] > 0.99
         for drafter in ("context", "lookahead", "mtp", "auto"):
             assert len(llm.generate(tokens, max_tokens=20, drafter=drafter, ignore_eos=True).tokens) == 20
+
+
+def test_logits_are_the_same_bits_by_every_route(int4):
+    assert_one_result_by_every_route(int4.bundle)
 
 
 def test_stock_npu_executor_runs_it(int4):

@@ -177,7 +177,7 @@ def test_threads_get_the_text_that_each_would_get_alone(grouped, llm):
         assert list(pool.map(last_piece, prompts)) == [grouped.greedy(prompt, 30) for prompt in prompts]
 
 
-def test_quantized_call_with_a_fixed_width_repeats_to_the_bit_whatever_is_cached(converted):
+def test_plain_quantized_graphs_with_a_fixed_width_repeat_to_the_bit_whatever_is_cached(converted):
     class Recording(Right):
         def observe(self, tree, scores, path):
             self.logits = scores.logits.tobytes()
@@ -188,7 +188,7 @@ def test_quantized_call_with_a_fixed_width_repeats_to_the_bit_whatever_is_cached
         return reused, drafter.logits
 
     prompt = random_tokens(45)
-    with lx.load(converted["int8"].bundle) as llm:
+    with lx.load(converted["a16w8"].bundle) as llm:
         _, cold = final_logits()
         assert final_logits() == (32, cold)
         llm.generate(prompt[:21], max_tokens=1)

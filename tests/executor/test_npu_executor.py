@@ -1,14 +1,17 @@
-import mmap
+import ctypes
+import sys
+import threading
 
 import numpy as np
 import pytest
-from ai_edge_litert.compiled_model import CompiledModel, Environment, TensorBuffer
+from ai_edge_litert.compiled_model import Environment
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import litert_executor as lx
-from litert_executor.runtime import buffer, host_memory
+from litert_executor.executor.npu_executor import PlainExecutor
+from litert_executor.runtime import buffer, c_api, host_memory
 from litert_executor.runtime.graph import Signature
 from tests.strategies import path_to, spelled, trees
 from tests.tiny import CACHE_SIZES, CONTEXT, PREFILL_LENGTHS, random_tokens
@@ -24,15 +27,27 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=2e-3)
 
 
+@pytest.fixture(scope="module", params=[lx.NpuExecutor, PlainExecutor], ids=["fused", "plain"])
+def kind(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def each_executor(each, environment):
-    with lx.NpuExecutor(environment, lx.Bundle.open(each.bundle), threads=1) as executor:
+def each_executor(kind, each, environment):
+    with kind(environment, lx.Bundle.open(each.bundle), threads=1) as executor:
         yield executor
 
 
 @pytest.fixture
-def executor(grouped, environment):
-    with lx.NpuExecutor(environment, lx.Bundle.open(grouped.bundle), accelerator="cpu") as executor:
+def executor(kind, grouped, environment):
+    with kind(environment, lx.Bundle.open(grouped.bundle), accelerator="cpu") as executor:
+        assert bool(executor.arithmetic) == (kind is lx.NpuExecutor)
+        yield executor
+
+
+@pytest.fixture
+def plain(grouped, environment):
+    with PlainExecutor(environment, lx.Bundle.open(grouped.bundle)) as executor:
         yield executor
 
 
@@ -112,10 +127,7 @@ def test_prefill_takes_the_cheapest_shapes_and_no_extra_pass(executor, passes):
 
 
 def test_steps_compile_allocate_and_copy_no_buffer(executor, monkeypatch):
-    for name in ("from_file", "from_buffer", "create_input_buffer_by_name", "create_output_buffer_by_name"):
-        monkeypatch.delattr(CompiledModel, name)
-    for name in ("read", "write"):
-        monkeypatch.delattr(TensorBuffer, name)
+    monkeypatch.delattr(c_api, "function")  # so that only the runs that were bound can reach LiteRT
     executor.prefill(random_tokens(10))
     while len(executor.tokens) < CONTEXT:
         executor.verify(lx.DraftTree([7, 8, 9], [-1, 0, 0]))
@@ -130,8 +142,8 @@ def test_results_outlive_the_next_pass_and_the_executor(grouped, executor):
     assert_close(first, grouped.logits([5, 6, 7]))
 
 
-def test_interrupt_while_the_cache_grows_leaves_no_wrong_rows(grouped, executor, monkeypatch):
-    executor.prefill(random_tokens(24))
+def test_interrupt_while_the_cache_grows_leaves_no_wrong_rows(grouped, plain, monkeypatch):
+    plain.prefill(random_tokens(24))
     clear = buffer.MappedBuffer.clear
 
     def interrupted(self):
@@ -140,8 +152,8 @@ def test_interrupt_while_the_cache_grows_leaves_no_wrong_rows(grouped, executor,
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(buffer.MappedBuffer, "clear", interrupted)
-        executor.prefill([5])
-    assert_close(executor.prefill([6]), grouped.logits(executor.tokens))
+        plain.prefill([5])
+    assert_close(plain.prefill([6]), grouped.logits(plain.tokens))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +168,7 @@ def test_interrupt_while_the_cache_grows_leaves_no_wrong_rows(grouped, executor,
         (lambda e: e.verify(lx.DraftTree([999], [-1])), "token id 999"),
         (lambda e: e.verify(lx.DraftTree([5] * 17, [-1] + [0] * 16)), "17 rows, but the pass has 16"),
         (lambda e: e.verify(lx.DraftTree.chain([5] * 7)), "needs 129 slots"),
-        (lambda e: e.verify(lx.DraftTree([5], [-1]), width=5), "widths 1, 4, 16"),
+        (lambda e: e.verify(lx.DraftTree([5], [-1]), width=5), "widths 1, 4, 8, 16"),
         (lambda e: e.commit([1]), "not a path"),
         (lambda e: e.commit([0, 1, 2]), "not a path"),
         (lambda e: e.commit([0, 3]), "not a path"),
@@ -220,18 +232,39 @@ def test_what_cannot_run_is_refused(grouped, environment, options, cause):
         lx.NpuExecutor(**{"environment": environment, "bundle": lx.Bundle.open(grouped.bundle)} | options)
 
 
-def test_all_layers_rows_are_written_in_two_copies(executor):
-    for pipeline in executor._verifying.values():
+def test_all_layers_rows_are_written_in_two_copies(plain):
+    for pipeline in plain._verifying.values():
         assert len(pipeline.caches.stacks) == len(pipeline.slices.stacks) == 2
 
 
 def test_evenly_spaced_buffers_are_one_array_to_the_host_and_apart_to_litert():
-    handles = host_memory.evenly_spaced(TensorBuffer.create_from_host_memory(example := aligned_floats(16)), 5)
-    buffers = [buffer.buffer_of(handle, (16,), example.dtype) for handle in handles]
-    buffer.stacked(buffers)[...] = np.arange(80).reshape(5, 16)
-    assert [handle.read(16, np.float32).tolist() for handle in handles] == np.arange(80).reshape(5, 16).tolist()
+    handles = host_memory.evenly_spaced(c_api.TensorType(element=1, rank=1, dimensions=(16,)), 64, 5)
+    buffers = [buffer.buffer_of(handle, (16,), np.dtype(np.float32)) for handle in handles]
+    buffer.stacked(buffers)[...] = (numbers := np.arange(80, dtype=np.float32).reshape(5, 16))
+    for handle, expected in zip(handles, numbers, strict=True):
+        with host_memory.locked(handle, host_memory.READ) as address:
+            assert ctypes.string_at(address, 64) == expected.tobytes()
     assert buffer.stacked([buffers[0], buffers[1], buffers[3]]) is None
 
 
-def aligned_floats(count):
-    return np.frombuffer(mmap.mmap(-1, 4 * count), np.float32)
+def test_other_threads_run_during_a_pass(executor):
+    """With a switch interval of an hour, only a call that lets go of the GIL gives the other thread a turn."""
+    decode, gate, interval = executor._verifying[1, executor.slots], threading.Lock(), sys.getswitchinterval()
+    decode.fill([5], [-1], [0], 0)
+    gate.acquire()
+    sys.setswitchinterval(3600)
+    try:
+        (other := threading.Thread(target=gate.acquire)).start()
+        gate.release()
+        assert any(decode.main.run() or not other.is_alive() for _ in range(100_000))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_signatures_that_an_executor_never_runs_are_not_prepared(grouped, environment, monkeypatch):
+    monkeypatch.setattr(lx.NpuExecutor, "_fuse", lambda executor, bundle: None)
+    with lx.NpuExecutor(environment, lx.Bundle.open(grouped.bundle)) as executor:
+        main = executor.graphs["tf_lite_prefill_decode"]
+        main.bind("decode").run()
+        with pytest.raises(lx.Error, match="prefill_16"):
+            main.bind("prefill_16").run()

@@ -15,6 +15,7 @@ from litert_executor.executor.executor import Executor
 from litert_executor.regression import sketches
 from litert_executor.regression.golden import Golden
 from litert_executor.regression.suite import CheckOptions, check_bundle
+from litert_executor.runtime.cpu.kernel import Attention
 from tests import command, surgery
 from tests.regression import faults
 from tests.tiny import STORED
@@ -94,6 +95,11 @@ def test_host_that_feeds_the_drafter_the_wrong_row_is_caught(grouped, checked, m
     monkeypatch.setattr(Executor, "commit", from_the_root)
     first = checked(grouped.bundle).failures[0]
     assert (first.check, first.subject) == ("drafter", "mtp_drafter_reduced_ctx24 after verify of 4 rows")
+
+
+def test_fault_in_fused_attention_alone_is_caught(grouped, checked, monkeypatch):
+    monkeypatch.setattr(Attention, "keep", lambda attention, length, rows: None)
+    assert {case.check for case in checked(grouped.bundle).failures} == {"fused attention"}
 
 
 def test_fall_back_to_the_cpu_is_caught(converted, checked, tmp_path):
@@ -229,4 +235,4 @@ def test_bad_input_exits_2(converted, golden, tmp_path):
 def test_stored_golden_of_format_1_still_holds_its_bundle():
     """Never record this golden again."""
     out, _ = command.run("check", STORED / "format_2.litertlm", "--golden", STORED / "golden_format_1.safetensors")
-    assert "ok    drafter" in out and "ok    logits" in out
+    assert "ok    drafter" in out and "ok    logits" in out and "ok    fused attention" in out

@@ -7,11 +7,10 @@ import re
 import numpy as np
 import pytest
 from ai_edge_litert.aot.vendors import import_vendor
-from ai_edge_litert.compiled_model import CompiledModel, TensorBuffer
 
 import litert_executor as lx
 from converters.compilation import _qualcomm_warning
-from litert_executor.runtime import chips, intel, outline
+from litert_executor.runtime import c_api, chips, intel, outline
 from litert_executor.runtime.buffer import DeviceBuffer
 from tests import command, surgery
 from tests.scripted import EVERY_DRAFTER, make_drafter
@@ -56,10 +55,8 @@ def test_no_operation_is_left_off_the_npu(on_npu):
 
 
 def test_cache_stays_in_the_devices_buffers_which_the_drafter_shares(on_npu, monkeypatch):
-    for name in ("from_file", "create_input_buffer_by_name", "create_output_buffer_by_name"):
-        monkeypatch.delattr(CompiledModel, name)
-    for name in ("read", "write"):
-        monkeypatch.delattr(TensorBuffer, name)
+    locking = {name: c_api.function(name) for name in ("LockTensorBuffer", "UnlockTensorBuffer")}
+    monkeypatch.setattr(c_api, "function", locking.__getitem__)  # nothing is compiled, allocated or copied
     executor = on_npu[1].executor
     on_npu[1].generate(random_tokens(9), max_tokens=60, drafter="mtp", ignore_eos=True)
     main, drafter = executor._verifying[4, executor.slots].main, executor.draft_pipeline().drafter

@@ -35,7 +35,7 @@ def test_warm_load_writes_nothing(grouped, cache, caplog):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["*decode-*.xnnpack", "*drafter-*.xnnpack", "*decode.tflite", "*embedder.tflite", "*drafter.tflite"]
+    "pattern", ["*decode*.xnnpack", "*drafter*.xnnpack", "*decode*.tflite", "*embedder.tflite", "*drafter*.tflite"]
 )
 @pytest.mark.parametrize(
     "spoil", [lambda data: b"", lambda data: data[:999], lambda data: data[:-9000] + bytes(4000) + data[-5000:]]
@@ -63,7 +63,7 @@ def test_other_litert_versions_pack_anew_and_old_entries_go(grouped, cache, monk
     for version in range(10):
         monkeypatch.setattr(ai_edge_litert, "__version__", str(version))
         lx.load(grouped.bundle).close()
-        assert len(list(cache.rglob("*decode-*.xnnpack"))) == min(version + 1, 8)
+        assert len(list(cache.rglob("*decode*.xnnpack"))) == min(version + 1, 8)
 
 
 def test_bundle_loads_where_the_cache_folder_cannot_be_made(grouped, cache, caplog):
@@ -111,7 +111,7 @@ def test_folders_that_are_not_ours_are_never_cleared_away(grouped, cache):
     assert all(folder.is_dir() for folder in theirs)
 
 
-@pytest.mark.parametrize("name", ["~nobody-of-this-name/cache", os.fsdecode(b"caf\xe9")])
+@pytest.mark.parametrize("name", ["~nobody-of-this-name/cache", os.fsdecode(b"caf\xe9"), "two\nlines", 'a "b" \\ #=c'])
 def test_bundle_loads_whatever_the_cache_folder_is_called(grouped, tmp_path, monkeypatch, caplog, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LITERT_EXECUTOR_CACHE", name)

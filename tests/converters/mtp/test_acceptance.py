@@ -1,6 +1,7 @@
 """A head learns a model whose next token depends on exactly where it is in the text."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -76,7 +77,8 @@ def test_another_rows_activations_lose_acceptance(rule_llm, monkeypatch):
 
 
 def test_shifted_position_loses_acceptance(rule_llm, monkeypatch):
+    rope = rule_llm.executor.draft_pipeline()._stages.rope
+    shifted = types.SimpleNamespace(at=lambda positions: rope.at([position - 1 for position in positions]))
     for pipeline in rule_llm.executor._drafting.values():
-        shifted = {name: np.roll(table, 1, axis=0) for name, table in pipeline._stages.rope.items()}
         monkeypatch.setattr(pipeline, "_stages", dataclasses.replace(pipeline._stages, rope=shifted))
     assert accepted_drafts(rule_llm) < 2.2

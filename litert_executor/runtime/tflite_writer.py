@@ -1,10 +1,10 @@
-"""Writes a stamped model as a .tflite file in which the signatures share all that they have in common."""
+"""Writes a model as a .tflite file in which the signatures share all that they have in common."""
 
 import contextlib
 import copy
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import flatbuffers
 import numpy as np
@@ -12,15 +12,19 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
 _ALIGNMENT = 64
-_INLINE_BYTES = 256
 
 
 def write_tflite(model: Any, path: Path) -> None:
-    """Weights follow the flatbuffer, so they are aligned, never copied in memory, and apart from what a load reads."""
+    with path.open("wb") as file:
+        pack_tflite(model, file)
+
+
+def pack_tflite(model: Any, file: BinaryIO, inline_bytes: int = 256) -> None:
+    """Constants larger than `inline_bytes` follow the flatbuffer, where they are aligned and never copied in memory."""
     model = copy.copy(model)
     model.subgraphs = _sharing_scales(model.subgraphs)
     contents = [None if buffer.data is None else np.frombuffer(buffer.data, np.uint8) for buffer in model.buffers]
-    appended = {index: data for index, data in enumerate(contents) if data is not None and data.size > _INLINE_BYTES}
+    appended = {index: data for index, data in enumerate(contents) if data is not None and data.size > inline_bytes}
     model.buffers = [
         # A field of value 0 is not stored, so 1 keeps the place of the offset.
         schema.BufferT(offset=1, size=appended[index].size) if index in appended else schema.BufferT(data=data)
@@ -29,15 +33,14 @@ def write_tflite(model: Any, path: Path) -> None:
 
     flatbuffer = bytearray(flatbuffer_utils.convert_object_to_bytearray(model))
     packed = schema.Model.GetRootAs(flatbuffer)
-    with path.open("wb") as file:
-        file.seek(len(flatbuffer))
-        for index, data in appended.items():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            flatbuffer_utils.update_packed_buffer(packed.Buffers(index), offset=file.tell())
-            file.write(data.data)
-        file.write(bytes(_ALIGNMENT))  # XNNPACK's kernels read a little past a tensor's end
-        file.seek(0)
-        file.write(flatbuffer)
+    file.seek(len(flatbuffer))
+    for index, data in appended.items():
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        flatbuffer_utils.update_packed_buffer(packed.Buffers(index), offset=file.tell())
+        file.write(data.data)
+    file.write(bytes(_ALIGNMENT))  # XNNPACK's kernels read a little past a tensor's end
+    file.seek(0)
+    file.write(flatbuffer)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
-"""Adds tensors and operations to a .tflite model that is held as flatbuffer objects."""
+"""Edits a .tflite model that is held as flatbuffer objects."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,50 @@ def kind_of(model: Any, operator: Any) -> int:
 def text(name: str | bytes) -> str:
     """Names are bytes once they have been read from a file."""
     return name.decode() if isinstance(name, bytes) else name
+
+
+def needed_for(subgraph: Any, outputs: Iterable[int]) -> tuple[list[Any], set[int]]:
+    """The operators, in order, and the tensors that the outputs depend on."""
+    operators, tensors = [], set(outputs)
+    for operator in reversed(subgraph.operators):
+        if tensors.intersection(operator.outputs):
+            operators.append(operator)
+            tensors.update(operator.inputs, operator.outputs)
+    return operators[::-1], tensors - {-1}
+
+
+def add_signature(
+    model: Any, name: str, source: Any, inputs: Mapping[str, int], outputs: Mapping[str, int]
+) -> "SignatureEditor":
+    """Gives the model a copy of as much of the subgraph `source` as lies between these ports."""
+    operators, needed = needed_for(source, outputs.values())
+    needed.update(inputs.values())
+    needed |= {blocks.scales for index in needed if (blocks := _blocks(source.tensors[index]))}
+    renumbered = {-1: -1} | {old: new for new, old in enumerate(sorted(needed))}  # -1 is an absent optional input
+    graph = SignatureEditor.new(model, name)
+    for index in sorted(needed):
+        tensor = copy.copy(source.tensors[index])
+        tensor.name = f"t{index}"  # the converter's own names would take megabytes
+        if blocks := _blocks(tensor):
+            tensor.quantization = copy.deepcopy(tensor.quantization)
+            tensor.quantization.details.scales = renumbered[blocks.scales]
+        graph.add(tensor)
+    for original in operators:
+        operator = copy.copy(original)
+        operator.inputs = [renumbered[index] for index in original.inputs]
+        operator.outputs = [renumbered[index] for index in original.outputs]
+        operator.debugMetadataIndex = -1
+        graph.subgraph.operators.append(operator)
+    for side, ports in (("inputs", inputs), ("outputs", outputs)):
+        graph.set_ports(side, {port: renumbered[index] for port, index in ports.items()})
+        for port, index in ports.items():
+            graph.tensors[renumbered[index]].name = f"{name}_{port}"
+    return graph
+
+
+def _blocks(tensor: Any) -> Any:
+    """Blockwise quantization, which keeps its scales in a tensor of their own, or None."""
+    return getattr(tensor.quantization, "details", None)
 
 
 class SignatureEditor:

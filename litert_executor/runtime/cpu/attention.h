@@ -1,0 +1,69 @@
+// Attention for the CPU, over a KV cache of its own. kernel.py mirrors these declarations.
+//
+// A query's result is the same bits whatever else is in its pass, and however many threads there are: its keys are cut
+// into segments at fixed positions, and every sum runs in the order of positions or is exact.
+#ifndef LITERT_EXECUTOR_ATTENTION_H_
+#define LITERT_EXECUTOR_ATTENTION_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum { ATTENTION_OK, ATTENTION_BAD_SHAPE, ATTENTION_NO_MEMORY } AttentionStatus;
+
+typedef struct Attention Attention;
+
+typedef struct {
+  int32_t kv_heads, head_size;
+} CacheShape;
+
+// Where [heads, rows, head_size] lies in a tensor, counted in floats. A head's channels are adjacent.
+typedef struct {
+  int32_t offset, head_stride, row_stride;
+} View;
+
+typedef enum {
+  READS_CACHE,   // a drafter's step, which has no keys of its own
+  WRITES_ROWS,   // puts the pass's keys and values in the slots after the cached ones, and attends to both
+  READS_ROWS,    // attends to both, as an earlier layer has written them
+  SCORES_CACHE,  // gives the scores [kv_heads, group, slots] of one row, with no softmax
+} Mode;
+
+// What one operation in a graph does. Its result is [rows, kv_heads * group, head_size], but for SCORES_CACHE.
+typedef struct {
+  int32_t mode, cache, group, rows;
+  int32_t slides;   // whether it keeps to the sliding window
+  int32_t rotates;  // whether queries and keys still need their rope: x * cos + (x with its halves swapped) * sin
+  View queries, keys, values;
+} Plan;
+
+typedef struct {
+  void *data;
+  size_t bytes;
+} Tensor;
+
+// The operands of an operation. Only the shape of LIKE_RESULT counts. COS and SIN are [rows, head_size].
+enum { PLAN, LIKE_RESULT, QUERIES, KEYS, VALUES, COS, SIN, RESULT, OPERANDS };
+
+// The name of a set of vector instructions that this processor has, the best at 0. NULL past the last.
+const char *attention_variant(int index);
+
+// `is_half` makes the cache float16. Returns NULL if a size is out of range, or there is no memory.
+Attention *attention_create(int variant, int threads, int is_half, int context, int count, const CacheShape *caches);
+void attention_destroy(Attention *attention);
+
+// Describes the next pass: a tree of `count` rows after `length` cached tokens. In a sliding window, a row sees the
+// `window` positions before its own.
+AttentionStatus attention_begin(Attention *attention, int length, int count, const int32_t *parents, int window);
+
+AttentionStatus attention_run(Attention *attention, const Tensor operands[OPERANDS]);
+
+// Moves the given rows of the last tree that was written, which rise, to the slots that follow `length`.
+AttentionStatus attention_keep(Attention *attention, int length, int count, const int32_t *rows);
+
+// Copies the first `count` slots of one cache out, or in. `keys` and `values` are [count, kv_heads, head_size].
+AttentionStatus attention_copy(Attention *attention, int cache, int count, void *keys, void *values, int inward);
+
+// Gives the memory of the slots from `length` on back to the system.
+void attention_truncate(Attention *attention, int length);
+
+#endif

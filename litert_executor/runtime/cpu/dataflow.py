@@ -1,0 +1,87 @@
+"""Follows values through a signature's operations."""
+
+import collections
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
+from numpy.typing import NDArray
+
+from litert_executor.runtime.graph_editing import SignatureEditor, kind_of
+
+MOVES = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.SLICE)  # they change no value
+
+
+class PatternError(Exception):
+    """The graph is not as our converter writes it."""
+
+
+class Source(NamedTuple):
+    """Where a tensor's values were computed."""
+
+    tensor: int
+    places: NDArray[np.int32]  # of each value, in that tensor laid flat
+
+
+class Dataflow:
+    """Tensors go by their indices."""
+
+    def __init__(self, graph: SignatureEditor) -> None:
+        self.graph, self.inputs = graph, {index: name for name, index in graph.ports("inputs").items()}
+        self.makers = {index: operator for operator in graph.subgraph.operators for index in operator.outputs}
+        self.users: dict[int, list[Any]] = collections.defaultdict(list)
+        for operator in graph.subgraph.operators:
+            for index in set(operator.inputs):
+                self.users[index].append(operator)
+
+    def shape(self, tensor: int) -> tuple[int, ...]:
+        return tuple(map(int, self.graph.tensors[tensor].shape))
+
+    def size(self, tensor: int) -> int:
+        return math.prod(self.shape(tensor))
+
+    def kind(self, tensor: int) -> int | None:
+        """Of the operation that makes it."""
+        return kind_of(self.graph.model, self.makers[tensor]) if tensor in self.makers else None
+
+    def operands(self, tensor: int, *kinds: int) -> list[int]:
+        """Of the operation that makes it, which must be of one of these kinds."""
+        if self.kind(tensor) not in kinds:
+            raise PatternError(f"tensor {tensor} comes from an operation of kind {self.kind(tensor)}")
+        return list(self.makers[tensor].inputs)
+
+    def results(self, tensor: int) -> list[int]:
+        """Of the operations that read it."""
+        return [operator.outputs[0] for operator in self.users[tensor]]
+
+    def integers(self, tensor: int) -> list[int]:
+        return np.frombuffer(self.graph.model.buffers[self.graph.tensors[tensor].buffer].data, np.int32).tolist()
+
+    def unmoved(self, tensor: int) -> int:
+        """The tensor in which its values were computed."""
+        while self.kind(tensor) in MOVES:
+            tensor = self.makers[tensor].inputs[0]
+        return tensor
+
+    def source(self, tensor: int) -> Source:
+        if self.kind(tensor) not in MOVES:
+            return Source(tensor, np.arange(self.size(tensor), dtype=np.int32).reshape(self.shape(tensor)))
+        earlier = self.source(self.makers[tensor].inputs[0])
+        return Source(earlier.tensor, self.moved(earlier.places, tensor))
+
+    def moved(self, values: NDArray[np.int32], tensor: int) -> NDArray[np.int32]:
+        """What the move that makes `tensor` would make of `values`."""
+        shape, kind = self.shape(tensor), self.kind(tensor)
+        if kind == Kind.RESHAPE:
+            return values.reshape(shape)
+        given = self.integers(self.makers[tensor].inputs[1])
+        if kind == Kind.TRANSPOSE:
+            return values.transpose(given)
+        return values[tuple(slice(begin, begin + size) for begin, size in zip(given, shape, strict=True))]
+
+    def input_behind(self, tensor: int) -> str | None:
+        """The signature's input that the tensor only repeats or rearranges, if there is one."""
+        while self.kind(tensor) in (*MOVES, Kind.CONCATENATION):
+            tensor = self.makers[tensor].inputs[0]
+        return self.inputs.get(tensor)

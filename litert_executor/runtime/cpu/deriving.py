@@ -1,0 +1,73 @@
+"""Derives the CPU's graph from a bundle's plain one, so that no bundle needs to hold an operation of ours."""
+
+import json
+from typing import Any, BinaryIO
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from litert_executor.bundle import contract
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.runtime import outline
+from litert_executor.runtime.cpu.dataflow import PatternError
+from litert_executor.runtime.cpu.fused_graph import OUTLINE_KEY, NotFusableError
+from litert_executor.runtime.cpu.fusion import fuse_attention
+from litert_executor.runtime.graph_editing import SignatureEditor, add_signature, empty_model, needed_for
+from litert_executor.runtime.tflite_writer import pack_tflite
+
+
+def write_fused(bundle: Bundle, section: str, file: BinaryIO) -> None:
+    bundle.copy(section, None)  # so that damage is reported as such
+    ports = outline.signature_ports(bundle, section)
+    if section == contract.MAIN:  # the operation reads any number of slots, so one size's signatures serve them all
+        names = {shape: name for name, one in ports.items() if (shape := one.shape())}
+        shapes = contract.shapes_to_run(names)
+        context = max(shape.slots for shape in shapes)
+        runs = {names[shape]: names[contract.Shape(shape.role, shape.rows, context)] for shape in shapes}
+    else:
+        reduced = [name for name, one in ports.items() if contract.DRAFT_LOGITS in one.outputs]
+        runs = {name: name for name in reduced or ports}
+
+    plain, fused = _read(bundle, section, set(runs.values())), empty_model()
+    for signature in plain.signatureDefs:
+        _add_fused(fused, SignatureEditor(plain, signature))
+    used = {tensor.buffer for subgraph in fused.subgraphs for tensor in subgraph.tensors}
+    fused.buffers = [buffer if index in used else schema.BufferT() for index, buffer in enumerate(plain.buffers)]
+    fused.operatorCodes = plain.operatorCodes
+
+    described = {name: [runs[name], ports[name].input_shapes(), list(ports[name].outputs)] for name in runs}
+    fused.metadata = [schema.MetadataT(OUTLINE_KEY, len(fused.buffers))]
+    fused.buffers.append(schema.BufferT(data=json.dumps(described).encode()))
+    pack_tflite(fused, file, inline_bytes=0)  # LiteRT gives a custom operation only constants that are aligned
+
+
+def _add_fused(model: Any, graph: SignatureEditor) -> None:
+    name = graph.signature.signatureKey.decode()
+    try:
+        fuse_attention(graph)
+    except (PatternError, ValueError, LookupError) as error:  # the last two: other shapes, or other numbers of operands
+        raise NotFusableError(f"{name} has attention of an unknown form ({error})") from error
+    outputs = {port: index for port, index in graph.ports("outputs").items() if not contract.cache_of_slice(port)}
+    _, needed = needed_for(graph.subgraph, outputs.values())
+    inputs = {port: index for port, index in graph.ports("inputs").items() if index in needed}
+    if any(map(contract.is_cache, inputs)):
+        raise NotFusableError(f"{name} reads a cache outside its attention")
+    add_signature(model, name, graph.subgraph, inputs, outputs)
+
+
+def _read(bundle: Bundle, section: str, names: set[str]) -> Any:
+    """Only these signatures, since Python takes a good part of a second for each. The weights stay in the file."""
+    place = bundle.sections[section]
+    content = np.memmap(bundle.path, mode="r", offset=place.begin, shape=place.size).data
+    packed, model = schema.Model.GetRootAs(content), empty_model()
+    model.operatorCodes = [schema.OperatorCodeT.InitFromObj(code) for code in outline.each(packed, "OperatorCodes")]
+    model.buffers = [schema.BufferT.InitFromObj(buffer) for buffer in outline.each(packed, "Buffers")]
+    for buffer in model.buffers:
+        if buffer.size:
+            buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
+    for signature in map(schema.SignatureDefT.InitFromObj, outline.each(packed, "SignatureDefs")):
+        if signature.signatureKey.decode() in names:
+            model.subgraphs.append(schema.SubGraphT.InitFromObj(packed.Subgraphs(signature.subgraphIndex)))
+            signature.subgraphIndex = len(model.signatureDefs)
+            model.signatureDefs.append(signature)
+    return model

@@ -1,0 +1,15 @@
+// A pool of threads that share numbered tasks with their caller.
+#ifndef LITERT_EXECUTOR_POOL_H_
+#define LITERT_EXECUTOR_POOL_H_
+
+typedef struct Pool Pool;
+typedef void Task(const void *job, int task, int thread);
+
+// `threads` counts the caller, which is thread 0. Returns NULL if they cannot be started.
+Pool *pool_create(int threads);
+void pool_destroy(Pool *pool);
+
+// Runs every task, the highest number first, and returns when all are done. Use it from one thread at a time.
+void pool_run(Pool *pool, Task *task, const void *job, int tasks);
+
+#endif

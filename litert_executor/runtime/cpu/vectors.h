@@ -1,0 +1,123 @@
+// The arithmetic of attention.c, which includes this file once for each set of vector instructions. It defines:
+//   NAMED(name)  the name for this set    TARGET  its function attribute    LANES  floats in a vector
+//   COLUMNS      vectors across a tile    FMA, MAX, LOAD_HALVES, STORE_HALVES
+// No float is ever added to one of another lane, so a result does not depend on where in a vector it lay.
+
+#define Floats NAMED(Floats)
+#define Words NAMED(Words)
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define AT(address) (*(Floats *)(address))
+#define SPREAD(number) ((float)(number) - (Floats){0})
+#define PANEL (LANES * COLUMNS)
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
+INLINE void NAMED(multiply_rows)(const Product *p, const int rows, const int is_half) {
+  const size_t bytes = is_half ? 2 : 4, left_stride = p->left_stride, right_stride = p->right_stride * bytes;
+  const float *left = p->left;
+  const char *right = p->right, *ahead = p->ahead;
+  Floats sums[TILE][COLUMNS];
+  UNROLLED for (int row = 0; row < rows; row++) {
+    UNROLLED for (int column = 0; column < COLUMNS; column++) {
+      sums[row][column] = SPREAD(0);
+      if (p->resumes) sums[row][column] = AT(p->sums + row * p->sums_stride + column * LANES);
+    }
+  }
+  for (const float *end = left + p->depth; left < end; left++, right += right_stride, ahead += PANEL * bytes) {
+    Floats cached[COLUMNS];
+    UNROLLED for (size_t line = 0; line < PANEL * bytes; line += 64) __builtin_prefetch(ahead + line);
+    UNROLLED for (int column = 0; column < COLUMNS; column++) {
+      cached[column] = is_half ? (Floats)LOAD_HALVES(right + 2 * column * LANES) : AT(right + 4 * column * LANES);
+    }
+    UNROLLED for (int row = 0; row < rows; row++) {
+      const Floats factor = SPREAD(left[row * left_stride]);
+      UNROLLED for (int column = 0; column < COLUMNS; column++) {
+        sums[row][column] = FMA(factor, cached[column], sums[row][column]);
+      }
+    }
+  }
+  UNROLLED for (int row = 0; row < rows; row++) {
+    UNROLLED for (int column = 0; column < COLUMNS; column++) {
+      AT(p->sums + row * p->sums_stride + column * LANES) = sums[row][column];
+    }
+  }
+}
+
+static TARGET void NAMED(multiply)(const Product *p, int rows, int is_half) {
+  UNROLLED for (int known = 1; known <= TILE; known++) {  // with both as constants, the sums stay in registers
+    if (rows == known && is_half) NAMED(multiply_rows)(p, known, 1);
+    if (rows == known && !is_half) NAMED(multiply_rows)(p, known, 0);
+  }
+}
+
+// Turns scores, in place, into exp(score - the largest) * 2^23 as whole numbers, whose sum is exact in any order.
+static TARGET void NAMED(weigh)(float *scores, int count, Partial *partial) {
+  Floats tops[2] = {SPREAD(-INFINITY), SPREAD(-INFINITY)};
+  for (int slot = 0; slot < count; slot += 2 * LANES) {
+    UNROLLED for (int half = 0; half < 2; half++) tops[half] = MAX(tops[half], AT(scores + slot + half * LANES));
+  }
+  tops[0] = MAX(tops[0], tops[1]);
+  float top = -INFINITY;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) top = tops[0][lane] > top ? tops[0][lane] : top;
+
+  // Adding 2^23 rounds a float to a whole number, which its low bits then hold.
+  const Floats unit = SPREAD(0x1p23f), rounder = SPREAD(0x1p23f + 127 + 23);
+  Words totals = {0};
+  for (int slot = 0; slot < count; slot += LANES) {
+    const Floats power = MAX((AT(scores + slot) - top) * 1.44269504f, SPREAD(-30));
+    const Floats exponent = power + rounder, rest = power - (exponent - rounder);
+    Floats series = FMA(SPREAD(1.54035304e-4f), rest, SPREAD(1.33335581e-3f));  // Taylor's, of 2^rest
+    series = FMA(FMA(series, rest, SPREAD(9.61812911e-3f)), rest, SPREAD(5.55041087e-2f));
+    series = FMA(FMA(FMA(series, rest, SPREAD(0.240226507f)), rest, SPREAD(0.693147181f)), rest, SPREAD(1));
+    const Floats weight = FMA(series, (Floats)((Words)exponent << 23), unit);
+    totals += (Words)weight - (Words)unit;
+    AT(scores + slot) = weight - unit;
+  }
+  uint32_t total = 0;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) total += totals[lane];
+  partial->top = top;
+  partial->total = (float)total;
+}
+
+// Adds what a query took from a segment to what it took from the earlier ones.
+static TARGET void NAMED(merge)(Partial *whole, const Partial *part, int size) {
+  if (!part->total) return;
+  const int rises = part->top > whole->top;
+  const float before = rises ? expf(whole->top - part->top) : 1, now = rises ? 1 : expf(part->top - whole->top);
+  for (int channel = 0; channel < size; channel += LANES) {
+    AT(whole->sums + channel) = AT(whole->sums + channel) * before + AT(part->sums + channel) * now;
+  }
+  whole->total = whole->total * before + part->total * now;
+  whole->top = rises ? part->top : whole->top;
+}
+
+static TARGET void NAMED(rotate)(float *restrict to, const float *from, const float *cos, const float *sin, int size) {
+  const int half = size / 2;
+  for (int at = 0; at < half; at++) to[at] = from[at] * cos[at] + from[at + half] * sin[at];
+  for (int at = half; at < size; at++) to[at] = from[at] * cos[at] + from[at - half] * sin[at];
+}
+
+// Rounds to float16, in whole vectors. What is out of its range gets the nearest number, not infinity.
+static TARGET void NAMED(narrow)(char *to, const float *from, int size) {
+  for (int at = 0; at < size; at += LANES) {
+    const Floats raised = MAX(SPREAD(-65504), AT(from + at)), negated = MAX(SPREAD(-65504), -raised);
+    STORE_HALVES(to + 2 * at, -negated);
+  }
+}
+
+static const Variant NAMED(variant) = {
+    NAME, PANEL, NAMED(multiply), NAMED(weigh), NAMED(merge), NAMED(rotate), NAMED(narrow),
+};
+
+#undef Floats
+#undef Words
+#undef NAME
+#undef NAMED
+#undef TARGET
+#undef LANES
+#undef COLUMNS
+#undef FMA
+#undef MAX
+#undef LOAD_HALVES
+#undef STORE_HALVES
