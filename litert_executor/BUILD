@@ -1,7 +1,7 @@
 py_library(
     name = "litert_executor",
     srcs = glob(["**/*.py"]),
-    data = glob(["**/*.jsonl"]) + [":runtime/cpu/_attention.abi3.so"],
+    data = glob(["**/*.jsonl"]) + [":runtime/cpu/_kernels.abi3.so"],
     imports = [".."],
     visibility = ["//visibility:public"],
     deps = ["//drafters"],
@@ -17,7 +17,7 @@ filegroup(
 )
 
 cc_binary(
-    name = "runtime/cpu/_attention.abi3.so",
+    name = "runtime/cpu/_kernels.abi3.so",
     srcs = [":kernel_sources"],
     copts = [
         "-std=c11",

@@ -43,15 +43,15 @@ class DraftPipeline:
     """Reads one size of the main model's cache in place. It borrows the embedder of that size's decode."""
 
     def __init__(self, drafter: Signature, decode: Pipeline) -> None:
-        self.drafter, self._stages, self._attention = drafter, decode.stages, decode.attention
+        self.drafter, self._stages, self._kernels = drafter, decode.stages, decode.kernels
         self._window: int | None = None  # as in `Stages`
 
     def place(self, cache: KvCache) -> None:
         """Call before a chain, and after any pass. Every step has the root's position, and sees what is cached."""
         if position := self.drafter.inputs.get(contract.INPUT_POS):
             position.write(len(cache.tokens))
-        if self._attention:
-            self._attention.begin(len(cache.tokens), [-1], self._window)
+        if self._kernels:
+            self._kernels.begin(len(cache.tokens), [-1], self._window)
 
     def run(self, token: int, activations: NDArray[np.float32]) -> tuple[Guess, float]:
         """Also returns the seconds spent inside the graphs."""

@@ -19,7 +19,7 @@ from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pi
 from litert_executor.executor.kv_cache import BufferCache, FusedCache, KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
 from litert_executor.executor.snapshot import Snapshot, shared_length
-from litert_executor.runtime.cpu.kernel import Attention
+from litert_executor.runtime.cpu.kernel import Kernels
 from litert_executor.runtime.graph import Graphs
 
 _CHEAP_TOKENS = 512  # in a cache this short, attention is a small part of a pass
@@ -37,10 +37,10 @@ class Executor:
         *,
         has_head: bool,
         mtp_tokens: Sequence[int] | None,
-        attention: Attention | None = None,
+        kernels: Kernels | None = None,
     ) -> None:
-        """`mtp_tokens` is the head's reduced vocabulary, if it has one. `attention` is that of fused graphs."""
-        pipelines = bind_pipelines(graphs, attention)
+        """`mtp_tokens` is the head's reduced vocabulary, if it has one. `kernels` are those of fused graphs."""
+        pipelines = bind_pipelines(graphs, kernels)
         decodes = {s.slots: p for s, p in pipelines.items() if s.role is Role.DECODE}
         self._drafting = bind_draft_pipelines(graphs, decodes, mtp_tokens) if has_head else {}  # by slots
 
@@ -49,7 +49,7 @@ class Executor:
         self._prefilling = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role is not Role.VERIFY}
         self._prefill_scores = all(shape.role is not Role.PREFILL for shape in pipelines)
         buffers = {slots: decode.caches for slots, decode in decodes.items()}
-        self._cache: KvCache = FusedCache(decodes, attention) if attention else BufferCache(buffers)
+        self._cache: KvCache = FusedCache(decodes, kernels) if kernels else BufferCache(buffers)
         self._verified: tuple[DraftTree, Pipeline] | None = None  # the pass that `commit` may draw on
         self._in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
         self._activations: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them
@@ -61,7 +61,7 @@ class Executor:
         self.vocabulary_size = self._verifying[1, self.context].vocabulary_size
         self.has_drafter = bool(self._drafting)
         # Names the rounding, if a position's logits are the same bits in every shape of pass.
-        self.arithmetic = attention.arithmetic if attention else None
+        self.arithmetic = kernels.arithmetic if kernels else None
         self.progress: Progress = lambda total: contextlib.nullcontext(lambda count: None)  # of each prefill
         self.graph_seconds = 0.0  # spent inside LiteRT so far
 

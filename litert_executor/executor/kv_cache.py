@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.runtime.buffer import Buffer, stacked
-from litert_executor.runtime.cpu.kernel import Attention
+from litert_executor.runtime.cpu.kernel import Kernels
 
 _BY_SLOT = {2: (1, 0, 2), 3: (2, 0, 1)}  # from the axis of the slots to the transposition that gives [S, K, H]
 
@@ -124,21 +124,21 @@ class BufferCache(KvCache):
 class FusedCache(KvCache):
     """For fused attention, which writes a pass's rows after the cached slots. Its memory follows the tokens."""
 
-    def __init__(self, sizes: Iterable[int], attention: Attention) -> None:
+    def __init__(self, sizes: Iterable[int], kernels: Kernels) -> None:
         super().__init__(sizes)
-        self._attention = attention
+        self._kernels = kernels
 
     def copy_rows(self) -> list[NDArray[Any]]:
-        return self._attention.read(len(self.tokens))
+        return self._kernels.read(len(self.tokens))
 
     def truncate(self, length: int) -> None:
         super().truncate(length)
-        self._attention.truncate(length)
+        self._kernels.truncate(length)
 
     def _keep(self, slices: KvBuffers, rows: Sequence[int]) -> None:
         if rows[-1] >= len(rows):  # otherwise they are in place
-            self._attention.keep(len(self.tokens), rows)
+            self._kernels.keep(len(self.tokens), rows)
 
     def _write(self, rows: Sequence[NDArray[Any]], length: int) -> None:
-        self._attention.truncate(length)
-        self._attention.write(rows, length)
+        self._kernels.truncate(length)
+        self._kernels.write(rows, length)

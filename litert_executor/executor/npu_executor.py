@@ -12,7 +12,7 @@ from litert_executor.executor.executor import Executor
 from litert_executor.runtime.buffer import DeviceBuffer
 from litert_executor.runtime.cpu import kernel
 from litert_executor.runtime.cpu.fused_graph import NotFusableError
-from litert_executor.runtime.cpu.kernel import Attention
+from litert_executor.runtime.cpu.kernel import Kernels
 from litert_executor.runtime.device import STAND_IN_NOTE, Device
 from litert_executor.runtime.host_memory import release_free_heap
 from litert_executor.runtime.logs import quietly, silence_exit
@@ -37,8 +37,8 @@ class NpuExecutor(Executor):
         device, label = place(self._device, bundle)
         self.graphs = BundleGraphs(device, bundle)
         with quietly():  # binding runs the rope graph, and the first run in a process logs
-            attention, tokens = self._fuse(bundle), bundle.manifest().mtp_tokens
-            super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=tokens, attention=attention)
+            kernels, tokens = self._fuse(bundle), bundle.manifest().mtp_tokens
+            super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=tokens, kernels=kernels)
             if accelerator != "cpu":
                 self._warm_up(device)
         if device.has_emulated_gpu():
@@ -58,7 +58,7 @@ class NpuExecutor(Executor):
         super().check_open()
         self._device.check_open()
 
-    def _fuse(self, bundle: Bundle) -> Attention | None:
+    def _fuse(self, bundle: Bundle) -> Kernels | None:
         if not is_for_fusing(bundle, self._device.accelerator):
             return None
         try:

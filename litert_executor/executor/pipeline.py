@@ -12,7 +12,7 @@ from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.kv_cache import KvBuffers
 from litert_executor.executor.masks import fill_mask, narrow_mask
 from litert_executor.executor.stages import Stages, timed_run
-from litert_executor.runtime.cpu.kernel import Attention
+from litert_executor.runtime.cpu.kernel import Kernels
 from litert_executor.runtime.graph import Graphs, Signature
 
 
@@ -21,9 +21,9 @@ class Pipeline:
     shape: Shape
     stages: Stages
     main: Signature
-    caches: KvBuffers  # these two are empty where there is `attention`
+    caches: KvBuffers  # these two are empty where there are `kernels`
     slices: KvBuffers
-    attention: Attention | None
+    kernels: Kernels | None
 
     @property
     def vocabulary_size(self) -> int:
@@ -40,8 +40,8 @@ class Pipeline:
         for name, rows in stages.rope.at([*positions, *padding]).items():
             if name in inputs:
                 inputs[name].write(rows)
-        if self.attention:
-            self.attention.begin(length, parents, stages.window)
+        if self.kernels:
+            self.kernels.begin(length, parents, stages.window)
         else:
             self._fill_masks(parents, positions, length)
         if self.shape.role is Role.CHUNK:
@@ -70,7 +70,7 @@ class Pipeline:
                 narrow_mask(mask[0, 0], positions, self.stages.window)
 
 
-def bind_pipelines(graphs: Graphs, attention: Attention | None, *, every: bool = False) -> dict[Shape, Pipeline]:
+def bind_pipelines(graphs: Graphs, kernels: Kernels | None, *, every: bool = False) -> dict[Shape, Pipeline]:
     """A pipeline for each signature of the main model that an executor runs, or for `every` one."""
     main = graphs[contract.MAIN]
     inputs = {name: main.input_shapes(name) for name in main.output_names()}
@@ -79,7 +79,7 @@ def bind_pipelines(graphs: Graphs, attention: Attention | None, *, every: bool =
     decode = Shape(Role.DECODE, 1, max(shape.slots for shape in names))
     main.prepare(names.values())
     stages = Stages.bind(graphs, inputs[names[decode]], decode.slots)
-    parts = [] if attention else contract.cache_parts(inputs[names[decode]])
+    parts = [] if kernels else contract.cache_parts(inputs[names[decode]])
     read, written = ([spell(*part) for part in parts] for spell in (contract.cache_name, contract.slice_name))
 
     groups = [read[::2], read[1::2], written[::2], written[1::2]]
@@ -95,7 +95,7 @@ def bind_pipelines(graphs: Graphs, attention: Attention | None, *, every: bool =
             signature,
             KvBuffers([signature.inputs[port] for port in read], axes),
             KvBuffers([signature.outputs[port] for port in written], axes),
-            attention,
+            kernels,
         )
         for shape, signature in signatures.items()
     }

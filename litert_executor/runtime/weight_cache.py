@@ -18,9 +18,8 @@ from typing import BinaryIO
 from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.runtime.cpu import kernel
 from litert_executor.runtime.cpu.fused_graph import FusedGraph
-from litert_executor.runtime.cpu.kernel import Attention
+from litert_executor.runtime.cpu.kernel import Kernels, Recipe
 from litert_executor.runtime.device import Device, platform_name
 from litert_executor.runtime.graph import IN_MEMORY, Graph
 
@@ -44,43 +43,47 @@ class BundleGraphs:
 
     def __getitem__(self, section: str) -> Graph:
         if section not in self.loaded:
-            self.loaded[section] = self._load(section, None)
+            self.loaded[section] = self._load(section)
         return self.loaded[section]
 
-    def fuse(self) -> Attention:
-        """From now on the main model and the drafter have fused attention, over the cache that this returns."""
-        attention: list[Attention] = []
+    def fuse(self) -> Kernels:
+        """From now on the main model and the drafter run our own operations, over the cache that this returns."""
+        recipe, kernels = Recipe.of(self._bundle.manifest().quantize), list[Kernels]()
 
-        def fused_graph(device: Device, source: Path | bytes, weight_cache: str) -> Graph:
-            graph = FusedGraph(device, source, weight_cache)
-            attention[:] = attention or [graph.new_attention(is_half=self._bundle.manifest().quantize != "none")]
-            graph.attention = attention[0]
+        def make(device: Device, source: Path | bytes, weight_cache: str) -> Graph:
+            # Without the products, XNNPACK has too little to do for threads of its own.
+            graph = FusedGraph(device.for_stages() if recipe.has_linears else device, source, weight_cache)
+            kernels[:] = kernels or [graph.new_kernels(device.threads, recipe)]
+            graph.kernels = kernels[0]
             return graph
 
-        self.loaded |= {section: self._load(section, fused_graph) for section in self._bundle.accelerated()}
-        return attention[0]
+        self.loaded |= {section: self._load(section, make, recipe) for section in self._bundle.accelerated()}
+        return kernels[0]
 
-    def _load(self, section: str, fused_graph: _Maker | None) -> Graph:
-        bundle, make = self._bundle, fused_graph or Graph
-        device = self._device if section in contract.ACCELERATED else self._device.for_stages()
-        is_packed = section in contract.ACCELERATED and device.accelerator == "cpu"  # by XNNPACK
-        if self._entry and section in _LARGE:
+    def _load(self, section: str, make: _Maker = Graph, recipe: Recipe | None = None) -> Graph:
+        bundle, device = self._bundle, self._device if section in contract.ACCELERATED else self._device.for_stages()
+        is_on_cpu = section in contract.ACCELERATED and device.accelerator == "cpu"
+        is_packed = is_on_cpu and not (recipe and recipe.has_linears)  # by XNNPACK
+        if entry := section in _LARGE and self._entry:
             try:
-                _open_entry(self._entry)
-                file = (_fused_file if fused_graph else _graph_file)(self._entry, bundle, section)
+                _open_entry(entry)
+                file = _fused_file(entry, bundle, section, recipe) if recipe else _graph_file(entry, bundle, section)
                 packed = _packed_weights(file, lambda path: make(device, file, path)) if is_packed else ""
                 return make(device, file, str(packed))
             except OSError as error:
                 _LOGGER.warning(
                     "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
                     "Set %s to a folder with room.",
-                    os.fsencode(self._entry.parent).decode(errors="backslashreplace"),  # so that a log can hold it
+                    os.fsencode(entry.parent).decode(errors="backslashreplace"),  # so that a log can hold it
                     error.strerror,
                     storage.CACHE_VARIABLE,
                 )
                 self._entry = None
         content = io.BytesIO()
-        (_write_fused if fused_graph else Bundle.copy)(bundle, section, content)
+        if recipe:
+            _write_fused(bundle, section, content, recipe)
+        else:
+            bundle.copy(section, content)
         return make(device, content.getvalue(), IN_MEMORY if is_packed else "")
 
 
@@ -107,21 +110,21 @@ def _graph_file(entry: Path, bundle: Bundle, section: str) -> Path:
     return path
 
 
-def _fused_file(entry: Path, bundle: Bundle, section: str) -> Path:
-    stem = f"{section}_fused{kernel.REVISION}"
+def _fused_file(entry: Path, bundle: Bundle, section: str, recipe: Recipe) -> Path:
+    stem = f"{section}_{recipe.name}"
     if path := _sound_file(entry, stem, _GRAPH_SUFFIX):
         bundle.copy(section, None)
         return path
     with storage.scratch_folder(entry / stem) as scratch:
         with (partial := scratch / "graph").open("wb") as file:
-            _write_fused(bundle, section, file)
+            _write_fused(bundle, section, file, recipe)
         return _publish(partial, entry, stem, _GRAPH_SUFFIX)
 
 
-def _write_fused(bundle: Bundle, section: str, file: BinaryIO) -> None:
+def _write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) -> None:
     from litert_executor.runtime.cpu.deriving import write_fused  # slow to import, and a warm load does without it
 
-    write_fused(bundle, section, file)
+    write_fused(bundle, section, file, recipe)
 
 
 def _packed_weights(graph: Path, load: Callable[[str], Graph]) -> Path:

@@ -10,8 +10,6 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "pool.h"
-
 enum {
   SEGMENT = 256,  // positions with one maximum. Their weights, of up to 2^23 each, must add up within 32 bits.
   BLOCK = 64,     // slots whose keys lie side by side; a multiple of every variant's panel
@@ -33,6 +31,7 @@ typedef struct {
   float *sums;
   size_t left_stride, right_stride, sums_stride;
   int depth, resumes;
+  Ahead *later;  // and so is this, from further on
 } Product;
 
 // A query's softmax over some of its keys, not yet divided by its total.
@@ -50,8 +49,6 @@ typedef struct {
   void (*rotate)(float *to, const float *from, const float *cos, const float *sin, int size);
   void (*narrow)(char *to, const float *from, int size);
 } Variant;
-
-#define UNROLLED _Pragma("GCC unroll 8")
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -149,11 +146,6 @@ typedef struct {
   int begin, end, row;
 } Span;
 
-static int least(int a, int b) { return a < b ? a : b; }
-static int most(int a, int b) { return a > b ? a : b; }
-static size_t rounded_up(size_t size, size_t step) { return (size + step - 1) / step * step; }
-static int is_within(int value, int low, int high) { return low <= value && value <= high; }
-
 static void fill(float *from, const float *to, float value) {
   while (from < to) *from++ = value;
 }
@@ -228,11 +220,12 @@ static void hide_the_rest(const Attention *a, Span span, float *scores, int firs
 }
 
 // Of the slots from `first` to `last`, which are whole blocks.
-static void score(const Job *job, int head, const float *queries, int count, float *scores, int first, int last) {
+static void score(const Job *job, int head, const float *queries, int count, float *scores, int first, int last, Ahead *later) {
   const Attention *a = job->attention;
   const size_t size = job->cache->size;
   Product product = {.left = queries, .left_stride = size, .right_stride = BLOCK, .sums_stride = SCORES_STRIDE};
   product.depth = size;
+  product.later = later;
   for (int slot = first; slot < last; slot += a->variant->panel) {
     const int block = slot / BLOCK * BLOCK, is_last = block + BLOCK == last;
     product.right = key_at(a, job->cache, head, slot);
@@ -249,7 +242,7 @@ static Partial *partial_at(const Job *job, char *partials, size_t index) {
 
 // Gives each of a tile's queries, from number `query` on, its Partial of one segment.
 static void attend(const Job *job, int head, int segment, int query, int count, const float *queries, char *partials,
-                   float *scores) {
+                   float *scores, Ahead *later) {
   const Attention *a = job->attention;
   Span spans[TILE];
   int begin = INT32_MAX, end = 0;  // the slots that any of them sees
@@ -263,7 +256,7 @@ static void attend(const Job *job, int head, int segment, int query, int count, 
   if (!end) return;
 
   const int first = begin / BLOCK * BLOCK, last = rounded_up(end, BLOCK);
-  score(job, head, queries, count, scores, first, last);
+  score(job, head, queries, count, scores, first, last, later);
   for (int index = 0; index < count; index++) {
     if (spans[index].begin >= spans[index].end) continue;  // its sums will be noise, under a total of 0
     hide_the_rest(a, spans[index], scores + index * SCORES_STRIDE, first, last);
@@ -271,7 +264,7 @@ static void attend(const Job *job, int head, int segment, int query, int count, 
   }
 
   // A last panel that passes the head's end reads the next slot's channels, into the padding of the sums.
-  Product product = {.left_stride = SCORES_STRIDE, .right_stride = job->cache->size};
+  Product product = {.left_stride = SCORES_STRIDE, .right_stride = job->cache->size, .later = later};
   product.sums_stride = job->partial_bytes / sizeof(float);
   for (int slot = begin; slot < end; slot += product.depth, product.resumes = 1) {
     product.depth = least(BLOCK - slot % BLOCK, end - slot);
@@ -310,6 +303,15 @@ static void put_result(const Job *job, int head, int query, const Partial *whole
   for (size_t channel = 0; channel < size; channel++) result[channel] = whole->sums[channel] * scale;
 }
 
+// The part of the cache that comes after this one, to be fetched while `count` queries attend to this one.
+static Ahead after(const Job *job, int head, int segment, int count) {
+  const Attention *a = job->attention;
+  const int is_last = segment + 1 == job->first_segment + job->segments, tiles = (count + TILE - 1) / TILE;
+  if (is_last && head + 1 == job->cache->kv_heads) return (Ahead){a->memory, 0};
+  const char *next = key_at(a, job->cache, head + is_last, (is_last ? job->first_segment : segment + 1) * SEGMENT);
+  return ahead_at(next, tiles);
+}
+
 // For many queries. A task is one batch of them, with all its keys.
 static void attend_batch(const void *context, int task, int thread) {
   const Job *job = context;
@@ -319,9 +321,10 @@ static void attend_batch(const void *context, int task, int thread) {
   char *wholes = scratch->partials, *parts = (char *)partial_at(job, wholes, BATCH);
   for (int index = 0; index < count; index++) clear(job, partial_at(job, wholes, index));
   for (int segment = job->first_segment; segment < job->first_segment + job->segments; segment++) {
+    Ahead later = after(job, head, segment, count);
     for (int done = 0; done < count; done += TILE) {
       const int tile = least(TILE, count - done);
-      attend(job, head, segment, first + done, tile, scratch->queries + done * size, parts, scratch->scores);
+      attend(job, head, segment, first + done, tile, scratch->queries + done * size, parts, scratch->scores, &later);
       for (int index = 0; index < tile; index++) {
         job->attention->variant->merge(partial_at(job, wholes, done + index), partial_at(job, parts, index), size);
       }
@@ -337,10 +340,11 @@ static void attend_segment(const void *context, int task, int thread) {
   const int part = task / job->batches, first = task % job->batches * BATCH;
   const int head = part / job->segments, segment = job->first_segment + part % job->segments;
   const int count = load_queries(job, scratch, head, first);
+  Ahead later = after(job, head, segment, count);
   for (int done = 0, tiles = (count + TILE - 1) / TILE; tiles; tiles--) {
     const int tile = (count - done) / tiles;  // as even as can be, since a tile of one or two is slow
     char *parts = (char *)partial_at(job, job->attention->partials, (size_t)part * job->queries + first + done);
-    attend(job, head, segment, first + done, tile, scratch->queries + done * job->cache->size, parts, scratch->scores);
+    attend(job, head, segment, first + done, tile, scratch->queries + done * job->cache->size, parts, scratch->scores, &later);
     done += tile;
   }
 }
@@ -369,7 +373,8 @@ static void score_slots(const void *context, int head, int thread) {
   load_queries(job, scratch, head, 0);
   for (int first = 0; first < a->length; first += SEGMENT) {
     const int count = least(SEGMENT, a->length - first);
-    score(job, head, scratch->queries, job->queries, scratch->scores, first, first + rounded_up(count, BLOCK));
+    Ahead later = {a->memory, 0};
+    score(job, head, scratch->queries, job->queries, scratch->scores, first, first + rounded_up(count, BLOCK), &later);
     for (int query = 0; query < job->queries; query++) {
       memcpy(results + query * slots + first, scratch->scores + query * SCORES_STRIDE, count * sizeof(float));
     }
@@ -404,23 +409,20 @@ static int is_sound(const Attention *a, const Plan *plan, const Tensor *operands
   return rows == 1 && plan->group <= TILE && floats / heads >= (size_t)a->length;
 }
 
-// Waking a thread takes about as long as this much work, in products or in numbers moved.
-#ifndef WORTH
-#define WORTH 200000
-#endif
+// `work` is counted in products, or in numbers moved. A thread wakes in about the time of 200,000.
 static void share(const Attention *a, Task *task, const Job *job, int tasks, size_t work) {
-  if (work >= WORTH) {
+  if (work >= (pool_is_awake(a->pool) ? 20000 : 200000)) {
     pool_run(a->pool, task, job, tasks);
   } else {
-    while (tasks--) task(job, tasks, 0);
+    for (int index = 0; index < tasks; index++) task(job, index, 0);
   }
 }
 
-AttentionStatus attention_run(Attention *a, const Tensor operands[OPERANDS]) {
+Status attention_run(Attention *a, const Tensor operands[OPERANDS]) {
   Job job = {.attention = a, .operands = operands};
-  if (operands[PLAN].bytes != sizeof(Plan)) return ATTENTION_BAD_SHAPE;
+  if (operands[PLAN].bytes != sizeof(Plan)) return BAD_SHAPE;
   memcpy(&job.plan, operands[PLAN].data, sizeof(Plan));
-  if (!is_sound(a, &job.plan, operands)) return ATTENTION_BAD_SHAPE;
+  if (!is_sound(a, &job.plan, operands)) return BAD_SHAPE;
 
   job.cache = &a->caches[job.plan.cache];
   const int kv_heads = job.cache->kv_heads, size = job.cache->size;
@@ -434,7 +436,7 @@ AttentionStatus attention_run(Attention *a, const Tensor operands[OPERANDS]) {
 
   if (job.plan.mode == SCORES_CACHE) {
     share(a, score_slots, &job, kv_heads, work / 2);
-    return ATTENTION_OK;
+    return OK;
   }
   if (job.plan.mode == WRITES_ROWS) share(a, write_rows, &job, kv_heads * ((a->count + BLOCK - 1) / BLOCK), work);
   if (kv_heads * job.batches >= 6 * a->threads) {
@@ -445,14 +447,14 @@ AttentionStatus attention_run(Attention *a, const Tensor operands[OPERANDS]) {
       free(a->partials);
       a->partials = aligned_alloc(64, 2 * bytes);
       a->partials_bytes = a->partials ? 2 * bytes : 0;
-      if (!a->partials) return ATTENTION_NO_MEMORY;
+      if (!a->partials) return NO_MEMORY;
     }
     share(a, attend_segment, &job, parts * job.batches, work);
     share(a, merge_segments, &job, kv_heads, bytes);
   }
   const size_t row_bytes = channels * job.plan.group * sizeof(float);
   memset((char *)operands[RESULT].data + a->count * row_bytes, 0, (job.plan.rows - a->count) * row_bytes);  // padding
-  return ATTENTION_OK;
+  return OK;
 }
 
 // With room for a panel that passes the last value.
@@ -460,15 +462,15 @@ static size_t bytes_for(const Attention *a, size_t slots) {
   return rounded_up(rounded_up(slots, SEGMENT) / SEGMENT * a->segment_bytes + BLOCK * sizeof(float), HUGE_PAGE);
 }
 
-static AttentionStatus make_room(Attention *a, int slots) {
+static Status make_room(Attention *a, int slots) {
   const size_t bytes = bytes_for(a, slots);
-  if (bytes <= a->usable) return ATTENTION_OK;
-  if (mprotect(a->memory + a->usable, bytes - a->usable, PROT_READ | PROT_WRITE)) return ATTENTION_NO_MEMORY;
+  if (bytes <= a->usable) return OK;
+  if (mprotect(a->memory + a->usable, bytes - a->usable, PROT_READ | PROT_WRITE)) return NO_MEMORY;
 #ifdef MADV_HUGEPAGE
   madvise(a->memory + a->usable, bytes - a->usable, MADV_HUGEPAGE);
 #endif
   a->usable = bytes;
-  return ATTENTION_OK;
+  return OK;
 }
 
 void attention_truncate(Attention *a, int length) {
@@ -479,28 +481,28 @@ void attention_truncate(Attention *a, int length) {
   a->usable = bytes;
 }
 
-AttentionStatus attention_begin(Attention *a, int length, int count, const int32_t *parents, int window) {
+Status attention_begin(Attention *a, int length, int count, const int32_t *parents, int window) {
   a->count = a->deepest = 0;
-  if (!is_within(length, 0, a->context) || !is_within(count, 1, MOST_ROWS) || window < 0) return ATTENTION_BAD_SHAPE;
+  if (!is_within(length, 0, a->context) || !is_within(count, 1, MOST_ROWS) || window < 0) return BAD_SHAPE;
   for (int row = 0; row < count; row++) {
-    if (!is_within(parents[row], row ? 0 : -1, row - 1)) return ATTENTION_BAD_SHAPE;
+    if (!is_within(parents[row], row ? 0 : -1, row - 1)) return BAD_SHAPE;
     a->parents[row] = parents[row];
     a->depths[row] = row ? a->depths[parents[row]] + 1 : 0;
     a->deepest = most(a->deepest, a->depths[row]);
   }
-  if (make_room(a, length + count)) return ATTENTION_NO_MEMORY;
+  if (make_room(a, length + count)) return NO_MEMORY;
   a->length = length;
   a->count = count;
   a->window = window;
-  return ATTENTION_OK;
+  return OK;
 }
 
-AttentionStatus attention_keep(Attention *a, int length, int count, const int32_t *rows) {
-  if (!is_within(length, 0, a->context) || !is_within(count, 0, a->context - length)) return ATTENTION_BAD_SHAPE;
+Status attention_keep(Attention *a, int length, int count, const int32_t *rows) {
+  if (!is_within(length, 0, a->context) || !is_within(count, 0, a->context - length)) return BAD_SHAPE;
   for (int index = 0; index < count; index++) {
-    if (!is_within(rows[index], index ? rows[index - 1] + 1 : 0, MOST_ROWS - 1)) return ATTENTION_BAD_SHAPE;
+    if (!is_within(rows[index], index ? rows[index - 1] + 1 : 0, MOST_ROWS - 1)) return BAD_SHAPE;
   }
-  if (count && bytes_for(a, length + rows[count - 1] + 1) > a->usable) return ATTENTION_BAD_SHAPE;
+  if (count && bytes_for(a, length + rows[count - 1] + 1) > a->usable) return BAD_SHAPE;
   for (const Cache *cache = a->caches; cache < a->caches + a->cache_count; cache++) {
     for (int head = 0; head < cache->kv_heads; head++) {
       for (int index = 0; index < count; index++) {
@@ -511,12 +513,12 @@ AttentionStatus attention_keep(Attention *a, int length, int count, const int32_
       }
     }
   }
-  return ATTENTION_OK;
+  return OK;
 }
 
-AttentionStatus attention_copy(Attention *a, int index, int count, void *keys, void *values, int inward) {
-  if (!is_within(index, 0, a->cache_count - 1) || !is_within(count, 0, a->context)) return ATTENTION_BAD_SHAPE;
-  if (make_room(a, count)) return ATTENTION_NO_MEMORY;
+Status attention_copy(Attention *a, int index, int count, void *keys, void *values, int inward) {
+  if (!is_within(index, 0, a->cache_count - 1) || !is_within(count, 0, a->context)) return BAD_SHAPE;
+  if (make_room(a, count)) return NO_MEMORY;
   const Cache *cache = &a->caches[index];
   const size_t bytes = cache->size * a->number_bytes;
   for (int head = 0; head < cache->kv_heads; head++) {
@@ -532,7 +534,7 @@ AttentionStatus attention_copy(Attention *a, int index, int count, void *keys, v
       }
     }
   }
-  return ATTENTION_OK;
+  return OK;
 }
 
 const char *attention_variant(int index) {
@@ -545,8 +547,8 @@ static void *map(size_t bytes, int protection) {
   return address == MAP_FAILED ? NULL : address;
 }
 
-Attention *attention_create(int variant, int threads, int is_half, int context, int count, const CacheShape *caches) {
-  if (!variant_at(variant) || !is_within(threads, 1, 1024)) return NULL;
+Attention *attention_create(Pool *pool, int variant, int is_half, int context, int count, const CacheShape *caches) {
+  if (!variant_at(variant)) return NULL;
   if (!is_within(context, 1, MOST_SLOTS) || !is_within(count, 1, 1024)) return NULL;
   for (const CacheShape *cache = caches; cache < caches + count; cache++) {
     if (!is_within(cache->kv_heads, 1, MOST_HEADS) || !is_within(cache->head_size, 1, MOST_CHANNELS)) return NULL;
@@ -554,7 +556,8 @@ Attention *attention_create(int variant, int threads, int is_half, int context, 
   Attention *a = calloc(1, sizeof(Attention) + count * sizeof(Cache));
   if (!a) return NULL;
   a->variant = variant_at(variant);
-  a->threads = threads;
+  a->pool = pool;
+  a->threads = pool_threads(pool);
   a->is_half = is_half;
   a->number_bytes = is_half ? 2 : 4;
   a->context = context;
@@ -567,15 +570,13 @@ Attention *attention_create(int variant, int threads, int is_half, int context, 
   a->mapped = bytes_for(a, context + MOST_ROWS) + HUGE_PAGE;
   a->mapping = map(a->mapped, PROT_NONE);
   a->memory = (char *)rounded_up((size_t)a->mapping, HUGE_PAGE);
-  a->scratches = map(threads * sizeof(Scratch), PROT_READ | PROT_WRITE);
-  a->pool = pool_create(threads);
-  if (a->mapping && a->scratches && a->pool) return a;
+  a->scratches = map(a->threads * sizeof(Scratch), PROT_READ | PROT_WRITE);
+  if (a->mapping && a->scratches) return a;
   attention_destroy(a);
   return NULL;
 }
 
 void attention_destroy(Attention *a) {
-  if (a->pool) pool_destroy(a->pool);
   if (a->mapping) munmap(a->mapping, a->mapped);
   if (a->scratches) munmap(a->scratches, a->threads * sizeof(Scratch));
   free(a->partials);

@@ -5,10 +5,10 @@
 #ifndef LITERT_EXECUTOR_ATTENTION_H_
 #define LITERT_EXECUTOR_ATTENTION_H_
 
-#include <stddef.h>
 #include <stdint.h>
 
-typedef enum { ATTENTION_OK, ATTENTION_BAD_SHAPE, ATTENTION_NO_MEMORY } AttentionStatus;
+#include "pool.h"
+#include "tensor.h"
 
 typedef struct Attention Attention;
 
@@ -36,32 +36,27 @@ typedef struct {
   View queries, keys, values;
 } Plan;
 
-typedef struct {
-  void *data;
-  size_t bytes;
-} Tensor;
-
-// The operands of an operation. Only the shape of LIKE_RESULT counts. COS and SIN are [rows, head_size].
-enum { PLAN, LIKE_RESULT, QUERIES, KEYS, VALUES, COS, SIN, RESULT, OPERANDS };
+// COS and SIN are [rows, head_size].
+enum { QUERIES = LIKE_RESULT + 1, KEYS, VALUES, COS, SIN, RESULT, OPERANDS };
 
 // The name of a set of vector instructions that this processor has, the best at 0. NULL past the last.
 const char *attention_variant(int index);
 
 // `is_half` makes the cache float16. Returns NULL if a size is out of range, or there is no memory.
-Attention *attention_create(int variant, int threads, int is_half, int context, int count, const CacheShape *caches);
+Attention *attention_create(Pool *pool, int variant, int is_half, int context, int count, const CacheShape *caches);
 void attention_destroy(Attention *attention);
 
 // Describes the next pass: a tree of `count` rows after `length` cached tokens. In a sliding window, a row sees the
 // `window` positions before its own.
-AttentionStatus attention_begin(Attention *attention, int length, int count, const int32_t *parents, int window);
+Status attention_begin(Attention *attention, int length, int count, const int32_t *parents, int window);
 
-AttentionStatus attention_run(Attention *attention, const Tensor operands[OPERANDS]);
+Status attention_run(Attention *attention, const Tensor operands[OPERANDS]);
 
 // Moves the given rows of the last tree that was written, which rise, to the slots that follow `length`.
-AttentionStatus attention_keep(Attention *attention, int length, int count, const int32_t *rows);
+Status attention_keep(Attention *attention, int length, int count, const int32_t *rows);
 
 // Copies the first `count` slots of one cache out, or in. `keys` and `values` are [count, kv_heads, head_size].
-AttentionStatus attention_copy(Attention *attention, int cache, int count, void *keys, void *values, int inward);
+Status attention_copy(Attention *attention, int cache, int count, void *keys, void *values, int inward);
 
 // Gives the memory of the slots from `length` on back to the system.
 void attention_truncate(Attention *attention, int length);

@@ -1,4 +1,4 @@
-"""Follows values through a signature's operations."""
+"""Follows values through a signature's operations, and replaces some by ours."""
 
 import collections
 import math
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
+from ai_edge_litert.schema_py_generated import OperatorCodeT
 from numpy.typing import NDArray
 
 from litert_executor.runtime.graph_editing import SignatureEditor, kind_of
@@ -47,7 +48,7 @@ class Dataflow:
 
     def operands(self, tensor: int, *kinds: int) -> list[int]:
         """Of the operation that makes it, which must be of one of these kinds."""
-        if self.kind(tensor) not in kinds:
+        if self.kind(tensor) not in kinds or getattr(self.makers[tensor].builtinOptions, "fusedActivationFunction", 0):
             raise PatternError(f"tensor {tensor} comes from an operation of kind {self.kind(tensor)}")
         return list(self.makers[tensor].inputs)
 
@@ -55,8 +56,19 @@ class Dataflow:
         """Of the operations that read it."""
         return [operator.outputs[0] for operator in self.users[tensor]]
 
+    def values(self, tensor: int, dtype: Any) -> NDArray[Any]:
+        """Of a constant, laid flat."""
+        if (data := self.graph.model.buffers[self.graph.tensors[tensor].buffer].data) is None:
+            raise PatternError(f"tensor {tensor} is not a constant")
+        return np.frombuffer(data, dtype)
+
     def integers(self, tensor: int) -> list[int]:
-        return np.frombuffer(self.graph.model.buffers[self.graph.tensors[tensor].buffer].data, np.int32).tolist()
+        return self.values(tensor, np.int32).tolist()
+
+    def unshaped(self, tensor: int) -> int:
+        while self.kind(tensor) == Kind.RESHAPE:
+            tensor = self.makers[tensor].inputs[0]
+        return tensor
 
     def unmoved(self, tensor: int) -> int:
         """The tensor in which its values were computed."""
@@ -85,3 +97,15 @@ class Dataflow:
         while self.kind(tensor) in (*MOVES, Kind.CONCATENATION):
             tensor = self.makers[tensor].inputs[0]
         return self.inputs.get(tensor)
+
+    def replace(self, result: int, operation: str, plan: NDArray[np.int32], operands: list[int]) -> None:
+        """From now on, one of our operations makes `result`."""
+        graph, like = self.graph, f"like_{'_'.join(map(str, self.shape(result)))}"
+        if like not in graph.ports("inputs"):
+            graph.add_port("inputs", like, graph.tensor(self.shape(result)))
+        if operation not in (names := [code.customCode for code in graph.model.operatorCodes]):
+            graph.model.operatorCodes.append(OperatorCodeT(Kind.CUSTOM, operation, builtinCode=Kind.CUSTOM))
+        operator = self.makers[result]
+        operator.opcodeIndex = [*names, operation].index(operation)
+        operator.builtinOptionsType, operator.builtinOptions = 0, None
+        operator.inputs = [graph.constant(plan), graph.ports("inputs")[like], *operands]

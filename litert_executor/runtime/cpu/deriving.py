@@ -9,14 +9,16 @@ from ai_edge_litert import schema_py_generated as schema
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.runtime import outline
+from litert_executor.runtime.cpu.attentions import fuse_attention
 from litert_executor.runtime.cpu.dataflow import PatternError
 from litert_executor.runtime.cpu.fused_graph import OUTLINE_KEY, NotFusableError
-from litert_executor.runtime.cpu.fusion import fuse_attention
+from litert_executor.runtime.cpu.kernel import Recipe
+from litert_executor.runtime.cpu.linears import Packed, fuse_linears
 from litert_executor.runtime.graph_editing import SignatureEditor, add_signature, empty_model, needed_for
 from litert_executor.runtime.tflite_writer import pack_tflite
 
 
-def write_fused(bundle: Bundle, section: str, file: BinaryIO) -> None:
+def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) -> None:
     bundle.copy(section, None)  # so that damage is reported as such
     ports = outline.signature_ports(bundle, section)
     if section == contract.MAIN:  # the operation reads any number of slots, so one size's signatures serve them all
@@ -29,8 +31,9 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO) -> None:
         runs = {name: name for name in reduced or ports}
 
     plain, fused = _read(bundle, section, set(runs.values())), empty_model()
+    packed: Packed | None = {} if recipe.has_linears else None
     for signature in plain.signatureDefs:
-        _add_fused(fused, SignatureEditor(plain, signature))
+        _add_fused(fused, SignatureEditor(plain, signature), packed)
     used = {tensor.buffer for subgraph in fused.subgraphs for tensor in subgraph.tensors}
     fused.buffers = [buffer if index in used else schema.BufferT() for index, buffer in enumerate(plain.buffers)]
     fused.operatorCodes = plain.operatorCodes
@@ -41,12 +44,14 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO) -> None:
     pack_tflite(fused, file, inline_bytes=0)  # LiteRT gives a custom operation only constants that are aligned
 
 
-def _add_fused(model: Any, graph: SignatureEditor) -> None:
+def _add_fused(model: Any, graph: SignatureEditor, packed: Packed | None) -> None:
     name = graph.signature.signatureKey.decode()
     try:
         fuse_attention(graph)
+        if packed is not None:
+            fuse_linears(graph, packed)
     except (PatternError, ValueError, LookupError) as error:  # the last two: other shapes, or other numbers of operands
-        raise NotFusableError(f"{name} has attention of an unknown form ({error})") from error
+        raise NotFusableError(f"{name} has operations of an unknown form ({error})") from error
     outputs = {port: index for port, index in graph.ports("outputs").items() if not contract.cache_of_slice(port)}
     _, needed = needed_for(graph.subgraph, outputs.values())
     inputs = {port: index for port, index in graph.ports("inputs").items() if index in needed}

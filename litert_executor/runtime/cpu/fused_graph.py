@@ -7,7 +7,7 @@ from pathlib import Path
 
 from litert_executor.bundle import contract
 from litert_executor.runtime.c_api import Handle
-from litert_executor.runtime.cpu.kernel import Attention
+from litert_executor.runtime.cpu.kernel import Kernels, Recipe
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.graph import Graph, Signature
 
@@ -20,20 +20,20 @@ class NotFusableError(Exception):
 
 
 class FusedGraph(Graph):
-    """A bound signature has no ports for caches, slices or the main model's masks: `attention` takes their place."""
+    """A bound signature has no ports for caches, slices or the main model's masks: `kernels` takes their place."""
 
     def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
         super().__init__(device, source, weight_cache)
-        self.attention: Attention | None = None  # set it before the graph is prepared
+        self.kernels: Kernels | None = None  # set it before the graph is prepared
         self._plain = json.loads(self.metadata(OUTLINE_KEY))
         self._bound: dict[str, Signature] = {}
 
-    def new_attention(self, *, is_half: bool) -> Attention:
+    def new_kernels(self, threads: int, recipe: Recipe) -> Kernels:
         """With the caches that this graph reads."""
         inputs = max(map(self.input_shapes, self._plain), key=lambda shapes: shapes[contract.cache_name("k", 0)])
         keys = [inputs[contract.cache_name(*part)] for part in contract.cache_parts(inputs)[::2]]
         caches = [(kv_heads, head_size) for _, kv_heads, _, head_size in keys]
-        return Attention(caches, keys[0][2], self._device.threads, is_half=is_half)
+        return Kernels(caches, keys[0][2], threads, recipe)
 
     def output_names(self) -> dict[str, list[str]]:
         return {name: outputs for name, (_, _, outputs) in self._plain.items()}
@@ -47,18 +47,18 @@ class FusedGraph(Graph):
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         if (own := self._plain[name][0]) not in self._bound:
             self._bound[own] = super().bind(own)
-        signature, attention = self._bound[own], self.attention
-        assert attention
+        signature, kernels = self._bound[own], self.kernels
+        assert kernels
 
         def run() -> None:
             try:
                 signature._run()
             finally:
-                attention.check_pass()
+                kernels.check_pass()
 
         return dataclasses.replace(signature, name=name, _run=run)
 
     def add_operations(self, options: Handle) -> object:
-        assert self.attention
-        self.attention.register(options)
-        return self.attention
+        assert self.kernels
+        self.kernels.register(options)
+        return self.kernels

@@ -1,4 +1,4 @@
-"""The attention kernel, which attention.h declares. Installing the package builds it, if there is a C compiler."""
+"""The CPU's own operations, which attention.h and linear.h declare. Installing the package builds them, if it can."""
 
 import ctypes
 import enum
@@ -17,12 +17,16 @@ from litert_executor.runtime import c_api
 from litert_executor.runtime.c_api import Handle
 from litert_executor.runtime.device import platform_name
 
-OPERATION = "litert_executor.attention"
-REVISION = 1  # raise it when the operation's operands or its rounding change, so that nothing cached is used again
-_LIBRARY = Path(__file__).with_name("_attention.abi3.so")
+ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
+_REVISION = 1  # raise it when the operations' operands or their rounding change, so that nothing cached is used again
+_LIBRARY = Path(__file__).with_name("_kernels.abi3.so")
+_PANEL, _LANES = 16, 8
+# How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
+# work between two passes.
+_SPIN_BESIDE_XNNPACK, _SPIN_ALONE = 5, 1000
 _FAULTS = {
-    1: "The CPU's attention was given tensors that do not fit each other. Convert the bundle again.",
-    2: "There is no memory left for the KV cache. Shorten the text, or free some memory.",
+    1: "An operation of the CPU was given tensors that do not fit each other. Convert the bundle again.",
+    2: "There is no memory left for a pass or for the KV cache. Shorten the text, or free some memory.",
 }
 
 
@@ -54,11 +58,48 @@ class Plan(NamedTuple):
         return np.array([*self[:6], *self.queries, *self.keys, *self.values], np.int32)
 
 
-class _Operation(ctypes.Structure):
+class LinearPlan(NamedTuple):
+    rows: int
+    inputs: int
+    outputs: int
+    norms: bool
+    gates: bool
+    adds: bool
+    epsilon: float
+
+    def packed(self) -> NDArray[np.int32]:
+        return np.array([*self[:6], np.float32(self.epsilon).view(np.int32)], np.int32)
+
+
+def packed_weights(parts: Sequence[tuple[NDArray[Any], NDArray[Any], NDArray[Any]]]) -> NDArray[np.int8]:
+    """From one product's weights [outputs, inputs], scales and biases; or from those of a gate, and then of its up."""
+    (outputs, inputs), share = parts[0][0].shape, _PANEL // len(parts)
+    panels, padding = -(-outputs // share), ((0, -outputs % share), (0, -inputs % _LANES))
+    weights = np.hstack([np.pad(part[0], padding).reshape(panels, share, -1) for part in parts])
+    pairs = weights.view(np.int16).swapaxes(1, 2).reshape(panels, -1)
+    floats = [np.pad(part[kind], padding[0]).reshape(panels, share) for kind in (1, 2) for part in parts]
+    return np.hstack([np.ascontiguousarray(pairs).view(np.int8), np.hstack(floats, dtype=np.float32).view(np.int8)])
+
+
+class Recipe(NamedTuple):
+    """What the CPU does itself for a bundle."""
+
+    is_half: bool  # whether the KV cache is float16
+    has_linears: bool  # whether products with int8 weights are ours too, or XNNPACK's
+
+    @classmethod
+    def of(cls, quantize: str) -> "Recipe":
+        return cls(quantize != "none", quantize == "int8" and bool(_library().linear_pays()))
+
+    @property
+    def name(self) -> str:
+        return f"{'linears' if self.has_linears else 'attention'}{_REVISION}"
+
+
+class _Shared(ctypes.Structure):
     _fields_ = (
-        ("attention", ctypes.c_void_p),
-        ("get_memory", ctypes.c_void_p),
-        ("get_size", ctypes.c_void_p),
+        *((name, ctypes.c_void_p) for name in ("attention", "linear", "get_memory", "get_size")),
+        ("rows", ctypes.c_int32),
         ("status", ctypes.c_int32),
     )
 
@@ -77,35 +118,43 @@ def variant() -> str:
     return (_library().attention_variant(0) or b"").decode()
 
 
-class Attention:
-    """The KV cache and the threads that a model's attention operations share. Use it from one thread at a time."""
+class Kernels:
+    """The KV cache and the threads that a model's operations share. Use it from one thread at a time."""
 
-    def __init__(self, caches: Sequence[tuple[int, int]], context: int, threads: int, *, is_half: bool) -> None:
+    def __init__(self, caches: Sequence[tuple[int, int]], context: int, threads: int, recipe: Recipe) -> None:
         """Each of `caches` is a layer's KV heads and head size."""
-        self.caches, self.dtype = caches, np.dtype(np.float16 if is_half else np.float32)
-        self.arithmetic = storage.short_hash(f"{REVISION} {variant()} {platform_name()}")  # all that it rounds by
+        self.caches, self.dtype = caches, np.dtype(np.float16 if recipe.is_half else np.float32)
+        self.arithmetic = storage.short_hash(f"{recipe.name} {variant()} {platform_name()}")  # all that it rounds by
         self._library, shapes = _library(), _integers([size for cache in caches for size in cache])
-        self._pointer = ctypes.c_void_p(
-            self._library.attention_create(0, threads, is_half, context, len(caches), shapes)
-        )
-        if not self._pointer:
-            raise Error(f"A KV cache of {context:,} slots cannot be set up for {threads} threads. Check the memory.")
-        weakref.finalize(self, self._library.attention_destroy, self._pointer).atexit = False
+        weakref.finalize(self, _destroy, made := list[tuple[str, ctypes.c_void_p]]()).atexit = False
+
+        def create(kind: str, *arguments: object) -> ctypes.c_void_p:
+            if not (address := getattr(self._library, f"{kind}_create")(*arguments)):
+                raise Error(
+                    f"A KV cache of {context:,} slots and {threads} threads cannot be set up. Free memory."
+                )
+            made.append((kind, ctypes.c_void_p(address)))
+            return made[-1][1]
+
+        pool = create("pool", threads, _SPIN_ALONE if recipe.has_linears else _SPIN_BESIDE_XNNPACK)
+        self._pointer = create("attention", pool, 0, recipe.is_half, context, len(caches), shapes)
         getters = (c_api.function(f"GetTensorBuffer{what}") for what in ("HostMemory", "PackedSize"))
-        self._operation = _Operation(self._pointer, *(ctypes.cast(getter, ctypes.c_void_p) for getter in getters))
+        linear = create("linear", pool) if recipe.has_linears else None
+        self._shared = _Shared(self._pointer, linear, *(ctypes.cast(getter, ctypes.c_void_p) for getter in getters))
 
     def register(self, options: Handle) -> None:
-        operation = self._library.attention_operation
-        c_api.call("AddCustomOpKernelOption", options, OPERATION.encode(), 1, operation, ctypes.byref(self._operation))
+        for name in (ATTENTION, LINEAR)[: 2 if self._shared.linear else 1]:
+            operation = getattr(self._library, f"{name.partition('.')[2]}_operation")
+            c_api.call("AddCustomOpKernelOption", options, name.encode(), 1, operation, ctypes.byref(self._shared))
 
     def begin(self, length: int, parents: Sequence[int], window: int | None) -> None:
         """The next pass is a tree after `length` cached tokens. In sliding layers, a row sees `window` before it."""
-        self._operation.status = 0
+        self._shared.rows, self._shared.status = len(parents), 0
         _check(self._library.attention_begin(self._pointer, length, len(parents), _integers(parents), window or 0))
 
     def check_pass(self) -> None:
         """Raises if an operation has failed since `begin`."""
-        _check(self._operation.status)
+        _check(self._shared.status)
 
     def keep(self, length: int, rows: Sequence[int]) -> None:
         """Caches these rows of the last pass, after `length` tokens."""
@@ -138,6 +187,11 @@ def _integers(values: Sequence[int]) -> Any:
     return (ctypes.c_int32 * len(values))(*values)
 
 
+def _destroy(made: list[tuple[str, ctypes.c_void_p]]) -> None:
+    for kind, pointer in reversed(made):
+        getattr(_library(), f"{kind}_destroy")(pointer)
+
+
 def _check(status: int) -> None:
     if status:
         raise Error(_FAULTS[status])
@@ -146,5 +200,6 @@ def _check(status: int) -> None:
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(_LIBRARY))
-    library.attention_variant.restype, library.attention_create.restype = ctypes.c_char_p, ctypes.c_void_p
+    library.attention_variant.restype = ctypes.c_char_p
+    library.pool_create.restype = library.attention_create.restype = library.linear_create.restype = ctypes.c_void_p
     return library

@@ -5,11 +5,16 @@
 typedef struct Pool Pool;
 typedef void Task(const void *job, int task, int thread);
 
-// `threads` counts the caller, which is thread 0. Returns NULL if they cannot be started.
-Pool *pool_create(int threads);
+// `threads` counts the caller, which is thread 0. An idle one spins for `microseconds`, and then sleeps. Returns NULL if
+// they cannot be started.
+Pool *pool_create(int threads, int microseconds);
 void pool_destroy(Pool *pool);
 
-// Runs every task, the highest number first, and returns when all are done. Use it from one thread at a time.
+int pool_threads(const Pool *pool);
+int pool_is_awake(const Pool *pool);
+
+// Runs every task, and returns when all are done. As a rule a thread runs neighbours, in order. Use it from one thread
+// at a time.
 void pool_run(Pool *pool, Task *task, const void *job, int tasks);
 
 #endif

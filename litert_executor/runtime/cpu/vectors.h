@@ -13,10 +13,25 @@
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
+INLINE void NAMED(add_products)(Floats (*sums)[COLUMNS], const float *left, size_t left_stride, const char *right,
+                                const int rows, const int is_half) {
+  Floats cached[COLUMNS];
+  UNROLLED for (int column = 0; column < COLUMNS; column++) {
+    cached[column] = is_half ? (Floats)LOAD_HALVES(right + 2 * column * LANES) : AT(right + 4 * column * LANES);
+  }
+  UNROLLED for (int row = 0; row < rows; row++) {
+    const Floats factor = SPREAD(left[row * left_stride]);
+    UNROLLED for (int column = 0; column < COLUMNS; column++) {
+      sums[row][column] = FMA(factor, cached[column], sums[row][column]);
+    }
+  }
+}
+
 INLINE void NAMED(multiply_rows)(const Product *p, const int rows, const int is_half) {
   const size_t bytes = is_half ? 2 : 4, left_stride = p->left_stride, right_stride = p->right_stride * bytes;
-  const float *left = p->left;
+  const float *left = p->left, *end = left + p->depth;
   const char *right = p->right, *ahead = p->ahead;
+  Ahead later = *p->later;
   Floats sums[TILE][COLUMNS];
   UNROLLED for (int row = 0; row < rows; row++) {
     UNROLLED for (int column = 0; column < COLUMNS; column++) {
@@ -24,24 +39,21 @@ INLINE void NAMED(multiply_rows)(const Product *p, const int rows, const int is_
       if (p->resumes) sums[row][column] = AT(p->sums + row * p->sums_stride + column * LANES);
     }
   }
-  for (const float *end = left + p->depth; left < end; left++, right += right_stride, ahead += PANEL * bytes) {
-    Floats cached[COLUMNS];
-    UNROLLED for (size_t line = 0; line < PANEL * bytes; line += 64) __builtin_prefetch(ahead + line);
-    UNROLLED for (int column = 0; column < COLUMNS; column++) {
-      cached[column] = is_half ? (Floats)LOAD_HALVES(right + 2 * column * LANES) : AT(right + 4 * column * LANES);
+  for (; left < end - 1; left += 2, right += 2 * right_stride, ahead += 2 * PANEL * bytes) {
+    UNROLLED for (size_t line = 0; line < 2 * PANEL * bytes; line += LINE) {
+      __builtin_prefetch(ahead + line);
+      fetch(&later);
     }
-    UNROLLED for (int row = 0; row < rows; row++) {
-      const Floats factor = SPREAD(left[row * left_stride]);
-      UNROLLED for (int column = 0; column < COLUMNS; column++) {
-        sums[row][column] = FMA(factor, cached[column], sums[row][column]);
-      }
-    }
+    NAMED(add_products)(sums, left, left_stride, right, rows, is_half);
+    NAMED(add_products)(sums, left + 1, left_stride, right + right_stride, rows, is_half);
   }
+  if (left < end) NAMED(add_products)(sums, left, left_stride, right, rows, is_half);
   UNROLLED for (int row = 0; row < rows; row++) {
     UNROLLED for (int column = 0; column < COLUMNS; column++) {
       AT(p->sums + row * p->sums_stride + column * LANES) = sums[row][column];
     }
   }
+  *p->later = later;
 }
 
 static TARGET void NAMED(multiply)(const Product *p, int rows, int is_half) {
@@ -67,9 +79,10 @@ static TARGET void NAMED(weigh)(float *scores, int count, Partial *partial) {
   for (int slot = 0; slot < count; slot += LANES) {
     const Floats power = MAX((AT(scores + slot) - top) * 1.44269504f, SPREAD(-30));
     const Floats exponent = power + rounder, rest = power - (exponent - rounder);
-    Floats series = FMA(SPREAD(1.54035304e-4f), rest, SPREAD(1.33335581e-3f));  // Taylor's, of 2^rest
-    series = FMA(FMA(series, rest, SPREAD(9.61812911e-3f)), rest, SPREAD(5.55041087e-2f));
-    series = FMA(FMA(FMA(series, rest, SPREAD(0.240226507f)), rest, SPREAD(0.693147181f)), rest, SPREAD(1));
+    Floats series = SPREAD(TWO_TO_THE[0]);
+    UNROLLED for (size_t term = 1; term < sizeof TWO_TO_THE / sizeof(float); term++) {
+      series = FMA(series, rest, SPREAD(TWO_TO_THE[term]));
+    }
     const Floats weight = FMA(series, (Floats)((Words)exponent << 23), unit);
     totals += (Words)weight - (Words)unit;
     AT(scores + slot) = weight - unit;

@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
 from numpy.typing import NDArray
 
 from litert_executor.bundle import contract
 from litert_executor.runtime.cpu.dataflow import MOVES, Dataflow, PatternError, Source
-from litert_executor.runtime.cpu.kernel import OPERATION, Mode, Plan, View
+from litert_executor.runtime.cpu.kernel import ATTENTION, Mode, Plan, View
 from litert_executor.runtime.graph_editing import SignatureEditor
 
 
@@ -111,20 +110,14 @@ def _fuse_pointing(flow: Dataflow, scores: _Scores, plan: Plan) -> int:
 
 def _replace(flow: Dataflow, result: int, plan: Plan, sources: list[Source]) -> None:
     """Makes `result` with the fused operation. `sources` are the queries and, if it writes them, keys and values."""
-    graph, angles = flow.graph, [sources[0].tensor] * 2  # an operand that is not read still needs a tensor
+    angles = [sources[0].tensor] * 2  # an operand that is not read still needs a tensor
     rope = _before_rope(flow, sources[0].tensor)
     if rope and all(source.tensor == sources[0].tensor for source in sources[:2]):
         (plain, angles), plan = rope, plan._replace(rotates=True)
         sources[:2] = [Source(plain.tensor, plain.places.ravel()[source.places]) for source in sources[:2]]
     queries, keys, values = [*sources, sources[0], sources[0]][:3]
     plan = plan._replace(queries=_view(queries), keys=_view(keys), values=_view(values))
-
-    like = f"like_{'_'.join(map(str, flow.shape(result)))}"
-    if like not in graph.ports("inputs"):
-        graph.add_port("inputs", like, graph.tensor(flow.shape(result)))
-    operator, tensors = flow.makers[result], [queries.tensor, keys.tensor, values.tensor]
-    operator.inputs = [graph.constant(plan.packed()), graph.ports("inputs")[like], *tensors, *angles]
-    operator.opcodeIndex, operator.builtinOptionsType, operator.builtinOptions = _code(graph.model), 0, None
+    flow.replace(result, ATTENTION, plan.packed(), [queries.tensor, keys.tensor, values.tensor, *angles])
 
 
 def _before_rope(flow: Dataflow, tensor: int) -> tuple[Source, list[int]] | None:
@@ -155,10 +148,3 @@ def _view(source: Source) -> View:
     if not np.array_equal(places, offset + head * view.head_stride + row * view.row_stride + channel):
         raise PatternError("heads do not lie at even distances")
     return view
-
-
-def _code(model: Any) -> int:
-    codes = model.operatorCodes
-    if OPERATION not in (names := [code.customCode for code in codes]):
-        codes.append(schema.OperatorCodeT(Kind.CUSTOM, OPERATION, builtinCode=Kind.CUSTOM))
-    return [*names, OPERATION].index(OPERATION)

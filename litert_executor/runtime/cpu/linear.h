@@ -1,0 +1,38 @@
+// Products with int8 weights, for x86 processors without VNNI. XNNPACK's reach a third of what those can do.
+//
+// AVX2 multiplies integers exactly only at 16 bits, so each row of activations is rounded to 16 bits, not to 8. Its
+// sums are integers, and so the same whatever else is in the pass. kernel.py mirrors these declarations.
+#ifndef LITERT_EXECUTOR_LINEAR_H_
+#define LITERT_EXECUTOR_LINEAR_H_
+
+#include <stdint.h>
+
+#include "pool.h"
+#include "tensor.h"
+
+typedef struct Linear Linear;
+
+// From [rows, inputs] to [rows, outputs].
+typedef struct {
+  int32_t rows, inputs, outputs;
+  int32_t norms;  // whether an RMS norm comes first, with the weights NORM
+  int32_t gates;  // whether the result is silu(gate) * up. A panel then has 8 channels of the one, and 8 of the other.
+  int32_t adds;   // whether RESIDUAL is added
+  float epsilon;
+} LinearPlan;
+
+// WEIGHTS is a run of panels of 16 channels: int8 [inputs / 2, 16, 2], with the inputs padded to a multiple of 8, then
+// 16 scales and 16 biases as floats.
+enum { ROWS = LIKE_RESULT + 1, WEIGHTS, NORM, RESIDUAL, LINEAR_RESULT, LINEAR_OPERANDS };
+
+// Whether this processor can run it, and has no instructions with which XNNPACK would be faster.
+int linear_pays(void);
+
+// Returns NULL without AVX2, or without memory.
+Linear *linear_create(Pool *pool);
+void linear_destroy(Linear *linear);
+
+// Rows from `used` on are padding, and their results are zeros.
+Status linear_run(Linear *linear, const Tensor operands[LINEAR_OPERANDS], int used);
+
+#endif

@@ -1,0 +1,93 @@
+"""Puts the linear operation in place of each int8 product, with the norm before it, and the gate or sum after it."""
+
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
+from numpy.typing import NDArray
+
+from litert_executor.runtime.cpu.dataflow import Dataflow, PatternError
+from litert_executor.runtime.cpu.kernel import LINEAR, LinearPlan, packed_weights
+from litert_executor.runtime.graph_editing import SignatureEditor, constant
+
+Packed = dict[tuple[int, ...], Any]  # tensors of packed weights, by the buffers that they were made from
+
+
+def fuse_linears(graph: SignatureEditor, packed: Packed) -> None:
+    """A model's signatures share `packed`. What has become needless is still there afterwards."""
+    flow = Dataflow(graph)
+    products = [tensor for tensor in flow.makers if _is_int8_product(flow, tensor)]
+    gated = {result: pair for result in flow.makers if (pair := _gate_and_up(flow, result)) and {*pair} <= {*products}}
+    alone = set(products).difference(*gated.values())
+    for result, parts in (gated | {tensor: [tensor] for tensor in products if tensor in alone}).items():
+        _fuse(flow, result, [flow.makers[part].inputs for part in parts], packed)
+
+
+def _fuse(flow: Dataflow, result: int, parts: list[list[int]], packed: Packed) -> None:
+    """Each of `parts` is a product's rows, weights and bias."""
+    graph, rows, (outputs, inputs) = flow.graph, parts[0][0], flow.shape(parts[0][1])
+    if (key := tuple(graph.tensors[index].buffer for part in parts for index in part[1:] if index >= 0)) not in packed:
+        packed[key] = constant(graph.model, packed_weights([_weights(flow, *part[1:]) for part in parts]))
+    norm, total = _before_norm(flow, rows, inputs), _sum_with(flow, result)
+    rows, scales, epsilon = norm or (rows, rows, 0.0)  # an operand that is not read still needs a tensor
+    result, residual = total or (result, rows)
+    plan = LinearPlan(flow.size(rows) // inputs, inputs, outputs, bool(norm), len(parts) == 2, bool(total), epsilon)
+    flow.replace(result, LINEAR, plan.packed(), [rows, graph.add(packed[key]), scales, residual])
+
+
+def _is_int8_product(flow: Dataflow, tensor: int) -> bool:
+    if flow.kind(tensor) != Kind.FULLY_CONNECTED or flow.makers[tensor].builtinOptions.fusedActivationFunction:
+        return False
+    rows, weights = (flow.graph.tensors[index] for index in flow.makers[tensor].inputs[:2])
+    types = schema.TensorType
+    return (rows.type, weights.type) == (types.FLOAT32, types.INT8) and not np.any(weights.quantization.zeroPoint)
+
+
+def _weights(flow: Dataflow, weights: int, bias: int = -1) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """And a scale and a bias for each of their rows."""
+    shape = flow.shape(weights)
+    scales = np.broadcast_to(flow.graph.tensors[weights].quantization.scale, shape[:1])
+    biases = flow.values(bias, np.float32) if bias >= 0 else np.zeros(shape[0], np.float32)
+    return flow.values(weights, np.int8).reshape(shape), scales, biases
+
+
+def _gate_and_up(flow: Dataflow, tensor: int) -> list[int] | None:
+    """If the tensor is silu(gate) * up, where both come from the same rows."""
+    try:
+        activated, up = flow.operands(tensor, Kind.MUL)
+        gate, logistic = flow.operands(activated, Kind.MUL)
+        rows = {flow.operands(one, Kind.FULLY_CONNECTED)[0] for one in (gate, up)}
+        is_gated = flow.operands(logistic, Kind.LOGISTIC) == [gate] and len(rows) == 1
+    except PatternError:
+        return None
+    return [gate, up] if is_gated and flow.shape(gate) == flow.shape(up) else None
+
+
+def _before_norm(flow: Dataflow, tensor: int, size: int) -> tuple[int, int, float] | None:
+    """If the tensor is x * rsqrt(mean(x * x + epsilon)) * weights, in rows of `size`: x, the weights and epsilon."""
+    try:
+        normed, weights = flow.operands(flow.unshaped(tensor), Kind.MUL)
+        rows, factors = flow.operands(flow.unshaped(normed), Kind.MUL)
+        (means,) = flow.operands(flow.unshaped(factors), Kind.RSQRT)
+        terms, axes = flow.operands(flow.unshaped(means), Kind.MEAN)
+        squares, epsilon = flow.operands(flow.unshaped(terms), Kind.ADD)
+        is_norm = (
+            {*map(flow.unshaped, flow.operands(squares, Kind.MUL))} == {flow.unshaped(rows)}
+            and [axis % len(flow.shape(terms)) for axis in flow.integers(axes)] == [len(flow.shape(terms)) - 1]
+            and flow.shape(terms)[-1] == flow.shape(rows)[-1] == flow.shape(weights)[-1] == flow.size(weights) == size
+            and flow.size(epsilon) == 1
+        )
+        return (rows, weights, float(flow.values(epsilon, np.float32)[0])) if is_norm else None
+    except PatternError:
+        return None
+
+
+def _sum_with(flow: Dataflow, tensor: int) -> tuple[int, int] | None:
+    """If only a sum with a tensor of its size reads the tensor: that sum, and the other term."""
+    try:
+        (total,) = flow.results(tensor)
+        (other,) = set(flow.operands(total, Kind.ADD)) - {tensor}
+    except (PatternError, ValueError):
+        return None
+    return (total, other) if flow.size(tensor) == flow.size(other) == flow.size(total) else None
