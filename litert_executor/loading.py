@@ -33,7 +33,7 @@ _LOGGER = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _BUNDLE_SUFFIX = ".litertlm"
 _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")  # an index may give shards any name
-_CONVERTER_REVISION = 3  # raise it when cached bundles should be converted anew, as for a new shipped head
+_CONVERTER_REVISION = 4  # raise it when cached bundles should be converted anew, as for a new shipped head
 
 
 def load(

@@ -13,9 +13,10 @@ QUANTIZATIONS = ("none", "int8", "int4", "a16w8")
 _MAX_CONTEXT = 131_072
 _MAX_ROWS = 2_048
 _MAX_SIGNATURES = 100  # a flatbuffer holds only so many tables
-# Widths, prefill lengths and cache sizes. They are few, since each signature adds to the load time and the memory
-# (docs/performance.md), and fewer for an NPU, whose compiler may store the weights once for each signature.
-_FOR_CPUS = (4, 16), (16, 64), (384, *(1024 << step for step in range(7)))
+# Widths, prefill lengths and cache sizes. They are few, since each signature adds to the conversion and the load, and
+# fewer for an NPU, whose compiler may store the weights once for each. Fused attention needs only the largest cache.
+_FOR_CPUS = (4, 8, 16), (16, 64), (384, 1024)
+_FOR_LONG_TEXTS = *_FOR_CPUS[:2], (1024, 4096)
 _FOR_NPUS = (4,), (64,), ()
 
 
@@ -25,10 +26,12 @@ class ConvertOptions:
 
     quantize: str = option("int8", "none, int8, int4 or, for an NPU, a16w8 (default: int8)")
     context: int = option(2048, "the most tokens in the cache (default: 2048)")
-    widths: tuple[int, ...] = option((), "rows of the verify passes (default: 4,16; for a16w8, 4)")
+    widths: tuple[int, ...] = option((), "rows of the verify passes (default: 4,8,16; for a16w8, 4)")
     prefill_lengths: tuple[int, ...] = option((), "rows of the prefill passes (default: 16,64; for a16w8, 64)")
     cache_sizes: tuple[int, ...] = option(
-        (), "slots of the caches; the context is always one (default: 384,1024,2048,...; for a16w8, no other)"
+        (),
+        "slots of the caches beside the context (default: 384,1024; above a context of 4096, 1024,4096; "
+        "for a16w8, none)",
     )
     mtp: str | None = option(
         None, "a head from train-drafter, a gemma4_assistant checkpoint, or none (default: the head that ships for it)"
@@ -42,7 +45,7 @@ class ConvertOptions:
         if self.calibration is not None and self.quantize != "a16w8":
             raise Error(f"--calibration is for --quantize a16w8. {self.quantize} needs none, so leave it out.")
         most_rows = min(context, _MAX_ROWS)
-        widths, lengths, sizes = _FOR_NPUS if self.quantize == "a16w8" else _FOR_CPUS
+        widths, lengths, sizes = _FOR_NPUS if self.quantize == "a16w8" else _FOR_CPUS if context <= 4096 else _FOR_LONG_TEXTS
         filled = {
             # One row is the decode signature, which every bundle has.
             "widths": self._sizes("widths", widths, most_rows) - {1},

@@ -15,7 +15,7 @@ from litert_executor.executor.executor import Executor
 from litert_executor.regression import sketches
 from litert_executor.regression.golden import Golden
 from litert_executor.regression.suite import CheckOptions, check_bundle
-from litert_executor.runtime.cpu.kernel import Attention
+from litert_executor.runtime.cpu.kernel import Kernels
 from tests import command, surgery
 from tests.regression import faults
 from tests.tiny import STORED
@@ -98,7 +98,7 @@ def test_host_that_feeds_the_drafter_the_wrong_row_is_caught(grouped, checked, m
 
 
 def test_fault_in_fused_attention_alone_is_caught(grouped, checked, monkeypatch):
-    monkeypatch.setattr(Attention, "keep", lambda attention, length, rows: None)
+    monkeypatch.setattr(Kernels, "keep", lambda kernels, length, rows: None)
     assert {case.check for case in checked(grouped.bundle).failures} == {"fused attention"}
 
 

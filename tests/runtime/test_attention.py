@@ -2,7 +2,6 @@
 
 import dataclasses
 import platform
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,48 +9,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from litert_executor.runtime.cpu import kernel
 from litert_executor.runtime.cpu.kernel import Mode, Plan, View
+from tests.runtime.driver import BAD_SHAPE, BEGIN, COPY, CREATE, KEEP, RUN, TRUNCATE
 
-VARIANT, CREATE, BEGIN, RUN, KEEP, COPY, TRUNCATE = range(7)
-BAD_SHAPE, CONTEXT = 1, 1000
-
-
-class Driver:
-    def __init__(self, process):
-        self._process = process
-        names = (self.ask(VARIANT, [index], np.zeros(16, np.uint8))[1][1].tobytes().strip(b"\0") for index in range(4))
-        self.variants = [name.decode() for name in names if name]
-
-    def ask(self, command, *blocks):
-        """The status, and the blocks as the kernel left them. A list is sent as integers."""
-        arrays = [np.array(one, np.int32) if isinstance(one, list) else np.ascontiguousarray(one) for one in blocks]
-        self._process.stdin.write(np.int32([command, len(arrays)]).tobytes())
-        for array in arrays:
-            self._process.stdin.write(np.int32(array.nbytes).tobytes() + array.tobytes())
-        self._process.stdin.flush()
-        status = self._process.stdout.read(4)
-        assert status, "the kernel has crashed; see stderr"
-        read = [np.frombuffer(self._process.stdout.read(one.nbytes), one.dtype).reshape(one.shape) for one in arrays]
-        return int.from_bytes(status, "little"), read
-
-    def do(self, command, *blocks):
-        status, read = self.ask(command, *blocks)
-        assert status == 0
-        return read
-
-
-@pytest.fixture(scope="module")
-def driver(request, tmp_path_factory):
-    compiler, emulator = (request.config.getoption(name) for name in ("--cross-compiler", "--emulator"))
-    folder, program = Path(kernel.__file__).parent, tmp_path_factory.mktemp("kernel") / "driver"
-    build = [compiler, "-static"] if compiler else ["cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    flags = ["-std=c11", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-pthread", "-I", folder]
-    sources = [Path(__file__).with_name("attention_driver.c"), folder / "attention.c", folder / "pool.c"]
-    subprocess.run([*build, *flags, *sources, "-lm", "-o", program], check=True)
-    with subprocess.Popen([*filter(None, [emulator]), program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        yield Driver(child)
-    assert child.returncode == 0  # no leak either
+CONTEXT = 1000
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,10 +66,10 @@ def test_cache_takes_memory_for_the_tokens_in_use_and_gives_it_back():
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
     rows, before = [np.ones((2048, 8, 128), np.float16)] * 16, megabytes()  # 67 MB, of a context of 4.3 GB
-    attention = kernel.Attention([(8, 128)] * 8, 131_072, 1, is_half=True)
-    attention.write(rows, 2048)
+    kernels = kernel.Kernels([(8, 128)] * 8, 131_072, 1, kernel.Recipe.of("int8"))
+    kernels.write(rows, 2048)
     assert 60 < megabytes() - before < 80
-    attention.truncate(0)
+    kernels.truncate(0)
     assert megabytes() - before < 10
 
 

@@ -1,4 +1,4 @@
-// Calls the kernel for a test in another process, so that it can run under a sanitizer or an emulator.
+// Calls the kernels for a test in another process, so that they can run under a sanitizer or an emulator.
 //
 // A request is a command, a count, and that many blocks, each after its size. The reply is a status and the blocks.
 // Each block has an allocation of just its size, so that a sanitizer sees any access beyond it.
@@ -7,10 +7,19 @@
 #include <string.h>
 
 #include "attention.h"
+#include "linear.h"
 
-enum { VARIANT, CREATE, BEGIN, RUN, KEEP, COPY, TRUNCATE };
+enum { VARIANT, CREATE, BEGIN, RUN, KEEP, COPY, TRUNCATE, MULTIPLY };
 
+static Pool *pool;
 static Attention *attention;
+static Linear *linear;
+
+static void destroy(void) {
+  if (linear) linear_destroy(linear);
+  if (attention) attention_destroy(attention);
+  if (pool) pool_destroy(pool);
+}
 
 static int32_t next_number(void) {
   int32_t number = -1;
@@ -25,8 +34,10 @@ static int32_t obey(int command, const Tensor *blocks) {
       if (attention_variant(n[0])) strcpy(blocks[1].data, attention_variant(n[0]));
       return 0;
     case CREATE:
-      if (attention) attention_destroy(attention);
-      return !(attention = attention_create(n[0], n[1], n[2], n[3], n[4], blocks[1].data));
+      destroy();
+      pool = pool_create(n[1], 20);
+      linear = linear_create(pool);
+      return !(attention = attention_create(pool, n[0], n[2], n[3], n[4], blocks[1].data));
     case BEGIN:
       return attention_begin(attention, n[0], n[1], blocks[1].data, n[2]);
     case RUN:
@@ -35,6 +46,8 @@ static int32_t obey(int command, const Tensor *blocks) {
       return attention_keep(attention, n[0], n[1], blocks[1].data);
     case COPY:
       return attention_copy(attention, n[0], n[1], blocks[1].data, blocks[2].data, n[2]);
+    case MULTIPLY:
+      return linear_run(linear, blocks + 1, n[0]);
     default:
       attention_truncate(attention, n[0]);
       return 0;
@@ -57,6 +70,6 @@ int main(void) {
       free(block->data);
     }
   }
-  if (attention) attention_destroy(attention);
+  destroy();
   return 0;
 }

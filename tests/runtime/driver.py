@@ -1,0 +1,30 @@
+"""Speaks to kernel_driver.c."""
+
+import numpy as np
+
+VARIANT, CREATE, BEGIN, RUN, KEEP, COPY, TRUNCATE, MULTIPLY = range(8)
+BAD_SHAPE = 1
+
+
+class Driver:
+    def __init__(self, process):
+        self._process = process
+        names = (self.ask(VARIANT, [index], np.zeros(16, np.uint8))[1][1].tobytes().strip(b"\0") for index in range(4))
+        self.variants = [name.decode() for name in names if name]
+
+    def ask(self, command, *blocks):
+        """The status, and the blocks as the kernel left them. A list is sent as integers."""
+        arrays = [np.array(one, np.int32) if isinstance(one, list) else np.ascontiguousarray(one) for one in blocks]
+        self._process.stdin.write(np.int32([command, len(arrays)]).tobytes())
+        for array in arrays:
+            self._process.stdin.write(np.int32(array.nbytes).tobytes() + array.tobytes())
+        self._process.stdin.flush()
+        status = self._process.stdout.read(4)
+        assert status, "the kernel has crashed; see stderr"
+        read = [np.frombuffer(self._process.stdout.read(one.nbytes), one.dtype).reshape(one.shape) for one in arrays]
+        return int.from_bytes(status, "little"), read
+
+    def do(self, command, *blocks):
+        status, read = self.ask(command, *blocks)
+        assert status == 0
+        return read
