@@ -13,11 +13,12 @@ QUANTIZATIONS = ("none", "int8", "int4", "a16w8")
 _MAX_CONTEXT = 131_072
 _MAX_ROWS = 2_048
 _MAX_SIGNATURES = 100  # a flatbuffer holds only so many tables
-# Widths, prefill lengths and cache sizes. They are few, since each signature adds to the conversion and the load, and
-# fewer for an NPU, whose compiler may store the weights once for each. Fused attention needs only the largest cache.
-_FOR_CPUS = (4, 8, 16), (16, 64), (384, 1024)
-_FOR_LONG_TEXTS = *_FOR_CPUS[:2], (1024, 4096)
-_FOR_NPUS = (4,), (64,), ()
+# The default widths and prefill lengths; the second pair where the first would make too many signatures. Each adds to
+# the conversion and the load, and an NPU's compiler may store the weights once for each.
+_FOR_CPUS = ((4, 8, 16), (16, 64, 256)), ((4, 16), (16, 64))
+_FOR_NPUS = (((4,), (64,)),)
+_SHORT_CACHES, _LONG_CACHES = (384, 1024), (1024, 4096)  # for plain graphs: fused attention needs only the context
+_STOCK_PREFILL = 128  # LiteRT-LM has one prefill length, and pays for all of it with the shortest prompt
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ class ConvertOptions:
     quantize: str = option("int8", "none, int8, int4 or, for an NPU, a16w8 (default: int8)")
     context: int = option(2048, "the most tokens in the cache (default: 2048)")
     widths: tuple[int, ...] = option((), "rows of the verify passes (default: 4,8,16; for a16w8, 4)")
-    prefill_lengths: tuple[int, ...] = option((), "rows of the prefill passes (default: 16,64; for a16w8, 64)")
+    prefill_lengths: tuple[int, ...] = option((), "rows of the prefill passes (default: 16,64,256; for a16w8, 64)")
     cache_sizes: tuple[int, ...] = option(
         (),
         "slots of the caches beside the context (default: 384,1024; above a context of 4096, 1024,4096; "
@@ -44,14 +45,17 @@ class ConvertOptions:
         context = checks.whole_number("--context", self.context, 16, _MAX_CONTEXT)
         if self.calibration is not None and self.quantize != "a16w8":
             raise Error(f"--calibration is for --quantize a16w8. {self.quantize} needs none, so leave it out.")
-        most_rows = min(context, _MAX_ROWS)
-        widths, lengths, sizes = _FOR_NPUS if self.quantize == "a16w8" else _FOR_CPUS if context <= 4096 else _FOR_LONG_TEXTS
-        filled = {
-            # One row is the decode signature, which every bundle has.
-            "widths": self._sizes("widths", widths, most_rows) - {1},
-            "prefill_lengths": self._sizes("prefill_lengths", lengths, most_rows),
-            "cache_sizes": self._sizes("cache_sizes", sizes, context) | {context},
-        }
+        most_rows, is_for_npu = min(context, _MAX_ROWS), self.quantize == "a16w8"
+        sizes = () if is_for_npu else _SHORT_CACHES if context <= _LONG_CACHES[-1] else _LONG_CACHES
+        for widths, lengths in _FOR_NPUS if is_for_npu else _FOR_CPUS:
+            filled = {
+                # One row is the decode signature, which every bundle has.
+                "widths": self._sizes("widths", widths, most_rows) - {1},
+                "prefill_lengths": self._sizes("prefill_lengths", lengths, most_rows),
+                "cache_sizes": self._sizes("cache_sizes", sizes, context) | {context},
+            }
+            if (1 + len(filled["widths"]) + len(filled["prefill_lengths"])) * len(filled["cache_sizes"]) < _MAX_SIGNATURES:
+                break
         if not filled["widths"]:
             raise Error("--widths needs a width above 1, such as 4. Every bundle has one row already.")
         for name, chosen in filled.items():
@@ -68,7 +72,8 @@ class ConvertOptions:
         passes += [(Role.VERIFY, width) for width in self.widths]
         passes += [(Role.CHUNK, length) for length in self.prefill_lengths]
         ours = [Shape(role, rows, slots) for slots in reversed(self.cache_sizes) for role, rows in passes]
-        stock_rows = stock_prefill_rows(self.prefill_lengths[-1], self.context, head_sizes, window)
+        longest = max([self.prefill_lengths[0], *(rows for rows in self.prefill_lengths if rows <= _STOCK_PREFILL)])
+        stock_rows = stock_prefill_rows(longest, self.context, head_sizes, window)
         return [Shape(Role.PREFILL, stock_rows, self.context), *ours]
 
     def _sizes(self, name: str, defaults: Iterable[int], high: int) -> set[int]:
