@@ -44,6 +44,8 @@ def main() -> None:
 
     with Arena(arguments.model, arguments.folder, arguments.threads, arguments.context) as arena:
         contestants = arena.peers(arguments.peers)
+        if OPENVINO in arguments.peers and not arguments.documents:  # with a long text, it is the slower one
+            contestants[f"{OPENVINO}, SDPA"] = arena.start(OPENVINO, ATTENTION_BACKEND="SDPA")
         ours = arena.start(OURS, path)
         for name in ("none", *arguments.drafters, "auto"):
             if name != "mtp" or bundle.has_head:
@@ -51,7 +53,7 @@ def main() -> None:
                 own = arena.start(OURS, path) if name == "auto" and arguments.drafters else ours
                 contestants[name] = dataclasses.replace(own, options={"drafter": name})
         take_turns(contestants, [maker.chat("Name three rivers.", 0.0) | {"max_tokens": 24}], "Warming up")
-        samples = requests[:1] if arguments.documents else requests[:: max(len(requests) // 6, 1)]
+        samples = requests[:1] if arguments.documents else requests[:: max(len(requests) // 4, 1)]
         contestants = _with_lookup(arena, contestants, samples) | contestants
         runs = take_turns(contestants, requests, "Decoding")
     if not arguments.temperature:

@@ -37,11 +37,12 @@ class Recycler:
 
 
 def _likeliest(logits: NDArray[np.float32]) -> Candidates:
-    if not math.isfinite(best := float(logits[logits.argmax()])):
+    if not math.isfinite(best := logits.item(logits.argmax())):
         return {}
     (near,) = (logits >= best - _GAP).nonzero()
     if len(near) > _MOST_TO_SORT:
         near = near[logits[near].argpartition(-_MOST_TO_SORT)[-_MOST_TO_SORT:]]
-    pairs = sorted(zip(np.exp(logits[near] - best).tolist(), near.tolist(), strict=True), reverse=True)
+    # After a pass has emptied the CPU's caches, each call of numpy costs more than all of this in plain Python.
+    pairs = sorted(((math.exp(logits.item(token) - best), token) for token in near.tolist()), reverse=True)
     total = sum(weight for weight, _ in pairs)
     return {token: weight / total for weight, token in pairs[:_KEPT]}

@@ -16,7 +16,12 @@ from litert_executor.bundle.options import ConvertOptions
 from tests import command, families, heads, tiny
 
 # The float model that each comes from, and its quantization.
-_QUANTIZED = {"int8": ("grouped", "int8"), "a16w8": ("grouped", "a16w8"), "gemma4 int8": ("gemma4", "int8")}
+_QUANTIZED = {
+    "int8": ("grouped", "int8"),
+    "a16w8": ("grouped", "a16w8"),
+    "gemma4 int8": ("gemma4", "int8"),
+    "qwen2 int8": ("qwen2", "int8"),
+}
 _COMPILED = " compiled"  # after any name
 
 

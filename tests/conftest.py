@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     group.addoption("--accelerator", default="npu", help="cpu, gpu or npu (default: npu)")
     group.addoption("--golden", help="from `check --record` (default: the bundle's own run on that accelerator)")
     group.addoption("--dispatch-library", help="the folder of the NPU's dispatch library (default: Intel's)")
-    group = parser.getgroup("tests/runtime/test_attention.py")
+    group = parser.getgroup("tests/runtime")
     group.addoption("--cross-compiler", help="builds the kernel for another processor (default: cc, with sanitizers)")
     group.addoption("--emulator", help="runs what that has built")
 

@@ -1,8 +1,11 @@
 """The demo model, from the hub."""
 
+import os
+import pty
 import re
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import litert_lm
@@ -95,6 +98,17 @@ def test_default_bundle_has_one_text_whatever_the_drafter_the_threads_and_the_ca
             for llm, drafter in ((one, "auto"), (one, "context"), (two, "mtp")):
                 result = llm.generate(text, drafter=drafter, max_tokens=48, logprobs=0, **options)
                 assert result.logprobs == expected.logprobs
+
+
+def test_long_prefill_shows_progress_only_at_a_terminal():
+    arguments = ["generate", NAME, LONG, "--max-tokens", "2"]
+    assert "Prefill" not in command.run(*arguments)[1]
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    subprocess.run([*command.COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    assert re.search(r"Prefill: +0%.* 0/1\d\d\d ", os.read(screen, 1 << 16).decode(errors="replace"))
+    os.close(screen)
+    os.close(terminal)
 
 
 @pytest.mark.parametrize(

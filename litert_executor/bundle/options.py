@@ -54,7 +54,9 @@ class ConvertOptions:
                 "prefill_lengths": self._sizes("prefill_lengths", lengths, most_rows),
                 "cache_sizes": self._sizes("cache_sizes", sizes, context) | {context},
             }
-            if (1 + len(filled["widths"]) + len(filled["prefill_lengths"])) * len(filled["cache_sizes"]) < _MAX_SIGNATURES:
+            if (1 + len(filled["widths"]) + len(filled["prefill_lengths"])) * len(
+                filled["cache_sizes"]
+            ) < _MAX_SIGNATURES:
                 break
         if not filled["widths"]:
             raise Error("--widths needs a width above 1, such as 4. Every bundle has one row already.")

@@ -31,3 +31,13 @@ def test_stock_npu_executor_gives_our_greedy_text(converted, kind, speculating):
 )
 def test_prefill_for_stock_divides_the_context_and_has_no_square_slices(context, longest, head_size, rows):
     assert ConvertOptions(context=context, prefill_lengths=(longest,)).shapes([head_size])[0].rows == rows
+
+
+def test_long_context_has_no_more_signatures_and_keeps_the_prefill_short():
+    short, long = (ConvertOptions(context=context).shapes([128]) for context in (2048, 32_768))
+    assert len(short) == len(long) and short[0].rows == long[0].rows == 64
+
+
+def test_defaults_leave_room_for_nineteen_cache_sizes():
+    options = ConvertOptions(cache_sizes=range(100, 1900, 100))
+    assert (len(options.cache_sizes), options.widths, options.prefill_lengths) == (19, (4, 16), (16, 64))

@@ -2,6 +2,7 @@
 
 import logging
 import mmap
+import platform
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +27,37 @@ def notices(caplog):
     return lambda: [record.message for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-@pytest.mark.parametrize("name", ["grouped", "sharp", "int8", "gemma4 int8"])
-def test_logits_are_the_same_bits_by_every_route(converted, name):
+@pytest.fixture(params=["our products", "XNNPACK's products"])
+def products(request, monkeypatch):
+    """Either, whichever is the faster on this processor."""
+    has_linears = request.param == "our products"
+    if has_linears and platform.machine() != "x86_64":
+        pytest.skip("they are for AVX2")
+    monkeypatch.setattr(kernel.Recipe, "of", lambda quantize: kernel.Recipe(True, has_linears))
+
+
+@pytest.mark.parametrize("name", ["grouped", "sharp"])
+def test_float_logits_are_the_same_bits_by_every_route(converted, name):
     assert_one_result_by_every_route(converted[name].bundle)
+
+
+@pytest.mark.parametrize("name", ["int8", "gemma4 int8"])
+def test_int8_logits_are_the_same_bits_by_every_route(converted, name, products):
+    assert_one_result_by_every_route(converted[name].bundle)
+
+
+@pytest.mark.parametrize("name", ["int8", "qwen2 int8", "gemma4 int8"])
+def test_int8_logits_are_as_near_to_transformers_as_those_of_the_plain_graphs(converted, environment, name, products):
+    model, text = converted[name], random_tokens(60)
+    expected = np.array([model.logits(text[:end]) for end in range(3, 61, 3)])
+
+    def error(kind):
+        with kind(environment, lx.Bundle.open(model.bundle)) as executor:
+            assert bool(executor.arithmetic) == (kind is lx.NpuExecutor)
+            found = [executor.prefill(text[begin : begin + 3]) for begin in range(0, 60, 3)]
+        return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+    assert error(lx.NpuExecutor) < 1.25 * error(PlainExecutor) < 0.5
 
 
 @pytest.mark.parametrize("name", [*tiny.KINDS, *families.FAMILIES, "format_1", "format_2"])

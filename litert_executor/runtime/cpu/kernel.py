@@ -130,9 +130,7 @@ class Kernels:
 
         def create(kind: str, *arguments: object) -> ctypes.c_void_p:
             if not (address := getattr(self._library, f"{kind}_create")(*arguments)):
-                raise Error(
-                    f"A KV cache of {context:,} slots and {threads} threads cannot be set up. Free memory."
-                )
+                raise Error(f"A KV cache of {context:,} slots and {threads} threads cannot be set up. Free memory.")
             made.append((kind, ctypes.c_void_p(address)))
             return made[-1][1]
 
