@@ -63,9 +63,9 @@ def _by_command(model, quantize):
 
 
 def _in_process(model, quantize):
-    """It saves the imports, which take a third of a tiny conversion. The families get one cache size fewer."""
+    """It saves the imports, a third of a tiny conversion. All get fewer widths, and families sizes."""
     sizes = tiny.CACHE_SIZES if model.checkpoint.name in tiny.KINDS else tiny.CACHE_SIZES[1:]
-    options = ConvertOptions(quantize, tiny.CONTEXT, (), tiny.PREFILL_LENGTHS, sizes, str(model.head))
+    options = ConvertOptions(quantize, tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes, str(model.head))
     (scratch := model.bundle.with_suffix(".scratch")).mkdir(exist_ok=True)
     job = Job(scratch / "output", find_head(options.mtp), [], Reports(io.StringIO()))
     convert(model.checkpoint, model.checkpoint.name, options, job)

@@ -25,13 +25,13 @@ from tests.tiny import Converted
 pytestmark = pytest.mark.slow
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [prompt.text for prompt in read_prompts(str(BUILT_IN))]
-LONG = "\n\n".join(TEXTS * 2) + "\n\nWhich of these texts is about a library?"  # past the first two cache sizes
+LONG = "\n\n".join(TEXTS * 2) + "\n\nWhich of these texts is about a library?"  # over 1,000 tokens
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
     bundle = tmp_path_factory.mktemp("real") / "float.litertlm"
-    command.run("convert", NAME, "-o", bundle, "--quantize", "none")
+    command.run("convert", NAME, "-o", bundle, "--quantize", "none", "--cache-sizes", 2048)
     yield Converted(NAME, bundle)
     bundle.unlink()
 

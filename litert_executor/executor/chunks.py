@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 # What a pass costs beyond its rows, counted in rows: it reads every weight once. About 5 on AVX2, and 9 with VNNI.
-# It is a constant so that a prompt is always cut the same way, which keeps a quantized bundle's results repeatable.
+# It is a constant so that a prompt is always cut the same way, which keeps plain quantized graphs repeatable.
 PASS_OVERHEAD = 7
 
 

@@ -4,6 +4,7 @@ ai-edge-litert 2.3's Python API holds the GIL while a graph runs, prepares every
 register an operation.
 """
 
+import contextlib
 import ctypes
 import functools
 import weakref
@@ -12,6 +13,8 @@ from typing import Any
 
 import ai_edge_litert
 import numpy as np
+
+from litert_executor.runtime.logs import quietly
 
 _DTYPES = {1: "f4", 2: "i4", 3: "u1", 4: "i8", 6: "?", 7: "i2", 9: "i1", 10: "f2"}  # by LiteRtElementType
 
@@ -48,7 +51,7 @@ class Handle:
 
     def __init__(self, kind: str, pointer: ctypes.c_void_p, *needs: object) -> None:
         self._as_parameter_, self.address = pointer, pointer.value
-        weakref.finalize(self, _destroy, function(f"Destroy{kind}"), pointer, needs).atexit = False
+        weakref.finalize(self, _destroy, kind, pointer, needs).atexit = False
 
 
 @functools.cache
@@ -68,8 +71,10 @@ def get(name: str, *arguments: object, kind: Any = ctypes.c_void_p) -> Any:
     return result
 
 
-def _destroy(destroy: Any, pointer: ctypes.c_void_p, needs: object) -> None:
-    destroy(pointer)
+def _destroy(kind: str, pointer: ctypes.c_void_p, needs: object) -> None:
+    """An environment logs as it goes, which is after `close` if a traceback holds on to one of its graphs."""
+    with quietly() if kind == "Environment" else contextlib.nullcontext():
+        function(f"Destroy{kind}")(pointer)
 
 
 @functools.cache

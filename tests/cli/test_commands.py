@@ -90,7 +90,7 @@ def test_user_error_exits_2_with_its_cause(grouped, arguments, cause):
 def test_inspect_reports_what_litert_finds_in_the_extracted_graphs(grouped, tmp_path):
     report = json.loads(run("inspect", grouped.bundle, "--json", "--extract", tmp_path / "graphs")[0])
     shapes = {name: report[name] for name in ("quantize", "context", "cache_sizes", "prefill_lengths", "widths")}
-    assert list(shapes.values()) == ["none", 128, [24, 48, 128], [8, 16], [1, 4, 16]]
+    assert list(shapes.values()) == ["none", 128, [24, 48, 128], [8, 16], [1, 4, 8, 16]]
     graphs = list((tmp_path / "graphs").iterdir())
     assert len(graphs) == 6
     for graph in graphs:

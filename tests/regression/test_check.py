@@ -141,7 +141,7 @@ def test_lost_head_is_a_failure_and_another_head_is_held_to_itself(grouped, chec
     assert "is missing" in failure.failure
 
 
-@pytest.mark.parametrize(("milliseconds", "failures"), [(1e9, 0), (1e-9, 16)])
+@pytest.mark.parametrize(("milliseconds", "failures"), [(1e9, 0), (1e-9, 19)])
 def test_latency_is_held_to_the_goldens(grouped, golden, environment, tmp_path, milliseconds, failures):
     bundle = lx.Bundle.open(grouped.bundle)
     stored = Golden.read(golden, bundle.manifest())
@@ -191,7 +191,7 @@ def test_outputs_of_another_device_are_judged(converted, golden, checked, tmp_pa
     assert "not an empty folder" in command.refusal("check", bundle, "--golden", golden, "--dump", folder)
     assert "has no SIGNATURE/outputs" in command.refusal("check", bundle, "--golden", golden, "--outputs", folder)
     run_as_a_phone(bundle, folder)
-    count = 19 if name == "grouped" else 16  # a16w8 has one width
+    count = 22 if name == "grouped" else 16  # a16w8 has one width
     assert (
         f"ok    device outputs: {count} of {count}"
         in command.run("check", bundle, "--golden", golden, "--outputs", folder)[0]

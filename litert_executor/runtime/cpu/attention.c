@@ -204,7 +204,8 @@ static Span span_of(const Job *job, int row, int segment) {
   const Attention *a = job->attention;
   const int position = a->length + a->depths[row];
   const int end = job->plan.mode == WRITES_ROWS || job->plan.mode == READS_ROWS ? position + 1 : a->length;
-  Span span = {most(segment * SEGMENT, job->plan.slides ? position - a->window : 0), least((segment + 1) * SEGMENT, end), row};
+  const int begin = job->plan.slides ? position - a->window : 0;
+  Span span = {most(segment * SEGMENT, begin), least((segment + 1) * SEGMENT, end), row};
   while (is_displaced(a, span.row) && a->length + a->depths[span.row] >= span.end) span.row = a->parents[span.row];
   return span;
 }
@@ -220,7 +221,8 @@ static void hide_the_rest(const Attention *a, Span span, float *scores, int firs
 }
 
 // Of the slots from `first` to `last`, which are whole blocks.
-static void score(const Job *job, int head, const float *queries, int count, float *scores, int first, int last, Ahead *later) {
+static void score(const Job *job, int head, const float *queries, int count, float *scores, int first, int last,
+                  Ahead *later) {
   const Attention *a = job->attention;
   const size_t size = job->cache->size;
   Product product = {.left = queries, .left_stride = size, .right_stride = BLOCK, .sums_stride = SCORES_STRIDE};
@@ -344,7 +346,8 @@ static void attend_segment(const void *context, int task, int thread) {
   for (int done = 0, tiles = (count + TILE - 1) / TILE; tiles; tiles--) {
     const int tile = (count - done) / tiles;  // as even as can be, since a tile of one or two is slow
     char *parts = (char *)partial_at(job, job->attention->partials, (size_t)part * job->queries + first + done);
-    attend(job, head, segment, first + done, tile, scratch->queries + done * job->cache->size, parts, scratch->scores, &later);
+    const float *queries = scratch->queries + done * job->cache->size;
+    attend(job, head, segment, first + done, tile, queries, parts, scratch->scores, &later);
     done += tile;
   }
 }
@@ -398,10 +401,8 @@ static int is_sound(const Attention *a, const Plan *plan, const Tensor *operands
   const int heads = kv_heads * plan->group;
   const View angles = {0, 0, size};
   if (heads > MOST_HEADS || !holds(&operands[QUERIES], &plan->queries, heads, rows, size)) return 0;
-  if (plan->rotates && size % 2) return 0;
-  if (plan->rotates && !(holds(&operands[COS], &angles, 1, rows, size) && holds(&operands[SIN], &angles, 1, rows, size))) {
-    return 0;
-  }
+  if (plan->rotates && (size % 2 || !holds(&operands[COS], &angles, 1, rows, size))) return 0;
+  if (plan->rotates && !holds(&operands[SIN], &angles, 1, rows, size)) return 0;
   if (plan->mode == WRITES_ROWS && !holds(&operands[KEYS], &plan->keys, kv_heads, rows, size)) return 0;
   if (plan->mode == WRITES_ROWS && !holds(&operands[VALUES], &plan->values, kv_heads, rows, size)) return 0;
   const size_t floats = operands[RESULT].bytes / sizeof(float);

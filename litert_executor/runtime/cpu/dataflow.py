@@ -48,7 +48,8 @@ class Dataflow:
 
     def operands(self, tensor: int, *kinds: int) -> list[int]:
         """Of the operation that makes it, which must be of one of these kinds."""
-        if self.kind(tensor) not in kinds or getattr(self.makers[tensor].builtinOptions, "fusedActivationFunction", 0):
+        options = self.makers[tensor].builtinOptions if tensor in self.makers else None
+        if self.kind(tensor) not in kinds or getattr(options, "fusedActivationFunction", None):
             raise PatternError(f"tensor {tensor} comes from an operation of kind {self.kind(tensor)}")
         return list(self.makers[tensor].inputs)
 

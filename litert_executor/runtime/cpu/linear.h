@@ -1,4 +1,4 @@
-// Products with int8 weights, for x86 processors without VNNI. XNNPACK's reach a third of what those can do.
+// Products with int8 weights, for x86 processors without VNNI. There, XNNPACK's are slower for more than one row.
 //
 // AVX2 multiplies integers exactly only at 16 bits, so each row of activations is rounded to 16 bits, not to 8. Its
 // sums are integers, and so the same whatever else is in the pass. kernel.py mirrors these declarations.

@@ -5,8 +5,8 @@
 typedef struct Pool Pool;
 typedef void Task(const void *job, int task, int thread);
 
-// `threads` counts the caller, which is thread 0. An idle one spins for `microseconds`, and then sleeps. Returns NULL if
-// they cannot be started.
+// `threads` counts the caller, which is thread 0. An idle one spins for `microseconds`, and then sleeps. Returns NULL
+// if they cannot be started.
 Pool *pool_create(int threads, int microseconds);
 void pool_destroy(Pool *pool);
 

@@ -12,6 +12,7 @@ from converters.mtp.chains import DEPTH, Chains, stacked
 from converters.mtp.corpus import Text, read_text
 from converters.mtp.head import Head
 from converters.mtp.head_file import HeadFile
+from litert_executor.executor.npu_executor import PlainExecutor
 from tests import heads
 from tests.tiny import CONTEXT, random_tokens
 
@@ -101,9 +102,11 @@ def test_signatures_for_stock_give_the_torch_heads_logits_over_the_whole_vocabul
         activations = outputs["projected_activations"][0, 0]
 
 
-def test_drafter_reads_the_main_models_own_cache_buffers(llm):
-    for slots, pipeline in llm.executor._drafting.items():
-        main = llm.executor._verifying[4, slots].main.inputs
+def test_plain_drafter_reads_the_main_models_own_cache_buffers(grouped, environment):
+    executor = PlainExecutor(environment, lx.Bundle.open(grouped.bundle))
+    assert len(executor._drafting) == 3
+    for slots, pipeline in executor._drafting.items():
+        main = executor._verifying[4, slots].main.inputs
         caches = {name: buffer for name, buffer in pipeline.drafter.inputs.items() if name.startswith("kv_cache")}
         assert len(caches) == 4 and all(buffer is main[name] for name, buffer in caches.items())
 
