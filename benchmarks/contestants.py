@@ -16,7 +16,7 @@ Request = Mapping[str, Any]
 Runs = Sequence[Mapping[str, Mapping[str, float]]]  # for each request, by contestant
 
 PEERS = (LITERT_LM, LLAMA, OPENVINO)
-_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
+SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     LLAMA: {LLAMA: {"flash_attention": False}, f"{LLAMA}, flash attention": {"flash_attention": True}},
     OPENVINO: {OPENVINO: {}},
 }
@@ -45,7 +45,7 @@ class Arena(contextlib.ExitStack):
 
     def peers(self, names: Iterable[str]) -> dict[str, Contestant]:
         """Without drafts."""
-        settings = [(name, *one) for name in names for one in _SETTINGS.get(name, {name: {}}).items()]
+        settings = [(name, *one) for name in names for one in SETTINGS.get(name, {name: {}}).items()]
         return {label: self.start(name, **given) for name, label, given in settings}
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import litert_executor as lx
-from benchmarks.contestants import Arena, Contestant, Runs, by_engine, take_turns
+from benchmarks.contestants import SETTINGS, Arena, Contestant, Runs, by_engine, rate, take_turns
 from benchmarks.exports import EVERY_STOCK, LITERT_LM, LLAMA, OPENVINO, OURS, TUNED, common_arguments, export
 from benchmarks.prompts import Requests
 from benchmarks.reporting import print_row
@@ -52,10 +52,8 @@ def main() -> None:
 def _measure(arguments: argparse.Namespace, bundle: lx.Bundle) -> tuple[Figures, Figures, Figures]:
     maker, decoding, prefill = Requests(bundle), dict[str, dict[str, float]](), dict[str, dict[str, float]]()
 
-    def contestants(arena: Arena, peers: list[str]) -> dict[str, Contestant]:
-        found = arena.peers(peers) | {
-            OURS: Contestant(OURS, arena.start(OURS, bundle.path).worker, {"drafter": "none"})
-        }
+    def with_ours(arena: Arena, peers: dict[str, Contestant]) -> dict[str, Contestant]:
+        found = peers | {OURS: Contestant(OURS, arena.start(OURS, bundle.path).worker, {"drafter": "none"})}
         take_turns(found, [maker.filler(300, 2, "First")], "Warming up")
         return found
 
@@ -68,18 +66,21 @@ def _measure(arguments: argparse.Namespace, bundle: lx.Bundle) -> tuple[Figures,
         return runs
 
     with Arena(arguments.model, arguments.folder, arguments.threads, _SHORTER_CONTEXT) as arena:
-        everyone = contestants(arena, arguments.peers)
+        everyone = with_ours(arena, arena.peers(arguments.peers))
         for length, openings in ((700, ["One", "Two", "Three"]), (4000, ["Log"])):
             runs = take_turns(everyone, [maker.filler(length, 1, one) for one in openings], f"Prefilling {length}")
             prefill[f"{length:,}"] = _best(
                 everyone, runs, lambda run: run["prompt_tokens"] / run["prefill_seconds"], max
             )
-        last = {**runs[-1], **decode(everyone, 4200)[-1]}
+        decoded = decode(everyone, 4200)
+        last = {**runs[-1], **decoded[-1]}
         memory = {"4,200": _best(everyone, [last], lambda run: run["peak_bytes"] / 1e6, min)}
         for length in (2200, 450):
             decode(everyone, length)
     with Arena(arguments.model, arguments.folder, arguments.threads, _CONTEXT) as arena:
-        decode(contestants(arena, [name for name in arguments.peers if name not in EVERY_STOCK]), 8000)
+        # The peers take minutes to prefill this, so only llama.cpp goes on, with its best setting at 4,200 tokens.
+        names = sorted(by_engine(everyone).get(LLAMA, []), key=lambda name: rate(decoded, name))[-1:]
+        decode(with_ours(arena, {name: arena.start(LLAMA, **SETTINGS[LLAMA][name]) for name in names}), 8000)
     return dict(sorted(decoding.items(), key=lambda item: int(item[0].replace(",", "")))), prefill, memory
 
 
@@ -115,7 +116,7 @@ def _print(title: str, figures: Figures, form: str, pick: Any, rival: str | None
     columns = list(figures.values())
     print_row(title, *figures, heading=True)
     for engine in columns[0]:
-        print_row(engine, *(format(column[engine], form) for column in columns))
+        print_row(engine, *(format(column[engine], form) if engine in column else "" for column in columns))
     if rivals := [engine for engine in columns[0] if engine not in (OURS, _LIMIT) and rival in (None, engine)]:
         ratios = (column[OURS] / pick(column[engine] for engine in rivals) for column in columns)
         print_row(f"**ours over {rival or 'the best peer'}**", *(f"{ratio:.2f}×" for ratio in ratios))
@@ -133,8 +134,8 @@ def _plot(folder: Path, path: Path) -> None:
         axes = figure.add_subplot(1, len(models), index + 1, title=model, xlabel="cached tokens")
         for engine in figures["450"]:
             label, style, colour = styles[engine]
-            lengths = [int(length.replace(",", "")) for length in figures]
-            axes.plot(lengths, [one[engine] for one in figures.values()], style, color=colour, label=label)
+            points = {int(length.replace(",", "")): one[engine] for length, one in figures.items() if engine in one}
+            axes.plot(list(points), list(points.values()), style, color=colour, label=label)
         axes.set_ylim(0)
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("tokens/s, without drafts")

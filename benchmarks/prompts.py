@@ -15,6 +15,7 @@ class Requests:
     def __init__(self, bundle: lx.Bundle) -> None:
         manifest, self._tokenizer = bundle.manifest(), JsonTokenizer(bundle.tokenizer_json())
         self._template = manifest.chat_template and ChatTemplate(manifest.chat_template, manifest.special_tokens)
+        self._start = manifest.special_tokens.get("bos_token", "")  # LiteRT-LM puts it before any text
         self._stop_tokens = sorted(bundle.stop_tokens())
 
     def chat(self, text: str, temperature: float) -> dict[str, Any]:
@@ -23,7 +24,8 @@ class Requests:
 
     def filler(self, count: int, max_tokens: int, opening: str) -> dict[str, Any]:
         """Of `count` tokens. No engine finds it in its cache unless an earlier one had the same `opening`."""
-        return self._request(self._cut(opening + _FILLER * (count // 10 + 1), count), max_tokens, 0.0, [])
+        text = self._cut(self._start + opening + _FILLER * (count // 10 + 1), count)
+        return self._request(text, max_tokens, 0.0, [])
 
     def document(self, texts: Sequence[str], count: int) -> str:
         """The first text, after as much of the others as makes about `count` tokens."""
