@@ -52,6 +52,8 @@ def main() -> None:
 def _measure(arguments: argparse.Namespace, bundle: lx.Bundle) -> tuple[Figures, Figures, Figures]:
     maker, decoding, prefill = Requests(bundle), dict[str, dict[str, float]](), dict[str, dict[str, float]]()
 
+    bandwidths: dict[int, float] = {}
+
     def with_ours(arena: Arena, peers: dict[str, Contestant]) -> dict[str, Contestant]:
         found = peers | {OURS: Contestant(OURS, arena.start(OURS, bundle.path).worker, {"drafter": "none"})}
         take_turns(found, [maker.filler(300, 2, "First")], "Warming up")
@@ -62,7 +64,7 @@ def _measure(arguments: argparse.Namespace, bundle: lx.Bundle) -> tuple[Figures,
         engines = {name: one for name, one in everyone.items() if one.engine != LITERT_LM}
         runs = take_turns(engines, [maker.filler(length, _TOKENS + 1, "Log")] * _ROUNDS, f"Decoding at {length}")
         decoding[f"{length:,}"] = _best(engines, runs, lambda run: run["decode_tokens"] / run["decode_seconds"], max)
-        decoding[f"{length:,}"][_LIMIT] = _bandwidth(arguments.threads) / _bytes_read(bundle, length)
+        bandwidths[length] = _bandwidth(arguments.threads)
         return runs
 
     with Arena(arguments.model, arguments.folder, arguments.threads, _SHORTER_CONTEXT) as arena:
@@ -81,7 +83,9 @@ def _measure(arguments: argparse.Namespace, bundle: lx.Bundle) -> tuple[Figures,
         # The peers take minutes to prefill this, so only llama.cpp goes on, with its best setting at 4,200 tokens.
         names = sorted(by_engine(everyone).get(LLAMA, []), key=lambda name: rate(decoded, name))[-1:]
         decode(with_ours(arena, {name: arena.start(LLAMA, **SETTINGS[LLAMA][name]) for name in names}), 8000)
-    return dict(sorted(decoding.items(), key=lambda item: int(item[0].replace(",", "")))), prefill, memory
+    for length in bandwidths:  # the neighbours on a shared machine only ever take some away
+        decoding[f"{length:,}"][_LIMIT] = max(bandwidths.values()) / _bytes_read(bundle, length)
+    return {f"{length:,}": decoding[f"{length:,}"] for length in sorted(bandwidths)}, prefill, memory
 
 
 def _best(contestants: Mapping[str, Contestant], runs: Runs, figure: Callable[[Any], float], pick: Any) -> Any:

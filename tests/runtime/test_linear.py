@@ -58,7 +58,7 @@ cases = st.builds(Case, st.integers(1, 40), st.integers(1, 130), st.integers(1, 
 
 
 @given(case=cases, used=st.integers(1, 50))
-@example(case=Case(rows=30, inputs=1100, outputs=130), used=29)  # tasks of several panels
+@example(case=Case(rows=30, inputs=1100, outputs=530), used=29)  # tasks of several panels, packed in two runs
 def test_rows_are_multiplied_and_padding_gives_zeros(driver, case, used):
     found = case.run(driver, used=used)
     np.testing.assert_allclose(found[:used], case.expected()[:used], rtol=1e-3, atol=2e-3)

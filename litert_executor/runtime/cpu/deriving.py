@@ -1,6 +1,7 @@
 """Derives the CPU's graph from a bundle's plain one, so that no bundle needs to hold an operation of ours."""
 
 import json
+import mmap
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -30,8 +31,10 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) ->
         reduced = [name for name, one in ports.items() if contract.DRAFT_LOGITS in one.outputs]
         runs = {name: name for name in reduced or ports}
 
-    plain, fused = _read(bundle, section, set(runs.values())), empty_model()
-    packed: Packed | None = {} if recipe.has_linears else None
+    with bundle.path.open("rb") as opened:
+        source, place = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ), bundle.sections[section]
+    plain, fused = _read(memoryview(source)[place.begin :][: place.size], set(runs.values())), empty_model()
+    packed = Packed(source) if recipe.has_linears else None
     for signature in plain.signatureDefs:
         _add_fused(fused, SignatureEditor(plain, signature), packed)
     used = {tensor.buffer for subgraph in fused.subgraphs for tensor in subgraph.tensors}
@@ -60,10 +63,8 @@ def _add_fused(model: Any, graph: SignatureEditor, packed: Packed | None) -> Non
     add_signature(model, name, graph.subgraph, inputs, outputs)
 
 
-def _read(bundle: Bundle, section: str, names: set[str]) -> Any:
+def _read(content: memoryview, names: set[str]) -> Any:
     """Only these signatures, since Python takes a good part of a second for each. The weights stay in the file."""
-    place = bundle.sections[section]
-    content = np.memmap(bundle.path, mode="r", offset=place.begin, shape=place.size).data
     packed, model = schema.Model.GetRootAs(content), empty_model()
     model.operatorCodes = [schema.OperatorCodeT.InitFromObj(code) for code in outline.each(packed, "OperatorCodes")]
     model.buffers = [schema.BufferT.InitFromObj(buffer) for buffer in outline.each(packed, "Buffers")]

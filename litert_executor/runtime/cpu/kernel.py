@@ -3,6 +3,8 @@
 import ctypes
 import enum
 import functools
+import math
+import mmap
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +22,7 @@ from litert_executor.runtime.device import platform_name
 ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
 _REVISION = 1  # raise it when the operations' operands or their rounding change, so that nothing cached is used again
 _LIBRARY = Path(__file__).with_name("_kernels.abi3.so")
-_PANEL, _LANES = 16, 8
+_PANEL, _LANES, _PANELS_AT_ONCE = 16, 8, 64
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK, _SPIN_ALONE = 5, 1000
@@ -71,9 +73,19 @@ class LinearPlan(NamedTuple):
         return np.array([*self[:6], np.float32(self.epsilon).view(np.int32)], np.int32)
 
 
-def packed_weights(parts: Sequence[tuple[NDArray[Any], NDArray[Any], NDArray[Any]]]) -> NDArray[np.int8]:
+def packed_weights(parts: Sequence[Sequence[NDArray[Any]]]) -> NDArray[np.int8]:
     """From one product's weights [outputs, inputs], scales and biases; or from those of a gate, and then of its up."""
     (outputs, inputs), share = parts[0][0].shape, _PANEL // len(parts)
+    shape = -(-outputs // share), _PANEL * (inputs + -inputs % _LANES + 8)
+    packed = np.ndarray(shape, np.int8, mmap.mmap(-1, math.prod(shape)))  # malloc would keep the memory afterwards
+    for first in range(0, len(packed), _PANELS_AT_ONCE):
+        channels = slice(first * share, (first + _PANELS_AT_ONCE) * share)
+        packed[first : first + _PANELS_AT_ONCE] = _panels([[one[channels] for one in part] for part in parts], share)
+    return packed
+
+
+def _panels(parts: Sequence[Sequence[NDArray[Any]]], share: int) -> NDArray[np.int8]:
+    outputs, inputs = parts[0][0].shape
     panels, padding = -(-outputs // share), ((0, -outputs % share), (0, -inputs % _LANES))
     weights = np.hstack([np.pad(part[0], padding).reshape(panels, share, -1) for part in parts])
     pairs = weights.view(np.int16).swapaxes(1, 2).reshape(panels, -1)

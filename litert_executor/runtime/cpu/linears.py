@@ -1,5 +1,6 @@
 """Puts the linear operation in place of each int8 product, with the norm before it, and the gate or sum after it."""
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,25 @@ from litert_executor.runtime.cpu.dataflow import Dataflow, PatternError
 from litert_executor.runtime.cpu.kernel import LINEAR, LinearPlan, packed_weights
 from litert_executor.runtime.graph_editing import SignatureEditor, constant
 
-Packed = dict[tuple[int, ...], Any]  # tensors of packed weights, by the buffers that they were made from
+
+class Packed:
+    """The packed weights of a model, which its signatures share."""
+
+    def __init__(self, source: mmap.mmap) -> None:
+        """`source` is the file in which the plain weights lie."""
+        self._source, self._tensors = source, dict[tuple[int, ...], Any]()
+
+    def tensor(self, flow: Dataflow, parts: list[list[int]]) -> Any:
+        key = tuple(flow.graph.tensors[index].buffer for part in parts for index in part[1:] if index >= 0)
+        if key not in self._tensors:
+            weights = packed_weights([_weights(flow, *part[1:]) for part in parts])
+            self._tensors[key] = constant(flow.graph.model, weights)
+            self._source.madvise(mmap.MADV_DONTNEED)  # so that the process never holds two copies of the model
+        return self._tensors[key]
 
 
 def fuse_linears(graph: SignatureEditor, packed: Packed) -> None:
-    """A model's signatures share `packed`. What has become needless is still there afterwards."""
+    """What has become needless is still there afterwards."""
     flow = Dataflow(graph)
     products = [tensor for tensor in flow.makers if _is_int8_product(flow, tensor)]
     gated = {result: pair for result in flow.makers if (pair := _gate_and_up(flow, result)) and {*pair} <= {*products}}
@@ -27,13 +42,11 @@ def fuse_linears(graph: SignatureEditor, packed: Packed) -> None:
 def _fuse(flow: Dataflow, result: int, parts: list[list[int]], packed: Packed) -> None:
     """Each of `parts` is a product's rows, weights and bias."""
     graph, rows, (outputs, inputs) = flow.graph, parts[0][0], flow.shape(parts[0][1])
-    if (key := tuple(graph.tensors[index].buffer for part in parts for index in part[1:] if index >= 0)) not in packed:
-        packed[key] = constant(graph.model, packed_weights([_weights(flow, *part[1:]) for part in parts]))
     norm, total = _before_norm(flow, rows, inputs), _sum_with(flow, result)
     rows, scales, epsilon = norm or (rows, rows, 0.0)  # an operand that is not read still needs a tensor
     result, residual = total or (result, rows)
     plan = LinearPlan(flow.size(rows) // inputs, inputs, outputs, bool(norm), len(parts) == 2, bool(total), epsilon)
-    flow.replace(result, LINEAR, plan.packed(), [rows, graph.add(packed[key]), scales, residual])
+    flow.replace(result, LINEAR, plan.packed(), [rows, graph.add(packed.tensor(flow, parts)), scales, residual])
 
 
 def _is_int8_product(flow: Dataflow, tensor: int) -> bool:
