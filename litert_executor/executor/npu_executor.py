@@ -100,6 +100,6 @@ def is_for_fusing(bundle: Bundle, accelerator: str) -> bool:
 def _warn_of_plain_attention(obstacle: str) -> None:
     _LOGGER.warning(
         "Attention tuned for the CPU cannot be used: %s. The bundle's plain graphs run instead. With a long text they "
-        "take two to three times as long and more memory, and once quantized their text can vary from run to run.",
+        "take about twice as long and more memory, and once quantized their text can vary from run to run.",
         obstacle,
     )

@@ -109,7 +109,7 @@ def test_without_the_kernel_plain_graphs_run_and_that_is_said_once(grouped, monk
         with lx.load(grouped.bundle) as llm:
             assert llm.generate(PROMPT, max_tokens=20, ignore_eos=True).tokens == grouped.greedy(PROMPT, 20)
     (notice,) = notices()
-    assert "was not built. Install a C compiler" in notice and "times as long" in notice
+    assert "was not built. Install a C compiler" in notice and "twice as long" in notice
 
 
 def _with_a_step_before_each_softmax(graph):
