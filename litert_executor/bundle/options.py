@@ -54,15 +54,14 @@ class ConvertOptions:
                 "prefill_lengths": self._sizes("prefill_lengths", lengths, most_rows),
                 "cache_sizes": self._sizes("cache_sizes", sizes, context) | {context},
             }
-            if (1 + len(filled["widths"]) + len(filled["prefill_lengths"])) * len(
-                filled["cache_sizes"]
-            ) < _MAX_SIGNATURES:
+            passes = 1 + len(filled["widths"]) + len(filled["prefill_lengths"])
+            if (count := 1 + passes * len(filled["cache_sizes"])) <= _MAX_SIGNATURES:
                 break
         if not filled["widths"]:
             raise Error("--widths needs a width above 1, such as 4. Every bundle has one row already.")
         for name, chosen in filled.items():
             object.__setattr__(self, name, tuple(sorted(chosen)))
-        if (count := len(self.shapes())) > _MAX_SIGNATURES:
+        if count > _MAX_SIGNATURES:
             raise Error(
                 f"These options make {count} signatures, and the limit is {_MAX_SIGNATURES}. "
                 "Give fewer --widths, --prefill-lengths or --cache-sizes."

@@ -4,17 +4,15 @@ ai-edge-litert 2.3's Python API holds the GIL while a graph runs, prepares every
 register an operation.
 """
 
-import contextlib
 import ctypes
 import functools
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import ai_edge_litert
 import numpy as np
-
-from litert_executor.runtime.logs import quietly
 
 _DTYPES = {1: "f4", 2: "i4", 3: "u1", 4: "i8", 6: "?", 7: "i2", 9: "i1", 10: "f2"}  # by LiteRtElementType
 
@@ -49,9 +47,15 @@ class Handle:
     another thread is in.
     """
 
-    def __init__(self, kind: str, pointer: ctypes.c_void_p, *needs: object) -> None:
+    def __init__(
+        self,
+        kind: str,
+        pointer: ctypes.c_void_p,
+        *needs: object,
+        destroy: Callable[[ctypes.c_void_p], object] | None = None,
+    ) -> None:
         self._as_parameter_, self.address = pointer, pointer.value
-        weakref.finalize(self, _destroy, kind, pointer, needs).atexit = False
+        weakref.finalize(self, _destroy, destroy or function(f"Destroy{kind}"), pointer, needs).atexit = False
 
 
 @functools.cache
@@ -71,10 +75,8 @@ def get(name: str, *arguments: object, kind: Any = ctypes.c_void_p) -> Any:
     return result
 
 
-def _destroy(kind: str, pointer: ctypes.c_void_p, needs: object) -> None:
-    """An environment logs as it goes, which is after `close` if a traceback holds on to one of its graphs."""
-    with quietly() if kind == "Environment" else contextlib.nullcontext():
-        function(f"Destroy{kind}")(pointer)
+def _destroy(destroy: Callable[[ctypes.c_void_p], object], pointer: ctypes.c_void_p, needs: object) -> None:
+    destroy(pointer)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import ai_edge_litert
 
 from litert_executor.runtime import c_api
 from litert_executor.runtime.c_api import Handle
+from litert_executor.runtime.logs import quietly
 
 ACCELERATORS = {"cpu": 1, "gpu": 2, "npu": 4}  # as bits of a LiteRtHwAcceleratorSet
 _DISPATCH_FOLDER, _RUNTIME_FOLDER, _REGISTERED = 1, 22, 24  # LiteRtEnvOptionTag
@@ -41,7 +42,13 @@ def environment_handle(environment: Any, accelerator: str) -> Handle:
     options = [_Option(tag, _STRING, ctypes.addressof(text)) for tag, text in texts.items()]
     options.append(_Option(_REGISTERED, _INTEGER, ACCELERATORS["cpu"] | ACCELERATORS[accelerator]))
     pointer = c_api.get("CreateEnvironment", len(options), (_Option * len(options))(*options))
-    return handles.setdefault(accelerator, Handle("Environment", pointer, texts))
+    return handles.setdefault(accelerator, Handle("Environment", pointer, texts, destroy=_destroy))
+
+
+def _destroy(environment: ctypes.c_void_p) -> None:
+    """It logs as it goes, which is after `close` if a traceback holds on to one of its graphs."""
+    with quietly():
+        c_api.function("DestroyEnvironment")(environment)
 
 
 def compile_options(accelerators: Collection[str], threads: int, weight_cache: str, signatures: list[str]) -> Handle:

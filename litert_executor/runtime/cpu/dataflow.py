@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,13 +68,11 @@ class Dataflow:
         return self.values(tensor, np.int32).tolist()
 
     def unshaped(self, tensor: int) -> int:
-        while self.kind(tensor) == Kind.RESHAPE:
-            tensor = self.makers[tensor].inputs[0]
-        return tensor
+        return self.unmoved(tensor, (Kind.RESHAPE,))
 
-    def unmoved(self, tensor: int) -> int:
-        """The tensor in which its values were computed."""
-        while self.kind(tensor) in MOVES:
+    def unmoved(self, tensor: int, kinds: Collection[int] = MOVES) -> int:
+        """The tensor in which its values were computed, before any operations of these kinds."""
+        while self.kind(tensor) in kinds:
             tensor = self.makers[tensor].inputs[0]
         return tensor
 
@@ -95,9 +94,7 @@ class Dataflow:
 
     def input_behind(self, tensor: int) -> str | None:
         """The signature's input that the tensor only repeats or rearranges, if there is one."""
-        while self.kind(tensor) in (*MOVES, Kind.CONCATENATION):
-            tensor = self.makers[tensor].inputs[0]
-        return self.inputs.get(tensor)
+        return self.inputs.get(self.unmoved(tensor, (*MOVES, Kind.CONCATENATION)))
 
     def replace(self, result: int, operation: str, plan: NDArray[np.int32], operands: list[int]) -> None:
         """From now on, one of our operations makes `result`."""
