@@ -1,4 +1,4 @@
-"""The C kernel for products with int8 weights, against numpy."""
+"""The C kernel for products with quantized weights, against numpy."""
 
 import dataclasses
 import platform
@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from litert_executor.runtime.cpu.kernel import LinearPlan, packed_weights
+from litert_executor.runtime.cpu.panels import LinearPlan, Product, packed_weights
 from tests.runtime.driver import BAD_SHAPE, CREATE, MULTIPLY
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernel is for AVX2")
@@ -23,6 +23,7 @@ class Case:
     norms: bool = True
     gates: bool = True
     adds: bool = True
+    bits: int = 8
 
     def __post_init__(self):
         random = np.random.default_rng([self.rows, self.inputs, self.outputs])
@@ -31,15 +32,18 @@ class Case:
             return random.normal(size=shape).astype(np.float32)
 
         def part():
-            weights = random.integers(-128, 128, (self.outputs, self.inputs), np.int8)
-            return weights, floats(self.outputs) / 70 / self.inputs**0.5, floats(self.outputs)
+            weights = random.integers(-128, 128, (self.outputs, self.inputs * self.bits // 8), np.int8)
+            if self.bits == 8:
+                return Product(weights, floats(self.outputs) / 70 / self.inputs**0.5, floats(self.outputs))
+            scales = floats(self.outputs, self.inputs // 32) / 5 / self.inputs**0.5
+            return Product(weights, scales.astype(np.float16), floats(self.outputs))
 
         parts, residual = [part() for _ in range(1 + self.gates)], floats(self.rows, self.outputs)
         vars(self).update(given=floats(self.rows, self.inputs), norm=floats(self.inputs), parts=parts, added=residual)
 
     def operands(self, rows=slice(None)):
         given, added = self.given[rows], self.added[rows]
-        plan = LinearPlan(len(given), self.inputs, self.outputs, self.norms, self.gates, self.adds, EPSILON)
+        plan = LinearPlan(len(given), self.inputs, self.outputs, self.bits, self.norms, self.gates, self.adds, EPSILON)
         return [plan.packed(), [], given, packed_weights(self.parts), self.norm, added, np.full_like(added, np.nan)]
 
     def run(self, driver, threads=2, rows=slice(None), used=2048):
@@ -50,18 +54,33 @@ class Case:
         rows = self.given.astype(np.float64)
         if self.norms:
             rows = rows / np.sqrt((rows**2).mean(axis=1, keepdims=True) + EPSILON) * self.norm
-        first, *up = (rows @ weights.T * scales + biases for weights, scales, biases in self.parts)
+        if self.bits == 4:  # activations get 8 bits, with a step for each block
+            blocks = rows.reshape(len(rows), -1, 32)
+            steps = np.abs(blocks).max(axis=2, keepdims=True) / 127
+            rows = (np.round(blocks / steps) * steps).reshape(rows.shape)
+        first, *up = (rows @ self.dequantized(part).T + part.biases for part in self.parts)
         return (first / (1 + np.exp(-first)) * up[0] if self.gates else first) + self.adds * self.added
 
+    def dequantized(self, part):
+        if self.bits == 8:
+            return part.weights * part.scales[:, None].astype(np.float64)
+        values = np.stack([part.weights << 4 >> 4, part.weights >> 4], axis=-1).reshape(self.outputs, -1)
+        return values * part.scales.astype(np.float64).repeat(32, axis=1)
 
-cases = st.builds(Case, st.integers(1, 40), st.integers(1, 130), st.integers(1, 70), *[st.booleans()] * 3)
+
+cases = st.one_of(
+    st.builds(Case, st.integers(1, 40), inputs, st.integers(1, 70), *[st.booleans()] * 3, st.just(bits))
+    for bits, inputs in ((8, st.integers(1, 130)), (4, st.sampled_from([32, 64, 160])))
+)
 
 
 @given(case=cases, used=st.integers(1, 50))
 @example(case=Case(rows=30, inputs=1100, outputs=530), used=29)  # tasks of several panels, packed in two runs
+@example(case=Case(rows=30, inputs=1120, outputs=530, bits=4), used=29)
 def test_rows_are_multiplied_and_padding_gives_zeros(driver, case, used):
     found = case.run(driver, used=used)
-    np.testing.assert_allclose(found[:used], case.expected()[:used], rtol=1e-3, atol=2e-3)
+    close = np.isclose(found[:used], case.expected()[:used], rtol=1e-3, atol=2e-3).all(axis=1)
+    assert (~close).sum() <= (case.bits == 4 and len(close) > 4)  # where float32 rounds a tie the other way
     assert not found[used:].any()
 
 
@@ -79,18 +98,30 @@ def test_largest_sum_does_not_overflow(driver, inputs):
     np.testing.assert_allclose(case.run(driver), case.expected(), rtol=3e-3)
 
 
+@pytest.mark.parametrize("pair", [0x77, -0x78])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_largest_sum_of_a_block_does_not_overflow(driver, pair, sign):
+    case = Case(1, 32, 1, norms=False, gates=False, adds=False, bits=4)
+    case.given[:], case.parts[0].weights[:] = 3 * sign, pair
+    np.testing.assert_allclose(case.run(driver), case.expected(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("norms", [False, True])
-def test_row_of_zeros_gives_the_biases_and_one_that_is_no_number_spoils_only_itself(driver, norms):
-    case = Case(norms=norms, gates=False, adds=False)
+def test_row_of_zeros_gives_the_biases_and_one_that_is_no_number_spoils_only_itself(driver, norms, bits):
+    case = Case(inputs=32, norms=norms, gates=False, adds=False, bits=bits)
     case.given[0], case.given[1, 3], case.given[2, 3] = 0, np.nan, np.inf
     found = case.run(driver)
     assert found[0].tolist() == case.parts[0][2].tolist()
     assert np.isfinite(found).any(axis=1).tolist() == [True, False, False, True, True]
 
 
-@given(field=st.integers(0, 2), value=st.integers(-2, 30) | st.integers(-(2**31), 2**31 - 1))
-def test_plan_with_other_sizes_than_its_tensors_is_refused(driver, field, value):
-    case = Case()
+@given(
+    case=st.sampled_from([Case(), Case(inputs=64, bits=4)]),
+    field=st.integers(0, 3),
+    value=st.integers(-2, 30) | st.integers(-(2**31), 2**31 - 1),
+)
+def test_plan_with_other_sizes_than_its_tensors_is_refused(driver, case, field, value):
     case.run(driver)
     operands = case.operands()
     is_changed, operands[0][field] = operands[0][field] != value, value

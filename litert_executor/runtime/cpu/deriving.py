@@ -4,7 +4,6 @@ import json
 import mmap
 from typing import Any, BinaryIO
 
-import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from litert_executor.bundle import contract
@@ -15,7 +14,13 @@ from litert_executor.runtime.cpu.dataflow import PatternError
 from litert_executor.runtime.cpu.fused_graph import OUTLINE_KEY, NotFusableError
 from litert_executor.runtime.cpu.kernel import Recipe
 from litert_executor.runtime.cpu.linears import Packed, fuse_linears
-from litert_executor.runtime.graph_editing import SignatureEditor, add_signature, empty_model, needed_for
+from litert_executor.runtime.graph_editing import (
+    SignatureEditor,
+    add_signature,
+    empty_model,
+    needed_for,
+    read_signatures,
+)
 from litert_executor.runtime.tflite_writer import pack_tflite
 
 
@@ -33,8 +38,12 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) ->
 
     with bundle.path.open("rb") as opened:
         source, place = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ), bundle.sections[section]
-    plain, fused = _read(memoryview(source)[place.begin :][: place.size], set(runs.values())), empty_model()
-    packed = Packed(source) if recipe.has_linears else None
+    plain, fused = (
+        read_signatures(memoryview(source)[place.begin :][: place.size], set(runs.values()).__contains__),
+        empty_model(),
+    )
+    # The plain weights' pages go as each is packed, so that the process never holds two copies of the model.
+    packed = Packed(lambda: source.madvise(mmap.MADV_DONTNEED)) if recipe.has_linears else None
     for signature in plain.signatureDefs:
         _add_fused(fused, SignatureEditor(plain, signature), packed)
     used = {tensor.buffer for subgraph in fused.subgraphs for tensor in subgraph.tensors}
@@ -61,19 +70,3 @@ def _add_fused(model: Any, graph: SignatureEditor, packed: Packed | None) -> Non
     if any(map(contract.is_cache, inputs)):
         raise NotFusableError(f"{name} reads a cache outside its attention")
     add_signature(model, name, graph.subgraph, inputs, outputs)
-
-
-def _read(content: memoryview, names: set[str]) -> Any:
-    """Only these signatures, since Python takes a good part of a second for each. The weights stay in the file."""
-    packed, model = schema.Model.GetRootAs(content), empty_model()
-    model.operatorCodes = [schema.OperatorCodeT.InitFromObj(code) for code in outline.each(packed, "OperatorCodes")]
-    model.buffers = [schema.BufferT.InitFromObj(buffer) for buffer in outline.each(packed, "Buffers")]
-    for buffer in model.buffers:
-        if buffer.size:
-            buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
-    for signature in map(schema.SignatureDefT.InitFromObj, outline.each(packed, "SignatureDefs")):
-        if signature.signatureKey.decode() in names:
-            model.subgraphs.append(schema.SubGraphT.InitFromObj(packed.Subgraphs(signature.subgraphIndex)))
-            signature.subgraphIndex = len(model.signatureDefs)
-            model.signatureDefs.append(signature)
-    return model

@@ -3,8 +3,6 @@
 import ctypes
 import enum
 import functools
-import math
-import mmap
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,9 +18,8 @@ from litert_executor.runtime.c_api import Handle
 from litert_executor.runtime.device import platform_name
 
 ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
-_REVISION = 1  # raise it when the operations' operands or their rounding change, so that nothing cached is used again
+_REVISION = 2  # raise it when the operations' operands or their rounding change, so that nothing cached is used again
 _LIBRARY = Path(__file__).with_name("_kernels.abi3.so")
-_PANEL, _LANES, _PANELS_AT_ONCE = 16, 8, 64
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK, _SPIN_ALONE = 5, 1000
@@ -60,48 +57,15 @@ class Plan(NamedTuple):
         return np.array([*self[:6], *self.queries, *self.keys, *self.values], np.int32)
 
 
-class LinearPlan(NamedTuple):
-    rows: int
-    inputs: int
-    outputs: int
-    norms: bool
-    gates: bool
-    adds: bool
-    epsilon: float
-
-    def packed(self) -> NDArray[np.int32]:
-        return np.array([*self[:6], np.float32(self.epsilon).view(np.int32)], np.int32)
-
-
-def packed_weights(parts: Sequence[Sequence[NDArray[Any]]]) -> NDArray[np.int8]:
-    """From one product's weights [outputs, inputs], scales and biases; or from those of a gate, and then of its up."""
-    (outputs, inputs), share = parts[0][0].shape, _PANEL // len(parts)
-    shape = -(-outputs // share), _PANEL * (inputs + -inputs % _LANES + 8)
-    packed = np.ndarray(shape, np.int8, mmap.mmap(-1, math.prod(shape)))  # malloc would keep the memory afterwards
-    for first in range(0, len(packed), _PANELS_AT_ONCE):
-        channels = slice(first * share, (first + _PANELS_AT_ONCE) * share)
-        packed[first : first + _PANELS_AT_ONCE] = _panels([[one[channels] for one in part] for part in parts], share)
-    return packed
-
-
-def _panels(parts: Sequence[Sequence[NDArray[Any]]], share: int) -> NDArray[np.int8]:
-    outputs, inputs = parts[0][0].shape
-    panels, padding = -(-outputs // share), ((0, -outputs % share), (0, -inputs % _LANES))
-    weights = np.hstack([np.pad(part[0], padding).reshape(panels, share, -1) for part in parts])
-    pairs = weights.view(np.int16).swapaxes(1, 2).reshape(panels, -1)
-    floats = [np.pad(part[kind], padding[0]).reshape(panels, share) for kind in (1, 2) for part in parts]
-    return np.hstack([np.ascontiguousarray(pairs).view(np.int8), np.hstack(floats, dtype=np.float32).view(np.int8)])
-
-
 class Recipe(NamedTuple):
     """What the CPU does itself for a bundle."""
 
     is_half: bool  # whether the KV cache is float16
-    has_linears: bool  # whether products with int8 weights are ours too, or XNNPACK's
+    has_linears: bool  # whether products with quantized weights are ours too, or XNNPACK's
 
     @classmethod
     def of(cls, quantize: str) -> "Recipe":
-        return cls(quantize != "none", quantize == "int8" and bool(_library().linear_pays()))
+        return cls(quantize != "none", quantize in ("int8", "int4") and bool(_library().linear_pays()))
 
     @property
     def name(self) -> str:
@@ -153,8 +117,9 @@ class Kernels:
         self._shared = _Shared(self._pointer, linear, *(ctypes.cast(getter, ctypes.c_void_p) for getter in getters))
 
     def register(self, options: Handle) -> None:
-        for name in (ATTENTION, LINEAR)[: 2 if self._shared.linear else 1]:
-            operation = getattr(self._library, f"{name.partition('.')[2]}_operation")
+        operations = {ATTENTION: self._library.attention_operation}
+        operations |= {LINEAR: self._library.linear_operation} if self._shared.linear else {}
+        for name, operation in operations.items():
             c_api.call("AddCustomOpKernelOption", options, name.encode(), 1, operation, ctypes.byref(self._shared))
 
     def begin(self, length: int, parents: Sequence[int], window: int | None) -> None:

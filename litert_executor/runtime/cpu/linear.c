@@ -19,7 +19,7 @@ void linear_destroy(Linear *linear) {
 #include <cpuid.h>
 #include <immintrin.h>
 
-#define TARGET __attribute__((target("avx2,fma")))
+#define TARGET __attribute__((target("avx2,fma,f16c")))
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define SPREAD _mm256_set1_ps
 
@@ -27,6 +27,9 @@ enum {
   LANES = 8,
   PANEL = 2 * LANES,
   TILE = 6,  // rows that share one reading of a panel
+  BLOCK = 32,  // inputs that share a scale, at 4 bits
+  BLOCK_BYTES = PANEL * (BLOCK / 2 + sizeof(uint16_t)),
+  BLOCK_TILE = 4,  // rows, since unpacking takes registers too
   FEW_ROWS = 4 * TILE,    // up to here a task is one panel, so that little is fetched in vain
   TASK_BYTES = 48 << 10,  // of weights otherwise, which stay in the processor's cache for all the rows
   AHEAD = 2048,  // bytes at which one tile fetches weights. The processor's own fetching stops at each page.
@@ -37,16 +40,22 @@ enum {
 };
 
 typedef struct {
+  int8_t steps[BLOCK];
+  float step;
+  int32_t start;  // two int16 sums, which cancel the 8 that each weight has too much
+} Block;
+
+typedef struct {
   _Alignas(32) float step;
-  _Alignas(32) int16_t steps[];  // [inputs], padded
+  _Alignas(32) int16_t steps[];  // [inputs], padded; or, at 4 bits, the row's blocks
 } Row;
 
 typedef struct {
   LinearPlan plan;
   const Tensor *operands;
   char *rounded;
-  size_t depth, row_bytes, panel_bytes;
-  int rows, panels, panels_a_task;
+  size_t depth, row_bytes, weight_bytes, panel_bytes;
+  int tile, rows, panels, panels_a_task;
 } Job;
 
 static Row *row_at(const Job *job, int row) { return (Row *)(job->rounded + row * job->row_bytes); }
@@ -66,6 +75,31 @@ INLINE __m256 load_input(const Job *job, const float *row, int at) {
   return values;
 }
 
+INLINE void round_block(const Job *job, const float *row, int at, Block *block) {
+  __m256 values[BLOCK / LANES], peaks = SPREAD(0x1p-100f);
+  UNROLLED for (int part = 0; part < BLOCK / LANES; part++) {
+    values[part] = load_input(job, row, at + part * LANES);
+    peaks = _mm256_max_ps(peaks, _mm256_andnot_ps(SPREAD(-0.f), values[part]));
+  }
+  peaks = _mm256_max_ps(peaks, _mm256_permute2f128_ps(peaks, peaks, 1));
+  peaks = _mm256_max_ps(peaks, _mm256_permute_ps(peaks, 0x4e));
+  peaks = _mm256_max_ps(peaks, _mm256_permute_ps(peaks, 0xb1));
+  __m256i whole[BLOCK / LANES];
+  UNROLLED for (int part = 0; part < BLOCK / LANES; part++) {
+    whole[part] = _mm256_cvtps_epi32(values[part] * (127 / peaks));
+  }
+  const __m256i mixed =
+      _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
+  const __m256i steps = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(8), steps);
+  sums = _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1));
+  sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4e));
+  sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xb1));
+  _mm256_storeu_si256((void *)block->steps, steps);
+  block->step = peaks[0] / 127;
+  block->start = _mm256_extract_epi32(_mm256_sub_epi16(_mm256_setzero_si256(), sums), 0);
+}
+
 // The norm's factor goes into the step, since rounding does not depend on a row's scale.
 INLINE void round_row(const Job *job, int index) {
   const int inputs = job->plan.inputs;
@@ -79,9 +113,14 @@ INLINE void round_row(const Job *job, int index) {
   for (int lane = 0; lane < LANES; lane++) {
     square += squares[lane], sum += sums[lane], peak = peaks[lane] > peak ? peaks[lane] : peak;
   }
-  const float step = peak / INT16_MAX > sum / LARGEST_SUM ? peak / INT16_MAX : sum / LARGEST_SUM;  // NaN goes on
+  float step = peak / INT16_MAX > sum / LARGEST_SUM ? peak / INT16_MAX : sum / LARGEST_SUM;  // NaN goes on
+  if (job->plan.bits == 4) step = isfinite(step) ? 1 : NAN;  // each block has its own
   Row *row = row_at(job, index);
   row->step = job->plan.norms ? step / sqrtf(square / inputs + job->plan.epsilon) : step;
+  if (job->plan.bits == 4) {
+    for (int at = 0; at < inputs; at += BLOCK) round_block(job, from, at, (Block *)row->steps + at / BLOCK);
+    return;
+  }
   for (int at = 0; at < inputs; at += LANES) {
     const __m256i wide = _mm256_cvtps_epi32(load_input(job, from, at) * (1 / step));
     *(__m128i *)(row->steps + at) = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
@@ -124,7 +163,7 @@ INLINE void add_products(__m256i *sums, __m256i pair, __m256i weights) {
   __asm__("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(*sums), "=&x"(products) : "x"(pair), "x"(weights));
 }
 
-INLINE void multiply_tile(const Job *job, const char *weights, int first, const int rows, __m256i (*result)[2],
+INLINE void multiply_tile(const Job *job, const char *weights, int first, const int rows, __m256 (*result)[2],
                           Ahead *coming) {
   const size_t row_bytes = job->row_bytes;
   Ahead ahead = *coming;
@@ -143,22 +182,70 @@ INLINE void multiply_tile(const Job *job, const char *weights, int first, const 
       }
     }
   }
-  UNROLLED for (int row = 0; row < rows; row++) result[row][0] = sums[row][0], result[row][1] = sums[row][1];
+  UNROLLED for (int row = 0; row < rows; row++) {
+    result[row][0] = _mm256_cvtepi32_ps(sums[row][0]), result[row][1] = _mm256_cvtepi32_ps(sums[row][1]);
+  }
+  *coming = ahead;
+}
+
+// Half a block's products fit in 16 bits, so they are widened only once a block.
+INLINE void add_narrow_products(__m256i *sums, __m256i four, __m256i weights) {
+  __m256i products;
+  __asm__("vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0" : "+x"(*sums), "=&x"(products) : "x"(four), "x"(weights));
+}
+
+INLINE void multiply_blocks(const Job *job, const char *weights, int first, const int rows, __m256 (*result)[2],
+                            Ahead *coming) {
+  const __m256i low = _mm256_set1_epi8(15), ones = _mm256_set1_epi16(1);
+  const Block *blocks[BLOCK_TILE];
+  Ahead ahead = *coming;
+  UNROLLED for (int row = 0; row < rows; row++) {
+    blocks[row] = (Block *)row_at(job, first + row)->steps;
+    result[row][0] = result[row][1] = SPREAD(0);
+  }
+  for (const char *end = weights + job->weight_bytes; weights < end; weights += BLOCK_BYTES) {
+    __m256i sums[BLOCK_TILE][2];
+    UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = _mm256_set1_epi32(blocks[row]->start);
+    fetch(&ahead);
+    UNROLLED for (int part = 0; part < BLOCK / 4; part++) {
+      if (part % 2 == 0) fetch(&ahead);
+      __m256i halves[2];
+      UNROLLED for (int half = 0; half < 2; half++) {
+        const __m256i both = _mm256_loadu_si256((const __m256i_u *)weights + part / 2 * 2 + half);
+        halves[half] = (part % 2 ? _mm256_srli_epi16(both, 4) : both) & low;
+      }
+      UNROLLED for (int row = 0; row < rows; row++) {
+        const __m256i four = _mm256_broadcastd_epi32(_mm_loadu_si32(blocks[row]->steps + 4 * part));
+        add_narrow_products(&sums[row][0], four, halves[0]);
+        add_narrow_products(&sums[row][1], four, halves[1]);
+      }
+    }
+    UNROLLED for (int half = 0; half < 2; half++) {
+      const __m256 scales = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u *)(weights + PANEL * BLOCK / 2) + half));
+      UNROLLED for (int row = 0; row < rows; row++) {
+        const __m256 whole = _mm256_cvtepi32_ps(_mm256_madd_epi16(sums[row][half], ones));
+        result[row][half] = _mm256_fmadd_ps(whole, scales * blocks[row]->step, result[row][half]);
+      }
+    }
+    UNROLLED for (int row = 0; row < rows; row++) blocks[row]++;
+  }
   *coming = ahead;
 }
 
 INLINE void multiply_panel(const Job *job, int panel, int first, int rows, Ahead *ahead) {
   const char *weights = (char *)job->operands[WEIGHTS].data + panel * job->panel_bytes;
-  const float *scales = (const float *)(weights + job->depth * PANEL), *biases = scales + PANEL;
-  __m256i sums[TILE][2];
+  const float *scales = (const float *)(weights + job->weight_bytes), *biases = scales + PANEL;
+  __m256 sums[TILE][2];
   UNROLLED for (int known = 1; known <= TILE; known++) {  // with a constant, the sums stay in registers
-    if (rows == known) multiply_tile(job, weights, first, known, sums, ahead);
+    if (rows != known) continue;
+    if (job->plan.bits == 8) multiply_tile(job, weights, first, known, sums, ahead);
+    if (job->plan.bits == 4 && known <= BLOCK_TILE) multiply_blocks(job, weights, first, known, sums, ahead);
   }
   for (int row = 0; row < rows; row++) {
     __m256 halves[2];
     UNROLLED for (int half = 0; half < 2; half++) {
       const __m256 scale = _mm256_loadu_ps(scales + half * LANES) * row_at(job, first + row)->step;
-      halves[half] = _mm256_cvtepi32_ps(sums[row][half]) * scale + _mm256_loadu_ps(biases + half * LANES);
+      halves[half] = sums[row][half] * scale + _mm256_loadu_ps(biases + half * LANES);
       if (!job->plan.gates) put(job, first + row, panel * PANEL + half * LANES, halves[half]);
     }
     if (job->plan.gates) put(job, first + row, panel * LANES, silu(halves[0]) * halves[1]);
@@ -169,9 +256,10 @@ INLINE void multiply_panel(const Job *job, int panel, int first, int rows, Ahead
 static TARGET void multiply(const void *context, int task, int thread) {
   const Job job = *(const Job *)context;
   const int begin = task * job.panels_a_task, end = least(begin + job.panels_a_task, job.panels);
-  int tiles = (job.rows + TILE - 1) / TILE;
+  int tiles = (job.rows + job.tile - 1) / job.tile;
   const char *weights = (char *)job.operands[WEIGHTS].data + begin * job.panel_bytes;
   Ahead ahead = ahead_at(weights + (tiles == 1 ? AHEAD : (end - begin) * job.panel_bytes), tiles);
+  if (job.plan.bits == 4) ahead.step = (BLOCK_BYTES / 5 + tiles) / tiles;  // a block fetches five times
   (void)thread;
   for (int first = 0; tiles; tiles--) {
     const int rows = (job.rows - first) / tiles;  // as even as can be
@@ -183,6 +271,7 @@ static TARGET void multiply(const void *context, int task, int thread) {
 // A plan comes from a file, so nothing in it is trusted.
 static int is_sound(const LinearPlan *plan, const Tensor *operands) {
   if (!is_within(plan->rows, 1, MOST_ROWS) || !is_within(plan->inputs, 1, MOST_INPUTS)) return 0;
+  if (plan->bits != 8 && (plan->bits != 4 || plan->inputs % BLOCK)) return 0;
   const size_t inputs = plan->inputs * sizeof(float), results = (size_t)plan->rows * plan->outputs * sizeof(float);
   return is_within(plan->outputs, 1, MOST_OUTPUTS) && operands[LINEAR_RESULT].bytes == results &&
          operands[ROWS].bytes == plan->rows * inputs && (!plan->norms || operands[NORM].bytes == inputs) &&
@@ -197,7 +286,9 @@ Status linear_run(Linear *linear, const Tensor operands[LINEAR_OPERANDS], int us
   job.rows = least(job.plan.rows, used);
   job.depth = rounded_up(job.plan.inputs, LANES);
   job.row_bytes = sizeof(Row) + rounded_up(job.depth * sizeof(int16_t), sizeof(Row));
-  job.panel_bytes = PANEL * (job.depth + 2 * sizeof(float));
+  job.tile = job.plan.bits == 4 ? BLOCK_TILE : TILE;
+  job.weight_bytes = job.plan.bits == 4 ? job.depth / BLOCK * BLOCK_BYTES : job.depth * PANEL;
+  job.panel_bytes = job.weight_bytes + PANEL * 2 * sizeof(float);
   job.panels = (job.plan.outputs - 1) / (job.plan.gates ? LANES : PANEL) + 1;
   job.panels_a_task = job.rows > FEW_ROWS ? most(TASK_BYTES / job.panel_bytes, 1) : 1;
   if (operands[WEIGHTS].bytes != job.panels * job.panel_bytes) return BAD_SHAPE;
@@ -216,7 +307,11 @@ Status linear_run(Linear *linear, const Tensor operands[LINEAR_OPERANDS], int us
   return OK;
 }
 
-static int can_run(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+static int can_run(void) {
+  unsigned a, b, c, d;
+  const int has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
 
 int linear_pays(void) {
   unsigned a, b, c, d;

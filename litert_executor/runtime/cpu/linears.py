@@ -1,68 +1,81 @@
-"""Puts the linear operation in place of each int8 product, with the norm before it, and the gate or sum after it."""
+"""Puts the linear operation in place of each quantized product, with the norm before it and the gate or sum after."""
 
-import mmap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
-from numpy.typing import NDArray
 
 from litert_executor.runtime.cpu.dataflow import Dataflow, PatternError
-from litert_executor.runtime.cpu.kernel import LINEAR, LinearPlan, packed_weights
+from litert_executor.runtime.cpu.kernel import LINEAR
+from litert_executor.runtime.cpu.panels import BLOCK, LinearPlan, Product, packed_weights
 from litert_executor.runtime.graph_editing import SignatureEditor, constant
 
 
 class Packed:
     """The packed weights of a model, which its signatures share."""
 
-    def __init__(self, source: mmap.mmap) -> None:
-        """`source` is the file in which the plain weights lie."""
-        self._source, self._tensors = source, dict[tuple[int, ...], Any]()
+    def __init__(self, on_packed: Callable[[], None]) -> None:
+        self._on_packed, self._tensors = on_packed, dict[tuple[int, ...], Any]()
 
     def tensor(self, flow: Dataflow, parts: list[list[int]]) -> Any:
         key = tuple(flow.graph.tensors[index].buffer for part in parts for index in part[1:] if index >= 0)
         if key not in self._tensors:
-            weights = packed_weights([_weights(flow, *part[1:]) for part in parts])
+            weights = packed_weights([_product(flow, *part[1:]) for part in parts])
             self._tensors[key] = constant(flow.graph.model, weights)
-            self._source.madvise(mmap.MADV_DONTNEED)  # so that the process never holds two copies of the model
+            self._on_packed()
         return self._tensors[key]
 
 
 def fuse_linears(graph: SignatureEditor, packed: Packed) -> None:
     """What has become needless is still there afterwards."""
     flow = Dataflow(graph)
-    products = [tensor for tensor in flow.makers if _is_int8_product(flow, tensor)]
-    gated = {result: pair for result in flow.makers if (pair := _gate_and_up(flow, result)) and {*pair} <= {*products}}
+    products = {tensor: bits for tensor in flow.makers if (bits := _bits(flow, tensor))}
+    pairs = {result: pair for result in flow.makers if (pair := _gate_and_up(flow, result))}
+    gated = {result: pair for result, pair in pairs.items() if products.get(pair[0]) == products.get(pair[1], 0)}
     alone = set(products).difference(*gated.values())
     for result, parts in (gated | {tensor: [tensor] for tensor in products if tensor in alone}).items():
-        _fuse(flow, result, [flow.makers[part].inputs for part in parts], packed)
+        _fuse(flow, result, [flow.makers[part].inputs for part in parts], products[parts[0]], packed)
 
 
-def _fuse(flow: Dataflow, result: int, parts: list[list[int]], packed: Packed) -> None:
+def _fuse(flow: Dataflow, result: int, parts: list[list[int]], bits: int, packed: Packed) -> None:
     """Each of `parts` is a product's rows, weights and bias."""
     graph, rows, (outputs, inputs) = flow.graph, parts[0][0], flow.shape(parts[0][1])
     norm, total = _before_norm(flow, rows, inputs), _sum_with(flow, result)
     rows, scales, epsilon = norm or (rows, rows, 0.0)  # an operand that is not read still needs a tensor
     result, residual = total or (result, rows)
-    plan = LinearPlan(flow.size(rows) // inputs, inputs, outputs, bool(norm), len(parts) == 2, bool(total), epsilon)
+    sizes = flow.size(rows) // inputs, inputs, outputs, bits
+    plan = LinearPlan(*sizes, bool(norm), len(parts) == 2, bool(total), epsilon)
     flow.replace(result, LINEAR, plan.packed(), [rows, graph.add(packed.tensor(flow, parts)), scales, residual])
 
 
-def _is_int8_product(flow: Dataflow, tensor: int) -> bool:
+def _bits(flow: Dataflow, tensor: int) -> int | None:
+    """Of the weights, if the tensor is a product that the operation can make."""
     if flow.kind(tensor) != Kind.FULLY_CONNECTED or flow.makers[tensor].builtinOptions.fusedActivationFunction:
-        return False
+        return None
     rows, weights = (flow.graph.tensors[index] for index in flow.makers[tensor].inputs[:2])
-    types = schema.TensorType
-    return (rows.type, weights.type) == (types.FLOAT32, types.INT8) and not np.any(weights.quantization.zeroPoint)
+    table, types = weights.quantization, schema.TensorType
+    if (rows.type, weights.type) == (types.FLOAT32, types.INT8) and not np.any(table.zeroPoint):
+        return 8
+    if (rows.type, weights.type) == (types.FLOAT32, types.INT4) and (blocks := table.details):
+        is_usual = (blocks.blockSize, blocks.zeroPoints, flow.graph.tensors[blocks.scales].type) == (
+            BLOCK,
+            -1,
+            types.FLOAT16,
+        )
+        return 4 if is_usual else None
+    return None
 
 
-def _weights(flow: Dataflow, weights: int, bias: int = -1) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """And a scale and a bias for each of their rows."""
-    shape = flow.shape(weights)
-    scales = np.broadcast_to(flow.graph.tensors[weights].quantization.scale, shape[:1])
-    biases = flow.values(bias, np.float32) if bias >= 0 else np.zeros(shape[0], np.float32)
-    return flow.values(weights, np.int8).reshape(shape), scales, biases
+def _product(flow: Dataflow, weights: int, bias: int = -1) -> Product:
+    outputs, table = flow.shape(weights)[0], flow.graph.tensors[weights].quantization
+    if table.details:
+        scales = flow.values(table.details.scales, np.float16).reshape(outputs, -1)
+    else:
+        scales = np.broadcast_to(table.scale, outputs)
+    biases = flow.values(bias, np.float32) if bias >= 0 else np.zeros(outputs, np.float32)
+    return Product(flow.values(weights, np.int8).reshape(outputs, -1), scales, biases)
 
 
 def _gate_and_up(flow: Dataflow, tensor: int) -> list[int] | None:
