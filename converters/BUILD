@@ -1,7 +1,10 @@
 py_library(
     name = "converters",
     srcs = glob(["**/*.py"]),
-    data = glob(["**/*.safetensors"]),
+    data = glob([
+        "**/*.jsonl",
+        "**/*.safetensors",
+    ]),
     imports = [".."],
     visibility = ["//visibility:public"],
     deps = ["//litert_executor"],

@@ -10,27 +10,27 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from converters.checkpoint.source import find_checkpoint
 from converters.mtp.head_file import find_head, fitting_head
 from converters.reports import Reports
-from converters.source import find_checkpoint, memory_warning
+from converters.resources import check_room_to_convert
 from drafters.errors import Error
 from litert_executor.bundle import foreign
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.cli.prompt_files import BUILT_IN, read_prompts
+from litert_executor.prompt_files import read_prompts
 from litert_executor.runtime.chips import Chip
 
 
 def _convert(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
     options = ConvertOptions(**settings)
     head, prompts = find_head(options.mtp), _prompts(options.calibration)
-    folder = find_checkpoint(source, on_download=lambda: reports.step("fetching the checkpoint"))
-    if warning := memory_warning(folder):
-        reports.send(warning=warning)
+    found = find_checkpoint(source, lambda: reports.step("fetching the checkpoint"), options.revision)
+    check_room_to_convert(found, options.quantize, output.parent)
     reports.step("loading the checkpoint")
     from converters.convert import Job, convert
 
-    convert(folder, _name(source), options, Job(output, head, prompts, reports))
+    convert(found, _name(source), options, Job(output, head, prompts, reports))
 
 
 def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
@@ -52,21 +52,21 @@ def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: 
 
 
 def _compile(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
-    from converters.compilation import compile_bundle
+    from converters.packing.compilation import compile_bundle
 
     compile_bundle(Bundle.open(source), Chip.named(settings["soc"]), output, reports)
 
 
 def _prompts(path: str | None) -> list[str]:
-    return [prompt.text for prompt in read_prompts(str(BUILT_IN) if path is None else path)]
+    return [] if path is None else [prompt.text for prompt in read_prompts(path)]
 
 
 def _train(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
-    folder = find_checkpoint(source, on_download=lambda: reports.send(progress="fetching the checkpoint"))
+    found = find_checkpoint(source, lambda: reports.send(progress="fetching the checkpoint"))
     reports.send(progress="loading the checkpoint")
-    from converters.mtp.train import train
+    from converters.mtp.training.train import train
 
-    train(folder, _name(source), output, Path(settings["work"]), settings["minutes"], reports)
+    train(found, _name(source), output, Path(settings["work"]), settings["minutes"], reports)
 
 
 def _name(source: str) -> str:

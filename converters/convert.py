@@ -1,90 +1,84 @@
 """A conversion from start to end."""
 
 import dataclasses
-import errno
-import gc
-import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from converters import main_graph, per_layer, stage_graphs
-from converters.calibration import quantize_statically
-from converters.checkpoint import Checkpoint
-from converters.decoder import StaticDecoder
-from converters.geometry import Geometry
-from converters.metadata import text_sections
+from converters.checkpoint.checkpoint import Checkpoint
+from converters.checkpoint.reference import Reference, check_near
+from converters.checkpoint.source import Source
+from converters.export.embedders import write_embedder, write_per_layer_embedder
+from converters.export.stage_graphs import export_aux
+from converters.main_model import write_main
+from converters.modeling.geometry import Geometry
 from converters.mtp.assistant import Assistant
 from converters.mtp.export import export_assistant, export_drafter
 from converters.mtp.head_file import HeadFile, fitting_head
-from converters.pack import pack, unpack
-from converters.quantization import for_small_graphs, int4_caveat, read_template
+from converters.packing.litert_lm_template import only_grows, template_for_litert_lm
+from converters.packing.metadata import text_sections
+from converters.packing.pack import pack, unpack
+from converters.quantize import recipe, texts
+from converters.quantize.distance import Distance, logits_of
+from converters.quantize.rounding import in_int8
+from converters.quantize.static_calibration import quantize_statically
 from converters.reports import Reports
-from converters.self_check import Reference
-from converters.source import ignored_settings
-from converters.stamping import Telltales, stamp
-from converters.stock_template import only_grows, template_for_stock
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle, tokenizer_json
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.bundle.stock_limits import stock_obstacle
-from litert_executor.runtime.host_memory import release_free_heap
-from litert_executor.runtime.tflite_writer import write_tflite
-from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.prompt_files import BUILT_IN, read_prompts
 from litert_executor.text.language import Language
+
+_FAR = 0.5  # nats
+_WHOLE_TOLERANCE = 2e-2  # each layer has been checked more closely, but their errors add up
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     output: Path  # working files go beside it
     head: HeadFile | Path | None  # one of ours, or the folder of an assistant
-    prompts: Sequence[str]  # to calibrate on
+    prompts: Sequence[str]  # to calibrate on, in place of the built-in text
     reports: Reports
 
 
-def convert(folder: Path, name: str, options: ConvertOptions, job: Job) -> None:
-    scratch, reports = job.output.parent, job.reports
-    checkpoint = Checkpoint.load(folder)
-    geometry, telltales = Geometry.of(checkpoint.model), main_graph.choose_telltales(checkpoint.model)
-    manifest = checkpoint.manifest(name, options.quantize)
+def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> None:
+    reports, checkpoint = job.reports, Checkpoint.open(source, options.context)
+    geometry, manifest = checkpoint.geometry, checkpoint.manifest(name, options.quantize)
     head = load_head(job.head, manifest, geometry, shipped=options.mtp is None)
-    if manifest.chat_template:
-        ChatTemplate(manifest.chat_template, manifest.special_tokens)  # refuse a broken one now, not at every load
-    texts = text_sections(checkpoint, manifest, geometry, options.context)
-    for warning in _warnings(checkpoint, folder, geometry, options):
+    sections = text_sections(checkpoint.text, geometry, options.context)
+    for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options)]:
         reports.send(warning=warning)
-    _check_room(scratch, float_bytes=4 * sum(weight.numel() for weight in checkpoint.model.parameters()))
+
+    reports.step("running it in transformers")
+    reference = Reference.of(checkpoint, texts.held_out_text(checkpoint))
 
     reports.step("exporting the small graphs")
-    graphs = {section: scratch / f"{section}.tflite" for section in (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER)}
-    _export_small_graphs(checkpoint, options, geometry, telltales, graphs)
+    graphs = {name: job.output.with_name(f"{name}.tflite") for name in (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER)}
+    write_embedder(checkpoint, options, in_int8, graphs[contract.EMBEDDER])
+    write_per_layer_embedder(checkpoint, options, in_int8, graphs[contract.PER_LAYER_EMBEDDER])
+    export_aux(checkpoint.ropes, options, geometry, graphs[contract.AUX])
 
-    # A float copy of the weights is the unit of memory. No step from here on holds more than two.
-    reports.step("exporting the decoder")
-    reference, template = Reference.of(checkpoint.model), scratch / "template.tflite"
-    decoder = StaticDecoder(checkpoint.model, checkpoint.family, for_float16=options.quantize == "a16w8")
-    del checkpoint
-    _free_memory()
-    main_graph.export_template(decoder, geometry, telltales, template)
-    decoder.to_empty(device="meta")  # the exporter's caches keep the module alive
-    _free_memory()
+    def on_layer(index: int) -> None:
+        reports.step("exporting the decoder", f", layer {index + 1} of {len(checkpoint.spec.layers)}")
 
-    reports.step("checking it against transformers")
-    reference.check(template, telltales)
-    _free_memory()
+    samples = _calibration_texts(checkpoint, options.quantize, job)
+    write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], on_layer)
+    manifest, graphs = _with_head(sections, manifest, graphs, head, job, new=[contract.MAIN])
 
-    reports.step("making every shape")
-    _stamp_main(template, options, geometry, telltales, graphs[contract.MAIN])
-    template.unlink()
-    _finish(texts, manifest, graphs, head, job, new=[contract.MAIN])
+    reports.step("comparing it with the float model")
+    _compare(graphs, reference, options.quantize, reports)
+    reports.step("packing the bundle")
+    pack(sections, manifest, graphs, job.output)
 
 
 def replace_head(bundle: Bundle, job: Job) -> None:
     """Writes a bundle again, with the job's head or with none. Its other sections are carried over as they are."""
     head = load_head(job.head, bundle.manifest(), Geometry.of_bundle(bundle), shipped=False)
     graphs = unpack(bundle, (name for name in bundle.graphs() if name not in contract.MTP_GRAPHS), job.output.parent)
-    _finish(bundle.texts(), bundle.manifest(), graphs, head, job, new=[])
+    manifest, graphs = _with_head(bundle.texts(), bundle.manifest(), graphs, head, job, new=[])
+    job.reports.step("packing the bundle")
+    pack(bundle.texts(), manifest, graphs, job.output)
 
 
 def load_head(
@@ -95,87 +89,73 @@ def load_head(
     return fitting_head(given, manifest.source, manifest.fingerprint) if given or shipped else None
 
 
-def _warnings(checkpoint: Checkpoint, folder: Path, geometry: Geometry, options: ConvertOptions) -> Iterator[str]:
-    config = checkpoint.model.config
-    if options.context > config.max_position_embeddings:
-        yield (
-            f"The context is {options.context:,}, but the model was made for {config.max_position_embeddings:,} "
-            "positions. Expect poor text beyond them."
-        )
+def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
+    geometry, text = checkpoint.geometry, checkpoint.text
     if obstacle := stock_obstacle(options.context, max(geometry.head_sizes)):
         yield f"This bundle will give wrong text in stock LiteRT-LM: {obstacle}. It runs as usual here."
     if options.widths[0] > (geometry.window or options.context):
         yield "The narrowest width is above the sliding window, so stock LiteRT-LM must not speculate with this bundle."
-    source, variables = checkpoint.chat_template(), checkpoint.special_tokens()
-    if source and not only_grows(template_for_stock(source, variables, has_start_token=False), {}):
+    source, variables = text.chat_template, text.special_tokens()
+    if source and not only_grows(template_for_litert_lm(source, variables, has_start_token=False), {}):
         yield "The chat template rewrites earlier turns, so stock LiteRT-LM will refuse a second one. Here it works."
-    if options.quantize == "int4" and (caveat := int4_caveat(checkpoint.model)):
-        yield caveat
-    if ignored := ignored_settings(folder):
-        yield f"The checkpoint's generation_config.json sets {', '.join(ignored)}, which is not applied."
-    if unused := [name for name in checkpoint.family.unused if getattr(config, name, None)]:
-        yield f"The checkpoint's config.json sets {', '.join(unused)}, which neither transformers nor we apply."
+    if source and text.rendered([{"role": "user", "content": "Hello"}], opens_reply=True) is None:
+        yield "The chat template refuses a plain message, so the conversion is calibrated and checked on raw text."
+    if options.quantize == "int4":
+        yield from recipe.int4_caveats(checkpoint.spec)
 
 
-def _export_small_graphs(
-    checkpoint: Checkpoint, options: ConvertOptions, geometry: Geometry, telltales: Telltales, graphs: dict[str, Path]
-) -> None:
-    model, template = checkpoint.model, graphs[contract.EMBEDDER].with_suffix(".float")
-    write_tflite(per_layer.per_layer_embedder(model.model, options, geometry), graphs[contract.PER_LAYER_EMBEDDER])
-    stage_graphs.export_embedder_template(model, telltales, template)
-    embedder = read_template(template, for_small_graphs(options.quantize))
-    write_tflite(stamp(embedder, telltales, stage_graphs.embedder_stamps(options, geometry)), graphs[contract.EMBEDDER])
-    template.unlink()
-    stage_graphs.export_aux(model, options, geometry, graphs[contract.AUX])
-
-
-def _stamp_main(template: Path, options: ConvertOptions, geometry: Geometry, telltales: Telltales, path: Path) -> None:
-    stamps = [
-        main_graph.stamp_for(
-            contract.main_signature(shape, context=options.context, first_width=options.widths[0]), shape, geometry
+def _calibration_texts(checkpoint: Checkpoint, quantize: str, job: Job) -> list[list[int]]:
+    if quantize not in recipe.CALIBRATED:
+        return []
+    if not job.prompts:
+        return texts.built_in_texts(checkpoint, quantize)
+    if len(taken := list(texts.prompt_texts(checkpoint, job.prompts))) < len(job.prompts):
+        job.reports.send(
+            warning=f"Calibration takes up to {texts.MOST_TOKENS:,} tokens, which are the first {len(taken):,} of "
+            f"your {len(job.prompts):,} prompts."
         )
-        for shape in geometry.shapes(options)
-    ]
-    main = stamp(read_template(template, options.quantize), telltales, stamps)
-    if not geometry.per_layer:
-        per_layer.add_unused_inputs(main, options, geometry)
-    write_tflite(main, path)
+    return taken
 
 
-def _finish(
-    texts: dict[str, bytes],
+def _with_head(
+    sections: dict[str, bytes],
     manifest: Manifest,
     graphs: dict[str, Path],
     head: HeadFile | Assistant | None,
     job: Job,
     new: list[str],
-) -> None:
-    """`new` are the accelerated graphs that were just made."""
+) -> tuple[Manifest, dict[str, Path]]:
+    """Adds the drafter's graphs. In a16w8, it calibrates them with the `new` ones, which were just made."""
     tokens = head.weights["tokens"].tolist() if isinstance(head, HeadFile) else None
     manifest = dataclasses.replace(manifest, mtp_tokens=tokens, mtp_fingerprint=head.own_fingerprint if head else None)
     if head:
         job.reports.step("exporting the MTP drafter")
-        quantize, new = for_small_graphs(manifest.quantize), [*new, contract.MTP_DRAFTER]
+        new = [*new, contract.MTP_DRAFTER]
         if isinstance(head, HeadFile):
-            graphs = graphs | export_drafter(head, graphs, quantize)
+            graphs = graphs | export_drafter(head, graphs, manifest.quantize)
         else:
-            graphs = graphs | export_assistant(head, graphs, quantize)
+            graphs = graphs | export_assistant(head, graphs, manifest.quantize)
     if manifest.quantize == "a16w8" and new:
         job.reports.step("calibrating")
-        language = Language.of(tokenizer_json(texts[contract.TOKENIZER]), manifest, ())
-        manifest = quantize_statically(graphs, new, manifest, language, job.prompts)
-    job.reports.step("packing the bundle")
-    pack(texts, manifest, graphs, job.output)
+        language = Language.of(tokenizer_json(sections[contract.TOKENIZER]), manifest, ())
+        prompts = job.prompts or [prompt.text for prompt in read_prompts(str(BUILT_IN))]
+        manifest = quantize_statically(graphs, new, manifest, language, prompts)
+    return manifest, graphs
 
 
-def _free_memory() -> None:
-    gc.collect()
-    release_free_heap()
-
-
-def _check_room(scratch: Path, float_bytes: int) -> None:
-    """The template and its check are each a float copy of the weights. Fail now, not minutes from now."""
-    needed, free = 2 * float_bytes, shutil.disk_usage(scratch).free
-    if free < needed:
-        reason = f"the conversion needs {needed / 1e6:,.0f} MB there, and {free / 1e6:,.0f} MB are free"
-        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} ({reason})")
+def _compare(graphs: dict[str, Path], reference: Reference, quantize: str, reports: Reports) -> None:
+    logits = logits_of(graphs, reference)
+    if quantize == "none":
+        check_near(
+            logits, reference.logits, "The bundle's logits differ from transformers'", tolerance=_WHOLE_TOLERANCE
+        )
+        return
+    distance = Distance.between(reference.logits, logits)
+    figures = (
+        f"Distance from float, on {len(logits)} held-out tokens: a mean KL divergence of {distance.divergence:.4f}, "
+        f"and the same top token at {distance.agreement:.1%}."
+    )
+    if distance.divergence < _FAR:
+        reports.send(note=figures)
+    else:
+        reports.send(warning=f"{figures} That is far, so expect poor text. Use a --quantize with more bits.")

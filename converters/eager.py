@@ -4,21 +4,22 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from converters import main_graph, stage_graphs
-from converters.checkpoint import Checkpoint
+from converters.checkpoint.checkpoint import Checkpoint
+from converters.checkpoint.source import find_checkpoint
+from converters.checkpoint.weights import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, Weight
 from converters.convert import load_head
-from converters.decoder import StaticDecoder
-from converters.export import Signatures
-from converters.geometry import Geometry
+from converters.export import stage_graphs
+from converters.export.lowering import Signatures
+from converters.modeling import arranging
+from converters.modeling.decoder import HEAD, run_layers, score
+from converters.modeling.layer import Weights
 from converters.mtp import export as mtp_export
 from converters.mtp.head import Head
 from converters.mtp.head_file import HeadFile, find_head
-from converters.source import find_checkpoint
 from converters.torch_graph import Module, TorchGraph
 from litert_executor import checks
 from litert_executor.bundle import contract
@@ -46,65 +47,79 @@ def load(
     head_path = mtp if mtp is None else str(checks.path("mtp", mtp))
     options = ConvertOptions("none", context, widths, prefill_lengths, cache_sizes, head_path)  # type: ignore[arg-type]
     source = checkpoint_source(checkpoint)
-    loaded = Checkpoint.load(find_checkpoint(source, lambda: print(f"Fetching {source}.", file=sys.stderr)))
+    found = find_checkpoint(source, lambda: print(f"Fetching {source}.", file=sys.stderr))
+    loaded = Checkpoint.open(found, options.context)
     manifest = loaded.manifest(Path(source).name, options.quantize)
-    geometry = Geometry.of(loaded.model)
-    head = load_head(find_head(options.mtp), manifest, geometry, shipped=options.mtp is None)
+    head = load_head(find_head(options.mtp), manifest, loaded.geometry, shipped=options.mtp is None)
 
-    graphs, tokens = _graphs(loaded, geometry, options), None
+    graphs, tokens = _graphs(loaded, options), None
     if isinstance(head, HeadFile):
-        graphs[contract.MTP_DRAFTER], tokens = _drafter(head, loaded.model, options), head.weights["tokens"].tolist()
+        graphs[contract.MTP_DRAFTER], tokens = _drafter(head, loaded, options), head.weights["tokens"].tolist()
     elif head:
         graphs[contract.MTP_DRAFTER] = _small(head.signatures(list(options.cache_sizes)))
         graphs[contract.MTP_AUX] = _small(head.aux(options.context))
     executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=tokens)
-    language = Language.of(loaded.tokenizer_json().encode(), manifest, loaded.stop_tokens())
+    language = Language.of(loaded.text.tokenizer_json().encode(), manifest, loaded.text.stop_tokens())
     return Model(Runner(executor, language, manifest))
 
 
-def _graphs(loaded: Checkpoint, geometry: Geometry, options: ConvertOptions) -> dict[str, TorchGraph]:
-    model, main = loaded.model, TorchGraph()
-    decoder, shapes = StaticDecoder(model, loaded.family), options.shapes()[1:]  # the first is for stock
+def _graphs(loaded: Checkpoint, options: ConvertOptions) -> dict[str, TorchGraph]:
+    spec, geometry, main = loaded.spec, loaded.geometry, TorchGraph()
+    run, shapes = _main_pass(loaded), options.shapes()[1:]  # the first is for LiteRT-LM
     for shape in shapes:
         scored = 1 if shape.role is Role.CHUNK else shape.rows
         with torch.device("meta"):
-            inputs = main_graph.sample_inputs(geometry, shape.rows, shape.slots)
+            inputs = geometry.inputs(shape.rows, shape.slots)
             outputs = {
                 contract.slice_name(kind, layer): geometry.caches[layer].zeros(kind, shape.rows)
                 for kind, layer in geometry.cache_parts()
             }
             outputs[contract.LOGITS] = torch.zeros(1, scored, geometry.vocabulary)
-            outputs[contract.ACTIVATIONS] = torch.zeros(1, scored, geometry.width)
+            outputs[contract.ACTIVATIONS] = torch.zeros(1, scored, geometry.hidden_size)
         if shape.role is not Role.CHUNK:
             del inputs[contract.LAST_TOKEN_POS]
         name = contract.main_signature(shape, context=options.context, first_width=options.widths[0])
-        main.add(name, _main_pass(decoder), inputs, outputs)
+        main.add(name, run, inputs, outputs)
 
-    aux = stage_graphs.placing_stages(model.model, geometry.window, Role.DECODE, 1, options.context)
+    aux = stage_graphs.placing_stages(loaded.ropes, geometry.window, Role.DECODE, 1, options.context)
     aux["rope"] = aux["rope"][0], {contract.INPUT_POS: torch.zeros(options.context, dtype=torch.int32)}
     graphs = {contract.MAIN: main, contract.AUX: _small(aux)}
-    embedders = {contract.EMBEDDER: stage_graphs.Embedder(model.get_input_embeddings())}
+    embedders = {contract.EMBEDDER: _Embedder(loaded.weights[EMBEDDING], spec.embedding_factor, (-1,))}
     if geometry.per_layer:
-        embedders[contract.PER_LAYER_EMBEDDER] = stage_graphs.Embedder(
-            model.model.embed_tokens_per_layer, geometry.per_layer
-        )
+        table = loaded.weights[PER_LAYER_EMBEDDING]
+        embedders[contract.PER_LAYER_EMBEDDER] = _Embedder(table, spec.per_layer_size**0.5, geometry.per_layer)
     token_ids = [{contract.TOKEN_IDS: torch.zeros(1, shape.rows, dtype=torch.int32)} for shape in shapes]
     for section, embedder in embedders.items():
         graphs[section] = _small({f"embedder_{one[contract.TOKEN_IDS].numel()}": (embedder, one) for one in token_ids})
     return graphs
 
 
-def _main_pass(decoder: StaticDecoder) -> Module:
+class _Embedder(nn.Module):
+    def __init__(self, table: Weight, factor: float, shape: tuple[int, ...]) -> None:
+        """`shape` is that of one token's embedding."""
+        super().__init__()
+        self.table, self.factor, self.shape = table, factor, shape
+
+    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+        tokens = inputs[contract.TOKEN_IDS][0]
+        return {contract.EMBEDDINGS: (self.table.rows(tokens) * self.factor).reshape(1, len(tokens), *self.shape)}
+
+
+def _main_pass(loaded: Checkpoint) -> Module:
+    spec, head = loaded.spec, loaded.weights[LM_HEAD].rows().mul_(loaded.spec.logit_factor)
+    weights = [Weights(one, spec.epsilon) for one in arranging.all_weights(spec, loaded.ropes, loaded.read)]
+    final = Weights(arranging.final_norm(spec, loaded.read) | {HEAD: head}, spec.epsilon)
+
     def run(**inputs: Tensor) -> dict[str, Tensor]:
-        hidden, slices = decoder(inputs)
-        return slices | decoder.score(hidden[:, inputs.get(contract.LAST_TOKEN_POS, slice(None))])
+        hidden, slices = run_layers(spec, loaded.geometry, weights, inputs[contract.EMBEDDINGS], inputs)
+        return slices | score(spec, final, hidden[:, inputs.get(contract.LAST_TOKEN_POS, slice(None))])
 
     return run
 
 
-def _drafter(stored: HeadFile, model: Any, options: ConvertOptions) -> TorchGraph:
+def _drafter(stored: HeadFile, loaded: Checkpoint, options: ConvertOptions) -> TorchGraph:
     head, context = Head.from_file(stored), options.context
-    head.borrow_rows(model.lm_head.weight[head.tokens])
+    head.borrow_rows(loaded.weights[LM_HEAD].rows(head.tokens) * loaded.spec.logit_factor)
     inputs = {
         contract.drafter_signature(slots, context=context): mtp_export.sample_inputs(head, slots)
         for slots in options.cache_sizes

@@ -6,12 +6,12 @@ from typing import TextIO
 STEPS = (
     "fetching the checkpoint",
     "loading the checkpoint",
+    "running it in transformers",
     "exporting the small graphs",
     "exporting the decoder",
-    "checking it against transformers",
-    "making every shape",
     "exporting the MTP drafter",
     "calibrating",
+    "comparing it with the float model",
     "packing the bundle",
 )
 
@@ -20,8 +20,8 @@ class Reports:
     def __init__(self, channel: TextIO) -> None:
         self._channel = channel
 
-    def step(self, name: str) -> None:
-        self.send(progress=f"{name} ({STEPS.index(name) + 1}/{len(STEPS)})")
+    def step(self, name: str, detail: str = "") -> None:
+        self.send(progress=f"{name}{detail} ({STEPS.index(name) + 1}/{len(STEPS)})")
 
     def send(self, **fields: object) -> None:
         print(json.dumps(fields), file=self._channel, flush=True)

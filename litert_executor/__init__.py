@@ -8,6 +8,7 @@ from drafters.protocol import Drafter, Scores
 from drafters.tree import DraftTree
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.conversations.conversation import Conversation
+from litert_executor.converting import convert
 from litert_executor.decoding.results import Logprob, Piece, Result
 from litert_executor.decoding.stats import Stats
 from litert_executor.executor.npu_executor import NpuExecutor
@@ -27,5 +28,6 @@ __all__ = [
     "Result",
     "Scores",
     "Stats",
+    "convert",
     "load",
 ]

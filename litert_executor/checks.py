@@ -47,3 +47,9 @@ def path(name: str, value: object) -> Path:
     if not isinstance(text, str) or not text or "\0" in text:
         raise Error(f"{name} must be a path or a name, not {value!r}.")
     return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+
+
+def not_replaced(source: Path, output: Path) -> None:
+    with contextlib.suppress(OSError):  # one of them does not exist
+        if source.samefile(output):
+            raise Error(f"-o would replace {source}, which is an input. Choose another name.")

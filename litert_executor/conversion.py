@@ -19,11 +19,12 @@ from litert_executor import storage
 from litert_executor.bundle.options import ConvertOptions
 
 _LOGGER = logging.getLogger(__name__)
-CHECKPOINT_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors")
+CHECKPOINT_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", "adapter_model.safetensors")
+ADAPTER_CONFIG, NAMED_TEMPLATES = "adapter_config.json", "additional_chat_templates"
 _CONVERTER_PACKAGES = ("torch", "litert_torch", "transformers")
 
 
-def convert(source: str, output: Path, options: ConvertOptions) -> None:
+def convert_checkpoint(source: str, output: Path, options: ConvertOptions) -> None:
     """Converts a checkpoint folder or a hub name."""
     run_job("convert", "Converting", source, output, dataclasses.asdict(options))
 

@@ -1,20 +1,22 @@
 """From whatever names a model to a loaded one. A checkpoint is converted once, and its bundle cached."""
 
 import contextlib
+import json
 import logging
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from drafters.errors import Error
-from litert_executor import checks, storage
+from litert_executor import cache, checks, storage
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.container import DamagedBundleError
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.conversion import convert
+from litert_executor.conversion import ADAPTER_CONFIG, NAMED_TEMPLATES, convert_checkpoint
 from litert_executor.decoding.runner import Runner
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.model import Model
@@ -33,17 +35,27 @@ _LOGGER = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _BUNDLE_SUFFIX = ".litertlm"
 _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")  # an index may give shards any name
-_CONVERTER_REVISION = 4  # raise it when cached bundles should be converted anew, as for a new shipped head
+_CONVERTER_REVISION = 5  # raise it when cached bundles should be converted anew, as for a new shipped head
 
 
 def load(
-    model: str | os.PathLike[str], accelerator: str = "cpu", threads: int | None = None, environment: Any = None
+    model: str | os.PathLike[str],
+    accelerator: str = "cpu",
+    threads: int | None = None,
+    environment: Any = None,
+    *,
+    context: int | None = None,
+    quantize: str | None = None,
+    revision: str | None = None,
 ) -> Model:
-    """Loads a bundle, a checkpoint folder or a hub name.
+    """Loads a bundle, or a checkpoint or LoRA by its folder or its hub name.
 
-    `threads` is by default every core that the process may use. An `environment` is borrowed, and never closed.
+    `threads` is by default every core that the process may use. An `environment` is borrowed, and never closed. The
+    last three are `convert`'s, so a bundle does not take them.
     """
-    return Model(load_runner(model, accelerator, threads, environment))
+    options = {"context": context, "quantize": quantize, "revision": revision}
+    given = {name: value for name, value in options.items() if value is not None}
+    return Model(load_runner(model, accelerator, threads, environment, converting=given))
 
 
 def load_runner(
@@ -52,8 +64,9 @@ def load_runner(
     threads: int | None,
     environment: Any = None,
     dispatch_library: str | None = None,
+    converting: Mapping[str, Any] | None = None,
 ) -> Runner:
-    """`dispatch_library` is a folder, for an environment of the runner's own."""
+    """`dispatch_library` is a folder, for an environment of the runner's own. `converting` has `ConvertOptions`."""
     check_device_options(accelerator, threads)  # before a conversion, not after
     if environment is not None:
         Device.create(environment, accelerator, threads)
@@ -71,16 +84,21 @@ def load_runner(
             raise
 
     if is_bundle(path):
+        if converting:
+            raise Error(
+                f"{path} is a bundle, whose {min(converting)} is fixed. Leave that out, or load its checkpoint."
+            )
         return runner_of(Bundle.open(path))
-    source = checkpoint_source(model)
+    options = ConvertOptions(**converting or {})
+    source = checkpoint_source(model, options.revision)
     if accelerator == "npu":
         raise not_compiled(f"The checkpoint {source}")
-    cached = _cache_path(source)
+    cached = _cache_path(source, options)
     try:
-        return runner_of(_converted(source, cached))
+        return runner_of(_converted(source, options, cached))
     except DamagedBundleError:
         _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
-        return runner_of(_converted(source, cached, again=True))
+        return runner_of(_converted(source, options, cached, again=True))
 
 
 def language_of(bundle: Bundle) -> Language:
@@ -90,10 +108,12 @@ def language_of(bundle: Bundle) -> Language:
     return Language.of(bundle.tokenizer_json(), manifest, bundle.stop_tokens())
 
 
-def checkpoint_source(model: str | os.PathLike[str]) -> str:
+def checkpoint_source(model: str | os.PathLike[str], revision: str | None = None) -> str:
     """The full path of a checkpoint folder, or a hub name as it is."""
     path = checks.path("The checkpoint", model)
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long, or not ours to see
+        if revision is not None:
+            raise Error(f"{path} is a folder, and only a hub name has revisions. Leave the revision out.")
         return str(path.resolve())
     if os.path.exists(path):  # noqa: PTH110
         raise Error(f"{path} is a file. Give a checkpoint's folder, or its hub name.")
@@ -106,25 +126,35 @@ def is_bundle(path: Path) -> bool:
     return not os.path.isdir(path) and (os.path.exists(path) or path.suffix == _BUNDLE_SUFFIX)  # noqa: PTH110, PTH112
 
 
-def _cache_path(source: str) -> Path:
-    """Named for the source and then for its state, so that a folder's bundle is replaced when its files change."""
+def _cache_path(source: str, options: ConvertOptions) -> Path:
+    """Named for the source with its options, and then for its state: a folder's bundle is replaced when it changes."""
     folder = Path(source)
     try:
-        files = sorted(folder.iterdir()) if folder.is_absolute() else []
+        files = sorted(file for one in _folders(folder) for file in one.iterdir()) if folder.is_absolute() else []
         stats = [(file.name, file.stat()) for file in files if file.suffix in _CHECKPOINT_SUFFIXES and file.is_file()]
     except OSError as error:
         raise Error(f"The checkpoint {folder} cannot be read: {error.strerror}. Check its rights.") from None
     state = repr([_CONVERTER_REVISION, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]])
     label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)[:64]
-    entry = storage.cache_folder() / "bundles" / f"{label}-{storage.short_hash(source)}"
+    key = source if options == ConvertOptions() else repr([source, options.context, options.quantize, options.revision])
+    entry = storage.cache_folder() / cache.BUNDLES / f"{label}-{storage.short_hash(key)}"
     return entry / f"{storage.short_hash(state)}{_BUNDLE_SUFFIX}"
 
 
-def _converted(source: str, cached: Path, again: bool = False) -> Bundle:
+def _folders(checkpoint: Path) -> list[Path]:
+    """With an adapter's base, if that is a folder too, and with any named chat templates."""
+    folders = [checkpoint]
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # the converter will say what is wrong
+        folders.append(Path(json.loads((checkpoint / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]))
+    return list(filter(os.path.isdir, [*folders, *(folder / NAMED_TEMPLATES for folder in folders)]))
+
+
+def _converted(source: str, options: ConvertOptions, cached: Path, again: bool = False) -> Bundle:
+    cache.limit()  # a bad one is refused before the work
     try:
         if again or not cached.is_file():
             cached.parent.parent.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(f"{cached.parent}.lock")
+            lock = cache.conversion_lock(cached.parent)
             try:
                 lock.acquire(timeout=0)
             except filelock.Timeout:
@@ -133,13 +163,15 @@ def _converted(source: str, cached: Path, again: bool = False) -> Bundle:
             try:
                 if again or not cached.is_file():
                     cached.parent.mkdir(exist_ok=True)
-                    convert(source, cached, ConvertOptions())
+                    convert_checkpoint(source, cached, options)
                 for stale in set(cached.parent.glob(f"*{_BUNDLE_SUFFIX}")) - {cached}:
                     stale.unlink()
             finally:
                 with contextlib.suppress(OSError):
                     cached.parent.rmdir()  # if the conversion failed, and it is empty
                 lock.release()
+            cache.trim([cached.parent])
+        cache.mark_used(cached.parent)
     except OSError as error:
         raise Error(
             f"The cache folder {storage.cache_folder()} cannot be written ({error.strerror}), so {source} cannot be "

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import filelock
 
+from converters.checkpoint.source import Source
 from converters.convert import Job, convert
 from converters.mtp.head_file import find_head
 from converters.reports import Reports
@@ -63,12 +64,16 @@ def _by_command(model, quantize):
 
 
 def _in_process(model, quantize):
-    """It saves the imports, a third of a tiny conversion. All get fewer widths, and families sizes."""
-    sizes = tiny.CACHE_SIZES if model.checkpoint.name in tiny.KINDS else tiny.CACHE_SIZES[1:]
+    """Quicker than the command: it imports nothing anew, and makes fewer shapes."""
+    sizes = (
+        tiny.CACHE_SIZES
+        if model.checkpoint.name in tiny.KINDS
+        else tiny.CACHE_SIZES[1 if model.checkpoint.name.startswith("gemma") else 2 :]
+    )
     options = ConvertOptions(quantize, tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes, str(model.head))
     (scratch := model.bundle.with_suffix(".scratch")).mkdir(exist_ok=True)
     job = Job(scratch / "output", find_head(options.mtp), [], Reports(io.StringIO()))
-    convert(model.checkpoint, model.checkpoint.name, options, job)
+    convert(Source(model.checkpoint), model.checkpoint.name, options, job)
     job.output.replace(model.bundle)
     shutil.rmtree(scratch)
 

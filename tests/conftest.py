@@ -1,12 +1,14 @@
 """Nothing here imports torch until a tiny checkpoint is needed, so that tests/npu runs on a lab's device without it."""
 
 import os
+import platform
 import shutil
 
 import hypothesis
 import pytest
 
 import litert_executor as lx
+from litert_executor.runtime.cpu import kernel
 from litert_executor.runtime.device import create_environment
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -85,3 +87,12 @@ def llm(grouped):
 @pytest.fixture(scope="session")
 def environment():
     return create_environment()
+
+
+@pytest.fixture(params=["our products", "XNNPACK's products"])
+def products(request, monkeypatch):
+    """Runs a test with each kind, though a processor by itself would use only the faster."""
+    has_linears = request.param == "our products"
+    if has_linears and platform.machine() != "x86_64":
+        pytest.skip("they are for AVX2")
+    monkeypatch.setattr(kernel.Recipe, "of", lambda quantize: kernel.Recipe(True, has_linears))

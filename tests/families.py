@@ -1,5 +1,6 @@
 """Tiny random checkpoints of every family beside Llama, from transformers' own classes."""
 
+import copy
 import io
 import itertools
 import string
@@ -28,6 +29,9 @@ _SIZES = {
 }
 _GEMMA = {"sliding_window": WINDOW, "head_dim": 12, "final_logit_softcapping": 6.0, "tie_word_embeddings": False}
 _GEMMA4 = _GEMMA | {"global_head_dim": 24, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
+_GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 12, "logits_scaling": 4, "residual_multiplier": 0.263}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1, 2, 4, 8, 16, 32]}
 FAMILIES = {
     "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 20, "tie_word_embeddings": True}),
@@ -42,12 +46,31 @@ FAMILIES = {
             "use_double_wide_mlp": True,
         },
     ),
+    # These have the fields of SmolLM3-3B at its long context, granite-4.0-350m, Phi-4-mini and Mistral-7B-v0.1.
+    "smollm3": (
+        "SmolLM3",
+        {"no_rope_layers": [0, 1], "tie_word_embeddings": True, "max_position_embeddings": 128, "rope_scaling": YARN},
+    ),
+    "granite4": (
+        "GraniteMoeHybrid",
+        _GRANITE
+        | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 8}
+        | {"position_embedding_type": "rope", "shared_intermediate_size": 72},
+    ),
+    "phi3": (
+        "Phi3",
+        {"hidden_size": 64, "partial_rotary_factor": 0.75, "rope_scaling": _LONGROPE, "sliding_window": 4096}
+        | {"max_position_embeddings": 2048, "original_max_position_embeddings": 128, "tie_word_embeddings": True},
+    ),
+    "mistral": ("Mistral", {"sliding_window": WINDOW, "head_dim": 20}),
 }
+_UNCONVERTED = {"granite": ("Granite", _GRANITE | {"attention_bias": True, "mlp_bias": True})}  # only run in torch
 
 
 def config_of(family, **changes):
-    name, settings = FAMILIES[family]
-    return getattr(transformers, f"{name}Config")(**_SIZES | settings | changes)
+    name, settings = (FAMILIES | _UNCONVERTED)[family]
+    name = "Ministral" if family == "mistral" and "layer_types" in changes else name
+    return getattr(transformers, f"{name}Config")(**copy.deepcopy(_SIZES | settings | changes))
 
 
 def save_checkpoint(folder, family, *, multimodal=False, **changes):

@@ -5,28 +5,27 @@ import random
 
 import torch
 
-from converters.checkpoint import Checkpoint
-from converters.geometry import Geometry
-from converters.mtp.borrowed import Borrowed
-from converters.mtp.corpus import Corpus
-from converters.mtp.fitting import Fitting
+from converters.mtp.data.corpus import Corpus
+from converters.mtp.data.scripts import Draw
+from converters.mtp.data.teacher import Teacher
+from converters.mtp.data.writing import write_texts
 from converters.mtp.head import Head
 from converters.mtp.head_file import HeadSizes
-from converters.mtp.layers import readable_layers
-from converters.mtp.new_head import new_head
-from converters.mtp.scripts import Draw
-from converters.mtp.teacher import Teacher
-from converters.mtp.writing import write_texts
+from converters.mtp.training.borrowed import Borrowed
+from converters.mtp.training.fitting import Fitting
+from converters.mtp.training.layers import readable_layers
+from converters.mtp.training.new_head import new_head
+from tests.tiny import opened
 
 CPU = torch.device("cpu")
 
 
 def save_random_head(folder, path):
     """Every weight and every scale matters in it, and it knows a third of the vocabulary."""
-    checkpoint = Checkpoint.load(folder)
+    checkpoint = opened(folder)
     config = checkpoint.model.config
-    layers = tuple(readable_layers(checkpoint.model))
-    cache = Geometry.of(checkpoint.model).caches[layers[0]]
+    layers = tuple(readable_layers(checkpoint))
+    cache = checkpoint.geometry.caches[layers[0]]
     torch.manual_seed(0)
     head = Head(HeadSizes(config.hidden_size, cache.kv_heads, cache.head_size, layers, 100, 2, 40))
     for name, tensor in head.state_dict().items():
@@ -34,7 +33,7 @@ def save_random_head(folder, path):
             tensor.copy_(torch.randperm(config.vocab_size)[:100])
         else:
             tensor.copy_(0.5 + torch.rand_like(tensor) if "spread" in name else 0.1 * torch.randn_like(tensor))
-    head.to_file(folder.name, checkpoint.fingerprint()).write(path)
+    head.to_file(folder.name, checkpoint.fingerprint).write(path)
     return path
 
 
@@ -47,8 +46,8 @@ def _greedy_after_noise(seed, alphabet):
 
 def write_corpus(checkpoint, work, texts, length, alphabet=range(2, 266)):
     work.mkdir()
-    layers = readable_layers(checkpoint.model)
-    corpus, teacher = Corpus(work), Teacher(checkpoint.model, list(alphabet), CPU)
+    layers = readable_layers(checkpoint)
+    corpus, teacher = Corpus(work), Teacher(checkpoint, list(alphabet), CPU)
     scripts = [_greedy_after_noise(seed, alphabet) for seed in range(texts)]
     corpus.add(write_texts(teacher, scripts, length, layers, (), math.inf, lambda tokens: None), 0.0)
     return corpus
@@ -56,8 +55,8 @@ def write_corpus(checkpoint, work, texts, length, alphabet=range(2, 266)):
 
 def save_trained_head(folder, path, steps=60, alphabet=range(2, 266)):
     """Counts steps where the command counts minutes, so that a busy machine gets the same head."""
-    checkpoint = Checkpoint.load(folder)
-    fingerprint, borrowed = checkpoint.fingerprint(), Borrowed.of(checkpoint.model)
+    checkpoint = opened(folder)
+    fingerprint, borrowed = checkpoint.fingerprint, Borrowed.of(checkpoint)
     corpus = write_corpus(checkpoint, path.with_suffix(".work"), texts=600, length=32, alphabet=alphabet)
     head = new_head(borrowed, [0, 1], corpus)
     fitting = Fitting(head, borrowed, corpus, path.with_suffix(".unsaved"), CPU)

@@ -6,7 +6,7 @@ import litert_lm_builder as builder
 from ai_edge_litert import schema_py_generated as schema
 
 import litert_executor as lx
-from converters.pack import pack, unpack
+from converters.packing.pack import pack, unpack
 from litert_executor.runtime.graph_editing import SignatureEditor
 from litert_executor.runtime.tflite_writer import rewrite_tflite
 

@@ -11,6 +11,7 @@ import pytest
 
 import litert_executor as lx
 from litert_executor import loading, storage
+from litert_executor.bundle.options import ConvertOptions
 from tests import command
 from tests.waiting import wait_for
 
@@ -23,7 +24,7 @@ def test_killed_conversion_and_two_at_once_end_in_one_sound_entry(converted, cac
     model = converted["int8"]
     arguments = ["generate", model.checkpoint, "hi", "--max-tokens", "1", "--json"]
     with subprocess.Popen([*command.COMMAND, *arguments], stderr=subprocess.DEVNULL) as killed:
-        wait_for(lambda: list(cache.rglob("template.tflite")))
+        wait_for(lambda: list(cache.rglob("main.weights")))
         killed.kill()
     assert ".litertlm" not in entries(cache)
 
@@ -44,7 +45,7 @@ def test_conversion_that_runs_out_of_disk_leaves_nothing(grouped, cache):
     limited = ["sh", "-c", 'ulimit -f 200; exec "$@"', "sh", *command.COMMAND]  # writes fail past about 100 kB
     done = subprocess.run([*limited, "generate", grouped.checkpoint, "hi"], capture_output=True, text=True)
     assert done.returncode == 2
-    assert "disk space" in done.stderr
+    assert "File too large" in done.stderr
     assert entries(cache) == []
 
 
@@ -54,10 +55,10 @@ def conversions(grouped, cache, monkeypatch):
     sources = []
 
     def copy(source, output, options):
-        sources.append(source)
+        sources.append(source if options == ConvertOptions() else options)
         shutil.copy(grouped.bundle, output)
 
-    monkeypatch.setattr(loading, "convert", copy)
+    monkeypatch.setattr(loading, "convert_checkpoint", copy)
     return sources
 
 
@@ -83,6 +84,69 @@ def test_hub_name_is_converted_once(conversions):
     for _ in range(2):
         lx.load("some/model").close()
     assert conversions == ["some/model"]
+
+
+def test_each_choice_of_options_is_converted_once_and_all_are_kept(conversions):
+    choices = [{"context": 512}, {"quantize": "int4"}, {"revision": "v1"}, {"revision": "v2"}]
+    for options in choices * 2:
+        lx.load("some/model", **options).close()
+    assert conversions == [ConvertOptions(**options) for options in choices]
+
+
+def test_adapter_is_converted_again_when_its_base_changes(grouped, conversions, tmp_path):
+    base = shutil.copytree(grouped.checkpoint, tmp_path / "base")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    for _ in range(2):
+        lx.load(tmp_path).close()
+    (base / "model.safetensors").touch()
+    lx.load(tmp_path).close()
+    assert len(conversions) == 2
+
+
+def test_option_that_cannot_apply_is_refused(grouped, conversions, tmp_path):
+    for model, options, cause in [
+        (grouped.bundle, {"context": 64}, "whose context is fixed"),
+        (grouped.checkpoint, {"revision": "main"}, "only a hub name has revisions"),
+        ("some/model", {"revision": ""}, "a branch, a tag or a commit"),
+        ("some/model", {"quantize": "q4"}, "one of none"),
+        ("some/model", {"context": 2048.0}, "whole number"),
+    ]:
+        with pytest.raises(lx.Error, match=cause):
+            lx.load(model, **options)
+        with pytest.raises(lx.Error, match=cause.replace("whose context is fixed", "cannot be changed")):
+            lx.convert(model, tmp_path / "m.litertlm", **options)
+    assert not conversions
+
+
+def test_cache_folder_keeps_what_was_used_last_within_its_limit(grouped, conversions, cache, monkeypatch):
+    lx.load("model/a").close()
+    shared = sum(path.stat().st_size for path in cache.glob("weights/*/*"))
+    monkeypatch.setenv("LITERT_EXECUTOR_CACHE_GB", str((shared + 2.5 * grouped.bundle.stat().st_size) / 1e9))
+    for name in "baca":
+        lx.load(f"model/{name}").close()
+    assert conversions == ["model/a", "model/b", "model/c"]
+    assert sorted(path.name[0] for path in cache.glob("bundles/*/")) == ["a", "c"]
+
+    monkeypatch.setenv("LITERT_EXECUTOR_CACHE_GB", "0")
+    lx.load("model/d").close()
+    assert [path.name[0] for path in cache.glob("bundles/*/")] == ["d"]
+    monkeypatch.setenv("LITERT_EXECUTOR_CACHE_GB", "5 GB")
+    with pytest.raises(lx.Error, match="LITERT_EXECUTOR_CACHE_GB must be a number"):
+        lx.load("model/e")
+
+
+def test_command_lists_the_cache_folder_and_clears_only_our_idle_entries(grouped, conversions, cache):
+    with lx.load("some/model") as llm:
+        (theirs := cache / "bundles" / "notes").mkdir()
+        listing = json.loads(command.run("cache", "--json")[0])
+        sizes = {entry["name"].partition("-")[0]: entry["bytes"] for entry in listing["entries"]}
+        assert sizes.keys() == {"bundles/model", "weights/entry"}
+        assert sizes["bundles/model"] == grouped.bundle.stat().st_size and listing["bytes"] == sum(sizes.values())
+        with filelock.FileLock(next(cache.glob("bundles/model-*/")).with_suffix(".lock")):
+            assert "Wait for its conversion" in command.run("cache", "--clear", status=2)[1]
+        assert "holds 0.00 GB" in command.run("cache", "--clear")[0]
+        assert list(cache.glob("*/*/")) == [theirs]
+        assert llm.generate([5], max_tokens=5, ignore_eos=True).tokens == grouped.greedy([5], 5)
 
 
 def test_damaged_cached_bundle_is_converted_again(grouped, conversions, cache, caplog):

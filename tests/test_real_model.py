@@ -1,5 +1,6 @@
 """The demo model, from the hub."""
 
+import json
 import os
 import pty
 import re
@@ -8,15 +9,16 @@ import sys
 import termios
 from pathlib import Path
 
+import huggingface_hub
 import litert_lm
 import numpy as np
 import pytest
 import torch
 
 import litert_executor as lx
-from converters.stock_template import template_for_stock
+from converters.packing.litert_lm_template import template_for_litert_lm
 from litert_executor import plugin
-from litert_executor.cli.prompt_files import BUILT_IN, read_prompts
+from litert_executor.prompt_files import BUILT_IN, read_prompts
 from tests import command
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.stock import npu_engine, stock_reply
@@ -57,6 +59,11 @@ def test_characters_of_several_tokens_are_streamed_whole(real, real_llm, drafter
     text = real.tokenizer(line * 6).input_ids
     pieces = real_llm.stream(line * 4, raw=True, max_tokens=len(text) // 3, drafter=make_drafter(drafter, text))
     assert "".join(piece.text for piece in pieces) == line * 2
+
+
+def test_bundle_records_the_commit_that_the_hubs_files_come_from(real):
+    commit = huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(NAME, "config.json")).commit_hash
+    assert json.loads(command.run("inspect", real.bundle, "--json")[0])["revision"] == commit
 
 
 def test_bundles_own_head_is_not_replaced_unasked(real, tmp_path):
@@ -138,7 +145,7 @@ def replies(api, real, backend, template=None):
 def test_plugin_gives_stocks_text_over_several_turns(real):
     """Stock never feeds the model the line break after a reply's stop token, so here the template writes none."""
     source = real.tokenizer.chat_template.replace("+ '\n'}}", "+ ('' if message['role'] == 'assistant' else '\n')}}")
-    template = template_for_stock(source, {}, has_start_token=False)
+    template = template_for_litert_lm(source, {}, has_start_token=False)
     ours = replies(plugin, real, plugin.Backend.CPU(), template)
     assert ours == replies(litert_lm, real, litert_lm.Backend.NPU(litert_dispatch_lib_dir=""), template)
     assert "Paris" in ours[0]

@@ -10,6 +10,9 @@ import torch
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from converters.checkpoint.checkpoint import Checkpoint
+from converters.checkpoint.source import Source
+
 STORED = Path(__file__).with_name("data")
 CONTEXT = 128
 CACHE_SIZES = (24, 48, 128)
@@ -73,7 +76,7 @@ _LLAMA3_ROPE = {
 KINDS = {
     # Grouped queries and tied embeddings, as the demo model has.
     "grouped": {"num_attention_heads": 6, "num_key_value_heads": 2, "tie_word_embeddings": True},
-    # Untied and sharded, in bfloat16, with biases and a head size of its own. 131 is the first telltale prime.
+    # Untied and sharded, in bfloat16, with biases and a head size of its own. 131 is the first sentinel dimension.
     "llama3": {
         "num_attention_heads": 3,
         "num_key_value_heads": 3,
@@ -110,6 +113,11 @@ def save_checkpoint(folder: Path, kind: str, seed: int = 0) -> Path:
         model.save_pretrained(folder)
         byte_level_tokenizer(None if kind == "sharp" else CHATML).save_pretrained(folder)
     return folder
+
+
+def opened(folder, whole=True):
+    """As the converters see it."""
+    return Checkpoint.open(Source(Path(folder)), CONTEXT, whole=whole)
 
 
 def random_tokens(count, seed=0):

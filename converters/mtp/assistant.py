@@ -8,46 +8,49 @@ import torch
 from litert_torch.backend.experimental import torch_tfl  # noqa: F401 - it registers torch.ops.tfl
 from torch import Tensor, nn
 
-from converters.checkpoint import fingerprint_of, load_weights
-from converters.decoder import Layers
-from converters.export import Signatures
-from converters.families import gemma4
-from converters.geometry import Geometry, is_sliding, rope_frequencies
-from converters.main_graph import place_inputs
-from converters.norm import Norms
-from converters.source import ASSISTANT_CLASS
-from converters.stage_graphs import placing_stages
+from converters.checkpoint import model as models
+from converters.checkpoint.weights import fingerprint_of, read_weights
+from converters.export.lowering import Signatures
+from converters.export.stage_graphs import placing_stages
+from converters.modeling import arranging
+from converters.modeling.decoder import run_layers
+from converters.modeling.families import FULL, SLIDING, gemma4
+from converters.modeling.geometry import Geometry
+from converters.modeling.layer import Weights
+from converters.modeling.rope import ropes_of
+from converters.modeling.spec import ModelSpec
 from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 
 
 class Assistant(nn.Module):
-    def __init__(self, model: Any, main: Geometry, norms: Norms) -> None:
+    def __init__(self, model: Any, spec: ModelSpec, main: Geometry, fingerprint: str, *, for_float16: bool) -> None:
         super().__init__()
-        text_model = model.model
+        self.spec, self.ropes, self.own_fingerprint = spec, ropes_of(model.model.rotary_emb, spec), fingerprint
         # transformers shows its sliding layers `sliding_window` positions before the newest cached one, and that one.
-        slides = any(is_sliding(layer.self_attn) for layer in text_model.layers)
-        window = text_model.config.sliding_window + 2 if slides else None
-        ropes = tuple(map(len, rope_frequencies(text_model)))
-        self.geometry, self.own_fingerprint = (
-            dataclasses.replace(main, window=window, ropes=ropes),
-            fingerprint_of(model),
-        )
-        self._text_model = (text_model,)  # in a tuple, so that it is not exported
+        window = spec.window + 2 if spec.window and spec.is_local else None
+        self.geometry = dataclasses.replace(main, window=window, ropes=tuple(len(one.order) for one in self.ropes))
         self.join, self.project, self.lm_head = model.pre_projection, model.post_projection, model.lm_head
-        self.layers, self.norm = Layers(text_model, gemma4.FAMILY, norms, main), norms.of(text_model.norm)
         self.clusters = _Clusters(model.masked_embedding) if model.masked_embedding else None
+        read, self._for_float16 = model.state_dict().get, for_float16
+        parts = [*arranging.all_weights(spec, self.ropes, read), arranging.final_norm(spec, read)]
+        self.parts = nn.ModuleList(nn.ParameterDict(part).requires_grad_(False) for part in parts)
 
     @classmethod
     def load(cls, folder: Path, main: Geometry, *, for_float16: bool = False) -> "Assistant":
-        model = load_weights(folder, ASSISTANT_CLASS)
-        if misfit := _misfit(model, main):
+        config = models.read_config(folder)
+        model = models.empty_model("Gemma4AssistantForCausalLM", config, folder)
+        stored = read_weights(folder, is_tied=config.tie_word_embeddings, is_multimodal=False)
+        models.load_whole(model, weights := models.fitting(model, stored, folder))
+        if misfit := _misfit(model, spec := gemma4.describe(model.model.config), main):
             raise Error(f"The assistant in {folder} was made for another model: {misfit}. Use this model's own.")
-        return cls(model, main, Norms(gemma4.FAMILY.norm_offset, for_float16))
+        return cls(model, spec, main, fingerprint_of(weights, folder), for_float16=for_float16)
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        hidden = self.norm(self.layers(self.join(inputs[contract.ACTIVATIONS]), inputs)[0])
+        *weights, final = (Weights(part, self.spec.epsilon, self._for_float16) for part in self.parts)  # type: ignore[arg-type]
+        hidden, _ = run_layers(self.spec, self.geometry, weights, self.join(inputs[contract.ACTIVATIONS]), inputs)
+        hidden = final.norm("norm", hidden)
         logits = self.clusters(hidden, self.lm_head(hidden)) if self.clusters else self.lm_head(hidden)
         return {contract.LOGITS: logits, contract.PROJECTED_ACTIVATIONS: self.project(hidden)}
 
@@ -56,18 +59,18 @@ class Assistant(nn.Module):
         signatures: Signatures = {}
         for slots in sorted(sizes, reverse=True):
             inputs = {
-                contract.ACTIVATIONS: torch.zeros(1, 1, 2 * self.geometry.width),
-                contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but stock hands it on to the rope
-                **place_inputs(self.geometry, 1, slots),
+                contract.ACTIVATIONS: torch.zeros(1, 1, 2 * self.geometry.hidden_size),
+                contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope
+                **self.geometry.placing_inputs(1, slots),
             }
-            for layer in sorted({place[0] for place in self.layers.places}):
+            for layer in sorted(set(self.geometry.sources(self.spec))):
                 cache = self.geometry.caches[layer]
                 inputs |= {contract.cache_name(kind, layer): cache.zeros(kind, slots) for kind in "kv"}
             signatures[contract.drafter_signature(slots, context=max(sizes), reduced=False)] = self, inputs
         return signatures
 
     def aux(self, context: int) -> Signatures:
-        return placing_stages(self._text_model[0], self.geometry.window, Role.DECODE, 1, context)
+        return placing_stages(self.ropes, self.geometry.window, Role.DECODE, 1, context)
 
 
 class _Clusters(nn.Module):
@@ -89,17 +92,17 @@ class _Clusters(nn.Module):
         return kept + left_out * (least - 1)
 
 
-def _misfit(model: Any, main: Geometry) -> str | None:
+def _misfit(model: Any, spec: ModelSpec, main: Geometry) -> str | None:
     sizes = {
-        "backbone_hidden_size": (model.backbone_hidden_size, main.width),
+        "backbone_hidden_size": (model.backbone_hidden_size, main.hidden_size),
         "vocab_size": (model.vocab_size, main.vocabulary),
     }
-    for attention in (layer.self_attn for layer in model.model.layers):
-        if (source := main.last_cache(is_local=is_sliding(attention))) is None:
-            return f"it reads the cache of a {attention.layer_type} layer, and this model has none"
-        cache, kv_heads = main.caches[source], model.model.config.num_attention_heads // attention.num_key_value_groups
-        sizes[f"{attention.layer_type} head_dim"] = attention.head_dim, cache.head_size
-        sizes[f"{attention.layer_type} num_key_value_heads"] = kv_heads, cache.kv_heads
+    for layer in spec.layers:
+        kind = SLIDING if layer.is_local else FULL
+        if (source := main.last_cache(is_local=layer.is_local)) is None:
+            return f"it reads the cache of a {kind} layer, and this model has none"
+        sizes[f"{kind} head_dim"] = layer.head_size, main.caches[source].head_size
+        sizes[f"{kind} num_key_value_heads"] = layer.kv_heads, main.caches[source].kv_heads
     for name, (own, needed) in sizes.items():
         if own != needed:
             return f"its {name} is {own}, and this model's is {needed}"

@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 from litert_torch.generative.custom_ops.bmm_4d import bmm_4d
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from converters.export import Signatures, export
+from converters.export.lowering import Signatures, export
+from converters.modeling.decoder import HEAD_SMOOTHING
 from converters.mtp.assistant import Assistant
 from converters.mtp.head import Cache, Head, Place
 from converters.mtp.head_file import HeadFile
-from converters.quantization import read_template, weight_behind
+from converters.quantize.drafters import read_drafter
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
-from litert_executor.runtime.graph_editing import SignatureEditor
+from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, read_signatures, text
 from litert_executor.runtime.tflite_writer import write_tflite
 
 
@@ -48,16 +51,15 @@ class Step(nn.Module):
 
 def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
     """`graphs` are the bundle's other sections. The new ones are written beside them."""
-    main = flatbuffer_utils.read_model(graphs[contract.MAIN])
-    decodes = _decode_signatures(main)
+    main, decodes = _decode_signatures(graphs[contract.MAIN])
     context = max(decodes)
     head = Head.from_file(stored)
-    lm_head, scales = _lm_head(main, decodes[context])
-    head.borrow_rows(torch.from_numpy(lm_head[head.tokens.numpy()] * scales[head.tokens.numpy(), None]))
+    vocabulary_size, rows = _lm_head(main, decodes[context], head.tokens.numpy())
+    head.borrow_rows(torch.from_numpy(rows))
     for block in (head.reading, head.copying):
         block.product = _product
 
-    signatures: Signatures = {contract.STOCK_DRAFTER: (Step(head, len(lm_head)), sample_inputs(head, context))}
+    signatures: Signatures = {contract.STOCK_DRAFTER: (Step(head, vocabulary_size), sample_inputs(head, context))}
     for slots in decodes:
         signatures[contract.drafter_signature(slots, context=context)] = Step(head), sample_inputs(head, slots)
     paths = _export_steps(signatures, graphs, quantize)
@@ -66,7 +68,7 @@ def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) 
 
 
 def export_assistant(assistant: Assistant, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
-    sizes = list(_decode_signatures(flatbuffer_utils.read_model(graphs[contract.MAIN])))
+    sizes = list(_decode_signatures(graphs[contract.MAIN])[1])
     paths = _export_steps(assistant.signatures(sizes), graphs, quantize)
     export(assistant.aux(max(sizes)), paths[contract.MTP_AUX])
     return paths
@@ -76,7 +78,7 @@ def _export_steps(signatures: Signatures, graphs: Mapping[str, Path], quantize: 
     """Returns the paths of both sections."""
     paths = {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
     export(signatures, template := paths[contract.MTP_DRAFTER].with_suffix(".float"))
-    write_tflite(read_template(template, quantize), paths[contract.MTP_DRAFTER])
+    write_tflite(read_drafter(template, quantize), paths[contract.MTP_DRAFTER])
     return paths
 
 
@@ -100,24 +102,24 @@ def sample_inputs(head: Head, slots: int) -> dict[str, Tensor]:
     return inputs
 
 
-def _decode_signatures(main: Any) -> dict[int, Any]:
-    """By cache size."""
-    decodes = {}
-    for signature in main.signatureDefs:
-        tensors = main.subgraphs[signature.subgraphIndex].tensors
-        inputs = {port.name.decode(): tuple(map(int, tensors[port.tensorIndex].shape)) for port in signature.inputs}
-        shape = contract.shape_of(inputs, [port.name.decode() for port in signature.outputs])
-        if shape.role is Role.DECODE:
-            decodes[shape.slots] = signature
-    return decodes
+def _decode_signatures(path: Path) -> tuple[Any, dict[int, SignatureEditor]]:
+    """The main model with no others, and those by cache size."""
+    main = read_signatures(np.memmap(path, np.uint8, "r").data, lambda name: name.startswith(Role.DECODE.value))
+    graphs = [SignatureEditor(main, signature) for signature in main.signatureDefs]
+    return main, {int(graph.tensors[graph.ports("inputs")[contract.MASK]].shape[-1]) - 1: graph for graph in graphs}
 
 
-def _lm_head(main: Any, decode: Any) -> tuple[Any, Any]:
-    """Its weights [vocabulary, D] as they are stored, and the scale of each row."""
-    weight = weight_behind(main, decode, contract.LOGITS)
+def _lm_head(main: Any, decode: SignatureEditor, tokens: NDArray[np.int64]) -> tuple[int, NDArray[np.float32]]:
+    """The size of the vocabulary, and the rows of these tokens. They may all lack the same vector."""
+    linears = [one for one in decode.subgraph.operators if kind_of(main, one) == schema.BuiltinOperator.FULLY_CONNECTED]
+    weight = decode.tensors[linears[-1].inputs[1]]
     scales = getattr(weight.quantization, "scale", None)
     stored = np.frombuffer(main.buffers[weight.buffer].data, np.float32 if scales is None else np.int8)
-    return stored.reshape(weight.shape), np.ones(weight.shape[0], np.float32) if scales is None else np.asarray(scales)
+    rows = stored.reshape(weight.shape)[tokens] * (np.float32(1) if scales is None else scales[tokens, None])
+    for entry in main.metadata:
+        if text(entry.name) == HEAD_SMOOTHING:
+            rows *= np.frombuffer(main.buffers[entry.buffer].data, np.float32)
+    return int(weight.shape[0]), rows
 
 
 def _aux(aux: Any) -> Any:

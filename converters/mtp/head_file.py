@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from converters.source import find_assistant
+from converters.checkpoint.source import find_assistant
 from drafters.errors import Error
 from litert_executor import storage
 

@@ -24,6 +24,7 @@ class Manifest:
     cache_scales: str | None = None  # a hash of a quantized cache's scales
     soc: str | None = None  # the chip that it was compiled for
     is_foreign: bool = False  # made by another exporter, so that LiteRT-LM's metadata says how to treat text
+    revision: str | None = None  # the checkpoint's commit, if it came from the hub. Earlier releases ignore it.
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:

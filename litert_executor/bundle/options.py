@@ -1,6 +1,7 @@
 """What a bundle is converted with. It needs no torch, so a bad option is refused before the converter starts."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Iterable
 
 from drafters.errors import Error
@@ -37,14 +38,19 @@ class ConvertOptions:
     mtp: str | None = option(
         None, "a head from train-drafter, a gemma4_assistant checkpoint, or none (default: the head that ships for it)"
     )
-    calibration: str | None = option(None, "for a16w8: JSON lines, each with a prompt (default: a built-in set)")
+    calibration: str | None = option(None, "JSON lines, each with a prompt, to calibrate on (default: built-in text)")
+    revision: str | None = option(None, "for a hub name: a branch, a tag or a commit (default: main)")
 
     def __post_init__(self) -> None:
         if self.quantize not in QUANTIZATIONS:
             raise Error(f"--quantize must be one of {', '.join(QUANTIZATIONS)}, not {self.quantize!r}.")
         context = checks.whole_number("--context", self.context, 16, _MAX_CONTEXT)
-        if self.calibration is not None and self.quantize != "a16w8":
-            raise Error(f"--calibration is for --quantize a16w8. {self.quantize} needs none, so leave it out.")
+        if self.calibration is not None and self.quantize == "none":
+            raise Error("--calibration is for a quantized bundle. A float one needs none, so leave it out.")
+        if self.revision is not None and not (
+            isinstance(self.revision, str) and re.fullmatch(r"[!-~]+", self.revision)
+        ):
+            raise Error(f"--revision must name a branch, a tag or a commit, not {self.revision!r}.")
         most_rows, is_for_npu = min(context, _MAX_ROWS), self.quantize == "a16w8"
         sizes = () if is_for_npu else _SHORT_CACHES if context <= _LONG_CACHES[-1] else _LONG_CACHES
         for widths, lengths in _FOR_NPUS if is_for_npu else _FOR_CPUS:

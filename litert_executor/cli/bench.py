@@ -9,10 +9,10 @@ from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.cli import bench_plot, flags
 from litert_executor.cli.bench_figures import BASELINE, figures, print_tables
-from litert_executor.cli.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 from litert_executor.decoding.options import DRAFTERS, LOOKAHEAD_OPTIONS, GenerateOptions
 from litert_executor.decoding.results import Result
 from litert_executor.model import Model
+from litert_executor.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,10 +11,10 @@ from litert_executor import checks, storage
 from litert_executor.cli import flags
 from litert_executor.cli.generate import show
 from litert_executor.cli.progress import show_progress
-from litert_executor.cli.prompt_files import stdin_lines
 from litert_executor.conversations.conversation import Conversation
 from litert_executor.conversations.history import turn_starts
 from litert_executor.decoding.options import GenerateOptions
+from litert_executor.prompt_files import stdin_lines
 
 _HELP = "/rewind takes back the last turn, /save FILE saves, and /quit or Ctrl-D ends. Ctrl-C cuts a reply short."
 

@@ -9,7 +9,7 @@ from drafters.errors import Error
 from litert_executor import checks, storage
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
-from litert_executor.cli.prompt_files import BUILT_IN, read_prompts
+from litert_executor.prompt_files import BUILT_IN, read_prompts
 from litert_executor.runtime.device import check_device_options, close_environment, create_environment, dispatch_folder
 
 

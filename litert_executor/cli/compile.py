@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     chip, bundle = chips.Chip.named(arguments.soc), Bundle.open(arguments.bundle)
     output = checks.path("--output", arguments.output)
-    flags.check_not_replaced(bundle.path, output)  # a compiled bundle cannot be compiled for another chip
+    checks.not_replaced(bundle.path, output)  # a compiled bundle cannot be compiled for another chip
     run_job("compile", "Compiling", str(bundle.path), output, {"soc": chip.name})
 
     report = _coverage(bundle, Bundle.open(output))

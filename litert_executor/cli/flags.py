@@ -1,17 +1,14 @@
 """Flags that are made from the fields of an options class, and those that choose a model."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any
 
-from drafters.errors import Error
-from litert_executor.cli.prompt_files import read_json, read_text
 from litert_executor.loading import load_runner
 from litert_executor.model import Model
+from litert_executor.prompt_files import read_json, read_text
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -81,12 +78,6 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 def load_model(arguments: argparse.Namespace) -> Model:
     accelerator, threads = arguments.accelerator, arguments.threads
     return Model(load_runner(arguments.model, accelerator, threads, dispatch_library=arguments.dispatch_library))
-
-
-def check_not_replaced(source: Path, output: Path) -> None:
-    with contextlib.suppress(OSError):  # one of them does not exist
-        if source.samefile(output):
-            raise Error(f"-o would replace {source}, which is an input. Choose another name.")
 
 
 def print_json(content: object) -> None:

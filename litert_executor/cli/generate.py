@@ -8,9 +8,9 @@ from drafters.errors import Error
 from litert_executor.cli import flags
 from litert_executor.cli.colours import Colours
 from litert_executor.cli.progress import show_progress
-from litert_executor.cli.prompt_files import STDIN, read_text
 from litert_executor.decoding.options import GenerateOptions
 from litert_executor.decoding.results import Piece, Result
+from litert_executor.prompt_files import STDIN, read_text
 
 _ENDINGS = {"length": " Ended by --max-tokens.", "context": " Ended because the context is full."}
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from drafters.errors import Error
-from litert_executor.cli import bench, chat, check, compile, convert, generate, inspect, train_drafter
+from litert_executor.cli import bench, cache, chat, check, compile, convert, generate, inspect, train_drafter
 
 _PROGRAM = "litert-executor"
 _COMMANDS = {
@@ -22,6 +22,7 @@ _COMMANDS = {
     "inspect": inspect,
     "bench": bench,
     "check": check,
+    "cache": cache,
 }
 
 

@@ -13,10 +13,9 @@ import filelock
 
 from drafters.errors import Error
 from litert_executor import checks, storage
-from litert_executor.cli import flags
-from litert_executor.cli.prompt_files import read_prompts
 from litert_executor.conversion import run_job
 from litert_executor.loading import checkpoint_source
+from litert_executor.prompt_files import read_prompts
 
 _MARK = "litert-executor-work"  # makes the folder ours to remove
 
@@ -36,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     output, source = checks.path("--output", arguments.output), checkpoint_source(arguments.source)
     prompts = []
     if arguments.prompts is not None:
-        flags.check_not_replaced(Path(arguments.prompts), output)
+        checks.not_replaced(Path(arguments.prompts), output)
         prompts = read_prompts(arguments.prompts)
     if output.is_dir():
         raise Error(f"{output} is not a file. Give the name of the head to write, such as head.safetensors.")

@@ -1,6 +1,7 @@
 """Holds a text to a JSON schema or a regular expression, through llguidance."""
 
 import contextlib
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from drafters.errors import Error
 from litert_executor.decoding.options import GenerateOptions
 from litert_executor.text.language import Language
+from litert_executor.text.tokenizer import Tokenizer
 
 _LOGGER = logging.getLogger(__name__)
 # Fixed spacing leaves the grammar more to force, and a small model no run of blanks to get lost in.
@@ -24,11 +26,22 @@ def grammar_vocabulary(language: Language, size: int) -> Any:
     if not language.stop_tokens:
         raise Error("This model has no stop token, so it could not end structured output. Set its eos_token_id.")
     try:
-        return llguidance.LLTokenizer(language.tokenizer.json_for_grammars(), size, sorted(language.stop_tokens))
+        return llguidance.LLTokenizer(_within(language.tokenizer, size), size, sorted(language.stop_tokens))
     except ValueError as error:
         raise Error(
             f"llguidance cannot use this model's tokenizer ({error}), so its text cannot be structured."
         ) from None
+
+
+def _within(tokenizer: Tokenizer, size: int) -> str:
+    """Its JSON, less any added tokens that the model has no rows for, as Gemma 3's smallest have none for images."""
+    if size not in tokenizer.controls and not tokenizer.has_text(size):
+        return tokenizer.json_for_grammars()
+    description = json.loads(tokenizer.json_for_grammars())
+    description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < size]
+    if isinstance(pieces := description["model"]["vocab"], dict):
+        description["model"]["vocab"] = {piece: id_ for piece, id_ in pieces.items() if id_ < size}
+    return json.dumps(description)
 
 
 class Grammar:

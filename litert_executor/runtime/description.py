@@ -42,6 +42,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "bytes": bundle.path.stat().st_size,
         "format_version": manifest.format_version if contract.MANIFEST in bundle.sections else None,
         "source": manifest.source,
+        "revision": manifest.revision,
         "foreign": manifest.is_foreign,
         "quantize": manifest.quantize,
         "soc": manifest.soc,

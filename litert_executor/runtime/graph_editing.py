@@ -1,18 +1,37 @@
 """Edits a .tflite model that is held as flatbuffer objects."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
+from litert_executor.runtime.outline import each
+
 _PLACEHOLDER = 127  # in the old field for an operator's code, where the code does not fit
 
 
 def empty_model() -> Any:
     return schema.ModelT(version=3, operatorCodes=[], subgraphs=[], signatureDefs=[], buffers=[schema.BufferT()])
+
+
+def read_signatures(content: memoryview, is_wanted: Callable[[str], bool]) -> Any:
+    """A model with only some signatures, since each takes a good part of a second. The weights stay in the file."""
+    packed, model = schema.Model.GetRootAs(content), empty_model()
+    model.operatorCodes = [schema.OperatorCodeT.InitFromObj(code) for code in each(packed, "OperatorCodes")]
+    model.metadata = [schema.MetadataT.InitFromObj(entry) for entry in each(packed, "Metadata")]
+    model.buffers = [schema.BufferT.InitFromObj(buffer) for buffer in each(packed, "Buffers")]
+    for buffer in model.buffers:
+        if buffer.size:
+            buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
+    for signature in map(schema.SignatureDefT.InitFromObj, each(packed, "SignatureDefs")):
+        if is_wanted(signature.signatureKey.decode()):
+            model.subgraphs.append(schema.SubGraphT.InitFromObj(packed.Subgraphs(signature.subgraphIndex)))
+            signature.subgraphIndex = len(model.signatureDefs)
+            model.signatureDefs.append(signature)
+    return model
 
 
 def constant(model: Any, values: NDArray[Any], scales: Any = None) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,7 +22,7 @@ def write_tflite(model: Any, path: Path) -> None:
 def pack_tflite(model: Any, file: BinaryIO, inline_bytes: int = 256) -> None:
     """Constants larger than `inline_bytes` follow the flatbuffer, where they are aligned and never copied in memory."""
     model = copy.copy(model)
-    model.subgraphs = _sharing_scales(model.subgraphs)
+    model.subgraphs = _sharing_tables(model.subgraphs)
     contents = [None if buffer.data is None else np.frombuffer(buffer.data, np.uint8) for buffer in model.buffers]
     appended = {index: data for index, data in enumerate(contents) if data is not None and data.size > inline_bytes}
     model.buffers = [
@@ -64,24 +64,30 @@ class _PackedOnce:
         return self._offset
 
 
-def _sharing_scales(subgraphs: list[Any]) -> list[Any]:
-    """Per-channel scales would otherwise add 2% of the weights' size for each signature."""
-    shared: dict[tuple[int, bytes, bytes], _PackedOnce] = {}
+def _sharing_tables(subgraphs: list[Any]) -> list[Any]:
+    """Signatures repeat most tensors and operations, and packing is slow. Scales alone would add 2% for each."""
+    shared: dict[Hashable, _PackedOnce] = {}
 
-    def share(original: Any) -> Any:
-        tensor = copy.copy(original)
-        if (table := tensor.quantization) is None or (table.scale is None and table.details is None):
-            tensor.quantization = None
-        elif table.details is None:
-            content = (
-                table.quantizedDimension,
-                np.asarray(table.scale).tobytes(),
-                np.asarray(table.zeroPoint).tobytes(),
-            )
-            tensor.quantization = shared.setdefault(content, _PackedOnce(table))
-        return tensor
+    def once(table: Any) -> _PackedOnce:
+        fields = (_hashable(value) for value in vars(table).values())
+        return shared.setdefault((type(table), *fields), _PackedOnce(table))
+
+    def tensor_once(original: Any) -> _PackedOnce:
+        tensor, table = copy.copy(original), original.quantization
+        tensor.quantization = None if table is None or (table.scale is None and table.details is None) else once(table)
+        return once(tensor)
 
     copies = [copy.copy(subgraph) for subgraph in subgraphs]
     for subgraph in copies:
-        subgraph.tensors = [share(tensor) for tensor in subgraph.tensors]
+        subgraph.tensors, subgraph.operators = (
+            list(map(tensor_once, subgraph.tensors)),
+            list(map(once, subgraph.operators)),
+        )
     return copies
+
+
+def _hashable(value: Any) -> Hashable:
+    """A nested table counts as equal only to itself."""
+    if isinstance(value, np.ndarray | memoryview | bytearray):
+        return np.asarray(value).dtype, bytes(np.ascontiguousarray(value).data)
+    return tuple(value) if isinstance(value, list) else value

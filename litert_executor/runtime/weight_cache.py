@@ -5,7 +5,6 @@ from all that they depend on, so a stale entry is never found. Every file is che
 is rebuilt. Files appear whole, so processes need no lock to share them.
 """
 
-import contextlib
 import errno
 import io
 import logging
@@ -15,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from litert_executor import storage
+from litert_executor import cache, storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.runtime.cpu.fused_graph import FusedGraph
@@ -24,8 +23,6 @@ from litert_executor.runtime.device import Device, platform_name
 from litert_executor.runtime.graph import IN_MEMORY, Graph
 
 _LOGGER = logging.getLogger(__name__)
-_KEPT_ENTRIES = 8
-_ENTRY_PATTERN = "entry-" + "[0-9a-f]" * 16  # the folder may hold things that are not ours
 _GRAPH_SUFFIX, _PACKED_SUFFIX = ".tflite", ".xnnpack"
 _LARGE = (contract.EMBEDDER, contract.PER_LAYER_EMBEDDER, *contract.ACCELERATED)
 _Maker = Callable[[Device, Path | bytes, str], Graph]
@@ -39,7 +36,7 @@ class BundleGraphs:
         self.loaded: dict[str, Graph] = {}
         checksums = [str(bundle.sections[name].checksum) for name in _LARGE if name in bundle.sections]
         key = " ".join([*checksums, platform_name()])
-        self._entry: Path | None = storage.cache_folder() / "weights" / f"entry-{storage.short_hash(key)}"
+        self._entry: Path | None = storage.cache_folder() / cache.WEIGHTS / f"entry-{storage.short_hash(key)}"
 
     def __getitem__(self, section: str) -> Graph:
         if section not in self.loaded:
@@ -57,18 +54,21 @@ class BundleGraphs:
             graph.kernels = kernels[0]
             return graph
 
-        self.loaded |= {section: self._load(section, make, recipe) for section in self._bundle.accelerated()}
+        self.loaded |= {section: self._load(section, (recipe, make)) for section in self._bundle.accelerated()}
         return kernels[0]
 
-    def _load(self, section: str, make: _Maker = Graph, recipe: Recipe | None = None) -> Graph:
+    def _load(self, section: str, fusing: tuple[Recipe, _Maker] | None = None) -> Graph:
+        recipe, make = fusing or (None, Graph)
         bundle, device = self._bundle, self._device if section in contract.ACCELERATED else self._device.for_stages()
         is_on_cpu = section in contract.ACCELERATED and device.accelerator == "cpu"
         is_packed = is_on_cpu and not (recipe and recipe.has_linears)  # by XNNPACK
         if entry := section in _LARGE and self._entry:
             try:
-                _open_entry(entry)
+                before = _open_entry(entry)
                 file = _fused_file(entry, bundle, section, recipe) if recipe else _graph_file(entry, bundle, section)
                 packed = _packed_weights(file, lambda path: make(device, file, path)) if is_packed else ""
+                if before != set(entry.iterdir()):
+                    cache.trim([entry, bundle.path.parent])
                 return make(device, file, str(packed))
             except OSError as error:
                 _LOGGER.warning(
@@ -87,18 +87,13 @@ class BundleGraphs:
         return make(device, content.getvalue(), IN_MEMORY if is_packed else "")
 
 
-def _open_entry(entry: Path) -> None:
-    """Marks the entry as used. A new one pushes out those that were used longest ago."""
-    is_new = not entry.is_dir()
+def _open_entry(entry: Path) -> set[Path]:
+    """Marks the entry as used, and returns its files."""
     if not _is_spellable(entry):
         raise OSError(errno.EILSEQ, "LiteRT takes only paths of one line in valid UTF-8")
     entry.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(OSError):  # a read-only entry is still good, and others may be clearing up too
-        os.utime(entry)
-        if is_new:
-            entries = sorted(entry.parent.glob(_ENTRY_PATTERN), key=lambda other: other.stat().st_mtime)
-            for old in entries[:-_KEPT_ENTRIES]:
-                shutil.rmtree(old, ignore_errors=True)
+    cache.mark_used(entry)
+    return set(entry.iterdir())
 
 
 def _graph_file(entry: Path, bundle: Bundle, section: str) -> Path:

@@ -49,7 +49,7 @@ def encode_prompt(
     except RecursionError:
         raise Error("A message or a tool is nested too deeply, or holds itself. Flatten it.") from None
     text = template.render(messages, tools)
-    if tools and text == template.render(messages):
+    if tools and text == _without_tools(template, messages):
         raise Error("This model's chat template does not show it any tools. Use a model that was made to call them.")
     check_size(len(text), context)
     return tokenizer.encode(text, add_start=False)
@@ -82,6 +82,13 @@ def check_size(characters: int, context: int) -> None:
         raise OversizeError(
             f"The prompt has {characters:,} characters, but this bundle's context holds {context:,} tokens. Shorten it."
         )
+
+
+def _without_tools(template: ChatTemplate, messages: Sequence[Mapping[str, Any]]) -> str | None:
+    try:
+        return template.render(messages)
+    except Error:  # some templates cannot do without
+        return None
 
 
 def _as_list(prompt: object) -> list[Any]:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from litert_executor.cli.prompt_files import read_prompts, read_text
+from litert_executor.prompt_files import read_prompts, read_text
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"]
 

@@ -103,5 +103,5 @@ def test_default_shapes_are_few():
 def test_bad_calibration_is_refused_before_any_work(grouped, tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n{"text": "b"}\n')
     start = ["convert", grouped.checkpoint, "-o", tmp_path / "m.litertlm", "--calibration", tmp_path / "prompts.jsonl"]
-    assert "is for --quantize a16w8" in command.refusal(*start)
+    assert "float one needs none" in command.refusal(*start, "--quantize", "none")
     assert "line 2" in command.refusal(*start, "--quantize", "a16w8").lower()

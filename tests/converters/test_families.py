@@ -1,9 +1,8 @@
 """Each family against transformers, on prompts several times as long as the sliding window."""
 
 import json
-from unittest import mock
+import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -12,18 +11,18 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from converters import eager
-from converters.checkpoint import Checkpoint
-from converters.mtp.corpus import read_text
-from converters.mtp.layers import choose_layers, readable_layers
-from converters.norm import Norms
-from converters.source import find_checkpoint, memory_warning
-from converters.stock_template import template_for_stock
+from converters.checkpoint.checkpoint import Checkpoint
+from converters.checkpoint.source import Source, find_checkpoint
+from converters.modeling.layer import Weights
+from converters.mtp.data.corpus import read_text
+from converters.mtp.training.layers import choose_layers, readable_layers
+from converters.packing.litert_lm_template import template_for_litert_lm
 from tests import families, heads, surgery
 from tests.families import FULL, SLIDING, WINDOW
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.stock import npu_engine, stock_reply
 from tests.strategies import spelled, trees
-from tests.tiny import CONTEXT, Converted, random_tokens
+from tests.tiny import CONTEXT, Converted, opened, random_tokens
 
 TEXTS = ("HI", "The old ferry crosses the river twice a day")
 
@@ -94,7 +93,7 @@ def test_stock_npu_executor_gives_our_greedy_text(family, family_llm, speculatin
     ],
 )
 def test_stock_renders_two_turns_of_templates_like_the_published_ones(converted, tmp_path, source):
-    model, template = converted["qwen3"], template_for_stock(source, {}, has_start_token=False)
+    model, template = converted["qwen3"], template_for_litert_lm(source, {}, has_start_token=False)
     with npu_engine(surgery.changed(model.bundle, tmp_path, lambda graphs: None, template)) as engine:
         history = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
         with engine.create_conversation(messages=history, max_output_tokens=2) as chat:
@@ -113,13 +112,7 @@ def test_template_that_only_the_processor_has_is_kept(tmp_path):
     source = (folder / "chat_template.jinja").read_text()
     (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": source}))
-    assert Checkpoint.load(folder).chat_template() == source
-
-
-def test_checkpoint_beyond_the_machines_memory_gets_a_warning(converted, monkeypatch):
-    assert memory_warning(converted["qwen3"].checkpoint) is None
-    monkeypatch.setattr("os.sysconf", lambda name: 100)
-    assert "of memory" in memory_warning(converted["qwen3"].checkpoint)
+    assert opened(folder).text.chat_template == source
 
 
 def test_default_gemma_4_bundle_gives_its_tokens_in_stock(converted):
@@ -130,14 +123,18 @@ def test_default_gemma_4_bundle_gives_its_tokens_in_stock(converted):
         assert stock_reply(engine, TEXTS[0], WINDOW)[0] == ours.text
 
 
-def test_teacher_records_what_transformers_computes(family, tmp_path):
-    layers = readable_layers(family.model)
-    assert set(choose_layers(Checkpoint.load(family.checkpoint).model)) == set(layers)
-    corpus = heads.write_corpus(Checkpoint.load(family.checkpoint), tmp_path / "work", texts=2, length=40)
+def test_teacher_records_what_transformers_computes_and_the_bundle_caches(family, family_llm, tmp_path):
+    layers = readable_layers(opened(family.checkpoint))
+    assert set(choose_layers(opened(family.checkpoint))) == set(layers)
+    corpus = heads.write_corpus(opened(family.checkpoint), tmp_path / "work", texts=2, length=40)
     recorded = read_text(corpus.training[0], heads.CPU)
     expected = family.model.model(recorded.tokens[None].long()).last_hidden_state[0]
     assert len(recorded.caches) == len(layers)
     assert np.corrcoef(recorded.activations.flatten(), expected.flatten())[0, 1] > 0.95
+    family_llm.executor.truncate(0)
+    family_llm.executor.prefill(recorded.tokens.tolist())
+    keys, cached = recorded.caches[0, 0].transpose(0, 1).numpy(), family_llm.executor.save().rows[2 * layers[0]]
+    assert np.linalg.norm(keys - cached) < 0.15 * np.linalg.norm(cached)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +146,12 @@ def test_teacher_records_what_transformers_computes(family, tmp_path):
         ("gemma3", {"layer_types": [FULL, FULL], "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
         ("gemma3", {"multimodal": True}),
         ("gemma4", {"multimodal": True}),
+        ("qwen3", {"rope_scaling": families.YARN, "max_position_embeddings": 128}),
+        ("granite", {}),
+        ("phi3", {"sliding_window": WINDOW, "partial_rotary_factor": 1.0, "rope_scaling": None}),
+        ("mistral", {"sliding_window": None}),
+        ("mistral", {"layer_types": [FULL, SLIDING]}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": WINDOW}),
         ("gemma4", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
         ("gemma4", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}),
     ],
@@ -164,13 +167,17 @@ def test_other_settings_give_transformers_tokens_with_a_head_of_ours(tmp_path, n
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type to 'yarn'"),
+        ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type to 'dynamic'"),
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "layer_types to 'mamba'"),
+        ("granite4", {"num_local_experts": 64}, "num_local_experts to 64"),
+        ("granite4", {"position_embedding_type": "nope"}, "position_embedding_type to 'nope'"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "modeling_phi3_v.Phi3VForCausalLM"}}, "its own code"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("qwen3", {"transformers_weights": "adapter_model.bin"}, "transformers_weights"),
         ("qwen3", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         ("qwen3", {"hidden_act": "relu"}, "hidden_act to 'relu'"),
         ("qwen3", {"layer_types": ["linear_attention", FULL]}, "layer_types to 'linear_attention'"),
-        ("qwen3", {"model_type": "qwen3_moe"}, "'qwen3_moe'.*Qwen3ForCausalLM"),
+        ("qwen3", {"model_type": "qwen3_moe"}, "'qwen3_moe'.*qwen3, smollm3"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": {FULL: {"rope_type": "dynamic"}, SLIDING: {}}}, "rope_type to 'dynamic'"),
         ("gemma3", {"rope_parameters": {FULL: {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),
@@ -187,18 +194,28 @@ def test_option_that_is_not_implemented_is_refused_by_name(tmp_path, name, chang
         find_checkpoint(str(tmp_path), lambda: None)
 
 
-def test_gated_checkpoint_says_how_to_log_in(monkeypatch):
-    def gated(name, **options):
-        raise huggingface_hub.errors.GatedRepoError("gated", response=mock.Mock(headers={}))
+def test_longrope_beyond_its_original_length_gives_transformers_logits_there_and_warns(converted):
+    model, tokens = converted["phi3"], random_tokens(CONTEXT + 10)
+    with eager.load(model.checkpoint, context=2 * CONTEXT) as llm:
+        np.testing.assert_allclose(llm.executor.prefill(tokens), model.logits(tokens), atol=1e-3)
+    assert not list(opened(model.checkpoint).caveats())
+    assert "--context 128 does not" in next(Checkpoint.open(Source(model.checkpoint), 2 * CONTEXT).caveats())
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
-    with pytest.raises(lx.Error, match=r"is gated.*hf auth login"):
-        find_checkpoint("owner/model", lambda: None)
+
+def test_phi_3_with_the_auto_map_of_its_published_checkpoints_runs_as_transformers_own_class(converted, tmp_path):
+    folder = shutil.copytree(converted["phi3"].checkpoint, tmp_path / "phi3")
+    code = {"AutoConfig": "configuration_phi3.Phi3Config", "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"auto_map": code}))
+    for name in ("configuration_phi3", "modeling_phi3"):
+        (folder / f"{name}.py").write_text("raise SystemExit('it was run')")
+    with eager.load(folder, context=CONTEXT) as llm:
+        np.testing.assert_allclose(llm.executor.prefill([5, 6]), converted["phi3"].logits([5, 6]), atol=1e-3)
 
 
 def test_norm_for_float16_survives_outliers_that_overflow_the_plain_one():
     original, hidden = torch.nn.RMSNorm(64, 1e-5).requires_grad_(False), torch.randn(2, 64)
     hidden[0, 5] = 30_000
-    plain, scaled = (Norms(0.0, for_float16).of(original).half()(hidden.half()) for for_float16 in (False, True))
+    plain, scaled = (Weights({}, 1e-5, for_float16).norm(None, hidden.half()) for for_float16 in (False, True))
     np.testing.assert_allclose(scaled, original(hidden), atol=1e-2)
     assert not np.allclose(plain, original(hidden), atol=1)

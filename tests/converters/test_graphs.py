@@ -1,20 +1,25 @@
 import collections
+import io
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from converters import main_graph
-from converters.checkpoint import Checkpoint
-from converters.decoder import StaticDecoder
-from converters.geometry import Geometry
-from converters.self_check import Reference
-from converters.stamping import Telltales
-from tests.tiny import random_tokens
+from converters import convert
+from converters.checkpoint.checkpoint import Checkpoint
+from converters.checkpoint.source import Source
+from converters.export import template
+from converters.export.specialization import Sentinels
+from converters.reports import Reports
+from litert_executor.bundle.options import ConvertOptions
+from litert_executor.runtime.tflite_writer import rewrite_tflite
+from tests.tiny import opened, random_tokens
 
 
 def graph(bundle, section="tf_lite_prefill_decode"):
@@ -90,19 +95,55 @@ def test_int8_logits_are_near_transformers(converted, environment):
 
 
 @given(st.sets(st.integers(1, 700), min_size=1, max_size=40))
-def test_telltales_rewrite_no_real_dimension_or_product_of_two(dimensions):
-    telltales = Telltales.avoiding(dimensions)
+def test_sentinels_rewrite_no_real_dimension_or_product_of_two(dimensions):
+    sentinels = Sentinels.avoiding(dimensions)
     real = dimensions | {a * b for a in dimensions for b in dimensions}
-    assert all(telltales.rewrite(size, 4, 32) == size for size in real)
-    rows, slots = telltales.rows, telltales.slots
-    assert [telltales.rewrite(size, 4, 32) for size in (rows, 3 * rows, slots, slots + rows)] == [4, 12, 32, 36]
+    assert all(sentinels.rewrite(size, 4, 32) == size for size in real)
+    rows, slots = sentinels.rows, sentinels.slots
+    assert [sentinels.rewrite(size, 4, 32) for size in (rows, 3 * rows, slots, slots + rows)] == [4, 12, 32, 36]
 
 
-def test_self_check_refuses_a_graph_that_differs_from_transformers(grouped, tmp_path):
-    checkpoint, template = Checkpoint.load(grouped.checkpoint), tmp_path / "template.tflite"
-    model, telltales = checkpoint.model, main_graph.choose_telltales(checkpoint.model)
-    main_graph.export_template(StaticDecoder(model, checkpoint.family), Geometry.of(model), telltales, template)
-    Reference.of(model).check(template, telltales)
-    model.model.layers[1].self_attn.scaling *= 1.05  # as an option that we did not know of might
-    with pytest.raises(lx.Error, match="differ from transformers"):
-        Reference.of(model).check(template, telltales)
+@pytest.fixture
+def converting(tmp_path, monkeypatch):
+    """Converts a checkpoint that is open already, up to its main model."""
+
+    def run(checkpoint):
+        monkeypatch.setattr(Checkpoint, "open", lambda *arguments: checkpoint)
+        monkeypatch.setattr(convert, "export_aux", lambda *arguments: None)
+        job = convert.Job(tmp_path / "output", None, [], Reports(io.StringIO()))
+        convert.convert(Source(tmp_path), "", ConvertOptions(context=64), job)
+
+    return run
+
+
+def test_layer_that_differs_from_transformers_is_named_and_its_kind_was_lowered_once(grouped, converting, monkeypatch):
+    checkpoint, lowered = opened(grouped.checkpoint, whole=False), mock.Mock(wraps=template.export)
+    monkeypatch.setattr(template, "export", lowered)
+    checkpoint.model.model.norm.variance_epsilon = 1.0  # as an option that we did not know of might
+    with pytest.raises(lx.Error, match="The logits differ from transformers'"):
+        converting(checkpoint)
+    assert lowered.call_count == 2  # the opening, and both layers
+    checkpoint.model.model.layers[0].self_attn.scaling *= 1.05
+    with pytest.raises(lx.Error, match="Layer 0's results differ from transformers'"):
+        converting(checkpoint)
+
+
+def test_layer_that_is_lowered_wrongly_is_refused(grouped, converting, monkeypatch):
+    def swapping(signatures, path):
+        export(signatures, path)
+        with rewrite_tflite(path) as model:
+            for code in model.operatorCodes:
+                if code.builtinCode == schema.BuiltinOperator.LOGISTIC:
+                    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.TANH
+
+    export = template.export
+    monkeypatch.setattr(template, "export", swapping)
+    with pytest.raises(lx.Error, match="a lowered layer's hidden differs from torch's"):
+        converting(opened(grouped.checkpoint, whole=False))
+
+
+def test_opened_checkpoint_holds_no_matrix_and_gives_transformers_logits(converted):
+    model, tokens = converted["gemma4"], random_tokens(9)
+    streamed = opened(model.checkpoint, whole=False).model
+    assert max(weight.numel() for weight in streamed.parameters()) == model.model.config.hidden_size
+    np.testing.assert_allclose(streamed(torch.tensor([tokens])).logits[0, -1], model.logits(tokens), atol=1e-4)

@@ -1,4 +1,5 @@
 import collections
+import re
 
 import numpy as np
 import pytest
@@ -12,10 +13,12 @@ from tests import command, heads, tiny
 from tests.routes import assert_one_result_by_every_route
 from tests.stock import npu_engine, stock_reply
 
+TEXTS = ("The quick brown fox. ", "1 + 2 = 3; ", "WHY? ", "naïve {x: [y]} ")
+
 
 @pytest.fixture(scope="module")
 def int4(tmp_path_factory):
-    """Its weights are whole multiples of one step, so int4 keeps them, and a misplaced scale shows."""
+    """The scales of its blocks differ, so that a misplaced one shows."""
     folder = tmp_path_factory.mktemp("int4")
     torch.manual_seed(0)
     sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
@@ -29,21 +32,25 @@ def int4(tmp_path_factory):
     tiny.byte_level_tokenizer().save_pretrained(folder / "checkpoint")
     head = heads.save_random_head(folder / "checkpoint", folder / "head")
     flags = ["--quantize", "int4", "--mtp", head, "--context", 64, "--prefill-lengths", 8, "--widths", 4]
-    _, err = command.run("convert", folder / "checkpoint", "-o", folder / "m.litertlm", *flags)
+    (prompts := folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "{text * 20}"}}\n' for text in TEXTS))
+    _, err = command.run(
+        "convert", folder / "checkpoint", "-o", folder / "m.litertlm", *flags, "--calibration", prompts
+    )
     assert "intermediate_size is 80. The layers that take those get int8" in err
+    assert re.search(r"Distance from float, on 64 held-out tokens: a mean KL divergence of 0\.0\d+, and", err)
     return tiny.Converted(folder / "checkpoint", folder / "m.litertlm", head)
 
 
-def test_layers_are_int4_and_the_lm_head_and_odd_layers_int8(int4):
+def test_mlps_are_int4_and_the_lm_head_qkv_and_odd_layers_int8(int4):
     model = flatbuffer_utils.read_model_from_bytearray(
         bytearray(lx.Bundle.open(int4.bundle).read("tf_lite_prefill_decode"))
     )
     (decode,) = (graph for graph in model.subgraphs if graph.name == b"decode")
     types = collections.Counter(tensor.type for tensor in decode.tensors)
-    assert (types[schema.TensorType.INT4], types[schema.TensorType.INT8]) == (2 * 4, 2 + 1)
+    assert (types[schema.TensorType.INT4], types[schema.TensorType.INT8]) == (2 * 3, 2 * 2 + 1)
 
 
-def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4):
+def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4, products):
     tokens = tiny.random_tokens(21)
     with lx.load(int4.bundle) as llm:
         found = [llm.executor.prefill(tokens[:16])]
@@ -56,7 +63,7 @@ def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4
             assert len(llm.generate(tokens, max_tokens=20, drafter=drafter, ignore_eos=True).tokens) == 20
 
 
-def test_logits_are_the_same_bits_by_every_route(int4):
+def test_logits_are_the_same_bits_by_every_route(int4, products):
     assert_one_result_by_every_route(int4.bundle)
 
 

@@ -1,14 +1,17 @@
 import json
-import os
 import shutil
+import types
 
+import psutil
 import pytest
 import safetensors.torch
+import transformers
 
 import litert_executor as lx
-from converters.checkpoint import Checkpoint
-from converters.source import ignored_settings
+from converters import resources
+from converters.checkpoint.source import Source
 from tests.command import refusal
+from tests.tiny import opened
 
 
 @pytest.fixture
@@ -35,13 +38,11 @@ def refused_conversion(source, tmp_path, *flags, **settings):
     ("changes", "cause"),
     [
         ({"model_type": "gpt2"}, "'gpt2'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
         ({"sliding_window": 16}, "sliding_window"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "rope_type to 'yarn'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type to 'dynamic'"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own code"),
@@ -84,11 +85,6 @@ def test_option_out_of_range_is_refused(checkpoint, tmp_path, flags, cause):
     assert cause in refused_conversion(checkpoint, tmp_path, *flags)
 
 
-def test_hub_name_that_cannot_be_fetched_is_refused(tmp_path):
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    assert "could not be fetched" in refused_conversion("nobody/nothing", tmp_path, env=offline)
-
-
 def test_output_that_cannot_be_written_is_refused(checkpoint, tmp_path):
     assert "cannot be written" in refusal("convert", checkpoint, "-o", tmp_path / "no" / "m.litertlm")
     assert "not a file" in refusal("convert", checkpoint, "-o", tmp_path)
@@ -105,7 +101,28 @@ def test_output_that_cannot_be_written_is_refused(checkpoint, tmp_path):
 def test_weights_that_do_not_fit_the_config_are_refused(checkpoint, changes, cause):
     configure(checkpoint, changes)
     with pytest.raises(lx.Error, match=cause):
-        Checkpoint.load(checkpoint)
+        opened(checkpoint)
+
+
+def test_model_with_another_head_is_refused_by_its_weights(grouped, tmp_path):
+    transformers.LlamaForSequenceClassification(grouped.model.config).save_pretrained(tmp_path)
+    with pytest.raises(lx.Error, match=r"unexpected, the first being score\.weight"):
+        opened(tmp_path)
+
+
+def test_lack_of_memory_or_disk_is_found_before_the_work(checkpoint, tmp_path, monkeypatch):
+    resources.check_room_to_convert(Source(checkpoint), "int8", tmp_path)
+    usage = shutil.disk_usage(tmp_path)._replace(free=500_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    resources.check_room_to_convert(Source(checkpoint), "int8", tmp_path)
+    with pytest.raises(OSError, match=r"No space left.*needs 1 MB"):
+        resources.check_room_to_convert(Source(checkpoint), "none", tmp_path)
+
+    (tmp_path / "memory.max").write_text("300000000\n")
+    monkeypatch.setattr(resources, "_CGROUP_LIMITS", [tmp_path / "memory.max"])
+    monkeypatch.setattr(psutil, "swap_memory", lambda: types.SimpleNamespace(free=0))
+    with pytest.raises(lx.Error, match=r"GB of memory, and 0\.3 GB are available"):
+        resources.check_room_to_convert(Source(checkpoint), "int8", tmp_path)
 
 
 def test_damaged_weights_are_refused(checkpoint):
@@ -113,10 +130,10 @@ def test_damaged_weights_are_refused(checkpoint):
     weights = safetensors.torch.load(shard.read_bytes())
     safetensors.torch.save_file({name: weight / 0 for name, weight in weights.items()}, shard, {"format": "pt"})
     with pytest.raises(lx.Error, match="NaN or infinity"):
-        Checkpoint.load(checkpoint)
+        opened(checkpoint).manifest("", "none")
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(lx.Error, match="cannot be loaded"):
-        Checkpoint.load(checkpoint)
+        opened(checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +154,7 @@ def test_malformed_file_is_named(checkpoint, tmp_path, name, content, cause):
 def test_settings_that_would_change_greedy_text_are_found(checkpoint):
     settings = {"repetition_penalty": 1.1, "suppress_tokens": [5], "min_length": 0, "bad_words_ids": [], "top_p": 0.9}
     (checkpoint / "generation_config.json").write_text(json.dumps(settings))
-    assert ignored_settings(checkpoint) == ["repetition_penalty", "suppress_tokens"]
+    assert Source(checkpoint).ignored_settings() == ["repetition_penalty", "suppress_tokens"]
 
 
 def test_output_may_not_replace_a_shard_of_any_name(checkpoint):

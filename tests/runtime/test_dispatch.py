@@ -9,7 +9,7 @@ import pytest
 from ai_edge_litert.aot.vendors import import_vendor
 
 import litert_executor as lx
-from converters.compilation import _qualcomm_warning
+from converters.packing.compilation import _qualcomm_warning
 from litert_executor.runtime import c_api, chips, intel, outline
 from litert_executor.runtime.buffer import DeviceBuffer
 from tests import command, surgery
@@ -209,5 +209,5 @@ def test_large_attention_for_qualcomm_gets_a_warning_and_a_shorter_prefill(group
     bundle = lx.Bundle.open(grouped.bundle)
     assert outline.attention_sizes(bundle, surgery.MAIN)["chunk_16"] == 6 * 16 * (128 + 16)
     assert _qualcomm_warning(bundle) is None
-    monkeypatch.setattr("converters.compilation._QUALCOMM_SCORE_BYTES", 2 * 6 * 8 * (128 + 8))
+    monkeypatch.setattr("converters.packing.compilation._QUALCOMM_SCORE_BYTES", 2 * 6 * 8 * (128 + 8))
     assert "--prefill-lengths 8" in _qualcomm_warning(bundle)

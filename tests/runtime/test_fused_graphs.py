@@ -2,7 +2,6 @@
 
 import logging
 import mmap
-import platform
 from pathlib import Path
 
 import numpy as np
@@ -25,15 +24,6 @@ PROMPT = random_tokens(20)
 def notices(caplog):
     npu_executor._warn_of_plain_attention.cache_clear()
     return lambda: [record.message for record in caplog.records if record.levelno >= logging.WARNING]
-
-
-@pytest.fixture(params=["our products", "XNNPACK's products"])
-def products(request, monkeypatch):
-    """Either, whichever is the faster on this processor."""
-    has_linears = request.param == "our products"
-    if has_linears and platform.machine() != "x86_64":
-        pytest.skip("they are for AVX2")
-    monkeypatch.setattr(kernel.Recipe, "of", lambda quantize: kernel.Recipe(True, has_linears))
 
 
 @pytest.mark.parametrize("name", ["grouped", "sharp"])

@@ -60,10 +60,12 @@ def test_bundle_replaced_in_place_does_not_get_the_old_weights(converted, tmp_pa
 
 
 def test_other_litert_versions_pack_anew_and_old_entries_go(grouped, cache, monkeypatch):
-    for version in range(10):
+    for version in range(5):
         monkeypatch.setattr(ai_edge_litert, "__version__", str(version))
         lx.load(grouped.bundle).close()
-        assert len(list(cache.rglob("*decode*.xnnpack"))) == min(version + 1, 8)
+        assert len(list(cache.rglob("*decode*.xnnpack"))) == min(version + 1, 3)
+        size = sum(path.stat().st_size for path in next(cache.glob("weights/*")).iterdir())
+        monkeypatch.setenv("LITERT_EXECUTOR_CACHE_GB", str(3.01 * size / 1e9))
 
 
 def test_bundle_loads_where_the_cache_folder_cannot_be_made(grouped, cache, caplog):
@@ -103,7 +105,8 @@ def test_processes_that_fill_the_cache_at_once_all_succeed(grouped, cache):
         assert list(pool.map(tokens, range(4))) == [grouped.answer(grouped.chat_tokens("hi"), 9)] * 4
 
 
-def test_folders_that_are_not_ours_are_never_cleared_away(grouped, cache):
+def test_folders_that_are_not_ours_are_never_cleared_away(grouped, cache, monkeypatch):
+    monkeypatch.setenv("LITERT_EXECUTOR_CACHE_GB", "0")
     theirs = [cache / "weights" / f"{number:016x}" for number in range(12)]
     for folder in theirs:
         folder.mkdir(parents=True)

@@ -6,12 +6,11 @@ import torch
 from ai_edge_litert.interpreter import Interpreter
 
 import litert_executor as lx
-from converters.checkpoint import Checkpoint
-from converters.mtp.borrowed import Borrowed
-from converters.mtp.chains import DEPTH, Chains, stacked
-from converters.mtp.corpus import Text, read_text
+from converters.mtp.data.corpus import Text, read_text
 from converters.mtp.head import Head
 from converters.mtp.head_file import HeadFile
+from converters.mtp.training.borrowed import Borrowed
+from converters.mtp.training.chains import DEPTH, Chains, stacked
 from litert_executor.executor.npu_executor import PlainExecutor
 from tests import heads
 from tests.tiny import CONTEXT, random_tokens
@@ -32,7 +31,10 @@ def torch_chain(model, tokens, root):
     """The text, and the head's guess and probabilities at each depth of the chain that starts at `root`."""
     head = Head.from_file(HeadFile.read(model.head))
     head.borrow_rows(model.model.lm_head.weight[head.tokens])
-    chains, batch = Chains(head, Borrowed.of(model.model)), stacked([as_text(model, tokens, head.sizes.layers)])
+    chains, batch = (
+        Chains(head, Borrowed.of(heads.opened(model.checkpoint))),
+        stacked([as_text(model, tokens, head.sizes.layers)]),
+    )
     guesses = [step.guess for step in chains.run(batch, torch.tensor([[root]]), thinning=False)]
     return head, batch, [(guess, chains.probabilities(guess, batch.tokens)[0, 0].numpy()) for guess in guesses]
 
@@ -112,7 +114,7 @@ def test_plain_drafter_reads_the_main_models_own_cache_buffers(grouped, environm
 
 
 def test_teacher_records_what_transformers_computes(grouped, tmp_path):
-    corpus = heads.write_corpus(Checkpoint.load(grouped.checkpoint), tmp_path / "work", texts=3, length=40)
+    corpus = heads.write_corpus(heads.opened(grouped.checkpoint), tmp_path / "work", texts=3, length=40)
     for entry in corpus.training:
         recorded = read_text(entry, heads.CPU)
         expected = as_text(grouped, recorded.tokens.tolist(), [0, 1])

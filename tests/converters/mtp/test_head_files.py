@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import litert_executor as lx
-from converters import pack
 from converters.mtp import head_file
 from converters.mtp.head_file import HeadFile
+from converters.packing import pack
 from tests.command import refusal, run
 from tests.tiny import STORED, random_tokens
 

@@ -8,17 +8,17 @@ import subprocess
 
 import pytest
 import torch
-import transformers
 
-from converters.checkpoint import Checkpoint
-from converters.mtp import head_file, recipes
-from converters.mtp.authoring import Authoring
-from converters.mtp.corpus import Corpus, read_text
+from converters.checkpoint.source import find_checkpoint
+from converters.mtp import head_file
+from converters.mtp.data import recipes
+from converters.mtp.data.authoring import Authoring
+from converters.mtp.data.corpus import Corpus, read_text
+from converters.mtp.data.scripts import Draw, Scripts
+from converters.mtp.data.teacher import Teacher
 from converters.mtp.head_file import HeadFile
-from converters.mtp.layers import choose_layers
-from converters.mtp.scripts import Draw, Scripts
-from converters.mtp.soap import Soap
-from converters.mtp.teacher import Teacher
+from converters.mtp.training.layers import choose_layers
+from converters.mtp.training.soap import Soap
 from tests import heads
 from tests.command import COMMAND, refusal, run
 from tests.waiting import wait_for
@@ -86,10 +86,10 @@ def test_output_never_replaces_a_file_of_the_checkpoint(grouped, tmp_path, job):
 
 
 def test_held_out_texts_answer_no_prompt_that_is_trained_on(grouped, tmp_path):
-    checkpoint = Checkpoint.load(grouped.checkpoint)
+    checkpoint = heads.opened(grouped.checkpoint)
     scripts, corpus = Scripts(checkpoint), Corpus(tmp_path)
     prompts = [scripts.framed(f"{number:02}") for number in range(30)]
-    authoring = Authoring(Teacher(checkpoint.model, prompts[0], heads.CPU), scripts, prompts, [0, 1], 256, 48)
+    authoring = Authoring(Teacher(checkpoint, prompts[0], heads.CPU), scripts, prompts, [0, 1], 256, 48)
 
     def stop_after_one_batch(seconds, tokens):
         if corpus.batches:
@@ -114,7 +114,7 @@ def test_folder_in_the_way_is_left_alone(grouped, tmp_path):
 @pytest.mark.parametrize("kind", ["grouped", "llama3"])
 def test_conversations_are_framed_as_the_chat_template_frames_them(converted, kind):
     model = converted[kind]
-    scripts = Scripts(Checkpoint.load(model.checkpoint))
+    scripts = Scripts(heads.opened(model.checkpoint))
     script, tokens = scripts.answering(scripts.framed("hi"), random.Random(0)), []
     wish = next(script)
     while not isinstance(wish, Draw):
@@ -132,9 +132,7 @@ def test_every_recipe_can_be_filled_in():
 
 @pytest.mark.slow
 def test_copying_layers_of_the_demo_model_are_found():
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32
-    )
+    model = heads.opened(find_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder)
     assert choose_layers(model) == list(HeadFile.read(next(head_file._SHIPPED.iterdir())).sizes.layers)
 
 

@@ -1,0 +1,1 @@
+"""Finds a checkpoint, checks it, and reads its weights tensor by tensor."""

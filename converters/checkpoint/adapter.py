@@ -1,0 +1,56 @@
+"""What a PEFT adapter's config says. It needs no torch, so an adapter that cannot be merged is refused at once."""
+
+import re
+from pathlib import Path
+
+from converters.checkpoint.files import read_json
+from drafters.errors import Error
+from litert_executor.conversion import ADAPTER_CONFIG
+
+WEIGHTS = "adapter_model.safetensors"
+_UNMERGEABLE = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "lora_bias",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_qalora",
+)
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to start an adapter
+
+
+def base_of(folder: Path) -> tuple[str, str | None]:
+    """The folder or hub name of the adapter's base, and its revision if it states one."""
+    config = read_json(path := folder / ADAPTER_CONFIG)
+    remedy = "Merge it with PEFT's `merge_and_unload`, and convert what that saves."
+    if config.get("peft_type") != "LORA":
+        raise Error(f"{path} sets peft_type to {config.get('peft_type')!r}, and only LORA is supported. {remedy}")
+    if used := [name for name in _UNMERGEABLE if config.get(name)]:
+        raise Error(f"{path} sets {used[0]}, which is not supported. {remedy}")
+    if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
+        raise Error(f"{path} sets init_lora_weights to {start!r}, which changes the base's weights too. {remedy}")
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (name and isinstance(name, str)):
+        raise Error(f"{path} names no base. Set its base_model_name_or_path to a folder or a hub name.")
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise Error(f"{path} names the base {name}, which does not exist. Correct its base_model_name_or_path.")
+    return name, revision if isinstance(revision, str) else None
+
+
+def with_weights(folder: Path) -> Path:
+    if not (folder / WEIGHTS).is_file():
+        raise Error(f"{folder} has no {WEIGHTS}. Pickled weights are never read: save as safetensors.")
+    return folder
+
+
+class Scaling:
+    """The factor on each module's low-rank product."""
+
+    def __init__(self, folder: Path) -> None:
+        self._config = read_json(folder / ADAPTER_CONFIG)
+
+    def of(self, module: str, rank: int) -> float:
+        """`module` is named as in the adapter's file."""
+        patterns = self._config.get("alpha_pattern") or {}
+        alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        return next(alphas, self._config.get("lora_alpha", 8)) / rank ** (0.5 if self._config.get("use_rslora") else 1)

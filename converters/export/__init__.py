@@ -1,0 +1,1 @@
+"""From torch to .tflite: lowering, shape specialization and edits of the flatbuffer."""

@@ -1,0 +1,73 @@
+"""Streams a checkpoint into the main model's graph. Each layer is read, checked, calibrated, quantized and let go."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from converters.checkpoint.checkpoint import Checkpoint
+from converters.checkpoint.reference import Reference, begin_pass, check_near
+from converters.checkpoint.weights import LM_HEAD
+from converters.export.main_graph import MainGraph
+from converters.export.store import Rows
+from converters.modeling import arranging
+from converters.modeling.decoder import HEAD, capped
+from converters.modeling.layer import Weights, run_layer
+from converters.quantize import recipe
+from converters.quantize.calibration import Calibration
+from converters.quantize.rounding import in_int8
+from converters.quantize.smoothing import centred_head, smooth_layer
+from litert_executor.bundle.options import ConvertOptions
+
+
+def write_main(
+    checkpoint: Checkpoint,
+    reference: Reference,
+    texts: Sequence[Sequence[int]],
+    options: ConvertOptions,
+    path: Path,
+    on_layer: Callable[[int], None],
+) -> None:
+    """`texts` are to calibrate on. Without any, weights are rounded as they are."""
+    spec, quantize = checkpoint.spec, options.quantize
+    graph = MainGraph(spec, checkpoint.geometry, path.parent, for_float16=quantize == "a16w8")
+    opening = Weights(arranging.opening_weights(spec, checkpoint.read), spec.epsilon)
+    graph.add_opening(opening.tensors, recipe.plainly(opening.tensors, quantize))
+    calibration, checked = Calibration(checkpoint, opening, texts), begin_pass(checkpoint, opening, reference.tokens)
+    check_near(checked.hidden, reference.hidden[0], "The embeddings differ from transformers'")
+
+    for index, layer in enumerate(spec.layers):
+        on_layer(index)
+        tensors = arranging.layer_weights(spec, checkpoint.ropes, index, checkpoint.read)
+        if texts:
+            calibration.advance(layer, tensors, inputs := recipe.inputs_to_watch(spec, index, quantize))
+            smooth_layer(tensors, inputs)
+        checked.hidden = reference.hidden[index]
+        checked.advance(functools.partial(run_layer, layer, Weights(tensors, spec.epsilon)))
+        check_near(checked.hidden, reference.hidden[index + 1], f"Layer {index}'s results differ from transformers'")
+        parts = recipe.quantized_layer(tensors, inputs) if texts else recipe.plainly(tensors, quantize)
+        graph.add_layer(layer, tensors, parts)
+        del tensors, parts  # before the next layer's are read
+
+    _add_head(graph, checkpoint, reference, calibration.hidden, quantize)
+    graph.write(options, path)
+
+
+def _add_head(
+    graph: MainGraph, checkpoint: Checkpoint, reference: Reference, hidden: Sequence[Tensor], quantize: str
+) -> None:
+    """`hidden` has the last layer's results on the texts to calibrate on."""
+    spec = checkpoint.spec
+    final = Weights(arranging.final_norm(spec, checkpoint.read), spec.epsilon)
+
+    def chunks() -> Iterator[Tensor]:
+        return (chunk.mul_(spec.logit_factor) for chunk in checkpoint.weights[LM_HEAD].chunks())
+
+    states = final.norm("norm", reference.hidden[-1][0, -8:])
+    logits = capped(spec, torch.cat([states @ chunk.T for chunk in chunks()], dim=1))
+    check_near(logits, reference.logits[-8:], "The logits differ from transformers'")
+    rows, vectors = centred_head(chunks, [final.norm("norm", one) for one in hidden]) if hidden else (chunks(), {})
+    parts = recipe.plainly({**final.tensors, **vectors}, quantize)
+    graph.add_head(parts | {HEAD: map(Rows if quantize == "none" else in_int8, rows)})

@@ -1,0 +1,1 @@
+"""Model families as data, and the static decoder that runs any of them."""

@@ -1,0 +1,81 @@
+"""The first half of training: fills the corpus with short and long conversations until its time is up."""
+
+import dataclasses
+import random
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from converters.mtp.data.corpus import HELD_OUT, Corpus
+from converters.mtp.data.scripts import Script, Scripts
+from converters.mtp.data.teacher import Teacher
+from converters.mtp.data.writing import write_texts
+from converters.reports import Reports
+
+ANSWER_ROOM = 128  # tokens, after a prompt that was given
+_SHORT, _LONG = 256, 896  # tokens in a text
+_LENGTHS = (_SHORT, _LONG, _SHORT, _SHORT, _SHORT)  # of the batches in turn
+_CACHE_BYTES = 2 << 30
+_BATCH_BYTES = 2 << 30  # of disk, at most
+_STATE_BYTES = 1400  # of disk for two copies of the training's state, at most, times the model width squared
+_FEWEST_TEXTS, _FIRST_TEXTS, _MOST_TEXTS = 2, 24, 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Authoring:
+    teacher: Teacher
+    scripts: Scripts
+    prompts: Sequence[Sequence[int]]  # if there are any, every other batch answers them
+    layers: Sequence[int]
+    longest: int
+    width: int
+
+    def fill(self, corpus: Corpus, seconds: float, on_progress: Callable[[float, int], None], reports: Reports) -> None:
+        """Goes on until the corpus has taken `seconds` in all. `on_progress` gets the seconds and the tokens so far."""
+        while (left := seconds - corpus.seconds) > 0.02 * seconds:
+            if corpus.training and corpus.free_bytes() < _BATCH_BYTES + _STATE_BYTES * self.width**2:
+                reports.send(
+                    warning="The disk is nearly full, so no more text is written. The rest of the time trains."
+                )
+                return
+            start = time.monotonic()
+            torch.manual_seed(corpus.batches)
+            length, make = self._batch(corpus.batches)
+            affordable = left * corpus.tokens / corpus.seconds / length if corpus.tokens else _FIRST_TEXTS
+            fitting = _CACHE_BYTES / (self.teacher.slot_bytes * length)
+            texts = max(int(min(affordable, fitting, _MOST_TEXTS)), _FEWEST_TEXTS)
+            batch = [make(corpus.will_hold_out(row)) for row in range(texts)]
+
+            def on_step(tokens: int, start: float = start) -> None:
+                on_progress(corpus.seconds + time.monotonic() - start, corpus.tokens + tokens)
+
+            stops = self.scripts.stop_tokens
+            if not (tensors := write_texts(self.teacher, batch, length, self.layers, stops, start + left, on_step)):
+                return
+            corpus.add(tensors, time.monotonic() - start)
+
+    def _batch(self, number: int) -> tuple[int, Callable[[bool], Script]]:
+        """The length of a batch's texts, and what makes the script of one, given whether it is held out."""
+        chance = random.Random(number)
+        if not self.prompts or number % 2:
+            length = _LENGTHS[number % len(_LENGTHS)]
+            return min(length, self.longest), lambda held_out: self.scripts.own(chance, long=length == _LONG)
+
+        # Prompts of about one length go together, and each is as likely to come up as any other.
+        size = _size_class(chance.choice(self.prompts))
+        alike = [prompt for prompt in self.prompts if _size_class(prompt) == size]
+        reserved = alike[HELD_OUT - 1 :: HELD_OUT]  # never trained on, or the scores would measure memory
+        others = [prompt for index, prompt in enumerate(alike, start=1) if index % HELD_OUT]
+
+        def make(held_out: bool) -> Script:
+            choices = reserved if held_out else others
+            return (
+                self.scripts.answering(chance.choice(choices), chance) if choices else self.scripts.own(chance, False)
+            )
+
+        return max(map(len, alike)) + ANSWER_ROOM, make
+
+
+def _size_class(prompt: Sequence[int]) -> int:
+    return max(len(prompt), ANSWER_ROOM - 1).bit_length()

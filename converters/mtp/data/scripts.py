@@ -1,0 +1,122 @@
+"""The course of one conversation that the model writes with itself, token by token."""
+
+import collections
+import dataclasses
+import itertools
+import random
+import re
+from collections.abc import Collection, Generator, Sequence
+
+from converters.checkpoint.checkpoint import Checkpoint
+from converters.mtp.data import recipes
+from drafters.errors import Error
+from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.prompt import encode_prompt
+from litert_executor.text.tokenizer import JsonTokenizer
+
+_ANSWER_TOKENS = 144
+_ANSWER_TEMPERATURES = (0.0, 0.0, 0.4, 0.7)
+_PROMPT_TEMPERATURE = 0.85
+_GRACE = 24  # tokens in which to finish a sentence
+_PHRASE = 10  # tokens
+_MARKS = ("\ue000", "\ue001", "\ue002")  # stand for the messages while the template is taken apart
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """Asks the model for the next token."""
+
+    temperature: float
+    may_stop: bool
+    is_answer: bool = False
+
+
+# Yields the next token, or a draw. It is sent the token that was then appended.
+Script = Generator[int | Draw, int, None]
+
+
+class Scripts:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.stop_tokens: Collection[int] = checkpoint.text.stop_tokens()
+        self._tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json().encode())
+        self._answered: set[tuple[int, ...]] = set()
+        source = checkpoint.text.chat_template
+        self._template = ChatTemplate(source, checkpoint.text.special_tokens()) if source else None
+        opening, to_answer, to_prompt = _frames(self._template)
+        self._opening = self._tokenizer.encode(opening, add_start=self._template is None)
+        self._to_answer, self._to_prompt = self._encode(to_answer), self._encode(to_prompt)
+
+    def framed(self, prompt: str) -> list[int]:
+        """A conversation's tokens up to its first answer, just as `generate` would make them."""
+        return encode_prompt(prompt, self._tokenizer, self._template, raw=False, context=len(prompt) + 1024)
+
+    def own(self, chance: random.Random, long: bool) -> Script:
+        """The model writes both sides, without end."""
+        yield from _forced(self._opening)
+        yield from self._prompt(chance.choice(recipes.LONG if long else recipes.SHORT), chance)
+        yield from self._answers(
+            chance, recipes.AFTER_LONG if long else recipes.AFTER_SHORT, chance.choice(_ANSWER_TEMPERATURES)
+        )
+
+    def answering(self, prompt: Sequence[int], chance: random.Random) -> Script:
+        """As `own`, from a prompt that was given. A second greedy answer to it would only repeat the first."""
+        temperature = _ANSWER_TEMPERATURES[-1] if tuple(prompt) in self._answered else 0.0
+        self._answered.add(tuple(prompt))
+        yield from _forced(prompt)
+        yield from self._answers(chance, recipes.AFTER_SHORT, temperature)
+
+    def _answers(self, chance: random.Random, follow_ups: Sequence[str], temperature: float) -> Script:
+        while True:
+            yield from self._written(_ANSWER_TOKENS, Draw(temperature, True, is_answer=True))
+            yield from _forced(self._to_prompt)
+            yield from self._prompt(chance.choice(follow_ups), chance)
+            temperature = chance.choice(_ANSWER_TEMPERATURES)
+
+    def _prompt(self, recipe: str, chance: random.Random) -> Script:
+        while "{" in recipe:
+            recipe = re.sub(r"\{(\w+)\}", lambda found: chance.choice(recipes.WORDS[found[1]]), recipe)
+        for text, count, insist in re.findall(r"([^<]*)(?:<(\d+)(\+?)>)?", recipe):
+            yield from _forced(self._encode(text))
+            if count:
+                length = chance.randint(int(count) // 2, int(count)) if insist else int(count)
+                yield from self._written(length, Draw(_PROMPT_TEMPERATURE, may_stop=not insist))
+        yield from _forced(self._to_answer)
+
+    def _written(self, length: int, draw: Draw) -> Script:
+        """Ends at a stop token, which is not appended, or at the first end of a sentence after `length` tokens.
+
+        It also ends once it goes round in circles, which would teach little more.
+        """
+        last: tuple[int, ...] = ()
+        phrases: collections.Counter[tuple[int, ...]] = collections.Counter()
+        for count in itertools.count(1):
+            token = yield draw
+            last = (*last, token)[-_PHRASE:]
+            phrases[last] += 1
+            if token in self.stop_tokens or count >= length + _GRACE or phrases[last] > 2:
+                return
+            if count >= length and self._tokenizer.decode([token]).endswith((".", "?", "!", "\n")):
+                return
+
+    def _encode(self, text: str) -> list[int]:
+        """As in the middle of a text: some tokenizers put a space before its start."""
+        lead, led = (self._tokenizer.encode(part, add_start=False) for part in ("\n", f"\n{text}"))
+        return led[len(lead) :] if led[: len(lead)] == lead else self._tokenizer.encode(text, add_start=False)
+
+
+def _forced(tokens: Sequence[int]) -> Script:
+    for token in tokens:  # noqa: UP028 - a list's iterator cannot be sent to
+        yield token
+
+
+def _frames(template: ChatTemplate | None) -> tuple[str, str, str]:
+    """What the chat template puts before a prompt, between it and its answer, and before the next prompt."""
+    if template is None:
+        return "", "\n", "\n\n"
+    messages = [
+        {"role": role, "content": mark} for role, mark in zip(("user", "assistant", "user"), _MARKS, strict=True)
+    ]
+    first, whole = (re.split(f"[{''.join(_MARKS)}]", template.render(part)) for part in (messages[:1], messages))
+    if (len(first), len(whole)) != (2, 4):
+        raise Error("The model's chat template does not write each message once. Mend it in the checkpoint.")
+    return first[0], first[1], whole[2]

@@ -1,0 +1,88 @@
+"""The second half of training: fits the head to the corpus until its time is up. It can be killed, and go on."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from converters.mtp.data.corpus import Corpus, Entry, read_text, sample
+from converters.mtp.head import Head
+from converters.mtp.training.borrowed import Borrowed
+from converters.mtp.training.chains import Chains
+from converters.mtp.training.soap import Soap
+from litert_executor import storage
+
+_RATE, _WEIGHT_DECAY = 3e-3, 0.1
+_WARM_UP_STEPS = 10
+_COOLING = 0.7  # the last part of the time, in which the rate falls to zero
+_CHAINS = 1024  # in a step
+_TOKENS_A_CHAIN = 4
+_SAVE_SECONDS = 60.0
+_SCORED_TOKENS = 12_000  # of the held-out text
+
+
+class Fitting:
+    def __init__(self, head: Head, borrowed: Borrowed, corpus: Corpus, saved: Path, device: torch.device) -> None:
+        """Goes on from `saved`, if that file exists."""
+        self._head, self._corpus, self._saved, self._device = head.to(device), corpus, saved, device
+        self._chains = Chains(head, borrowed)
+        self._optimizer = Soap(head.named_parameters(), _WEIGHT_DECAY)
+        self.seconds = 0.0
+        if saved.exists():
+            state = safetensors.torch.load_file(saved)
+            self.seconds = float(state["seconds"])
+            for name, tensor in self._state().items():
+                tensor.copy_(state[name])
+
+    @property
+    def steps(self) -> int:
+        return self._optimizer.steps
+
+    def run(self, seconds: float, on_step: Callable[[], None]) -> None:
+        """Until `self.seconds`, which counts earlier runs too, reaches `seconds`."""
+        start, saved_at, step_seconds = time.monotonic() - self.seconds, self.seconds, 0.0
+        while self.seconds + step_seconds < seconds:
+            self.step(min((self.steps + 1) / _WARM_UP_STEPS, 1) * min((1 - self.seconds / seconds) / _COOLING, 1))
+            step_seconds, self.seconds = time.monotonic() - start - self.seconds, time.monotonic() - start
+            if self.seconds - saved_at > min(_SAVE_SECONDS, seconds / 5):
+                self._save()
+                saved_at = self.seconds
+            on_step()
+
+    def acceptance(self) -> list[float]:
+        """On held-out answers: of the chains that are right so far, the share whose next guess is right too.
+
+        It ends at the depth that no chain gets to.
+        """
+        texts = (read_text(entry, self._device) for entry in sample(self._corpus.held_out, _SCORED_TOKENS))
+        reached = torch.stack([self._chains.reached(text, every=_TOKENS_A_CHAIN) for text in texts]).sum(dim=0).tolist()
+        return [right / chains for chains, right in itertools.pairwise(reached) if chains]
+
+    def step(self, rate_share: float) -> None:
+        entries = _drawn(self._corpus.training, random.Random(self.steps))
+        torch.manual_seed(self.steps)
+        for length, alike in itertools.groupby(entries, key=lambda entry: entry.length):
+            texts = [read_text(entry, self._device) for entry in alike]
+            (self._chains.loss(texts, length // _TOKENS_A_CHAIN) / _CHAINS).backward()
+        torch.nn.utils.clip_grad_norm_(self._head.parameters(), 1.0, error_if_nonfinite=True)
+        self._optimizer.step(_RATE * rate_share)
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        """The live tensors. The head's buffers come out the same from the same corpus."""
+        return {name: weight.detach() for name, weight in self._head.named_parameters()} | self._optimizer.state
+
+    def _save(self) -> None:
+        state = {name: tensor.contiguous() for name, tensor in self._state().items()}
+        with storage.replacing(self._saved) as partial:
+            partial.write_bytes(safetensors.torch.save(state | {"seconds": torch.tensor(self.seconds)}))
+
+
+def _drawn(entries: Sequence[Entry], chance: random.Random) -> list[Entry]:
+    drawn: list[Entry] = []
+    while sum(entry.length for entry in drawn) < _CHAINS * _TOKENS_A_CHAIN:
+        drawn.append(chance.choice(entries))
+    return sorted(drawn, key=lambda entry: entry.length)

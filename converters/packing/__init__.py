@@ -1,0 +1,1 @@
+"""The bundle with its metadata, and its compilation for a chip."""

@@ -1,0 +1,1 @@
+"""Calibration, and the recipes that turn float weights into integers."""
