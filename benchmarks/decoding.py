@@ -15,7 +15,7 @@ from benchmarks.contestants import Arena, Contestant, Request, Runs, by_engine, 
 from benchmarks.exports import EVERY_STOCK, LLAMA, OPENVINO, OURS, STOCK, chosen_prompts, common_arguments, export
 from benchmarks.prompts import Requests
 from benchmarks.reporting import print_row
-from litert_executor.cli.prompt_files import BenchPrompt, first_of_each
+from litert_executor.prompt_files import BenchPrompt, first_of_each
 from litert_executor.runtime.device import usable_cores
 
 _LOOKUPS = list(itertools.product((1, 2, 3), (3, 7)))  # a peer's setting for the length of a match, and the most drafts
@@ -34,13 +34,17 @@ def main() -> None:
     peers = [LLAMA, OPENVINO]
     parser.add_argument("--peers", nargs="*", choices=[*EVERY_STOCK, *peers], default=[*STOCK, *peers])
     parser.add_argument("--drafters", nargs="*", default=["context", "lookahead", "mtp"], help="beside none and auto")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument(
+        "--lookup", type=int, nargs=2, metavar=("MATCH", "DRAFTS"), help="the peers' setting (default: the best of six)"
+    )
     arguments = parser.parse_args()
     path = arguments.bundle or export(OURS, arguments.model, arguments.folder, context=arguments.context).bundle
     maker = Requests(bundle := lx.Bundle.open(path))
     prompts = chosen_prompts(arguments.prompts, None if arguments.documents else arguments.limit)
     if arguments.documents:
         prompts = _documents(prompts, maker, arguments.documents, arguments.limit)
-    requests = [maker.chat(prompt.text, arguments.temperature) for prompt in prompts]
+    requests = [maker.chat(prompt.text, arguments.temperature, arguments.max_tokens) for prompt in prompts]
 
     with Arena(arguments.model, arguments.folder, arguments.threads, arguments.context) as arena:
         contestants = arena.peers(arguments.peers)
@@ -52,9 +56,9 @@ def main() -> None:
                 # Other drafters would time the widths for "auto", which must find their costs by itself.
                 own = arena.start(OURS, path) if name == "auto" and arguments.drafters else ours
                 contestants[name] = dataclasses.replace(own, options={"drafter": name})
-        take_turns(contestants, [maker.chat("Name three rivers.", 0.0) | {"max_tokens": 24}], "Warming up")
+        take_turns(contestants, [maker.chat("Name three rivers.", 0.0, 24)], "Warming up")
         samples = requests[:1] if arguments.documents else requests[:: max(len(requests) // 4, 1)]
-        contestants = _with_lookup(arena, contestants, samples) | contestants
+        contestants = _with_lookup(arena, contestants, samples, arguments.lookup) | contestants
         runs = take_turns(contestants, requests, "Decoding")
     if not arguments.temperature:
         _check_exports(runs)
@@ -74,17 +78,19 @@ def _documents(prompts: Sequence[BenchPrompt], maker: Requests, count: int, limi
     ]
 
 
-def _with_lookup(arena: Arena, plain: Mapping[str, Contestant], requests: Sequence[Request]) -> dict[str, Contestant]:
-    """The peers that have prompt lookup, with the setting that is the fastest on these requests."""
+def _with_lookup(
+    arena: Arena, plain: Mapping[str, Contestant], requests: Sequence[Request], given: Sequence[int] | None
+) -> dict[str, Contestant]:
+    """The peers that have prompt lookup, with the `given` setting, or the fastest on these requests."""
     able = {name: one for name, one in plain.items() if one.engine == LLAMA}
     if OPENVINO in plain:
         able[OPENVINO] = arena.start(OPENVINO, prompt_lookup=True)
     found: dict[str, Contestant] = {}
     for engine, names in by_engine(able).items():
         tried = {str(one): dataclasses.replace(able[names[0]], options={"lookup": one}) for one in _LOOKUPS}
-        runs = take_turns(tried, requests, f"Tuning {engine}")
-        best = max(_LOOKUPS, key=lambda lookup: rate(runs, str(lookup)))
-        print(f"{engine}'s best lookup has the match length {best[0]} and up to {best[1]} drafts.")
+        runs = [] if given else take_turns(tried, requests, f"Tuning {engine}")
+        best = given or max(_LOOKUPS, key=lambda lookup: rate(runs, str(lookup)))
+        print(f"{engine}'s lookup has the match length {best[0]} and up to {best[1]} drafts.")
         found |= {f"{name}, lookup": dataclasses.replace(able[name], options={"lookup": best}) for name in names}
     return found
 

@@ -1,18 +1,21 @@
 """Converts one checkpoint for every contestant, and keeps the results for later runs."""
 
 import argparse
+import contextlib
 import dataclasses
+import itertools
 import json
-import os
 import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from converters.source import find_checkpoint
+import psutil
+
+from converters.checkpoint.source import find_checkpoint
 from litert_executor import storage
-from litert_executor.cli.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
+from litert_executor.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 
 CONTEXT = 2048
 OURS, LLAMA, OPENVINO, LIGHT = "ours", "llama.cpp", "OpenVINO", "LiteRT-LM light"
@@ -26,7 +29,9 @@ STOCK: dict[str, dict[str, object]] = {
 # The tuned export in the exporter's mode for large models, which needs less memory.
 EVERY_STOCK = STOCK | {LIGHT: STOCK[TUNED] | {"experimental_lightweight_conversion": True}}
 RANDOM_QWEN = "random-Qwen3-0.6B"  # stands among the models
-_FILES = {LLAMA: "model.gguf", OPENVINO: "model"}
+OURS_INT4 = "ours int4"
+GGUF_TYPES = {LLAMA: "Q8_0", "llama.cpp Q4_K_M": "Q4_K_M", "llama.cpp Q4_0": "Q4_0"}
+_FILES = dict.fromkeys(GGUF_TYPES, "model.gguf") | {OPENVINO: "model"}
 _MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 
 
@@ -34,7 +39,7 @@ _MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction",
 class Export:
     bundle: Path
     seconds: float
-    peak_bytes: int  # of the largest process, with the files that it mapped
+    peak_bytes: int  # of all its processes together, apart from mapped files
 
 
 def common_arguments(description: str | None, *, prompts: bool = True) -> argparse.ArgumentParser:
@@ -73,10 +78,11 @@ def export(name: str, model: str, folder: Path, again: bool = False, context: in
         checkpoint = str(_checkpoint(model, folder))
         shutil.rmtree(home, ignore_errors=True)
         home.mkdir(parents=True)
-        if name == OURS:
+        if name in (OURS, OURS_INT4):
             command = ["litert_executor", "convert", checkpoint, "-o", str(bundle), "--context", str(context)]
-        elif name == LLAMA:
-            command = ["benchmarks.llama_export", checkpoint, str(bundle)]
+            command += ["--quantize", "int4"] if name == OURS_INT4 else []
+        elif name in GGUF_TYPES:
+            command = ["benchmarks.llama_export", checkpoint, str(bundle), GGUF_TYPES[name]]
         elif name == OPENVINO:
             command = ["optimum.commands.optimum_cli", "export", "openvino", "--model", checkpoint, str(bundle)]
             command += ["--task", "text-generation-with-past", "--weight-format", "int8"]
@@ -87,18 +93,29 @@ def export(name: str, model: str, folder: Path, again: bool = False, context: in
         print(f"Converting for {name}; see {home / 'log.txt'}", file=sys.stderr)
         with (home / "log.txt").open("w") as log:
             start = time.perf_counter()
-            child = subprocess.Popen([python, "-m", *command], stdout=log, stderr=log)
-            _, child.returncode, usage = os.wait4(child.pid, 0)
+            child = psutil.Popen([python, "-m", *command], stdout=log, stderr=log)
+            peak = _peak_bytes(child)
         if child.returncode:
             sys.exit(f"The conversion for {name} failed.")
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         record.write_text(json.dumps([time.perf_counter() - start, peak]))
     return Export(bundle, *json.loads(record.read_text()))
 
 
+def _peak_bytes(child: psutil.Popen) -> int:
+    """Looks 50 times a second until it has ended. The system keeps no peak that leaves mapped files out."""
+    peak, processes = 0, list[psutil.Process]()
+    for look in itertools.takewhile(lambda _: child.poll() is None, itertools.count()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes = processes if look % 50 else [child, *child.children(recursive=True)]
+            sizes = [process.memory_info() for process in processes]
+            peak = max(peak, sum(size.rss - getattr(size, "shared", 0) for size in sizes))
+        time.sleep(0.02)
+    return peak
+
+
 def _checkpoint(model: str, folder: Path) -> Path:
     if model != RANDOM_QWEN:
-        return find_checkpoint(model, on_download=lambda: None)
+        return find_checkpoint(model).folder
     if not (path := folder / model).exists():
         subprocess.run([sys.executable, "-m", "benchmarks.random_qwen", path], check=True)
     return path

@@ -66,6 +66,17 @@ class LlamaPeer:
             "passes": passes,
         }
 
+    def logits(self, prompt: Sequence[int], answer: Sequence[int]) -> Any:
+        """Those that come before each token of the answer."""
+        self._prompt, known = [], prompt[:-1]
+        for begin in range(0, len(known), _BATCH):
+            self._run(known[begin : begin + _BATCH], begin, first_scored=_BATCH)
+        self._run([prompt[-1], *answer[:-1]], len(known), first_scored=0)
+        return np.stack([self._row(row).copy() for row in range(len(answer))])
+
+    def _row(self, row: int) -> Any:
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._llama.ctx, row), (self._llama.n_vocab(),))
+
     def _run(self, tokens: Sequence[int], position: int, first_scored: int) -> None:
         context, batch = self._llama.ctx, self._batch
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), 0, position, -1)
@@ -79,8 +90,7 @@ class LlamaPeer:
     def _draw(self, sampler: Any, row: int) -> int:
         if sampler:
             return llama_cpp.llama_sampler_sample(sampler, self._llama.ctx, row)
-        logits = llama_cpp.llama_get_logits_ith(self._llama.ctx, row)
-        return int(np.ctypeslib.as_array(logits, (self._llama.n_vocab(),)).argmax())
+        return int(self._row(row).argmax())
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:

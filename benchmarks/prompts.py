@@ -18,9 +18,9 @@ class Requests:
         self._start = manifest.special_tokens.get("bos_token", "")  # LiteRT-LM puts it before any text
         self._stop_tokens = sorted(bundle.stop_tokens())
 
-    def chat(self, text: str, temperature: float) -> dict[str, Any]:
+    def chat(self, text: str, temperature: float, max_tokens: int = 128) -> dict[str, Any]:
         text = self._template.render([{"role": "user", "content": text}]) if self._template else text
-        return self._request(text, 128, temperature, self._stop_tokens)
+        return self._request(text, max_tokens, temperature, self._stop_tokens)
 
     def filler(self, count: int, max_tokens: int, opening: str) -> dict[str, Any]:
         """Of `count` tokens. No engine finds it in its cache unless an earlier one had the same `opening`."""

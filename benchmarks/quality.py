@@ -3,26 +3,21 @@
 Every engine is fed the float model's own greedy answers, token by token, so one miss does not spoil the rest.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import transformers
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 import litert_executor as lx
+from benchmarks.answers import Logits, float_answers, our_logits
 from benchmarks.exports import LITERT_LM, OURS, chosen_prompts, common_arguments, export
 from litert_executor.bundle import contract
 from litert_executor.bundle.container import read_sections
 from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.runtime.device import Device, create_environment
 from litert_executor.runtime.graph import IN_MEMORY, Graph
-
-Logits = NDArray[np.float32]  # [answer tokens, vocabulary]
-_ANSWER_TOKENS = 64
 
 
 class _StockGraph:
@@ -54,29 +49,6 @@ class _StockGraph:
         signature.run()
 
 
-def _our_logits(executor: lx.NpuExecutor, prompt: Sequence[int], answer: Sequence[int], width: int) -> Logits:
-    executor.truncate(0)
-    rows = [executor.prefill(prompt)[None]]
-    for begin in range(0, len(answer) - 1, width):
-        tree = lx.DraftTree.chain(answer[:-1][begin : begin + width])
-        rows.append(executor.verify(tree, width).logits)
-        executor.commit(range(len(tree)))
-    return np.concatenate(rows)
-
-
-def _float_answers(name: str, texts: Sequence[str]) -> Iterator[tuple[list[int], list[int]]]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for text in tqdm(texts, "Comparing"):
-        messages = [{"role": "user", "content": text}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        prompt = inputs["input_ids"][0].tolist()
-        yield (
-            prompt,
-            model.generate(**inputs, max_new_tokens=_ANSWER_TOKENS, do_sample=False)[0, len(prompt) :].tolist(),
-        )
-
-
 def main() -> None:
     parser = common_arguments(__doc__)
     parser.add_argument(
@@ -97,16 +69,16 @@ def main() -> None:
     routes = {f"width {width}": (executor, width) for width in executor.widths[1:]}
     routes["one thread"] = lx.NpuExecutor(environment, lx.Bundle.open(ours), threads=1), executor.widths[1]
     same_bits, other_token = dict.fromkeys(routes, 0), 0
-    for prompt, answer in _float_answers(arguments.model, texts):
-        plain = _our_logits(executor, prompt, answer, 1)
-        positions += len(answer)
-        engines = {OURS: plain, LITERT_LM: stock.logits(prompt, answer)}
-        engines |= {name: _our_logits(other, prompt, answer, 1) for name, other in others.items()}
+    for answer in tqdm(float_answers(arguments.model, texts), "Comparing"):
+        plain = our_logits(executor, answer, 1)
+        positions += len(answer.tokens)
+        engines = {OURS: plain, LITERT_LM: stock.logits(answer.prompt, answer.tokens)}
+        engines |= {name: our_logits(other, answer, 1) for name, other in others.items()}
         for name, logits in engines.items():
-            agreed[name] += int((logits.argmax(-1) == answer).sum())
+            agreed[name] += int((logits.argmax(-1) == answer.tokens).sum())
         for name, (one, width) in routes.items():
-            same_bits[name] += int((_our_logits(one, prompt, answer, width) == plain).all(axis=-1).sum())
-        narrow, wide = (_our_logits(plain_graphs, prompt, answer, width).argmax(-1) for width in executor.widths[:2])
+            same_bits[name] += int((our_logits(one, answer, width) == plain).all(axis=-1).sum())
+        narrow, wide = (our_logits(plain_graphs, answer, width).argmax(-1) for width in executor.widths[:2])
         other_token += int((narrow != wide).sum())
 
     print(f"{arguments.model}, int8, {len(texts)} prompts, {positions:,} positions")
