@@ -29,6 +29,7 @@ def base_of(folder: Path) -> tuple[str, str | None]:
         raise Error(f"{path} sets {used[0]}, which is not supported. {remedy}")
     if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
         raise Error(f"{path} sets init_lora_weights to {start!r}, which changes the base's weights too. {remedy}")
+    Scaling(folder)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not (name and isinstance(name, str)):
         raise Error(f"{path} names no base. Set its base_model_name_or_path to a folder or a hub name.")
@@ -47,10 +48,16 @@ class Scaling:
     """The factor on each module's low-rank product."""
 
     def __init__(self, folder: Path) -> None:
-        self._config = read_json(folder / ADAPTER_CONFIG)
+        config = read_json(path := folder / ADAPTER_CONFIG)
+        self._alpha, self._patterns = config.get("lora_alpha", 8), config.get("alpha_pattern") or {}
+        self._is_stabilized = config.get("use_rslora") or False
+        if not (isinstance(self._patterns, dict) and isinstance(self._is_stabilized, bool)):
+            raise Error(f"In {path}, alpha_pattern must be an object, and use_rslora true or false, without quotes.")
+        for name, alpha in {"lora_alpha": self._alpha, **self._patterns}.items():
+            if type(alpha) not in (int, float):
+                raise Error(f"{path} sets {name} to {alpha!r}. Make it a number, without quotes.")
 
     def of(self, module: str, rank: int) -> float:
         """`module` is named as in the adapter's file."""
-        patterns = self._config.get("alpha_pattern") or {}
-        alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        return next(alphas, self._config.get("lora_alpha", 8)) / rank ** (0.5 if self._config.get("use_rslora") else 1)
+        alphas = (alpha for pattern, alpha in self._patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        return next(alphas, self._alpha) / rank ** (0.5 if self._is_stabilized else 1)

@@ -96,6 +96,8 @@ def test_adapter_config_that_is_left_beside_merged_weights_is_passed_over(groupe
         ({"peft_type": "IA3"}, "peft_type to 'IA3'"),
         ({"init_lora_weights": "pissa_niter_4"}, "changes the base's weights"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "sets layer_replication"),
+        ({"lora_alpha": "16"}, "lora_alpha to '16'. Make it a number"),
+        ({"use_rslora": "false"}, "use_rslora true or false"),
         ({"base_model_name_or_path": None}, "names no base"),
         ({"base_model_name_or_path": "/no/such/base"}, "/no/such/base, which does not exist"),
         ({"base_model_name_or_path": "llama3"}, "does not fit its base at model.layers.0.self_attn.q_proj"),
