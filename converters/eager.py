@@ -1,5 +1,6 @@
 """The same `Model` over the static torch decoder, for trying a drafter before any conversion. `load` is public."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -56,7 +57,8 @@ def load(
     if isinstance(head, HeadFile):
         graphs[contract.MTP_DRAFTER], tokens = _drafter(head, loaded, options), head.weights["tokens"].tolist()
     elif head:
-        graphs[contract.MTP_DRAFTER] = _small(head.signatures(list(options.cache_sizes)))
+        name = functools.partial(contract.drafter_signature, context=options.context, reduced=False)
+        graphs[contract.MTP_DRAFTER] = _small({name(n): (head, head.sample_inputs(n)) for n in options.cache_sizes})
         graphs[contract.MTP_AUX] = _small(head.aux(options.context))
     executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=tokens)
     language = Language.of(loaded.text.tokenizer_json().encode(), manifest, loaded.text.stop_tokens())

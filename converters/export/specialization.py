@@ -51,6 +51,19 @@ class Sentinels:
 
 
 @dataclasses.dataclass(frozen=True)
+class OneRowSentinels(Sentinels):
+    """For a drafter's step, which joins its slots to other dimensions. So its template has more slots than any."""
+
+    @classmethod
+    def avoiding(cls, dimensions: Collection[int]) -> "OneRowSentinels":
+        return cls(1, max(dimensions) + 1)
+
+    def rewrite(self, number: int, rows: int, slots: int) -> int:
+        times, rest = divmod(number, self.slots)
+        return times * slots + rest if times > 0 else number
+
+
+@dataclasses.dataclass(frozen=True)
 class Specialization:
     name: str
     rows: int

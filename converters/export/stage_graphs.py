@@ -13,14 +13,14 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor, nn
 
-from converters.export.lowering import Signatures, export
+from converters.export.lowering import Signatures, lower_together
 from converters.modeling.geometry import Geometry
 from converters.modeling.rope import Rope, angles_at
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.runtime.graph_editing import SignatureEditor
-from litert_executor.runtime.tflite_writer import rewrite_tflite
+from litert_executor.runtime.tflite_writer import write_tflite
 
 _OPERATOR, _INT32 = schema.BuiltinOperator, schema.TensorType.INT32
 
@@ -60,19 +60,17 @@ def placing_stages(ropes: Sequence[Rope], window: int | None, role: Role, rows: 
 
 
 def export_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometry, path: Path) -> None:
-    """For the signatures that LiteRT-LM runs. They hold ranges that depend on T, so each is lowered by itself."""
+    """For the signatures that LiteRT-LM runs. They hold ranges that depend on T, so no template can stand for them."""
     name = functools.partial(contract.stage_signature, first_width=options.widths[0])
     passes = geometry.stock_passes(options)
     signatures: Signatures = {}
     for role, rows in passes:
         stages = placing_stages(ropes, geometry.window, role, rows, options.context)
         signatures |= {name(stage, role, rows): signature for stage, signature in stages.items()}
-    export(signatures, path)
-    with rewrite_tflite(path) as model:
-        for role, rows in passes:
-            _add_cache_update(
-                SignatureEditor.new(model, name("cache_update", role, rows)), geometry, rows, options.context
-            )
+    model = lower_together(signatures, path.with_suffix(".lowered"))
+    for role, rows in passes:
+        _add_cache_update(SignatureEditor.new(model, name("cache_update", role, rows)), geometry, rows, options.context)
+    write_tflite(model, path)
 
 
 def _add_cache_update(graph: SignatureEditor, geometry: Geometry, rows: int, slots: int) -> None:

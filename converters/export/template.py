@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.tools import flatbuffer_utils
 from torch import Tensor, nn
 
-from converters.export.lowering import export
+from converters.export.lowering import lower
 from converters.export.store import Store, Stored
 from converters.modeling.layer import BIAS, Tensors
 from litert_executor.runtime.graph_editing import SignatureEditor, kind_of
@@ -43,7 +42,8 @@ class Template:
         given = {_WEIGHT + name: weight.add_to(self.graph) for name, weight in weights.items()} | dict(inputs)
         biases = {given[name.removesuffix(BIAS)]: given.pop(name) for name in list(given) if name.endswith(BIAS)}
         if kind not in self.lowered:
-            self.lowered[kind] = self._lower(function, {name: self._zeros(name, given[name]) for name in given})
+            samples = {name: self._zeros(name, given[name]) for name in given}
+            self.lowered[kind] = lower(_Part(function), samples, self._part_path)
         part = SignatureEditor(self.lowered[kind], self.lowered[kind].signatureDefs[0])
         if kind not in self._constants:
             self._constants[kind] = self._add_constants(part)
@@ -70,10 +70,6 @@ class Template:
         if name.startswith(_WEIGHT):
             return torch.zeros(()).expand(tensor.shape)
         return torch.zeros(tensor.shape, dtype=_DTYPES[tensor.type])
-
-    def _lower(self, function: Function, samples: dict[str, Tensor]) -> Any:
-        export({"part": (_Part(function), samples)}, self._part_path)
-        return flatbuffer_utils.read_model_from_bytearray(bytearray(self._part_path.read_bytes()))
 
     def _add_constants(self, part: SignatureEditor) -> dict[int, int]:
         constants, buffers = {}, self.graph.model.buffers

@@ -54,20 +54,17 @@ class Assistant(nn.Module):
         logits = self.clusters(hidden, self.lm_head(hidden)) if self.clusters else self.lm_head(hidden)
         return {contract.LOGITS: logits, contract.PROJECTED_ACTIVATIONS: self.project(hidden)}
 
-    def signatures(self, sizes: list[int]) -> Signatures:
-        """One for each cache size."""
-        signatures: Signatures = {}
-        for slots in sorted(sizes, reverse=True):
-            inputs = {
-                contract.ACTIVATIONS: torch.zeros(1, 1, 2 * self.geometry.hidden_size),
-                contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope
-                **self.geometry.placing_inputs(1, slots),
-            }
-            for layer in sorted(set(self.geometry.sources(self.spec))):
-                cache = self.geometry.caches[layer]
-                inputs |= {contract.cache_name(kind, layer): cache.zeros(kind, slots) for kind in "kv"}
-            signatures[contract.drafter_signature(slots, context=max(sizes), reduced=False)] = self, inputs
-        return signatures
+    def sample_inputs(self, slots: int) -> dict[str, Tensor]:
+        """Only their shapes count. The caches are never written, so they take no memory."""
+        inputs = {
+            contract.ACTIVATIONS: torch.zeros(1, 1, 2 * self.geometry.hidden_size),
+            contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope
+            **self.geometry.placing_inputs(1, slots),
+        }
+        for layer in sorted(set(self.geometry.sources(self.spec))):
+            cache = self.geometry.caches[layer]
+            inputs |= {contract.cache_name(kind, layer): torch.empty(cache.shape(kind, slots)) for kind in "kv"}
+        return inputs
 
     def aux(self, context: int) -> Signatures:
         return placing_stages(self.ropes, self.geometry.window, Role.DECODE, 1, context)

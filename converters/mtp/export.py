@@ -1,7 +1,8 @@
 """A head as a bundle's two MTP sections. All that it needs of the main model is read from that model's graphs."""
 
 import copy
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from litert_torch.generative.custom_ops.bmm_4d import bmm_4d
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from converters.export.lowering import Signatures, export
+from converters.export.lowering import lower, lower_together
+from converters.export.specialization import OneRowSentinels, Specialization, specialize
 from converters.modeling.decoder import HEAD_SMOOTHING
 from converters.mtp.assistant import Assistant
 from converters.mtp.head import Cache, Head, Place
@@ -26,14 +28,17 @@ from litert_executor.runtime.tflite_writer import write_tflite
 
 
 class Step(nn.Module):
-    """With a `vocabulary_size`, it is the signature for stock, which knows nothing of copying."""
+    """With a `vocabulary_size`, it also gives logits for LiteRT-LM, which knows nothing of copying."""
+
+    columns: Tensor | None
 
     def __init__(self, head: Head, vocabulary_size: int | None = None) -> None:
         super().__init__()
-        self.head, self.columns = head, None
+        self.head, columns = head, None
         if vocabulary_size:
-            self.columns = torch.full((vocabulary_size,), len(head.tokens), dtype=torch.int32)
-            self.columns[head.tokens] = torch.arange(len(head.tokens), dtype=torch.int32)
+            columns = torch.full((vocabulary_size,), len(head.tokens), dtype=torch.int32)
+            columns[head.tokens] = torch.arange(len(head.tokens), dtype=torch.int32)
+        self.register_buffer("columns", columns)
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
         caches = {
@@ -43,8 +48,9 @@ class Step(nn.Module):
         place = Place(inputs[contract.COS], inputs[contract.SIN], inputs[contract.MASK][..., :-1])
         guess = self.head(inputs[contract.ACTIVATIONS], place, caches)
         outputs = {contract.PROJECTED_ACTIVATIONS: guess.activations}
+        outputs[contract.DRAFT_LOGITS] = torch.cat([guess.logits, guess.copy_logits], dim=-1)
         if self.columns is None:
-            return outputs | {contract.DRAFT_LOGITS: torch.cat([guess.logits, guess.copy_logits], dim=-1)}
+            return outputs
         known = torch.cat([guess.logits[0, 0, :-1], torch.tensor([contract.MASKED])])
         return outputs | {contract.LOGITS: nn.functional.embedding(self.columns, known[:, None]).reshape(1, 1, -1)}
 
@@ -59,27 +65,43 @@ def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) 
     for block in (head.reading, head.copying):
         block.product = _product
 
-    signatures: Signatures = {contract.STOCK_DRAFTER: (Step(head, vocabulary_size), sample_inputs(head, context))}
-    for slots in decodes:
-        signatures[contract.drafter_signature(slots, context=context)] = Step(head), sample_inputs(head, slots)
-    paths = _export_steps(signatures, graphs, quantize)
+    shapes = [_step(contract.STOCK_DRAFTER, context, contract.LOGITS)]
+    shapes += [_step(contract.drafter_signature(n, context=context), n, contract.DRAFT_LOGITS) for n in decodes]
+    paths, samples = _paths(graphs), functools.partial(sample_inputs, head)
+    _write_steps(Step(head, vocabulary_size), samples, shapes, quantize, paths[contract.MTP_DRAFTER])
     write_tflite(_aux(flatbuffer_utils.read_model(graphs[contract.AUX])), paths[contract.MTP_AUX])
     return paths
 
 
 def export_assistant(assistant: Assistant, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
-    sizes = list(_decode_signatures(graphs[contract.MAIN])[1])
-    paths = _export_steps(assistant.signatures(sizes), graphs, quantize)
-    export(assistant.aux(max(sizes)), paths[contract.MTP_AUX])
+    sizes, paths = sorted(_decode_signatures(graphs[contract.MAIN])[1], reverse=True), _paths(graphs)
+    shapes = [_step(contract.drafter_signature(n, context=sizes[0], reduced=False), n, contract.LOGITS) for n in sizes]
+    _write_steps(assistant, assistant.sample_inputs, shapes, quantize, paths[contract.MTP_DRAFTER])
+    aux = lower_together(assistant.aux(sizes[0]), paths[contract.MTP_AUX].with_suffix(".lowered"))
+    write_tflite(aux, paths[contract.MTP_AUX])
     return paths
 
 
-def _export_steps(signatures: Signatures, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
-    """Returns the paths of both sections."""
-    paths = {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
-    export(signatures, template := paths[contract.MTP_DRAFTER].with_suffix(".float"))
-    write_tflite(read_drafter(template, quantize), paths[contract.MTP_DRAFTER])
-    return paths
+def _paths(graphs: Mapping[str, Path]) -> dict[str, Path]:
+    return {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
+
+
+def _step(name: str, slots: int, logits: str) -> Specialization:
+    return Specialization(name, 1, slots, {port: port for port in (logits, contract.PROJECTED_ACTIVATIONS)})
+
+
+def _write_steps(
+    step: nn.Module,
+    samples: Callable[[int], dict[str, Tensor]],
+    shapes: Sequence[Specialization],
+    quantize: str,
+    path: Path,
+) -> None:
+    """`samples` gives the inputs for a number of slots."""
+    sizes = {size + 1 for tensor in (*step.parameters(), *step.buffers()) for size in tensor.shape}
+    sentinels = OneRowSentinels.avoiding(sizes)  # the logits have one more column than the LM head has rows
+    lower(step, samples(sentinels.slots), template := path.with_suffix(".float"))
+    write_tflite(specialize(read_drafter(template, quantize), sentinels, shapes), path)
 
 
 def _product(rows: Tensor, cache: Tensor) -> Tensor:
@@ -88,6 +110,7 @@ def _product(rows: Tensor, cache: Tensor) -> Tensor:
 
 
 def sample_inputs(head: Head, slots: int) -> dict[str, Tensor]:
+    """Only their shapes count. The caches are never written, so they take no memory."""
     sizes = head.sizes
     inputs = {
         contract.ACTIVATIONS: torch.zeros(1, 1, 2 * sizes.width),
@@ -97,8 +120,8 @@ def sample_inputs(head: Head, slots: int) -> dict[str, Tensor]:
         contract.MASK: torch.zeros(1, 1, 1, slots + 1),
     }
     for layer in sizes.layers:
-        inputs[contract.cache_name("k", layer)] = torch.zeros(1, sizes.kv_heads, slots, sizes.head_size)
-        inputs[contract.cache_name("v", layer)] = torch.zeros(1, sizes.kv_heads, sizes.head_size, slots)
+        inputs[contract.cache_name("k", layer)] = torch.empty(1, sizes.kv_heads, slots, sizes.head_size)
+        inputs[contract.cache_name("v", layer)] = torch.empty(1, sizes.kv_heads, sizes.head_size, slots)
     return inputs
 
 
