@@ -18,7 +18,6 @@ from converters.export import template
 from converters.export.specialization import OneRowSentinels, Sentinels
 from converters.reports import Reports
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.runtime.tflite_writer import rewrite_tflite
 from tests.tiny import opened, random_tokens
 
 
@@ -125,8 +124,8 @@ def converting(tmp_path, monkeypatch):
 
 
 def test_layer_that_differs_from_transformers_is_named_and_its_kind_was_lowered_once(grouped, converting, monkeypatch):
-    checkpoint, lowered = opened(grouped.checkpoint, whole=False), mock.Mock(wraps=template.export)
-    monkeypatch.setattr(template, "export", lowered)
+    checkpoint, lowered = opened(grouped.checkpoint, whole=False), mock.Mock(wraps=template.lower)
+    monkeypatch.setattr(template, "lower", lowered)
     checkpoint.model.model.norm.variance_epsilon = 1.0  # as an option that we did not know of might
     with pytest.raises(lx.Error, match="The logits differ from transformers'"):
         converting(checkpoint)
@@ -137,15 +136,15 @@ def test_layer_that_differs_from_transformers_is_named_and_its_kind_was_lowered_
 
 
 def test_layer_that_is_lowered_wrongly_is_refused(grouped, converting, monkeypatch):
-    def swapping(signatures, path):
-        export(signatures, path)
-        with rewrite_tflite(path) as model:
-            for code in model.operatorCodes:
-                if code.builtinCode == schema.BuiltinOperator.LOGISTIC:
-                    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.TANH
+    def swapping(*arguments):
+        model = lower(*arguments)
+        for code in model.operatorCodes:
+            if code.builtinCode == schema.BuiltinOperator.LOGISTIC:
+                code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.TANH
+        return model
 
-    export = template.export
-    monkeypatch.setattr(template, "export", swapping)
+    lower = template.lower
+    monkeypatch.setattr(template, "lower", swapping)
     with pytest.raises(lx.Error, match="a lowered layer's hidden differs from torch's"):
         converting(opened(grouped.checkpoint, whole=False))
 
