@@ -150,9 +150,11 @@ def _compare(graphs: dict[str, Path], reference: Reference, quantize: str, repor
             logits, reference.logits, "The bundle's logits differ from transformers'", tolerance=_WHOLE_TOLERANCE
         )
         return
-    distance = Distance.between(reference.logits, logits)
+    # No answer is drawn after the first token alone, and its outliers would outweigh all the other positions.
+    count = max(len(logits) - 1, 1)
+    distance = Distance.between(reference.logits[-count:], logits[-count:])
     figures = (
-        f"Distance from float, on {len(logits)} held-out tokens: a mean KL divergence of {distance.divergence:.4f}, "
+        f"Distance from float, on {count} held-out tokens: a mean KL divergence of {distance.divergence:.4f}, "
         f"and the same top token at {distance.agreement:.1%}."
     )
     if distance.divergence < _FAR:

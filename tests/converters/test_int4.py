@@ -37,7 +37,7 @@ def int4(tmp_path_factory):
         "convert", folder / "checkpoint", "-o", folder / "m.litertlm", *flags, "--calibration", prompts
     )
     assert "intermediate_size is 80. The layers that take those get int8" in err
-    assert re.search(r"Distance from float, on 64 held-out tokens: a mean KL divergence of 0\.0\d+, and", err)
+    assert re.search(r"Distance from float, on 63 held-out tokens: a mean KL divergence of 0\.0\d+, and", err)
     return tiny.Converted(folder / "checkpoint", folder / "m.litertlm", head)
 
 
