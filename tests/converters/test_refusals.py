@@ -125,6 +125,17 @@ def test_lack_of_memory_or_disk_is_found_before_the_work(checkpoint, tmp_path, m
         resources.check_room_to_convert(Source(checkpoint), "int8", tmp_path)
 
 
+def test_two_gigabytes_are_room_for_int8_but_not_for_int4_with_the_layers_of_a_real_model(tmp_path, monkeypatch):
+    """SmolLM2-1.7B was measured at 1.4 and 2.1 GB."""
+    monkeypatch.setattr(
+        resources, "_weight_counts", lambda source: {"model.layers.0.all": 2048 * (4 * 2048 + 3 * 8192)}
+    )
+    monkeypatch.setattr(resources, "available_memory", lambda: 2e9)
+    resources.check_room_to_convert(Source(tmp_path), "int8", tmp_path)
+    with pytest.raises(lx.Error, match=r"needs about 2\.\d GB of memory"):
+        resources.check_room_to_convert(Source(tmp_path), "int4", tmp_path)
+
+
 def test_damaged_weights_are_refused(checkpoint):
     shard = next(checkpoint.glob("model-00001*"))
     weights = safetensors.torch.load(shard.read_bytes())
