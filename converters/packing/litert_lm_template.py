@@ -1,24 +1,34 @@
 """Adapts a checkpoint's chat template to the way in which stock LiteRT-LM calls it."""
 
+import contextlib
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from converters.packing.portable_jinja import NotPortableError, portable
 from drafters.errors import Error
 from litert_executor.text.chat_template import ChatTemplate, standard_jinja
 
-# Stock hands each message's content over as a list of parts, where most templates expect a string.
-_JOIN_PARTS = """\
-{%- set joined = namespace(messages=[], text="") -%}
+# LiteRT-LM hands each message's content over as a list of parts, where templates expect a string, and a message for
+# each tool's result. It leaves undefined what transformers sets to none.
+_AS_IN_TRANSFORMERS = """\
+{%- set plain = namespace(messages=[], text="") -%}
 {%- for message in messages -%}
-{%- if message.content is string or not message.content -%}
-{%- set joined.text = message.content or "" -%}
-{%- else -%}
-{%- set joined.text = message.content | map(attribute="text") | join -%}
-{%- endif -%}
-{%- set joined.messages = joined.messages + [dict(message, content=joined.text)] -%}
+{%- set given = message.content or [] -%}
+{%- set parts = [given] if given is string or given is mapping else given -%}
+{%- set results = parts | selectattr("type", "equalto", "tool_response") | list -%}
+{%- for result in results -%}
+{%- set text = result.response if result.response is string else result.response | default("") | tojson -%}
+{%- set plain.messages = plain.messages + [dict(message, name=result.name | default(""), content=text)] -%}
 {%- endfor -%}
-{%- set messages = joined.messages -%}
+{%- set plain.text = "" -%}
+{%- for part in parts if part not in results -%}
+{%- set plain.text = plain.text + (part if part is string else part.text if "text" in part else part | tojson) -%}
+{%- endfor -%}
+{%- if plain.text or not results -%}
+{%- set plain.messages = plain.messages + [dict(message, content=plain.text)] -%}
+{%- endif -%}
+{%- endfor -%}
+{%- set messages, tools, documents = plain.messages, tools or none, documents or none -%}
 """
 # Renders a history that ends in a reply as if the user had spoken again, and cuts that turn off.
 _AS_IF_FOLLOWED = """\
@@ -26,8 +36,6 @@ _AS_IF_FOLLOWED = """\
 {{%- set messages = messages + ([{{"role": "user", "content": "?"}}] if is_followed else []) -%}}
 {{%- set rendered %}}{{{{ '' }}}}{source}{{%+ endset -%}}
 {{{{- rendered[:-{cut}] if is_followed else rendered -}}}}"""
-_TAG = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
-_GET = re.compile(r"""\.get\(\s*('[^']*'|"[^"]*")\s*(?:,\s*([^()]+))?\)""")
 _TURNS = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "?"}]
 
 
@@ -37,11 +45,22 @@ def template_for_litert_lm(source: str, special_tokens: Mapping[str, str], *, ha
     settings = "".join(
         f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in variables.items()
     )
-    source = _TAG.sub(lambda tag: _GET.sub(_as_subscript, tag[0]), standard_jinja(source))
-    return f"{settings}{_JOIN_PARTS}{{{{- '' }}}}{_steadied(source, variables)}"
+    adapted = f"{settings}{_AS_IN_TRANSFORMERS}{{{{- '' }}}}{_steadied(standard_jinja(source), variables)}"
+    with contextlib.suppress(NotPortableError):  # `template_caveats` says so
+        return portable(adapted)
+    return adapted
 
 
-def only_grows(source: str, variables: Mapping[str, str]) -> bool:
+def template_caveats(source: str, special_tokens: Mapping[str, str]) -> Iterator[str]:
+    try:
+        portable(source)
+    except NotPortableError as error:
+        yield f"The chat template cannot be adapted to LiteRT-LM, for its {error}. The prompt may differ there."
+    if not _only_grows(template_for_litert_lm(source, special_tokens, has_start_token=False), {}):
+        yield "The chat template rewrites earlier turns, so stock LiteRT-LM will refuse a second one. Here it works."
+
+
+def _only_grows(source: str, variables: Mapping[str, str]) -> bool:
     """Whether a history's text starts with its text a turn earlier, without which stock refuses a second turn."""
     try:
         before, after = (ChatTemplate(source, variables).render(_TURNS[:count], opens_reply=False) for count in (2, 3))
@@ -50,14 +69,9 @@ def only_grows(source: str, variables: Mapping[str, str]) -> bool:
     return after.startswith(before)
 
 
-def _as_subscript(call: re.Match[str]) -> str:
-    """Stock's Jinja engine has no `dict.get`."""
-    return f"[{call[1]}]" + (f" | default({call[2]})" if call[2] else "")
-
-
 def _steadied(source: str, variables: Mapping[str, str]) -> str:
     """Qwen3's template, for one, writes the last reply otherwise than earlier ones."""
-    if only_grows(source, variables):
+    if _only_grows(source, variables):
         return source
     try:
         one, two = (ChatTemplate(source, variables).render(_TURNS[2:] * count, opens_reply=False) for count in (1, 2))

@@ -6,16 +6,19 @@ from typing import Any
 from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_pb2
 
 from converters.checkpoint.text import Text
+from converters.modeling.families import Family
 from converters.modeling.geometry import Geometry
 from converters.packing.litert_lm_template import template_for_litert_lm
 from litert_executor.bundle import contract
 
+_THOUGHTS = ("<think>", "</think>"), ("<|channel>thought\n", "<channel|>")  # the second are Gemma 4's markers
 
-def text_sections(text: Text, geometry: Geometry, context: int) -> dict[str, bytes]:
+
+def text_sections(text: Text, family: Family, geometry: Geometry, context: int) -> dict[str, bytes]:
     """The metadata and the tokenizer."""
     description = text.tokenizer_json().encode()
     sections = {
-        contract.METADATA: _metadata(text, context).SerializeToString(),
+        contract.METADATA: _metadata(text, family, context).SerializeToString(),
         contract.TOKENIZER: len(description).to_bytes(8, "little") + zlib.compress(description),
     }
     if geometry.window:
@@ -43,9 +46,9 @@ def _executor_metadata(geometry: Geometry, context: int) -> Any:
     return metadata
 
 
-def _metadata(text: Text, context: int) -> Any:
+def _metadata(text: Text, family: Family, context: int) -> Any:
     metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=context)
-    metadata.llm_model_type.generic_model.SetInParent()
+    _describe_replies(metadata, family, text.chat_template or "")
     if (start := _start_token(text)) is not None:
         metadata.start_token.token_ids.ids.append(start)
     for token in text.stop_tokens():
@@ -55,6 +58,19 @@ def _metadata(text: Text, context: int) -> Any:
             text.chat_template, text.special_tokens(), has_start_token=start is not None
         )
     return metadata
+
+
+def _describe_replies(metadata: Any, family: Family, template: str) -> None:
+    """By its type, LiteRT-LM finds a model's tool calls, and by its channels, its thoughts."""
+    kind = family.litert_lm_type
+    if not kind or (kind == "gemma3" and "tools" in template):  # that type turns tools into Python source
+        kind = (
+            "qwen2p5" if "<tool_call>" in template else "generic_model"
+        )  # others have taken over Qwen's form of a call
+    getattr(metadata.llm_model_type, kind).SetInParent()
+    for start, end in _THOUGHTS:
+        if end in template:
+            metadata.channels.add(channel_name="thought", start=start, end=end)
 
 
 def _start_token(text: Text) -> int | None:

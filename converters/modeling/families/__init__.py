@@ -31,6 +31,7 @@ class Family:
     multimodal_caps_logits: bool = True  # whether transformers applies final_logit_softcapping in that class too
     unused: tuple[str, ...] = ()  # options that transformers reads and does not apply
     own_code: str | None = None  # what its published checkpoints name in auto_map, and transformers has taken over
+    litert_lm_type: str | None = None  # its own field of LlmModelType, if it has one
 
     def check_options(self, config: Mapping[str, Any]) -> None:
         """`config` is the text model's, as config.json has it."""

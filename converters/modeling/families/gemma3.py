@@ -24,4 +24,5 @@ FAMILY = Family(
     {"hidden_activation": ("gelu_pytorch_tanh",), "use_bidirectional_attention": (None, False)},
     multimodal_caps_logits=False,
     unused=("attn_logit_softcapping",),
+    litert_lm_type="gemma3",
 )

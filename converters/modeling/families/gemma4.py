@@ -53,4 +53,5 @@ FAMILY = Family(
         "enable_moe_block": (False, None),
         "rope_type": (*ROPE_TYPES, "proportional"),
     },
+    litert_lm_type="gemma4",
 )

@@ -14,4 +14,9 @@ def describe(config: Any, **changes: Any) -> ModelSpec:
     return spec.changed(layers, window=config.sliding_window)
 
 
-FAMILY = Family({"qwen2": "Qwen2ForCausalLM"}, describe, {"hidden_act": SILU, "dual_chunk_attention_config": (None,)})
+FAMILY = Family(
+    {"qwen2": "Qwen2ForCausalLM"},
+    describe,
+    {"hidden_act": SILU, "dual_chunk_attention_config": (None,)},
+    litert_lm_type="qwen2p5",
+)
