@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 KERNEL := $(wildcard litert_executor/runtime/cpu/*.[ch])
 
-.PHONY: demo test test-quick lint bench
+.PHONY: demo test test-quick test-chips lint bench
 
 demo: .venv/.convert
 	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)" --max-tokens 200
@@ -14,7 +14,10 @@ test: .venv/.dev
 	$(PYTEST)
 
 test-quick: .venv/.dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not chips"
+
+test-chips: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m chips
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -35,5 +38,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml $(KERNEL) | $(BIN)/pip
-	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin]"
+	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin,qualcomm]"
 	@touch $@ .venv/.convert

@@ -17,7 +17,7 @@ from converters.resources import check_room_to_convert
 from drafters.errors import Error
 from litert_executor.bundle import foreign
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.bundle.options import ConvertOptions
+from litert_executor.bundle.options import STATIC, ConvertOptions
 from litert_executor.prompt_files import read_prompts
 from litert_executor.runtime.chips import Chip
 
@@ -36,8 +36,8 @@ def _convert(source: str, output: Path, settings: dict[str, Any], reports: Repor
 def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
     bundle = Bundle.open(source)
     manifest, head = bundle.manifest(), find_head(choice := settings.get("mtp"))
-    if "calibration" in settings and (manifest.quantize != "a16w8" or choice == "none"):
-        raise Error("In a bundle, --calibration is only for a new head of an a16w8 model. Leave it out.")
+    if "calibration" in settings and (manifest.quantize not in STATIC or choice == "none"):
+        raise Error("In a bundle, --calibration is only for a new head of an a16w8 or a16w4 model. Leave it out.")
     if manifest.is_foreign:
         raise Error(f"The bundle {source} is foreign, so its head cannot be changed. {foreign.REMEDY}")
     if manifest.soc:
@@ -54,7 +54,7 @@ def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: 
 def _compile(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
     from converters.packing.compilation import compile_bundle
 
-    compile_bundle(Bundle.open(source), Chip.named(settings["soc"]), output, reports)
+    compile_bundle(Bundle.open(source), Chip.named(settings["soc"]), settings["shared_from"], output, reports)
 
 
 def _prompts(path: str | None) -> list[str]:

@@ -14,7 +14,7 @@ from converters.modeling.geometry import Geometry
 from converters.mtp.assistant import Assistant
 from converters.mtp.export import export_assistant, export_drafter
 from converters.mtp.head_file import HeadFile, fitting_head
-from converters.packing.litert_lm_template import only_grows, template_for_litert_lm
+from converters.packing.litert_lm_template import template_caveats
 from converters.packing.metadata import text_sections
 from converters.packing.pack import pack, unpack
 from converters.quantize import recipe, texts
@@ -25,7 +25,7 @@ from converters.reports import Reports
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle, tokenizer_json
 from litert_executor.bundle.manifest import Manifest
-from litert_executor.bundle.options import ConvertOptions
+from litert_executor.bundle.options import IN_FOUR_BITS, STATIC, ConvertOptions
 from litert_executor.bundle.stock_limits import stock_obstacle
 from litert_executor.prompt_files import BUILT_IN, read_prompts
 from litert_executor.text.language import Language
@@ -46,7 +46,7 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     reports, checkpoint = job.reports, Checkpoint.open(source, options.context)
     geometry, manifest = checkpoint.geometry, checkpoint.manifest(name, options.quantize)
     head = load_head(job.head, manifest, geometry, shipped=options.mtp is None)
-    sections = text_sections(checkpoint.text, geometry, options.context)
+    sections = text_sections(checkpoint.text, checkpoint.family, geometry, options.context)
     for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options)]:
         reports.send(warning=warning)
 
@@ -85,7 +85,7 @@ def load_head(
     given: HeadFile | Path | None, manifest: Manifest, geometry: Geometry, *, shipped: bool
 ) -> HeadFile | Assistant | None:
     if isinstance(given, Path):
-        return Assistant.load(given, geometry, for_float16=manifest.quantize == "a16w8")
+        return Assistant.load(given, geometry, for_npu=manifest.quantize in STATIC)
     return fitting_head(given, manifest.source, manifest.fingerprint) if given or shipped else None
 
 
@@ -95,17 +95,16 @@ def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
         yield f"This bundle will give wrong text in stock LiteRT-LM: {obstacle}. It runs as usual here."
     if options.widths[0] > (geometry.window or options.context):
         yield "The narrowest width is above the sliding window, so stock LiteRT-LM must not speculate with this bundle."
-    source, variables = text.chat_template, text.special_tokens()
-    if source and not only_grows(template_for_litert_lm(source, variables, has_start_token=False), {}):
-        yield "The chat template rewrites earlier turns, so stock LiteRT-LM will refuse a second one. Here it works."
+    if source := text.chat_template:
+        yield from template_caveats(source, text.special_tokens())
     if source and text.rendered([{"role": "user", "content": "Hello"}], opens_reply=True) is None:
         yield "The chat template refuses a plain message, so the conversion is calibrated and checked on raw text."
-    if options.quantize == "int4":
-        yield from recipe.int4_caveats(checkpoint.spec)
+    if options.quantize in IN_FOUR_BITS:
+        yield from recipe.int4_caveats(checkpoint.spec, options.quantize)
 
 
 def _calibration_texts(checkpoint: Checkpoint, quantize: str, job: Job) -> list[list[int]]:
-    if quantize not in recipe.CALIBRATED:
+    if quantize == "none":
         return []
     if not job.prompts:
         return texts.built_in_texts(checkpoint, quantize)
@@ -125,7 +124,7 @@ def _with_head(
     job: Job,
     new: list[str],
 ) -> tuple[Manifest, dict[str, Path]]:
-    """Adds the drafter's graphs. In a16w8, it calibrates them with the `new` ones, which were just made."""
+    """Adds the drafter's graphs. For an NPU, it calibrates them with the `new` ones, which were just made."""
     tokens = head.weights["tokens"].tolist() if isinstance(head, HeadFile) else None
     manifest = dataclasses.replace(manifest, mtp_tokens=tokens, mtp_fingerprint=head.own_fingerprint if head else None)
     if head:
@@ -135,11 +134,11 @@ def _with_head(
             graphs = graphs | export_drafter(head, graphs, manifest.quantize)
         else:
             graphs = graphs | export_assistant(head, graphs, manifest.quantize)
-    if manifest.quantize == "a16w8" and new:
+    if manifest.quantize in STATIC and new:
         job.reports.step("calibrating")
         language = Language.of(tokenizer_json(sections[contract.TOKENIZER]), manifest, ())
         prompts = job.prompts or [prompt.text for prompt in read_prompts(str(BUILT_IN))]
-        manifest = quantize_statically(graphs, new, manifest, language, prompts)
+        manifest = quantize_statically(graphs, new, manifest, language, prompts, job.reports)
     return manifest, graphs
 
 

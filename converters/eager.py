@@ -57,8 +57,8 @@ def load(
     if isinstance(head, HeadFile):
         graphs[contract.MTP_DRAFTER], tokens = _drafter(head, loaded, options), head.weights["tokens"].tolist()
     elif head:
-        name = functools.partial(contract.drafter_signature, context=options.context, reduced=False)
-        graphs[contract.MTP_DRAFTER] = _small({name(n): (head, head.sample_inputs(n)) for n in options.cache_sizes})
+        name = functools.partial(contract.drafter_signature, 1, context=options.context, reduced=False)
+        graphs[contract.MTP_DRAFTER] = _small({name(n): (head, head.sample_inputs(1, n)) for n in options.cache_sizes})
         graphs[contract.MTP_AUX] = _small(head.aux(options.context))
     executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=tokens)
     language = Language.of(loaded.text.tokenizer_json().encode(), manifest, loaded.text.stop_tokens())
@@ -123,7 +123,7 @@ def _drafter(stored: HeadFile, loaded: Checkpoint, options: ConvertOptions) -> T
     head, context = Head.from_file(stored), options.context
     head.borrow_rows(loaded.weights[LM_HEAD].rows(head.tokens) * loaded.spec.logit_factor)
     inputs = {
-        contract.drafter_signature(slots, context=context): mtp_export.sample_inputs(head, slots)
+        contract.drafter_signature(1, slots, context=context, reduced=True): mtp_export.sample_inputs(head, 1, slots)
         for slots in options.cache_sizes
     }
     return _small({name: (mtp_export.Step(head), one) for name, one in inputs.items()})

@@ -1,5 +1,6 @@
 """Streams a checkpoint into the main model's graph. Each layer is read, checked, calibrated, quantized and let go."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,12 +15,12 @@ from converters.export.main_graph import MainGraph
 from converters.export.store import Rows
 from converters.modeling import arranging
 from converters.modeling.decoder import HEAD, capped
-from converters.modeling.layer import Weights, run_layer
-from converters.quantize import recipe
+from converters.modeling.layer import BIAS, DOWN_OFFSET, Weights, run_layer
+from converters.quantize import float16, recipe
 from converters.quantize.calibration import Calibration
 from converters.quantize.rounding import in_int8
 from converters.quantize.smoothing import centred_head, smooth_layer
-from litert_executor.bundle.options import ConvertOptions
+from litert_executor.bundle.options import STATIC, ConvertOptions
 
 
 def write_main(
@@ -32,10 +33,14 @@ def write_main(
 ) -> None:
     """`texts` are to calibrate on. Without any, weights are rounded as they are."""
     spec, quantize = checkpoint.spec, options.quantize
-    graph = MainGraph(spec, checkpoint.geometry, path.parent, for_float16=quantize == "a16w8")
+    for_npu = quantize in STATIC
+    scale = float16.stream_scale(reference.hidden) if for_npu else 1.0
+    weights = functools.partial(Weights, epsilon=spec.epsilon, for_npu=for_npu, stream_scale=scale)
+    graph = MainGraph(spec, checkpoint.geometry, path.parent, weights)
     opening = Weights(arranging.opening_weights(spec, checkpoint.read), spec.epsilon)
     graph.add_opening(opening.tensors, recipe.plainly(opening.tensors, quantize))
-    calibration, checked = Calibration(checkpoint, opening, texts), begin_pass(checkpoint, opening, reference.tokens)
+    calibration = Calibration(checkpoint, opening, texts)
+    checked = begin_pass(checkpoint, dataclasses.replace(opening, for_npu=for_npu), reference.tokens)
     check_near(checked.hidden, reference.hidden[0], "The embeddings differ from transformers'")
 
     for index, layer in enumerate(spec.layers):
@@ -43,11 +48,16 @@ def write_main(
         tensors = arranging.layer_weights(spec, checkpoint.ropes, index, checkpoint.read)
         if texts:
             calibration.advance(layer, tensors, inputs := recipe.inputs_to_watch(spec, index, quantize))
+        if texts and not for_npu:  # activations of 16 bits need none, and it costs the weights some precision
             smooth_layer(tensors, inputs)
-        checked.hidden = reference.hidden[index]
-        checked.advance(functools.partial(run_layer, layer, Weights(tensors, spec.epsilon)))
-        check_near(checked.hidden, reference.hidden[index + 1], f"Layer {index}'s results differ from transformers'")
-        parts = recipe.quantized_layer(tensors, inputs) if texts else recipe.plainly(tensors, quantize)
+        if scale != 1:
+            float16.shrink_stream(layer, tensors, scale)
+        if for_npu and "down" + BIAS in tensors:
+            tensors[DOWN_OFFSET] = tensors.pop("down" + BIAS)
+        checked.hidden, expected = (states * scale for states in reference.hidden[index : index + 2])
+        checked.advance(functools.partial(run_layer, layer, weights(tensors)))
+        check_near(checked.hidden, expected, f"Layer {index}'s results differ from transformers'")
+        parts = recipe.quantized_layer(tensors, inputs, quantize) if texts else recipe.plainly(tensors, quantize)
         graph.add_layer(layer, tensors, parts)
         del tensors, parts  # before the next layer's are read
 

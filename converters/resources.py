@@ -15,12 +15,13 @@ import safetensors
 from converters.checkpoint.files import loading, weight_files
 from converters.checkpoint.source import Source
 from drafters.errors import Error
+from litert_executor.bundle.options import IN_FOUR_BITS
 
 _LAYER = re.compile(r".*\.layers\.\d+\.")
 _LIBRARIES = 700 << 20  # torch, transformers and litert-torch, once they are at work
 _LAYER_COPIES = 4  # in float32: the layer, and what smoothing, rounding and its check make of it
-_GPTQ_COPIES = 2  # more, for int4
-_BYTES_A_WEIGHT = {"none": 4.0, "int8": 1.0, "a16w8": 1.0, "int4": 0.75}  # in a bundle
+_GPTQ_COPIES = 2  # more, for 4 bits
+_BYTES_A_WEIGHT = {"none": 4.0, "int8": 1.0, "a16w8": 1.0, "int4": 0.75, "a16w4": 0.75}  # in a bundle
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -31,7 +32,7 @@ def check_room_to_convert(source: Source, quantize: str, scratch: Path) -> None:
         if match := _LAYER.match(name):
             layers[match[0]] += count
     layer = max(layers.values(), default=0)
-    copies = _LAYER_COPIES + (_GPTQ_COPIES if quantize == "int4" else 0)
+    copies = _LAYER_COPIES + (_GPTQ_COPIES if quantize in IN_FOUR_BITS else 0)
     if (available := available_memory()) < (memory := _LIBRARIES + 4 * copies * layer):
         raise Error(
             f"Converting this model needs about {memory / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB are "

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drafters import blend
-from drafters.mtp import Step
+from drafters.mtp import Guess, Node, Step, WideStep
 from drafters.noise import Noise
 from drafters.protocol import Drafter, Scores
 from drafters.suffix_automaton import NO_MATCH, Match
@@ -51,15 +51,19 @@ class GrowingDrafter(Drafter):
         stop_tokens: Collection[int] = (),
         *,
         blends: bool,
+        wide_step: WideStep | None = None,
     ) -> None:
         """It needs a `step`, or `blends`, or both. `noise` is the sampler's, if it samples."""
         self._stop_tokens = stop_tokens  # a row for one gains nothing: it is drawn from the row before
         self._step, self._prices, self._noise, self._blends = step, prices, noise, blends
+        self._wide_step = wide_step
         self.start(())
 
     def start(self, prompt: Sequence[int]) -> None:
         self._blend = blend.Blend() if self._blends else None
         self._rows: list[_Row] = []
+        self._waiting: list[tuple[float, int, int]] = []  # a heap of minus the chance, parent and token
+        self._foreseen: dict[tuple[int, int], Callable[[], Guess]] = {}  # by parent and token, from wide steps
         self._first_guesses: tuple[int, dict[int, float]] = (0, {})  # a position, and probabilities by token
         self._hits = self._expected = 0.0
         self._tokens_per_pass = 2.0
@@ -71,7 +75,8 @@ class GrowingDrafter(Drafter):
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
         trust, prices = self._trust(sequence), self._prices()
         rows = self._rows = [_Row(sequence[-1], -1, 1.0, 0, self._blend.follow(sequence) if self._blend else NO_MATCH)]
-        waiting: list[tuple[float, int, int]] = []  # a heap of minus the chance, parent and token
+        waiting = self._waiting = []
+        self._foreseen = {}
         limit, *wider = sorted({width for width in prices.passes if 1 < width < budget} | {budget})
         step_price = prices.step / prices.passes[limit] * self._tokens_per_pass  # in tokens
         while True:
@@ -119,17 +124,38 @@ class GrowingDrafter(Drafter):
 
         # A step gains what its best child has over the best that there is without it. That is anything up to `reach`.
         gain = (reach - max(pushed_out, reach * max(children.values(), default=0.0))) ** 2 / (2 * reach)
-        if parent:
+        if parent and self._wide_step and parent.activations is not None:
+            is_free = (row.parent, row.token) in self._foreseen
+            pays = is_free or gain + sum(chance for chance, _ in self._company().values()) / 2 > step_price
+        elif parent:
             pays = parent.activations is not None and gain > step_price
         else:
             pays = not children or _ROOT_STEP_WORTH * gain > step_price * reach
         if self._step and pays:
-            guess = self._step(row.token, parent.activations if parent else None)
+            guess = self._guess(self._step, row)
             row.activations, children = guess.activations, guess.likeliest(max(most - 1, _GUESSES))
             if row.hints:
                 row.hints = blend.with_head(row.hints, children)
                 children = blend.probabilities(row.hints)
         return self._noise.swayed(children, length + row.depth) if self._noise else children
+
+    def _guess(self, step: Step, row: _Row) -> Guess:
+        activations = self._rows[row.parent].activations if row.depth else None
+        if activations is None or not self._wide_step:
+            return step(row.token, activations)
+        if (own := (row.parent, row.token)) not in self._foreseen:
+            nodes = {own: (row.token, activations)} | {key: node for key, (_, node) in self._company().items()}
+            self._foreseen |= zip(nodes, self._wide_step.run(list(nodes.values())), strict=True)
+        return self._foreseen[own]()
+
+    def _company(self) -> dict[tuple[int, int], tuple[float, Node]]:
+        """The likeliest nodes that wait for a row, with their chances. A wide step takes them along for nothing."""
+        nodes = [
+            ((parent, token), (-minus_chance, (token, activations)))
+            for minus_chance, parent, token in sorted(self._waiting)
+            if (parent, token) not in self._foreseen and (activations := self._rows[parent].activations) is not None
+        ]
+        return dict(nodes[: self._wide_step.width - 1 if self._wide_step else 0])
 
     def _trust(self, sequence: Sequence[int]) -> float:
         (position, guesses), self._first_guesses = self._first_guesses, (0, {})

@@ -1,6 +1,6 @@
 """What a drafter needs of a trained MTP head: a callable that runs one step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,3 +28,11 @@ class Guess(NamedTuple):
 
 # Guesses what follows a token, given the activations of the step that guessed it. None starts a chain at the root.
 Step = Callable[[int, NDArray[np.float32] | None], Guess]
+Node = tuple[int, NDArray[np.float32]]  # a token below the root, and those activations
+
+
+class WideStep(NamedTuple):
+    """A step from several nodes, for the price of one. A guess is worked out when its function is called."""
+
+    run: Callable[[Sequence[Node]], Sequence[Callable[[], Guess]]]
+    width: int

@@ -29,6 +29,11 @@ def convert_checkpoint(source: str, output: Path, options: ConvertOptions) -> No
     run_job("convert", "Converting", source, output, dataclasses.asdict(options))
 
 
+def compile_bundle(source: Path, output: Path, soc: str, shares_weights: bool) -> None:
+    shared_from = os.path.relpath(source, output.absolute().parent) if shares_weights else None
+    run_job("compile", "Compiling", str(source), output, {"soc": soc, "shared_from": shared_from})
+
+
 def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[str, object]) -> None:
     """Runs one of the jobs in `converters.__main__`. `output` is replaced only by a whole file."""
     needed = () if job == "compile" else _CONVERTER_PACKAGES

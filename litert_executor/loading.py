@@ -1,11 +1,12 @@
 """From whatever names a model to a loaded one. A checkpoint is converted once, and its bundle cached."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from litert_executor import cache, checks, storage
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.container import DamagedBundleError
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.conversion import ADAPTER_CONFIG, NAMED_TEMPLATES, convert_checkpoint
+from litert_executor.conversion import ADAPTER_CONFIG, NAMED_TEMPLATES, compile_bundle, convert_checkpoint
 from litert_executor.decoding.runner import Runner
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.model import Model
@@ -27,7 +28,9 @@ from litert_executor.runtime.device import (
     create_environment,
     dispatch_folder,
 )
+from litert_executor.runtime.environment import EMULATOR, NPUS
 from litert_executor.runtime.placement import not_compiled
+from litert_executor.runtime.qualcomm import sdk
 from litert_executor.text.language import Language
 from litert_executor.text.stock_language import stock_language
 
@@ -88,17 +91,36 @@ def load_runner(
             raise Error(
                 f"{path} is a bundle, whose {min(converting)} is fixed. Leave that out, or load its checkpoint."
             )
-        return runner_of(Bundle.open(path))
+        return runner_of(runnable(Bundle.open(path), accelerator))
     options = ConvertOptions(**converting or {})
     source = checkpoint_source(model, options.revision)
-    if accelerator == "npu":
-        raise not_compiled(f"The checkpoint {source}")
+    if accelerator in NPUS:
+        raise not_compiled(f"The checkpoint {source}", accelerator)
     cached = _cache_path(source, options)
+    convert = functools.partial(convert_checkpoint, source, cached, options)
     try:
-        return runner_of(_converted(source, options, cached))
+        return runner_of(_made_once(source, cached, convert))
     except DamagedBundleError:
         _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
-        return runner_of(_converted(source, options, cached, again=True))
+        return runner_of(_made_once(source, cached, convert, again=True))
+
+
+def runnable(bundle: Bundle, accelerator: str) -> Bundle:
+    """The bundle itself, unless that shares weights and is to run on the emulator: then a build that does not."""
+    manifest = bundle.manifest()
+    if not (accelerator == EMULATOR and manifest.soc and manifest.shared_from):
+        return bundle
+    sdk.check_emulator()
+    source, checksum = bundle.path.parent / manifest.shared_from["path"], manifest.shared_from["checksum"]
+    cached = _entry(bundle.path.stem, bundle.graphs_checksum()) / f"unshared{_BUNDLE_SUFFIX}"
+    reason = f"The signatures of {bundle.path} share their weights, on which the emulator crashes"
+    if not (cached.is_file() or (source.is_file() and Bundle.open(source).graphs_checksum() == checksum)):
+        raise Error(
+            f"{reason}. To build it without, we need the bundle that it was compiled from, but {source} is gone or has "
+            "changed. Put that back, or compile with --no-weight-sharing."
+        )
+    _LOGGER.warning("%s. It runs a build of the same graphs that does not, from the cache folder.", reason)
+    return _made_once(str(source), cached, functools.partial(compile_bundle, source, cached, manifest.soc, False))
 
 
 def language_of(bundle: Bundle) -> Language:
@@ -135,10 +157,13 @@ def _cache_path(source: str, options: ConvertOptions) -> Path:
     except OSError as error:
         raise Error(f"The checkpoint {folder} cannot be read: {error.strerror}. Check its rights.") from None
     state = repr([_CONVERTER_REVISION, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]])
-    label = re.sub(r"[^\w.-]", "_", folder.name, flags=re.ASCII)[:64]
     key = source if options == ConvertOptions() else repr([source, options.context, options.quantize, options.revision])
-    entry = storage.cache_folder() / cache.BUNDLES / f"{label}-{storage.short_hash(key)}"
-    return entry / f"{storage.short_hash(state)}{_BUNDLE_SUFFIX}"
+    return _entry(folder.name, key) / f"{storage.short_hash(state)}{_BUNDLE_SUFFIX}"
+
+
+def _entry(name: str, key: str) -> Path:
+    label = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64]
+    return storage.cache_folder() / cache.BUNDLES / f"{label}-{storage.short_hash(key)}"
 
 
 def _folders(checkpoint: Path) -> list[Path]:
@@ -149,7 +174,8 @@ def _folders(checkpoint: Path) -> list[Path]:
     return list(filter(os.path.isdir, [*folders, *(folder / NAMED_TEMPLATES for folder in folders)]))
 
 
-def _converted(source: str, options: ConvertOptions, cached: Path, again: bool = False) -> Bundle:
+def _made_once(source: str, cached: Path, make: Callable[[], None], again: bool = False) -> Bundle:
+    """`make` writes `cached`, unless that is there."""
     cache.limit()  # a bad one is refused before the work
     try:
         if again or not cached.is_file():
@@ -163,7 +189,7 @@ def _converted(source: str, options: ConvertOptions, cached: Path, again: bool =
             try:
                 if again or not cached.is_file():
                     cached.parent.mkdir(exist_ok=True)
-                    convert_checkpoint(source, cached, options)
+                    make()
                 for stale in set(cached.parent.glob(f"*{_BUNDLE_SUFFIX}")) - {cached}:
                     stale.unlink()
             finally:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import re
 import shutil
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from converters.checkpoint.source import Source
 from converters.convert import Job, convert
 from converters.mtp.head_file import find_head
 from converters.reports import Reports
-from litert_executor.bundle.options import ConvertOptions
+from litert_executor.bundle.options import STATIC, ConvertOptions
 from tests import command, families, heads, tiny
 
 # The float model that each comes from, and its quantization.
@@ -23,7 +24,8 @@ _QUANTIZED = {
     "gemma4 int8": ("gemma4", "int8"),
     "qwen2 int8": ("qwen2", "int8"),
 }
-_COMPILED = " compiled"  # after any name
+_FOR_EMULATOR = (64, (4,), (16,))  # the context, widths and prefill lengths of "KIND a16w8" and "KIND a16w4"
+_CHIP = re.compile(r"(.+) (compiled|S[AM]\d+)")  # after any name: for the stand-in, or for a Qualcomm chip
 
 
 class Catalogue(dict):
@@ -35,14 +37,15 @@ class Catalogue(dict):
 
     def __missing__(self, name):
         bundle = self._folder / f"{name.replace(' ', '-')}.litertlm"
-        source = name.removesuffix(_COMPILED) if name.endswith(_COMPILED) else None
-        kind, quantize = _QUANTIZED.get(name, (name, "none"))
+        source, chip = match.groups() if (match := _CHIP.fullmatch(name)) else (None, None)
+        kind, quantize = _QUANTIZED.get(name) or [*name.split(), "none"][:2]
         model = dataclasses.replace(self[source] if source else self._checkpoint(kind), bundle=bundle)
         with filelock.FileLock(f"{bundle}.lock"):
             if source and not bundle.exists():
-                command.run("compile", self[source].bundle, "--soc", "intel-cpu", "-o", bundle)
+                flags = ["intel-cpu"] if chip == "compiled" else [chip, "--no-weight-sharing"]
+                command.run("compile", self[source].bundle, "-o", bundle, "--soc", *flags)
             elif not bundle.exists():
-                (_by_command if name in ("grouped", "a16w8") else _in_process)(model, quantize)
+                (_by_command if name in ("grouped", "a16w8") else convert_in_process)(model, quantize)
         return self.setdefault(name, model)
 
     def _checkpoint(self, kind):
@@ -63,19 +66,21 @@ def _by_command(model, quantize):
     command.run("convert", model.checkpoint, "-o", model.bundle, *flags)
 
 
-def _in_process(model, quantize):
-    """Quicker than the command: it imports nothing anew, and makes fewer shapes."""
+def convert_in_process(model, quantize):
+    """Quicker than the command: it imports nothing anew, and makes fewer shapes. Returns what it reported."""
     sizes = (
         tiny.CACHE_SIZES
         if model.checkpoint.name in tiny.KINDS
         else tiny.CACHE_SIZES[1 if model.checkpoint.name.startswith("gemma") else 2 :]
     )
-    options = ConvertOptions(quantize, tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes, str(model.head))
+    shapes = _FOR_EMULATOR if quantize in STATIC else (tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes)
+    options = ConvertOptions(quantize, *shapes, mtp=str(model.head or "none"))
     (scratch := model.bundle.with_suffix(".scratch")).mkdir(exist_ok=True)
-    job = Job(scratch / "output", find_head(options.mtp), [], Reports(io.StringIO()))
+    job = Job(scratch / "output", find_head(options.mtp), [], Reports(reports := io.StringIO()))
     convert(Source(model.checkpoint), model.checkpoint.name, options, job)
     job.output.replace(model.bundle)
     shutil.rmtree(scratch)
+    return reports.getvalue()
 
 
 if __name__ == "__main__":  # for Bazel, whose test targets all unpack the one archive that this writes

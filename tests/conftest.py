@@ -18,7 +18,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     group = parser.getgroup("tests/npu")
     group.addoption("--bundle", help="the bundle to check (default: a tiny one, compiled for the stand-in)")
-    group.addoption("--accelerator", default="npu", help="cpu, gpu or npu (default: npu)")
+    group.addoption("--accelerator", default="npu", help="cpu, gpu, npu or npu-emulator (default: npu)")
     group.addoption("--golden", help="from `check --record` (default: the bundle's own run on that accelerator)")
     group.addoption("--dispatch-library", help="the folder of the NPU's dispatch library (default: Intel's)")
     group = parser.getgroup("tests/runtime")

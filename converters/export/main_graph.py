@@ -1,7 +1,7 @@
 """The main model's section: one template, specialized into prefill, chunk, decode and verify signatures."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,14 @@ from converters.modeling.layer import Tensors, Weights, run_layer
 from converters.modeling.spec import LayerSpec, ModelSpec
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
-from litert_executor.bundle.options import ConvertOptions
+from litert_executor.bundle.options import MAX_ROWS, ConvertOptions
 from litert_executor.runtime.device import Device, create_environment
 from litert_executor.runtime.graph import IN_MEMORY, Graph
 from litert_executor.runtime.graph_editing import SignatureEditor
 from litert_executor.runtime.tflite_writer import write_tflite
 
 _SCORES = (contract.LOGITS, contract.ACTIVATIONS)
-_LAST = "last_"
+_LAST, _ROW_NUMBERS = "last_", "row_numbers"
 _CHECKED = 6, 14  # rows and slots
 Parts = Mapping[str, Iterable[Rows]]  # the weights of a part, each by its rows
 
@@ -35,21 +35,26 @@ Parts = Mapping[str, Iterable[Rows]]  # the weights of a part, each by its rows
 class MainGraph:
     """Takes the opening, each layer and the LM head in turn. `floats` are a part's weights before quantization."""
 
-    def __init__(self, spec: ModelSpec, geometry: Geometry, scratch: Path, *, for_float16: bool) -> None:
-        self._spec, self._geometry, self._scratch = spec, geometry, scratch
-        self._weights = functools.partial(Weights, epsilon=spec.epsilon, for_float16=for_float16)
+    def __init__(
+        self, spec: ModelSpec, geometry: Geometry, scratch: Path, weights: Callable[[Tensors], Weights]
+    ) -> None:
+        """`weights` gives a part's tensors the arithmetic that the graph is to have."""
+        self._spec, self._geometry, self._scratch, self._weights = spec, geometry, scratch, weights
         self._sentinels, self._template = Sentinels.avoiding(_dimensions(spec)), Template(scratch, "main")
         self._inputs = self._template.add_inputs(geometry.inputs(self._sentinels.rows, self._sentinels.slots))
         self._outputs: dict[str, int] = {}
 
     def add_opening(self, floats: Tensors, parts: Parts) -> None:
         def function(weights: Tensors, inputs: Tensors) -> dict[str, Tensor]:
-            return open_pass(self._spec, self._weights(weights), inputs)
+            own = self._weights(weights)
+            shrunk = {} if own.stream_scale == 1 else {"hidden": inputs[contract.EMBEDDINGS] * own.stream_scale}
+            return open_pass(self._spec, own, inputs) | shrunk
 
         inputs = {name: index for name, index in self._inputs.items() if not contract.is_cache(name)}
         del inputs[contract.LAST_TOKEN_POS]
         shared = self._add("opening", function, floats, parts, inputs)
-        self._pass = Pass(self._spec, self._geometry, inputs[contract.EMBEDDINGS], self._inputs | shared)
+        hidden = shared.pop("hidden", inputs[contract.EMBEDDINGS])
+        self._pass = Pass(self._spec, self._geometry, hidden, self._inputs | shared)
 
     def add_layer(self, layer: LayerSpec, floats: Tensors, parts: Parts) -> None:
         def function(weights: Tensors, inputs: Tensors) -> dict[str, Tensor]:
@@ -62,12 +67,13 @@ class MainGraph:
 
         def function(weights: Tensors, inputs: Tensors) -> dict[str, Tensor]:
             hidden, own = inputs["hidden"], self._weights(weights)
-            last = nn.functional.embedding(inputs[contract.LAST_TOKEN_POS], hidden[0])[None]  # [1, 1, D]
+            last = _row(hidden, inputs[contract.LAST_TOKEN_POS], weights.get(_ROW_NUMBERS))
             last_scores = {_LAST + name: tensor for name, tensor in score(self._spec, own, last).items()}
             return score(self._spec, own, hidden) | last_scores
 
         inputs = {"hidden": self._pass.hidden, contract.LAST_TOKEN_POS: self._inputs[contract.LAST_TOKEN_POS]}
-        self._head = self._stored(parts)
+        numbers = {_ROW_NUMBERS: [Rows(torch.arange(float(MAX_ROWS)))]} if self._weights({}).for_npu else {}
+        self._head = self._stored({**parts, **numbers})
         self._outputs |= self._template.add("head", function, self._head, inputs)
 
     def write(self, options: ConvertOptions, path: Path) -> None:
@@ -119,6 +125,14 @@ class MainGraph:
         name = contract.main_signature(shape, context=options.context, first_width=options.widths[0])
         dropped = () if shape.role is Role.CHUNK else (contract.LAST_TOKEN_POS,)
         return Specialization(name, shape.rows, shape.slots, outputs, dropped)
+
+
+def _row(hidden: Tensor, position: Tensor, numbers: Tensor | None) -> Tensor:
+    """[1, 1, D]. Given the rows' `numbers`, it is a weighted sum, since MediaTek's plugin has no lookup."""
+    if numbers is None:
+        return nn.functional.embedding(position, hidden[0])[None]
+    is_wanted = (1 - (numbers[: hidden.shape[1]] - position.float()).abs()).clamp(min=0)
+    return (hidden * is_wanted.reshape(1, -1, 1)).sum(dim=1, keepdim=True)
 
 
 def _dimensions(spec: ModelSpec) -> set[int]:

@@ -15,6 +15,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from litert_executor.runtime.graph_editing import add_signature, text
 
+_MOST_AXES = 6
+
 
 @dataclasses.dataclass(frozen=True)
 class Sentinels:
@@ -51,16 +53,19 @@ class Sentinels:
 
 
 @dataclasses.dataclass(frozen=True)
-class OneRowSentinels(Sentinels):
+class StepSentinels(Sentinels):
     """For a drafter's step, which joins its slots to other dimensions. So its template has more slots than any."""
 
     @classmethod
-    def avoiding(cls, dimensions: Collection[int]) -> "OneRowSentinels":
-        return cls(1, max(dimensions) + 1)
+    def avoiding(cls, dimensions: Collection[int], *, one_row: bool = True) -> "StepSentinels":
+        rows = 1 if one_row else Sentinels.avoiding(dimensions).rows
+        return cls(rows, rows * max(dimensions) + 1)
 
     def rewrite(self, number: int, rows: int, slots: int) -> int:
         times, rest = divmod(number, self.slots)
-        return times * slots + rest if times > 0 else number
+        if times > 0:
+            return times * slots + rest
+        return number // self.rows * rows if number > 0 and number % self.rows == 0 else number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +104,7 @@ def _resize(tensor: Any, buffers: list[Any], sentinels: Sentinels, one: Speciali
     if data is None:
         tensor.shape = [sentinels.rewrite(size, one.rows, one.slots) for size in tensor.shape]
         tensor.shapeSignature = None
-    elif tensor.type == schema.TensorType.INT32:  # a shape, or a slice's bounds
+    elif tensor.type == schema.TensorType.INT32 and len(data) <= 4 * _MOST_AXES:  # a shape or bounds, and no table
         old = np.frombuffer(data, np.int32).tolist()
         new = [sentinels.rewrite(number, one.rows, one.slots) for number in old]
         if new != old:

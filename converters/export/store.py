@@ -15,7 +15,8 @@ class Rows(NamedTuple):
     """Some rows of a weight, or a whole one."""
 
     values: Tensor  # float32, or int8 if there are scales
-    scales: Tensor | None = None  # [rows] for 8 bits; [rows, blocks] for 4 bits
+    scales: Tensor | None = None  # [rows], or [rows, blocks]
+    is_packed: bool = False  # the values have 4 bits, and are stored two to a byte
 
 
 class Stored(NamedTuple):
@@ -46,12 +47,12 @@ class Store:
             for part in parts:
                 values, count = part.values.contiguous().numpy(), count + len(part.values)
                 scales += [] if part.scales is None else [part.scales.numpy()]
-                is_packed = part.scales is not None and part.scales.ndim == 2
-                file.write((values[:, ::2] & 15 | values[:, 1::2] << 4 if is_packed else values).data)
+                file.write((values[:, ::2] & 15 | values[:, 1::2] << 4 if part.is_packed else values).data)
         shape, types = [count, *values.shape[1:]], schema.TensorType
-        if not is_packed:
+        if not scales or scales[0].ndim == 1:
             table = quantization(np.concatenate(scales)) if scales else None
-            return Stored(self._tensor(begin, shape, types.INT8 if scales else types.FLOAT32, table))
+            kind = types.INT4 if part.is_packed else types.INT8 if scales else types.FLOAT32
+            return Stored(self._tensor(begin, shape, kind, table))
         tensor, begin = self._tensor(begin, shape, types.INT4), self._path.stat().st_size
         with self._path.open("ab") as file:
             file.write(np.concatenate(scales, dtype=np.float16).data)

@@ -22,14 +22,16 @@ HEAD, HEAD_CENTRE, HEAD_SMOOTHING, HEAD_MEAN_ROW = "lm_head", "head_centre", "he
 def open_pass(spec: ModelSpec, weights: Weights, inputs: Tensors) -> dict[str, Tensor]:
     """From a signature's inputs to what its layers share: ropes and masks in their shapes, and per-layer embeddings."""
     outputs, rows = dict[str, Tensor](), inputs[contract.COS].shape[1]
-    for layer in {_view_names(one)["on_cache"]: one for one in spec.layers}.values():
+    for layer in {_view_names(one)["cos"]: one for one in spec.layers}.values():
         names, is_local = _view_names(layer), layer.is_local
         ropes = contract.ROPES[2:] if is_local and contract.LOCAL_COS in inputs else contract.ROPES[:2]
         cos, sin = (inputs[name].reshape(1, 1, rows, -1) for name in ropes)
         # Rotation swaps the halves of a head and negates one. The sign goes on the sine, once for all layers.
         sin = sin * torch.tensor([-1.0] * (layer.head_size // 2) + [1.0] * (layer.head_size // 2))
-        mask = torch.cat([inputs[contract.MASKS[is_local]]] * (layer.heads // layer.kv_heads), dim=2)
-        view = {"cos": cos, "sin": sin, "on_cache": mask[..., :-rows].mT, "on_rows": mask[..., -rows:]}
+        view = {"cos": cos, "sin": sin}
+        if not weights.for_npu:
+            mask = torch.cat([inputs[contract.MASKS[is_local]]] * (layer.heads // layer.kv_heads), dim=2)
+            view |= {"on_cache": mask[..., :-rows].mT, "on_rows": mask[..., -rows:]}
         outputs |= {names[name]: tensor for name, tensor in view.items()}
     if spec.per_layer_size:  # each layer's own embedding of a token is blended with a projection of the common one
         own = inputs[contract.PER_LAYER_EMBEDDINGS]
@@ -52,6 +54,9 @@ class Pass(Generic[_Tensor]):
         """`run` is the next layer. Returns its K/V slices, by the contract's names."""
         index, layer, source = self._next, self._layers[self._next], self._sources[self._next]
         names = _view_names(layer) | ({"embedding": f"embedding_{index}"} if layer.per_layer_size else {})
+        if names["on_cache"] not in self._inputs:  # the pass was opened for an NPU
+            del names["on_cache"], names["on_rows"]
+            names["mask"] = contract.MASKS[layer.is_local]
         names |= {"cached_keys": contract.cache_name("k", source), "cached_values": contract.cache_name("v", source)}
         inputs = {name: self._inputs[port] for name, port in names.items()} | self._shared.get(source, {})
         made = run(inputs | {"hidden": self.hidden})

@@ -25,7 +25,7 @@ from litert_executor.bundle.contract import Role
 
 
 class Assistant(nn.Module):
-    def __init__(self, model: Any, spec: ModelSpec, main: Geometry, fingerprint: str, *, for_float16: bool) -> None:
+    def __init__(self, model: Any, spec: ModelSpec, main: Geometry, fingerprint: str, *, for_npu: bool) -> None:
         super().__init__()
         self.spec, self.ropes, self.own_fingerprint = spec, ropes_of(model.model.rotary_emb, spec), fingerprint
         # transformers shows its sliding layers `sliding_window` positions before the newest cached one, and that one.
@@ -33,31 +33,31 @@ class Assistant(nn.Module):
         self.geometry = dataclasses.replace(main, window=window, ropes=tuple(len(one.order) for one in self.ropes))
         self.join, self.project, self.lm_head = model.pre_projection, model.post_projection, model.lm_head
         self.clusters = _Clusters(model.masked_embedding) if model.masked_embedding else None
-        read, self._for_float16 = model.state_dict().get, for_float16
+        read, self._for_npu = model.state_dict().get, for_npu
         parts = [*arranging.all_weights(spec, self.ropes, read), arranging.final_norm(spec, read)]
         self.parts = nn.ModuleList(nn.ParameterDict(part).requires_grad_(False) for part in parts)
 
     @classmethod
-    def load(cls, folder: Path, main: Geometry, *, for_float16: bool = False) -> "Assistant":
+    def load(cls, folder: Path, main: Geometry, *, for_npu: bool = False) -> "Assistant":
         config = models.read_config(folder)
         model = models.empty_model("Gemma4AssistantForCausalLM", config, folder)
         stored = read_weights(folder, is_tied=config.tie_word_embeddings, is_multimodal=False)
         models.load_whole(model, weights := models.fitting(model, stored, folder))
         if misfit := _misfit(model, spec := gemma4.describe(model.model.config), main):
             raise Error(f"The assistant in {folder} was made for another model: {misfit}. Use this model's own.")
-        return cls(model, spec, main, fingerprint_of(weights, folder), for_float16=for_float16)
+        return cls(model, spec, main, fingerprint_of(weights, folder), for_npu=for_npu)
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        *weights, final = (Weights(part, self.spec.epsilon, self._for_float16) for part in self.parts)  # type: ignore[arg-type]
+        *weights, final = (Weights(part, self.spec.epsilon, self._for_npu) for part in self.parts)  # type: ignore[arg-type]
         hidden, _ = run_layers(self.spec, self.geometry, weights, self.join(inputs[contract.ACTIVATIONS]), inputs)
         hidden = final.norm("norm", hidden)
         logits = self.clusters(hidden, self.lm_head(hidden)) if self.clusters else self.lm_head(hidden)
         return {contract.LOGITS: logits, contract.PROJECTED_ACTIVATIONS: self.project(hidden)}
 
-    def sample_inputs(self, slots: int) -> dict[str, Tensor]:
+    def sample_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
         """Only their shapes count. The caches are never written, so they take no memory."""
         inputs = {
-            contract.ACTIVATIONS: torch.zeros(1, 1, 2 * self.geometry.hidden_size),
+            contract.ACTIVATIONS: torch.zeros(1, rows, 2 * self.geometry.hidden_size),
             contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope
             **self.geometry.placing_inputs(1, slots),
         }
@@ -79,10 +79,10 @@ class _Clusters(nn.Module):
         self.of_token = nn.Buffer((original.token_ordering.argsort() // original.vocab_size_per_centroid).int())
 
     def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
-        scores = self.centroids(hidden)[0]  # [1, clusters]
+        scores = self.centroids(hidden)[0]  # [rows, clusters]
         best, _ = torch.ops.tfl.topk_v2(scores, self.kept)  # torch's own becomes a sort that LiteRT cannot load
-        left_out = (scores < best[:, -1:]).float()
-        left_out = nn.functional.embedding(self.of_token, left_out.reshape(-1, 1)).reshape(1, 1, -1)
+        left_out = (best[:, -1:] > scores).float()
+        left_out = nn.functional.embedding(self.of_token, left_out.T).T[None]
         kept = logits * (1 - left_out)  # LiteRT's GPU accelerator has no `where` that broadcasts
         # Intel's plugin takes a maximum, but no minimum.
         least = -(-kept - left_out * logits.amax(dim=-1, keepdim=True)).amax(dim=-1, keepdim=True)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from converters.export.lowering import lower, lower_together
-from converters.export.specialization import OneRowSentinels, Specialization, specialize
+from converters.export.specialization import Specialization, StepSentinels, specialize
 from converters.modeling.decoder import HEAD_SMOOTHING
 from converters.mtp.assistant import Assistant
 from converters.mtp.head import Cache, Head, Place
@@ -23,8 +23,11 @@ from converters.mtp.head_file import HeadFile
 from converters.quantize.drafters import read_drafter
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
+from litert_executor.bundle.options import STATIC
 from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, read_signatures, text
 from litert_executor.runtime.tflite_writer import write_tflite
+
+_WIDE_STEP = 16  # rows. With 8, QAIRT 2.51 fails to compile our head, and with 6 or 12 it spills.
 
 
 class Step(nn.Module):
@@ -65,8 +68,7 @@ def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) 
     for block in (head.reading, head.copying):
         block.product = _product
 
-    shapes = [_step(contract.STOCK_DRAFTER, context, contract.LOGITS)]
-    shapes += [_step(contract.drafter_signature(n, context=context), n, contract.DRAFT_LOGITS) for n in decodes]
+    shapes = [_steps([context], "none", contract.LOGITS)[0], *_steps(list(decodes), quantize, contract.DRAFT_LOGITS)]
     paths, samples = _paths(graphs), functools.partial(sample_inputs, head)
     _write_steps(Step(head, vocabulary_size), samples, shapes, quantize, paths[contract.MTP_DRAFTER])
     write_tflite(_aux(flatbuffer_utils.read_model(graphs[contract.AUX])), paths[contract.MTP_AUX])
@@ -75,7 +77,7 @@ def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) 
 
 def export_assistant(assistant: Assistant, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
     sizes, paths = sorted(_decode_signatures(graphs[contract.MAIN])[1], reverse=True), _paths(graphs)
-    shapes = [_step(contract.drafter_signature(n, context=sizes[0], reduced=False), n, contract.LOGITS) for n in sizes]
+    shapes = _steps(sizes, quantize, contract.LOGITS)
     _write_steps(assistant, assistant.sample_inputs, shapes, quantize, paths[contract.MTP_DRAFTER])
     aux = lower_together(assistant.aux(sizes[0]), paths[contract.MTP_AUX].with_suffix(".lowered"))
     write_tflite(aux, paths[contract.MTP_AUX])
@@ -86,21 +88,26 @@ def _paths(graphs: Mapping[str, Path]) -> dict[str, Path]:
     return {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
 
 
-def _step(name: str, slots: int, logits: str) -> Specialization:
-    return Specialization(name, 1, slots, {port: port for port in (logits, contract.PROJECTED_ACTIVATIONS)})
+def _steps(cache_sizes: Sequence[int], quantize: str, logits: str) -> list[Specialization]:
+    """On an NPU, a call costs the reading of the head's weights, so there is also one that takes several rows."""
+    name = functools.partial(contract.drafter_signature, context=max(cache_sizes), reduced=logits != contract.LOGITS)
+    outputs = {port: port for port in (logits, contract.PROJECTED_ACTIVATIONS)}
+    widths = (1, _WIDE_STEP) if quantize in STATIC else (1,)
+    return [Specialization(name(rows, slots), rows, slots, outputs) for rows in widths for slots in cache_sizes]
 
 
 def _write_steps(
     step: nn.Module,
-    samples: Callable[[int], dict[str, Tensor]],
+    samples: Callable[[int, int], dict[str, Tensor]],
     shapes: Sequence[Specialization],
     quantize: str,
     path: Path,
 ) -> None:
-    """`samples` gives the inputs for a number of slots."""
-    sizes = {size + 1 for tensor in (*step.parameters(), *step.buffers()) for size in tensor.shape}
-    sentinels = OneRowSentinels.avoiding(sizes)  # the logits have one more column than the LM head has rows
-    lower(step, samples(sentinels.slots), template := path.with_suffix(".float"))
+    """`samples` gives the inputs for a number of rows and slots."""
+    # The logits have one more column than the LM head has rows.
+    sizes = {size + more for one in (*step.parameters(), *step.buffers()) for size in one.shape for more in (0, 1)}
+    sentinels = StepSentinels.avoiding(sizes, one_row=quantize not in STATIC)
+    lower(step, samples(sentinels.rows, sentinels.slots), template := path.with_suffix(".float"))
     write_tflite(specialize(read_drafter(template, quantize), sentinels, shapes), path)
 
 
@@ -109,11 +116,11 @@ def _product(rows: Tensor, cache: Tensor) -> Tensor:
     return (cache * rows).sum(dim=-1)[:, :, None] if rows.shape[2] == 1 else bmm_4d(rows, cache)
 
 
-def sample_inputs(head: Head, slots: int) -> dict[str, Tensor]:
+def sample_inputs(head: Head, rows: int, slots: int) -> dict[str, Tensor]:
     """Only their shapes count. The caches are never written, so they take no memory."""
     sizes = head.sizes
     inputs = {
-        contract.ACTIVATIONS: torch.zeros(1, 1, 2 * sizes.width),
+        contract.ACTIVATIONS: torch.zeros(1, rows, 2 * sizes.width),
         contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but stock hands it on to the rope graph
         contract.COS: torch.zeros(1, 1, 1, sizes.head_size),
         contract.SIN: torch.zeros(1, 1, 1, sizes.head_size),

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from converters.mtp.head_file import HeadFile, HeadSizes
+from litert_executor.bundle.contract import MASKED
 
 _LEVEL_GAIN = 4.0  # so that the levels learn as fast as the logits that they compete with
 
@@ -21,7 +22,7 @@ class Cache(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where N chains start. Every step of a chain has the same."""
+    """Where N chains start. Every step of a chain has the same. If they all start at one place, it may have one row."""
 
     cos: Tensor  # [B, N, 1, head_size]
     sin: Tensor
@@ -107,7 +108,9 @@ class _Block(nn.Module):
         (batch, rows, _), (_, kv_heads, _, head_size) = hidden.shape, self.key_spread.shape
         queries = self.query(_normed(hidden)).reshape(batch, rows, -1, head_size)
         queries = rotated(queries, place.cos, place.sin).transpose(1, 2)
-        mask = torch.cat([place.mask] * (self.group + self.copies), dim=2)
+        mask = (
+            torch.cat([place.mask] * (self.group + self.copies), dim=2) if place.mask.shape[2] == rows else place.mask
+        )
 
         mixed, slot_scores = [], place.mask[:, 0]
         count = kv_heads * (self.group + self.copies)
@@ -120,7 +123,8 @@ class _Block(nn.Module):
             scores = self.product(scaled, keys) + mask
             if self.copies:
                 scores, pointing = scores.split([self.group * rows, rows], dim=2)
-                slot_scores = slot_scores + pointing.sum(dim=1)
+                # Each term has the mask in it, and their sum would not fit in float16.
+                slot_scores = slot_scores + pointing.clamp(min=MASKED / (len(self.layers) * kv_heads)).sum(dim=1)
             read = self.product(scores.softmax(dim=-1), values)
             read = (read - self.value_mean[index]) / self.value_spread[index]
             mixed.append(read.reshape(batch, -1, rows, head_size).transpose(1, 2).reshape(batch, rows, -1))

@@ -18,8 +18,9 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.executor.admission import admit
 from litert_executor.runtime import chips, intel, outline
+from litert_executor.runtime.qualcomm import compiler, sdk
 
-_QUALCOMM_SCORE_BYTES = 1 << 20
+_QUALCOMM_MASK_BYTES = 1 << 20
 # OpenVINO's CPU device would otherwise round to bfloat16, and quantize activations, where the processor can.
 _STAND_IN_FLAGS = {
     "intel_openvino_graph_backends": "cpu",
@@ -27,39 +28,60 @@ _STAND_IN_FLAGS = {
 }
 
 
-def compile_bundle(bundle: Bundle, chip: chips.Chip, output: Path, reports: Reports) -> None:
-    """Writes the bundle to `output`, and its working files beside it."""
+def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, output: Path, reports: Reports) -> None:
+    """Writes the bundle to `output`, and its working files beside it.
+
+    With `shared_from`, the path from its final folder to `bundle`, its signatures share their weights.
+    """
     manifest = bundle.manifest()
     if manifest.soc is not None:
         raise Error(f"{bundle.path} is compiled for {manifest.soc} already. Give the bundle that it was compiled from.")
     kept = [name for name in bundle.graphs() if name not in contract.MTP_GRAPHS]
     kept += contract.MTP_GRAPHS if admit(bundle) else ()
-    if chip.vendor is chips.QUALCOMM and (warning := _qualcomm_warning(bundle)):
-        reports.send(warning=warning)
-    _check_sdk(chip)
-    graphs = unpack(bundle, kept, output.parent)
+    libraries = _qualcomm_libraries(bundle, chip, output.parent, reports) if chip.vendor is chips.QUALCOMM else None
+    if not libraries:
+        _check_sdk(chip)
+    graphs, traffic = unpack(bundle, kept, output.parent), compiler.Traffic()
     for section in (section for section in contract.ACCELERATED if section in graphs):
         reports.send(progress=f"compiling {section}")
-        graphs[section] = _compiled(graphs[section], chip)
+        source = graphs[section]
+        if libraries:
+            graphs[section] = source.with_suffix(".compiled")
+            traffic |= compiler.compile_graph(
+                source, graphs[section], chip, libraries, shares_weights=bool(shared_from)
+            )
+        else:
+            graphs[section] = _compiled(source, chip)
+        source.unlink()
     reports.send(progress="packing the bundle")
-    pack(bundle.texts(), dataclasses.replace(manifest, soc=chip.name), graphs, output)
+    origin = {"path": shared_from, "checksum": bundle.graphs_checksum()} if shared_from else None
+    manifest = dataclasses.replace(manifest, soc=chip.name, traffic=traffic or None, shared_from=origin)
+    pack(bundle.texts(), manifest, graphs, output)
     if untaken := [name for name, one in outline.coverage(Bundle.open(output)).items() if not one.pieces]:
         remedy = "--mtp none" if untaken[0].startswith(contract.STOCK_DRAFTER) else "--quantize a16w8"
         raise Error(f"The compiler for {chip.name} took no operation of {untaken[0]}. Convert the model with {remedy}.")
 
 
+def _qualcomm_libraries(bundle: Bundle, chip: chips.Chip, scratch: Path, reports: Reports) -> Path:
+    sdk.check_chip(chip, bundle.manifest().quantize)
+    libraries = sdk.compiler_libraries(scratch / "sdk")
+    if warning := _qualcomm_warning(bundle):
+        reports.send(warning=warning)
+    return libraries
+
+
 def _qualcomm_warning(bundle: Bundle) -> str | None:
-    """Users have reported garbage from these chips where one layer's attention scores, in 16 bits, pass 1 MiB."""
-    sizes, ports = outline.attention_sizes(bundle, contract.MAIN), outline.signature_ports(bundle, contract.MAIN)
+    """Users have reported that these chips add a mask of over 1 MiB, in 16 bits, to the wrong rows of the scores."""
+    sizes, ports = outline.mask_sizes(bundle, contract.MAIN), outline.signature_ports(bundle, contract.MAIN)
     name = max(sizes, key=sizes.__getitem__)
-    if 2 * sizes[name] <= _QUALCOMM_SCORE_BYTES or not (shape := ports[name].shape()):
+    if 2 * sizes[name] <= _QUALCOMM_MASK_BYTES or not (shape := ports[name].shape()):
         return None
-    heads = sizes[name] // (shape.rows * (shape.slots + shape.rows))
-    fitting = [rows for rows in (4, 8, 16, 32) if 2 * heads * rows * (shape.slots + rows) <= _QUALCOMM_SCORE_BYTES]
+    per_row = 2 * sizes[name] // shape.rows
+    fitting = [rows for rows in (4, 8, 16, 32, 64) if rows * per_row <= _QUALCOMM_MASK_BYTES]
     remedy = f"--prefill-lengths {fitting[-1]} and no wider --widths" if fitting else "a smaller --context"
     return (
-        f"The attention scores of {name} take {2 * sizes[name] / 2**20:.1f} MiB. Above 1 MiB, Qualcomm chips have been "
-        f"reported to give garbage. Convert with {remedy}, or run `check` on the chip."
+        f"The attention mask of {name} takes {2 * sizes[name] / 2**20:.1f} MiB. Above 1 MiB, Qualcomm chips have been "
+        f"reported to give garbage. Convert with --quantize a16w8 and {remedy}, or run `check` on the chip."
     )
 
 
@@ -84,9 +106,5 @@ def _compiled(graph: Path, chip: chips.Chip) -> Path:
         log = re.search(r"See (.*) for details", str(error))
         lines = Path(log[1]).read_text(errors="replace").splitlines() if log else [str(error)]
         print(*lines, sep="\n", file=sys.stderr)
-        raise Error(
-            f"LiteRT could not compile {graph.stem} for {chip.name}. Check the vendor's SDK, and that there is enough "
-            "memory. --verbose shows the compiler's whole log, which ends:\n" + "\n".join(lines[-5:])
-        ) from None
-    graph.unlink()
+        raise chips.compile_failure(graph.stem, chip, lines) from None
     return result.models[0].path

@@ -11,8 +11,8 @@ from converters.quantize.calibration import Inputs
 from converters.quantize.rounding import BLOCK, in_int4, in_int8
 from converters.quantize.smoothing import SMOOTHED
 from drafters.errors import Error
+from litert_executor.bundle.options import IN_FOUR_BITS, STATIC
 
-CALIBRATED = ("int8", "int4")  # a16w8 is calibrated later, as a whole graph
 _READERS = {"output": ("output",), "gate": ("gate", "up"), "down": ("down",)}  # by input
 
 
@@ -27,23 +27,29 @@ def rounding_of(tensor: Tensor, quantize: str) -> Callable[[Tensor], Rows]:
 
 def inputs_to_watch(spec: ModelSpec, index: int, quantize: str) -> dict[str, Inputs]:
     """Those with covariances are read by weights that get 4 bits."""
-    narrow = _in_four_bits(spec, index) if quantize == "int4" else set()
-    return {name: Inputs(with_covariances=name in narrow) for name in SMOOTHED.keys() | narrow}
+    narrow = _in_four_bits(spec, index) if quantize in IN_FOUR_BITS else set()
+    return {
+        name: Inputs(with_covariances=name in narrow) for name in narrow.union(() if quantize in STATIC else SMOOTHED)
+    }
 
 
-def quantized_layer(tensors: Mapping[str, Tensor], inputs: Mapping[str, Inputs]) -> dict[str, Iterable[Rows]]:
+def quantized_layer(
+    tensors: Mapping[str, Tensor], inputs: Mapping[str, Inputs], quantize: str
+) -> dict[str, Iterable[Rows]]:
+    """An NPU takes 4 bits only with one scale for each row."""
     parts = plainly(tensors, "int8")
     for name, readers in _READERS.items():
         if name in inputs and inputs[name].covariances:
             sizes = [len(tensors[reader]) for reader in readers]
-            values, scales = in_int4(torch.cat([tensors[reader] for reader in readers]), inputs[name].covariances)
-            assert scales is not None
-            rows = map(Rows, values.split(sizes), scales.split(sizes))
-            parts |= {reader: [one] for reader, one in zip(readers, rows, strict=True)}
+            joined = torch.cat([tensors[reader] for reader in readers])
+            rounded = in_int4(joined, inputs[name].covariances, in_blocks=quantize not in STATIC)
+            assert rounded.scales is not None
+            for reader, *part in zip(readers, rounded.values.split(sizes), rounded.scales.split(sizes), strict=True):
+                parts[reader] = [Rows(*part, is_packed=True)]
     return parts
 
 
-def int4_caveats(spec: ModelSpec) -> Iterator[str]:
+def int4_caveats(spec: ModelSpec, quantize: str) -> Iterator[str]:
     """Says which layers cannot be cut into blocks. Raises if none can."""
     layer = spec.layers[0]
     sizes = {
@@ -52,9 +58,9 @@ def int4_caveats(spec: ModelSpec) -> Iterator[str]:
         "attention size": layer.heads * layer.head_size,
     }
     odd = [f"{name} is {size}" for name, size in sizes.items() if size % BLOCK]
-    reason = f"int4 works on blocks of {BLOCK} inputs, but this model's {' and its '.join(odd)}"
+    reason = f"{quantize} works on blocks of {BLOCK} inputs, but this model's {' and its '.join(odd)}"
     if len(odd) == len(sizes):
-        raise Error(f"{reason}. Use --quantize int8.")
+        raise Error(f"{reason}. Use --quantize {'a16w8' if quantize in STATIC else 'int8'}.")
     if odd:
         yield f"{reason}. The layers that take those get int8."
 

@@ -1,4 +1,4 @@
-"""Turns graphs with int8 weights into a16w8: their products take and give int16 at fixed scales, as does the cache.
+"""Turns graphs with integer weights into a16w8 or a16w4, whose products and cache have int16 at fixed scales.
 
 ai-edge-quantizer 0.10 has static recipes, but it cannot give one scale to tensors in different signatures and files,
 and it leaves a signature's K/V outputs pointing at the wrong tensors.
@@ -16,21 +16,23 @@ from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, need
 
 Scales = Mapping[str, float]  # by the keys that `measured` gives
 _OPERATOR, _INT16 = schema.BuiltinOperator, schema.TensorType.INT16
+_WEIGHTS = (schema.TensorType.INT8, schema.TensorType.INT4)
 
 
-def measured(graph: SignatureEditor, *, attention: bool) -> Iterator[tuple[str, int]]:
+def measured(graph: SignatureEditor) -> Iterator[tuple[str, int]]:
     """The tensors that need a scale, each with a key that is the same in every signature."""
     for name, index in graph.ports("outputs").items():
         if cache := contract.cache_of_slice(name):
             yield cache, index
+    caches = _caches(graph)
     for operator in graph.subgraph.operators:
-        yield from _operands(graph, operator, attention=attention)
+        yield from ((key, index) for key, index in _operands(graph, operator, caches) if index not in caches)
 
 
-def make_static(model: Any, scales: Scales, *, products: bool, attention: bool) -> None:
-    """The cache always becomes int16. Linear layers do with `products`, and attention's too with `attention`."""
+def make_static(model: Any, scales: Scales, *, products: bool) -> None:
+    """The cache always becomes int16. Linear layers and attention do with `products`."""
     for signature in model.signatureDefs:
-        _Rewrite(SignatureEditor(model, signature), scales).run(products=products, attention=attention)
+        _Rewrite(SignatureEditor(model, signature), scales).run(products=products)
 
 
 def cache_scales(model: Any) -> dict[str, float]:
@@ -48,19 +50,25 @@ def retype_cache_updates(aux: Any, scales: Scales) -> None:
                 graph.tensors[index].type, graph.tensors[index].quantization = _INT16, quantization([scales[cache]])
 
 
-def _operands(graph: SignatureEditor, operator: Any, *, attention: bool) -> list[tuple[str, int]]:
+def _caches(graph: SignatureEditor) -> dict[int, str]:
+    """The tensors that have a cache's scale, with its name: the cache, a pass's slice of it, and their parts."""
+    ports = {index: name for side in ("inputs", "outputs") for name, index in graph.ports(side).items()}
+    names = {index: contract.cache_of_slice(name) or name for index, name in ports.items()}
+    caches = {index: name for index, name in names.items() if contract.is_cache(name)}
+    for operator in graph.subgraph.operators:
+        if kind_of(graph.model, operator) == _OPERATOR.SLICE and operator.inputs[0] in caches:
+            caches[operator.outputs[0]] = caches[operator.inputs[0]]
+    return caches
+
+
+def _operands(graph: SignatureEditor, operator: Any, caches: Mapping[int, str]) -> list[tuple[str, int]]:
     """Those of a product that are not weights, the output last."""
     kind = kind_of(graph.model, operator)
-    if (
-        kind == _OPERATOR.FULLY_CONNECTED
-        and (weight := graph.tensors[operator.inputs[1]]).type == schema.TensorType.INT8
-    ):
+    if kind == _OPERATOR.FULLY_CONNECTED and (weight := graph.tensors[operator.inputs[1]]).type in _WEIGHTS:
         return [(f"into {weight.buffer}", operator.inputs[0]), (f"out of {weight.buffer}", operator.outputs[0])]
-    if kind == _OPERATOR.BATCH_MATMUL and attention:
-        ports = {index: name for side in ("inputs", "outputs") for name, index in graph.ports(side).items()}
-        names = [ports.get(index) or text(graph.tensors[index].name) for index in [*operator.inputs, *operator.outputs]]
-        keys = [contract.cache_of_slice(name) or name for name in names]  # all shapes keep the template's names
-        return list(zip(keys, [*operator.inputs, *operator.outputs], strict=True))
+    if kind == _OPERATOR.BATCH_MATMUL:  # all shapes keep the template's names
+        indices = [*operator.inputs, *operator.outputs]
+        return [(caches.get(index) or text(graph.tensors[index].name), index) for index in indices]
     return []
 
 
@@ -69,19 +77,20 @@ class _Rewrite:
         self._graph, self._scales = graph, scales
         self._rounded: dict[tuple[int, float], int] = {}  # a float tensor's int16 form, by its index and the scale
 
-    def run(self, *, products: bool, attention: bool) -> None:
+    def run(self, *, products: bool) -> None:
         graph, inputs, outputs = self._graph, self._graph.ports("inputs"), self._graph.ports("outputs")
-        plan = [
-            (one, _operands(graph, one, attention=attention) if products else []) for one in graph.subgraph.operators
-        ]
+        caches = _caches(graph)
+        plan = [(one, _operands(graph, one, caches) if products else []) for one in graph.subgraph.operators]
         graph.subgraph.operators = []
         for name in filter(contract.is_cache, list(inputs)):
             inputs[name] = self._renamed(self._given(name, inputs[name]), inputs[name])
         for operator, operands in plan:
             if operands:
                 self._add_product(operator, operands)
-            else:
-                graph.subgraph.operators.append(operator)
+                continue
+            graph.subgraph.operators.append(operator)
+            if operator.inputs[0] in caches and operator.outputs[0] in caches:
+                self._slice_too(caches[operator.inputs[0]], operator)
         for name, index in outputs.items():
             if cache := contract.cache_of_slice(name):
                 outputs[name] = self._renamed(self._taken(cache, index), index)
@@ -107,6 +116,13 @@ class _Rewrite:
         plain = graph.run(_OPERATOR.DEQUANTIZE, operator.outputs, result if bias < 0 else graph.tensor(shape))
         if bias >= 0:
             graph.run(_OPERATOR.ADD, [plain, bias], result, schema.AddOptionsT())
+
+    def _slice_too(self, key: str, original: Any) -> None:
+        """Takes some heads of a cache as they are, in int16."""
+        graph, scale, result = self._graph, self._scales[key], original.outputs[0]
+        inputs = [self._taken(key, original.inputs[0]), *original.inputs[1:]]
+        sliced = graph.tensor(graph.tensors[result].shape, _INT16, scale)
+        self._rounded[result, scale] = graph.run(_OPERATOR.SLICE, inputs, sliced)
 
     def _given(self, key: str, index: int) -> int:
         """An int16 tensor from which the float one is now made."""

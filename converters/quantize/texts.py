@@ -8,18 +8,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from converters.checkpoint.checkpoint import Checkpoint
+from litert_executor.bundle.options import IN_FOUR_BITS
 
 HELD_OUT_TOKENS = 192
 MOST_TOKENS = 16_384  # of a user's prompts
 _LONGEST = 768  # tokens of one text
 _TOGETHER = 4  # exchanges in a conversation, so that a long system prompt does not crowd them out
-_FOR_SMOOTHING = 2  # conversations; only int4 gains from more
+_FOR_SMOOTHING = 2  # conversations; only 4 bits gain from more
 
 
 def built_in_texts(checkpoint: Checkpoint, quantize: str) -> list[list[int]]:
     exchanges = _exchanges()[:-1]
     groups = [exchanges[begin : begin + _TOGETHER] for begin in range(0, len(exchanges), _TOGETHER)]
-    return [_tokens(checkpoint, group)[:_LONGEST] for group in groups[: None if quantize == "int4" else _FOR_SMOOTHING]]
+    return [
+        _tokens(checkpoint, group)[:_LONGEST]
+        for group in groups[: None if quantize in IN_FOUR_BITS else _FOR_SMOOTHING]
+    ]
 
 
 def prompt_texts(checkpoint: Checkpoint, prompts: Sequence[str]) -> Iterator[list[int]]:

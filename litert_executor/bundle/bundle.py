@@ -64,6 +64,9 @@ class Bundle:
         """Those of them that go on an accelerator."""
         return [name for name in contract.ACCELERATED if name in self.sections]
 
+    def graphs_checksum(self) -> str:
+        return storage.short_hash(repr([self.sections[name].checksum for name in self.graphs()]))
+
     def texts(self) -> dict[str, bytes]:
         """The metadata and the tokenizer, by section."""
         return {name: self.read(name) for name in _TEXTS if name in self.sections}

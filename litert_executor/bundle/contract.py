@@ -46,14 +46,15 @@ LOGITS = "logits"  # [1, T, vocabulary], or one row for a chunk
 ACTIVATIONS = "activations"  # [1, T, D], or one row for a chunk
 
 # The drafter's step takes ACTIVATIONS [1, 1, 2D]: a token's embedding, then the activations that produced the token.
+# A wide step has more rows there and in its outputs, one for each node of a tree. They share one row of rope and mask.
 PROJECTED_ACTIVATIONS = "projected_activations"  # [1, 1, D]
 DRAFT_LOGITS = "draft_logits"  # [1, 1, R + 1 + S]: R tokens of a reduced vocabulary, any other token, each slot's token
 STOCK_DRAFTER = "mtp_drafter"  # the signature that returns LOGITS instead, spread over the whole vocabulary
 MTP_STAGES = ("rope", "mask")  # the signatures of MTP_AUX
 STOCK_TABLES = "tables_for_stock"  # a signature of a float PER_LAYER_EMBEDDER, whose int8 tables stock reads
 
-# Stock's -100 leaks once attention scores differ by about that much.
-MASKED = -1e9
+# LiteRT-LM's -100 leaks once attention scores differ by about that much. With a score added, it must fit in float16.
+MASKED = -3e4
 
 
 class Role(enum.Enum):
@@ -139,8 +140,8 @@ def main_signature(shape: Shape, *, context: int, first_width: int) -> str:
     return _for_cache(name, shape.slots, context)
 
 
-def drafter_signature(slots: int, *, context: int, reduced: bool = True) -> str:
-    return _for_cache(f"{STOCK_DRAFTER}_reduced" if reduced else STOCK_DRAFTER, slots, context)
+def drafter_signature(rows: int, slots: int, *, context: int, reduced: bool) -> str:
+    return _for_cache(STOCK_DRAFTER + "_reduced" * reduced + (f"_{rows}" if rows > 1 else ""), slots, context)
 
 
 def stage_signature(stage: str, role: Role, rows: int, *, first_width: int) -> str:

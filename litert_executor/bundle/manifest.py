@@ -24,7 +24,11 @@ class Manifest:
     cache_scales: str | None = None  # a hash of a quantized cache's scales
     soc: str | None = None  # the chip that it was compiled for
     is_foreign: bool = False  # made by another exporter, so that LiteRT-LM's metadata says how to treat text
-    revision: str | None = None  # the checkpoint's commit, if it came from the hub. Earlier releases ignore it.
+    # Earlier releases of version 2 ignore these.
+    revision: str | None = None  # the checkpoint's commit, if it came from the hub
+    traffic: dict[str, dict[str, int]] | None = None  # the bytes that each signature moves and spills, by its compiler
+    # If its compiled signatures share weights: the "path" from its folder to its source, and that one's "checksum".
+    shared_from: dict[str, str] | None = None
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:

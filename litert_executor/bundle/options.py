@@ -10,14 +10,16 @@ from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.stock_limits import stock_prefill_rows
 from litert_executor.checks import option
 
-QUANTIZATIONS = ("none", "int8", "int4", "a16w8")
+STATIC = ("a16w8", "a16w4")  # the recipes for an NPU, with int16 activations at fixed scales
+IN_FOUR_BITS = ("int4", "a16w4")
+QUANTIZATIONS = ("none", "int8", "int4", *STATIC)
 _MAX_CONTEXT = 131_072
-_MAX_ROWS = 2_048
+MAX_ROWS = 2_048
 _MAX_SIGNATURES = 100  # a flatbuffer holds only so many tables
 # The default widths and prefill lengths; the second pair where the first would make too many signatures. Each adds to
 # the conversion and the load, and an NPU's compiler may store the weights once for each.
 _FOR_CPUS = ((4, 8, 16), (16, 64, 256)), ((4, 16), (16, 64))
-_FOR_NPUS = (((4,), (64,)),)
+_FOR_NPUS = ((4, 32), (64,)), ((4,), (64,))
 _SHORT_CACHES, _LONG_CACHES = (384, 1024), (1024, 4096)  # for plain graphs: fused attention needs only the context
 _STOCK_PREFILL = 128  # LiteRT-LM has one prefill length, and pays for all of it with the shortest prompt
 
@@ -26,14 +28,14 @@ _STOCK_PREFILL = 128  # LiteRT-LM has one prefill length, and pays for all of it
 class ConvertOptions:
     """Once made, the three lists are filled in, sorted and free of repeats."""
 
-    quantize: str = option("int8", "none, int8, int4 or, for an NPU, a16w8 (default: int8)")
+    quantize: str = option("int8", "none, int8, int4 or, for an NPU, a16w8 or a16w4 (default: int8)")
     context: int = option(2048, "the most tokens in the cache (default: 2048)")
-    widths: tuple[int, ...] = option((), "rows of the verify passes (default: 4,8,16; for a16w8, 4)")
-    prefill_lengths: tuple[int, ...] = option((), "rows of the prefill passes (default: 16,64,256; for a16w8, 64)")
+    widths: tuple[int, ...] = option((), "rows of the verify passes (default: 4,8,16; for an NPU, 4,32)")
+    prefill_lengths: tuple[int, ...] = option((), "rows of the prefill passes (default: 16,64,256; for an NPU, 64)")
     cache_sizes: tuple[int, ...] = option(
         (),
         "slots of the caches beside the context (default: 384,1024; above a context of 4096, 1024,4096; "
-        "for a16w8, none)",
+        "for an NPU, none)",
     )
     mtp: str | None = option(
         None, "a head from train-drafter, a gemma4_assistant checkpoint, or none (default: the head that ships for it)"
@@ -51,7 +53,7 @@ class ConvertOptions:
             isinstance(self.revision, str) and re.fullmatch(r"[!-~]+", self.revision)
         ):
             raise Error(f"--revision must name a branch, a tag or a commit, not {self.revision!r}.")
-        most_rows, is_for_npu = min(context, _MAX_ROWS), self.quantize == "a16w8"
+        most_rows, is_for_npu = min(context, MAX_ROWS), self.quantize in STATIC
         sizes = () if is_for_npu else _SHORT_CACHES if context <= _LONG_CACHES[-1] else _LONG_CACHES
         for widths, lengths in _FOR_NPUS if is_for_npu else _FOR_CPUS:
             filled = {

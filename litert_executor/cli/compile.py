@@ -4,10 +4,11 @@ import argparse
 import sys
 from typing import Any
 
+from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
-from litert_executor.conversion import run_job
+from litert_executor.conversion import compile_bundle
 from litert_executor.runtime import chips, outline
 from litert_executor.runtime.placement import listed
 
@@ -18,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--soc", required=True, metavar="NAME", help=f"the chip, such as SM8650; {chips.STAND_IN} is a stand-in"
     )
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the .litertlm file to write or replace")
+    parser.add_argument(
+        "--no-weight-sharing", action="store_true", help="for Qualcomm: give each signature its own copy of the weights"
+    )
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
 
 
@@ -25,14 +29,25 @@ def run(arguments: argparse.Namespace) -> None:
     chip, bundle = chips.Chip.named(arguments.soc), Bundle.open(arguments.bundle)
     output = checks.path("--output", arguments.output)
     checks.not_replaced(bundle.path, output)  # a compiled bundle cannot be compiled for another chip
-    run_job("compile", "Compiling", str(bundle.path), output, {"soc": chip.name})
+    can_share = chip.vendor is chips.QUALCOMM
+    if arguments.no_weight_sharing and not can_share:
+        raise Error(
+            f"Weights are shared only for Qualcomm's chips, not for {chip.name}. Leave --no-weight-sharing out."
+        )
+    compile_bundle(bundle.path, output, chip.name, can_share and not arguments.no_weight_sharing)
 
-    report = _coverage(bundle, Bundle.open(output))
+    compiled = Bundle.open(output)
+    report, traffic = _coverage(bundle, compiled), compiled.manifest().traffic or {}
     is_stand_in = chip.name == chips.STAND_IN
     if arguments.json:
-        flags.print_json({"soc": chip.name, "stand_in": is_stand_in, "signatures": report})
+        counts = {
+            key: {name: one[kind] for name, one in traffic.items()} or None
+            for key, kind in (("memory_traffic", "moved"), ("spill", "spilled"))
+        }
+        flags.print_json({"soc": chip.name, "stand_in": is_stand_in, "signatures": report} | counts)
     else:
         _print(report, "the stand-in NPU, which is the CPU" if is_stand_in else chip.name)
+        _print_traffic(traffic)
     print(f"Wrote {output} ({output.stat().st_size / 1e6:,.1f} MB).", file=sys.stderr)
 
 
@@ -51,3 +66,10 @@ def _print(report: dict[str, dict[str, Any]], target: str) -> None:
         rest = f"; left on the CPU: {listed(one['left_on_cpu'])}" if left else ""
         print(f"  {name:<30}{taken:>6,} of {taken + left:,}{rest}")
     print(f"Kinds taken: {', '.join(sorted({kind for one in report.values() for kind in one['taken']}))}")
+
+
+def _print_traffic(traffic: dict[str, dict[str, int]]) -> None:
+    if traffic:
+        print("Memory traffic of one run, by the compiler's own count:")
+    for name, one in traffic.items():
+        print(f"  {name:<30}{one['moved'] / 1e6:>9,.2f} MB, of which {one['spilled'] / 1e6:,.2f} are spilled")

@@ -68,7 +68,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--accelerator", default="cpu", metavar="NAME", help="cpu, gpu or npu (default: cpu)")
+    parser.add_argument(
+        "--accelerator", default="cpu", metavar="NAME", help="cpu, gpu, npu or Qualcomm's npu-emulator (default: cpu)"
+    )
     parser.add_argument("--threads", type=int, metavar="N", help="for what LiteRT runs on the CPU (default: all cores)")
     parser.add_argument(
         "--dispatch-library", metavar="DIR", help="the folder of the NPU's dispatch library (default: Intel's)"

@@ -1,16 +1,15 @@
 """Gives the loop a tree and a width for each pass, whichever the drafter."""
 
+import functools
 import time
-from collections.abc import Collection, Sequence
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 from drafters.context import ContextDrafter
 from drafters.errors import Error
 from drafters.growth import GrowingDrafter, Prices
 from drafters.lookahead import Layout, LookaheadDrafter
-from drafters.mtp import Guess
+from drafters.mtp import WideStep
 from drafters.protocol import Drafter, Scores
 from drafters.tree import DraftTree, prune
 from litert_executor.decoding.forcing import fit_to_grammar
@@ -23,6 +22,7 @@ from litert_executor.decoding.sequence import TokenSequence
 from litert_executor.decoding.widths import STEP, PassCosts, choose_width
 from litert_executor.executor.executor import Executor
 
+_Result = TypeVar("_Result")
 _FIXED_STEP_PRICE = 0.005  # as a share of a pass. A constant, so that no clock shapes the tree of a fixed width.
 _ENOUGH_FORCED = 3  # tokens, beside which the drafter is not asked
 _WAKING_MATCH = 4  # tokens
@@ -92,11 +92,11 @@ class Drafting:
             return True
         return self._resting.rests() and self._drafter.match_length(sequence.tokens) < _WAKING_MATCH
 
-    def _step(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
+    def _timed(self, step: Callable[..., _Result], *arguments: Any) -> _Result:
         start = time.perf_counter()
-        guess = self._executor.draft(token, activations)
+        result = step(*arguments)
         self.record_cost(STEP, time.perf_counter() - start)
-        return guess
+        return result
 
     def _make(self, options: GenerateOptions, stop_tokens: Collection[int]) -> Drafter | None:
         choice, executor = options.drafter, self._executor
@@ -118,8 +118,15 @@ class Drafting:
                 "bundle or the checkpoint. Or use the drafter 'auto'."
             )
         if choice in ("mtp", "auto"):
-            step = self._step if executor.has_drafter else None
-            return GrowingDrafter(step, lambda: self._prices, self._noise, stop_tokens, blends=choice == "auto")
+            step, wide = (functools.partial(self._timed, one) for one in (executor.draft, executor.draft_nodes))
+            return GrowingDrafter(
+                step if executor.has_drafter else None,
+                lambda: self._prices,
+                self._noise,
+                stop_tokens,
+                blends=choice == "auto",
+                wide_step=WideStep(wide, executor.draft_width) if executor.draft_width > 1 else None,
+            )
         if choice == "lookahead":
             return _lookahead(options, executor.widths)
         return ContextDrafter() if choice == "context" else None

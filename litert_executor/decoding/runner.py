@@ -34,7 +34,7 @@ class Runner:
         """It closes the executor, and then `environment`, at the latest when its last user has gone."""
         self.executor, self.language, self.manifest = executor, language, manifest
         self.turns = Turns(executor)
-        self._costs = PassCosts()
+        self._costs = PassCosts(executor.accelerator)
         self._is_quantized = manifest.quantize != "none"
         self._warned_of_greedy = False
         self._close = weakref.finalize(self, _close, executor, environment)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from drafters.growth import Prices
 from drafters.tree import DraftTree
+from litert_executor.runtime.environment import EMULATOR
 
 STEP = 0  # stands among the widths for a step of the MTP head
 
@@ -12,18 +13,24 @@ _SAMPLES = 5
 _LIFETIME = 400  # passes; a width that was timed in a busy moment then gets another try
 # Guesses on the low side, as shares of a one-row pass, so that what is untimed gets tried.
 _ROW_COST, _STEP_COST = 0.08, 0.05
+_NPU_ROW_COST = 0.002  # its passes wait for the weights
 
 
 class PassCosts:
     """The recent times of each width, for each of an executor's cost classes. They outlive a call."""
 
-    def __init__(self) -> None:
+    def __init__(self, accelerator: str = "cpu") -> None:
+        """An emulator's times say nothing of a chip's, so there the guesses stay."""
+        self._row_cost = _NPU_ROW_COST if accelerator.startswith("npu") else _ROW_COST
+        self._is_timed = not accelerator.startswith(EMULATOR)
         self._passes = 0
         self._times: dict[tuple[int, int], collections.deque[float]] = {}
         self._known: dict[tuple[int, int], tuple[float, int]] = {}  # the seconds, and the pass at which they expire
 
     def record(self, width: int, cost_class: int, seconds: float) -> None:
         """Takes a median that leans low: noise only adds, and a signature's first run is slow."""
+        if not self._is_timed:
+            return
         shape = width, cost_class
         times = self._times.setdefault(shape, collections.deque(maxlen=_SAMPLES))
         if shape in self._known and self._known[shape][1] <= self._passes:
@@ -35,7 +42,7 @@ class PassCosts:
             self._known[shape] = sorted(times)[(len(times) - 1) // 2], self._passes + _LIFETIME
 
     def prices(self, widths: Sequence[int], cost_class: int) -> Prices:
-        guesses = {width: 1 + _ROW_COST * (width - 1) for width in widths}
+        guesses = {width: 1 + self._row_cost * (width - 1) for width in widths}
         known = {width: seconds for width in widths if (seconds := self._seconds(width, cost_class))}
         unit = min((seconds / guesses[width] for width, seconds in known.items()), default=1.0)
         step = self._seconds(STEP, cost_class) if known else None

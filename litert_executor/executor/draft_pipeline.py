@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.mtp import Guess
+from drafters.mtp import Guess, Node
 from litert_executor.bundle import contract
 from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.masks import fill_mask
@@ -44,7 +43,10 @@ class DraftPipeline:
 
     def __init__(self, drafter: Signature, decode: Pipeline) -> None:
         self.drafter, self._stages, self._kernels = drafter, decode.stages, decode.kernels
+        self.rows = drafter.inputs[contract.ACTIVATIONS].shape[1]
         self._window: int | None = None  # as in `Stages`
+        self._scores = contract.DRAFT_LOGITS if contract.DRAFT_LOGITS in drafter.outputs else contract.LOGITS
+        self._tokens = np.zeros(0, np.intp)  # that its logits stand for
 
     def place(self, cache: KvCache) -> None:
         """Call before a chain, and after any pass. Every step has the root's position, and sees what is cached."""
@@ -53,19 +55,26 @@ class DraftPipeline:
         if self._kernels:
             self._kernels.begin(len(cache.tokens), [-1], self._window)
 
-    def run(self, token: int, activations: NDArray[np.float32]) -> tuple[Guess, float]:
-        """Also returns the seconds spent inside the graphs."""
-        embedding, seconds = self._stages.embedders[contract.EMBEDDINGS].run([token])
-        self.drafter.inputs[contract.ACTIVATIONS].write(np.concatenate([embedding[0, 0], activations]))
+    def run(self, nodes: Sequence[Node]) -> tuple[list[Callable[[], Guess]], float]:
+        """For up to `rows` nodes. Also returns the seconds spent inside the graphs."""
+        inputs, seconds = np.zeros(self.drafter.inputs[contract.ACTIVATIONS].shape, np.float32), 0.0
+        for row, (token, activations) in enumerate(nodes):
+            embedding, embedding_seconds = self._stages.embedders[contract.EMBEDDINGS].run([token])
+            np.concatenate([embedding[0, 0], activations], out=inputs[0, row])
+            seconds += embedding_seconds
+        self.drafter.inputs[contract.ACTIVATIONS].write(inputs)
         seconds += timed_run(self.drafter)
-        return self.guess(), seconds
+        return self.guesses(len(nodes)), seconds
 
-    def guess(self) -> Guess:
-        """Of the last step."""
-        return Guess(*self._chances(), self.drafter.outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, 0].copy())
+    def guesses(self, count: int) -> list[Callable[[], Guess]]:
+        """Of the last step's first rows. Each is worked out only if it is asked for, before the next `place`."""
+        outputs = self.drafter.outputs
+        logits = outputs[self._scores].fetch()[0, :count, : len(self._tokens)].copy()
+        activations = outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, :count].copy()
+        return [functools.partial(self._guess, *row) for row in zip(logits, activations, strict=True)]
 
-    def _chances(self) -> tuple[NDArray[np.intp], NDArray[Any]]:
-        raise NotImplementedError
+    def _guess(self, logits: NDArray[np.float32], activations: NDArray[np.float32]) -> Guess:
+        return Guess(self._tokens, _softmax(logits), activations)
 
 
 class _OurHead(DraftPipeline):
@@ -74,7 +83,7 @@ class _OurHead(DraftPipeline):
     def __init__(self, drafter: Signature, decode: Pipeline, logit_tokens: _LogitTokens) -> None:
         super().__init__(drafter, decode)
         self._logit_tokens = logit_tokens
-        self._tokens = self._gatherers = np.zeros(0, np.intp)
+        self._gatherers = np.zeros(0, np.intp)
 
     def place(self, cache: KvCache) -> None:
         super().place(cache)
@@ -86,10 +95,10 @@ class _OurHead(DraftPipeline):
             fill_mask(mask[0, 0], [-1], length)
         self._tokens, self._gatherers = self._logit_tokens.follow(cache)
 
-    def _chances(self) -> tuple[NDArray[np.intp], NDArray[Any]]:
-        weights = _softmax(self.drafter.outputs[contract.DRAFT_LOGITS].fetch()[0, 0, : len(self._tokens)])
+    def _guess(self, logits: NDArray[np.float32], activations: NDArray[np.float32]) -> Guess:
+        weights = _softmax(logits)
         weights[self._logit_tokens.other] = 0
-        return self._tokens, np.bincount(self._gatherers, weights, len(weights))
+        return Guess(self._tokens, np.bincount(self._gatherers, weights, len(weights)), activations)
 
 
 class _Assistant(DraftPipeline):
@@ -109,15 +118,12 @@ class _Assistant(DraftPipeline):
                 if buffer := self.drafter.inputs.get(name):
                     buffer.write(values[..., : buffer.shape[-1]])  # the masks are made for the largest cache
 
-    def _chances(self) -> tuple[NDArray[np.intp], NDArray[Any]]:
-        return self._tokens, _softmax(self.drafter.outputs[contract.LOGITS].fetch()[0, 0])
-
 
 def bind_draft_pipelines(
     graphs: Graphs, decodes: Mapping[int, Pipeline], reduced_vocabulary: Sequence[int] | None
-) -> dict[int, DraftPipeline]:
-    """By cache size, as `decodes` is."""
-    graph, pipelines = graphs[contract.MTP_DRAFTER], dict[int, DraftPipeline]()
+) -> dict[int, list[DraftPipeline]]:
+    """By cache size, as `decodes` is. Each has the step of one row, and then a wide one if there is one."""
+    graph, pipelines = graphs[contract.MTP_DRAFTER], dict[int, list[DraftPipeline]]()
     graph.share_buffers_of(graphs[contract.MAIN])
     make: Callable[[Signature, Pipeline], DraftPipeline]
     if reduced_vocabulary is None:
@@ -127,11 +133,11 @@ def bind_draft_pipelines(
         logit_tokens = _LogitTokens(reduced_vocabulary, decodes[max(decodes)].vocabulary_size, max(decodes))
         make, scores = functools.partial(_OurHead, logit_tokens=logit_tokens), contract.DRAFT_LOGITS
     graph.prepare(names := [name for name, outputs in graph.output_names().items() if scores in outputs])
-    for name in names:
+    for name in sorted(names, key=lambda name: graph.input_shapes(name)[contract.ACTIVATIONS]):
         cache, shape = next(port for port in graph.input_shapes(name).items() if contract.is_cache(port[0]))
         for slots, decode in decodes.items():
             if graphs[contract.MAIN].input_shapes(decode.main.name)[cache] == shape:
-                pipelines[slots] = make(graph.bind(name), decode)
+                pipelines.setdefault(slots, []).append(make(graph.bind(name), decode))
     return pipelines
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drafters.errors import Error
-from drafters.mtp import Guess
+from drafters.mtp import Guess, Node
 from drafters.protocol import Scores
 from drafters.tree import DraftTree, integers
 from litert_executor import checks
@@ -60,6 +60,7 @@ class Executor:
         self.widths = tuple(sorted({rows for rows, _ in self._verifying}))
         self.vocabulary_size = self._verifying[1, self.context].vocabulary_size
         self.has_drafter = bool(self._drafting)
+        self.draft_width = min((pipelines[-1].rows for pipelines in self._drafting.values()), default=1)
         # Names the rounding, if a position's logits are the same bits in every shape of pass.
         self.arithmetic = kernels.arithmetic if kernels else None
         self.progress: Progress = lambda total: contextlib.nullcontext(lambda count: None)  # of each prefill
@@ -175,18 +176,22 @@ class Executor:
 
     def draft(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
         """One step of the bundle's MTP drafter, as `drafters.mtp.Step` describes it."""
-        pipeline = self.draft_pipeline()
         if activations is None:
             assert self._activations is not None, "a chain starts after a prefill or a commit"
             activations = self._activations
-            pipeline.place(self._cache)
-        guess, seconds = pipeline.run(token, activations)
-        self.graph_seconds += seconds
-        return guess
+            for pipeline in self._drafting[self.slots]:
+                pipeline.place(self._cache)
+        return self.draft_nodes([(token, activations)])[0]()
 
-    def draft_pipeline(self) -> DraftPipeline:
+    def draft_nodes(self, nodes: Sequence[Node]) -> list[Callable[[], Guess]]:
+        """A step for up to `draft_width` nodes below the root, as `drafters.mtp.WideStep` describes it."""
+        guesses, seconds = self.draft_pipeline(wide=len(nodes) > 1).run(nodes)
+        self.graph_seconds += seconds
+        return guesses
+
+    def draft_pipeline(self, *, wide: bool = False) -> DraftPipeline:
         """The one for the cache in use."""
-        return self._drafting[self.slots]
+        return self._drafting[self.slots][-1 if wide else 0]
 
     def truncate(self, length: int) -> None:
         """Keeps the first `length` cached tokens."""

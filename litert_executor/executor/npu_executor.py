@@ -7,6 +7,7 @@ from typing import Any
 from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.options import STATIC
 from litert_executor.executor.admission import admit
 from litert_executor.executor.executor import Executor
 from litert_executor.runtime.buffer import DeviceBuffer
@@ -14,6 +15,7 @@ from litert_executor.runtime.cpu import kernel
 from litert_executor.runtime.cpu.fused_graph import NotFusableError
 from litert_executor.runtime.cpu.kernel import Kernels
 from litert_executor.runtime.device import STAND_IN_NOTE, Device
+from litert_executor.runtime.environment import EMULATOR
 from litert_executor.runtime.host_memory import release_free_heap
 from litert_executor.runtime.logs import quietly, silence_exit
 from litert_executor.runtime.placement import place
@@ -39,7 +41,7 @@ class NpuExecutor(Executor):
         with quietly():  # binding runs the rope graph, and the first run in a process logs
             kernels, tokens = self._fuse(bundle), bundle.manifest().mtp_tokens
             super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=tokens, kernels=kernels)
-            if accelerator != "cpu":
+            if accelerator not in ("cpu", EMULATOR):
                 self._warm_up(device)
         if device.has_emulated_gpu():
             self.accelerator += f" {STAND_IN_NOTE}"
@@ -72,7 +74,8 @@ class NpuExecutor(Executor):
     def _warm_up(self, device: Device) -> None:
         """A driver may accept a graph, and refuse it only when it first runs."""
         pipelines = [*self._prefilling.values(), *self._verifying.values()]
-        for signature in [*(one.main for one in pipelines), *(one.drafter for one in self._drafting.values())]:
+        drafters = [one.drafter for of_size in self._drafting.values() for one in of_size]
+        for signature in [*(one.main for one in pipelines), *drafters]:
             on_device = [isinstance(b, DeviceBuffer) for port, b in signature.inputs.items() if contract.is_cache(port)]
             # Stock's prefill does not read its last cache. Anywhere else, a host buffer would be a second, stale cache.
             may_leave_some = not (signature.outputs.keys() & _SCORES or device.shares_with_cpu)
@@ -92,8 +95,8 @@ class PlainExecutor(NpuExecutor):
 
 
 def is_for_fusing(bundle: Bundle, accelerator: str) -> bool:
-    """An a16w8 bundle on the CPU stands for what a chip would compute, so it keeps its own attention."""
-    return accelerator == "cpu" and not bundle.manifest().is_foreign and bundle.manifest().quantize != "a16w8"
+    """On the CPU, a bundle for an NPU stands for what a chip would compute, so it keeps its own attention."""
+    return accelerator == "cpu" and not bundle.manifest().is_foreign and bundle.manifest().quantize not in STATIC
 
 
 @functools.cache

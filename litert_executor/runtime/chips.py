@@ -2,11 +2,13 @@
 
 import dataclasses
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 from drafters.errors import Error
 
 STAND_IN = "intel-cpu"  # Intel's compiler plugin and dispatch library, on OpenVINO's CPU device
+_HARMLESS = "unexpected GraphHtpSettings"  # QAIRT 2.51 says so of an option that LiteRT 2.3 always sets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +66,14 @@ def known_chips() -> list[Chip]:
             chips.append(Chip(STAND_IN, vendor, targets.Target(models[0])))
         chips += [Chip(f"{vendor.name}-{_plain(model.value)}", vendor, targets.Target(model)) for model in models]
     return chips
+
+
+def compile_failure(section: str, chip: Chip, log: Sequence[str]) -> Error:
+    errors = list(dict.fromkeys(line.strip() for line in log if "ERROR" in line and _HARMLESS not in line))
+    return Error(
+        f"LiteRT could not compile {section} for {chip.name}. Check the vendor's SDK, and that there is enough "
+        "memory. --verbose shows the compiler's whole log. It has:\n" + "\n".join(errors[:5] or log[-5:])
+    )
 
 
 def _plain(name: str) -> str:

@@ -65,7 +65,7 @@ class Device:
 
 def check_device_options(accelerator: str, threads: int | None) -> None:
     if not (isinstance(accelerator, str) and accelerator in ACCELERATORS):
-        raise Error(f"accelerator must be 'cpu', 'gpu' or 'npu', not {accelerator!r}.")
+        raise Error(f"accelerator must be 'cpu', 'gpu', 'npu' or 'npu-emulator', not {accelerator!r}.")
     if threads is not None:
         checks.whole_number("threads", threads, 1, _MAX_THREADS)
 

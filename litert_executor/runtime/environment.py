@@ -13,7 +13,9 @@ from litert_executor.runtime import c_api
 from litert_executor.runtime.c_api import Handle
 from litert_executor.runtime.logs import quietly
 
-ACCELERATORS = {"cpu": 1, "gpu": 2, "npu": 4}  # as bits of a LiteRtHwAcceleratorSet
+EMULATOR = "npu-emulator"  # Qualcomm's. It runs beside LiteRT, which has only the CPU's graphs then.
+ACCELERATORS = {"cpu": 1, "gpu": 2, "npu": 4, EMULATOR: 1}  # as bits of a LiteRtHwAcceleratorSet
+NPUS = ("npu", EMULATOR)  # these take a compiled bundle
 _DISPATCH_FOLDER, _RUNTIME_FOLDER, _REGISTERED = 1, 22, 24  # LiteRtEnvOptionTag
 _INTEGER, _STRING = 2, 8  # LiteRtAnyType
 _HANDLES: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[str, Handle]] = weakref.WeakKeyDictionary()

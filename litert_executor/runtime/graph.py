@@ -45,8 +45,8 @@ class Bindable(Protocol):
 
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]: ...
 
-    def prepare(self, names: Collection[str]) -> None:
-        """Says which signatures will be bound, so that no time or memory goes to the others. Only one call counts."""
+    def prepare(self, names: Collection[str] = ()) -> None:
+        """Says which signatures will be bound, if not all, so that none other takes time. Only one call counts."""
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         """Each of `groups` names tensors that the host would like to see `stacked`, if they have one shape."""

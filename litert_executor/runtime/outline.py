@@ -8,11 +8,12 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.conformance import Port, Ports
 from litert_executor.bundle.container import DamagedBundleError
 
-_DISPATCHED = "DISPATCH_OP"  # stands for all the operations of one piece that was compiled for an NPU
+DISPATCHED = "DISPATCH_OP"  # stands for all the operations of one piece that was compiled for an NPU
 
 
 def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
@@ -41,7 +42,7 @@ def coverage(bundle: Bundle) -> dict[str, Coverage]:
             kinds = _kinds(model)
             for name, _, subgraph in _signatures(model):
                 counts = collections.Counter(kinds[one.OpcodeIndex()] for one in each(subgraph, "Operators"))
-                found[name] = Coverage(counts.pop(_DISPATCHED, 0), counts)
+                found[name] = Coverage(counts.pop(DISPATCHED, 0), counts)
     return found
 
 
@@ -52,7 +53,7 @@ def constant_bytes(bundle: Bundle, section: str) -> int:
 
 def is_compiled(bundle: Bundle, section: str) -> bool:
     with _model(bundle, section) as model:
-        return _DISPATCHED in _kinds(model)
+        return DISPATCHED in _kinds(model)
 
 
 def dynamic_tensors(bundle: Bundle, section: str) -> dict[str, list[str]]:
@@ -68,21 +69,32 @@ def dynamic_tensors(bundle: Bundle, section: str) -> dict[str, list[str]]:
         }
 
 
-def attention_sizes(bundle: Bundle, section: str) -> dict[str, int]:
-    """The most scores that one softmax takes, by signature."""
+def unread_inputs(bundle: Bundle, section: str) -> dict[str, set[str]]:
+    """Those that no operation takes, by signature."""
+    found = {}
+    with _model(bundle, section) as model:
+        for name, signature, subgraph in _signatures(model):
+            read = {index for operator in each(subgraph, "Operators") for index in each(operator, "Inputs")}
+            found[name] = {port.Name().decode() for port in each(signature, "Inputs") if port.TensorIndex() not in read}
+    return found
+
+
+def mask_sizes(bundle: Bundle, section: str) -> dict[str, int]:
+    """By signature, the size of the largest mask that is added to attention scores, with its repeats for heads."""
+    found = {}
     with _model(bundle, section) as model:
         kinds = _kinds(model)
-        return {
-            name: max(
-                (
-                    math.prod(each(subgraph.Tensors(operator.Inputs(0)), "Shape"))
-                    for operator in each(subgraph, "Operators")
-                    if kinds[operator.OpcodeIndex()] == "SOFTMAX"
-                ),
-                default=0,
-            )
-            for name, _, subgraph in _signatures(model)
-        }
+        for name, signature, subgraph in _signatures(model):
+            masks = {port.TensorIndex() for port in each(signature, "Inputs") if port.Name().decode() in contract.MASKS}
+            added = set()
+            for operator in each(subgraph, "Operators"):
+                if taken := masks.intersection(each(operator, "Inputs")):
+                    if kinds[operator.OpcodeIndex()] == "ADD":
+                        added |= taken
+                    else:
+                        masks.update(each(operator, "Outputs"))
+            found[name] = max((math.prod(each(subgraph.Tensors(index), "Shape")) for index in added), default=0)
+    return found
 
 
 @contextlib.contextmanager

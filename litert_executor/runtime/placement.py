@@ -9,12 +9,16 @@ from pathlib import Path
 
 from drafters.errors import Error
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.options import STATIC
 from litert_executor.runtime import chips, intel, outline
 from litert_executor.runtime.device import STAND_IN_NOTE, Device
+from litert_executor.runtime.environment import EMULATOR
+from litert_executor.runtime.qualcomm import sdk
 
 _LOGGER = logging.getLogger(__name__)
 _COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
-_NOT_ON_GPU = {"a16w8": "has no int16 operations", "int4": "crashes on its blocks of weights"}
+_EMULATED_BYTES = 2e9  # a binary reaches it inside a protocol buffer
+_NOT_ON_GPU = dict.fromkeys(STATIC, "has no int16 operations") | {"int4": "crashes on its blocks of weights"}
 
 
 def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
@@ -34,10 +38,15 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
     if bundle.manifest().soc == chips.STAND_IN:
         intel.keep_cpu_in_float32()
     left = {name: one.left for name, one in coverage.items() if one.left}
-    label = label_of(bundle, "npu")
+    label = label_of(bundle, device.accelerator)
     if not left:
         return device, label
     where = "; ".join(f"{name}: {listed(operations)}" for name, operations in left.items())
+    if device.accelerator == EMULATOR:
+        raise Error(
+            f"The emulator runs only signatures that were compiled whole, and {bundle.path} leaves operations to the "
+            f"CPU ({where}). Convert the model with --quantize a16w8."
+        )
     _LOGGER.warning("The NPU did not take these operations, so they run on the CPU. %s.", where)
     return dataclasses.replace(device, shares_with_cpu=True), f"{label} and cpu"
 
@@ -49,8 +58,11 @@ def label_of(bundle: Bundle, accelerator: str) -> str:
 def check_machine(device: Device, bundle: Bundle) -> None:
     """Refuses a bundle that was not made for this accelerator, and a machine that lacks the bundle's chip."""
     soc = bundle.manifest().soc
+    if device.accelerator == EMULATOR:
+        _check_emulator(bundle)
+        return
     if soc is None and device.accelerator == "npu":
-        raise not_compiled(f"The bundle {bundle.path}")
+        raise not_compiled(f"The bundle {bundle.path}", device.accelerator)
     if soc is not None and device.accelerator != "npu":
         raise Error(
             f"The bundle {bundle.path} was compiled for {soc}, so it cannot run on the {device.accelerator.upper()}. "
@@ -60,7 +72,12 @@ def check_machine(device: Device, bundle: Bundle) -> None:
         _check_chip(chips.Chip.named(soc), Path(device.environment.options.dispatch_library_path or "/nonexistent"))
 
 
-def not_compiled(what: str) -> Error:
+def not_compiled(what: str, accelerator: str) -> Error:
+    if accelerator == EMULATOR:
+        return Error(
+            f"{what} is not compiled for a Qualcomm chip, and the emulator runs nothing else. Compile a bundle with "
+            f"{_COMPILE}, for a chip such as SM8650."
+        )
     return Error(
         f"{what} is not compiled for an NPU, so it cannot run on one, and we do not fall back. Compile a bundle with "
         f"{_COMPILE}. On a machine with no NPU, --soc {chips.STAND_IN} is a stand-in; or ask for 'cpu'."
@@ -81,12 +98,30 @@ def _check_fits_gpu(bundle: Bundle, coverage: Mapping[str, outline.Coverage]) ->
         )
 
 
+def _check_emulator(bundle: Bundle) -> None:
+    manifest = bundle.manifest()
+    if manifest.soc is None or chips.Chip.named(manifest.soc).vendor is not chips.QUALCOMM:
+        raise not_compiled(f"The bundle {bundle.path}", EMULATOR)
+    sdk.check_emulator()
+    if manifest.shared_from:
+        raise Error(
+            f"The signatures of {bundle.path} share their weights, on which the emulator crashes. Compile it with "
+            "--no-weight-sharing, or use `load`, which makes such a build."
+        )
+    if max(bundle.sections[name].size for name in bundle.accelerated()) > _EMULATED_BYTES:
+        raise Error(
+            f"The emulator takes graphs of up to {_EMULATED_BYTES / 1e9:g} GB, and {bundle.path} has a larger one. "
+            "Convert with fewer --widths and --prefill-lengths, or check a smaller model."
+        )
+
+
 def _check_chip(chip: chips.Chip, dispatch: Path) -> None:
     if not any(dispatch.glob(f"*LiteRtDispatch_{chip.vendor.library}*")) and not any(dispatch.glob("*Dispatch.dll")):
+        emulator = f" Without the chip, ask for '{EMULATOR}'." if chip.vendor is chips.QUALCOMM else ""
         raise Error(
             f"The bundle was compiled for {chip.name}, but the environment has no dispatch library for that NPU. "
             f"On that chip, give the folder of libLiteRtDispatch_{chip.vendor.library}.so, as --dispatch-library or "
-            f"as the environment's dispatch_library_path. For another chip, use {_COMPILE}."
+            f"as the environment's dispatch_library_path. For another chip, use {_COMPILE}.{emulator}"
         )
     if chip.name == chips.STAND_IN:
         intel.check_openvino()

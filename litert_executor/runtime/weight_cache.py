@@ -20,7 +20,8 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.runtime.cpu.fused_graph import FusedGraph
 from litert_executor.runtime.cpu.kernel import Kernels, Recipe
 from litert_executor.runtime.device import Device, platform_name
-from litert_executor.runtime.graph import IN_MEMORY, Graph
+from litert_executor.runtime.environment import EMULATOR
+from litert_executor.runtime.graph import IN_MEMORY, Bindable, Graph
 
 _LOGGER = logging.getLogger(__name__)
 _GRAPH_SUFFIX, _PACKED_SUFFIX = ".tflite", ".xnnpack"
@@ -33,14 +34,15 @@ class BundleGraphs:
 
     def __init__(self, device: Device, bundle: Bundle) -> None:
         self._device, self._bundle = device, bundle
-        self.loaded: dict[str, Graph] = {}
+        self.loaded: dict[str, Bindable] = {}
         checksums = [str(bundle.sections[name].checksum) for name in _LARGE if name in bundle.sections]
         key = " ".join([*checksums, platform_name()])
         self._entry: Path | None = storage.cache_folder() / cache.WEIGHTS / f"entry-{storage.short_hash(key)}"
 
-    def __getitem__(self, section: str) -> Graph:
+    def __getitem__(self, section: str) -> Bindable:
         if section not in self.loaded:
-            self.loaded[section] = self._load(section)
+            is_emulated = self._device.accelerator == EMULATOR and section in contract.ACCELERATED
+            self.loaded[section] = _emulated(self._bundle, section) if is_emulated else self._load(section)
         return self.loaded[section]
 
     def fuse(self) -> Kernels:
@@ -85,6 +87,12 @@ class BundleGraphs:
         else:
             bundle.copy(section, content)
         return make(device, content.getvalue(), IN_MEMORY if is_packed else "")
+
+
+def _emulated(bundle: Bundle, section: str) -> Bindable:
+    from litert_executor.runtime.qualcomm.emulator import EmulatedGraph  # it needs the [qualcomm] extra
+
+    return EmulatedGraph(bundle, section)
 
 
 def _open_entry(entry: Path) -> set[Path]:

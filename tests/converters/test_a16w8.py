@@ -3,14 +3,17 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
 import litert_executor as lx
 from litert_executor.bundle.options import ConvertOptions
-from tests import command
+from litert_executor.runtime import outline
+from tests import command, plugin_lists, tiny
+from tests.catalogue import convert_in_process
 from tests.stock import npu_engine, stock_sequel
-from tests.surgery import changed
+from tests.surgery import DRAFTER, MAIN, changed
 from tests.tiny import random_tokens
 
 
@@ -37,11 +40,9 @@ def test_cache_is_int16_with_one_scale_in_every_signature_and_section(static):
     assert len({min(one)[1] for one in codings.values()}) == 4
 
 
-@pytest.mark.parametrize(
-    ("section", "kinds"),
-    [("tf_lite_prefill_decode", {"FULLY_CONNECTED", "BATCH_MATMUL"}), ("tf_lite_mtp_drafter", {"FULLY_CONNECTED"})],
-)
-def test_products_take_int16_at_a_fixed_scale(static, section, kinds):
+@pytest.mark.parametrize("section", [MAIN, DRAFTER])
+def test_products_take_int16_at_a_fixed_scale(static, section):
+    kinds = {"FULLY_CONNECTED", "BATCH_MATMUL"}
     model = flatbuffer_utils.read_model_from_bytearray(lx.Bundle.open(static.bundle).read(section))
     operands = [
         (kind, subgraph.tensors[operator.inputs[0]].type, len(subgraph.tensors[operator.outputs[0]].quantization.scale))
@@ -95,9 +96,60 @@ def test_saved_cache_is_used_only_with_its_own_scales(static, tmp_path, caplog):
     assert "another quantization" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["a16w8", "gemma4 a16w8", "phi3 a16w4"])
+def test_operations_are_on_the_lists_of_mediatek_and_google(converted, name):
+    """But for the steps that put a drafter's logits in the vocabulary's order."""
+    for signature, one in outline.coverage(lx.Bundle.open(converted[name].bundle)).items():
+        has_every_token = signature.startswith("mtp_drafter") and "reduced" not in signature
+        assert one.left.keys() - plugin_lists.MEDIATEK_TAKES <= ({"GATHER", "TOPK_V2"} if has_every_token else set())
+        assert not one.left.keys() & plugin_lists.GOOGLE_REFUSES
+
+
+def test_a16w4_has_one_scale_for_each_row_of_four_bits_and_stays_near_transformers(converted):
+    model, tokens = converted["phi3 a16w4"], random_tokens(20)
+    graph = flatbuffer_utils.read_model_from_bytearray(lx.Bundle.open(model.bundle).read(MAIN)).subgraphs[0]
+    narrow = [tensor for tensor in graph.tensors if tensor.type == schema.TensorType.INT4]
+    assert narrow and all(len(one.quantization.scale) == one.shape[0] for one in narrow)
+    with lx.load(model.bundle) as llm:
+        assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.95
+
+
+@pytest.mark.parametrize("name", ["a16w8", "gemma4 a16w8"])
+def test_wide_step_gives_each_node_the_guess_of_its_own_step(converted, name):
+    with lx.load(converted[name].bundle) as llm:
+        llm.executor.prefill(random_tokens(9))
+        root = llm.executor.draft(5, None).activations
+        nodes = [(token, root * (1 + token / 9)) for token in range(3, 9)]
+        for node, guess in zip(nodes, llm.executor.draft_nodes(nodes), strict=True):
+            own = llm.executor.draft(*node)
+            np.testing.assert_allclose(guess().activations, own.activations, atol=0.02)
+            np.testing.assert_allclose(guess().probabilities, own.probabilities, atol=0.01)
+
+
+def test_first_tokens_outliers_cost_the_other_tokens_no_precision(tmp_path):
+    """As in real models, one neuron gives the first token a value thousands of times the others'."""
+    model = tiny.Converted(tiny.save_checkpoint(tmp_path / "model", "grouped"), tmp_path / "m.litertlm")
+    weights, first = model.model.model, model.model.model.layers[0]
+    weights.embed_tokens.weight[:, 0] = 0
+    weights.embed_tokens.weight[0] = 100 * (torch.arange(48) == 0)
+    first.self_attn.o_proj.weight[0] = first.self_attn.v_proj.weight[:, 0] = 0
+    first.mlp.gate_proj.weight[0] = first.mlp.up_proj.weight[0] = 30 * (torch.arange(48) == 0)
+    model.model.save_pretrained(model.checkpoint)
+    convert_in_process(model, "a16w8")
+    with lx.load(model.bundle) as llm:
+        tokens = [0, *random_tokens(20)]
+        assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.995
+
+
 def test_default_shapes_are_few():
     shapes = [(shape.role.value, shape.rows, shape.slots) for shape in ConvertOptions("a16w8").shapes()]
-    assert shapes == [("prefill", 64, 2048), ("decode", 1, 2048), ("verify", 4, 2048), ("chunk", 64, 2048)]
+    assert shapes == [
+        ("prefill", 64, 2048),
+        ("decode", 1, 2048),
+        ("verify", 4, 2048),
+        ("verify", 32, 2048),
+        ("chunk", 64, 2048),
+    ]
 
 
 def test_bad_calibration_is_refused_before_any_work(grouped, tmp_path):

@@ -213,9 +213,9 @@ def test_phi_3_with_the_auto_map_of_its_published_checkpoints_runs_as_transforme
         np.testing.assert_allclose(llm.executor.prefill([5, 6]), converted["phi3"].logits([5, 6]), atol=1e-3)
 
 
-def test_norm_for_float16_survives_outliers_that_overflow_the_plain_one():
+def test_norm_for_npu_survives_outliers_that_overflow_the_plain_one():
     original, hidden = torch.nn.RMSNorm(64, 1e-5).requires_grad_(False), torch.randn(2, 64)
     hidden[0, 5] = 30_000
-    plain, scaled = (Weights({}, 1e-5, for_float16).norm(None, hidden.half()) for for_float16 in (False, True))
+    plain, scaled = (Weights({}, 1e-5, for_npu).norm(None, hidden.half()) for for_npu in (False, True))
     np.testing.assert_allclose(scaled, original(hidden), atol=1e-2)
     assert not np.allclose(plain, original(hidden), atol=1)

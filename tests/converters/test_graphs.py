@@ -15,7 +15,7 @@ from converters import convert
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import Source
 from converters.export import template
-from converters.export.specialization import OneRowSentinels, Sentinels
+from converters.export.specialization import Sentinels, StepSentinels
 from converters.reports import Reports
 from litert_executor.bundle.options import ConvertOptions
 from tests.tiny import opened, random_tokens
@@ -102,11 +102,14 @@ def test_sentinels_rewrite_no_real_dimension_or_product_of_two(dimensions):
     assert [sentinels.rewrite(size, 4, 32) for size in (rows, 3 * rows, slots, slots + rows)] == [4, 12, 32, 36]
 
 
-@given(st.sets(st.integers(1, 700), min_size=1, max_size=40), st.integers(0, 5), st.integers(1, 2000))
-def test_drafters_sentinel_is_rewritten_beside_any_real_dimension(dimensions, times, slots):
-    sentinels = OneRowSentinels.avoiding(dimensions)
+@given(
+    st.sets(st.integers(1, 700), min_size=1, max_size=40), st.integers(0, 5), st.integers(1, 2000), st.integers(1, 9)
+)
+def test_drafters_sentinels_are_rewritten_beside_any_real_dimension(dimensions, times, slots, rows):
+    sentinels = StepSentinels.avoiding(dimensions, one_row=rows == 1)
     for size in dimensions:
-        assert sentinels.rewrite(times * sentinels.slots + size, 1, slots) == times * slots + size
+        assert sentinels.rewrite(times * sentinels.slots + size, rows, slots) == times * slots + size
+        assert sentinels.rewrite(size * sentinels.rows, rows, slots) == size * rows
     assert sentinels.rewrite(-1, 1, slots) == -1
 
 

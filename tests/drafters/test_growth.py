@@ -1,10 +1,12 @@
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from drafters.growth import GrowingDrafter, Prices
-from drafters.mtp import Guess
+from drafters.mtp import Guess, WideStep
 from tests.strategies import spelled
 
 
@@ -57,6 +59,38 @@ def test_any_head_gives_a_sound_tree_likeliest_first(table, budget):
     assert len(set(paths)) == len(tree) <= budget
     assert tree.chances == sorted(tree.chances, reverse=True)
     assert {path[:-1] for path in paths[1:]} <= set(steps) <= set(paths)
+
+
+@given(
+    st.dictionaries(st.integers(0, 9), st.dictionaries(st.integers(0, 9), st.floats(0.01, 0.33), max_size=3)),
+    st.integers(1, 32),
+    st.integers(2, 16),
+)
+def test_wide_steps_grow_the_same_tree_in_no_more_calls(table, budget, width):
+    head, narrow, calls = TableHead(table), TableHead(table), []
+
+    def run(nodes):
+        calls.append(len(nodes))
+        return [functools.partial(head, *node) for node in nodes]
+
+    free = functools.partial(Prices, {budget: 1.0}, 0.0)
+    tree = GrowingDrafter(head, free, None, blends=False, wide_step=WideStep(run, width)).propose([0], budget)
+    expected = GrowingDrafter(narrow, free, None, blends=False).propose([0], budget)
+    assert (tree.tokens, tree.parents, head.paths) == (expected.tokens, expected.parents, narrow.paths)
+    assert max(calls, default=0) <= width and len(calls) <= len(narrow.paths[1:])
+
+
+def test_siblings_share_a_wide_step_that_none_would_pay_for_alone():
+    head, calls = TableHead({0: {1: 0.3, 2: 0.3, 3: 0.3}, 1: {4: 0.9}, 2: {5: 0.9}, 3: {6: 0.9}}), []
+
+    def run(nodes):
+        calls.append([token for token, _ in nodes])
+        return [functools.partial(head, *node) for node in nodes]
+
+    dear = functools.partial(Prices, {7: 1.0}, 0.21)
+    assert len(GrowingDrafter(head, dear, None, blends=False).propose([0], 7)) == 4
+    tree = GrowingDrafter(head, dear, None, blends=False, wide_step=WideStep(run, 4)).propose([0], 7)
+    assert (sorted(tree.tokens), calls) == ([*range(7)], [[1, 2, 3]])
 
 
 def test_head_that_gives_no_numbers_drafts_nothing():

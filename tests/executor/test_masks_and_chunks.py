@@ -17,7 +17,8 @@ def test_row_sees_the_cache_its_ancestors_and_itself(tree, padding, length):
     for row in range(width):
         seen = path_to(tree, row) if row < len(tree) else [row]
         assert np.flatnonzero(mask[row] == 0).tolist() == [*range(length), *(slots + other for other in seen)]
-    assert np.all(mask[mask != 0] <= -1e9)
+    hidden = mask[mask != 0]
+    assert np.all(hidden <= -1e4) and np.isfinite((hidden - 3e4).astype(np.float16)).all()
 
 
 @given(st.integers(1, 300), st.sets(st.integers(2, 40), min_size=1, max_size=3))

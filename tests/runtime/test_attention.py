@@ -157,7 +157,7 @@ def test_drafters_step_sees_only_the_cache(driver, case):
         case.run(driver)  # leaves a row after the cached slots
         np.testing.assert_allclose(case.run(driver, Mode.READS_CACHE)[0], case.expected(0, sees_rows=False), atol=2e-4)
         found = case.run(driver, Mode.SCORES_CACHE, (case.heads, case.length + 9))
-        np.testing.assert_allclose(found, np.pad(scores, ((0, 0), (0, 9)), constant_values=-1e9), atol=2e-4)
+        np.testing.assert_allclose(found, np.pad(scores, ((0, 0), (0, 9)), constant_values=-3e4), atol=2e-4)
 
 
 @pytest.mark.parametrize("litter", [np.nan, np.inf])

@@ -9,7 +9,6 @@ import pytest
 from ai_edge_litert.aot.vendors import import_vendor
 
 import litert_executor as lx
-from converters.packing.compilation import _qualcomm_warning
 from litert_executor.runtime import c_api, chips, intel, outline
 from litert_executor.runtime.buffer import DeviceBuffer
 from tests import command, surgery
@@ -183,7 +182,6 @@ def test_chips_cover_every_vendor_of_litert():
     ("soc", "cause"),
     [
         ("sm9999", "no chip 'sm9999'.*qualcomm-sm8650"),
-        ("SM8650", "pip install ai-edge-litert-sdk-qualcomm"),
         ("mediatek-mt6991", "pip install ai-edge-litert-sdk-mediatek"),
         ("intel-lnl", "pip install ai-edge-litert-sdk-intel"),
     ],
@@ -194,7 +192,7 @@ def test_compile_names_the_unknown_chip_or_the_missing_sdk(grouped, tmp_path, so
 
 
 def test_failed_compile_leaves_the_old_output(grouped, compiled, tmp_path):
-    """An SDK without its libraries lets the real plugin start, and fail."""
+    """The user's SDK goes before the extra's. This one has no libraries, so the real plugin starts, and fails."""
     (tmp_path / "ai_edge_litert_sdk_qualcomm.py").write_text("def path_to_sdk_libs(): return '.'")
     (output := tmp_path / "out" / "m.litertlm").parent.mkdir()
     output.write_bytes(b"old")
@@ -203,11 +201,3 @@ def test_failed_compile_leaves_the_old_output(grouped, compiled, tmp_path):
     assert "could not compile tf_lite_prefill_decode for qualcomm-sm8650" in message
     assert "compiled for intel-cpu already" in command.refusal("compile", compiled.bundle, "--soc", "LNL", "-o", output)
     assert [(path, path.read_bytes()) for path in output.parent.iterdir()] == [(output, b"old")]
-
-
-def test_large_attention_for_qualcomm_gets_a_warning_and_a_shorter_prefill(grouped, monkeypatch):
-    bundle = lx.Bundle.open(grouped.bundle)
-    assert outline.attention_sizes(bundle, surgery.MAIN)["chunk_16"] == 6 * 16 * (128 + 16)
-    assert _qualcomm_warning(bundle) is None
-    monkeypatch.setattr("converters.packing.compilation._QUALCOMM_SCORE_BYTES", 2 * 6 * 8 * (128 + 8))
-    assert "--prefill-lengths 8" in _qualcomm_warning(bundle)

@@ -22,7 +22,7 @@ enum {
   SCORES_STRIDE = SEGMENT + MOST_ROWS + BLOCK + 16,  // a tree's rows lie in later slots than their positions
   HUGE_PAGE = 2 << 20,
 };
-static const float MASKED = -1e9f;  // as in the bundle's masks
+static const float MASKED = -3e4f;  // as in the bundle's masks
 
 // sums[row, column] (+)= left[row, k] * right[k, column], for k in order and one panel of columns.
 typedef struct {

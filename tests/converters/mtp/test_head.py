@@ -98,7 +98,7 @@ def test_signatures_for_stock_give_the_torch_heads_logits_over_the_whole_vocabul
     for token, (guess, _) in zip(tokens[root:], chain, strict=False):
         joined = np.concatenate([model.model.get_input_embeddings().weight[token].numpy(), activations])
         outputs = drafter.get_signature_runner("mtp_drafter")(activations=joined[None, None], **inputs)
-        expected = np.full(320, -1e9)
+        expected = np.full(320, -3e4)
         expected[head.tokens] = guess.logits[0, 0, :-1]
         np.testing.assert_allclose(outputs["logits"][0, 0], expected, atol=1e-3)
         activations = outputs["projected_activations"][0, 0]

@@ -1,0 +1,1 @@
+"""Qualcomm's compiler and its Hexagon emulator. Both are installed apart from us, under their own licence."""

@@ -1,0 +1,157 @@
+"""Qualcomm's real compiler, and its emulator. `make test-chips` runs the tests that are marked `chips`."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import litert_executor as lx
+from converters.packing.compilation import _qualcomm_warning
+from litert_executor.regression.suite import CheckOptions, check_bundle
+from litert_executor.runtime import outline
+from litert_executor.runtime.qualcomm import sdk
+from tests import command, families, surgery, tiny
+from tests.catalogue import convert_in_process
+
+EMULATOR = "npu-emulator"
+GENERATIONS = ["SM8550", "SM8650", "SM8750", "SM8850"]  # Hexagon v73, v75, v79 and v81
+
+
+@pytest.fixture(scope="module")
+def shared(converted, tmp_path_factory):
+    """The source, its build with shared weights, and the report."""
+    folder = tmp_path_factory.mktemp("shared")
+    source, compiled = shutil.copy(converted["grouped a16w8"].bundle, folder), folder / "npu.litertlm"
+    out, err = command.run("compile", source, "--soc", "SM8650", "-o", compiled, "--json")
+    assert "MiB" not in err
+    return source, compiled, json.loads(out)
+
+
+def assert_near_transformers(model, bundle, least=0.99):
+    """Through a chunk, a padded chunk, a tree and decode."""
+    tokens = tiny.random_tokens(23)
+    with lx.load(bundle, EMULATOR) as llm:
+        found = [llm.executor.prefill(tokens[:20])]
+        found.append(llm.executor.verify(lx.DraftTree([tokens[20], 7, tokens[21]], [-1, 0, 0])).logits[2])
+        llm.executor.commit([0, 2])
+        found.append(llm.executor.prefill(tokens[22:]))
+        if llm.executor.has_drafter:
+            result = llm.generate(tokens, max_tokens=4, drafter="mtp", ignore_eos=True)
+            assert (len(result.tokens), result.stats.accelerator) == (4, EMULATOR)
+    for logits, count in zip(found, (20, 22, 23), strict=True):
+        assert np.corrcoef(logits, model.logits(tokens[:count]))[0, 1] > least
+
+
+def test_report_has_every_signature_whole_with_its_traffic(shared):
+    report = shared[2]
+    assert all(not one["left_on_cpu"] for one in report["signatures"].values())
+    assert report["memory_traffic"].keys() == report["spill"].keys() == report["signatures"].keys()
+    weights, cache = 2 * 48 * (80 + 48 + 3 * 80) + 320 * 48, 2 * 2 * (2 * 64 * 8) * 2
+    assert weights + cache < report["memory_traffic"]["decode"] < report["memory_traffic"]["chunk_16"]
+
+
+def test_shared_weights_make_a_smaller_bundle(shared, converted):
+    assert shared[1].stat().st_size < converted["grouped a16w8 SM8650"].bundle.stat().st_size - 3 * 40_000
+
+
+def test_shared_build_runs_on_the_emulator_through_its_source_and_says_so(shared, grouped, cache, tmp_path):
+    source, compiled, _ = shared
+    generate = ["hi", "--accelerator", EMULATOR, "--max-tokens", 2]
+    alone = shutil.copy(compiled, tmp_path)
+    assert "is gone or has changed" in command.refusal("generate", alone, *generate)
+    home = {name: str(tmp_path / "home") for name in ("HOME", "XDG_CACHE_HOME")}
+    text, err = command.run("generate", compiled, *generate, env=os.environ | home)
+    assert text == command.run("generate", source, "hi", "--max-tokens", 2)[0]
+    assert "on which the emulator crashes" in err and EMULATOR.upper() in err.splitlines()[-1]
+    assert not (tmp_path / "home").exists()  # onnxruntime's telemetry would keep its events there
+
+
+@pytest.mark.parametrize(
+    ("kind", "chip"),
+    [
+        ("grouped", "SM8650"),
+        ("gemma4", "SM8850"),
+        *(pytest.param("grouped", chip, marks=pytest.mark.chips) for chip in GENERATIONS if chip != "SM8650"),
+    ],
+)
+def test_model_with_its_drafter_passes_the_checks(converted, environment, tmp_path, kind, chip):
+    golden, texts = tmp_path / "golden", ["Name three rivers, and say where each of them ends. " * 2]
+    check_bundle(lx.Bundle.open(converted[kind].bundle), CheckOptions(golden, record=True), environment, texts)
+    compiled = lx.Bundle.open(converted[f"{kind} a16w8 {chip}"].bundle)
+    report = check_bundle(compiled, CheckOptions(golden, accelerator=EMULATOR), environment, [])
+    assert (report.failures, report.accelerator) == ([], EMULATOR)
+    assert {"coverage", "logits", "cache", "drafter"} <= {case.check for case in report.cases if not case.skipped}
+
+
+def gemma3_with(tmp_path, name, factor):
+    """Each layer's weights of that name are so many times as large."""
+    model = tiny.Converted(families.save_checkpoint(tmp_path / "model", "gemma3"), tmp_path / "m.litertlm")
+    for layer in model.model.model.layers:
+        layer.get_parameter(name).mul_(factor)
+    model.model.save_pretrained(model.checkpoint)
+    return model, convert_in_process(model, "a16w8")
+
+
+def test_residual_stream_beyond_float16_is_brought_inside(tmp_path):
+    model, reports = gemma3_with(tmp_path, "post_feedforward_layernorm.weight", 1e6)
+    states = model.model(torch.tensor([tiny.random_tokens(20)]), output_hidden_states=True).hidden_states
+    assert states[1].abs().max() > 4 * 65504 and "float16" not in reports
+    command.run("compile", model.bundle, "--soc", "SM8850", "--no-weight-sharing", "-o", tmp_path / "npu.litertlm")
+    assert_near_transformers(model, tmp_path / "npu.litertlm")
+
+
+def test_tensor_that_stays_beyond_float16_is_named(tmp_path):
+    _, reports = gemma3_with(tmp_path, "mlp.up_proj.weight", 1e6)
+    assert "The first is the result of a FULLY_CONNECTED after the softmax of layer 0" in reports
+
+
+def test_what_cannot_work_is_refused_before_the_work(converted, shared, tmp_path):
+    source, compiled, _ = shared
+    start, emulated = ["compile", source, "-o", tmp_path / "m.litertlm", "--soc"], ["--accelerator", EMULATOR]
+    for arguments, cause in [
+        ([*start, "SM8450"], "Hexagon v69, and the int16 attention of a16w8 needs v73"),
+        ([*start, "SM8350"], "fails on every model"),
+        ([*start, "intel-cpu", "--no-weight-sharing"], "only for Qualcomm's chips"),
+        (["generate", source, "a", *emulated], "not compiled for a Qualcomm chip"),
+        (["generate", converted["grouped compiled"].bundle, "a", *emulated], "not compiled for a Qualcomm chip"),
+        (["generate", compiled, "a", "--accelerator", "npu"], "ask for 'npu-emulator'"),
+        (["check", compiled, "--golden", tmp_path / "golden", "--latency", 2, *emulated], "say nothing of a chip's"),
+    ]:
+        assert cause in command.refusal(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_missing_libraries_name_the_extra(monkeypatch, tmp_path):
+    monkeypatch.setattr(sdk, "_WHEEL", "not_installed")
+    with pytest.raises(lx.Error, match=r"\[qualcomm\] extra"):
+        sdk.compiler_libraries(tmp_path)
+
+
+def test_large_mask_gets_a_warning_and_a_shorter_prefill(converted, monkeypatch):
+    """Only the recipes for an NPU do not repeat it for each of a KV head's three query heads."""
+    repeated, broadcast = (lx.Bundle.open(converted[name].bundle) for name in ("grouped", "a16w8"))
+    assert outline.mask_sizes(repeated, surgery.MAIN)["chunk_16"] == 3 * 16 * 128
+    assert outline.mask_sizes(broadcast, surgery.MAIN)["chunk_16"] == 16 * (128 + 16)
+    assert _qualcomm_warning(broadcast) is None
+    monkeypatch.setattr("converters.packing.compilation._QUALCOMM_MASK_BYTES", 2 * 8 * (128 + 32))
+    assert "--prefill-lengths 8" in _qualcomm_warning(broadcast)
+
+
+@pytest.mark.chips
+@pytest.mark.parametrize("chip", GENERATIONS)
+@pytest.mark.parametrize("kind", ["grouped", "llama3", *families.FAMILIES])
+def test_every_family_compiles_whole_and_stays_near_transformers(converted, kind, chip):
+    """The emulator refuses a bundle that leaves any operation to the CPU."""
+    model = converted[f"{kind} a16w8 {chip}"]
+    assert_near_transformers(model, model.bundle, least=0.98)
+
+
+@pytest.mark.chips
+@pytest.mark.parametrize(
+    ("name", "least"), [("phi3 a16w4 SM8650", 0.9), ("qwen3 SM8450", 0.999), ("qwen3 SA8295", 0.999)]
+)
+def test_other_recipes_stay_near_transformers(converted, name, least):
+    assert_near_transformers(converted[name], converted[name].bundle, least)
