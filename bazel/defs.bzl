@@ -1,8 +1,5 @@
 """Rules that convert a checkpoint and gate on the bundle. docs/bazel.md describes them."""
 
-def _tool(configuration):
-    return attr.label(default = Label("//:litert-executor"), executable = True, cfg = configuration)
-
 def _run(ctx, mnemonic, arguments, inputs, output, needs_network = False):
     ctx.actions.run(
         executable = ctx.executable._tool,
@@ -65,7 +62,7 @@ litert_lm_bundle = rule(
         "prefill_lengths": attr.int_list(),
         "cache_sizes": attr.int_list(),
         "soc": attr.string(),
-        "_tool": _tool("exec"),
+        "_tool": attr.label(default = Label("//:litert-executor"), executable = True, cfg = "exec"),
     },
 )
 
@@ -73,41 +70,33 @@ _SCRIPT = """\
 #!/bin/sh
 set -e
 export LITERT_EXECUTOR_CACHE="$TEST_TMPDIR/cache"
-{record}
-exec {tool} check {bundle} {golden} --junit "$XML_OUTPUT_FILE" {flags} "$@"
+exec {tool} {flags} "$@"
 """
 
 def _quoted(text):
     return "'%s'" % text.replace("'", "'\\''")
-
-def _path(file):
-    return _quoted("./" + file.short_path)
 
 def _regression_test_impl(ctx):
     if bool(ctx.file.golden) == bool(ctx.file.reference):
         fail("Give either golden or reference.")
     if ctx.file.reference and ctx.attr.latency and ctx.attr.accelerator not in ("", "cpu"):
         fail("A reference is timed on the CPU. For latency, give a golden from this accelerator.")
-    tool, golden, record = _path(ctx.executable._tool), '"$TEST_TMPDIR/golden"', ""
-    if ctx.file.reference:
-        record = "%s check %s --record %s" % (tool, _path(ctx.file.reference), golden)
-    names = ["accelerator", "dispatch_library", "tolerance", "latency"]
-    flags = [_quoted("--%s=%s" % (name.replace("_", "-"), getattr(ctx.attr, name))) for name in names if getattr(ctx.attr, name)]
+    files = {name: getattr(ctx.file, name) for name in ["bundle", "golden", "reference"]}
+    values = {name: "./" + file.short_path for name, file in files.items() if file}
+    values |= {name: getattr(ctx.attr, name) for name in ["accelerator", "dispatch_library", "tolerance", "latency"]}
+    flags = " ".join([_quoted("--%s=%s" % flag) for flag in values.items() if flag[1]])
     script = ctx.actions.declare_file(ctx.label.name + ".sh")
-    content = _SCRIPT.format(
-        record = record,
-        tool = tool,
-        bundle = _path(ctx.file.bundle),
-        golden = "--golden " + (_path(ctx.file.golden) if ctx.file.golden else golden),
-        flags = " ".join(flags),
-    )
+    content = _SCRIPT.format(tool = _quoted("./" + ctx.executable._tool.short_path), flags = flags)
     ctx.actions.write(script, content, is_executable = True)
-    runfiles = ctx.runfiles(ctx.files.bundle + ctx.files.golden + ctx.files.reference)
+
+    # For the emulator, a bundle that shares its weights is built again from its source, which lies beside it.
+    groups = ctx.attr.bundle[OutputGroupInfo] if OutputGroupInfo in ctx.attr.bundle else None
+    runfiles = ctx.runfiles([file for file in files.values() if file], getattr(groups, "uncompiled", None))
     return [DefaultInfo(executable = script, runfiles = runfiles.merge(ctx.attr._tool[DefaultInfo].default_runfiles))]
 
 litert_lm_regression_test = rule(
     _regression_test_impl,
-    doc = "Runs `litert-executor check` on a bundle. Each of its cases shows in Bazel's test.xml.",
+    doc = "Runs the checks of `litert-executor check` on a bundle, as an absltest with one case for each.",
     test = True,
     attrs = {
         "bundle": attr.label(allow_single_file = True, mandatory = True),
@@ -117,6 +106,6 @@ litert_lm_regression_test = rule(
         "dispatch_library": attr.string(doc = "A folder on the machine that runs the test."),
         "tolerance": attr.string(),
         "latency": attr.string(),
-        "_tool": _tool("target"),
+        "_tool": attr.label(default = Label("//bazel:regression_test"), executable = True, cfg = "target"),
     },
 )

@@ -20,11 +20,11 @@ def _python_impl(ctx):
              "that has them first on the PATH.\n" + found.stderr)
     ctx.file("BUILD", _TOOLCHAIN.format(path = repr(found.stdout.strip())))
 
-_python = repository_rule(_python_impl, attrs = {"interpreter": attr.string()}, environ = ["PATH"], local = True)
+python_repository = repository_rule(_python_impl, attrs = {"interpreter": attr.string()}, environ = ["PATH"], local = True)
 
 def litert_executor_python(interpreter = ""):
     """Makes the Python toolchain of an interpreter that has our dependencies: by default, python3 on the PATH."""
-    _python(name = "litert_executor_python", interpreter = interpreter)
+    python_repository(name = "litert_executor_python", interpreter = interpreter)
     native.register_toolchains("@litert_executor_python//:toolchain")
 
 def _stand_in_impl(ctx):

@@ -1,5 +1,6 @@
 """Changes a finished bundle's graphs, or makes it look like another exporter's."""
 
+import copy
 import dataclasses
 
 import litert_lm_builder as builder
@@ -42,7 +43,9 @@ def before_inputs(graph, names, make):
     """`make(given, used)` adds operations from new inputs to the tensors that the graph has used as such."""
     ports, operators = graph.ports("inputs"), graph.subgraph.operators
     graph.subgraph.operators = []
-    given = {name: graph.tensor(graph.tensors[ports[name]].shape, graph.tensors[ports[name]].type) for name in names}
+    given = {name: graph.add(copy.copy(graph.tensors[ports[name]])) for name in names}
+    for name in names:
+        graph.tensors[ports[name]].name = f"used_{name}"
     make(given, ports)
     graph.subgraph.operators += operators
     graph.set_ports("inputs", ports | given)

@@ -10,7 +10,7 @@ from litert_executor.regression.sketches import DRAFT_PROBABILITIES, TOP_LOGITS,
 from litert_executor.runtime.graph import Signature
 
 # As a share of how far a tensor's rows lie from their mean. docs/check.md has the errors that sound bundles show.
-_TOLERANCES = {"none": 0.005, "a16w8": 0.5, "int8": 0.8, "int4": 1.5}
+_TOLERANCES = {"none": 0.005, "a16w8": 0.5, "int8": 0.8, "int4": 1.5, "a16w4": 2.0}
 _ALIKE = 0.35  # between two runs of a16w8 with the same weights and scales
 _IN_FLOAT16 = 0.1  # a chip has no float32
 _FIRST_LAYER = 0.25  # no error has built up there yet, so it is held more closely
@@ -61,7 +61,7 @@ class Judge:
             for position, error in zip(positions[-len(errors) :], errors, strict=True):
                 if error > limit:
                     return (
-                        f"differs from {other} in {_spelled(name)} at position {position}: the error is {error:.3g}, "
+                        f"differs from {other} in {spelled(name)} at position {position}: the error is {error:.3g}, "
                         f"and the tolerance {limit:.3g}"
                     )
         return None
@@ -75,7 +75,7 @@ class Judge:
         return np.linalg.norm(rows - self._means[name], axis=-1)
 
 
-def _spelled(name: str) -> str:
+def spelled(name: str) -> str:
     if not contract.is_cache(name):
         return f"the {name.replace('_', ' ')}"
     *_, kind, layer = name.split("_")

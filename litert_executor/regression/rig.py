@@ -86,6 +86,24 @@ class Rig:
                 embeddings[0, probe.count :] = -embeddings[0, 0, ::-1]
         pipeline.main.run()
 
+    def both_ways(self, probe: Probe) -> Iterator[None]:
+        """Runs twice. A row sees only the token before it and itself: among the rows, then as a copy in the cache.
+
+        With two entries to sum, their order makes no difference.
+        """
+        pipeline, rows, end = probe.pipeline, np.arange(probe.count), probe.positions.stop
+        self._load(pipeline, end)
+        self._fill(probe)
+        for own in (pipeline.shape.slots + rows, end + rows):
+            for name in pipeline.main.inputs.keys() & contract.MASKS:
+                with pipeline.main.inputs[name].editing() as mask:
+                    mask[0, 0, rows] = contract.MASKED
+                    mask[0, 0, rows, probe.start + rows - 1] = mask[0, 0, rows, own] = 0
+            pipeline.main.run()
+            yield
+            for index in range(len(self._rows)):
+                pipeline.caches.write(index, end, pipeline.slices.part(index)[: probe.count])
+
     def logits(self, probe: Probe) -> NDArray[np.float32] | None:
         return None if probe.pipeline.shape.role is Role.PREFILL else probe.pipeline.scores(probe.count).logits
 

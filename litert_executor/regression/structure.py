@@ -6,7 +6,11 @@ from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.regression.report import Case
 from litert_executor.runtime import outline
+from litert_executor.runtime.environment import EMULATOR, NPUS
 from litert_executor.runtime.placement import listed
+
+# MediaTek's plugin lacks these. They put a drafter's logits in the vocabulary's order, and pick its clusters.
+HOST_STEPS = {"GATHER", "TOPK_V2"}
 
 
 def check_contract(bundle: Bundle) -> Iterator[Case]:
@@ -27,7 +31,7 @@ def check_fixed_shapes(bundle: Bundle) -> Iterator[Case]:
 
 
 def check_coverage(bundle: Bundle, accelerator: str) -> Iterator[Case]:
-    if accelerator != "npu":
+    if accelerator not in NPUS:
         reason = (
             "the accelerator is the CPU" if accelerator == "cpu" else "the GPU takes a graph whole, or it is an error"
         )
@@ -35,6 +39,11 @@ def check_coverage(bundle: Bundle, accelerator: str) -> Iterator[Case]:
         return
     for name, one in outline.coverage(bundle).items():
         leaves = f"leaves {listed(one.left)} on the CPU" if one.left else None
-        yield Case(
-            "coverage", name, leaves if one.pieces else "falls back to the CPU: none of it is compiled for the NPU"
-        )
+        if not one.pieces:
+            yield Case("coverage", name, "falls back to the CPU: none of it is compiled for the NPU")
+        elif (
+            leaves and accelerator != EMULATOR and name.startswith(contract.STOCK_DRAFTER) and {*one.left} <= HOST_STEPS
+        ):
+            yield Case("coverage", name, note=f"{name} {leaves}")
+        else:
+            yield Case("coverage", name, leaves)

@@ -1,18 +1,19 @@
 """Runs every check on a bundle, in the order that names a fault where it starts."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from drafters.errors import Error
 from litert_executor import checks
+from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.executor.admission import admit
 from litert_executor.executor.npu_executor import NpuExecutor, PlainExecutor, is_for_fusing
-from litert_executor.loading import language_of
-from litert_executor.regression import calls, dumps, signatures, structure
+from litert_executor.loading import language_of, runnable
+from litert_executor.regression import calls, dumps, signatures, structure, wiring
 from litert_executor.regression.golden import Golden
 from litert_executor.regression.judge import Judge, tolerance_for
 from litert_executor.regression.recording import head_of, record
@@ -20,7 +21,13 @@ from litert_executor.regression.report import Case, Report
 from litert_executor.regression.rig import Rig
 from litert_executor.runtime import outline
 from litert_executor.runtime.device import Device
+from litert_executor.runtime.environment import EMULATOR
 from litert_executor.runtime.placement import check_machine, label_of
+
+CHECKS = (
+    *("contract", "fixed shapes", "coverage", "logits", "padding", "cache", "latency"),
+    *("borders", "agreement", "drafter", "acceptance", "device outputs", "fused attention"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +40,10 @@ class CheckOptions:
     latency: float | None = None
     dump: Path | None = None
     outputs: Path | None = None
+    only: Collection[str] = CHECKS  # and those that they depend on
+
+    def wants(self, *names: str) -> bool:
+        return any(name in self.only for name in names)
 
     def __post_init__(self) -> None:
         for name in ("tolerance", "latency"):
@@ -40,6 +51,8 @@ class CheckOptions:
                 checks.real_number(f"--{name}", getattr(self, name), 1e-9)
         if self.record and (self.latency or self.outputs):
             raise Error(f"--{'latency' if self.latency else 'outputs'} compares with an earlier run. Give --golden.")
+        if self.latency and self.accelerator == EMULATOR:
+            raise Error("The emulator's times say nothing of a chip's. Leave --latency out.")
         if self.dump and self.outputs:
             raise Error("--outputs judges what a device made of an earlier --dump. Give one of them.")
 
@@ -51,7 +64,8 @@ def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts:
         dumps.check_can_dump(options.dump)
     if options.outputs:
         dumps.check_has_outputs(options.outputs)
-    check_machine(Device.create(environment, options.accelerator, options.threads), bundle)
+    device, named = Device.create(environment, options.accelerator, options.threads), bundle.path
+    check_machine(device, bundle := runnable(bundle, options.accelerator))
     for section in bundle.sections:
         bundle.copy(section, None)  # damage is no regression
     admit(bundle)
@@ -60,9 +74,9 @@ def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts:
     falls_back = options.accelerator == "npu" and not all(one.pieces for one in outline.coverage(bundle).values())
     cannot_run = falls_back or any(case.failure for case in cases)
     cases += structure.check_coverage(bundle, options.accelerator)
-    if cannot_run:
+    if cannot_run or (options.accelerator == EMULATOR and any(case.failure for case in cases)):
         cases.append(Case("logits", "all", skipped="the bundle cannot be run as it is"))
-        return Report(bundle.path, label_of(bundle, options.accelerator), cases)
+        return Report(named, label_of(bundle, options.accelerator), cases)
 
     with PlainExecutor(environment, bundle, options.accelerator, options.threads) as executor:
         golden = golden or record(executor, bundle, language_of(bundle), texts)
@@ -72,11 +86,12 @@ def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts:
                 f"not the {executor.accelerator}. Record one here."
             )
         cases += _run(executor, bundle, golden, options)
-    if is_for_fusing(bundle, options.accelerator) and not any(case.failure for case in cases):
+    fuses = is_for_fusing(bundle, options.accelerator) and options.wants("fused attention")
+    if fuses and not any(case.failure for case in cases):
         with NpuExecutor(environment, bundle, options.accelerator, options.threads) as fused:
             tolerance = _tolerance(bundle, fused.accelerator, golden, golden.accelerator, options)
             cases += calls.check_fused(fused, golden, tolerance, head_of(bundle))
-    report = Report(bundle.path, executor.accelerator, cases)
+    report = Report(named, executor.accelerator, cases)
     if options.record and not report.failures:
         golden.write(options.golden)
     return report
@@ -95,12 +110,24 @@ def _run(executor: PlainExecutor, bundle: Bundle, golden: Golden, options: Check
     against_itself = _tolerance(bundle, here, manifest, here, options)
     rig, judge = Rig(executor, bundle, golden.tokens), Judge(golden.trace, tolerance)
 
-    cases = [*signatures.check_logits(rig, golden, judge), *signatures.check_padding(rig, golden)]
-    if options.latency:
+    cases: list[Case] = []
+    if options.wants("logits", "padding", "cache", "latency") or options.dump or options.outputs:
+        cases += signatures.check_logits(rig, golden, judge)  # it leaves the text's keys and values in the rig
+    if options.wants("padding"):
+        cases += signatures.check_padding(rig, golden)
+    if options.wants("cache"):
+        cases += wiring.check_cache(rig, golden)
+    if options.wants("latency") and options.latency:
         cases += signatures.check_latency(rig, golden, options.latency)
-    cases += calls.check_borders(executor, golden, judge)
-    cases += calls.check_agreement(executor, golden, (against_itself, tolerance), head_of(bundle))
-    cases.append(calls.check_acceptance(executor, golden))
+    if options.wants("borders"):
+        cases += calls.check_borders(executor, golden, judge)
+    if options.wants("agreement", "drafter"):
+        cases += calls.check_agreement(executor, golden, (against_itself, tolerance), head_of(bundle))
+    if options.wants("drafter") and executor.has_drafter:
+        unread = outline.unread_inputs(bundle, contract.MTP_DRAFTER)
+        cases += wiring.check_drafter_inputs(executor, golden, against_itself, unread)
+    if options.wants("acceptance"):
+        cases.append(calls.check_acceptance(executor, golden))
     if options.dump and not any(case.failure for case in cases):
         dumps.dump(rig, golden, options.dump)
     if options.outputs:

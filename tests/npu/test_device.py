@@ -12,7 +12,18 @@ from litert_executor.prompt_files import BUILT_IN, read_prompts
 from litert_executor.regression.suite import CheckOptions, check_bundle
 from litert_executor.runtime.device import create_environment, dispatch_folder
 
-CHECKS = ["contract", "fixed shapes", "coverage", "logits", "padding", "borders", "agreement", "drafter", "acceptance"]
+CHECKS = [
+    "contract",
+    "fixed shapes",
+    "coverage",
+    "logits",
+    "padding",
+    "cache",
+    "borders",
+    "agreement",
+    "drafter",
+    "acceptance",
+]
 TEXTS = [prompt.text for prompt in read_prompts(str(BUILT_IN))]
 
 
@@ -29,7 +40,9 @@ def subject(request, device, tmp_path_factory):
     own = tmp_path_factory.mktemp("golden") / "golden"
     if bundle is None:
         converted = request.getfixturevalue("converted")
-        bundle = converted["grouped compiled" if device[0] == "npu" else "grouped"].bundle
+        bundle = converted[
+            {"npu": "grouped compiled", "npu-emulator": "grouped a16w8 SM8650"}.get(device[0], "grouped")
+        ].bundle
         if golden is None:
             check_bundle(
                 lx.Bundle.open(converted["grouped"].bundle), CheckOptions(golden := own, True), device[1], TEXTS

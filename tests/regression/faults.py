@@ -51,9 +51,9 @@ def _leaking(graph):
     )
 
 
-def _one_position_on(graph):
+def _one_position_on(graph, theta=10000):
     shape = graph.tensors[graph.ports("inputs")["pos_emb_cos"]].shape
-    angles = np.tile(10000 ** -(np.arange(0, shape[-1], 2) / shape[-1]), 2).astype(np.float32)
+    angles = np.tile(theta ** -(np.arange(0, shape[-1], 2) / shape[-1]), 2).astype(np.float32)
 
     def turn(given, used):
         def times(name, factors):
@@ -105,3 +105,61 @@ IGNORED_LAST_TOKEN_POS = in_signatures("chunk", _always_the_last_row)
 WRONG_ROW = in_signatures("verify", _first_rows_activations)
 DYNAMIC = in_signatures("verify", _dynamic)
 BAD_DRAFTS = in_signatures("mtp_drafter_reduced", _negated_guess, "tf_lite_mtp_drafter")
+
+
+def _reading(port, change):
+    """The main model reads `change(graph, given, used)` of an input, in every signature."""
+
+    def edit(graph):
+        before_inputs(graph, [port], lambda given, used: change(graph, given[port], used[port]))
+
+    return in_signatures("", edit)
+
+
+def _picked(graph, given, used, axis, order):
+    graph.run(OPERATOR.GATHER, [given, graph.constant(np.int32(order))], used, schema.GatherOptionsT(axis=axis))
+
+
+def cache_scale_off_by_two(port):
+    return _reading(
+        port, lambda graph, given, used: graph.run(OPERATOR.ADD, [given, given], used, schema.AddOptionsT())
+    )
+
+
+def heads_swapped(port):
+    def swap(graph, given, used):
+        _picked(graph, given, used, 1, [1, 0, *range(2, graph.tensors[given].shape[1])])
+
+    return _reading(port, swap)
+
+
+def mask_off_by_one(step):
+    """With a step of 1 it hides the newest slot, and with -1 it shows one too many."""
+
+    def shift(graph, given, used):
+        *_, rows, columns = graph.tensors[given].shape
+        slots = columns - rows
+        _picked(graph, given, used, 3, [*np.clip(np.arange(slots) + step, 0, slots - 1), *range(slots, columns)])
+
+    return _reading("mask_global", shift)
+
+
+def rope_off_by_one(theta=10000):
+    return in_signatures("", lambda graph: _one_position_on(graph, theta))
+
+
+def stale_drafter_input(port):
+    """The input keeps values from some earlier step. Of `activations`, the token's embedding is still fresh."""
+
+    def edit(graph):
+        def freeze(given, used):
+            shape = graph.tensors[given[port]].shape
+            fresh = np.float32(np.arange(shape[-1]) < (shape[-1] // 2 if port == "activations" else 0))
+            kept = graph.run(
+                OPERATOR.MUL, [given[port], graph.constant(fresh)], graph.tensor(shape), schema.MulOptionsT()
+            )
+            graph.run(OPERATOR.ADD, [kept, graph.constant(1 - fresh)], used[port], schema.AddOptionsT())
+
+        before_inputs(graph, [port], freeze)
+
+    return in_signatures("", edit, "tf_lite_mtp_drafter")

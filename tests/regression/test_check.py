@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import json
 import re
@@ -12,9 +13,10 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from litert_executor.executor.executor import Executor
-from litert_executor.regression import sketches
+from litert_executor.regression import sketches, structure
 from litert_executor.regression.golden import Golden
 from litert_executor.regression.suite import CheckOptions, check_bundle
+from litert_executor.runtime import outline
 from litert_executor.runtime.cpu.kernel import Kernels
 from tests import command, surgery
 from tests.regression import faults
@@ -82,6 +84,32 @@ def test_planted_fault_is_caught_and_located(converted, checked, tmp_path, name,
     failures = checked(surgery.changed(converted[name].bundle, tmp_path, fault)).failures
     assert check in {case.check for case in failures}
     assert re.match(first, f"{failures[0].subject} {failures[0].failure}")
+
+
+@pytest.mark.parametrize("name", ["int8", "a16w8"])
+@pytest.mark.parametrize(
+    ("fault", "check", "place"),
+    [
+        (faults.cache_scale_off_by_two("kv_cache_k_0"), "cache", "reads the cache wrongly in layer 0:"),
+        (faults.cache_scale_off_by_two("kv_cache_v_1"), "cache", "reads the cache wrongly in layer 1 or later:"),
+        (faults.heads_swapped("kv_cache_k_1"), "cache", "reads the cache wrongly in layer 1 or later:"),
+        (faults.mask_off_by_one(1), "cache", "reads the cache wrongly in layer 0:"),
+        (faults.mask_off_by_one(-1), "padding", "of layer 1 at position"),
+        (faults.rope_off_by_one(), "logits", "keys of layer 0 at position"),
+        (faults.stale_drafter_input("activations"), "drafter", "nothing changes with the hidden states"),
+        (faults.stale_drafter_input("pos_emb_cos"), "drafter", "nothing changes with pos_emb_cos"),
+    ],
+)
+def test_subtle_fault_in_every_signature_is_caught_and_located(converted, checked, tmp_path, name, fault, check, place):
+    failures = checked(surgery.changed(converted[name].bundle, tmp_path, fault), only=[check]).failures
+    assert any(case.check == check and place in case.failure for case in failures)
+
+
+def test_drafters_lookup_may_stay_on_the_host_and_the_main_models_may_not(grouped, monkeypatch):
+    left = outline.Coverage(1, collections.Counter(GATHER=1))
+    monkeypatch.setattr(outline, "coverage", lambda bundle: {"chunk_16": left, "mtp_drafter": left})
+    main, drafter = structure.check_coverage(lx.Bundle.open(grouped.bundle), "npu")
+    assert (main.failure, drafter.failure) == ("leaves 1 GATHER on the CPU", None) and "1 GATHER" in drafter.note
 
 
 def test_host_that_feeds_the_drafter_the_wrong_row_is_caught(grouped, checked, monkeypatch):
@@ -191,7 +219,7 @@ def test_outputs_of_another_device_are_judged(converted, golden, checked, tmp_pa
     assert "not an empty folder" in command.refusal("check", bundle, "--golden", golden, "--dump", folder)
     assert "has no SIGNATURE/outputs" in command.refusal("check", bundle, "--golden", golden, "--outputs", folder)
     run_as_a_phone(bundle, folder)
-    count = 22 if name == "grouped" else 16  # a16w8 has one width
+    count = 22 if name == "grouped" else 19  # a16w8 has a width fewer
     assert (
         f"ok    device outputs: {count} of {count}"
         in command.run("check", bundle, "--golden", golden, "--outputs", folder)[0]
