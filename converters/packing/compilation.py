@@ -1,5 +1,6 @@
 """Compiles a bundle's main model and drafter for one chip, ahead of time, through LiteRT. It needs no torch."""
 
+import collections
 import dataclasses
 import importlib.util
 import os
@@ -11,6 +12,7 @@ from typing import Any
 
 from ai_edge_litert.aot.aot_compile import aot_compile
 
+from converters.packing import parts
 from converters.packing.pack import pack, unpack
 from converters.reports import Reports
 from drafters.errors import Error
@@ -21,6 +23,7 @@ from litert_executor.runtime import chips, intel, outline
 from litert_executor.runtime.qualcomm import compiler, sdk
 
 _QUALCOMM_MASK_BYTES = 1 << 20
+_PART_BYTES = {chips.QUALCOMM.name: 400e6}  # its compiler takes about three times the weights, for each signature
 # OpenVINO's CPU device would otherwise round to bfloat16, and quantize activations, where the processor can.
 _STAND_IN_FLAGS = {
     "intel_openvino_graph_backends": "cpu",
@@ -41,21 +44,30 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
     libraries = _qualcomm_libraries(bundle, chip, output.parent, reports) if chip.vendor is chips.QUALCOMM else None
     if not libraries:
         _check_sdk(chip)
-    graphs, traffic = unpack(bundle, kept, output.parent), compiler.Traffic()
+    graphs, traffic = unpack(bundle, kept, output.parent), dict[str, collections.Counter[str]]()
     for section in (section for section in contract.ACCELERATED if section in graphs):
-        reports.send(progress=f"compiling {section}")
-        source = graphs[section]
-        if libraries:
-            graphs[section] = source.with_suffix(".compiled")
-            traffic |= compiler.compile_graph(
-                source, graphs[section], chip, libraries, shares_weights=bool(shared_from)
-            )
+        source, most = graphs[section], _PART_BYTES.get(chip.vendor.name) if section == contract.MAIN else None
+        sources, results = parts.cut(source, most) if most else [source], []
+        for number, part in enumerate(sources, start=1):
+            reports.send(progress=f"compiling {section}" + f", part {number} of {len(sources)}" * (len(sources) > 1))
+            if libraries:
+                results.append(part.with_suffix(".compiled"))
+                counts = compiler.compile_graph(part, results[-1], chip, libraries, shares_weights=bool(shared_from))
+                for name, count in counts.items():
+                    traffic.setdefault(name, collections.Counter()).update(count)
+            else:
+                results.append(_compiled(part, chip))
+            part.unlink()
+        if len(results) > 1:
+            parts.join(results, outline.signature_ports(bundle, section), source)
+            for result in results:
+                result.unlink()
         else:
-            graphs[section] = _compiled(source, chip)
-        source.unlink()
+            results[0].replace(source)
     reports.send(progress="packing the bundle")
+    totals = {name: dict(count) for name, count in traffic.items()}
     origin = {"path": shared_from, "checksum": bundle.graphs_checksum()} if shared_from else None
-    manifest = dataclasses.replace(manifest, soc=chip.name, traffic=traffic or None, shared_from=origin)
+    manifest = dataclasses.replace(manifest, soc=chip.name, traffic=totals or None, shared_from=origin)
     pack(bundle.texts(), manifest, graphs, output)
     if untaken := [name for name, one in outline.coverage(Bundle.open(output)).items() if not one.pieces]:
         remedy = "--mtp none" if untaken[0].startswith(contract.STOCK_DRAFTER) else "--quantize a16w8"

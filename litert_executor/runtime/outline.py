@@ -116,6 +116,11 @@ def _names(enumeration: str) -> dict[int, str]:
     return {code: name for name, code in vars(getattr(_schema(), enumeration)).items() if name.isupper()}
 
 
+def type_name(code: int) -> str:
+    """As numpy has it."""
+    return _names("TensorType")[code].lower()
+
+
 def each(table: Any, field: str) -> Iterator[Any]:
     return map(getattr(table, field), range(getattr(table, f"{field}Length")()))
 

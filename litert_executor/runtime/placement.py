@@ -17,7 +17,6 @@ from litert_executor.runtime.qualcomm import sdk
 
 _LOGGER = logging.getLogger(__name__)
 _COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
-_EMULATED_BYTES = 2e9  # a binary reaches it inside a protocol buffer
 _NOT_ON_GPU = dict.fromkeys(STATIC, "has no int16 operations") | {"int4": "crashes on its blocks of weights"}
 
 
@@ -107,11 +106,6 @@ def _check_emulator(bundle: Bundle) -> None:
         raise Error(
             f"The signatures of {bundle.path} share their weights, on which the emulator crashes. Compile it with "
             "--no-weight-sharing, or use `load`, which makes such a build."
-        )
-    if max(bundle.sections[name].size for name in bundle.accelerated()) > _EMULATED_BYTES:
-        raise Error(
-            f"The emulator takes graphs of up to {_EMULATED_BYTES / 1e9:g} GB, and {bundle.path} has a larger one. "
-            "Convert with fewer --widths and --prefill-lengths, or check a smaller model."
         )
 
 

@@ -1,17 +1,22 @@
 """Qualcomm's real compiler, and its emulator. `make test-chips` runs the tests that are marked `chips`."""
 
+import io
 import json
 import os
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
 import torch
 
 import litert_executor as lx
+from converters.packing import compilation
 from converters.packing.compilation import _qualcomm_warning
+from converters.reports import Reports
 from litert_executor.regression.suite import CheckOptions, check_bundle
 from litert_executor.runtime import outline
+from litert_executor.runtime.chips import Chip
 from litert_executor.runtime.qualcomm import sdk
 from tests import command, families, surgery, tiny
 from tests.catalogue import convert_in_process
@@ -84,6 +89,21 @@ def test_model_with_its_drafter_passes_the_checks(converted, environment, tmp_pa
     report = check_bundle(compiled, CheckOptions(golden, accelerator=EMULATOR), environment, [])
     assert (report.failures, report.accelerator) == ([], EMULATOR)
     assert {"coverage", "logits", "cache", "drafter"} <= {case.check for case in report.cases if not case.skipped}
+
+
+@pytest.mark.parametrize(
+    ("name", "chip", "accelerator"), [("gemma4 a16w8", "SM8650", EMULATOR), ("gemma4", "intel-cpu", "npu")]
+)
+def test_large_model_is_compiled_in_parts(converted, tmp_path, monkeypatch, name, chip, accelerator):
+    """The stand-in shows that LiteRT itself runs a joined graph. Later parts read the K/V slices of earlier ones."""
+    model, chip, tokens = converted[name], Chip.named(chip), tiny.random_tokens(20)
+    source = lx.Bundle.open(model.bundle)
+    monkeypatch.setattr(compilation, "_PART_BYTES", {chip.vendor.name: source.sections[surgery.MAIN].size / 2.5})
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    compilation.compile_bundle(source, chip, None, output := tmp_path / "npu.litertlm", Reports(io.StringIO()))
+    assert outline.coverage(lx.Bundle.open(output))["decode"] == (3, {})
+    with lx.load(output, accelerator) as llm:
+        assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.98
 
 
 def gemma3_with(tmp_path, name, factor):

@@ -7,7 +7,7 @@ import functools
 import importlib
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from litert_executor.runtime.buffer import Buffer, HostBuffer
 from litert_executor.runtime.graph import Signature
 from litert_executor.runtime.graph_editing import SignatureEditor, read_signatures, text
 from litert_executor.runtime.logs import quietly
-from litert_executor.runtime.qualcomm.pieces import pieces_of
+from litert_executor.runtime.qualcomm.pieces import Piece, pieces_of
 
 _Arrays = Mapping[str, NDArray[Any]]
 _DOMAIN, _ONLY_ERRORS = "com.microsoft", 3
@@ -30,7 +30,7 @@ _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 
 class EmulatedGraph:
-    """A `Bindable` whose signatures are each one compiled piece. They are loaded when they first run."""
+    """A `Bindable` whose signatures consist of compiled pieces alone. They are loaded when they first run."""
 
     def __init__(self, bundle: Bundle, section: str) -> None:
         self._content, self._ports = memoryview(bundle.read(section)), outline.signature_ports(bundle, section)
@@ -52,13 +52,30 @@ class EmulatedGraph:
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         graph, ports = self._graphs[name], self._ports[name]
-        (piece,) = pieces_of(graph.model, graph.signature)
         buffers: list[dict[str, Buffer]] = []
         arrays = {}
         for side, declared in (("inputs", ports.inputs), ("outputs", ports.outputs)):
             own = {port: self._buffer(port, one.shape, one.type) for port, one in declared.items()}
             arrays |= {index: own[port].array for port, index in graph.ports(side).items()}
             buffers.append({**own})
+        steps = [self._step(graph, piece, arrays) for piece in pieces_of(graph.model, graph.signature)]
+
+        def run() -> None:
+            try:
+                for step in steps:
+                    step()
+            except Exception as error:  # onnxruntime's exceptions have no base class of their own
+                raise Error(
+                    f"The emulator could not run {name}. Check that there is enough memory, and compile the bundle "
+                    f"with an SDK no newer than the [qualcomm] extra's.\n{error}"
+                ) from None
+
+        return Signature(name, buffers[0], buffers[1], run)
+
+    def _step(self, graph: SignatureEditor, piece: Piece, arrays: dict[int, NDArray[Any]]) -> Callable[[], None]:
+        """`arrays` are by tensor, and gain those that only later pieces read."""
+        for index in piece.outputs - arrays.keys():
+            arrays[index] = np.zeros(graph.tensors[index].shape, outline.type_name(graph.tensors[index].type))
         # A tensor of the binary has its name in the graph, with only such characters as an identifier may have.
         inputs, outputs = (
             {re.sub(r"\W+", "_", text(graph.tensors[index].name)): arrays[index] for index in indices}
@@ -67,17 +84,10 @@ class EmulatedGraph:
         session = functools.cache(functools.partial(_session, piece.name, self._content[piece.binary], inputs, outputs))
 
         def run() -> None:
-            try:
-                results = session().run(list(outputs), inputs)
-            except Exception as error:  # onnxruntime's exceptions have no base class of their own
-                raise Error(
-                    f"The emulator could not run {name}. Check that there is enough memory, and compile the bundle "
-                    f"with an SDK no newer than the [qualcomm] extra's.\n{error}"
-                ) from None
-            for array, result in zip(outputs.values(), results, strict=True):
+            for array, result in zip(outputs.values(), session().run(list(outputs), inputs), strict=True):
                 array[...] = result
 
-        return Signature(name, buffers[0], buffers[1], run)
+        return run
 
     def _buffer(self, port: str, shape: tuple[int, ...], dtype: str) -> HostBuffer:
         return self._buffers.setdefault((port, shape), HostBuffer(np.zeros(shape, dtype)))
