@@ -32,7 +32,7 @@ class Assistant(nn.Module):
         window = spec.window + 2 if spec.window and spec.is_local else None
         self.geometry = dataclasses.replace(main, window=window, ropes=tuple(len(one.order) for one in self.ropes))
         self.join, self.project, self.lm_head = model.pre_projection, model.post_projection, model.lm_head
-        self.clusters = _Clusters(model.masked_embedding) if model.masked_embedding else None
+        self.clusters = _Clusters(model.masked_embedding, for_npu) if model.masked_embedding else None
         read, self._for_npu = model.state_dict().get, for_npu
         parts = [*arranging.all_weights(spec, self.ropes, read), arranging.final_norm(spec, read)]
         self.parts = nn.ModuleList(nn.ParameterDict(part).requires_grad_(False) for part in parts)
@@ -73,14 +73,17 @@ class Assistant(nn.Module):
 class _Clusters(nn.Module):
     """Only the tokens of the likeliest clusters keep their logits. All are computed, which keeps the shapes plain."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, for_npu: bool) -> None:
         super().__init__()
+        self._for_npu = for_npu
         self.centroids, self.kept = original.centroids, original.centroid_intermediate_top_k
         self.of_token = nn.Buffer((original.token_ordering.argsort() // original.vocab_size_per_centroid).int())
 
     def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
         scores = self.centroids(hidden)[0]  # [rows, clusters]
-        best, _ = torch.ops.tfl.topk_v2(scores, self.kept)  # torch's own becomes a sort that LiteRT cannot load
+        best, places = torch.ops.tfl.topk_v2(scores, self.kept)  # torch's own becomes a sort that LiteRT cannot load
+        if self._for_npu:  # this adds 0. LiteRT 2.3's Qualcomm plugin makes an output of a result that nothing reads.
+            best = best + (-places.float()).clamp(min=0)
         left_out = (best[:, -1:] > scores).float()
         left_out = nn.functional.embedding(self.of_token, left_out.T).T[None]
         kept = logits * (1 - left_out)  # LiteRT's GPU accelerator has no `where` that broadcasts

@@ -82,7 +82,8 @@ class ConvertOptions:
         passes += [(Role.CHUNK, length) for length in self.prefill_lengths]
         ours = [Shape(role, rows, slots) for slots in reversed(self.cache_sizes) for role, rows in passes]
         longest = max([self.prefill_lengths[0], *(rows for rows in self.prefill_lengths if rows <= _STOCK_PREFILL)])
-        stock_rows = stock_prefill_rows(longest, self.context, head_sizes, window)
+        may_double = self.quantize not in STATIC  # an NPU would spill the scores of so many rows
+        stock_rows = stock_prefill_rows(longest, self.context, head_sizes, window, may_double=may_double)
         return [Shape(Role.PREFILL, stock_rows, self.context), *ours]
 
     def _sizes(self, name: str, defaults: Iterable[int], high: int) -> set[int]:

@@ -12,12 +12,14 @@ def stock_obstacle(context: int, head_size: int) -> str | None:
     return None
 
 
-def stock_prefill_rows(longest: int, context: int, head_sizes: Collection[int], window: int | None) -> int:
+def stock_prefill_rows(
+    longest: int, context: int, head_sizes: Collection[int], window: int | None, *, may_double: bool
+) -> int:
     """Rows near `longest` that stock can prefill with.
 
     Its cache update writes whole chunks, so they must divide the context, and it cannot tell which way round a square
     slice is, so they must not equal a head size. Its masks take all the rows of a pass to be in the sliding window.
     """
-    most = 2 * longest if longest in head_sizes and 2 * longest < context else longest
+    most = 2 * longest if may_double and longest in head_sizes and 2 * longest < context else longest
     most = min(most, window or most)
     return next((rows for rows in range(most, 1, -1) if context % rows == 0 and rows not in head_sizes), longest)

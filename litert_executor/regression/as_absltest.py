@@ -1,6 +1,7 @@
 """The regression suite as an absltest, with one case for each check. The Bazel rule runs it."""
 
 import dataclasses
+import logging
 import tempfile
 import unittest
 from pathlib import Path
@@ -27,9 +28,10 @@ _LATENCY = flags.DEFINE_float("latency", None, "Fail if a pass takes over this m
 _DUMP = flags.DEFINE_string("dump", None, "Write each signature's raw inputs there, for another device.")
 _OUTPUTS = flags.DEFINE_string("outputs", None, "Also judge the raw outputs that the device made of those.")
 _JUNIT = flags.DEFINE_string("junit", None, "Also write the outcome of each signature as JUnit XML.")
+_VERBOSE = flags.DEFINE_bool("verbose", False, "Show the logs of LiteRT.")
 flags.DEFINE_alias("dispatch-library", "dispatch_library")
 flags.mark_flags_as_mutual_exclusive(["golden", "reference"], required=True)
-_CASES = {check.replace(" ", "_"): check for check in CHECKS}
+_CASES = {f"_{check}".replace(" ", "_"): check for check in CHECKS}
 
 
 class RegressionTest(parameterized.TestCase):
@@ -38,6 +40,8 @@ class RegressionTest(parameterized.TestCase):
 
     @classmethod
     def setUpClass(cls) -> None:
+        if _VERBOSE.value:
+            logging.getLogger("litert_executor").setLevel(logging.DEBUG)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 cls.report = _report(cls.chosen, Path(folder))
@@ -58,7 +62,7 @@ class RegressionTest(parameterized.TestCase):
 
 def load_tests(loader: unittest.TestLoader, suites: Any, pattern: str | None) -> Any:
     """unittest shows it the cases that will run, so that the other checks take no time."""
-    RegressionTest.chosen = {_CASES[case.id().rpartition(".test_")[2]] for suite in suites for case in suite}
+    RegressionTest.chosen = {_CASES[case.id().rpartition(".test")[2]] for suite in suites for case in suite}
     return suites
 
 

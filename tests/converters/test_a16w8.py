@@ -150,6 +150,7 @@ def test_default_shapes_are_few():
         ("verify", 32, 2048),
         ("chunk", 64, 2048),
     ]
+    assert ConvertOptions("a16w8").shapes([64])[0].rows == 32
 
 
 def test_bad_calibration_is_refused_before_any_work(grouped, tmp_path):

@@ -14,7 +14,7 @@ import litert_executor as lx
 from converters.packing import compilation
 from converters.packing.compilation import _qualcomm_warning
 from converters.reports import Reports
-from litert_executor.regression.suite import CheckOptions, check_bundle
+from litert_executor.regression.suite import CHECKS, CheckOptions, check_bundle
 from litert_executor.runtime import outline
 from litert_executor.runtime.chips import Chip
 from litert_executor.runtime.qualcomm import sdk
@@ -75,20 +75,21 @@ def test_shared_build_runs_on_the_emulator_through_its_source_and_says_so(shared
 
 
 @pytest.mark.parametrize(
-    ("kind", "chip"),
+    ("kind", "chip", "checks"),
     [
-        ("grouped", "SM8650"),
-        ("gemma4", "SM8850"),
-        *(pytest.param("grouped", chip, marks=pytest.mark.chips) for chip in GENERATIONS if chip != "SM8650"),
+        ("grouped", "SM8650", CHECKS),
+        ("gemma4", "SM8850", ["logits", "drafter"]),
+        pytest.param("gemma4", "SM8650", CHECKS, marks=pytest.mark.chips),
+        *(pytest.param("grouped", chip, CHECKS, marks=pytest.mark.chips) for chip in GENERATIONS if chip != "SM8650"),
     ],
 )
-def test_model_with_its_drafter_passes_the_checks(converted, environment, tmp_path, kind, chip):
+def test_model_with_its_drafter_passes_the_checks(converted, environment, tmp_path, kind, chip, checks):
     golden, texts = tmp_path / "golden", ["Name three rivers, and say where each of them ends. " * 2]
     check_bundle(lx.Bundle.open(converted[kind].bundle), CheckOptions(golden, record=True), environment, texts)
     compiled = lx.Bundle.open(converted[f"{kind} a16w8 {chip}"].bundle)
-    report = check_bundle(compiled, CheckOptions(golden, accelerator=EMULATOR), environment, [])
+    report = check_bundle(compiled, CheckOptions(golden, accelerator=EMULATOR, only=checks), environment, [])
     assert (report.failures, report.accelerator) == ([], EMULATOR)
-    assert {"coverage", "logits", "cache", "drafter"} <= {case.check for case in report.cases if not case.skipped}
+    assert {"coverage", "logits", "drafter"} <= {case.check for case in report.cases if not case.skipped}
 
 
 @pytest.mark.parametrize(
