@@ -9,6 +9,7 @@ import transformers
 from numpy.typing import NDArray
 
 import litert_executor as lx
+from litert_executor.executor.executor import Executor
 
 Logits = NDArray[np.float32]  # [answer tokens, vocabulary]
 _ANSWER_TOKENS, _AT_ONCE = 64, 12
@@ -37,7 +38,7 @@ def float_answers(name: str, texts: Sequence[str]) -> list[Answer]:
     return answers
 
 
-def our_logits(executor: lx.NpuExecutor, answer: Answer, width: int) -> Logits:
+def our_logits(executor: Executor, answer: Answer, width: int) -> Logits:
     executor.truncate(0)
     rows = [executor.prefill(answer.prompt)[None]]
     for begin in range(0, len(answer.tokens) - 1, width):

@@ -28,7 +28,7 @@ class TorchGraph:
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
         return {port: buffer.shape for port, buffer in self._signatures[name][1].items()}
 
-    def prepare(self, names: Collection[str]) -> None:
+    def prepare(self, names: Collection[str] = ()) -> None:
         """Torch needs no preparing."""
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:

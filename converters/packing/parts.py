@@ -118,12 +118,10 @@ def _cut_signature(graph: SignatureEditor, part_of_weight: dict[int, int], parts
     part, maker, operators = 0, dict[int, int](), [list[Any]() for _ in parts]
     for operator in graph.subgraph.operators:
         part = max(part, part_of_weight.get(_weight(graph, operator) or 0, 0))
-        # A layer's K/V slice may be rounded only at the graph's end. That belongs with the layer.
-        own = (
-            maker.get(operator.inputs[0], part) if len(operator.inputs) == 1 and operator.outputs[0] in names else part
-        )
-        operators[own].append(operator)
-        maker |= dict.fromkeys(operator.outputs, own)
+        is_slice = len(operator.inputs) == 1 and operator.outputs[0] in names  # it may be rounded at the graph's end
+        home = maker.get(operator.inputs[0], part) if is_slice else part
+        operators[home].append(operator)
+        maker |= dict.fromkeys(operator.outputs, home)
     reads = [{index for operator in own for index in operator.inputs} for own in operators]
     reads[0] |= {*inputs.values()}.difference(*reads)  # those that nothing reads must stay too
     for number, own in enumerate(operators):

@@ -154,7 +154,7 @@ def _operation(node: Any) -> str:
         case nodes.Concat():
             return " ~ ".join(map(_printed, node.nodes))
         case nodes.Compare():
-            values = [_value(one.expr) for one in (node, *node.ops)]
+            values = [_value(node.expr), *(_value(one.expr) for one in node.ops)]
             pairs = zip(values, node.ops, values[1:], strict=False)
             return " and ".join(f"({left} {_COMPARISONS[one.op]} {right})" for left, one, right in pairs)
         case nodes.CondExpr():

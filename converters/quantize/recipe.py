@@ -44,8 +44,8 @@ def quantized_layer(
             joined = torch.cat([tensors[reader] for reader in readers])
             rounded = in_int4(joined, inputs[name].covariances, in_blocks=quantize not in STATIC)
             assert rounded.scales is not None
-            for reader, *part in zip(readers, rounded.values.split(sizes), rounded.scales.split(sizes), strict=True):
-                parts[reader] = [Rows(*part, is_packed=True)]
+            rows = zip(readers, rounded.values.split(sizes), rounded.scales.split(sizes), strict=True)
+            parts |= {reader: [Rows(values, scales, is_packed=True)] for reader, values, scales in rows}
     return parts
 
 

@@ -1,6 +1,5 @@
 """Gives the loop a tree and a width for each pass, whichever the drafter."""
 
-import functools
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
@@ -92,11 +91,14 @@ class Drafting:
             return True
         return self._resting.rests() and self._drafter.match_length(sequence.tokens) < _WAKING_MATCH
 
-    def _timed(self, step: Callable[..., _Result], *arguments: Any) -> _Result:
-        start = time.perf_counter()
-        result = step(*arguments)
-        self.record_cost(STEP, time.perf_counter() - start)
-        return result
+    def _timed(self, step: Callable[..., _Result]) -> Callable[..., _Result]:
+        def run(*arguments: Any) -> _Result:
+            start = time.perf_counter()
+            result = step(*arguments)
+            self.record_cost(STEP, time.perf_counter() - start)
+            return result
+
+        return run
 
     def _make(self, options: GenerateOptions, stop_tokens: Collection[int]) -> Drafter | None:
         choice, executor = options.drafter, self._executor
@@ -118,7 +120,7 @@ class Drafting:
                 "bundle or the checkpoint. Or use the drafter 'auto'."
             )
         if choice in ("mtp", "auto"):
-            step, wide = (functools.partial(self._timed, one) for one in (executor.draft, executor.draft_nodes))
+            step, wide = self._timed(executor.draft), self._timed(executor.draft_nodes)
             return GrowingDrafter(
                 step if executor.has_drafter else None,
                 lambda: self._prices,

@@ -72,7 +72,7 @@ def main() -> None:
 
 def _report(chosen: set[str], scratch: Path) -> Report:
     texts, golden = [prompt.text for prompt in read_prompts(str(BUILT_IN))], Path(_GOLDEN.value or scratch / "golden")
-    dump, outputs = (flag.value and Path(flag.value) for flag in (_DUMP, _OUTPUTS))
+    dump, outputs = (Path(flag.value) if flag.value else None for flag in (_DUMP, _OUTPUTS))
     device = _ACCELERATOR.value, _THREADS.value
     options = CheckOptions(golden, False, *device, _TOLERANCE.value, _LATENCY.value, dump, outputs)
     environment = create_environment(dispatch_folder(_DISPATCH.value, _ACCELERATOR.value))

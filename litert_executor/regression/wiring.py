@@ -103,7 +103,7 @@ def _stale_input(step: Signature, unread: Container[str]) -> str | None:
 
 def _changes(name: str, values: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
     if name == contract.ACTIVATIONS:
-        signs = np.repeat(np.float32([-1, 1]), values.shape[-1] // 2)
+        signs = np.repeat(np.array([-1, 1], np.float32), values.shape[-1] // 2)
         yield f"the embedding in {name}", values * signs
         yield f"the hidden states in {name}", values * -signs
     elif name in contract.MASKS:

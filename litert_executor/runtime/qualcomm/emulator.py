@@ -53,7 +53,7 @@ class EmulatedGraph:
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         graph, ports = self._graphs[name], self._ports[name]
         buffers: list[dict[str, Buffer]] = []
-        arrays = {}
+        arrays: dict[int, NDArray[Any]] = {}
         for side, declared in (("inputs", ports.inputs), ("outputs", ports.outputs)):
             own = {port: self._buffer(port, one.shape, one.type) for port, one in declared.items()}
             arrays |= {index: own[port].array for port, index in graph.ports(side).items()}
@@ -95,7 +95,7 @@ class EmulatedGraph:
 
 def _session(graph: str, binary: memoryview, inputs: _Arrays, outputs: _Arrays) -> Any:
     """For a model of one node, which stands for the binary's `graph`."""
-    ports = (
+    taken, given = (
         [
             onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in side.items()
@@ -105,7 +105,9 @@ def _session(graph: str, binary: memoryview, inputs: _Arrays, outputs: _Arrays) 
     context: dict[str, Any] = {"source": "QNN", "main_context": 1, "embed_mode": 1, "ep_cache_context": bytes(binary)}
     node = onnx.helper.make_node("EPContext", list(inputs), list(outputs), graph, domain=_DOMAIN, **context)
     opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid(_DOMAIN, 1)]
-    model = onnx.helper.make_model(onnx.helper.make_graph([node], graph, *ports), ir_version=10, opset_imports=opsets)
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([node], graph, taken, given), ir_version=10, opset_imports=opsets
+    )
 
     onnxruntime = _onnxruntime()
     options = onnxruntime.SessionOptions()
