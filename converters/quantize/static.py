@@ -56,7 +56,7 @@ def _caches(graph: SignatureEditor) -> dict[int, str]:
     names = {index: contract.cache_of_slice(name) or name for index, name in ports.items()}
     caches = {index: name for index, name in names.items() if contract.is_cache(name)}
     for operator in graph.subgraph.operators:
-        if kind_of(graph.model, operator) == _OPERATOR.SLICE and operator.inputs[0] in caches:
+        if kind_of(graph.model, operator) in (_OPERATOR.SLICE, _OPERATOR.DEQUANTIZE) and operator.inputs[0] in caches:
             caches[operator.outputs[0]] = caches[operator.inputs[0]]
     return caches
 
@@ -68,8 +68,18 @@ def _operands(graph: SignatureEditor, operator: Any, caches: Mapping[int, str]) 
         return [(f"into {weight.buffer}", operator.inputs[0]), (f"out of {weight.buffer}", operator.outputs[0])]
     if kind == _OPERATOR.BATCH_MATMUL:  # all shapes keep the template's names
         indices = [*operator.inputs, *operator.outputs]
-        return [(caches.get(index) or text(graph.tensors[index].name), index) for index in indices]
+        left, right, result = (caches.get(index) or text(graph.tensors[index].name) for index in indices)
+        # An entry must count alike in the cache and among the rows, so both products have room for the same values.
+        if _is_values(right):
+            left = "probabilities"
+        elif contract.is_cache(right):
+            result = f"scores of {left}"
+        return list(zip((left, right, result), indices, strict=True))
     return []
+
+
+def _is_values(key: str) -> bool:
+    return key.startswith(contract.cache_name("v", 0)[:-1])
 
 
 class _Rewrite:
@@ -104,6 +114,8 @@ class _Rewrite:
         operator.builtinOptions.asymmetricQuantizeInputs = False
         operator.inputs = [self._taken(*operand) for operand in operands[:-1]]
         scale, bias = self._scales[key], -1
+        if _is_values(values := operands[1][0]):  # one entry may get all the attention. The cache has a bit to spare.
+            scale = max(scale, self._scales[values] / 2)
         if len(operator.inputs) == 1:  # a linear layer, whose bias stays float
             bias = [*original.inputs, -1][2]
             operator.inputs += [original.inputs[1], -1]

@@ -60,7 +60,8 @@ def quantize_statically(
         cache = {key: scale for key, scale in scales[contract.MAIN].items() if contract.is_cache(key)}
         with rewrite_tflite(graphs[contract.AUX]) as aux:
             retype_cache_updates(aux, cache)
-        manifest = dataclasses.replace(manifest, cache_scales=storage.short_hash(repr(sorted(cache.items()))))
+        digest = storage.short_hash(repr(sorted(cache.items())))
+        manifest = dataclasses.replace(manifest, cache_scales=digest, ties_scales=True)
     for name, own in scales.items():
         graphs[name].with_suffix(".probed").unlink()
         with rewrite_tflite(graphs[name]) as model:

@@ -41,3 +41,24 @@ litert_lm_regression_test(
     bundle = ":npu",
     reference = ":float",
 )
+
+# The same through Qualcomm's compiler and emulator. It takes longer, so it runs only when it is named.
+litert_lm_bundle(
+    name = "sm8650",
+    checkpoint = [":checkpoint"],
+    context = 64,
+    prefill_lengths = [16],
+    quantize = "a16w8",
+    soc = "SM8650",
+    tags = ["manual"],
+    widths = [8],
+)
+
+litert_lm_regression_test(
+    name = "emulator_test",
+    accelerator = "npu-emulator",
+    bundle = ":sm8650",
+    reference = ":float",
+    shard_count = 2,
+    tags = ["manual"],
+)

@@ -26,6 +26,7 @@ class Manifest:
     is_foreign: bool = False  # made by another exporter, so that LiteRT-LM's metadata says how to treat text
     # Earlier releases of version 2 ignore these.
     revision: str | None = None  # the checkpoint's commit, if it came from the hub
+    ties_scales: bool = False  # whether int16 attention has room for the same values from the cache as from the rows
     traffic: dict[str, dict[str, int]] | None = None  # the bytes that each signature moves and spills, by its compiler
     # If its compiled signatures share weights: the "path" from its folder to its source, and that one's "checksum".
     shared_from: dict[str, str] | None = None

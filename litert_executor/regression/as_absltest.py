@@ -54,7 +54,7 @@ class RegressionTest(parameterized.TestCase):
         cases = [case for case in self.report.cases if case.check == check]
         if failures := [f"{case.subject} {case.failure}" for case in cases if case.failure]:
             self.fail("\n".join([f"On the {self.report.accelerator}:", *failures]))
-        if not cases and self.report.failures:
+        if not cases and any(case.check in CHECKS[:3] for case in self.report.failures):  # then nothing is run
             self.fail(f"It did not run, since the bundle fails the check {self.report.failures[0].check!r}.")
         if all(case.skipped for case in cases):
             self.skipTest(cases[0].skipped if cases else "it does not apply to this bundle with these flags")

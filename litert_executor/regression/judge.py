@@ -21,8 +21,11 @@ _FEWEST_ROWS = 8  # that show where a tensor's mean lies
 def tolerance_for(quantizations: Iterable[str], accelerators: Iterable[str], *, same_scales: bool) -> float:
     """For comparing runs with these quantizations on these accelerators."""
     usual = max(_TOLERANCES.get(name, _TOLERANCES["int8"]) for name in quantizations)
-    on_a_chip = any(name.startswith("npu") and "stand-in" not in name for name in accelerators)
-    return max(_ALIKE if same_scales else usual, _IN_FLOAT16 if on_a_chip else 0.0)
+    return max([_ALIKE if same_scales else usual, *map(least_tolerance, accelerators)])
+
+
+def least_tolerance(accelerator: str) -> float:
+    return _IN_FLOAT16 if accelerator.startswith("npu") and "stand-in" not in accelerator else 0.0
 
 
 def judge_of_drafts(golden: Sketches, tolerance: float, drafter: Signature) -> "Judge":

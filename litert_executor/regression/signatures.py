@@ -10,7 +10,7 @@ from litert_executor.bundle.contract import Role
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.executor.stages import timed_run
 from litert_executor.regression.golden import Golden
-from litert_executor.regression.judge import Judge
+from litert_executor.regression.judge import Judge, least_tolerance
 from litert_executor.regression.report import Case
 from litert_executor.regression.rig import Probe, Rig
 from litert_executor.regression.sketches import Sketches
@@ -52,7 +52,8 @@ def check_logits(rig: Rig, golden: Golden, judge: Judge) -> list[Case]:
 
 
 def check_padding(rig: Rig, golden: Golden) -> Iterator[Case]:
-    judge = Judge(golden.trace, _PADDING_TOLERANCE)
+    """In Hexagon's int16 products, an entry of weight 0 still changes the rounding."""
+    judge = Judge(golden.trace, max(_PADDING_TOLERANCE, least_tolerance(rig.executor.accelerator)))
     for probe in map(rig.padded, rig.pipelines):
         runs = []
         for with_litter in (True, False):

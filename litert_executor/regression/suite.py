@@ -116,7 +116,7 @@ def _run(executor: PlainExecutor, bundle: Bundle, golden: Golden, options: Check
     if options.wants("padding"):
         cases += signatures.check_padding(rig, golden)
     if options.wants("cache"):
-        cases += wiring.check_cache(rig, golden)
+        cases += wiring.check_cache(rig, golden, manifest)
     if options.wants("latency") and options.latency:
         cases += signatures.check_latency(rig, golden, options.latency)
     if options.wants("borders"):

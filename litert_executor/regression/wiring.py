@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
+from litert_executor.bundle.manifest import Manifest
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.regression import calls, sketches
@@ -23,8 +24,11 @@ _FIRST, _SAMPLES = 4, 3  # the first position to try, and the fewest rows that e
 _GROWTH, _LEAP = 2.5, 0.02
 
 
-def check_cache(rig: Rig, golden: Golden) -> Iterator[Case]:
+def check_cache(rig: Rig, golden: Golden, manifest: Manifest) -> Iterator[Case]:
     """The same keys and values must give the same results, whether they lie among a pass's rows or in the cache."""
+    if rig.pipelines[0].caches.buffers[0].dtype.kind != "f" and not manifest.ties_scales:
+        yield Case("cache", "all", skipped="the bundle rounds its cache and its rows otherwise; convert it again")
+        return
     for pipeline in rig.pipelines:
         if min(pipeline.shape.slots, len(rig.tokens)) <= _FIRST + _SAMPLES:
             yield Case("cache", pipeline.main.name, skipped="its cache is too small")

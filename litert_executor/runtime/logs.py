@@ -17,7 +17,7 @@ from typing import BinaryIO
 _LOGGER = logging.getLogger(__name__)
 _LITERT_LINE = re.compile(
     rb"[A-Z]+: (\[[\w./]+:\d+\]|.*(XNNPACK|XNNPack|TensorFlow Lite|InitGoogle|OpenCL library))|"
-    rb"[IWE]\d{4} [\d:. ]+ \w+\.cc:\d+\]|Warning: max\w+ artificially reduced| # LIBNATIVE|\n|" + "└".encode()
+    rb"[IWE]\d{4} [\d:. ]+ \w+\.cc:\d+\]|Warning: max\w+ artificially reduced| ?# LIBNATIVE|\n|" + "└".encode()
 )
 _STDOUT, _STDERR = 1, 2
 _REDIRECTING = threading.RLock()

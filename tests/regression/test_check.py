@@ -105,6 +105,12 @@ def test_subtle_fault_in_every_signature_is_caught_and_located(converted, checke
     assert any(case.check == check and place in case.failure for case in failures)
 
 
+def test_cache_of_an_earlier_recipe_is_not_held_to_its_rows(converted, checked, tmp_path):
+    earlier = surgery.changed(converted["a16w8"].bundle, tmp_path, lambda graphs: None, ties_scales=False)
+    (case,) = (case for case in checked(earlier, only=["cache"]).cases if case.check == "cache")
+    assert "convert it again" in case.skipped
+
+
 def test_drafters_lookup_may_stay_on_the_host_and_the_main_models_may_not(grouped, monkeypatch):
     left = outline.Coverage(1, collections.Counter(GATHER=1))
     monkeypatch.setattr(outline, "coverage", lambda bundle: {"chunk_16": left, "mtp_drafter": left})

@@ -71,6 +71,7 @@ def test_shared_build_runs_on_the_emulator_through_its_source_and_says_so(shared
     text, err = command.run("generate", compiled, *generate, env=os.environ | home)
     assert text == command.run("generate", source, "hi", "--max-tokens", 2)[0]
     assert "on which the emulator crashes" in err and EMULATOR.upper() in err.splitlines()[-1]
+    assert "LIBNATIVE" not in err
     assert not (tmp_path / "home").exists()  # onnxruntime's telemetry would keep its events there
 
 
