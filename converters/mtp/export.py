@@ -27,7 +27,8 @@ from litert_executor.bundle.options import STATIC
 from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, read_signatures, text
 from litert_executor.runtime.tflite_writer import write_tflite
 
-_WIDE_STEP = 16  # rows. With 8, QAIRT 2.51 fails to compile our head, and with 6 or 12 it spills.
+# Rows. For our head, QAIRT 2.51 fails to compile 8, gives wrong results for 16, and spills with 6, 7, 12, 15 or 32.
+_WIDE_STEP = 4
 
 
 class Step(nn.Module):
