@@ -9,6 +9,7 @@ py_library(
         "**/*.c",
     ]) + [
         "//:pyproject.toml",
+        "//bazel:regression_test",
         "//litert_executor:kernel_sources",
     ],
     deps = ["//benchmarks"],

@@ -79,6 +79,6 @@ def test_another_rows_activations_lose_acceptance(rule_llm, monkeypatch):
 def test_shifted_position_loses_acceptance(rule_llm, monkeypatch):
     rope = rule_llm.executor.draft_pipeline()._stages.rope
     shifted = types.SimpleNamespace(at=lambda positions: rope.at([position - 1 for position in positions]))
-    for pipeline in rule_llm.executor._drafting.values():
+    for (pipeline,) in rule_llm.executor._drafting.values():
         monkeypatch.setattr(pipeline, "_stages", dataclasses.replace(pipeline._stages, rope=shifted))
     assert accepted_drafts(rule_llm) < 2.2

@@ -107,7 +107,7 @@ def test_signatures_for_stock_give_the_torch_heads_logits_over_the_whole_vocabul
 def test_plain_drafter_reads_the_main_models_own_cache_buffers(grouped, environment):
     executor = PlainExecutor(environment, lx.Bundle.open(grouped.bundle))
     assert len(executor._drafting) == 3
-    for slots, pipeline in executor._drafting.items():
+    for slots, (pipeline,) in executor._drafting.items():
         main = executor._verifying[4, slots].main.inputs
         caches = {name: buffer for name, buffer in pipeline.drafter.inputs.items() if name.startswith("kv_cache")}
         assert len(caches) == 4 and all(buffer is main[name] for name, buffer in caches.items())
