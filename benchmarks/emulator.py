@@ -13,6 +13,7 @@ from tqdm import tqdm
 import litert_executor as lx
 from benchmarks.answers import float_answers, our_logits
 from benchmarks.exports import chosen_prompts, common_arguments
+from benchmarks.reporting import print_row
 from converters.quantize.distance import Distance
 
 _LONGEST_PROMPT = 64  # tokens
@@ -33,13 +34,13 @@ def main() -> None:
     answers = float_answers(arguments.model, texts[:: max(len(texts) // arguments.answers, 1)][: arguments.answers])
     expected = torch.from_numpy(np.concatenate([answer.logits for answer in answers]))
     print(f"{arguments.model}, {len(answers)} prompts, {len(expected)} positions\n")
-    print("| Bundle | Ran on | Mean KL from float | Same top token |\n|---|---|---|---|")
+    print_row("Bundle", "Ran on", "Mean KL from float", "Same top token", heading=True)
     for path in arguments.bundles:
         with lx.load(path, "npu-emulator" if lx.Bundle.open(path).manifest().soc else "cpu") as llm:
             executor = llm.executor
             found = [our_logits(executor, answer, executor.widths[-1]) for answer in tqdm(answers, path.name)]
         divergence, agreement = Distance.between(expected, torch.from_numpy(np.concatenate(found)))
-        print(f"| {path.name} | {executor.accelerator} | {divergence:.4f} | {agreement:.1%} |", flush=True)
+        print_row(path.name, executor.accelerator, f"{divergence:.4f}", f"{agreement:.1%}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 import litert_executor as lx
 from benchmarks.exports import chosen_prompts, common_arguments
+from benchmarks.reporting import print_row
 from drafters.growth import Prices
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
@@ -59,18 +60,13 @@ def main() -> None:
         parser.error(f"{arguments.compiled} has no count of traffic. Compile it for a Qualcomm chip.")
     moved = {name: one["moved"] for name, one in manifest.traffic.items()}
     print(f"{manifest.soc}, {len(texts)} prompts. Plain decoding moves {moved['decode'] / 1e6:.1f} MB a token.\n")
-    print(
-        "| Drafter | Tokens per pass | Drafter calls per pass | MB a token | Plain's over that |\n|---|---|---|---|---|"
-    )
+    print_row("Drafter", "Tokens per pass", "Drafter calls per pass", "MB a token", "Plain's over that", heading=True)
     with lx.load(arguments.bundle, "npu" if lx.Bundle.open(arguments.bundle).manifest().soc else "cpu") as llm:
         for drafter in arguments.drafters:
             counts = _counted(llm, moved, [prompt.text for prompt in texts], drafter)
             per_token = counts["bytes"] / counts["tokens"]
             figures = [counts["tokens"] / counts["score"], counts["draft_nodes"] / counts["score"], per_token / 1e6]
-            print(
-                f"| {drafter} | {' | '.join(f'{one:.2f}' for one in figures)} | {moved['decode'] / per_token:.2f}× |",
-                flush=True,
-            )
+            print_row(drafter, *(f"{one:.2f}" for one in figures), f"{moved['decode'] / per_token:.2f}×")
 
 
 if __name__ == "__main__":

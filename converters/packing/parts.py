@@ -22,7 +22,7 @@ from litert_executor.runtime.graph_editing import (
     read_signatures,
     text,
 )
-from litert_executor.runtime.outline import DISPATCHED
+from litert_executor.runtime.qualcomm.pieces import piece_of
 from litert_executor.runtime.tflite_writer import write_tflite
 
 _ALIGNMENT = 4096  # of a compiled binary in the file
@@ -60,11 +60,10 @@ def join(parts: Sequence[Path], signatures: dict[str, Ports], output: Path) -> N
         whole.metadata = [schema.MetadataT(entry.name, entry.buffer + shifts[0]) for entry in model.metadata]
         for signature in model.signatureDefs:
             for operator in _append(SignatureEditor(model, signature), *graphs[text(signature.signatureKey)], *shifts):
-                if text(whole.operatorCodes[operator.opcodeIndex].customCode or "") == DISPATCHED:
-                    options = flexbuffers.Loads(bytes(operator.customOptions))
-                    binary = path, options["bytecode_offset"]
-                    binaries[binary] = content[options["bytecode_offset"] :][: options["bytecode_size"]]
-                    pieces.append((operator, binary, options["name"]))
+                if piece := piece_of(whole, operator):
+                    binary = path, piece.binary.start
+                    binaries[binary] = content[piece.binary]
+                    pieces.append((operator, binary, piece.name))
     for name, (graph, ports) in graphs.items():
         for side, names in (("inputs", signatures[name].inputs), ("outputs", signatures[name].outputs)):
             graph.set_ports(side, {port: ports[port] for port in names})

@@ -75,7 +75,8 @@ def test_template_that_fails_without_tools_converts_and_takes_them(converted, tm
     (folder / "chat_template.jinja").write_text(template)
     checkpoint = opened(folder)
     assert (
-        b"tools" in text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, CONTEXT)[contract.METADATA]
+        b"tool.function.name"
+        in text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, CONTEXT)[contract.METADATA]
     )
     assert "get_time" in checkpoint.text.tokenizer.decode(texts.built_in_texts(checkpoint, "int8")[0])
     expected = checkpoint.text.tokenizer.apply_chat_template(HELLO, TOOLS, add_generation_prompt=True)["input_ids"]

@@ -51,9 +51,9 @@ def _leaking(graph):
     )
 
 
-def _one_position_on(graph, theta=10000):
+def _one_position_on(graph):
     shape = graph.tensors[graph.ports("inputs")["pos_emb_cos"]].shape
-    angles = np.tile(theta ** -(np.arange(0, shape[-1], 2) / shape[-1]), 2).astype(np.float32)
+    angles = np.tile(10000 ** -(np.arange(0, shape[-1], 2) / shape[-1]), 2).astype(np.float32)
 
     def turn(given, used):
         def times(name, factors):
@@ -144,8 +144,8 @@ def mask_off_by_one(step):
     return _reading("mask_global", shift)
 
 
-def rope_off_by_one(theta=10000):
-    return in_signatures("", lambda graph: _one_position_on(graph, theta))
+def rope_off_by_one():
+    return in_signatures("", _one_position_on)
 
 
 def stale_drafter_input(port):

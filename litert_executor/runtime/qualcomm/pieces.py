@@ -19,11 +19,14 @@ class Piece(NamedTuple):
         return int(self.name.rpartition("_")[2])
 
 
+def piece_of(model: Any, operator: Any) -> Piece | None:
+    """None for an operation that was not compiled. Other vendors' pieces have the same form."""
+    if text(model.operatorCodes[operator.opcodeIndex].customCode or "") != DISPATCHED:
+        return None
+    options = flexbuffers.Loads(bytes(operator.customOptions))
+    binary = slice(options["bytecode_offset"], options["bytecode_offset"] + options["bytecode_size"])
+    return Piece(options["name"], binary, list(operator.inputs), list(operator.outputs))
+
+
 def pieces_of(model: Any, signature: Any) -> list[Piece]:
-    pieces = []
-    for operator in model.subgraphs[signature.subgraphIndex].operators:
-        if text(model.operatorCodes[operator.opcodeIndex].customCode or "") == DISPATCHED:
-            options = flexbuffers.Loads(bytes(operator.customOptions))
-            binary = slice(options["bytecode_offset"], options["bytecode_offset"] + options["bytecode_size"])
-            pieces.append(Piece(options["name"], binary, list(operator.inputs), list(operator.outputs)))
-    return pieces
+    return [piece for one in model.subgraphs[signature.subgraphIndex].operators if (piece := piece_of(model, one))]
