@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 import litert_executor as lx
 from benchmarks.exports import OURS, chosen_prompts, common_arguments, export
-from drafters import blend
-from drafters.growth import GrowingDrafter
+from litert_executor.drafters import blend
+from litert_executor.drafters.growth import GrowingDrafter
 
 Example = tuple[blend.Hints, int]  # and the token that followed
 _RIDGE = 0.5

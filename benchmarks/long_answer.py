@@ -22,11 +22,11 @@ class _Answer:
             "Tell a long story.", drafter=drafter, max_tokens=_LENGTH + 1, temperature=1.0, seed=0, ignore_eos=True
         )
         next(self._pieces)
-        self._prompt_length = self._executor.revision[1]
+        self._prompt_length = self._executor.length
 
     @property
     def length(self) -> int:
-        return self._executor.revision[1] - self._prompt_length
+        return self._executor.length - self._prompt_length
 
     def host_seconds_of_a_piece(self) -> float:
         start = time.perf_counter() - self._executor.graph_seconds

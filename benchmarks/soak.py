@@ -7,7 +7,7 @@ from pathlib import Path
 import litert_executor as lx
 from benchmarks.exports import OURS, common_arguments, export
 from benchmarks.reporting import print_row, resident_megabytes
-from litert_executor.decoding.options import DRAFTERS
+from litert_executor.speculation.registry import BUILT_IN
 
 _REQUESTS, _LOADS = 2000, 100
 
@@ -24,7 +24,7 @@ def main() -> None:
 
 def _request(llm: lx.Model, number: int) -> None:
     chance = random.Random(number)
-    text, drafter = str(chance.randrange(100)), chance.choice([name for name in DRAFTERS if name != "none"])
+    text, drafter = str(chance.randrange(100)), chance.choice([name for name in BUILT_IN if name != "none"])
     match number % 5:
         case 0:
             llm.generate(text, raw=True, max_tokens=3, drafter=drafter, temperature=1.0, logprobs=2)

@@ -15,10 +15,10 @@ from tqdm import tqdm
 import litert_executor as lx
 from benchmarks.exports import chosen_prompts, common_arguments
 from benchmarks.reporting import print_row
-from drafters.growth import Prices
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
-from litert_executor.decoding.widths import PassCosts
+from litert_executor.drafters.growth import Prices
+from litert_executor.speculation.widths import PassCosts
 
 
 def _counted(llm: lx.Model, moved: Mapping[str, int], texts: Sequence[str], drafter: str) -> collections.Counter[str]:

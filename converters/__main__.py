@@ -14,10 +14,10 @@ from converters.checkpoint.source import find_checkpoint
 from converters.mtp.head_file import find_head, fitting_head
 from converters.reports import Reports
 from converters.resources import check_room_to_convert
-from drafters.errors import Error
 from litert_executor.bundle import foreign
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC, ConvertOptions
+from litert_executor.errors import Error
 from litert_executor.prompt_files import read_prompts
 from litert_executor.runtime.chips import Chip
 

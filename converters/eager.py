@@ -26,7 +26,7 @@ from litert_executor import checks
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.decoding.runner import Runner
+from litert_executor.engine.engine import Engine
 from litert_executor.executor.executor import Executor
 from litert_executor.loading import checkpoint_source
 from litert_executor.model import Model
@@ -62,7 +62,7 @@ def load(
         graphs[contract.MTP_AUX] = _small(head.aux(options.context))
     executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=tokens)
     language = Language.of(loaded.text.tokenizer_json().encode(), manifest, loaded.text.stop_tokens())
-    return Model(Runner(executor, language, manifest))
+    return Model(Engine(executor, language, manifest))
 
 
 def _graphs(loaded: Checkpoint, options: ConvertOptions) -> dict[str, TorchGraph]:

@@ -14,8 +14,8 @@ import safetensors
 
 from converters.checkpoint.files import loading, weight_files
 from converters.checkpoint.source import Source
-from drafters.errors import Error
 from litert_executor.bundle.options import IN_FOUR_BITS
+from litert_executor.errors import Error
 
 _LAYER = re.compile(r".*\.layers\.\d+\.")
 _LIBRARIES = 700 << 20  # torch, transformers and litert-torch, once they are at work

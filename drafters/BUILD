@@ -3,4 +3,5 @@ py_library(
     srcs = glob(["**/*.py"]),
     imports = [".."],
     visibility = ["//visibility:public"],
+    deps = ["//litert_executor"],
 )

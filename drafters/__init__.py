@@ -1,1 +1,4 @@
-"""Guesses about the next tokens. Needs numpy only; apps import these names from `litert_executor`."""
+"""Aliases of `litert_executor.drafters`, for programs that import the drafters from here.
+
+The library never imports this package, so an app may have a module of the same name.
+"""

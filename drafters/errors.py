@@ -1,5 +1,5 @@
-"""The one exception type that users see."""
+"""An alias of `litert_executor.errors`."""
 
+from litert_executor.errors import Error
 
-class Error(Exception):
-    """Something that the caller can put right. The message names the cause and the fix."""
+__all__ = ["Error"]

@@ -4,7 +4,6 @@ py_library(
     data = glob(["**/*.jsonl"]) + [":runtime/cpu/_kernels.abi3.so"],
     imports = [".."],
     visibility = ["//visibility:public"],
-    deps = ["//drafters"],
 )
 
 filegroup(

@@ -3,31 +3,40 @@
 The names below are the public API. Of the modules under this package, only `plugin` is part of it.
 """
 
-from drafters.errors import Error
-from drafters.protocol import Drafter, Scores
-from drafters.tree import DraftTree
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.conversations.conversation import Conversation
 from litert_executor.converting import convert
-from litert_executor.decoding.results import Logprob, Piece, Result
-from litert_executor.decoding.stats import Stats
+from litert_executor.drafters.protocol import Drafter, Scores
+from litert_executor.drafters.tree import DraftTree
+from litert_executor.engine.results import Piece, Result
+from litert_executor.engine.stats import Stats
+from litert_executor.errors import AcceleratorError, BundleError, ContextFullError, ConversionError, Error, OptionError
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.loading import load
 from litert_executor.model import Model
+from litert_executor.sampling.logprobs import Logprob
+
+__version__ = "0.1.0"
 
 __all__ = [
+    "AcceleratorError",
     "Bundle",
+    "BundleError",
+    "ContextFullError",
     "Conversation",
+    "ConversionError",
     "DraftTree",
     "Drafter",
     "Error",
     "Logprob",
     "Model",
     "NpuExecutor",
+    "OptionError",
     "Piece",
     "Result",
     "Scores",
     "Stats",
+    "__version__",
     "convert",
     "load",
 ]

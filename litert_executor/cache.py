@@ -5,14 +5,15 @@ import math
 import os
 import re
 import shutil
+import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import filelock
 
-from drafters.errors import Error
 from litert_executor import storage
+from litert_executor.errors import Error
 
 BUNDLES, WEIGHTS = "bundles", "weights"
 LIMIT_VARIABLE = "LITERT_EXECUTOR_CACHE_GB"
@@ -45,21 +46,56 @@ def mark_used(entry: Path) -> None:
         os.utime(entry)
 
 
-def trim(in_use: Collection[Path]) -> None:
-    """Removes the entries that were used longest ago, until the rest are within the limit or `in_use`."""
+def trim(spared: Collection[Path]) -> None:
+    """Removes the entries that were used longest ago, until the rest are within the limit, in use or `spared`."""
     found = entries()
     excess = sum(entry.size for entry in found) - limit()
     for entry in found:
-        if excess > 0 and entry.path not in in_use and remove(entry.path):
+        if excess > 0 and entry.path not in spared and remove(entry.path):
             excess -= entry.size
 
 
+@contextlib.contextmanager
+def in_use(entry: Path) -> Iterator[None]:
+    """Makes the entry's folder, and keeps every process from removing it during the block.
+
+    Where that fails, as in a folder that cannot be written, so will whatever writes there, and say so.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            while not stack.enter_context(_locked(entry, shared=True)):
+                entry.mkdir(parents=True, exist_ok=True)
+        yield
+
+
 def remove(entry: Path) -> bool:
-    """Whether it is gone. A bundle that is being converted stays, and a model that is loaded goes on without it."""
-    lock = conversion_lock(entry) if entry.parent.name == BUNDLES else None
-    with contextlib.suppress(OSError), lock.acquire(timeout=0) if lock else contextlib.nullcontext():
-        shutil.rmtree(entry)
+    """Returns whether it is gone. One that is `in_use` stays. A model that has been loaded goes on without it."""
+    with contextlib.suppress(OSError), _locked(entry, shared=False) as is_there:
+        if is_there:
+            shutil.rmtree(entry)
     return not entry.exists()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, *, shared: bool) -> Iterator[bool]:
+    """Gives whether the folder is there. An exclusive lock is never waited for: it raises OSError."""
+    if sys.platform == "win32":  # which removes no file that is open
+        yield folder.exists()
+        return
+    import fcntl
+
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except FileNotFoundError:
+        yield False
+        return
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat())  # it may have gone meanwhile
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not do, if a fork has copied the descriptor
+        os.close(descriptor)
 
 
 def conversion_lock(entry: Path) -> filelock.BaseFileLock:

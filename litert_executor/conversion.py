@@ -14,9 +14,9 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from drafters.errors import Error
 from litert_executor import storage
 from litert_executor.bundle.options import ConvertOptions
+from litert_executor.errors import ConversionError, OptionError
 
 _LOGGER = logging.getLogger(__name__)
 CHECKPOINT_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", "adapter_model.safetensors")
@@ -43,17 +43,20 @@ def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[s
             if Path(source).is_absolute()
             else f"There is no file or folder {source}, so it is taken for a hub name. "
         )
-        raise Error(
+        raise ConversionError(
             f"{doubt}{title} {source} needs {', '.join(missing)}. Install litert-executor with its [convert] extra. "
-            "Running a .litertlm bundle needs none of them."
+            "Running a .litertlm bundle needs none of them.",
+            source=source,
         )
     if output.exists() and not output.is_file():
-        raise Error(f"{output} is not a file. Give the name of the file to write.")
+        raise OptionError(f"{output} is not a file. Give the name of the file to write.", option="output")
     if output.exists() and output.absolute().parent.resolve() == Path(source) and _is_checkpoint_file(output):
-        raise Error(f"-o would replace {output}, which is part of the checkpoint. Choose another name.")
+        raise OptionError(
+            f"-o would replace {output}, which is part of the checkpoint. Choose another name.", option="output"
+        )
     with storage.explaining_failure(output), storage.replacing(output) as partial:
         arguments = [job, source, str(partial.absolute()), json.dumps(settings)]
-        _run_converter(arguments, f"{title} {Path(source).name}", partial.parent)
+        _run_converter(arguments, f"{title} {Path(source).name}", source, partial.parent)
 
 
 def _is_checkpoint_file(path: Path) -> bool:
@@ -63,7 +66,7 @@ def _is_checkpoint_file(path: Path) -> bool:
     )
 
 
-def _run_converter(arguments: Sequence[str], title: str, scratch: Path) -> None:
+def _run_converter(arguments: Sequence[str], title: str, source: str, scratch: Path) -> None:
     # -P keeps an app's own `converters` folder off the path.
     command = [sys.executable, "-P", "-m", "converters", *arguments]
     verbose = _LOGGER.isEnabledFor(logging.DEBUG)
@@ -79,25 +82,27 @@ def _run_converter(arguments: Sequence[str], title: str, scratch: Path) -> None:
     ):
         assert child.stdout is not None
         try:
-            _follow(title, child.stdout)
+            _follow(title, source, child.stdout)
             status = child.wait()
         finally:
             child.kill()
         if status < 0:
-            raise Error(
+            raise ConversionError(
                 f"The converter was killed ({signal.strsignal(-status)}). "
-                "Check that there is enough memory and disk space, and try again."
+                "Check that there is enough memory and disk space, and try again.",
+                source=source,
             )
         if status:
             log.seek(0)
             last_lines = b"".join(log.readlines()[-3:]).decode(errors="replace").strip()
-            raise Error(
+            raise ConversionError(
                 "The converter failed. Check that there is enough memory and disk space; "
-                f"the command's --verbose shows its whole log, which ends:\n{last_lines}"
+                f"the command's --verbose shows its whole log, which ends:\n{last_lines}",
+                source=source,
             )
 
 
-def _follow(title: str, reports: Iterable[bytes]) -> None:
+def _follow(title: str, source: str, reports: Iterable[bytes]) -> None:
     """Shows the child's progress on stderr, and raises the error that it reports."""
     from tqdm import tqdm  # not needed to load a bundle
 
@@ -112,8 +117,10 @@ def _follow(title: str, reports: Iterable[bytes]) -> None:
             threading.Thread(target=keep_clock_running, daemon=True).start()
         try:
             for report in map(json.loads, reports):
+                if "errno" in report:
+                    raise OSError(report["errno"], report["error"])
                 if "error" in report:
-                    raise OSError(report["errno"], report["error"]) if "errno" in report else Error(report["error"])
+                    raise ConversionError(report["error"], source=source)
                 if "warning" in report:
                     bar.clear()
                     _LOGGER.warning("%s", report["warning"])

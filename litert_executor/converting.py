@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.conversion import convert_checkpoint, run_job
+from litert_executor.errors import OptionError
 from litert_executor.loading import checkpoint_source, is_bundle
 
 _Path = str | os.PathLike[str]
@@ -52,7 +52,10 @@ def convert_with(source: _Path, output: _Path, given: dict[str, Any]) -> Path:
     if is_bundle(checks.path("The source", source)):
         bundle = Bundle.open(source)
         if fixed := [f"--{name.replace('_', '-')}" for name in given if name not in ("mtp", "calibration")]:
-            raise Error(f"{', '.join(fixed)} cannot be changed in a bundle. Convert its checkpoint again.")
+            raise OptionError(
+                f"{', '.join(fixed)} cannot be changed in a bundle. Convert its checkpoint again.",
+                option=fixed[0][2:].replace("-", "_"),
+            )
         run_job("replace-head", "Changing the head of", str(bundle.path), output, given)
     else:
         options = ConvertOptions(**given)

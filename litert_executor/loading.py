@@ -6,29 +6,29 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from drafters.errors import Error
 from litert_executor import cache, checks, storage
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.bundle.container import DamagedBundleError
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.conversion import ADAPTER_CONFIG, NAMED_TEMPLATES, compile_bundle, convert_checkpoint
-from litert_executor.decoding.runner import Runner
+from litert_executor.engine.engine import Engine
+from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
+from litert_executor.errors import BundleError, ConversionError, DamagedBundleError, Error, OptionError
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.model import Model
 from litert_executor.runtime.device import (
     Device,
     check_device_options,
-    close_environment,
     create_environment,
     dispatch_folder,
 )
 from litert_executor.runtime.environment import EMULATOR, NPUS
+from litert_executor.runtime.host_memory import explaining_lack_of_memory
 from litert_executor.runtime.placement import not_compiled
 from litert_executor.runtime.qualcomm import sdk
 from litert_executor.text.language import Language
@@ -50,77 +50,95 @@ def load(
     context: int | None = None,
     quantize: str | None = None,
     revision: str | None = None,
+    prefix_cache_mb: float = DEFAULT_MEGABYTES,
 ) -> Model:
     """Loads a bundle, or a checkpoint or LoRA by its folder or its hub name.
 
-    `threads` is by default every core that the process may use. An `environment` is borrowed, and never closed. The
-    last three are `convert`'s, so a bundle does not take them.
+    `threads` is by default every core that the process may use. An `environment` is borrowed, and never closed.
+    `context`, `quantize` and `revision` are `convert`'s, so a bundle does not take them. `prefix_cache_mb` limits the
+    cache entries that conversations and waiting streams keep while others use the model.
     """
     options = {"context": context, "quantize": quantize, "revision": revision}
     given = {name: value for name, value in options.items() if value is not None}
-    return Model(load_runner(model, accelerator, threads, environment, converting=given))
+    return Model(
+        load_engine(model, accelerator, threads, environment, converting=given, cache_megabytes=prefix_cache_mb)
+    )
 
 
-def load_runner(
+def load_engine(
     model: str | os.PathLike[str],
     accelerator: str,
     threads: int | None,
     environment: Any = None,
     dispatch_library: str | None = None,
     converting: Mapping[str, Any] | None = None,
-) -> Runner:
-    """`dispatch_library` is a folder, for an environment of the runner's own. `converting` has `ConvertOptions`."""
+    cache_megabytes: float = DEFAULT_MEGABYTES,
+) -> Engine:
+    """`dispatch_library` is a folder, for an environment of the engine's own. `converting` has `ConvertOptions`."""
     check_device_options(accelerator, threads)  # before a conversion, not after
+    checks.real_number("prefix_cache_mb", cache_megabytes, 0, 1e9)
     if environment is not None:
         Device.create(environment, accelerator, threads)
     path, dispatch = checks.path("The model", model), dispatch_folder(dispatch_library, accelerator)
 
-    def runner_of(bundle: Bundle) -> Runner:
-        manifest, language = bundle.manifest(), language_of(bundle)
-        if environment is not None:
-            return Runner(NpuExecutor(environment, bundle, accelerator, threads), language, manifest)
-        own = create_environment(dispatch)
-        try:
-            return Runner(NpuExecutor(own, bundle, accelerator, threads), language, manifest, own)
-        except BaseException:
-            close_environment(own)
-            raise
+    def engine_of(bundle: Bundle) -> Engine:
+        with explaining_lack_of_memory(bundle.path, accelerator):
+            language = language_of(bundle)
+        executor = NpuExecutor(environment or create_environment(dispatch), bundle, accelerator, threads)
+        return Engine(executor, language, bundle.manifest(), cache_megabytes)
 
     if is_bundle(path):
         if converting:
-            raise Error(
-                f"{path} is a bundle, whose {min(converting)} is fixed. Leave that out, or load its checkpoint."
+            raise OptionError(
+                f"{path} is a bundle, whose {min(converting)} is fixed. Leave that out, or load its checkpoint.",
+                option=min(converting),
             )
-        return runner_of(runnable(Bundle.open(path), accelerator))
+        with runnable(Bundle.open(path), accelerator) as bundle:
+            return engine_of(bundle)
     options = ConvertOptions(**converting or {})
     source = checkpoint_source(model, options.revision)
     if accelerator in NPUS:
         raise not_compiled(f"The checkpoint {source}", accelerator)
     cached = _cache_path(source, options)
     convert = functools.partial(convert_checkpoint, source, cached, options)
+    with _in_use(cached.parent):
+        try:
+            return engine_of(_made_once(source, cached, convert))
+        except DamagedBundleError:
+            _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
+            return engine_of(_made_once(source, cached, convert, again=True))
+
+
+@contextlib.contextmanager
+def _in_use(entry: Path) -> Iterator[None]:
     try:
-        return runner_of(_made_once(source, cached, convert))
-    except DamagedBundleError:
-        _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
-        return runner_of(_made_once(source, cached, convert, again=True))
+        with cache.in_use(entry):
+            yield
+    finally:
+        if not any(entry.glob("*")):  # the conversion failed
+            cache.remove(entry)
 
 
-def runnable(bundle: Bundle, accelerator: str) -> Bundle:
+@contextlib.contextmanager
+def runnable(bundle: Bundle, accelerator: str) -> Iterator[Bundle]:
     """The bundle itself, unless that shares weights and is to run on the emulator: then a build that does not."""
     manifest = bundle.manifest()
     if not (accelerator == EMULATOR and manifest.soc and manifest.shared_from):
-        return bundle
+        yield bundle
+        return
     sdk.check_emulator()
     source, checksum = bundle.path.parent / manifest.shared_from["path"], manifest.shared_from["checksum"]
     cached = _entry(bundle.path.stem, bundle.graphs_checksum()) / f"unshared{_BUNDLE_SUFFIX}"
     reason = f"The signatures of {bundle.path} share their weights, on which the emulator crashes"
     if not (cached.is_file() or (source.is_file() and Bundle.open(source).graphs_checksum() == checksum)):
-        raise Error(
+        raise BundleError(
             f"{reason}. To build it without, we need the bundle that it was compiled from, but {source} is gone or has "
-            "changed. Put that back, or compile with --no-weight-sharing."
+            "changed. Put that back, or compile with --no-weight-sharing.",
+            path=bundle.path,
         )
     _LOGGER.warning("%s. It runs a build of the same graphs that does not, from the cache folder.", reason)
-    return _made_once(str(source), cached, functools.partial(compile_bundle, source, cached, manifest.soc, False))
+    with _in_use(cached.parent):
+        yield _made_once(str(source), cached, functools.partial(compile_bundle, source, cached, manifest.soc, False))
 
 
 def language_of(bundle: Bundle) -> Language:
@@ -135,12 +153,14 @@ def checkpoint_source(model: str | os.PathLike[str], revision: str | None = None
     path = checks.path("The checkpoint", model)
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long, or not ours to see
         if revision is not None:
-            raise Error(f"{path} is a folder, and only a hub name has revisions. Leave the revision out.")
+            raise OptionError(
+                f"{path} is a folder, and only a hub name has revisions. Leave the revision out.", option="revision"
+            )
         return str(path.resolve())
     if os.path.exists(path):  # noqa: PTH110
-        raise Error(f"{path} is a file. Give a checkpoint's folder, or its hub name.")
+        raise OptionError(f"{path} is a file. Give a checkpoint's folder, or its hub name.", option="model")
     if not (isinstance(model, str) and _HUB_NAME.fullmatch(model)):
-        raise Error(f"{path} does not exist, and is not a hub name. Check the path.")
+        raise OptionError(f"{path} does not exist, and is not a hub name. Check the path.", option="model")
     return model
 
 
@@ -155,7 +175,9 @@ def _cache_path(source: str, options: ConvertOptions) -> Path:
         files = sorted(file for one in _folders(folder) for file in one.iterdir()) if folder.is_absolute() else []
         stats = [(file.name, file.stat()) for file in files if file.suffix in _CHECKPOINT_SUFFIXES and file.is_file()]
     except OSError as error:
-        raise Error(f"The checkpoint {folder} cannot be read: {error.strerror}. Check its rights.") from None
+        raise ConversionError(
+            f"The checkpoint {folder} cannot be read: {error.strerror}. Check its rights.", source=source
+        ) from None
     state = repr([_CONVERTER_REVISION, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]])
     key = source if options == ConvertOptions() else repr([source, options.context, options.quantize, options.revision])
     return _entry(folder.name, key) / f"{storage.short_hash(state)}{_BUNDLE_SUFFIX}"
@@ -193,17 +215,16 @@ def _made_once(source: str, cached: Path, make: Callable[[], None], again: bool 
                 for stale in set(cached.parent.glob(f"*{_BUNDLE_SUFFIX}")) - {cached}:
                     stale.unlink()
             finally:
-                with contextlib.suppress(OSError):
-                    cached.parent.rmdir()  # if the conversion failed, and it is empty
                 lock.release()
             cache.trim([cached.parent])
         cache.mark_used(cached.parent)
     except OSError as error:
-        raise Error(
+        raise ConversionError(
             f"The cache folder {storage.cache_folder()} cannot be written ({error.strerror}), so {source} cannot be "
-            f"converted. Set {storage.CACHE_VARIABLE} to another folder, or use `litert-executor convert`."
+            f"converted. Set {storage.CACHE_VARIABLE} to another folder, or use `litert-executor convert`.",
+            source=source,
         ) from None
     try:
         return Bundle.open(cached)
     except Error as error:  # whatever it looks like now, it was our own bundle
-        raise DamagedBundleError(cached, "damaged") from error
+        raise DamagedBundleError.of(cached, "damaged") from error

@@ -1,18 +1,21 @@
 """A loaded model: text in, text out."""
 
 import os
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack
 
-from drafters.errors import Error
-from drafters.tree import integers
 from litert_executor import checks
 from litert_executor.conversations.conversation import Conversation
 from litert_executor.conversations.history import opening_messages
-from litert_executor.decoding.call import Call
-from litert_executor.decoding.options import MOST_ALTERNATIVES, GenerateOptions
-from litert_executor.decoding.results import Logprob, Piece, Result
-from litert_executor.decoding.runner import Runner
+from litert_executor.drafters.tree import integers
+from litert_executor.engine import readers, scoring
+from litert_executor.engine.engine import Engine
+from litert_executor.engine.options import GenerateOptions, Keywords
+from litert_executor.engine.request import Request
+from litert_executor.engine.results import Piece, Result
+from litert_executor.errors import OptionError
+from litert_executor.sampling.logprobs import Logprob
+from litert_executor.sampling.options import MOST_ALTERNATIVES
 from litert_executor.text.prompt import Prompt, encode_prompt, encode_sequel
 from litert_executor.text.tool_calls import CallFormat, Tools
 
@@ -20,20 +23,37 @@ from litert_executor.text.tool_calls import CallFormat, Tools
 class Model:
     """Made by `load`. Calls from several threads are served in turn."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self.executor = runner, runner.executor
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.executor = engine, engine.executor
 
-    def generate(self, prompt: Prompt, **options: Any) -> Result:
-        """Answers a string, a list of messages or a list of token ids. docs/api.md lists the options."""
-        return self._call(prompt, options).result()
+    @property
+    def context(self) -> int:
+        """The most tokens that the cache holds: a prompt, and its answer but for the last token."""
+        return self.executor.context
 
-    def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
+    def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> Result:
+        """Answers a string, a list of messages or a list of token ids. docs/api.md describes the options."""
+        return readers.result(self._engine, self._request(prompt, options))
+
+    def stream(self, prompt: Prompt, **options: Unpack[Keywords]) -> Generator[Piece, None, None]:
         """As `generate`, piece by piece. Bad input is refused here, before the first piece is asked for."""
-        return self._call(prompt, options).pieces()
+        return readers.pieces(self._engine, self._request(prompt, options))
 
-    def astream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Piece, None]:
+    def astream(self, prompt: Prompt, **options: Unpack[Keywords]) -> AsyncGenerator[Piece, None]:
         """As `stream`, for `async for`."""
-        return self._call(prompt, options).async_pieces()
+        return readers.async_pieces(self._engine, self._request(prompt, options))
+
+    def tokenize(self, prompt: Prompt, **options: Unpack[Keywords]) -> list[int]:
+        """The `prompt_tokens` that `generate` would give with these options, even if the context cannot hold them."""
+        tokens = self._encoded(prompt, GenerateOptions.of(options))
+        self.executor.check_vocabulary(tokens, "The prompt", "prompt")
+        return tokens
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        """The text of token ids, with special tokens spelled out."""
+        self.executor.check_open()
+        self.executor.check_vocabulary(tokens := integers(tokens, "Token ids"), "The list", "tokens")
+        return self._engine.language.tokenizer.decode(tokens, with_controls=True)
 
     def score(
         self, text: str | Sequence[int], *, prompt: Prompt | None = None, raw: bool = False, logprobs: int = 0
@@ -44,7 +64,7 @@ class Model:
         """
         alternatives = checks.whole_number("logprobs", logprobs, 0, MOST_ALTERNATIVES)
         self.executor.check_open()
-        tokenizer, context = self._runner.language.tokenizer, self.executor.context
+        tokenizer, context = self._engine.language.tokenizer, self.executor.context
         text = text if isinstance(text, str) else integers(text, "A text to score that is not a string")
         if prompt is None:
             whole = encode_prompt(text, tokenizer, None, raw=checks.switch("raw", raw), context=context)
@@ -55,8 +75,10 @@ class Model:
                 encode_sequel(text, tokenizer, raw=raw, context=context),
             )
         if not tokens:
-            raise Error("There is no token to score. Give a longer text, or a prompt for it to follow.")
-        return self._runner.score(before, tokens, alternatives)
+            raise OptionError(
+                "There is no token to score. Give a longer text, or a prompt for it to follow.", option="text"
+            )
+        return scoring.score(self._engine, before, tokens, alternatives)
 
     def conversation(
         self,
@@ -67,15 +89,15 @@ class Model:
         drop_oldest: bool = False,
     ) -> Conversation:
         """`messages` is a history to go on from. `drop_oldest` lets turns go when the context is full."""
-        return Conversation(self._runner, opening_messages(system, messages), tools, drop_oldest)
+        return Conversation(self._engine, opening_messages(system, messages), tools, drop_oldest)
 
     def restore(self, path: str | os.PathLike[str]) -> Conversation:
-        """The conversation that `Conversation.save` wrote, with its cached rows."""
-        return Conversation.restored(self._runner, checks.path("The saved conversation", path))
+        """The conversation that `Conversation.save` wrote, with its cache entries."""
+        return Conversation.restored(self._engine, checks.path("The saved conversation", path))
 
     def close(self) -> None:
         """Frees the model. An environment that was passed to `load` stays open."""
-        self._runner.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -83,18 +105,16 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, prompt: Prompt, options: Mapping[str, Any]) -> Call:
-        chosen = GenerateOptions.of(options)
-        self.executor.check_open()
-        tokens, language = self._encoded(prompt, chosen), self._runner.language
+    def _request(self, prompt: Prompt, options: Mapping[str, Any]) -> Request:
+        chosen, language, call_format = GenerateOptions.of(options), self._engine.language, None
+        tokens = self._encoded(prompt, chosen)
         if chosen.tools and language.template:
-            return self._runner.call(
-                tokens, chosen, call_format=CallFormat.of(language.template, language.tokenizer, chosen.tools)
-            )
-        return self._runner.call(tokens, chosen)
+            call_format = CallFormat.of(language.template, language.tokenizer, chosen.tools)
+        return self._engine.request(tokens, chosen, call_format=call_format)
 
     def _encoded(self, prompt: Prompt, options: GenerateOptions) -> list[int]:
-        language, context = self._runner.language, self.executor.context
+        self.executor.check_open()
+        language, context = self._engine.language, self.executor.context
         return encode_prompt(
             prompt, language.tokenizer, language.template, raw=options.raw, context=context, tools=options.tools
         )

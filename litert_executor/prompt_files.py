@@ -1,6 +1,5 @@
 """Reads the files that users write: one prompt as text, or many as JSON lines."""
 
-import codecs
 import dataclasses
 import io
 import json
@@ -10,17 +9,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from drafters.errors import Error
+from litert_executor.errors import Error
 
 STDIN = "-"
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _MAX_BYTES = 64 << 20
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_NOT_TEXT = "is neither UTF-8, nor UTF-16 or UTF-32 with a byte order mark"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +25,7 @@ class BenchPrompt:
 
 
 def read_text(name: str) -> str:
-    """The text of a file or of stdin, in any Unicode encoding, with Unix line ends."""
+    """The text of a file or of stdin, with Unix line ends."""
     label = "Standard input" if name == STDIN else name
     try:
         if name == STDIN:
@@ -48,9 +42,9 @@ def read_text(name: str) -> str:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Error(f"{label} is not UTF-8 or UTF-16 text: see line {line}. Save it as UTF-8.") from None
+        raise Error(f"{label} {_NOT_TEXT}: see line {line}. Save it as UTF-8.") from None
     if "\0" in text:
-        raise Error(f"{label} holds NUL bytes, so it is not text. Save it as UTF-8.")
+        raise Error(f"{label} holds NUL bytes, so it {_NOT_TEXT}. Save it as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -60,8 +54,8 @@ def stdin_lines() -> Iterator[str]:
         stream: Any = sys.stdin.buffer
         text = io.TextIOWrapper(stream, _encoding(stream.peek()), errors="surrogateescape")
         for number, line in enumerate(iter(lambda: text.readline(_MAX_BYTES), ""), start=1):
-            if line.strip() and not _is_text(line):
-                raise Error(f"Line {number} of standard input is not UTF-8 or UTF-16 text. Send it as UTF-8.")
+            if line.strip() and ("\0" in line or not _is_text(line)):
+                raise Error(f"Line {number} of standard input {_NOT_TEXT}. Send it as UTF-8.")
             yield line.lstrip("\ufeff").removesuffix("\n")
 
 
@@ -73,14 +67,10 @@ def read_json(name: str) -> Any:
 
 
 def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero halves of its spaces and Latin letters.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) * 20 > len(data):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    """The one that a byte order mark names. Without a mark it is UTF-8: a guess could misread the text."""
+    from charset_normalizer.utils import identify_sig_or_bom  # slow to import
+
+    return identify_sig_or_bom(data)[0] or "utf-8"
 
 
 def read_prompts(name: str) -> list[BenchPrompt]:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-import sys
+import stat
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,10 +11,11 @@ from typing import Any, BinaryIO
 
 import filelock
 import numpy as np
+import platformdirs
 import xxhash
 from numpy.typing import NDArray
 
-from drafters.errors import Error
+from litert_executor.errors import Error
 
 CACHE_VARIABLE = "LITERT_EXECUTOR_CACHE"
 _BLOCK_BYTES = 1 << 18  # small enough to be hashed while it is still in the CPU's cache
@@ -23,8 +24,7 @@ _CLAIMED = ".claimed"
 
 
 def cache_folder() -> Path:
-    usual = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    folder = os.environ.get(CACHE_VARIABLE) or f"{usual}/litert-executor"
+    folder = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("litert-executor", appauthor=False)
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown user
 
 
@@ -48,12 +48,22 @@ def scratch_folder(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """A path to write, alone in a scratch folder. It replaces `target` if the block succeeds."""
+    """A path to write, alone in a scratch folder. It replaces `target` if the block succeeds.
+
+    As with an ordinary write, a symbolic link is followed, and a file keeps its mode and, as far as we may, its owner.
+    """
+    target = Path(os.path.realpath(target))
     with scratch_folder(target) as scratch:
         partial = scratch / "output"
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            old = target.stat()
+            with contextlib.suppress(PermissionError, AttributeError):  # Windows has no owners
+                os.chown(partial, old.st_uid, old.st_gid)
+            with contextlib.suppress(PermissionError):  # nor has FAT modes
+                partial.chmod(stat.S_IMODE(old.st_mode))
         partial.replace(target)
 
 
@@ -70,7 +80,7 @@ def explaining_failure(target: Path) -> Iterator[None]:
 
 def check_writable(target: Path) -> None:
     """For a file that is written only after long work."""
-    with explaining_failure(target), scratch_folder(target):
+    with explaining_failure(target), scratch_folder(Path(os.path.realpath(target))):
         if target.exists() and not target.is_file():
             raise Error(f"{target} is not a file. Give the name of the file to write.")
 

@@ -11,8 +11,8 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from drafters.errors import Error
 from litert_executor import storage
+from litert_executor.errors import Error
 
 
 @dataclasses.dataclass(frozen=True)

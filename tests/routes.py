@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import litert_executor as lx
+from litert_executor.engine.snapshot import shared_length
 from tests.strategies import path_to, spelled, trees
 from tests.tiny import random_tokens
 
@@ -14,7 +15,7 @@ def assert_one_result_by_every_route(bundle):
         text = random_tokens(executor.context - executor.widths[-1] - 1)
 
         def decoded(tokens):
-            one_by_one.rewind_for(tokens, repeatable=False)
+            one_by_one.truncate(shared_length(one_by_one.tokens, tokens[:-1]))
             return [one_by_one.prefill([token]) for token in tokens[len(one_by_one.tokens) :]][-1].tobytes()
 
         @settings(max_examples=15)
@@ -24,7 +25,7 @@ def assert_one_result_by_every_route(bundle):
             choice=st.integers(0, 99),
         )
         def check(ends, tree, choice):
-            executor.rewind_for(text[: min(ends)], repeatable=False)  # what is left is from earlier examples
+            executor.truncate(shared_length(executor.tokens, text[: min(ends) - 1]))  # left by earlier examples
             for end in sorted(ends):
                 assert executor.prefill(text[len(executor.tokens) : end]).tobytes() == decoded(text[:end])
             widths = [width for width in executor.widths if width >= len(tree)]

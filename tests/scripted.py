@@ -4,7 +4,7 @@ import random
 import weakref
 
 import litert_executor as lx
-from litert_executor.decoding.sampler import Sampler
+from litert_executor.sampling.sampler import Sampler
 
 
 class Right(lx.Drafter):

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from converters.checkpoint.files import read_json
-from drafters.errors import Error
 from litert_executor.conversion import ADAPTER_CONFIG
+from litert_executor.errors import Error
 
 WEIGHTS = "adapter_model.safetensors"
 _UNMERGEABLE = (

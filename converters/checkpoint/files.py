@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from drafters.errors import Error
+from litert_executor.errors import Error
 
 
 def read_json(path: Path) -> dict[str, Any]:

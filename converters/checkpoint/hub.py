@@ -9,8 +9,8 @@ import huggingface_hub
 from huggingface_hub import errors, try_to_load_from_cache
 
 from converters.checkpoint.files import first_line
-from drafters.errors import Error
 from litert_executor.conversion import ADAPTER_CONFIG, NAMED_TEMPLATES
+from litert_executor.errors import Error
 
 CONFIGS = ("config.json", ADAPTER_CONFIG)
 _TEMPLATES = f"{NAMED_TEMPLATES}/"  # the only subfolder that is a part of the checkpoint

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from converters.checkpoint.files import loading
 from converters.checkpoint.weights import Weight
-from drafters.errors import Error
+from litert_executor.errors import Error
 
 _OLD_BUFFER = r"rotary_emb\.inv_freq"
 

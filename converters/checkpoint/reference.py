@@ -11,8 +11,8 @@ from converters.checkpoint.weights import EMBEDDING, PER_LAYER_EMBEDDING
 from converters.modeling.decoder import Pass, open_pass
 from converters.modeling.layer import Weights
 from converters.modeling.rope import angles_at
-from drafters.errors import Error
 from litert_executor.bundle import contract
+from litert_executor.errors import Error
 from litert_executor.executor.masks import fill_mask, narrow_mask
 
 _TOLERANCE = 2e-3  # of a row's length; float rounding comes to about 1e-5

@@ -9,8 +9,8 @@ from typing import Any
 from converters.checkpoint import adapter, hub
 from converters.checkpoint.files import read_json, weight_files
 from converters.modeling.families import Family, family_of, gemma4
-from drafters.errors import Error
 from litert_executor.conversion import ADAPTER_CONFIG, CHECKPOINT_FILES
+from litert_executor.errors import Error
 
 _ASSISTANT = "gemma4_assistant"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

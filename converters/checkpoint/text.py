@@ -11,7 +11,7 @@ import transformers
 
 from converters.checkpoint.files import loading, read_json
 from converters.checkpoint.source import Source
-from drafters.errors import Error
+from litert_executor.errors import Error
 from litert_executor.text.chat_template import ChatTemplate
 
 _SAMPLE = (

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from converters.checkpoint import adapter
 from converters.checkpoint.files import loading, weight_files
-from drafters.errors import Error
+from litert_executor.errors import Error
 
 EMBEDDING, PER_LAYER_EMBEDDING, LM_HEAD = (
     f"{name}.weight" for name in ("model.embed_tokens", "model.embed_tokens_per_layer", "lm_head")

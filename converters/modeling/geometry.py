@@ -8,11 +8,11 @@ from torch import Tensor
 
 from converters.modeling.rope import Rope
 from converters.modeling.spec import ModelSpec
-from drafters.errors import Error
 from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.options import ConvertOptions
+from litert_executor.errors import Error
 from litert_executor.runtime.outline import signature_ports
 
 

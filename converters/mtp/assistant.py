@@ -19,9 +19,9 @@ from converters.modeling.geometry import Geometry
 from converters.modeling.layer import Weights
 from converters.modeling.rope import ropes_of
 from converters.modeling.spec import ModelSpec
-from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
+from litert_executor.errors import Error
 
 
 class Assistant(nn.Module):

@@ -12,8 +12,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from converters.checkpoint.source import find_assistant
-from drafters.errors import Error
 from litert_executor import storage
+from litert_executor.errors import Error
 
 FORMAT_VERSION = 1
 _KEY = "litert_executor_mtp_head"

@@ -15,9 +15,9 @@ from ai_edge_litert.aot.aot_compile import aot_compile
 from converters.packing import parts
 from converters.packing.pack import pack, unpack
 from converters.reports import Reports
-from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.errors import Error
 from litert_executor.executor.admission import admit
 from litert_executor.runtime import chips, intel, outline
 from litert_executor.runtime.qualcomm import compiler, sdk

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from converters.packing.portable_jinja import NotPortableError, portable
-from drafters.errors import Error
+from litert_executor.errors import Error
 from litert_executor.text.chat_template import ChatTemplate, standard_jinja
 
 # LiteRT-LM hands each message's content over as a list of parts, where templates expect a string, and a message for

@@ -10,8 +10,8 @@ from converters.modeling.spec import ModelSpec
 from converters.quantize.calibration import Inputs
 from converters.quantize.rounding import BLOCK, in_int4, in_int8
 from converters.quantize.smoothing import SMOOTHED
-from drafters.errors import Error
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC
+from litert_executor.errors import Error
 
 _READERS = {"output": ("output",), "gate": ("gate", "up"), "down": ("down",)}  # by input
 

@@ -10,10 +10,10 @@ from ai_edge_litert.tools import flatbuffer_utils
 from converters.quantize.static import cache_scales, make_static, retype_cache_updates
 from converters.quantize.watching import WatchedGraph
 from converters.reports import Reports
-from drafters.tree import DraftTree
 from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.manifest import Manifest
+from litert_executor.drafters.tree import DraftTree
 from litert_executor.executor.executor import Executor
 from litert_executor.runtime.device import Device, create_environment
 from litert_executor.runtime.graph import Graph

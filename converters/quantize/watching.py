@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from converters.quantize.float16 import LARGEST
 from converters.quantize.static import make_static, measured
-from drafters.errors import Error
 from litert_executor.bundle import contract
+from litert_executor.errors import Error
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.graph import Graph, Signature
 from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, text

@@ -11,11 +11,11 @@ from typing import Any, BinaryIO
 from google.protobuf.message import DecodeError
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
-from drafters.errors import Error
 from litert_executor import checks, storage
 from litert_executor.bundle import contract, foreign
-from litert_executor.bundle.container import DamagedBundleError, Section, read_sections
+from litert_executor.bundle.container import Section, read_sections
 from litert_executor.bundle.manifest import Manifest
+from litert_executor.errors import BundleError, DamagedBundleError
 
 _GRAPHS = (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER, *contract.MTP_GRAPHS)
 _TEXTS = (contract.METADATA, contract.EXECUTOR_METADATA, contract.TOKENIZER, contract.SENTENCEPIECE)
@@ -38,7 +38,7 @@ class Bundle:
                 foreign.check_layout(sections, location)
                 sections = foreign.with_checksums(sections, file)
             elif contract.MANIFEST not in sections:
-                raise DamagedBundleError(location, f"incomplete: it has no {contract.MANIFEST} section")
+                raise DamagedBundleError.of(location, f"incomplete: it has no {contract.MANIFEST} section")
         bundle = cls(location, sections)
         manifest = bundle.manifest()
         required = {*contract.GRAPHS, contract.METADATA, *manifest.graphs}
@@ -47,9 +47,12 @@ class Bundle:
         if manifest.mtp_tokens is not None or (sections.keys() & contract.MTP_GRAPHS and not manifest.is_foreign):
             required.update(contract.MTP_GRAPHS)
         if missing := sorted(required - sections.keys()):
-            raise DamagedBundleError(location, f"incomplete: it has no {' or '.join(missing)} section")
+            raise DamagedBundleError.of(location, f"incomplete: it has no {' or '.join(missing)} section")
         if bundle.has_head and not (manifest.mtp_tokens or manifest.mtp_fingerprint or manifest.is_foreign):
-            raise Error(f"The MTP head in {location} is foreign. Convert the checkpoint again, with or without --mtp.")
+            raise BundleError(
+                f"The MTP head in {location} is foreign. Convert the checkpoint again, with or without --mtp.",
+                path=location,
+            )
         return bundle
 
     @property
@@ -77,7 +80,7 @@ class Bundle:
     @functools.cached_property
     def _manifest(self) -> Manifest:
         if contract.MANIFEST in self.sections:
-            return Manifest.from_bytes(self.read(contract.MANIFEST))
+            return Manifest.from_bytes(self.read(contract.MANIFEST), self.path)
         return Manifest(
             self.path.stem, str(self.sections[contract.MAIN].checksum), "unknown", None, {}, is_foreign=True
         )
@@ -86,7 +89,7 @@ class Bundle:
         try:
             return llm_metadata_pb2.LlmMetadata.FromString(self.read(contract.METADATA))
         except DecodeError:
-            raise DamagedBundleError(self.path, "damaged: its metadata cannot be read") from None
+            raise DamagedBundleError.of(self.path, "damaged: its metadata cannot be read") from None
 
     def stop_tokens(self) -> frozenset[int]:
         """Those that the metadata gives as one id, as our converter gives them all."""
@@ -109,8 +112,10 @@ class Bundle:
             if storage.checksum(file, section.size, target) != section.checksum:
                 file.seek(0)
                 if read_sections(file, self.path) != self.sections:
-                    raise Error(f"The bundle {self.path} has been replaced since it was opened. Open it again.")
-                raise DamagedBundleError(self.path, f"damaged: its {name} section fails its checksum")
+                    raise BundleError(
+                        f"The bundle {self.path} has been replaced since it was opened. Open it again.", path=self.path
+                    )
+                raise DamagedBundleError.of(self.path, f"damaged: its {name} section fails its checksum")
 
     def extract(self, name: str, target: Path) -> None:
         with storage.replacing(target) as partial, partial.open("wb") as file:
@@ -124,9 +129,15 @@ def tokenizer_json(section: bytes) -> bytes:
 def _open_file(path: Path) -> BinaryIO:
     try:
         if path.exists() and not path.is_file():
-            raise Error(f"{path} is not a file. Give a .litertlm bundle; `litert-executor convert` makes one.")
+            raise BundleError(
+                f"{path} is not a file. Give a .litertlm bundle; `litert-executor convert` makes one.", path=path
+            )
         return path.open("rb")
     except FileNotFoundError:
-        raise Error(f"The bundle {path} does not exist. Check the path; `litert-executor convert` makes one.") from None
+        raise BundleError(
+            f"The bundle {path} does not exist. Check the path; `litert-executor convert` makes one.", path=path
+        ) from None
     except OSError as error:
-        raise Error(f"The bundle {path} cannot be read: {error.strerror}. Check the path and its rights.") from None
+        raise BundleError(
+            f"The bundle {path} cannot be read: {error.strerror}. Check the path and its rights.", path=path
+        ) from None

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 from litert_lm_builder import litertlm_core as core
 from litert_lm_builder import litertlm_header_schema_py_generated as schema
 
-from drafters.errors import Error
 from litert_executor.bundle import contract
+from litert_executor.errors import BundleError, DamagedBundleError
 
 NAME_KEY = "name"
 CHECKSUM_KEY = "checksum"
@@ -24,13 +24,6 @@ _NAMES_BY_TYPE = {
 }
 
 
-class DamagedBundleError(Error):
-    """The file's bytes are not those that were written."""
-
-    def __init__(self, path: Path, fault: str) -> None:
-        super().__init__(f"The bundle {path} is {fault}. Copy or convert it again.")
-
-
 @dataclasses.dataclass(frozen=True)
 class Section:
     begin: int
@@ -42,31 +35,34 @@ def read_sections(file: BinaryIO, path: Path) -> dict[str, Section]:
     size = os.fstat(file.fileno()).st_size
     preamble = file.read(_PREAMBLE.size)
     if not preamble:
-        raise DamagedBundleError(path, "empty")
+        raise DamagedBundleError.of(path, "empty")
     if not core.HEADER_MAGIC_BYTES.startswith(preamble[:8]):
-        raise Error(
+        raise BundleError(
             f"{path} is not a .litertlm bundle: it starts with {preamble[:8]!r}. "
-            "Give a bundle from `litert-executor convert`, a checkpoint folder or a hub name."
+            "Give a bundle from `litert-executor convert`, a checkpoint folder or a hub name.",
+            path=path,
         )
     if len(preamble) < _PREAMBLE.size:
-        raise DamagedBundleError(path, f"truncated: it has only {size} bytes")
+        raise DamagedBundleError.of(path, f"truncated: it has only {size} bytes")
     _, major, _, _, header_end = _PREAMBLE.unpack(preamble)
     if major != core.LITERTLM_MAJOR_VERSION:
-        raise Error(f"{path} is version {major} of the .litertlm format, which this release cannot read. Upgrade it.")
+        raise BundleError(
+            f"{path} is version {major} of the .litertlm format, which this release cannot read. Upgrade it.", path=path
+        )
     if not _PREAMBLE.size < header_end <= _MAX_HEADER_BYTES:
-        raise DamagedBundleError(path, "damaged: its header has an impossible size")
+        raise DamagedBundleError.of(path, "damaged: its header has an impossible size")
     if header_end > size:
-        raise DamagedBundleError(path, f"truncated: it ends inside its header, after {size:,} bytes")
+        raise DamagedBundleError.of(path, f"truncated: it ends inside its header, after {size:,} bytes")
 
     try:
         table = schema.LiteRTLMMetaData.GetRootAs(file.read(header_end - _PREAMBLE.size)).SectionMetadata()
         sections = dict(_read_entry(table.Objects(index)) for index in range(table.ObjectsLength()))
     except (struct.error, AttributeError, TypeError, ValueError, IndexError):
-        raise DamagedBundleError(path, "damaged: its header cannot be read") from None
+        raise DamagedBundleError.of(path, "damaged: its header cannot be read") from None
     if any(section.size < 0 for section in sections.values()):
-        raise DamagedBundleError(path, "damaged: a section ends before it begins")
+        raise DamagedBundleError.of(path, "damaged: a section ends before it begins")
     if (needed := max((section.begin + section.size for section in sections.values()), default=0)) > size:
-        raise DamagedBundleError(path, f"truncated: it has {size:,} of its {needed:,} bytes")
+        raise DamagedBundleError.of(path, f"truncated: it has {size:,} of its {needed:,} bytes")
     return sections
 
 

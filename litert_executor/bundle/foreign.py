@@ -5,21 +5,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from drafters.errors import Error
 from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.container import Section
+from litert_executor.errors import BundleError
 
 REMEDY = "Make one from the model's Hugging Face checkpoint: `litert-executor convert CHECKPOINT -o OUT.litertlm`."
 
 
 def check_layout(sections: Mapping[str, Section], path: Path) -> None:
     if contract.MAIN not in sections:
-        raise Error(f"The bundle {path} is foreign, and has no {contract.MAIN} section to generate text with. {REMEDY}")
+        raise BundleError(
+            f"The bundle {path} is foreign, and has no {contract.MAIN} section to generate text with. {REMEDY}",
+            path=path,
+        )
     if contract.AUX not in sections:
-        raise Error(
+        raise BundleError(
             f"The bundle {path} is foreign, and in LiteRT-LM's CPU/GPU layout, whose graphs write their own cache. "
-            f"We run the NPU layout, which the stock exporter writes with split_cache=True. {REMEDY}"
+            f"We run the NPU layout, which the stock exporter writes with split_cache=True. {REMEDY}",
+            path=path,
         )
 
 

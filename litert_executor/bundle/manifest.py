@@ -3,8 +3,9 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
-from drafters.errors import Error
+from litert_executor.errors import BundleError
 
 FORMAT_VERSION = 2
 
@@ -36,11 +37,12 @@ class Manifest:
         return json.dumps(dataclasses.asdict(self)).encode()
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Manifest":
+    def from_bytes(cls, data: bytes, path: Path) -> "Manifest":
         fields = json.loads(data)
         if (version := fields["format_version"]) > FORMAT_VERSION:
-            raise Error(
-                f"The bundle has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade litert-executor."
+            raise BundleError(
+                f"The bundle {path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade litert-executor.",
+                path=path,
             )
         return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})

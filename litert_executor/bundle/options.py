@@ -4,11 +4,11 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterable
 
-from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.stock_limits import stock_prefill_rows
 from litert_executor.checks import option
+from litert_executor.errors import OptionError
 
 STATIC = ("a16w8", "a16w4")  # the recipes for an NPU, with int16 activations at fixed scales
 IN_FOUR_BITS = ("int4", "a16w4")
@@ -45,14 +45,21 @@ class ConvertOptions:
 
     def __post_init__(self) -> None:
         if self.quantize not in QUANTIZATIONS:
-            raise Error(f"--quantize must be one of {', '.join(QUANTIZATIONS)}, not {self.quantize!r}.")
+            raise OptionError(
+                f"--quantize must be one of {', '.join(QUANTIZATIONS)}, not {self.quantize!r}.", option="quantize"
+            )
         context = checks.whole_number("--context", self.context, 16, _MAX_CONTEXT)
         if self.calibration is not None and self.quantize == "none":
-            raise Error("--calibration is for a quantized bundle. A float one needs none, so leave it out.")
+            raise OptionError(
+                "--calibration is for a quantized bundle. A float one needs none, so leave it out.",
+                option="calibration",
+            )
         if self.revision is not None and not (
             isinstance(self.revision, str) and re.fullmatch(r"[!-~]+", self.revision)
         ):
-            raise Error(f"--revision must name a branch, a tag or a commit, not {self.revision!r}.")
+            raise OptionError(
+                f"--revision must name a branch, a tag or a commit, not {self.revision!r}.", option="revision"
+            )
         most_rows, is_for_npu = min(context, MAX_ROWS), self.quantize in STATIC
         sizes = () if is_for_npu else _SHORT_CACHES if context <= _LONG_CACHES[-1] else _LONG_CACHES
         for widths, lengths in _FOR_NPUS if is_for_npu else _FOR_CPUS:
@@ -66,13 +73,16 @@ class ConvertOptions:
             if (count := 1 + passes * len(filled["cache_sizes"])) <= _MAX_SIGNATURES:
                 break
         if not filled["widths"]:
-            raise Error("--widths needs a width above 1, such as 4. Every bundle has one row already.")
+            raise OptionError(
+                "--widths needs a width above 1, such as 4. Every bundle has one row already.", option="widths"
+            )
         for name, chosen in filled.items():
             object.__setattr__(self, name, tuple(sorted(chosen)))
         if count > _MAX_SIGNATURES:
-            raise Error(
+            raise OptionError(
                 f"These options make {count} signatures, and the limit is {_MAX_SIGNATURES}. "
-                "Give fewer --widths, --prefill-lengths or --cache-sizes."
+                "Give fewer --widths, --prefill-lengths or --cache-sizes.",
+                option="widths",
             )
 
     def shapes(self, head_sizes: Collection[int] = (), window: int | None = None) -> list[Shape]:
@@ -89,6 +99,6 @@ class ConvertOptions:
     def _sizes(self, name: str, defaults: Iterable[int], high: int) -> set[int]:
         given, flag = getattr(self, name), f"--{name.replace('_', '-')}"
         if not isinstance(given, Iterable):
-            raise Error(f"{flag} must be a list of whole numbers, not {given!r}.")
+            raise OptionError(f"{flag} must be a list of whole numbers, not {given!r}.", option=name)
         what = f"With a context of {self.context:,}, each of {flag}"
         return {checks.whole_number(what, size, 1, high) for size in given} or {min(size, high) for size in defaults}

@@ -5,14 +5,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.cli import bench_plot, flags
 from litert_executor.cli.bench_figures import BASELINE, figures, print_tables
-from litert_executor.decoding.options import DRAFTERS, LOOKAHEAD_OPTIONS, GenerateOptions
-from litert_executor.decoding.results import Result
+from litert_executor.engine.options import GenerateOptions
+from litert_executor.engine.results import Result
+from litert_executor.errors import Error
 from litert_executor.model import Model
 from litert_executor.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
+from litert_executor.speculation.options import LOOKAHEAD_OPTIONS
+from litert_executor.speculation.registry import BUILT_IN as DRAFTERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.limit is not None:
         prompts = first_of_each(prompts, checks.whole_number("--limit", arguments.limit, 1))
 
-    with flags.load_model(arguments) as model:
+    with flags.load_model(arguments, shows_prefill=False) as model:
         if arguments.only is None and not model.executor.has_drafter:
             del calls["mtp"]
         results = _measure(model, prompts, calls)
@@ -72,7 +74,8 @@ def _measure(model: Model, prompts: Sequence[BenchPrompt], calls: dict[str, dict
             except Error as error:
                 raise Error(f"The prompt on line {prompt.line} cannot be run. {error}") from None
     for call in calls.values():  # a signature's first run is slow
-        model.generate(prompts[0].text, **call | {"max_tokens": 16})
+        short: dict[str, Any] = call | {"max_tokens": 16}
+        model.generate(prompts[0].text, **short)
 
     results: dict[str, list[Result]] = {name: [] for name in calls}
     for prompt in tqdm(prompts, desc="Measuring", unit="prompt", leave=False):

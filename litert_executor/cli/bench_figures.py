@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from litert_executor.decoding.results import Result
-from litert_executor.decoding.stats import Acceptance
+from litert_executor.engine.results import Result
+from litert_executor.engine.stats import Acceptance
 
 BASELINE = "none"
 Figures = dict[str, dict[str, Any]]  # by drafter

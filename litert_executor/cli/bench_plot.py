@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from drafters.errors import Error
 from litert_executor import storage
 from litert_executor.cli.bench_figures import groups
+from litert_executor.errors import Error
 
 _FORMATS = (".png", ".svg", ".pdf")
 

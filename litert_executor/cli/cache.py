@@ -3,9 +3,9 @@
 import argparse
 import datetime
 
-from drafters.errors import Error
 from litert_executor import cache, storage
 from litert_executor.cli import flags
+from litert_executor.errors import Error
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,14 +6,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from drafters.errors import Error
 from litert_executor import checks, storage
 from litert_executor.cli import flags
 from litert_executor.cli.generate import show
-from litert_executor.cli.progress import show_progress
 from litert_executor.conversations.conversation import Conversation
 from litert_executor.conversations.history import turn_starts
-from litert_executor.decoding.options import GenerateOptions
+from litert_executor.engine.options import GenerateOptions
+from litert_executor.errors import Error
 from litert_executor.prompt_files import stdin_lines
 
 _HELP = "/rewind takes back the last turn, /save FILE saves, and /quit or Ctrl-D ends. Ctrl-C cuts a reply short."
@@ -41,7 +40,6 @@ def run(arguments: argparse.Namespace) -> None:
         storage.check_writable(checks.path("--save", arguments.save))
     at_terminal = bool(sys.stdin and sys.stdin.isatty())
     with flags.load_model(arguments) as model:
-        show_progress(model)
         chat = model.conversation(arguments.system) if arguments.restore is None else model.restore(arguments.restore)
         chat.drop_oldest |= arguments.drop_oldest
         model.stream([0], **options)  # checks them against the bundle, and runs nothing

@@ -5,12 +5,12 @@ import os
 import sys
 from pathlib import Path
 
-from drafters.errors import Error
 from litert_executor import checks, storage
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
+from litert_executor.errors import Error
 from litert_executor.prompt_files import BUILT_IN, read_prompts
-from litert_executor.runtime.device import check_device_options, close_environment, create_environment, dispatch_folder
+from litert_executor.runtime.device import check_device_options, create_environment, dispatch_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     bundle = Bundle.open(arguments.bundle)
     _check_outputs(bundle.path, paths)
     environment = create_environment(dispatch_folder(arguments.dispatch_library, arguments.accelerator))
-    try:
-        report = check_bundle(bundle, options, environment, [prompt.text for prompt in read_prompts(str(BUILT_IN))])
-    finally:
-        close_environment(environment)
+    report = check_bundle(bundle, options, environment, [prompt.text for prompt in read_prompts(str(BUILT_IN))])
     print(*report.lines(), sep="\n")
     if "junit" in paths:
         report.write_junit(paths["junit"])

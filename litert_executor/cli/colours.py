@@ -2,7 +2,7 @@
 
 import itertools
 
-from litert_executor.decoding.results import Piece
+from litert_executor.engine.results import Piece
 
 _CODES = {"mtp": 32, "context": 36, "recycled": 35, "lookahead": 33, "grammar": 34}  # ANSI colours
 _OTHER = 31

@@ -4,11 +4,11 @@ import argparse
 import sys
 from typing import Any
 
-from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
 from litert_executor.conversion import compile_bundle
+from litert_executor.errors import Error
 from litert_executor.runtime import chips, outline
 from litert_executor.runtime.placement import listed
 

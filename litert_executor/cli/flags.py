@@ -6,7 +6,8 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from litert_executor.loading import load_runner
+from litert_executor.cli.progress import PrefillBar
+from litert_executor.loading import load_engine
 from litert_executor.model import Model
 from litert_executor.prompt_files import read_json, read_text
 
@@ -77,9 +78,11 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_model(arguments: argparse.Namespace) -> Model:
+def load_model(arguments: argparse.Namespace, *, shows_prefill: bool = True) -> Model:
     accelerator, threads = arguments.accelerator, arguments.threads
-    return Model(load_runner(arguments.model, accelerator, threads, dispatch_library=arguments.dispatch_library))
+    engine = load_engine(arguments.model, accelerator, threads, dispatch_library=arguments.dispatch_library)
+    engine.on_prefill = PrefillBar() if shows_prefill else None
+    return Model(engine)
 
 
 def print_json(content: object) -> None:

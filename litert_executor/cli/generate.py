@@ -4,12 +4,11 @@ import argparse
 import sys
 from collections.abc import Iterable
 
-from drafters.errors import Error
 from litert_executor.cli import flags
 from litert_executor.cli.colours import Colours
-from litert_executor.cli.progress import show_progress
-from litert_executor.decoding.options import GenerateOptions
-from litert_executor.decoding.results import Piece, Result
+from litert_executor.engine.options import GenerateOptions
+from litert_executor.engine.results import Piece, Result
+from litert_executor.errors import Error
 from litert_executor.prompt_files import STDIN, read_text
 
 _ENDINGS = {"length": " Ended by --max-tokens.", "context": " Ended because the context is full."}
@@ -32,7 +31,6 @@ def run(arguments: argparse.Namespace) -> None:
         raise Error("--logprobs are shown only in the JSON object. Add --json.")
     prompt = _prompt(arguments.prompt, arguments.prompt_file)
     with flags.load_model(arguments) as model:
-        show_progress(model)
         if arguments.json:
             flags.print_json(model.generate(prompt, **options))
         else:

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
+from litert_executor.errors import Error
 from litert_executor.loading import language_of
 from litert_executor.runtime.description import describe
 

@@ -1,7 +1,6 @@
 """Parses the command line, runs one command, and turns errors into exit codes."""
 
 import argparse
-import importlib.metadata
 import io
 import logging
 import os
@@ -9,8 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from drafters.errors import Error
+from litert_executor import __version__
 from litert_executor.cli import bench, cache, chat, check, compile, convert, generate, inspect, train_drafter
+from litert_executor.cli.quiet import silence_libraries
+from litert_executor.errors import Error
 
 _PROGRAM = "litert-executor"
 _COMMANDS = {
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if getattr(sys, stream) is None:  # it was closed before we started
             setattr(sys, stream, Path(os.devnull).open("w"))  # noqa: SIM115 - it lasts as long as the process
     arguments = _parse(argv)
+    if getattr(arguments, "accelerator", "cpu") != "cpu" and not arguments.verbose:
+        silence_libraries()
     logging.basicConfig(format=f"{_PROGRAM}: %(message)s")
     if arguments.verbose:
         logging.getLogger("litert_executor").setLevel(logging.DEBUG)
@@ -46,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(file=sys.stderr)
         return 130
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's own flush at exit would fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's own flush at exit would fail too
         if isinstance(error, BrokenPipeError):  # the reader has seen enough, as `head` does
             return 141
         print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
@@ -68,7 +71,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     top.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND ...", help="see COMMAND --help")
     arguments = top.parse_args(argv)
     if arguments.version:
-        print(importlib.metadata.version(_PROGRAM))
+        print(__version__)
         top.exit()
     name, *rest = arguments.command or [None]
     if name not in _COMMANDS:

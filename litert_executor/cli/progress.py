@@ -1,23 +1,29 @@
 """A bar for a long prefill."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
-
-from litert_executor.model import Model
+from typing import Any
 
 _SHORT_PROMPT = 256  # tokens
 
 
-def show_progress(model: Model) -> None:
-    """Only at a terminal. The bar is wiped before the answer starts."""
-    if sys.stderr.isatty():
-        model.executor.progress = _bar
+class PrefillBar:
+    """For `Engine.on_prefill`. It shows only at a terminal, and is wiped before the answer starts."""
 
+    def __init__(self) -> None:
+        self._bar: Any = None
 
-@contextlib.contextmanager
-def _bar(total: int) -> Iterator[Callable[[int], object]]:
-    from tqdm import tqdm  # slow to import
+    def __call__(self, done: int, left: int) -> None:
+        if self._bar is not None and self._bar.total - self._bar.n != done + left:  # the last one was interrupted
+            self._close()
+        if self._bar is None and done + left > _SHORT_PROMPT and sys.stderr.isatty():
+            from tqdm import tqdm  # slow to import
 
-    with tqdm(desc="Prefill", total=total, unit=" tokens", leave=False, disable=total <= _SHORT_PROMPT) as bar:
-        yield bar.update
+            self._bar = tqdm(desc="Prefill", total=done + left, unit=" tokens", leave=False)
+        if self._bar is not None:
+            self._bar.update(done)
+            if not left:
+                self._close()
+
+    def _close(self) -> None:
+        self._bar.close()
+        self._bar = None

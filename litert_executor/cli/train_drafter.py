@@ -11,9 +11,9 @@ from pathlib import Path
 
 import filelock
 
-from drafters.errors import Error
 from litert_executor import checks, storage
 from litert_executor.conversion import run_job
+from litert_executor.errors import Error
 from litert_executor.loading import checkpoint_source
 from litert_executor.prompt_files import read_prompts
 

@@ -2,26 +2,29 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.conversations.history import Messages, new_messages, turn_starts, without_oldest
+from litert_executor.conversations.reply import Reply
 from litert_executor.conversations.saved import Saved
-from litert_executor.decoding.call import Call
-from litert_executor.decoding.fair_lock import FairLock
-from litert_executor.decoding.options import GenerateOptions
-from litert_executor.decoding.results import Piece, Result
-from litert_executor.decoding.runner import Runner
-from litert_executor.decoding.shaping import Shaper
-from litert_executor.executor.snapshot import Snapshot, shared_length
+from litert_executor.engine import readers
+from litert_executor.engine.engine import Engine
+from litert_executor.engine.fair_lock import FairLock
+from litert_executor.engine.options import GenerateOptions, Keywords
+from litert_executor.engine.results import Piece, Result
+from litert_executor.engine.session import Session
+from litert_executor.engine.snapshot import Snapshot, shared_length
+from litert_executor.errors import ContextFullError, Error, OptionError
+from litert_executor.sampling.processors import LogitsProcessor
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.prompt import OversizeError, checked_messages, encode_prompt
+from litert_executor.text.prompt import checked_messages, encode_prompt
 from litert_executor.text.tool_calls import CallFormat, Tools, checked_tools
 
 Message = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -32,7 +35,7 @@ class Conversation:
 
     def __init__(
         self,
-        runner: Runner,
+        engine: Engine,
         messages: Messages,
         tools: Tools | None,
         drop_oldest: bool,
@@ -40,79 +43,95 @@ class Conversation:
         template: ChatTemplate | None = None,
     ) -> None:
         """`template` takes the place of the model's own."""
-        runner.executor.check_open()
-        if (template := template or runner.language.template) is None:
+        engine.executor.check_open()
+        if (template := template or engine.language.template) is None:
             raise Error("This model has no chat template, so it cannot hold a conversation. Use generate.")
         self.messages, self.template = messages, template
         self.drop_oldest = checks.switch("drop_oldest", drop_oldest)
-        self._runner, self._tools = runner, None if tools is None else checked_tools(tools)
+        self._engine, self._tools = engine, None if tools is None else checked_tools(tools)
         if self._tools:
             self.encoded([{"role": "user", "content": "?"}])  # refuses a template that takes no tools
             self.call_format(self._tools)  # and calls that could not be read
-        self.lane, self._is_open = runner.turns.lane(snapshot), True
+        self._session = engine.exclusively(functools.partial(engine.cache.adopt, snapshot)) if snapshot else Session()
         self._lock = FairLock()
-        self._newest: object = None  # stands for the one reply that may still add to the history
+        self._newest: object = None  # the message of the one reply that may still add to the history
 
     @classmethod
-    def restored(cls, runner: Runner, path: Path) -> Self:
-        runner.executor.check_open()
-        saved = Saved.read(path, runner)
-        return cls(runner, saved.messages, saved.tools, saved.drop_oldest, saved.snapshot)
+    def restored(cls, engine: Engine, path: Path) -> Self:
+        engine.executor.check_open()
+        saved = Saved.read(path, engine)
+        return cls(engine, saved.messages, saved.tools, saved.drop_oldest, saved.snapshot)
 
-    def send(self, message: Message, **options: Any) -> Result:
-        """Takes the options of `Model.generate`. If it raises, the history is as it was."""
+    def send(self, message: Message, **options: Unpack[Keywords]) -> Result:
+        """Answers a message, with the options of `Model.generate`. If it raises, the history is as it was."""
         cancel, gave_up = GenerateOptions.of(options).cancel, threading.Event()
+        undo: list[tuple[Messages, Reply]] = []
 
         def gives_up() -> bool:
             if cancel and cancel.is_set():
                 gave_up.set()
             return gave_up.is_set()
 
-        with self._lock.held(gives_up):
+        def answer() -> Result:
             if gave_up.is_set():  # another reply is under way, and the history is that one's
-                return self._runner.call(self.encoded(new_messages(message)), GenerateOptions(cancel=gave_up)).result()
-            call, record = self.begin(message, options)
-            result = record(call.whole()).result
-        assert result is not None
-        return result
+                request = self._engine.request(self.encoded(new_messages(message)), GenerateOptions(cancel=gave_up))
+                return readers.result(self._engine, request)
+            undo.append((self.messages, reply := self.begin(message, options)))
+            result = readers.result(self._engine, reply.request)
+            self.record(reply, Piece(result.text, result))
+            return result
 
-    def stream(self, message: Message, **options: Any) -> Generator[Piece, None, None]:
-        """The history gains each piece as it is handed over, so an abandoned reply counts as far as it was read."""
-        call, record = self.begin(message, options)
-        return (record(piece) for piece in call.pieces())
+        try:
+            return self._lock.run(answer, gives_up=gives_up if cancel else None)
+        except BaseException:  # an interrupt may come after the reply has been listed
+            for messages, reply in undo:
+                if self.messages and self.messages[-1] is reply.message:
+                    self.messages = messages
+            raise
 
-    def astream(self, message: Message, **options: Any) -> AsyncGenerator[Piece, None]:
-        call, record = self.begin(message, options)
+    def stream(self, message: Message, **options: Unpack[Keywords]) -> Generator[Piece, None, None]:
+        """As `send`, piece by piece. The history gains each piece as it is handed over."""
+        reply = self.begin(message, options)
+        return (self.record(reply, piece) for piece in readers.pieces(self._engine, reply.request))
+
+    def astream(self, message: Message, **options: Unpack[Keywords]) -> AsyncGenerator[Piece, None]:
+        """As `stream`, for `async for`."""
+        reply = self.begin(message, options)
 
         async def recorded() -> AsyncGenerator[Piece, None]:
-            async with contextlib.aclosing(call.async_pieces()) as pieces:
+            async with contextlib.aclosing(readers.async_pieces(self._engine, reply.request)) as pieces:
                 async for piece in pieces:
-                    yield record(piece)
+                    yield self.record(reply, piece)
 
         return recorded()
 
     def fork(self) -> "Conversation":
         """A copy that goes its own way, and needs no new prefill."""
-        saved = self._saved()
-        return Conversation(self._runner, saved.messages, saved.tools, saved.drop_oldest, saved.snapshot, self.template)
+        saved = self._saved(cache=True)
+        return Conversation(self._engine, saved.messages, saved.tools, saved.drop_oldest, saved.snapshot, self.template)
 
     def rewind(self, turns: int = 1) -> None:
         """Takes back the last messages of the user, each with all that followed it."""
-        with self._lock.held():
+
+        def take_back() -> None:
             self.check_open()
             starts = [*turn_starts(checked_messages(self.messages)), len(self.messages)]
             if checks.whole_number("turns", turns, 0) >= len(starts):
-                raise Error(f"The conversation has {len(starts) - 1} turn(s), so {turns} cannot be taken back.")
+                raise OptionError(
+                    f"The conversation has {len(starts) - 1} turn(s), so {turns} cannot be taken back.", option="turns"
+                )
             self.messages, self._newest = list(self.messages[: starts[-1 - turns]]), None
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the history and its cached rows. An existing file is replaced only by a whole one."""
-        self._saved().write(checks.path("The file to save to", path), self._runner)
+        self._lock.run(take_back)
+
+    def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
+        """Writes the history and, with `cache`, its cache entries. An existing file is replaced only by a whole one."""
+        target = checks.path("The file to save to", path)
+        self._saved(cache=checks.switch("cache", cache)).write(target, self._engine)
 
     def close(self) -> None:
-        """Frees its cached rows. `messages` stays."""
-        with self._lock.held():
-            self._is_open, self._newest, self.lane = False, None, self._runner.turns.lane()
+        """Frees its cache entries. `messages` stays."""
+        self._lock.run(self._session.close)
 
     def __enter__(self) -> Self:
         return self
@@ -121,82 +140,85 @@ class Conversation:
         self.close()
 
     def check_open(self) -> None:
-        if not self._is_open:
+        if not self._session.is_open:
             raise Error("This conversation is closed. Start another, from its messages if you wish.")
-        self._runner.executor.check_open()
+        self._engine.executor.check_open()
 
     def encoded(self, messages: Messages, tools: Tools | None = None) -> list[int]:
-        tokenizer, context = self._runner.language.tokenizer, self._runner.executor.context
+        tokenizer, context = self._engine.language.tokenizer, self._engine.executor.context
         tools = self._tools if tools is None else tools
         return encode_prompt(messages, tokenizer, self.template, raw=False, context=context, tools=tools)
 
     def call_format(self, tools: Tools | None) -> CallFormat | None:
-        return CallFormat.of(self.template, self._runner.language.tokenizer, tools) if tools else None
+        return CallFormat.of(self.template, self._engine.language.tokenizer, tools) if tools else None
 
-    def begin(
-        self, message: Message, options: Mapping[str, Any], shapers: Sequence[Shaper] = ()
-    ) -> tuple[Call, Callable[[Piece], Piece]]:
-        """The call for the next reply, and a function that puts each of its pieces into the history."""
+    def begin(self, message: Message, options: Mapping[str, Any], processors: Sequence[LogitsProcessor] = ()) -> Reply:
+        """The next reply, not yet started. Give each of its pieces to `record`."""
         chosen = GenerateOptions.of({"tools": self._tools, **options})
-        chosen = dataclasses.replace(chosen, tools=chosen.tools or [])
+        chosen = dataclasses.replace(chosen, tools=(tools := chosen.tools or []))
         if chosen.raw:
-            raise Error("raw skips the chat template, which a conversation needs. Leave it out, or use generate.")
-        with self._lock.held():
+            raise OptionError(
+                "raw skips the chat template, which a conversation needs. Leave it out, or use generate.", option="raw"
+            )
+
+        def prepare() -> Reply:
             self.check_open()
             history = checked_messages(self.messages)
             messages, tokens = self._fitted(history + new_messages(message), chosen)
-            call_format = self.call_format(chosen.tools)
-            call = self._runner.call(tokens, chosen, self.lane, shapers, call_format)
-            self._newest = reply = {"role": "assistant", "content": ""}
-        is_listed = False
+            call_format = self.call_format(tools)
+            request = self._engine.request(tokens, chosen, self._session, processors, call_format)
+            reply = Reply(request, history, messages, self.template, tools, call_format)
+            self._newest = reply.message
+            return reply
 
-        def record(piece: Piece) -> Piece:
-            nonlocal is_listed
-            with self._lock.held():
-                self.check_open()
-                if self._newest is not reply or not (is_listed or checked_messages(self.messages) == history):
-                    raise Error("The conversation has moved on since this reply began, so it ends where it was left.")
-                if not is_listed:
-                    self.messages, is_listed = [*messages, reply], True
-                reply["content"] += piece.text
-                if call_format and call_format.is_the_templates and piece.result and piece.result.tool_calls:
-                    calling = checked_messages([call_format.message(piece.result.text, chosen.tools or ())])
-                    with contextlib.suppress(Error):  # what the template refuses, such as two calls, stays text
-                        self.template.render(messages + calling, chosen.tools)
-                        reply.update(calling[0])
-            return piece
+        return self._lock.run(prepare)
 
-        return call, record
+    def record(self, reply: Reply, piece: Piece) -> Piece:
+        """Puts a piece into the history, and returns it."""
+
+        def add() -> None:
+            self.check_open()
+            is_current = reply.is_listed or checked_messages(self.messages) == reply.before
+            if self._newest is not reply.message or not is_current:
+                raise Error("The conversation has moved on since this reply began, so it ends where it was left.")
+            reply.add(piece)
+            if not reply.is_listed:
+                self.messages, reply.is_listed = [*reply.prompt, reply.message], True
+
+        self._lock.run(add)
+        return piece
 
     def _fitted(self, messages: Messages, options: GenerateOptions) -> tuple[Messages, list[int]]:
         def count_tokens(some: Messages) -> float:
             try:
                 return len(self.encoded(some, options.tools))
-            except OversizeError:
+            except ContextFullError:
                 return math.inf
 
-        context = self._runner.executor.context
+        context = self._engine.executor.context
         if self.drop_oldest:
-            messages = without_oldest(messages, count_tokens, options.max_tokens, context)
+            messages = without_oldest(messages, count_tokens, options.max_tokens or context, context)
         if len(tokens := self.encoded(messages, options.tools)) > context:
-            fix = (
-                "Rewind it, or let its oldest turns go with drop_oldest"
-                if len(turn_starts(messages)) > 1
-                else "Shorten it"
-            )
-            raise Error(
+            has_past = len(turn_starts(messages)) > 1
+            raise ContextFullError(
                 f"The context is full: with this message the conversation has {len(tokens):,} tokens, and the bundle "
-                f"holds {context:,}. {fix}."
+                f"holds {context:,}. "
+                + ("Rewind it, or let its oldest turns go with drop_oldest." if has_past else "Shorten it."),
+                tokens=len(tokens),
+                context=context,
             )
         return messages, tokens
 
-    def _saved(self) -> Saved:
-        """The cache may still hold turns that were taken back. Those must not travel on."""
-        with self._lock.held():
+    def _saved(self, *, cache: bool) -> Saved:
+        """The history, and only those entries that belong to it: the cache may hold turns that were taken back."""
+
+        def copy() -> tuple[Messages, Snapshot | None]:
             self.check_open()
-            messages, snapshot = checked_messages(self.messages), self._runner.turns.snapshot(self.lane)
-        kept = 0
+            snapshot = functools.partial(self._engine.cache.snapshot, self._session)
+            return checked_messages(self.messages), self._engine.exclusively(snapshot) if cache else None
+
+        (messages, snapshot), kept = self._lock.run(copy), 0
         if snapshot and messages:
-            with contextlib.suppress(Error):  # a history that cannot be rendered has no rows either
+            with contextlib.suppress(Error):  # a history that cannot be rendered has no entries either
                 kept = shared_length(snapshot.tokens, self.encoded(messages))
         return Saved(messages, self._tools, self.drop_oldest, snapshot.cut(kept) if snapshot and kept else None)

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from drafters.errors import Error
+from litert_executor.errors import OptionError
 from litert_executor.text.prompt import checked_messages
 
 Messages = list[dict[str, Any]]
@@ -14,7 +14,7 @@ _REFILL = 0.75  # of the context. A drop means a whole new prefill, so it makes 
 
 def opening_messages(system: object, messages: object) -> Messages:
     if not isinstance(system, str | None):
-        raise Error(f"system must be a string, not {type(system).__name__}.")
+        raise OptionError(f"system must be a string, not {type(system).__name__}.", option="system")
     return ([] if system is None else [{"role": "system", "content": system}]) + checked_messages(messages)
 
 
@@ -22,7 +22,9 @@ def new_messages(message: object) -> Messages:
     """What `send` takes: a user's text, one message or several."""
     given = [{"role": "user", "content": message}] if isinstance(message, str) else message
     if not (messages := checked_messages([given] if isinstance(given, Mapping) else given)):
-        raise Error("There is no message to send. Give a string, a message or a list of messages.")
+        raise OptionError(
+            "There is no message to send. Give a string, a message or a list of messages.", option="message"
+        )
     return messages
 
 

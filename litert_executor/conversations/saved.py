@@ -1,17 +1,21 @@
 """A saved conversation: one safetensors file, with the history in its metadata. See docs/conversations.md."""
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 
 import numpy as np
 
-from drafters.errors import Error
 from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.conversations.history import Messages
-from litert_executor.decoding.runner import Runner
-from litert_executor.executor.snapshot import Snapshot
+from litert_executor.engine import readers
+from litert_executor.engine.engine import Engine
+from litert_executor.engine.options import GenerateOptions
+from litert_executor.engine.session import Session
+from litert_executor.engine.snapshot import Snapshot
+from litert_executor.errors import Error
 from litert_executor.tensor_file import TensorFormat
 from litert_executor.text.tool_calls import Tools
 
@@ -27,28 +31,28 @@ class Saved:
     drop_oldest: bool
     snapshot: Snapshot | None
 
-    def write(self, path: Path, runner: Runner) -> None:
+    def write(self, path: Path, engine: Engine) -> None:
         storage.check_writable(path)
-        manifest, snapshot = runner.manifest, self.snapshot or Snapshot([], [], 0, None)
+        manifest, snapshot = engine.manifest, self.snapshot or Snapshot([], [], 0, None)
         fields = {
             "source": manifest.source,
             "fingerprint": manifest.fingerprint,
             "quantize": manifest.quantize,
             "cache_scales": manifest.cache_scales,
             "in_whole_chunks": snapshot.in_whole_chunks,
-            **runner.executor.traits(),
+            **engine.executor.traits(),
         }
         fields |= {"messages": self.messages, "tools": self.tools, "drop_oldest": self.drop_oldest}
         tensors = {"tokens": np.array(snapshot.tokens, np.int32)}
-        for index, part in enumerate(snapshot.rows):
+        for index, part in enumerate(snapshot.entries()):
             kind = "kv"[index % 2]
             tensors[contract.cache_name(kind, index // 2)] = part.transpose(_AXES[kind])
         _FORMAT.write(path, fields, tensors)
 
     @classmethod
-    def read(cls, path: Path, runner: Runner) -> "Saved":
+    def read(cls, path: Path, engine: Engine) -> "Saved":
         fields, tensors = _FORMAT.read(path)
-        manifest, traits = runner.manifest, runner.executor.traits()
+        manifest, traits = engine.manifest, engine.executor.traits()
         if fields["fingerprint"] != manifest.fingerprint:
             raise Error(
                 f"The conversation in {path} is from another model: {fields['source']}, with fingerprint "
@@ -64,17 +68,24 @@ class Saved:
                 path,
             )
             return saved
-        tokens = tensors["tokens"].tolist()[: runner.executor.context]
+        tokens = tensors["tokens"].tolist()[: engine.executor.context]
         if traits["arithmetic"] not in (None, fields.get("arithmetic")):
             _LOGGER.warning(
                 "The conversation in %s was saved on another processor, accelerator or release, which rounds "
                 "differently. Its %d cached tokens are prefilled again now, so that its text stays the same.",
                 *(path, len(tokens)),
             )
-            return dataclasses.replace(saved, snapshot=runner.prefilled(tokens))
-        rows = [
+            return dataclasses.replace(saved, snapshot=_prefilled(engine, tokens))
+        like = engine.executor.empty_entries()
+        entries = [
             tensors[contract.cache_name(kind, layer)].transpose(np.argsort(_AXES[kind]))
             for kind, layer in contract.cache_parts(tensors)
         ]
         in_whole_chunks = fields["in_whole_chunks"] if fields["prefill_shapes"] == traits["prefill_shapes"] else 0
-        return dataclasses.replace(saved, snapshot=Snapshot(tokens, rows, in_whole_chunks, None).cut(len(tokens)))
+        return dataclasses.replace(saved, snapshot=Snapshot.of(tokens, entries, like, in_whole_chunks))
+
+
+def _prefilled(engine: Engine, tokens: list[int]) -> Snapshot | None:
+    session = Session()
+    readers.result(engine, engine.request(tokens, GenerateOptions(max_tokens=1), session))
+    return engine.exclusively(functools.partial(engine.cache.snapshot, session))

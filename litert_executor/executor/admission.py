@@ -2,9 +2,9 @@
 
 import logging
 
-from drafters.errors import Error
 from litert_executor.bundle import conformance, contract, foreign
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.errors import BundleError, Error
 from litert_executor.runtime import outline
 
 _LOGGER = logging.getLogger(__name__)
@@ -61,4 +61,6 @@ def _head_fault(bundle: Bundle, main: dict[str, conformance.Ports]) -> str | Non
 
 
 def _refusal(bundle: Bundle, fault: str) -> Error:
-    return Error(f"The bundle {bundle.path} is foreign, and cannot run here: {fault}. {foreign.REMEDY}")
+    return BundleError(
+        f"The bundle {bundle.path} is foreign, and cannot run here: {fault}. {foreign.REMEDY}", path=bundle.path
+    )

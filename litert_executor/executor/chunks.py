@@ -7,15 +7,11 @@ from collections.abc import Collection
 PASS_OVERHEAD = 7
 
 
-def plan_chunks(count: int, lengths: Collection[int]) -> list[int]:
-    """The rows of each pass that prefills `count` tokens, longest first. Only the last pass is padded."""
-    longest = max(lengths)
-    whole, rest = divmod(count - 1, longest)
-    cheapest = [(0, 0)]  # for each number of tokens: the cost, and the first pass
-    for tokens in range(1, rest + 2):
+def first_chunk(count: int, lengths: Collection[int]) -> int:
+    """The rows of the first pass that prefills `count` tokens. The longest come first, and only the last is padded."""
+    if count > (longest := max(lengths)):
+        return longest
+    cheapest = [(0, 0)]  # for each number of tokens: the cost, and minus the first pass
+    for tokens in range(1, count + 1):
         cheapest.append(min((PASS_OVERHEAD + rows + cheapest[max(tokens - rows, 0)][0], -rows) for rows in lengths))
-    plan, tokens = [longest] * whole, rest + 1
-    while tokens > 0:
-        plan.append(-cheapest[tokens][1])
-        tokens -= plan[-1]
-    return plan
+    return -cheapest[count][1]

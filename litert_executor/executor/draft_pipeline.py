@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.mtp import Guess, Node
 from litert_executor.bundle import contract
+from litert_executor.drafters.mtp import Guess, Node
 from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.masks import fill_mask
 from litert_executor.executor.pipeline import Pipeline

@@ -1,30 +1,26 @@
 """The executor: prefill, verify, commit and truncate, over fixed shapes."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.errors import Error
-from drafters.mtp import Guess, Node
-from drafters.protocol import Scores
-from drafters.tree import DraftTree, integers
 from litert_executor import checks
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
-from litert_executor.executor.chunks import plan_chunks
+from litert_executor.drafters.mtp import Guess, Node
+from litert_executor.drafters.protocol import Scores
+from litert_executor.drafters.tree import DraftTree, integers
+from litert_executor.errors import ContextFullError, Error, OptionError
+from litert_executor.executor.chunks import first_chunk
 from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pipelines
 from litert_executor.executor.kv_cache import BufferCache, FusedCache, KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
-from litert_executor.executor.snapshot import Snapshot, shared_length
 from litert_executor.runtime.cpu.kernel import Kernels
 from litert_executor.runtime.graph import Graphs
 
 _CHEAP_TOKENS = 512  # in a cache this short, attention is a small part of a pass
-# Is given the number of tokens, and gives a function that is told how many more are done.
-Progress = Callable[[int], contextlib.AbstractContextManager[Callable[[int], object]]]
 
 
 class Executor:
@@ -51,8 +47,8 @@ class Executor:
         buffers = {slots: decode.caches for slots, decode in decodes.items()}
         self._cache: KvCache = FusedCache(decodes, kernels) if kernels else BufferCache(buffers)
         self._verified: tuple[DraftTree, Pipeline] | None = None  # the pass that `commit` may draw on
-        self._in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
-        self._activations: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them
+        self.in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
+        self.hidden_state: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them
 
         self.accelerator = accelerator
         self.cache_sizes, self.context = tuple(self._cache.sizes), self._cache.sizes[-1]
@@ -63,7 +59,6 @@ class Executor:
         self.draft_width = min((pipelines[-1].rows for pipelines in self._drafting.values()), default=1)
         # Names the rounding, if a position's logits are the same bits in every shape of pass.
         self.arithmetic = kernels.arithmetic if kernels else None
-        self.progress: Progress = lambda total: contextlib.nullcontext(lambda count: None)  # of each prefill
         self.graph_seconds = 0.0  # spent inside LiteRT so far
 
     @property
@@ -72,14 +67,18 @@ class Executor:
         return list(self._cache.tokens)
 
     @property
+    def length(self) -> int:
+        return len(self._cache.tokens)
+
+    @property
     def revision(self) -> tuple[int, int]:
         """Stays the same only while `tokens` does, and is quick to compare however many they are."""
-        return self._cache.cuts, len(self._cache.tokens)
+        return self._cache.cuts, self.length
 
     @property
     def can_draft(self) -> bool:
         """A chain starts from the activations of the last cached token, which a `truncate` loses."""
-        return self._activations is not None
+        return self.hidden_state is not None
 
     @property
     def slots(self) -> int:
@@ -89,43 +88,44 @@ class Executor:
     @property
     def cost_class(self) -> int:
         """Passes of one width cost about the same while this stays. Fused attention pays only for the slots in use."""
-        return (len(self._cache.tokens) // _CHEAP_TOKENS).bit_length() if self.arithmetic else self.slots
+        return (self.length // _CHEAP_TOKENS).bit_length() if self.arithmetic else self.slots
+
+    @property
+    def unchanged(self) -> int:
+        """Set it to a number of leading entries. It falls whenever one of those is dropped."""
+        return self._cache.unchanged
+
+    @unchanged.setter
+    def unchanged(self, length: int) -> None:
+        self._cache.unchanged = length
 
     def prefill(self, token_ids: Iterable[int]) -> NDArray[np.float32]:
         """Appends tokens to the cache. Returns the logits [vocabulary] of the last one."""
-        logits = self.prefill_unless(token_ids, lambda: False)
-        assert logits is not None
-        return logits
-
-    def prefill_unless(self, token_ids: Iterable[int], is_cancelled: Callable[[], bool]) -> NDArray[np.float32] | None:
-        """It asks before each pass. What it has cached by then stays."""
         self.check_open()
-        tokens = self.checked_prompt(token_ids, cached=len(self._cache.tokens))
-        self._verified = self._activations = None
-        longest = self.prefill_lengths[-1]
-        with self.progress(len(tokens)) as advance:
-            for rows, chunk in self._chunks(tokens):
-                if is_cancelled():
-                    return None
-                begin, end = len(self._cache.tokens), len(self._cache.tokens) + len(chunk)
-                pipeline = (self._verifying if rows == 1 else self._prefilling)[rows, self.slots]
-                self.graph_seconds += pipeline.run(chunk, range(-1, len(chunk) - 1), range(begin, end), begin)
-                self._cache.append(chunk, pipeline.slices, range(len(chunk)))
-                if begin == self._in_whole_chunks and len(chunk) == longest:
-                    self._in_whole_chunks += longest
-                advance(len(chunk))
-        scores = pipeline.scores(1).copy()
-        self._activations = scores.activations[0]
-        return scores.logits[0]
+        tokens = self.checked_prompt(token_ids, cached=self.length)
+        while True:
+            count, logits = self.prefill_chunk(tokens)
+            if logits is not None:
+                return logits
+            tokens = tokens[count:]
 
-    def _chunks(self, tokens: list[int]) -> Iterator[tuple[int, list[int]]]:
-        """The rows and the tokens of each pass. Stock's prefill scores nothing, so it leaves the last to decode."""
-        rest, last = (tokens, []) if self._prefill_scores else (tokens[:-1], tokens[-1:])
-        for rows in plan_chunks(len(rest), self.prefill_lengths) if rest else ():
-            yield rows, rest[:rows]
-            rest = rest[rows:]
-        if last:
-            yield 1, last
+    def prefill_chunk(self, tokens: Sequence[int]) -> tuple[int, NDArray[np.float32] | None]:
+        """Runs the first pass of a prefill. Returns how many tokens it cached and, if that was all, the logits."""
+        self._verified = self.hidden_state = None
+        # The prefill of LiteRT-LM's exporter scores nothing, so it leaves the last token to decode.
+        count = len(tokens) - (not self._prefill_scores)
+        rows = first_chunk(count, self.prefill_lengths) if count else 1
+        chunk, begin = tokens[: min(rows, count or 1)], self.length
+        pipeline = (self._verifying if rows == 1 else self._prefilling)[rows, self.slots]
+        self.graph_seconds += pipeline.run(chunk, range(-1, len(chunk) - 1), range(begin, begin + len(chunk)), begin)
+        self._cache.append(chunk, pipeline.slices, range(len(chunk)))
+        if begin == self.in_whole_chunks and len(chunk) == self.prefill_lengths[-1]:
+            self.in_whole_chunks += len(chunk)
+        if len(chunk) < len(tokens):
+            return len(chunk), None
+        scores = pipeline.scores(1).copy()
+        self.hidden_state = scores.activations[0]
+        return len(chunk), scores.logits[0]
 
     def verify(self, tree: DraftTree, width: int | None = None) -> Scores:
         """Scores every row of a tree in one pass of `width` rows, by default the fewest that hold it.
@@ -143,10 +143,12 @@ class Executor:
             raise Error(
                 f"The tree has {len(tree)} rows, but the pass has {width}. Prune it, or convert wider --widths."
             )
-        if (needed := len(self._cache.tokens) + max(tree.depths) + 1) > self.context:
-            raise Error(
+        if (needed := self.length + max(tree.depths) + 1) > self.context:
+            raise ContextFullError(
                 f"The tree needs {needed:,} slots, but this bundle holds {self.context:,}. "
-                "Prune its deepest rows, or truncate the cache."
+                "Prune its deepest rows, or truncate the cache.",
+                tokens=needed,
+                context=self.context,
             )
         return self.score(tree, width).copy()
 
@@ -154,7 +156,7 @@ class Executor:
         """`verify` without its checks and its copy. The scores last until the next pass."""
         self.check_open()
         self._verified = None
-        pipeline, length = self._verifying[width, self.slots], len(self._cache.tokens)
+        pipeline, length = self._verifying[width, self.slots], self.length
         positions = [length + depth for depth in tree.depths]
         self.graph_seconds += pipeline.run(tree.tokens, tree.parents, positions, length)
         self._verified = tree, pipeline
@@ -171,14 +173,15 @@ class Executor:
             raise Error(f"Rows {path} are not a path from the root of a tree with parents {tree.parents}.")
         self._verified = None
         if path:
+            self.hidden_state = None
             self._cache.append([tree.tokens[row] for row in path], pipeline.slices, path)
-            self._activations = pipeline.activations()[path[-1]].copy()
+            self.hidden_state = pipeline.activations()[path[-1]].copy()
 
     def draft(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
         """One step of the bundle's MTP drafter, as `drafters.mtp.Step` describes it."""
         if activations is None:
-            assert self._activations is not None, "a chain starts after a prefill or a commit"
-            activations = self._activations
+            assert self.hidden_state is not None, "a chain starts after a prefill or a commit"
+            activations = self.hidden_state
             for pipeline in self._drafting[self.slots]:
                 pipeline.place(self._cache)
         return self.draft_nodes([(token, activations)])[0]()
@@ -196,36 +199,37 @@ class Executor:
     def truncate(self, length: int) -> None:
         """Keeps the first `length` cached tokens."""
         self.check_open()
-        length = checks.whole_number("The length to keep", length, 0, len(self._cache.tokens))
+        length = checks.whole_number("The length to keep", length, 0, self.length)
         self._verified = None
-        if length < len(self._cache.tokens):
-            self._activations = None
-        self._in_whole_chunks = min(self._in_whole_chunks, length - length % self.prefill_lengths[-1])
+        if length < self.length:
+            self.hidden_state = None
+        self.in_whole_chunks = min(self.in_whole_chunks, length - length % self.prefill_lengths[-1])
         self._cache.truncate(length)
 
-    def rewind_for(self, prompt: Sequence[int], *, repeatable: bool) -> int:
-        """Truncates to a prefix of `prompt` that leaves at least its last token to prefill, and returns its length.
+    def empty_entries(self) -> list[NDArray[Any]]:
+        """Each layer's keys and then its values, all [0, kv_heads, head_size], in the cache's own type."""
+        return self._cache.empty_entries()
 
-        Without fused attention, passes of different shapes round differently. If `repeatable`, only those rows are
-        then kept that a prefill from an empty cache would compute in the very same passes.
-        """
-        length = shared_length(self._cache.tokens, prompt[:-1])
-        if repeatable and not self.arithmetic:
-            length = min(self._in_whole_chunks, length - length % self.prefill_lengths[-1])
-        self.truncate(length)
-        return length
+    def read_entries(self, begin: int, entries: Sequence[NDArray[Any]]) -> None:
+        """Fills `entries` with those of the cached tokens from `begin` on."""
+        self._cache.read(begin, entries)
 
-    def save(self) -> Snapshot:
-        return Snapshot(self.tokens, self._cache.copy_rows(), self._in_whole_chunks, self._activations)
-
-    def restore(self, snapshot: Snapshot) -> None:
-        self._verified, self._in_whole_chunks, self._activations = None, 0, None
-        self._cache.replace(snapshot.tokens, snapshot.rows)
-        whole = len(snapshot.tokens) - len(snapshot.tokens) % self.prefill_lengths[-1]
-        self._in_whole_chunks, self._activations = min(snapshot.in_whole_chunks, whole), snapshot.activations
+    def restore(
+        self,
+        tokens: Sequence[int],
+        keep: int,
+        blocks: Iterable[Sequence[NDArray[Any]]],
+        in_whole_chunks: int,
+        hidden_state: NDArray[np.float32] | None,
+    ) -> None:
+        """Makes the cache hold `tokens`. It has the first `keep` of them already, and `blocks` have the rest."""
+        self._verified, self.in_whole_chunks, self.hidden_state = None, 0, None
+        self._cache.replace(tokens, keep, blocks)
+        whole = len(tokens) - len(tokens) % self.prefill_lengths[-1]
+        self.in_whole_chunks, self.hidden_state = min(in_whole_chunks, whole), hidden_state
 
     def traits(self) -> dict[str, Any]:
-        """What cached rows depend on beside the weights, as JSON: the rope, and what decides their rounding."""
+        """What cache entries depend on beside the weights, as JSON: the rope, and what decides their rounding."""
         sines = self._verifying[1, self.context].stages.rope.at([1])[contract.SIN][0, 0]
         shapes = [self.prefill_lengths[-1], *self._cache.sizes]
         return {"rope": sines.tolist(), "prefill_shapes": shapes, "arithmetic": self.arithmetic}
@@ -248,28 +252,32 @@ class Executor:
 
     def check_width(self, width: int) -> None:
         if checks.whole_number("width", width, 1) not in self.widths:
-            raise Error(
+            raise OptionError(
                 f"width is {width}, but this bundle has widths {', '.join(map(str, self.widths))}. "
-                f"Use one of those, or convert with {width} among --widths."
+                f"Use one of those, or convert with {width} among --widths.",
+                option="width",
             )
 
-    def check_vocabulary(self, tokens: Iterable[int], what: str) -> None:
+    def check_vocabulary(self, tokens: Iterable[int], what: str, option: str | None = None) -> None:
         for token in tokens:
             if not 0 <= token < self.vocabulary_size:
-                raise Error(
+                raise OptionError(
                     f"{what} holds token id {token}, which is out of range. "
-                    f"This model's vocabulary has ids 0 to {self.vocabulary_size - 1}."
+                    f"This model's vocabulary has ids 0 to {self.vocabulary_size - 1}.",
+                    option=option,
                 )
 
     def checked_prompt(self, token_ids: Iterable[int], cached: int = 0) -> list[int]:
         tokens = integers(token_ids, "Token ids")
         if not tokens:
-            raise Error("The prompt is empty. Give at least one token.")
-        self.check_vocabulary(tokens, "The prompt")
+            raise OptionError("The prompt is empty. Give at least one token.", option="prompt")
+        self.check_vocabulary(tokens, "The prompt", "prompt")
         if (needed := cached + len(tokens)) > self.context:
-            raise Error(
+            raise ContextFullError(
                 f"The prompt has {len(tokens):,} tokens{f' after {cached:,} cached ones' if cached else ''}, "
                 f"but this bundle's context holds {self.context:,}. "
-                f"Shorten it, or convert with --context {1 << needed.bit_length()}."
+                f"Shorten it, or convert with --context {1 << needed.bit_length()}.",
+                tokens=needed,
+                context=self.context,
             )
         return tokens

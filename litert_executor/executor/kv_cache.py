@@ -29,6 +29,14 @@ class KvBuffers:
         """Shaped [S, K, H], to read."""
         return self.buffers[index].fetch()[0].transpose(self._orders[index])
 
+    def entry_shape(self, index: int) -> tuple[int, ...]:
+        """[K, H]"""
+        return tuple(self.buffers[index].shape[1 + axis] for axis in self._orders[index][1:])
+
+    def read(self, index: int, begin: int, rows: NDArray[Any]) -> None:
+        with self.buffers[index].reading() as array:
+            rows[...] = array[0].transpose(self._orders[index])[begin : begin + len(rows)]
+
     def write(self, index: int, begin: int, rows: NDArray[Any]) -> None:
         with self.buffers[index].editing() as array:
             array[0].transpose(self._orders[index])[begin : begin + len(rows)] = rows
@@ -49,6 +57,7 @@ class KvCache:
     def __init__(self, sizes: Iterable[int]) -> None:
         self.tokens: list[int] = []
         self.cuts = 0  # counts the times that `tokens` did anything but grow
+        self.unchanged = 0  # as in `Executor`
         self.sizes = sorted(sizes)
         self.slots = self.sizes[0]  # the smallest size that the tokens fit
 
@@ -58,22 +67,32 @@ class KvCache:
         self._keep(slices, rows)
         self.tokens.extend(tokens)  # last, so that an interrupt never leaves a token without its keys and values
 
-    def copy_rows(self) -> list[NDArray[Any]]:
-        """Each layer's keys and then its values, all shaped [tokens, kv_heads, head_size]."""
+    def empty_entries(self) -> list[NDArray[Any]]:
+        """Each layer's keys and then its values, all [0, kv_heads, head_size]."""
         raise NotImplementedError
 
-    def replace(self, tokens: Sequence[int], rows: Sequence[NDArray[Any]]) -> None:
-        """`rows` are from `copy_rows`."""
-        self.cuts += 1
-        self.tokens = []
+    def read(self, begin: int, entries: Sequence[NDArray[Any]]) -> None:
+        """Fills `entries` with those of the tokens from `begin` on."""
+        raise NotImplementedError
+
+    def replace(self, tokens: Sequence[int], keep: int, blocks: Iterable[Sequence[NDArray[Any]]]) -> None:
+        """Keeps the first `keep` entries, and writes those of the other `tokens` from blocks as `read` fills them."""
+        self._cut(keep)
         self._fit(len(tokens))
-        self._write(rows, len(tokens))
+        for entries in blocks:
+            self._write(keep, [part[: len(tokens) - keep] for part in entries])
+            keep += len(entries[0])
         self.tokens = list(tokens)
+        self.truncate(len(tokens))
 
     def truncate(self, length: int) -> None:
-        self.cuts += 1
-        del self.tokens[length:]  # no pass sees the slots beyond
+        self._cut(length)
         self._fit(length)
+
+    def _cut(self, length: int) -> None:
+        self.cuts += 1
+        self.unchanged = min(self.unchanged, length)
+        del self.tokens[length:]  # no pass sees the slots beyond
 
     def _fit(self, length: int) -> None:
         self.slots = next(size for size in self.sizes if size >= length)
@@ -81,7 +100,7 @@ class KvCache:
     def _keep(self, slices: KvBuffers, rows: Sequence[int]) -> None:
         raise NotImplementedError
 
-    def _write(self, rows: Sequence[NDArray[Any]], length: int) -> None:
+    def _write(self, begin: int, entries: Sequence[NDArray[Any]]) -> None:
         raise NotImplementedError
 
 
@@ -92,9 +111,13 @@ class BufferCache(KvCache):
         super().__init__(by_size)
         self._by_size = by_size
 
-    def copy_rows(self) -> list[NDArray[Any]]:
+    def empty_entries(self) -> list[NDArray[Any]]:
         cache = self._by_size[self.slots]
-        return [cache.part(index)[: len(self.tokens)].copy(order="K") for index in range(len(cache.buffers))]
+        return [np.empty((0, *cache.entry_shape(index)), buffer.dtype) for index, buffer in enumerate(cache.buffers)]
+
+    def read(self, begin: int, entries: Sequence[NDArray[Any]]) -> None:
+        for index, part in enumerate(entries):
+            self._by_size[self.slots].read(index, begin, part)
 
     def _keep(self, slices: KvBuffers, rows: Sequence[int]) -> None:
         step = rows[1] if len(rows) > 1 else 1
@@ -102,9 +125,9 @@ class BufferCache(KvCache):
         picked = slice(0, rows[-1] + 1, step) if evenly_spaced else np.array(rows)  # a slice is much faster
         self._by_size[self.slots].copy_from(slices, picked, len(self.tokens), len(self.tokens) + len(rows))
 
-    def _write(self, rows: Sequence[NDArray[Any]], length: int) -> None:
-        for index, part in enumerate(rows):
-            self._by_size[self.slots].write(index, 0, part)
+    def _write(self, begin: int, entries: Sequence[NDArray[Any]]) -> None:
+        for index, part in enumerate(entries):
+            self._by_size[self.slots].write(index, begin, part)
 
     def _fit(self, length: int) -> None:
         slots = next(size for size in self.sizes if size >= length)
@@ -113,12 +136,12 @@ class BufferCache(KvCache):
         # Each part is freed as soon as it has moved. An interrupt meanwhile leaves the cache empty, not wrong.
         old, new = self._by_size[self.slots], self._by_size[slots]
         self.cuts += 1
-        tokens, self.tokens = self.tokens, []
+        tokens, unchanged, self.unchanged, self.tokens = self.tokens, self.unchanged, 0, []
         for index, buffer in enumerate(old.buffers):
             new.write(index, 0, old.part(index)[: len(tokens)])
             buffer.clear()
         self.slots = slots
-        self.tokens = tokens
+        self.tokens, self.unchanged = tokens, unchanged
 
 
 class FusedCache(KvCache):
@@ -128,8 +151,11 @@ class FusedCache(KvCache):
         super().__init__(sizes)
         self._kernels = kernels
 
-    def copy_rows(self) -> list[NDArray[Any]]:
-        return self._kernels.read(len(self.tokens))
+    def empty_entries(self) -> list[NDArray[Any]]:
+        return [np.empty((0, *cache), self._kernels.dtype) for cache in self._kernels.caches for _ in "kv"]
+
+    def read(self, begin: int, entries: Sequence[NDArray[Any]]) -> None:
+        self._kernels.copy(begin, entries, inward=False)
 
     def truncate(self, length: int) -> None:
         super().truncate(length)
@@ -139,6 +165,5 @@ class FusedCache(KvCache):
         if rows[-1] >= len(rows):  # otherwise they are in place
             self._kernels.keep(len(self.tokens), rows)
 
-    def _write(self, rows: Sequence[NDArray[Any]], length: int) -> None:
-        self._kernels.truncate(length)
-        self._kernels.write(rows, length)
+    def _write(self, begin: int, entries: Sequence[NDArray[Any]]) -> None:
+        self._kernels.copy(begin, entries, inward=True)

@@ -2,22 +2,22 @@
 
 import functools
 import logging
+import os
 from typing import Any
 
-from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
+from litert_executor.errors import AcceleratorError, Error, OptionError
 from litert_executor.executor.admission import admit
 from litert_executor.executor.executor import Executor
 from litert_executor.runtime.buffer import DeviceBuffer
 from litert_executor.runtime.cpu import kernel
 from litert_executor.runtime.cpu.fused_graph import NotFusableError
 from litert_executor.runtime.cpu.kernel import Kernels
-from litert_executor.runtime.device import STAND_IN_NOTE, Device
+from litert_executor.runtime.device import Device
 from litert_executor.runtime.environment import EMULATOR
-from litert_executor.runtime.host_memory import release_free_heap
-from litert_executor.runtime.logs import quietly, silence_exit
+from litert_executor.runtime.host_memory import explaining_lack_of_memory
 from litert_executor.runtime.placement import place
 from litert_executor.runtime.weight_cache import BundleGraphs
 
@@ -34,31 +34,36 @@ class NpuExecutor(Executor):
     def __init__(self, environment: Any, bundle: Bundle, accelerator: str = "cpu", threads: int | None = None) -> None:
         self._device = Device.create(environment, accelerator, threads)
         if not isinstance(bundle, Bundle):
-            raise Error(f"bundle must be a Bundle, not {bundle!r}. Use Bundle.open(path).")
-        has_head = admit(bundle)
-        device, label = place(self._device, bundle)
-        self.graphs = BundleGraphs(device, bundle)
-        with quietly():  # binding runs the rope graph, and the first run in a process logs
-            kernels, tokens = self._fuse(bundle), bundle.manifest().mtp_tokens
-            super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=tokens, kernels=kernels)
-            if accelerator not in ("cpu", EMULATOR):
-                self._warm_up(device)
-        if device.has_emulated_gpu():
-            self.accelerator += f" {STAND_IN_NOTE}"
+            raise OptionError(f"bundle must be a Bundle, not {bundle!r}. Use Bundle.open(path).", option="bundle")
+        self._process = os.getpid()
+        with explaining_lack_of_memory(bundle.path, accelerator):
+            has_head = admit(bundle)
+            device, label = place(self._device, bundle)
+            self.graphs = BundleGraphs(device, bundle)
+            with self.graphs.loading():
+                self._set_up(device, bundle, label, has_head)
+
+    def _set_up(self, device: Device, bundle: Bundle, label: str, has_head: bool) -> None:
+        kernels, tokens = self._fuse(bundle), bundle.manifest().mtp_tokens
+        super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=tokens, kernels=kernels)
+        if device.accelerator not in ("cpu", EMULATOR):
+            self._warm_up(device)
         for section in bundle.graphs() - self.graphs.loaded.keys():
-            bundle.copy(section, None)  # only stock runs these, but their damage should show here too
-        silence_exit()
+            bundle.copy(section, None)  # only LiteRT-LM runs these, but their damage should show here too
 
     def close(self) -> None:
         """Frees the graphs and the cache. The environment stays open."""
-        with quietly():
-            super().close()
-            self.graphs.loaded.clear()
-        release_free_heap()
+        super().close()
+        self.graphs.loaded.clear()
 
     def check_open(self) -> None:
         super().check_open()
         self._device.check_open()
+        if self._device.accelerator != "cpu" and self._process != os.getpid():
+            raise Error(
+                "This model was loaded before the process forked, and its accelerator's driver did not come along. "
+                "Load it again in this process."
+            )
 
     def _fuse(self, bundle: Bundle) -> Kernels | None:
         if not is_for_fusing(bundle, self._device.accelerator):
@@ -80,9 +85,10 @@ class NpuExecutor(Executor):
             # Stock's prefill does not read its last cache. Anywhere else, a host buffer would be a second, stale cache.
             may_leave_some = not (signature.outputs.keys() & _SCORES or device.shares_with_cpu)
             if not (may_leave_some or all(on_device)):
-                raise Error(
+                raise AcceleratorError(
                     f"LiteRT keeps a cache of {signature.name} in the host's memory, so attention has fallen back from "
-                    f"the {device.accelerator.upper()} to the CPU. Check the driver, with --verbose for LiteRT's log."
+                    f"the {device.accelerator.upper()} to the CPU. Check the driver, with --verbose for LiteRT's log.",
+                    accelerator=device.accelerator,
                 )
             signature.run()
 

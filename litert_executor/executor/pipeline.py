@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.protocol import Scores
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
+from litert_executor.drafters.protocol import Scores
 from litert_executor.executor.kv_cache import KvBuffers
 from litert_executor.executor.masks import fill_mask, narrow_mask
 from litert_executor.executor.stages import Stages, timed_run
@@ -77,8 +77,8 @@ def bind_pipelines(graphs: Graphs, kernels: Kernels | None, *, every: bool = Fal
     names = {contract.shape_of(inputs[name], outputs): name for name, outputs in main.output_names().items()}
     names = {shape: names[shape] for shape in (names if every else contract.shapes_to_run(names))}
     decode = Shape(Role.DECODE, 1, max(shape.slots for shape in names))
+    stages = Stages.bind(graphs, inputs[names[decode]], decode.slots)  # first: a process's first compile locks stderr
     main.prepare(names.values())
-    stages = Stages.bind(graphs, inputs[names[decode]], decode.slots)
     parts = [] if kernels else contract.cache_parts(inputs[names[decode]])
     read, written = ([spell(*part) for part in parts] for spell in (contract.cache_name, contract.slice_name))
 

@@ -44,7 +44,6 @@ class Rope:
             name: np.empty((context + self._step, *buffer.shape[2:]), np.float32)
             for name, buffer in signature.outputs.items()
         }
-        self.at([0])  # the first run in a process logs, so it belongs to the load
 
     def at(self, positions: Sequence[int]) -> dict[str, NDArray[np.float32]]:
         """By the name of the main model's input."""

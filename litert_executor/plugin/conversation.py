@@ -1,7 +1,7 @@
 """`litert_lm`'s conversation, over ours."""
 
+import functools
 import logging
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +9,9 @@ import litert_lm
 
 from litert_executor.conversations import conversation as ours
 from litert_executor.conversations.history import Messages
-from litert_executor.decoding.runner import Runner
+from litert_executor.engine import readers
+from litert_executor.engine.engine import Engine
+from litert_executor.engine.fair_lock import FairLock
 from litert_executor.plugin.messages import from_stock, to_stock, tool_message
 from litert_executor.plugin.penalties import StockPenalties
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
@@ -24,9 +26,9 @@ _LOGGER = logging.getLogger(__name__)
 class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
     """Made by `Engine.create_conversation`."""
 
-    def __init__(self, runner: Runner, replies: Replies, system_message: str | None, **settings: Any) -> None:
+    def __init__(self, engine: Engine, replies: Replies, system_message: str | None, **settings: Any) -> None:
         super().__init__(**settings)
-        self._runner, self._replies = runner, replies
+        self._engine, self._replies = engine, replies
         if not all(isinstance(tool, litert_lm.Tool) or callable(tool) for tool in self.tools):
             raise PluginError("tools must be functions or Tool objects.")
         check_types(
@@ -41,15 +43,17 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         preface = [{"role": "system", "content": system_message}] if system_message else []
         preface += [one for message in self.messages for one in from_stock(message)]
         self._preface_length = len(preface)
-        self._chat = ours.Conversation(runner, preface, self._definitions, False, template=self._template(None))
-        self._format, self._lock = self._chat.call_format(self._definitions), threading.RLock()
+        self._chat = ours.Conversation(engine, preface, self._definitions, False, template=self._template(None))
+        self._format, self._lock = self._chat.call_format(self._definitions), FairLock()
 
     @as_runtime_errors()
     def send_message(self, message: Any, **configs: Any) -> Any:
-        with self._lock:
+        def exchange() -> Any:
             self._replies.begin()
             *_, last = self._exchange(from_stock(message), streams=False, **configs)
-        return last
+            return last
+
+        return self._lock.run(exchange)
 
     @as_runtime_errors()
     def send_message_async(self, message: Any, **configs: Any) -> Iterator[Any]:
@@ -64,7 +68,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         template, history, tools = self._chat.template, self._chat.messages, self._definitions or None
         text = template.render([*history, *from_stock(message)], tools)
         seen = template.render(history, tools, opens_reply=False) if self._has_replied else ""
-        return self._runner.language.tokenizer.unquote(text.removeprefix(seen))
+        return self._engine.language.tokenizer.unquote(text.removeprefix(seen))
 
     @property
     def _has_replied(self) -> bool:
@@ -80,7 +84,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
             return len(last.prompt_tokens) + len(last.tokens) + (last.finish_reason == "stop")
         *before, reply = self._chat.messages  # it was abandoned, or is under way
         return len(self._chat.encoded(before)) + len(
-            self._runner.language.tokenizer.encode(reply["content"], add_start=False)
+            self._engine.language.tokenizer.encode(reply["content"], add_start=False)
         )
 
     def get_benchmark_info(self) -> Any:
@@ -119,7 +123,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
             )
             self._chat.template = self._template(thinking_config) or self._chat.template
             suppressed = list((suppress_tokens_config and suppress_tokens_config.suppress_tokens) or ())
-            self._runner.executor.check_vocabulary(suppressed, "suppress_tokens")
+            self._engine.executor.check_vocabulary(suppressed, "suppress_tokens")
             configs = repetition_penalty_config, no_repeat_ngram_config, suppressed
             calls_tools = self.automatic_tool_calling and self._tools
             while messages:
@@ -128,10 +132,10 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                 )
                 if not calls_tools or messages[0]["role"] == "tool":  # as in stock, a format leaves room for calls
                     options |= _structure(response_format)
-                call, record = self._chat.begin(messages, options, [StockPenalties(*configs)] if any(configs) else [])
-                pieces = self._replies.followed(map(record, call.pieces() if streams else [call.whole()]))
+                reply = self._chat.begin(messages, options, [StockPenalties(*configs)] if any(configs) else [])
+                pieces = readers.pieces(self._engine, reply.request, streams=streams)
                 given = held = ""
-                for piece in pieces:
+                for piece in self._replies.followed(map(functools.partial(self._chat.record, reply), pieces)):
                     held += piece.text
                     new = self._format.surely_prose(held) if self._format else held
                     if streams and new and not piece.result:
@@ -163,10 +167,10 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         return responses
 
     def _template(self, thinking: Any) -> ChatTemplate | None:
-        own = self._runner.language.template
+        own = self._engine.language.template
         variables = {
-            **(own.variables if own else self._runner.manifest.special_tokens),
-            **quoted(self.extra_context, self._runner.language.tokenizer),
+            **(own.variables if own else self._engine.manifest.special_tokens),
+            **quoted(self.extra_context, self._engine.language.tokenizer),
         }
         if thinking := thinking or self.thinking_config:
             refuse("does not budget thinking", thinking_token_budget=thinking.thinking_token_budget >= 0)

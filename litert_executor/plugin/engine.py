@@ -6,9 +6,9 @@ from typing import Any
 
 import litert_lm
 
-from drafters.tree import integers
 from litert_executor import checks, storage
-from litert_executor.loading import load_runner
+from litert_executor.drafters.tree import integers
+from litert_executor.loading import load_engine
 from litert_executor.plugin.conversation import Conversation
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
 from litert_executor.plugin.replies import Replies
@@ -47,8 +47,8 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         start = time.perf_counter()
         dispatch, threads = getattr(backend, "litert_dispatch_lib_dir", None), getattr(backend, "thread_count", None)
         accelerator = "cpu" if dispatch == "" else backend.get_name()  # stock's way to ask for the CPU, and it says so
-        self._runner = load_runner(model_path, accelerator, threads, dispatch_library=dispatch or None)
-        self._load_seconds, held = time.perf_counter() - start, self._runner.executor.context
+        self._engine = load_engine(model_path, accelerator, threads, dispatch_library=dispatch or None)
+        self._load_seconds, held = time.perf_counter() - start, self._engine.executor.context
         self._context = max_num_tokens or held
         if self._context > held:
             _LOGGER.warning(
@@ -74,7 +74,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         refuse("has no channels", filter_channel_content_from_kv_cache=filter_channel_content_from_kv_cache)
         replies = self._replies(sampler_config, max_output_tokens, lora_config, enable_speculative_decoding)
         settings |= {"sampler_config": sampler_config, "max_output_tokens": max_output_tokens}
-        return Conversation(self._runner, replies, system_message, **settings)
+        return Conversation(self._engine, replies, system_message, **settings)
 
     @as_runtime_errors()
     def create_session(
@@ -87,38 +87,38 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         enable_speculative_decoding: bool | None = None,
     ) -> Session:
         replies = self._replies(sampler_config, max_output_tokens, lora_config, enable_speculative_decoding)
-        return Session(self._runner, replies)
+        return Session(self._engine, replies)
 
     @property
     def bos_token_id(self) -> int | None:
-        return next(iter(self._runner.language.tokenizer.encode("", add_start=True)), None)
+        return next(iter(self._engine.language.tokenizer.encode("", add_start=True)), None)
 
     @property
     def eos_token_ids(self) -> list[list[int]]:
-        return [[token] for token in sorted(self._runner.language.stop_tokens)]
+        return [[token] for token in sorted(self._engine.language.stop_tokens)]
 
     @as_runtime_errors()
     def tokenize(self, text: str) -> list[int]:
-        self._runner.executor.check_open()
+        self._engine.executor.check_open()
         if not isinstance(text, str):
             raise PluginError(f"tokenize takes a string, not {type(text).__name__}.")
-        check_size(len(text), self._runner.executor.context)
-        return self._runner.language.tokenizer.encode(text, add_start=False)
+        check_size(len(text), self._engine.executor.context)
+        return self._engine.language.tokenizer.encode(text, add_start=False)
 
     @as_runtime_errors()
     def detokenize(self, token_ids: list[int]) -> str:
-        self._runner.executor.check_open()
-        self._runner.executor.check_vocabulary(tokens := integers(token_ids, "Token ids"), "token_ids")
-        return self._runner.language.tokenizer.decode(tokens, with_controls=True)
+        self._engine.executor.check_open()
+        self._engine.executor.check_vocabulary(tokens := integers(token_ids, "Token ids"), "token_ids")
+        return self._engine.language.tokenizer.decode(tokens, with_controls=True)
 
     def close(self) -> None:
-        self._runner.close()
+        self._engine.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _replies(self, sampler: Any, max_tokens: int | None, lora: Any, speculates: bool | None) -> Replies:
-        self._runner.executor.check_open()
+        self._engine.executor.check_open()
         check_types(lora_config=(lora, litert_lm.LoraConfig))
         refuse("has no LoRA", lora_config=lora and (lora.lora_path or lora.audio_lora_path))
         speculates = self.enable_speculative_decoding is not False if speculates is None else speculates

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor import checks
-from litert_executor.decoding.shaping import repeated
+from litert_executor.sampling.processors import repeated
 
 _LARGEST = 1e6
 
 
 class StockPenalties:
-    """A `Shaper` for one reply. Each config may be None."""
+    """A `LogitsProcessor` for one reply. Each config may be None."""
 
     def __init__(self, repetition: Any, ngrams: Any, suppressed: list[int]) -> None:
         self._repetition, self._ngrams, self._suppressed = repetition, ngrams, suppressed
@@ -21,7 +21,7 @@ class StockPenalties:
         for name in ("repetition_penalty", "presence_penalty", "frequency_penalty") if repetition else ():
             checks.real_number(name, getattr(repetition, name) or 0, -_LARGEST, _LARGEST)
 
-    def shape(self, logits: NDArray[np.float32]) -> None:
+    def apply(self, logits: NDArray[np.float32]) -> None:
         if config := self._repetition:
             counts = collections.Counter(self._recent(config))
             tokens, times = np.array(list(counts), np.intp), np.array(list(counts.values()))
@@ -34,7 +34,7 @@ class StockPenalties:
             logits[[recent[end] for end in ends if recent[end - size + 1 : end] == tail]] = -np.inf
         logits[self._suppressed] = -np.inf
 
-    def note(self, token: int) -> None:
+    def advance(self, token: int) -> None:
         self._drawn.append(token)
 
     def _recent(self, config: Any) -> list[int]:

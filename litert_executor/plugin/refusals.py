@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from drafters.errors import Error
+from litert_executor.errors import Error
 
 
 class PluginError(Error, RuntimeError):

@@ -8,8 +8,8 @@ from typing import Any
 import litert_lm
 
 from litert_executor import checks
-from litert_executor.decoding.options import GenerateOptions
-from litert_executor.decoding.results import Piece, Result
+from litert_executor.engine.options import GenerateOptions
+from litert_executor.engine.results import Piece, Result
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types
 
 _STOCK_SAMPLING = {"top_k": 1, "top_p": 0.95, "temperature": 1.0, "seed": 0}  # for what a config leaves out

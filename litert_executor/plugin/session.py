@@ -5,8 +5,10 @@ from typing import Any
 
 import litert_lm
 
-from litert_executor.decoding.options import GenerateOptions
-from litert_executor.decoding.runner import Runner
+from litert_executor.engine import readers, scoring
+from litert_executor.engine.engine import Engine
+from litert_executor.engine.options import GenerateOptions
+from litert_executor.engine.session import Session as EngineSession
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors
 from litert_executor.plugin.replies import Replies
 from litert_executor.text.prompt import check_size, encode_sequel
@@ -15,10 +17,10 @@ from litert_executor.text.prompt import check_size, encode_sequel
 class Session(litert_lm.AbstractSession):  # type: ignore[misc]
     """Made by `Engine.create_session`. As in stock, it holds tokens, and a reply's stop token stays among them."""
 
-    def __init__(self, runner: Runner, replies: Replies) -> None:
+    def __init__(self, engine: Engine, replies: Replies) -> None:
         super().__init__()
-        self._runner, self._replies = runner, replies
-        self._lane, self._is_open = runner.turns.lane(), True
+        self._engine, self._replies = engine, replies
+        self._session = EngineSession()
         self._tokens: list[int] = []
 
     @as_runtime_errors()
@@ -26,12 +28,12 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         self._check_open()
         if not (isinstance(contents, list | tuple) and contents and all(isinstance(text, str) for text in contents)):
             raise PluginError("run_prefill takes a list of one or more strings.")
-        tokens = list(self._tokens or self._runner.language.tokenizer.encode("", add_start=True))
+        tokens = list(self._tokens or self._engine.language.tokenizer.encode("", add_start=True))
         for text in contents:
             tokens += self._encoded(text)
         self._replies.begin()
         options = GenerateOptions.of(self._replies.options(len(tokens), max_tokens=1))
-        self._replies.prefilled = self._runner.call(tokens, options, self._lane).result()
+        self._replies.prefilled = readers.result(self._engine, self._engine.request(tokens, options, self._session))
         self._tokens = tokens
 
     @as_runtime_errors()
@@ -51,7 +53,7 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         if not (isinstance(target_text, list | tuple) and all(isinstance(text, str) for text in target_text)):
             raise PluginError("run_text_scoring takes a list of strings.")
         prompt, targets = self._prompt(), list(map(self._encoded, target_text))
-        scored = [self._runner.score(prompt, tokens, 0, self._lane) if tokens else [] for tokens in targets]
+        scored = [scoring.score(self._engine, prompt, tokens, 0, self._session) if tokens else [] for tokens in targets]
         scores = [[one.logprob for one in text] for text in scored]
         lengths = list(map(len, targets)) if store_token_lengths else []
         return litert_lm.Responses(list(target_text), list(map(sum, scores)), lengths, scores)
@@ -64,7 +66,7 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
 
     def close(self) -> None:
         self._replies.cancel()
-        self._is_open, self._lane = False, self._runner.turns.lane()
+        self._session.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -72,23 +74,24 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
     def _decode(self, *, streams: bool) -> Iterator[str]:
         with as_runtime_errors():
             prompt = self._prompt()
-            call = self._runner.call(prompt, GenerateOptions.of(self._replies.options(len(prompt))), self._lane)
-        tokenizer, context = self._runner.language.tokenizer, self._runner.executor.context
-        for piece in self._replies.followed(call.pieces() if streams else [call.whole()]):
+            options = GenerateOptions.of(self._replies.options(len(prompt)))
+            request = self._engine.request(prompt, options, self._session)
+        tokenizer, context = self._engine.language.tokenizer, self._engine.executor.context
+        for piece in self._replies.followed(readers.pieces(self._engine, request, streams=streams)):
             self._check_open()
             if self._tokens is not prompt:
                 raise PluginError("The session has moved on since this reply began, so it ends where it was left.")
-            # The call may be ahead of its reader, who may never come back for the rest.
+            # The request may be ahead of its reader, who may never come back for the rest.
             self._tokens = prompt = (
-                call.tokens()
+                [*request.sequence.tokens, *request.sequence.ending]
                 if piece.result
                 else prompt + encode_sequel(piece.text, tokenizer, raw=False, context=context)
             )
             yield piece.text
 
     def _encoded(self, text: str) -> list[int]:
-        check_size(len(text), self._runner.executor.context)
-        return self._runner.language.tokenizer.encode(text, add_start=False)
+        check_size(len(text), self._engine.executor.context)
+        return self._engine.language.tokenizer.encode(text, add_start=False)
 
     def _prompt(self) -> list[int]:
         self._check_open()
@@ -97,6 +100,6 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         return self._tokens
 
     def _check_open(self) -> None:
-        if not self._is_open:
+        if not self._session.is_open:
             raise PluginError("This session is closed. Create another.")
-        self._runner.executor.check_open()
+        self._engine.executor.check_open()

@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 from absl import flags
 from absl.testing import absltest, parameterized
 
-from drafters.errors import Error
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.errors import Error
 from litert_executor.prompt_files import BUILT_IN, read_prompts
 from litert_executor.regression.report import Report
 from litert_executor.regression.suite import CHECKS, CheckOptions, check_bundle
-from litert_executor.runtime.device import close_environment, create_environment, dispatch_folder
+from litert_executor.runtime.device import create_environment, dispatch_folder
 
 _BUNDLE = flags.DEFINE_string("bundle", None, "The bundle to check.", required=True)
 _GOLDEN = flags.DEFINE_string("golden", None, "From `check --record`.")
@@ -76,14 +76,11 @@ def _report(chosen: set[str], scratch: Path) -> Report:
     device = _ACCELERATOR.value, _THREADS.value
     options = CheckOptions(golden, False, *device, _TOLERANCE.value, _LATENCY.value, dump, outputs)
     environment = create_environment(dispatch_folder(_DISPATCH.value, _ACCELERATOR.value))
-    try:
-        if _REFERENCE.value:
-            recorded = check_bundle(Bundle.open(_REFERENCE.value), CheckOptions(golden, True), environment, texts)
-            if recorded.failures:
-                raise Error("\n".join(["The reference does not agree with itself.", *recorded.lines()]))
-        report = check_bundle(Bundle.open(_BUNDLE.value), dataclasses.replace(options, only=chosen), environment, texts)
-    finally:
-        close_environment(environment)
+    if _REFERENCE.value:
+        recorded = check_bundle(Bundle.open(_REFERENCE.value), CheckOptions(golden, True), environment, texts)
+        if recorded.failures:
+            raise Error("\n".join(["The reference does not agree with itself.", *recorded.lines()]))
+    report = check_bundle(Bundle.open(_BUNDLE.value), dataclasses.replace(options, only=chosen), environment, texts)
     if _JUNIT.value:
         report.write_junit(Path(_JUNIT.value))
     return report

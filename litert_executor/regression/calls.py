@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.mtp import Guess
-from drafters.tree import DraftTree
+from litert_executor.drafters.mtp import Guess
+from litert_executor.drafters.tree import DraftTree
+from litert_executor.engine.snapshot import shared_length
 from litert_executor.executor.executor import Executor
-from litert_executor.executor.snapshot import shared_length
 from litert_executor.regression import sketches
 from litert_executor.regression.golden import Golden
 from litert_executor.regression.judge import Judge, judge_of_drafts
@@ -45,7 +45,7 @@ def drafts_at(golden: Golden, root: int) -> Sketches:
 
 def advance(executor: Executor, tokens: Sequence[int], keep: int) -> NDArray[np.float32]:
     """Caches `tokens`, keeping at most `keep` of those that are there. Returns the last one's logits."""
-    executor.truncate(min(keep, shared_length(executor.tokens, tokens[:-1])))
+    executor.truncate(min(keep, shared_length(executor.tokens, list(tokens[:-1]))))
     return executor.prefill(tokens[len(executor.tokens) :])
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drafters.errors import Error
 from litert_executor import storage
 from litert_executor.bundle import contract
+from litert_executor.errors import Error
 from litert_executor.regression import calls, sketches
 from litert_executor.regression.golden import Golden
 from litert_executor.regression.judge import Judge, judge_of_drafts

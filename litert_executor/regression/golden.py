@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.errors import Error
 from litert_executor.bundle.manifest import Manifest
+from litert_executor.errors import Error
 from litert_executor.regression.sketches import Sketches
 from litert_executor.tensor_file import TensorFormat
 

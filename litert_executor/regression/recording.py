@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from drafters.tree import DraftTree
 from litert_executor import storage
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
+from litert_executor.drafters.tree import DraftTree
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.regression import calls, sketches

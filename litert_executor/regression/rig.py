@@ -14,7 +14,6 @@ from litert_executor.executor.pipeline import Pipeline, bind_pipelines
 from litert_executor.regression import sketches
 from litert_executor.regression.sketches import Sketches
 from litert_executor.runtime import outline
-from litert_executor.runtime.logs import quietly
 
 
 class Probe(NamedTuple):
@@ -32,8 +31,7 @@ class Rig:
 
     def __init__(self, executor: PlainExecutor, bundle: Bundle, tokens: list[int]) -> None:
         self.executor, self.tokens = executor, tokens[: executor.context]
-        with quietly():
-            self.pipelines = list(bind_pipelines(executor.graphs, None, every=True).values())
+        self.pipelines = list(bind_pipelines(executor.graphs, None, every=True).values())
         self._ports = outline.signature_ports(bundle, contract.MAIN)
         caches = self.pipelines[0].caches
         self._names = [contract.cache_name(*part) for part in contract.cache_parts(self.pipelines[0].main.inputs)]

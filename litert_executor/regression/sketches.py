@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.mtp import Guess
 from litert_executor.bundle import contract
+from litert_executor.drafters.mtp import Guess
 
 SIZE = 16
 TOP_LOGITS = "top_logits"  # those of the golden's likeliest tokens, which a sketch of all would drown

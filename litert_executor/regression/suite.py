@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from drafters.errors import Error
 from litert_executor import checks
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.manifest import Manifest
+from litert_executor.errors import Error
 from litert_executor.executor.admission import admit
 from litert_executor.executor.npu_executor import NpuExecutor, PlainExecutor, is_for_fusing
 from litert_executor.loading import language_of, runnable
@@ -64,8 +64,16 @@ def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts:
         dumps.check_can_dump(options.dump)
     if options.outputs:
         dumps.check_has_outputs(options.outputs)
-    device, named = Device.create(environment, options.accelerator, options.threads), bundle.path
-    check_machine(device, bundle := runnable(bundle, options.accelerator))
+    device = Device.create(environment, options.accelerator, options.threads)
+    with runnable(bundle, options.accelerator) as build:
+        check_machine(device, build)
+        return _check_build(build, bundle.path, golden, options, environment, texts)
+
+
+def _check_build(
+    bundle: Bundle, named: Path, golden: Golden | None, options: CheckOptions, environment: Any, texts: Sequence[str]
+) -> Report:
+    """`bundle` is the build that runs, and the report speaks of the file `named`."""
     for section in bundle.sections:
         bundle.copy(section, None)  # damage is no regression
     admit(bundle)

@@ -22,6 +22,10 @@ class Buffer:
         """Its content, to change in place until the block ends."""
         raise NotImplementedError
 
+    def reading(self) -> contextlib.AbstractContextManager[NDArray[Any]]:
+        """Its content, to read without a copy until the block ends."""
+        return self.editing()
+
     def fetch(self) -> NDArray[Any]:
         """Its content, to read until it is next written."""
         raise NotImplementedError
@@ -77,8 +81,11 @@ class DeviceBuffer(Buffer):
     def editing(self) -> contextlib.AbstractContextManager[NDArray[Any]]:
         return self._locked(host_memory.READ_WRITE)
 
+    def reading(self) -> contextlib.AbstractContextManager[NDArray[Any]]:
+        return self._locked(host_memory.READ)
+
     def fetch(self) -> NDArray[Any]:
-        with self._locked(host_memory.READ) as array:
+        with self.reading() as array:
             return array.copy()
 
     def write(self, values: Any) -> None:

@@ -6,6 +6,7 @@ register an operation.
 
 import ctypes
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -44,18 +45,12 @@ class Handle:
     """Owns one of LiteRT's objects, and stands for it in calls.
 
     The object is destroyed with the last reference, and before what it `needs`. So nothing is freed under a call that
-    another thread is in.
+    another thread is in. A forked child destroys nothing of its parent's, whose threads it would wait for.
     """
 
-    def __init__(
-        self,
-        kind: str,
-        pointer: ctypes.c_void_p,
-        *needs: object,
-        destroy: Callable[[ctypes.c_void_p], object] | None = None,
-    ) -> None:
+    def __init__(self, kind: str, pointer: ctypes.c_void_p, *needs: object) -> None:
         self._as_parameter_, self.address = pointer, pointer.value
-        weakref.finalize(self, _destroy, destroy or function(f"Destroy{kind}"), pointer, needs).atexit = False
+        weakref.finalize(self, _destroy, function(f"Destroy{kind}"), pointer, os.getpid(), needs).atexit = False
 
 
 @functools.cache
@@ -75,8 +70,11 @@ def get(name: str, *arguments: object, kind: Any = ctypes.c_void_p) -> Any:
     return result
 
 
-def _destroy(destroy: Callable[[ctypes.c_void_p], object], pointer: ctypes.c_void_p, needs: object) -> None:
-    destroy(pointer)
+def _destroy(
+    destroy: Callable[[ctypes.c_void_p], object], pointer: ctypes.c_void_p, process: int, needs: object
+) -> None:
+    if process == os.getpid():
+        destroy(pointer)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from drafters.errors import Error
+from litert_executor.errors import Error, OptionError
 
 STAND_IN = "intel-cpu"  # Intel's compiler plugin and dispatch library, on OpenVINO's CPU device
 _HARMLESS = "unexpected GraphHtpSettings"  # QAIRT 2.51 says so of an option that LiteRT 2.3 always sets
@@ -50,7 +50,9 @@ class Chip:
         for chip in chips:
             if _plain(name) == chip.name or (chip.name != STAND_IN and _plain(name) == _plain(chip.model)):
                 return chip
-        raise Error(f"There is no chip {name!r}. Choose one of {', '.join(chip.name for chip in chips)}.")
+        raise OptionError(
+            f"There is no chip {name!r}. Choose one of {', '.join(chip.name for chip in chips)}.", option="soc"
+        )
 
     @property
     def model(self) -> str:

@@ -5,22 +5,18 @@ import dataclasses
 import math
 import os
 import platform
-import weakref
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import ai_edge_litert
-from ai_edge_litert.environment import Environment
+from ai_edge_litert.environment import Environment, EnvironmentOptions
 
-from drafters.errors import Error
 from litert_executor import checks
+from litert_executor.errors import Error, OptionError
 from litert_executor.runtime.environment import ACCELERATORS
-from litert_executor.runtime.logs import quietly
 
 STAND_IN_NOTE = "(cpu stand-in)"  # follows the accelerator's name wherever it is reported
 _MAX_THREADS = 256
-_WITH_EMULATED_GPU: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +31,10 @@ class Device:
     def create(cls, environment: Any, accelerator: str, threads: int | None) -> "Device":
         check_device_options(accelerator, threads)
         if not isinstance(environment, Environment):
-            raise Error(f"environment must be an ai_edge_litert Environment, not {environment!r}. Use its `create()`.")
+            raise OptionError(
+                f"environment must be an ai_edge_litert Environment, not {environment!r}. Use its `create()`.",
+                option="environment",
+            )
         device = cls(environment, accelerator, usable_cores() if threads is None else int(threads))
         device.check_open()
         return device
@@ -45,14 +44,6 @@ class Device:
             _ = self.environment.capsule
         except ValueError:
             raise Error("The LiteRT environment is closed. Keep it open while an executor or model uses it.") from None
-
-    def note_adapter(self, log: Iterable[bytes]) -> None:
-        """Without a GPU, WebGPU takes a driver that emulates one. Only an environment's first graph logs that."""
-        if any(b"adapterType=CPU" in line for line in log):
-            _WITH_EMULATED_GPU.add(self.environment)
-
-    def has_emulated_gpu(self) -> bool:
-        return self.accelerator == "gpu" and self.environment in _WITH_EMULATED_GPU
 
     def for_stages(self) -> "Device":
         """For the small graphs around the main model. Threads of theirs would spin on the cores that it needs."""
@@ -65,7 +56,9 @@ class Device:
 
 def check_device_options(accelerator: str, threads: int | None) -> None:
     if not (isinstance(accelerator, str) and accelerator in ACCELERATORS):
-        raise Error(f"accelerator must be 'cpu', 'gpu', 'npu' or 'npu-emulator', not {accelerator!r}.")
+        raise OptionError(
+            f"accelerator must be 'cpu', 'gpu', 'npu' or 'npu-emulator', not {accelerator!r}.", option="accelerator"
+        )
     if threads is not None:
         checks.whole_number("threads", threads, 1, _MAX_THREADS)
 
@@ -74,21 +67,27 @@ def dispatch_folder(given: str | None, accelerator: str) -> Path | None:
     if given is None:
         return None
     if accelerator != "npu":
-        raise Error(f"A dispatch library is for the accelerator 'npu', not {accelerator!r}. Ask for that one.")
+        raise OptionError(
+            f"A dispatch library is for the accelerator 'npu', not {accelerator!r}. Ask for that one.",
+            option="dispatch_library",
+        )
     if not os.path.isdir(folder := checks.path("The dispatch library", given)):  # noqa: PTH112 - it never raises
-        raise Error(f"{folder} is not a folder. Give the folder that holds the vendor's dispatch library.")
+        raise OptionError(
+            f"{folder} is not a folder. Give the folder that holds the vendor's dispatch library.",
+            option="dispatch_library",
+        )
     return folder.absolute()
 
 
 def create_environment(dispatch_library: Path | None = None) -> Any:
-    """`dispatch_library` is the folder of a vendor's. Without it, LiteRT takes the one in its own package."""
-    with quietly():
-        return Environment.create(dispatch_library_path=str(dispatch_library or ""))
+    """An environment of our own. `dispatch_library` is a vendor's folder, by default the one in LiteRT's package.
 
-
-def close_environment(environment: Any) -> None:
-    with quietly():
-        environment.close()
+    It has only settings, since graphs run in the C API's twin of it. `Environment.create` would load every accelerator,
+    and log whatever the severity.
+    """
+    own = Path(ai_edge_litert.__file__).parent.glob("vendors/*/dispatch/*LiteRtDispatch*")
+    folder = dispatch_library or min((library.parent for library in own), default="")
+    return Environment(object(), EnvironmentOptions(dispatch_library_path=str(folder)))
 
 
 def platform_name() -> str:

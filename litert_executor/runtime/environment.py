@@ -11,12 +11,12 @@ import ai_edge_litert
 
 from litert_executor.runtime import c_api
 from litert_executor.runtime.c_api import Handle
-from litert_executor.runtime.logs import quietly
+from litert_executor.runtime.logs import least_severity
 
 EMULATOR = "npu-emulator"  # Qualcomm's. It runs beside LiteRT, which has only the CPU's graphs then.
 ACCELERATORS = {"cpu": 1, "gpu": 2, "npu": 4, EMULATOR: 1}  # as bits of a LiteRtHwAcceleratorSet
 NPUS = ("npu", EMULATOR)  # these take a compiled bundle
-_DISPATCH_FOLDER, _RUNTIME_FOLDER, _REGISTERED = 1, 22, 24  # LiteRtEnvOptionTag
+_DISPATCH_FOLDER, _RUNTIME_FOLDER, _REGISTERED, _SEVERITY = 1, 22, 24, 25  # LiteRtEnvOptionTag
 _INTEGER, _STRING = 2, 8  # LiteRtAnyType
 _HANDLES: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[str, Handle]] = weakref.WeakKeyDictionary()
 _KEEP_PAYLOAD = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda payload: None)  # a destructor
@@ -43,14 +43,9 @@ def environment_handle(environment: Any, accelerator: str) -> Handle:
     texts = {tag: ctypes.create_string_buffer(folder.encode()) for tag, folder in folders.items() if folder}
     options = [_Option(tag, _STRING, ctypes.addressof(text)) for tag, text in texts.items()]
     options.append(_Option(_REGISTERED, _INTEGER, ACCELERATORS["cpu"] | ACCELERATORS[accelerator]))
+    options.append(_Option(_SEVERITY, _INTEGER, least_severity()))
     pointer = c_api.get("CreateEnvironment", len(options), (_Option * len(options))(*options))
-    return handles.setdefault(accelerator, Handle("Environment", pointer, texts, destroy=_destroy))
-
-
-def _destroy(environment: ctypes.c_void_p) -> None:
-    """It logs as it goes, which is after `close` if a traceback holds on to one of its graphs."""
-    with quietly():
-        c_api.function("DestroyEnvironment")(environment)
+    return handles.setdefault(accelerator, Handle("Environment", pointer, texts))
 
 
 def compile_options(accelerators: Collection[str], threads: int, weight_cache: str, signatures: list[str]) -> Handle:

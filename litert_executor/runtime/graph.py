@@ -8,17 +8,17 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from drafters.errors import Error
+from litert_executor.errors import AcceleratorError
 from litert_executor.runtime import c_api, host_memory
 from litert_executor.runtime.buffer import Buffer, buffer_of
 from litert_executor.runtime.c_api import Handle, TensorType
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.environment import compile_options, environment_handle
-from litert_executor.runtime.logs import quietly
+from litert_executor.runtime.logs import compile_for_cpu
 
 IN_MEMORY = ":memory"  # XNNPACK's name for a weight cache that has no file
 _NOT_COMPILED = {
-    "cpu": "LiteRT could not compile a graph.",
+    "cpu": "LiteRT could not load a graph. Check that there is enough memory.",
     "gpu": "LiteRT could not put a graph on the GPU, and we do not fall back. It found no GPU with a working driver, "
     "or one that lacks an operation. Install the driver, or ask for 'cpu'.",
     "npu": "LiteRT could not put a graph on the NPU, and we do not fall back. Check the NPU's driver, and that the "
@@ -97,11 +97,15 @@ class Graph:
         for side in sides:
             addresses = [handle.address for handle, _ in side.values()]
             arguments += ctypes.c_size_t(len(side)), (ctypes.c_void_p * len(side))(*addresses)
-        run_model = c_api.function("RunCompiledModel")
+        # `run` must not hold `self`: that cycle would keep a closed model until the garbage collector comes.
+        run_model, accelerator = c_api.function("RunCompiledModel"), self._device.accelerator
 
         def run(buffers: object = sides) -> None:  # they must last as long as their addresses
             if status := run_model(*arguments):
-                raise Error(f"LiteRT could not run {name} (status {status}). Check that there is enough memory.")
+                raise AcceleratorError(
+                    f"LiteRT could not run {name} (status {status}). Check that there is enough memory.",
+                    accelerator=accelerator,
+                )
 
         inputs, outputs = ({port: buffer for port, (_, buffer) in side.items()} for side in sides)
         return Signature(name, inputs, outputs, run)
@@ -113,13 +117,13 @@ class Graph:
         """A subclass registers its custom operations here, and returns what they need to last."""
 
     def _explained(self, step: Callable[[], None]) -> None:
-        log: list[bytes] = []
         try:
-            with quietly(log if self._device.accelerator == "gpu" else None):
-                step()
+            step()
         except c_api.CallError as error:
-            raise Error(f"{_NOT_COMPILED[self._accelerator]} Run with --verbose to see its log.\n{error}") from error
-        self._device.note_adapter(log)
+            raise AcceleratorError(
+                f"{_NOT_COMPILED[self._accelerator]} Run with --verbose to see its log.\n{error}",
+                accelerator=self._device.accelerator,
+            ) from error
 
     def _load(self, source: Path | bytes) -> None:
         self._environment = environment_handle(self._device.environment, self._device.accelerator)
@@ -134,7 +138,8 @@ class Graph:
     def _compile(self, names: list[str]) -> None:
         options = compile_options(self._device.hardware(), self._device.threads, self._weight_cache, names)
         operations = self.add_operations(options)
-        pointer = c_api.get("CreateCompiledModel", self._environment, self._model, options)
+        create = compile_for_cpu if self._accelerator == "cpu" else functools.partial(c_api.get, "CreateCompiledModel")
+        pointer = create(self._environment, self._model, options)
         self._compiled.append(Handle("CompiledModel", pointer, self._model, options, operations))
 
     def _index(self, name: str) -> ctypes.c_size_t:
@@ -176,7 +181,10 @@ class Graph:
             made = "CreateManagedTensorBufferFromRequirements", self._environment, ctypes.byref(tensor), wanted
             return Handle("TensorBuffer", c_api.get(*made), self._environment)
         except c_api.CallError as error:
-            raise Error(f"LiteRT could not make a buffer for {name} ({error}). Check the free memory.") from error
+            raise AcceleratorError(
+                f"LiteRT could not make a buffer for {name} ({error}). Check the free memory.",
+                accelerator=self._device.accelerator,
+            ) from error
 
 
 def _text(name: str, *arguments: object) -> str:

@@ -2,13 +2,15 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import mmap
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from drafters.errors import Error
+from litert_executor.errors import AcceleratorError
 from litert_executor.runtime import c_api
 from litert_executor.runtime.c_api import Handle, TensorType
 
@@ -29,7 +31,9 @@ def locked(handle: Handle, mode: int) -> Iterator[int]:
     """The address at which the host may see an accelerator's buffer during the block."""
     address = ctypes.c_void_p()
     if status := c_api.function("LockTensorBuffer")(handle, ctypes.byref(address), mode):
-        raise Error(f"LiteRT could not lock a buffer of the accelerator (status {status}). Load the model again.")
+        raise AcceleratorError(
+            f"LiteRT could not lock a buffer of the accelerator (status {status}). Load the model again."
+        )
     try:
         assert address.value
         yield address.value
@@ -54,10 +58,24 @@ def release_pages(address: int, size: int) -> bool:
     return sys.platform == "linux" and _madvise()(address, size, mmap.MADV_DONTNEED) == 0
 
 
-def release_free_heap() -> None:
-    """glibc would keep what closed graphs have freed, which is over 100 MB, for as long as the process lives."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
+@contextlib.contextmanager
+def explaining_lack_of_memory(bundle: Path, accelerator: str) -> Iterator[None]:
+    """For a block that loads a bundle."""
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and not is_lack_of_memory(error):
+            raise
+        raise AcceleratorError(
+            f"There is too little memory to load {bundle}. Free some, or convert the model with --quantize int4 or a "
+            "smaller --context.",
+            accelerator=accelerator,
+        ) from None
+
+
+def is_lack_of_memory(error: OSError) -> bool:
+    """The dynamic loader gives no error number."""
+    return error.errno == errno.ENOMEM or "failed to map segment" in str(error)
 
 
 @functools.cache

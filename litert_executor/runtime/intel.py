@@ -7,7 +7,7 @@ import logging
 import os
 from pathlib import Path
 
-from drafters.errors import Error
+from litert_executor.errors import AcceleratorError
 
 CHIPS = {"4000": "intel-lnl", "5010": "intel-ptl"}  # by architecture
 _LOGGER = logging.getLogger(__name__)
@@ -17,7 +17,9 @@ _ISA_VARIABLE, _WITHOUT_BFLOAT16 = "ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI"
 def check_openvino() -> Path:
     """The folder of its libraries."""
     if not ((spec := importlib.util.find_spec("openvino")) and spec.origin):
-        raise Error("Intel's SDK, OpenVINO, is missing. Install litert-executor with its [intel] extra.")
+        raise AcceleratorError(
+            "Intel's SDK, OpenVINO, is missing. Install litert-executor with its [intel] extra.", accelerator="npu"
+        )
     return Path(spec.origin).with_name("libs")
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.conformance import Port, Ports
-from litert_executor.bundle.container import DamagedBundleError
+from litert_executor.errors import DamagedBundleError
 
 DISPATCHED = "DISPATCH_OP"  # stands for all the operations of one piece that was compiled for an NPU
 
@@ -103,7 +103,7 @@ def _model(bundle: Bundle, section: str) -> Iterator[Any]:
         try:
             yield _schema().Model.GetRootAs(content, bundle.sections[section].begin)
         except (struct.error, AttributeError, TypeError, ValueError, LookupError):
-            raise DamagedBundleError(bundle.path, f"damaged: its {section} section is not a graph") from None
+            raise DamagedBundleError.of(bundle.path, f"damaged: its {section} section is not a graph") from None
 
 
 def _schema() -> Any:

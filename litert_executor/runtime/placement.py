@@ -7,13 +7,14 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from drafters.errors import Error
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
+from litert_executor.errors import AcceleratorError, Error
 from litert_executor.runtime import chips, intel, outline
 from litert_executor.runtime.device import STAND_IN_NOTE, Device
 from litert_executor.runtime.environment import EMULATOR
 from litert_executor.runtime.qualcomm import sdk
+from litert_executor.runtime.vulkan import has_only_emulated_gpus
 
 _LOGGER = logging.getLogger(__name__)
 _COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
@@ -28,11 +29,12 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
     coverage = outline.coverage(bundle)
     if device.accelerator == "gpu":
         _check_fits_gpu(bundle, coverage)
-        return device, "gpu"
+        return device, f"gpu {STAND_IN_NOTE}" if has_only_emulated_gpus() else "gpu"
     if untaken := [name for name, one in coverage.items() if not one.pieces]:
-        raise Error(
+        raise AcceleratorError(
             f"No operation of {untaken[0]} in {bundle.path} was compiled for the NPU, and we do not fall back. "
-            f"Make the bundle with {_COMPILE}."
+            f"Make the bundle with {_COMPILE}.",
+            accelerator=device.accelerator,
         )
     if bundle.manifest().soc == chips.STAND_IN:
         intel.keep_cpu_in_float32()
@@ -42,9 +44,10 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
         return device, label
     where = "; ".join(f"{name}: {listed(operations)}" for name, operations in left.items())
     if device.accelerator == EMULATOR:
-        raise Error(
+        raise AcceleratorError(
             f"The emulator runs only signatures that were compiled whole, and {bundle.path} leaves operations to the "
-            f"CPU ({where}). Convert the model with --quantize a16w8."
+            f"CPU ({where}). Convert the model with --quantize a16w8.",
+            accelerator=device.accelerator,
         )
     _LOGGER.warning("The NPU did not take these operations, so they run on the CPU. %s.", where)
     return dataclasses.replace(device, shares_with_cpu=True), f"{label} and cpu"
@@ -63,9 +66,10 @@ def check_machine(device: Device, bundle: Bundle) -> None:
     if soc is None and device.accelerator == "npu":
         raise not_compiled(f"The bundle {bundle.path}", device.accelerator)
     if soc is not None and device.accelerator != "npu":
-        raise Error(
+        raise AcceleratorError(
             f"The bundle {bundle.path} was compiled for {soc}, so it cannot run on the {device.accelerator.upper()}. "
-            "Ask for the accelerator 'npu', or use the bundle that it was compiled from."
+            "Ask for the accelerator 'npu', or use the bundle that it was compiled from.",
+            accelerator=device.accelerator,
         )
     if soc is not None:
         _check_chip(chips.Chip.named(soc), Path(device.environment.options.dispatch_library_path or "/nonexistent"))
@@ -73,13 +77,15 @@ def check_machine(device: Device, bundle: Bundle) -> None:
 
 def not_compiled(what: str, accelerator: str) -> Error:
     if accelerator == EMULATOR:
-        return Error(
+        return AcceleratorError(
             f"{what} is not compiled for a Qualcomm chip, and the emulator runs nothing else. Compile a bundle with "
-            f"{_COMPILE}, for a chip such as SM8650."
+            f"{_COMPILE}, for a chip such as SM8650.",
+            accelerator=accelerator,
         )
-    return Error(
+    return AcceleratorError(
         f"{what} is not compiled for an NPU, so it cannot run on one, and we do not fall back. Compile a bundle with "
-        f"{_COMPILE}. On a machine with no NPU, --soc {chips.STAND_IN} is a stand-in; or ask for 'cpu'."
+        f"{_COMPILE}. On a machine with no NPU, --soc {chips.STAND_IN} is a stand-in; or ask for 'cpu'.",
+        accelerator=accelerator,
     )
 
 
@@ -89,11 +95,15 @@ def listed(operations: Mapping[str, int]) -> str:
 
 def _check_fits_gpu(bundle: Bundle, coverage: Mapping[str, outline.Coverage]) -> None:
     if flaw := _NOT_ON_GPU.get(quantize := bundle.manifest().quantize):
-        raise Error(f"{bundle.path} is {quantize}, and LiteRT's GPU accelerator {flaw}. Convert with --quantize int8.")
+        raise AcceleratorError(
+            f"{bundle.path} is {quantize}, and LiteRT's GPU accelerator {flaw}. Convert with --quantize int8.",
+            accelerator="gpu",
+        )
     if any("EMBEDDING_LOOKUP" in one.left for one in coverage.values()):
-        raise Error(
+        raise AcceleratorError(
             f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again, or delete it if "
-            "it is in the cache folder."
+            "it is in the cache folder.",
+            accelerator="gpu",
         )
 
 
@@ -103,35 +113,41 @@ def _check_emulator(bundle: Bundle) -> None:
         raise not_compiled(f"The bundle {bundle.path}", EMULATOR)
     sdk.check_emulator()
     if manifest.shared_from:
-        raise Error(
+        raise AcceleratorError(
             f"The signatures of {bundle.path} share their weights, on which the emulator crashes. Compile it with "
-            "--no-weight-sharing, or use `load`, which makes such a build."
+            "--no-weight-sharing, or use `load`, which makes such a build.",
+            accelerator=EMULATOR,
         )
 
 
 def _check_chip(chip: chips.Chip, dispatch: Path) -> None:
     if not any(dispatch.glob(f"*LiteRtDispatch_{chip.vendor.library}*")) and not any(dispatch.glob("*Dispatch.dll")):
         emulator = f" Without the chip, ask for '{EMULATOR}'." if chip.vendor is chips.QUALCOMM else ""
-        raise Error(
+        raise AcceleratorError(
             f"The bundle was compiled for {chip.name}, but the environment has no dispatch library for that NPU. "
             f"On that chip, give the folder of libLiteRtDispatch_{chip.vendor.library}.so, as --dispatch-library or "
-            f"as the environment's dispatch_library_path. For another chip, use {_COMPILE}.{emulator}"
+            f"as the environment's dispatch_library_path. For another chip, use {_COMPILE}.{emulator}",
+            accelerator="npu",
         )
     if chip.name == chips.STAND_IN:
         intel.check_openvino()
         return
     if chip.vendor is chips.INTEL:
         if (architecture := intel.npu_architecture()) is None:
-            raise Error(
+            raise AcceleratorError(
                 f"The bundle was compiled for {chip.name}, but OpenVINO finds no NPU here, and we do not fall back. "
-                f"Install Intel's NPU driver, or compile for the stand-in with --soc {chips.STAND_IN}."
+                f"Install Intel's NPU driver, or compile for the stand-in with --soc {chips.STAND_IN}.",
+                accelerator="npu",
             )
         present = intel.CHIPS.get(architecture)
     else:
         model = _android_soc().lower()
         present = next((other.name for other in chips.known_chips() if other.model.lower() == model), None)
     if present not in (None, chip.name):
-        raise Error(f"The bundle was compiled for {chip.name}, but this is {present}. Compile it with --soc {present}.")
+        raise AcceleratorError(
+            f"The bundle was compiled for {chip.name}, but this is {present}. Compile it with --soc {present}.",
+            accelerator="npu",
+        )
 
 
 def _android_soc() -> str:

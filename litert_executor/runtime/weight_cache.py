@@ -2,9 +2,10 @@
 
 An entry holds each graph as its own file, plain or with fused attention, and XNNPACK's packed weights. Its name comes
 from all that they depend on, so a stale entry is never found. Every file is checked before it is used, so a damaged one
-is rebuilt. Files appear whole, so processes need no lock to share them.
+is rebuilt. Files appear whole, so processes can load from one entry at the same time.
 """
 
+import contextlib
 import errno
 import io
 import logging
@@ -22,6 +23,7 @@ from litert_executor.runtime.cpu.kernel import Kernels, Recipe
 from litert_executor.runtime.device import Device, platform_name
 from litert_executor.runtime.environment import EMULATOR
 from litert_executor.runtime.graph import IN_MEMORY, Bindable, Graph
+from litert_executor.runtime.host_memory import is_lack_of_memory
 
 _LOGGER = logging.getLogger(__name__)
 _GRAPH_SUFFIX, _PACKED_SUFFIX = ".tflite", ".xnnpack"
@@ -44,6 +46,10 @@ class BundleGraphs:
             is_emulated = self._device.accelerator == EMULATOR and section in contract.ACCELERATED
             self.loaded[section] = _emulated(self._bundle, section) if is_emulated else self._load(section)
         return self.loaded[section]
+
+    def loading(self) -> contextlib.AbstractContextManager[None]:
+        """For the block in which graphs are loaded and prepared. After it, their files are mapped and may go."""
+        return cache.in_use(self._entry) if self._entry and _is_spellable(self._entry) else contextlib.nullcontext()
 
     def fuse(self) -> Kernels:
         """From now on the main model and the drafter run our own operations, over the cache that this returns."""
@@ -73,6 +79,8 @@ class BundleGraphs:
                     cache.trim([entry, bundle.path.parent])
                 return make(device, file, str(packed))
             except OSError as error:
+                if is_lack_of_memory(error):
+                    raise
                 _LOGGER.warning(
                     "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
                     "Set %s to a folder with room.",

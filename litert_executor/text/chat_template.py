@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from drafters.errors import Error
+from litert_executor.errors import Error, OptionError
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
@@ -38,7 +38,7 @@ class ChatTemplate:
                 self.variables, messages=messages, add_generation_prompt=opens_reply, tools=tools, documents=None
             )
         except Exception as error:  # a template is a program, and may fail in any way
-            raise Error(f"The model's chat template refuses these messages: {error}") from None
+            raise OptionError(f"The model's chat template refuses these messages: {error}", option="prompt") from None
 
 
 @functools.lru_cache(maxsize=8)

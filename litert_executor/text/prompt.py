@@ -5,18 +5,14 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from drafters.errors import Error
-from drafters.tree import integers
+from litert_executor.drafters.tree import integers
+from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.tokenizer import Tokenizer
 from litert_executor.text.tool_calls import Tools
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _MAX_CHARACTERS_A_TOKEN = 256  # far above any real text's
-
-
-class OversizeError(Error):
-    """A text is so far beyond the context that it was not tokenized."""
 
 
 def encode_prompt(
@@ -31,26 +27,39 @@ def encode_prompt(
     items: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _as_list(prompt)
     has_messages = any(isinstance(item, Mapping) for item in items)
     if tools and (raw or template is None or not has_messages):
-        raise Error("tools go through the chat template. Give a string or messages, without raw, to a model with one.")
+        raise OptionError(
+            "tools go through the chat template. Give a string or messages, without raw, to a model with one.",
+            option="tools",
+        )
     if not has_messages:
-        return integers(items, "A prompt that is neither a string nor messages")
+        return integers(items, "A prompt that is neither a string nor messages", "prompt")
     if isinstance(prompt, str) and (raw or template is None):
         check_size(len(prompt), context)
         return tokenizer.encode(prompt if raw else tokenizer.quote(prompt), add_start=True)
     if raw:
-        raise Error("raw skips the chat template, which a list of messages needs. Give a string, or leave raw out.")
+        raise OptionError(
+            "raw skips the chat template, which a list of messages needs. Give a string, or leave raw out.",
+            option="raw",
+        )
     if template is None:
-        raise Error("This model has no chat template, so it cannot take messages. Give a string or token ids.")
+        raise OptionError(
+            "This model has no chat template, so it cannot take messages. Give a string or token ids.", option="prompt"
+        )
 
     messages = [_checked_message(index, item) for index, item in enumerate(items)]
     check_size(sum(len(message["content"]) + 1 for message in messages), context)
     try:
         messages, tools = quoted(messages, tokenizer), quoted(tools or None, tokenizer)
     except RecursionError:
-        raise Error("A message or a tool is nested too deeply, or holds itself. Flatten it.") from None
+        raise OptionError(
+            "A message or a tool is nested too deeply, or holds itself. Flatten it.", option="prompt"
+        ) from None
     text = template.render(messages, tools)
     if tools and text == _without_tools(template, messages):
-        raise Error("This model's chat template does not show it any tools. Use a model that was made to call them.")
+        raise OptionError(
+            "This model's chat template does not show it any tools. Use a model that was made to call them.",
+            option="tools",
+        )
     check_size(len(text), context)
     return tokenizer.encode(text, add_start=False)
 
@@ -68,19 +77,21 @@ def encode_sequel(text: str | Sequence[int], tokenizer: Tokenizer, *, raw: bool,
 def checked_messages(messages: object) -> list[dict[str, Any]]:
     """A copy that shares nothing with the caller's, and can be saved."""
     if not isinstance(messages, list | tuple):
-        raise Error(f"Messages come in a list, not as {type(messages).__name__}.")
+        raise OptionError(f"Messages come in a list, not as {type(messages).__name__}.", option="prompt")
     checked = [_checked_message(index, message) for index, message in enumerate(messages)]
     try:
         return [message if len(message) == 2 else json.loads(json.dumps(message)) for message in checked]
     except (TypeError, ValueError, RecursionError) as error:
-        raise Error(f"A conversation's messages must be plain JSON: {error}.") from None
+        raise OptionError(f"A conversation's messages must be plain JSON: {error}.", option="prompt") from None
 
 
 def check_size(characters: int, context: int) -> None:
     """Tokenizing it would be slow, and in vain."""
     if characters > context * _MAX_CHARACTERS_A_TOKEN:
-        raise OversizeError(
-            f"The prompt has {characters:,} characters, but this bundle's context holds {context:,} tokens. Shorten it."
+        raise ContextFullError(
+            f"The prompt has {characters:,} characters, but this bundle's context holds {context:,} tokens. "
+            "Shorten it.",
+            context=context,
         )
 
 
@@ -95,7 +106,10 @@ def _as_list(prompt: object) -> list[Any]:
     if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray | Mapping | set | frozenset):
         with contextlib.suppress(TypeError):  # an array of no dimensions only claims to be iterable
             return list(prompt)
-    raise Error(f"A prompt is a string, a list of messages or a list of token ids, not {type(prompt).__name__}.")
+    raise OptionError(
+        f"A prompt is a string, a list of messages or a list of token ids, not {type(prompt).__name__}.",
+        option="prompt",
+    )
 
 
 def _checked_message(index: int, message: object) -> dict[str, Any]:
@@ -107,7 +121,9 @@ def _checked_message(index: int, message: object) -> dict[str, Any]:
             content = "".join(part["text"] for part in content)
         if isinstance(content, str):
             return {**message, "content": content}
-    raise Error(f"Message {index} needs a role and text content, as in {{'role': 'user', 'content': 'Hello'}}.")
+    raise OptionError(
+        f"Message {index} needs a role and text content, as in {{'role': 'user', 'content': 'Hello'}}.", option="prompt"
+    )
 
 
 def _is_text_part(part: object) -> bool:

@@ -4,10 +4,9 @@ import json
 import logging
 from typing import Any
 
-from drafters.errors import Error
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.bundle.container import DamagedBundleError
+from litert_executor.errors import DamagedBundleError, Error
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.language import Language
 from litert_executor.text.tokenizer import JsonTokenizer, Tokenizer
@@ -65,7 +64,7 @@ def _tokenizer(bundle: Bundle, markup: str) -> Tokenizer:
     except Error:
         raise
     except Exception:  # zlib, protobuf and the two libraries share no exception type
-        raise DamagedBundleError(bundle.path, "damaged: its tokenizer cannot be read") from None
+        raise DamagedBundleError.of(bundle.path, "damaged: its tokenizer cannot be read") from None
 
 
 def _tokens(given: Any, tokenizer: Tokenizer) -> list[int]:

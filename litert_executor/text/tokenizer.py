@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from drafters.errors import Error
+from litert_executor.errors import OptionError
 
 
 class Tokenizer:
@@ -39,8 +39,8 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise Error(
-                f"The prompt is not valid Unicode: it holds {text[error.start]!r}. Check its encoding."
+            raise OptionError(
+                f"The prompt is not valid Unicode: it holds {text[error.start]!r}. Check its encoding.", option="prompt"
             ) from None
         start = []
         if self.start is not None and (add_start or text.startswith(self.spelling(self.start))):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from drafters.errors import Error
+from litert_executor.errors import OptionError
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.tokenizer import Tokenizer
 
@@ -22,11 +22,13 @@ def checked_tools(tools: object) -> Tools:
     """A copy. A bare function's definition is taken too."""
     example = '{"type": "function", "function": {"name": "get_time", "description": ..., "parameters": SCHEMA}}'
     if not isinstance(tools, list | tuple):
-        raise Error(f"tools must be a list of definitions such as {example}, not {type(tools).__name__}.")
+        raise OptionError(
+            f"tools must be a list of definitions such as {example}, not {type(tools).__name__}.", option="tools"
+        )
     try:
         copies = json.loads(json.dumps(tools))
     except (TypeError, ValueError, RecursionError) as error:
-        raise Error(f"tools must be plain JSON, such as [{example}]: {error}.") from None
+        raise OptionError(f"tools must be plain JSON, such as [{example}]: {error}.", option="tools") from None
     wrapped = [
         tool if isinstance(tool, dict) and "function" in tool else {"type": "function", "function": tool}
         for tool in copies
@@ -37,7 +39,7 @@ def checked_tools(tools: object) -> Tools:
             case {"function": {"name": str(name)}} if name and name not in names:
                 names.add(name)
             case _:
-                raise Error(f"Tool {index} needs a name of its own, as in {example}.")
+                raise OptionError(f"Tool {index} needs a name of its own, as in {example}.", option="tools")
     return wrapped
 
 
@@ -63,7 +65,10 @@ class CallFormat:
             ends = with_call[: place.start].removeprefix(before), with_call[place.stop :].removesuffix(after)
             opening, closing = (tokenizer.without_controls(end).strip() for end in ends)
             return cls(opening, closing, is_the_templates=True)
-        raise Error("This model does not write its tool calls as JSON, so they could not be read. Leave tools out.")
+        raise OptionError(
+            "This model does not write its tool calls as JSON, so they could not be read. Leave tools out.",
+            option="tools",
+        )
 
     def calls(self, text: str, tools: Tools) -> list[dict[str, Any]]:
         """Each has "id", "name" and "arguments"."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from litert_executor.prompt_files import read_prompts, read_text
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 
 @given(
@@ -23,11 +23,23 @@ def test_file_reads_as_the_clean_one_in_any_encoding(tmp_path_factory, text, enc
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"one\ncaf\xe9 au lait", "line 2. Save it as UTF-8"), (b"\xff\xfea", "not UTF-8"), (b"a" * 99 + b"\0", "NUL")],
+    [
+        (b"one\ncaf\xe9 au lait", "line 2. Save it as UTF-8"),
+        (b"\xff\xfea", "neither UTF-8"),
+        (b"a" * 99 + b"\0", "NUL"),
+    ],
 )
 def test_file_that_is_not_unicode_text_is_refused(tmp_path, data, cause):
     (tmp_path / "p").write_bytes(data)
     with pytest.raises(lx.Error, match=cause):
+        read_text(str(tmp_path / "p"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("text", ["Say it again", "一二三\n", "Привет, мир", "今日は天気がいいですね。"])
+def test_utf_16_without_a_mark_is_refused_by_name(tmp_path, text, encoding):
+    (tmp_path / "p").write_bytes(text.encode(encoding))
+    with pytest.raises(lx.Error, match="UTF-16 or UTF-32 with a byte order mark"):
         read_text(str(tmp_path / "p"))
 
 

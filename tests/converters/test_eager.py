@@ -5,6 +5,7 @@ import pytest
 
 import litert_executor as lx
 from converters import eager
+from tests.entries import cached_entries
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.tiny import CONTEXT, random_tokens
 
@@ -45,7 +46,7 @@ def test_litert_gives_the_eager_scores_and_cache_in_every_pass(each, reference, 
         def both_commit(rows):
             commit(rows)
             twin.commit(rows)
-            for ours, theirs in zip(llm.executor.save().rows, twin.save().rows, strict=True):
+            for ours, theirs in zip(cached_entries(llm.executor), cached_entries(twin), strict=True):
                 np.testing.assert_allclose(ours, theirs, atol=5e-3)
 
         def both_draft(*step):

@@ -18,6 +18,7 @@ from converters.mtp.data.corpus import read_text
 from converters.mtp.training.layers import choose_layers, readable_layers
 from converters.packing.litert_lm_template import template_for_litert_lm
 from tests import families, heads, surgery
+from tests.entries import cached_entries
 from tests.families import FULL, SLIDING, WINDOW
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.stock import npu_engine, stock_reply
@@ -133,7 +134,7 @@ def test_teacher_records_what_transformers_computes_and_the_bundle_caches(family
     assert np.corrcoef(recorded.activations.flatten(), expected.flatten())[0, 1] > 0.95
     family_llm.executor.truncate(0)
     family_llm.executor.prefill(recorded.tokens.tolist())
-    keys, cached = recorded.caches[0, 0].transpose(0, 1).numpy(), family_llm.executor.save().rows[2 * layers[0]]
+    keys, cached = recorded.caches[0, 0].transpose(0, 1).numpy(), cached_entries(family_llm.executor)[2 * layers[0]]
     assert np.linalg.norm(keys - cached) < 0.15 * np.linalg.norm(cached)
 
 

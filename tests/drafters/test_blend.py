@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from drafters import blend
-from drafters.growth import GrowingDrafter, Prices
-from drafters.noise import Noise
-from drafters.recycled import Recycler
+from litert_executor.drafters import blend
+from litert_executor.drafters.growth import GrowingDrafter, Prices
+from litert_executor.drafters.noise import Noise
+from litert_executor.drafters.recycled import Recycler
 from tests.drafters.test_growth import TableHead
 from tests.strategies import spelled
 
@@ -26,7 +26,7 @@ def test_token_that_two_drafters_propose_beats_the_heads_own_favourite_and_credi
     drafter, _ = blending({0: {1: 0.4, 2: 0.3}})
     tree = drafter.propose([7, 8, 9, 0, 2, 7, 8, 9, 0], 4)
     assert tree.tokens[1] == 2
-    assert sorted(drafter.sources(9)[1]) == ["context", "mtp"]
+    assert sorted(tree.sources[1]) == ["context", "mtp"]
     assert tree.chances == sorted(tree.chances, reverse=True)
 
 
@@ -48,8 +48,8 @@ def test_rejected_rows_logits_are_proposed_when_its_token_comes_up():
     drafter.propose([1], 4)
     drafter.observe(lx.DraftTree.chain([1, 20, 21]), scores(2, 30, 31), [0])
     assert drafter.propose([1, 2], 4).tokens[:2] == [2, 30]  # what the model expected beyond the miss
-    assert drafter.propose([1, 2, 3, 21], 4).tokens == [21, 31]
-    assert drafter.sources(9) == [[], ["recycled"]]
+    assert (tree := drafter.propose([1, 2, 3, 21], 4)).tokens == [21, 31]
+    assert tree.sources == [(), ["recycled"]]
     drafter.start([21])
     assert drafter.propose([21], 4).tokens == [21]
 

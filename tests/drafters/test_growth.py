@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drafters.growth import GrowingDrafter, Prices
-from drafters.mtp import Guess, WideStep
+from litert_executor.drafters.growth import GrowingDrafter, Prices
+from litert_executor.drafters.mtp import Guess, WideStep
 from tests.strategies import spelled
 
 

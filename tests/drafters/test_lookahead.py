@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from drafters.lookahead import POOL_KEYS, Layout, LookaheadDrafter, NgramPool
+from litert_executor.drafters.lookahead import POOL_KEYS, Layout, LookaheadDrafter, NgramPool
 from litert_executor.executor.masks import fill_mask
 from tests.strategies import spelled
 from tests.tiny import CONTEXT, random_tokens

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from drafters.tree import prune
+from litert_executor.drafters.tree import prune
 from tests.strategies import path_to, spelled, trees
 
 

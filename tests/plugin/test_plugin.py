@@ -6,7 +6,7 @@ import pytest
 
 import litert_executor as lx
 from litert_executor import plugin
-from litert_executor.decoding.fair_lock import FairLock
+from litert_executor.engine.fair_lock import FairLock
 from tests.scripted import say
 from tests.tiny import CONTEXT, WITH_TOOLS
 
@@ -167,7 +167,7 @@ def test_closed_objects_are_errors(grouped):
 
 
 def test_abandoned_session_stream_leaves_only_what_was_read(grouped, engine, monkeypatch):
-    monkeypatch.setattr(FairLock, "is_wanted", True)  # so that the call runs ahead
+    monkeypatch.setattr(FairLock, "waiting", lambda lock: [True])  # so that the call runs ahead
     session = engine.create_session()
     session.run_prefill(["ab"])
     first = next(left := session.run_decode_async()).texts[0]

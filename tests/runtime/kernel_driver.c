@@ -45,7 +45,7 @@ static int32_t obey(int command, const Tensor *blocks) {
     case KEEP:
       return attention_keep(attention, n[0], n[1], blocks[1].data);
     case COPY:
-      return attention_copy(attention, n[0], n[1], blocks[1].data, blocks[2].data, n[2]);
+      return attention_copy(attention, n[0], n[1], n[2], blocks[1].data, blocks[2].data, n[3]);
     case MULTIPLY:
       return linear_run(linear, blocks + 1, n[0]);
     default:

@@ -53,7 +53,7 @@ class Case:
     def load(self, driver, variant, threads=None):
         caches = [1, 5, self.kv_heads, self.size]
         driver.do(CREATE, [variant, threads or self.threads, self.is_half, CONTEXT, 2], caches)
-        driver.do(COPY, [1, self.length, True], *self.cached)
+        driver.do(COPY, [1, 0, self.length, True], *self.cached)
 
     def operands(self, mode, rows, result=None):
         qkv = self.qkv[rows]
@@ -138,7 +138,7 @@ def test_a_row_has_the_same_bits_in_a_tree_as_token_by_token_and_leaves_the_same
         case.load(driver, variant)
         in_tree = case.run(driver)[path]
         driver.do(KEEP, [case.length, len(path)], path)
-        kept = driver.do(COPY, [1, len(blank[0]), False], *blank)[1:]
+        kept = driver.do(COPY, [1, 0, len(blank[0]), False], *blank)[1:]
         for found, old, new in zip(kept, case.cached, case.new()[1:], strict=True):
             np.testing.assert_array_equal(found, np.concatenate([old, new[path]]))
 
@@ -167,7 +167,7 @@ def test_slots_that_no_row_sees_do_not_matter(driver, litter):
     clean = case.run(driver)
     littered = np.full((2, 700, case.kv_heads, case.size), litter, case.dtype)
     littered[:, case.length - 40 : case.length] = case.cached[:, -40:]
-    driver.do(COPY, [1, 700, True], *littered)
+    driver.do(COPY, [1, 0, 700, True], *littered)
     assert case.run(driver).tobytes() == clean.tobytes()
 
 

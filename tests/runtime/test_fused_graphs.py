@@ -11,9 +11,10 @@ from ai_edge_litert import schema_py_generated as schema
 import litert_executor as lx
 from litert_executor.executor import npu_executor
 from litert_executor.executor.npu_executor import PlainExecutor
-from litert_executor.runtime.cpu import kernel
+from litert_executor.runtime.cpu import kernel, library
 from litert_executor.runtime.graph_editing import kind_of
 from tests import families, surgery, tiny
+from tests.entries import cached_entries
 from tests.routes import assert_one_result_by_every_route
 from tests.tiny import STORED, random_tokens
 
@@ -71,7 +72,7 @@ def test_every_family_and_released_format_is_fused_and_agrees_with_its_plain_gra
 def test_cache_is_float16_unless_the_bundle_is_float(converted, name, dtype):
     with lx.load(converted[name].bundle) as llm:
         llm.executor.prefill(PROMPT)
-        assert {part.dtype for part in llm.executor.save().rows} == {np.dtype(dtype)}
+        assert {part.dtype for part in cached_entries(llm.executor)} == {np.dtype(dtype)}
 
 
 def test_quantized_bundle_reuses_every_cached_token_whatever_the_options(converted):
@@ -86,15 +87,15 @@ def test_cache_takes_memory_for_the_tokens_in_use_and_gives_it_back():
 
     rows, before = [np.ones((2048, 8, 128), np.float16)] * 16, megabytes()  # 67 MB, of a context of 4.3 GB
     kernels = kernel.Kernels([(8, 128)] * 8, 131_072, 1, kernel.Recipe.of("int8"))
-    kernels.write(rows, 2048)
+    kernels.copy(0, rows, inward=True)
     assert 60 < megabytes() - before < 80
     kernels.truncate(0)
     assert megabytes() - before < 10
 
 
 def test_without_the_kernel_plain_graphs_run_and_that_is_said_once(grouped, monkeypatch, notices, tmp_path):
-    monkeypatch.setattr(kernel, "_library", kernel._library.__wrapped__)
-    monkeypatch.setattr(kernel, "_LIBRARY", tmp_path / "absent.so")
+    monkeypatch.setattr(kernel, "kernel_library", library.kernel_library.__wrapped__)
+    monkeypatch.setattr(library, "PATH", tmp_path / "absent.so")
     for _ in range(2):
         with lx.load(grouped.bundle) as llm:
             assert llm.generate(PROMPT, max_tokens=20, ignore_eos=True).tokens == grouped.greedy(PROMPT, 20)

@@ -1,8 +1,9 @@
-import os
+import json
 import subprocess
 import sys
 
-from litert_executor.runtime.logs import quietly
+import pytest
+
 from tests import command
 
 
@@ -20,7 +21,9 @@ def test_verbose_shows_litert_lines(grouped):
     assert "XNNPACK" in err
 
 
-def test_lines_from_the_rest_of_the_app_are_passed_on(capfd):
-    with quietly():
-        os.write(2, b"INFO: [environment.cc:36] Creating\nINFO:app:started\nINFO: app is ready\n")
-    assert capfd.readouterr().err == "INFO:app:started\nINFO: app is ready\n"
+@pytest.mark.parametrize("chip", ["compiled", "SM8650"])
+def test_command_shows_no_line_of_a_vendor(converted, chip):
+    bundle, accelerator = {"compiled": ("a16w8", "npu"), "SM8650": ("grouped a16w8", "npu-emulator")}[chip]
+    flags = ["--accelerator", accelerator, "--max-tokens", 1, "--json", "--raw"]
+    out, err = command.run("generate", converted[f"{bundle} {chip}"].bundle, "a", *flags)
+    assert (len(json.loads(out)["prompt_tokens"]), err) == (1, "")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from converters.modeling.spec import ModelSpec
-from drafters.errors import Error
+from litert_executor.errors import Error
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 SILU = ("silu", "swish")

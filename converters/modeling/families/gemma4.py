@@ -4,7 +4,7 @@ from typing import Any
 
 from converters.modeling.families import ROPE_TYPES, SLIDING, Family
 from converters.modeling.spec import LayerSpec, ModelSpec
-from drafters.errors import Error
+from litert_executor.errors import Error
 
 
 def describe(config: Any) -> ModelSpec:

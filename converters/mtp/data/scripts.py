@@ -9,7 +9,7 @@ from collections.abc import Collection, Generator, Sequence
 
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.mtp.data import recipes
-from drafters.errors import Error
+from litert_executor.errors import Error
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.prompt import encode_prompt
 from litert_executor.text.tokenizer import JsonTokenizer

@@ -19,8 +19,8 @@ from converters.mtp.training.fitting import Fitting
 from converters.mtp.training.layers import choose_layers
 from converters.mtp.training.new_head import new_head
 from converters.reports import Reports
-from drafters.errors import Error
 from litert_executor import storage
+from litert_executor.errors import Error
 from litert_executor.runtime.device import usable_cores
 
 _WORK_VERSION = 1  # of the files in the work folder

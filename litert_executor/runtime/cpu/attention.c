@@ -517,14 +517,15 @@ Status attention_keep(Attention *a, int length, int count, const int32_t *rows) 
   return OK;
 }
 
-Status attention_copy(Attention *a, int index, int count, void *keys, void *values, int inward) {
-  if (!is_within(index, 0, a->cache_count - 1) || !is_within(count, 0, a->context)) return BAD_SHAPE;
-  if (make_room(a, count)) return NO_MEMORY;
+Status attention_copy(Attention *a, int index, int begin, int count, void *keys, void *values, int inward) {
+  if (!is_within(index, 0, a->cache_count - 1) || !is_within(begin, 0, a->context)) return BAD_SHAPE;
+  if (!is_within(count, 0, a->context - begin)) return BAD_SHAPE;
+  if (make_room(a, begin + count)) return NO_MEMORY;
   const Cache *cache = &a->caches[index];
   const size_t bytes = cache->size * a->number_bytes;
   for (int head = 0; head < cache->kv_heads; head++) {
-    for (int slot = 0; slot < count; slot++) {
-      const size_t offset = ((size_t)slot * cache->kv_heads + head) * bytes;
+    for (int slot = begin; slot < begin + count; slot++) {
+      const size_t offset = ((size_t)(slot - begin) * cache->kv_heads + head) * bytes;
       char *key = (char *)keys + offset, *value = (char *)values + offset;
       if (inward) {
         copy_key(a, key_at(a, cache, head, slot), BLOCK, key, 1, cache->size);

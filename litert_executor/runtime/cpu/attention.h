@@ -55,8 +55,8 @@ Status attention_run(Attention *attention, const Tensor operands[OPERANDS]);
 // Moves the given rows of the last tree that was written, which rise, to the slots that follow `length`.
 Status attention_keep(Attention *attention, int length, int count, const int32_t *rows);
 
-// Copies the first `count` slots of one cache out, or in. `keys` and `values` are [count, kv_heads, head_size].
-Status attention_copy(Attention *attention, int cache, int count, void *keys, void *values, int inward);
+// Copies `count` slots of one cache, from `begin` on, out or in. `keys` and `values` are [count, kv_heads, head_size].
+Status attention_copy(Attention *attention, int cache, int begin, int count, void *keys, void *values, int inward);
 
 // Gives the memory of the slots from `length` on back to the system.
 void attention_truncate(Attention *attention, int length);

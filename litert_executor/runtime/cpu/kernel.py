@@ -1,25 +1,25 @@
-"""The CPU's own operations, which attention.h and linear.h declare. Installing the package builds them, if it can."""
+"""The CPU's own operations, which attention.h and linear.h declare."""
 
 import ctypes
 import enum
-import functools
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from drafters.errors import Error
 from litert_executor import storage
+from litert_executor.errors import AcceleratorError, Error
 from litert_executor.runtime import c_api
 from litert_executor.runtime.c_api import Handle
+from litert_executor.runtime.cpu import library
+from litert_executor.runtime.cpu.library import kernel_library
 from litert_executor.runtime.device import platform_name
+from litert_executor.runtime.host_memory import is_lack_of_memory
 
 ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
 _REVISION = 2  # raise it when the operations' operands or their rounding change, so that nothing cached is used again
-_LIBRARY = Path(__file__).with_name("_kernels.abi3.so")
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK, _SPIN_ALONE = 5, 1000
@@ -65,7 +65,7 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, quantize: str) -> "Recipe":
-        return cls(quantize != "none", quantize in ("int8", "int4") and bool(_library().linear_pays()))
+        return cls(quantize != "none", quantize in ("int8", "int4") and bool(kernel_library().linear_pays()))
 
     @property
     def name(self) -> str:
@@ -85,13 +85,15 @@ def obstacle() -> str | None:
     try:
         return None if variant() else "this processor has neither AVX2 nor NEON"
     except OSError as error:
-        cause = f"cannot be loaded ({error})" if _LIBRARY.exists() else "was not built"
+        if is_lack_of_memory(error):
+            raise
+        cause = f"cannot be loaded ({error})" if library.PATH.exists() else "was not built"
         return f"its kernel {cause}. Install a C compiler, and then litert-executor again"
 
 
 def variant() -> str:
     """The vector instructions that it uses here."""
-    return (_library().attention_variant(0) or b"").decode()
+    return (kernel_library().attention_variant(0) or b"").decode()
 
 
 class Kernels:
@@ -101,12 +103,15 @@ class Kernels:
         """Each of `caches` is a layer's KV heads and head size."""
         self.caches, self.dtype = caches, np.dtype(np.float16 if recipe.is_half else np.float32)
         self.arithmetic = storage.short_hash(f"{recipe.name} {variant()} {platform_name()}")  # all that it rounds by
-        self._library, shapes = _library(), _integers([size for cache in caches for size in cache])
+        self._library, shapes = kernel_library(), _integers([size for cache in caches for size in cache])
         weakref.finalize(self, _destroy, made := list[tuple[str, ctypes.c_void_p]]()).atexit = False
 
         def create(kind: str, *arguments: object) -> ctypes.c_void_p:
             if not (address := getattr(self._library, f"{kind}_create")(*arguments)):
-                raise Error(f"A KV cache of {context:,} slots and {threads} threads cannot be set up. Free memory.")
+                raise AcceleratorError(
+                    f"A KV cache of {context:,} slots and {threads} threads cannot be set up. Free memory.",
+                    accelerator="cpu",
+                )
             made.append((kind, ctypes.c_void_p(address)))
             return made[-1][1]
 
@@ -135,27 +140,18 @@ class Kernels:
         """Caches these rows of the last pass, after `length` tokens."""
         _check(self._library.attention_keep(self._pointer, length, len(rows), _integers(rows)))
 
-    def read(self, length: int) -> list[NDArray[Any]]:
-        """Each layer's keys and then its values, all shaped [length, kv_heads, head_size]."""
-        parts = [np.empty((length, *cache), self.dtype) for cache in self.caches for _ in "kv"]
+    def copy(self, begin: int, entries: Sequence[NDArray[Any]], *, inward: bool) -> None:
+        """Copies the slots from `begin` on. `entries` are each layer's K and V, [slots, kv_heads, head_size]."""
+        count, wanted = len(entries[0]), [cache for cache in self.caches for _ in "kv"]
+        if [(part.shape, part.dtype) for part in entries] != [((count, *shape), self.dtype) for shape in wanted]:
+            raise Error("The cache entries do not have this model's shapes. Start again from the messages.")
+        assert all(part.flags.c_contiguous for part in entries)
         for index in range(len(self.caches)):
-            self._copy(index, parts[2 * index : 2 * index + 2], length, inward=False)
-        return parts
-
-    def write(self, parts: Sequence[NDArray[Any]], length: int) -> None:
-        """`parts` are as `read` gives them."""
-        if [part.shape for part in parts] != [(length, *cache) for cache in self.caches for _ in "kv"]:
-            raise Error("The cached rows do not have this model's shapes. Start again from the messages.")
-        for index in range(len(self.caches)):
-            pair = [np.ascontiguousarray(part, self.dtype) for part in parts[2 * index : 2 * index + 2]]
-            self._copy(index, pair, length, inward=True)
+            keys, values = (ctypes.c_void_p(part.ctypes.data) for part in entries[2 * index : 2 * index + 2])
+            _check(self._library.attention_copy(self._pointer, index, begin, count, keys, values, inward))
 
     def truncate(self, length: int) -> None:
         self._library.attention_truncate(self._pointer, length)
-
-    def _copy(self, index: int, pair: Sequence[NDArray[Any]], length: int, *, inward: bool) -> None:
-        keys, values = (ctypes.c_void_p(part.ctypes.data) for part in pair)
-        _check(self._library.attention_copy(self._pointer, index, length, keys, values, inward))
 
 
 def _integers(values: Sequence[int]) -> Any:
@@ -164,17 +160,9 @@ def _integers(values: Sequence[int]) -> Any:
 
 def _destroy(made: list[tuple[str, ctypes.c_void_p]]) -> None:
     for kind, pointer in reversed(made):
-        getattr(_library(), f"{kind}_destroy")(pointer)
+        getattr(kernel_library(), f"{kind}_destroy")(pointer)
 
 
 def _check(status: int) -> None:
     if status:
-        raise Error(_FAULTS[status])
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(_LIBRARY))
-    library.attention_variant.restype = ctypes.c_char_p
-    library.pool_create.restype = library.attention_create.restype = library.linear_create.restype = ctypes.c_void_p
-    return library
+        raise AcceleratorError(_FAULTS[status], accelerator="cpu")

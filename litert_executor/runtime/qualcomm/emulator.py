@@ -15,13 +15,12 @@ import onnx
 import onnxruntime_qnn
 from numpy.typing import NDArray
 
-from drafters.errors import Error
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.errors import AcceleratorError
 from litert_executor.runtime import outline
 from litert_executor.runtime.buffer import Buffer, HostBuffer
 from litert_executor.runtime.graph import Signature
 from litert_executor.runtime.graph_editing import SignatureEditor, read_signatures, text
-from litert_executor.runtime.logs import quietly
 from litert_executor.runtime.qualcomm.pieces import Piece, pieces_of
 
 _Arrays = Mapping[str, NDArray[Any]]
@@ -65,9 +64,10 @@ class EmulatedGraph:
                 for step in steps:
                     step()
             except Exception as error:  # onnxruntime's exceptions have no base class of their own
-                raise Error(
+                raise AcceleratorError(
                     f"The emulator could not run {name}. Check that there is enough memory, and compile the bundle "
-                    f"with an SDK no newer than the [qualcomm] extra's.\n{error}"
+                    f"with an SDK no newer than the [qualcomm] extra's.\n{error}",
+                    accelerator="npu-emulator",
                 ) from None
 
         return Signature(name, buffers[0], buffers[1], run)
@@ -112,9 +112,8 @@ def _session(graph: str, binary: memoryview, inputs: _Arrays, outputs: _Arrays) 
     onnxruntime = _onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = _ONLY_ERRORS, 1
-    with quietly([]):
-        options.add_provider_for_devices(_devices(onnxruntime), {"backend_path": onnxruntime_qnn.get_qnn_htp_path()})
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+    options.add_provider_for_devices(_devices(onnxruntime), {"backend_path": onnxruntime_qnn.get_qnn_htp_path()})
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
 
 
 @functools.cache

@@ -4,8 +4,8 @@ import importlib
 import importlib.util
 from pathlib import Path
 
-from drafters.errors import Error
 from litert_executor.bundle.options import STATIC
+from litert_executor.errors import AcceleratorError
 from litert_executor.runtime import chips
 
 _WHEEL = "onnxruntime_qnn"
@@ -17,11 +17,15 @@ _NOT_COMPILING = {"SM8350"}
 def check_chip(chip: chips.Chip, quantize: str) -> None:
     """Refuses at once what the compiler would refuse after minutes."""
     if chip.model in _NOT_COMPILING:
-        raise Error(f"Qualcomm's compiler fails on every model for {chip.name}. Use the CPU or the GPU of that chip.")
+        raise AcceleratorError(
+            f"Qualcomm's compiler fails on every model for {chip.name}. Use the CPU or the GPU of that chip.",
+            accelerator="npu",
+        )
     if quantize in STATIC and (version := _WITHOUT_INT16_ATTENTION.get(chip.model)):
-        raise Error(
+        raise AcceleratorError(
             f"{chip.name} has Hexagon v{version}, and the int16 attention of {quantize} needs v73 or later. "
-            "Convert the model with --quantize none for this chip."
+            "Convert the model with --quantize none for this chip.",
+            accelerator="npu",
         )
 
 
@@ -42,11 +46,11 @@ def compiler_libraries(scratch: Path) -> Path:
 
 def wheel_folder(purpose: str) -> Path:
     if not ((spec := importlib.util.find_spec(_WHEEL)) and spec.origin):
-        raise Error(f"{purpose} needs Qualcomm's libraries, which are missing. {_EXTRA}")
+        raise AcceleratorError(f"{purpose} needs Qualcomm's libraries, which are missing. {_EXTRA}", accelerator="npu")
     return Path(spec.origin).parent
 
 
 def check_emulator() -> None:
     wheel_folder("The emulator")
     if missing := [name for name in ("onnx", "onnxruntime") if not importlib.util.find_spec(name)]:
-        raise Error(f"The emulator needs {' and '.join(missing)}. {_EXTRA}")
+        raise AcceleratorError(f"The emulator needs {' and '.join(missing)}. {_EXTRA}", accelerator="npu-emulator")

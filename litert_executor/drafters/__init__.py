@@ -1,0 +1,1 @@
+"""Guesses about the next tokens, in numpy alone."""

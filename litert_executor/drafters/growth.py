@@ -1,0 +1,172 @@
+"""Grows a tree, likeliest row first: from the MTP head alone, or from a blend of it with the other drafters."""
+
+import dataclasses
+import heapq
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.drafters import blend
+from litert_executor.drafters.mtp import Guess, Node, Step, WideStep
+from litert_executor.drafters.noise import Noise
+from litert_executor.drafters.protocol import Drafter, Scores
+from litert_executor.drafters.suffix_automaton import NO_MATCH, Match
+from litert_executor.drafters.tree import DraftTree
+
+_GUESSES = 8  # of the head's, that a step keeps at least
+_SCORED = 3  # first guesses that are held against the token that follows
+_PRIOR_WEIGHT = 4.0  # in expected hits
+_MEMORY = 0.97  # the share of a record that is kept at each pass
+_ROOT_STEP_WORTH = 3.0  # against any other step's: it fills several rows, and no later step can do without it
+
+
+class Prices(NamedTuple):
+    """In any one unit."""
+
+    passes: Mapping[int, float]  # of each width that the next pass may have
+    step: float  # of the head
+
+
+@dataclasses.dataclass(slots=True)
+class _Row:
+    token: int
+    parent: int
+    chance: float
+    depth: int = 0
+    match: Match = NO_MATCH
+    hints: blend.Hints | None = None  # for its children
+    activations: NDArray[np.float32] | None = None  # if the head took a step from it
+
+
+class GrowingDrafter(Drafter):
+    """It scores its first guesses against the tokens that follow, so its chances fit the text and the temperature."""
+
+    def __init__(
+        self,
+        step: Step | None,
+        prices: Callable[[], Prices],
+        noise: Noise | None,
+        stop_tokens: Collection[int] = (),
+        *,
+        blends: bool,
+        wide_step: WideStep | None = None,
+    ) -> None:
+        """It needs a `step`, or `blends`, or both. `noise` is the sampler's, if it samples."""
+        self._stop_tokens = stop_tokens  # a row for one gains nothing: it is drawn from the row before
+        self._step, self._prices, self._noise, self._blends = step, prices, noise, blends
+        self._wide_step = wide_step
+        self.start(())
+
+    def start(self, prompt: Sequence[int]) -> None:
+        self._blend = blend.Blend() if self._blends else None
+        self._rows: list[_Row] = []
+        self._waiting: list[tuple[float, int, int]] = []  # a heap of minus the chance, parent and token
+        self._foreseen: dict[tuple[int, int], Callable[[], Guess]] = {}  # by parent and token, from wide steps
+        self._first_guesses: tuple[int, dict[int, float]] = (0, {})  # a position, and probabilities by token
+        self._hits = self._expected = 0.0
+        self._tokens_per_pass = 2.0
+
+    def match_length(self, sequence: Sequence[int]) -> int:
+        """Of the text's end with earlier text. It costs far less than a tree."""
+        return self._blend.follow(sequence).length if self._blend else 0
+
+    def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
+        trust, prices = self._trust(sequence), self._prices()
+        rows = self._rows = [_Row(sequence[-1], -1, 1.0, 0, self._blend.follow(sequence) if self._blend else NO_MATCH)]
+        waiting = self._waiting = []
+        self._foreseen = {}
+        limit, *wider = sorted({width for width in prices.passes if 1 < width < budget} | {budget})
+        step_price = prices.step / prices.passes[limit] * self._tokens_per_pass  # in tokens
+        while True:
+            if len(rows) == limit:
+                if not (wider and _wider_pays(rows, prices.passes, wider[0])):
+                    break
+                limit = wider.pop(0)
+            parent, free = len(rows) - 1, limit - len(rows)
+            reach, pushed_out = rows[-1].chance * trust, -sorted(waiting)[free - 1][0] if len(waiting) >= free else 0.0
+            if reach > pushed_out:
+                children = self._children(len(sequence), budget, reach, pushed_out, step_price)
+                for token, probability in children.items():
+                    if reach * probability > pushed_out and token not in self._stop_tokens:
+                        heapq.heappush(waiting, (-reach * min(probability, 1.0), parent, token))
+                if parent == 0:
+                    self._first_guesses = (
+                        len(sequence),
+                        {token: children[token] for *_, token in sorted(waiting)[:_SCORED]},
+                    )
+            if not waiting:
+                break
+            minus_chance, parent, token = heapq.heappop(waiting)
+            rows.append(_Row(token, parent, -minus_chance, rows[parent].depth + 1))
+        tokens, parents, chances = zip(*((row.token, row.parent, row.chance) for row in rows), strict=True)
+        return DraftTree(tokens, parents, chances, sources=[(), *map(self._sources, rows[1:])])
+
+    def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
+        self._tokens_per_pass += (1 - _MEMORY) * (len(path) - self._tokens_per_pass)
+        if self._blend:
+            self._blend.observe(tree, scores, path)
+
+    def _sources(self, row: _Row) -> list[str]:
+        hints = self._rows[row.parent].hints
+        return blend.sources(hints, row.token) if hints else ["mtp"]
+
+    def _children(self, length: int, most: int, reach: float, pushed_out: float, step_price: float) -> dict[int, float]:
+        """The probabilities of what follows the newest row. The head is asked only where that should pay."""
+        row, children = self._rows[-1], {}
+        parent = self._rows[row.parent] if row.depth else None
+        if self._blend:
+            if parent:
+                row.match = self._blend.extended(parent.match, row.token)
+            row.hints = self._blend.hints(row.token, row.match, is_root=parent is None)
+            children = blend.probabilities(row.hints)
+
+        # A step gains what its best child has over the best that there is without it. That is anything up to `reach`.
+        gain = (reach - max(pushed_out, reach * max(children.values(), default=0.0))) ** 2 / (2 * reach)
+        if parent and self._wide_step and parent.activations is not None:
+            is_free = (row.parent, row.token) in self._foreseen
+            pays = is_free or gain + sum(chance for chance, _ in self._company().values()) / 2 > step_price
+        elif parent:
+            pays = parent.activations is not None and gain > step_price
+        else:
+            pays = not children or _ROOT_STEP_WORTH * gain > step_price * reach
+        if self._step and pays:
+            guess = self._guess(self._step, row)
+            row.activations, children = guess.activations, guess.likeliest(max(most - 1, _GUESSES))
+            if row.hints:
+                row.hints = blend.with_head(row.hints, children)
+                children = blend.probabilities(row.hints)
+        return self._noise.swayed(children, length + row.depth) if self._noise else children
+
+    def _guess(self, step: Step, row: _Row) -> Guess:
+        activations = self._rows[row.parent].activations if row.depth else None
+        if activations is None or not self._wide_step:
+            return step(row.token, activations)
+        if (own := (row.parent, row.token)) not in self._foreseen:
+            nodes = {own: (row.token, activations)} | {key: node for key, (_, node) in self._company().items()}
+            self._foreseen |= zip(nodes, self._wide_step.run(list(nodes.values())), strict=True)
+        return self._foreseen[own]()
+
+    def _company(self) -> dict[tuple[int, int], tuple[float, Node]]:
+        """The likeliest nodes that wait for a row, with their chances. A wide step takes them along for nothing."""
+        nodes = [
+            ((parent, token), (-minus_chance, (token, activations)))
+            for minus_chance, parent, token in sorted(self._waiting)
+            if (parent, token) not in self._foreseen and (activations := self._rows[parent].activations) is not None
+        ]
+        return dict(nodes[: self._wide_step.width - 1 if self._wide_step else 0])
+
+    def _trust(self, sequence: Sequence[int]) -> float:
+        (position, guesses), self._first_guesses = self._first_guesses, (0, {})
+        if 0 < position < len(sequence):
+            self._hits = self._hits * _MEMORY + (sequence[position] in guesses)
+            self._expected = self._expected * _MEMORY + sum(guesses.values())
+        return min((self._hits + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT), 1.0)
+
+
+def _wider_pays(rows: Sequence[_Row], costs: Mapping[int, float], wider: int) -> bool:
+    """Takes each further row to lose as much of its chance as the last few did."""
+    tokens, decay = sum(row.chance for row in rows), rows[-1].chance ** (1 / (len(rows) - 1))
+    more = rows[-1].chance * sum(decay**step for step in range(1, wider - len(rows) + 1))
+    return (tokens + more) / costs[wider] > tokens / costs[len(rows)]

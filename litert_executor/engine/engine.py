@@ -1,0 +1,127 @@
+"""The engine: one executor, shared by all the requests of a model."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from litert_executor.bundle.manifest import Manifest
+from litert_executor.engine.options import GenerateOptions
+from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES, PrefixCache
+from litert_executor.engine.request import Request
+from litert_executor.engine.scheduler import Scheduler
+from litert_executor.engine.sequence import TokenSequence
+from litert_executor.engine.session import Session
+from litert_executor.executor.executor import Executor
+from litert_executor.sampling.grammar import Grammar, grammar_vocabulary
+from litert_executor.sampling.processors import LogitsProcessor, Penalties
+from litert_executor.sampling.sampler import Sampler
+from litert_executor.speculation.speculator import Speculator
+from litert_executor.speculation.widths import PassCosts
+from litert_executor.text.language import Language
+from litert_executor.text.tool_calls import CallFormat
+
+_LOGGER = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+
+
+class Engine:
+    def __init__(
+        self, executor: Executor, language: Language, manifest: Manifest, cache_megabytes: float = DEFAULT_MEGABYTES
+    ) -> None:
+        self.executor, self.language, self.manifest = executor, language, manifest
+        self.cache = PrefixCache(executor, int(cache_megabytes * 1e6))
+        self.scheduler = Scheduler(self.cache)
+        self.on_prefill: Callable[[int, int], object] | None = None  # is told a chunk's tokens, and how many are left
+        self._costs = PassCosts(executor.accelerator)
+        self._grammar_vocabulary: Any = None
+        self._warned_of_greedy = False
+
+    def step(self, request: Request) -> None:
+        """Runs one pass of the main model, for the request whose turn it is."""
+        if self.cache.activate(request):  # some of its tokens are not cached yet
+            return self._prefill_chunk(request)
+        tree, width = request.propose()
+        while request.goes_on() and self.cache.activate(request):  # an app's drafter has used the model itself
+            self._prefill_chunk(request)
+        if not request.goes_on():
+            return None
+        scores = self.executor.score(tree, width)
+        path = request.accept(tree, width, scores)  # stop rules may cut the run short
+        self.cache.commit(request, path)
+        return request.observe(tree, scores, path)
+
+    def take_turn(self, request: Request) -> None:
+        """Waits for the request's turn, and steps it until the scheduler ends that."""
+        self.scheduler.take_turn(request, self.step)
+
+    def request(
+        self,
+        tokens: Sequence[int],
+        options: GenerateOptions,
+        session: Session | None = None,
+        processors: Sequence[LogitsProcessor] = (),
+        call_format: CallFormat | None = None,
+    ) -> Request:
+        """Validates the prompt and options, and returns a request that has not started.
+
+        With a `session`, the request's cache entries are kept after it ends.
+        """
+        executor = self.executor
+        executor.check_open()
+        if options.width is not None:
+            executor.check_width(options.width)
+        executor.check_vocabulary(options.logit_bias or (), "logit_bias", "logit_bias")
+        prompt = executor.checked_prompt(tokens)
+        self._warn_if_greedy(options)
+
+        penalties = [Penalties(options, prompt)] if Penalties.are_in(options) else []
+        sampler = Sampler(options, executor.vocabulary_size, [*penalties, *processors], self._grammar(options))
+        sequence = TokenSequence(prompt, options, self.language, executor.context)
+        speculator = Speculator(options, executor, self._costs, sampler, sequence.stop_tokens)
+        find_calls = call_format and options.tools and functools.partial(call_format.calls, tools=options.tools)
+        request = Request(executor, sequence, sampler, speculator, session, find_calls or None)
+        # Plain quantized graphs round by shape. If no timing picks the shapes, the cache's history must not either.
+        request.is_repeatable = self.is_quantized and (options.width is not None or options.drafter == "none")
+        return request
+
+    def exclusively(self, work: Callable[[], _Result]) -> _Result:
+        """Runs work on the cache in a turn of its own."""
+
+        def checked() -> _Result:
+            self.executor.check_open()
+            return work()
+
+        return self.scheduler.run(checked)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.manifest.quantize != "none"
+
+    def close(self) -> None:
+        def free() -> None:
+            self.cache.clear()
+            self.executor.close()
+
+        self.scheduler.close(free)
+
+    def _prefill_chunk(self, request: Request) -> None:
+        count, logits = self.cache.prefill_chunk(request)
+        if self.on_prefill:
+            self.on_prefill(count, self.cache.missing(request))
+        request.prefilled(logits)
+
+    def _grammar(self, options: GenerateOptions) -> Grammar | None:
+        if not options.is_structured:
+            return None
+        if self._grammar_vocabulary is None:
+            self._grammar_vocabulary = grammar_vocabulary(self.language, self.executor.vocabulary_size)
+        return Grammar(options, self._grammar_vocabulary)
+
+    def _warn_if_greedy(self, options: GenerateOptions) -> None:
+        narrows = (options.top_k or 0) > 1 or 0 < options.top_p < 1 or 0 < options.min_p < 1
+        if narrows and options.temperature == 0 and not self._warned_of_greedy:
+            self._warned_of_greedy = True
+            _LOGGER.warning(
+                "top_k, top_p and min_p do nothing at temperature 0, which is greedy. Give a temperature to sample."
+            )

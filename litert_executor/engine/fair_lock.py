@@ -1,0 +1,61 @@
+"""A reentrant lock that serves threads in order of arrival, and that survives an interrupt or a fork."""
+
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+_POLL_SECONDS = 0.01
+
+
+class _Ticket:
+    def __init__(self, is_urgent: bool) -> None:
+        self.process, self.thread, self.is_urgent = os.getpid(), threading.get_ident(), is_urgent
+        self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+
+class FairLock:
+    """It takes a function, since a KeyboardInterrupt can land between a `with` block and an `__exit__` in Python.
+
+    Its state is one list, and each change to that is one atomic call.
+    """
+
+    def __init__(self) -> None:
+        self._tickets: list[_Ticket] = []  # the first holds the lock
+        self.was_held_at_fork = False
+
+    def waiting(self) -> list[bool]:
+        """For each thread that waits, whether it is urgent."""
+        return [ticket.is_urgent for ticket in self._tickets[1:]]
+
+    def run(
+        self, work: Callable[[], _Result], *, gives_up: Callable[[], bool] | None = None, is_urgent: bool = True
+    ) -> _Result:
+        """If `gives_up` comes true meanwhile, the work runs without the lock. It must then stay true."""
+        ticket = _Ticket(is_urgent)
+        for other in self._tickets[:]:
+            if other.process != ticket.process:
+                self.was_held_at_fork = True
+                self._leave(other)
+            elif other.thread == ticket.thread:
+                return work()
+        try:
+            try:
+                self._tickets.append(ticket)
+                while self._tickets[0] is not ticket and not (gives_up and gives_up()):
+                    with contextlib.suppress(queue.Empty):
+                        ticket.wake.get(timeout=_POLL_SECONDS if gives_up else None)
+                return work()
+            finally:
+                self._leave(ticket)
+        finally:
+            self._leave(ticket)  # an interrupt can cut one of the two short, but not both
+
+    def _leave(self, ticket: _Ticket) -> None:
+        with contextlib.suppress(ValueError):
+            self._tickets.remove(ticket)
+        for first in self._tickets[:1]:
+            first.wake.put(None)

@@ -1,0 +1,94 @@
+"""The options of one call. The command line's flags are made from these fields."""
+
+import dataclasses
+import difflib
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypedDict
+
+from litert_executor import checks
+from litert_executor.checks import option
+from litert_executor.drafters.protocol import Proposes
+from litert_executor.errors import OptionError
+from litert_executor.sampling.options import SamplingOptions
+from litert_executor.speculation.options import SpeculationOptions
+from litert_executor.text.tool_calls import Tools, checked_tools
+
+
+class Keywords(TypedDict, total=False):
+    """The keyword arguments of `generate`, `stream` and `send`, for editors and type checkers. See docs/api.md."""
+
+    max_tokens: int | None
+    stop: str | Iterable[str] | None
+    ignore_eos: bool
+    raw: bool
+    tools: Tools | None
+    cancel: threading.Event | None
+    temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    logprobs: int | None
+    seed: int | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    drafter: str | Proposes
+    width: int | None
+    lookahead_n: int | None
+    lookahead_w: int | None
+    lookahead_g: int | None
+    lookahead_unseeded: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerateOptions(SpeculationOptions, SamplingOptions):
+    max_tokens: int | None = option(128, "the most tokens to generate (default: 128)")
+    stop: Sequence[str] = option((), "end the text before this string; may be repeated")
+    ignore_eos: bool = option(False, "treat the model's stop tokens as any other token")
+    raw: bool = option(False, "skip the chat template")
+    tools: Tools | None = option(None, "show the model the tools in this JSON file")
+    cancel: threading.Event | None = option(None, "once it is set, the call ends within one pass")
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        known = list(Keywords.__annotations__)
+        for name in options:
+            if name not in known:
+                guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1, 0.8))
+                raise OptionError(f"There is no option {name}.{guess} The options are {', '.join(known)}.", option=name)
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        SamplingOptions.__post_init__(self)
+        SpeculationOptions.__post_init__(self)
+        checks.store(
+            self,
+            max_tokens=None if self.max_tokens is None else checks.whole_number("max_tokens", self.max_tokens, 1),
+            stop=_checked_stops(self.stop),
+            ignore_eos=checks.switch("ignore_eos", self.ignore_eos),
+            raw=checks.switch("raw", self.raw),
+            tools=None if self.tools is None else checked_tools(self.tools),
+        )
+        if self.cancel is not None and not callable(getattr(self.cancel, "is_set", None)):
+            raise OptionError(f"cancel must be a threading.Event, not {self.cancel!r}.", option="cancel")
+        if self.is_structured and (self.stop or self.ignore_eos):
+            raise OptionError(
+                "Structured output ends where its grammar does, so leave stop and ignore_eos out.",
+                option="stop" if self.stop else "ignore_eos",
+            )
+
+
+def _checked_stops(stop: object) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else (stop,)
+    strings = tuple(one for one in stops if isinstance(one, str) and one)
+    if len(strings) != len(stops):
+        raise OptionError(
+            f"stop must be a string or a list of strings, none of them empty, not {stop!r}.", option="stop"
+        )
+    return strings

@@ -1,0 +1,132 @@
+"""One call's state, from its prompt to its result."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.drafters.protocol import Scores
+from litert_executor.drafters.tree import DraftTree
+from litert_executor.engine.results import Piece, Result
+from litert_executor.engine.sequence import TokenSequence
+from litert_executor.engine.session import Session
+from litert_executor.engine.stats import Meter
+from litert_executor.executor.executor import Executor
+from litert_executor.sampling.sampler import Sampler
+from litert_executor.speculation.acceptance import accept
+from litert_executor.speculation.speculator import Speculator
+
+
+class Request:
+    """The engine advances it, and a reader takes its `pieces`. It never touches the cache itself."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        sequence: TokenSequence,
+        sampler: Sampler,
+        speculator: Speculator,
+        session: Session | None,
+        find_calls: Callable[[str], list[dict[str, Any]]] | None,
+    ) -> None:
+        self.sequence, self._sampler, self._speculator, self._find_calls = sequence, sampler, speculator, find_calls
+        self.session, self._owns_session = session or Session(), session is None
+        self.meter = Meter(executor.accelerator, lambda: executor.graph_seconds)
+        self.pieces: collections.deque[Piece] = collections.deque()  # that the reader has yet to take
+        self.on_piece: Callable[[], object] | None = None
+        self.is_streamed = False  # otherwise all its text comes as one piece
+        self.is_repeatable = False  # whether it may reuse only entries that a fresh prefill would round alike
+        self.is_prefilling = True  # until its first token is drawn
+        self.is_finished = False
+        self.cached: int | None = None  # how many of its tokens were cached after its last pass
+        self._prompt_length = len(sequence.tokens)
+        self._text: list[str] = []
+
+    @property
+    def needed(self) -> int:
+        """How many of its tokens must be cached before it can draw. The last one drawn is the root of the next tree."""
+        return len(self.sequence.tokens) - (not self.is_prefilling)
+
+    @property
+    def pieces_given(self) -> int:
+        return len(self._text)
+
+    def goes_on(self) -> bool:
+        """Whether it wants another pass. The first time that it does not, it gives its last piece."""
+        if not self.sequence.goes_on() and not self.is_finished:
+            self._finish()
+        return not self.is_finished
+
+    def prefilled(self, logits: NDArray[np.float32] | None) -> None:
+        """Follows each chunk. The prompt's last one has logits, from which the first token is drawn."""
+        stage = "prefill" if self.is_prefilling else "buffers"
+        if self.is_prefilling and logits is not None:
+            prompt, self.is_prefilling = list(self.sequence.tokens), False
+            self.sequence.extend([self._sampler.draw(logits, len(prompt))], is_complete=self._sampler.is_complete)
+            self._speculator.start(prompt)
+        self.meter.lap(stage)
+        self._give_text()
+
+    def propose(self) -> tuple[DraftTree, int]:
+        proposal = self._speculator.propose(self.sequence.tokens, depth=self.sequence.room - 1)
+        self.meter.lap("draft", in_graphs="draft_graphs")
+        return proposal
+
+    def accept(self, tree: DraftTree, width: int, scores: Scores) -> list[int]:
+        """Draws tokens from a pass, and returns the rows to commit."""
+        self._speculator.pricing.record(width, self.meter.lap("buffers", in_graphs="graphs"))
+        path, tokens = accept(tree, scores, self._sampler, len(self.sequence.tokens))
+        self.meter.lap("accept")
+        drafters = [tree.sources[row][0] for row in path[1:]]
+        path = path[: self.sequence.extend(tokens, drafters, is_complete=self._sampler.is_complete)]
+        self.meter.count_pass(tree, width, path)
+        self.meter.lap("text")
+        return path
+
+    def observe(self, tree: DraftTree, scores: Scores, path: list[int]) -> None:
+        self.meter.lap("commit")
+        self._speculator.observe(tree, scores, path)
+        self.meter.lap("draft")
+        self._give_text()
+
+    def abandon(self) -> None:
+        """Its reader has left. Any thread may call it."""
+        if not self.is_finished:
+            self.sequence.cancel()
+            self._release_session()
+
+    def _give_text(self) -> None:
+        if self.is_streamed and not self.sequence.finish_reason and (piece := self.sequence.take_piece()).text:
+            self._text.append(piece.text)
+            self._give(piece)
+
+    def _give(self, piece: Piece) -> None:
+        self.pieces.append(piece)
+        if self.on_piece:
+            self.on_piece()
+
+    def _finish(self) -> None:
+        sequence, last = self.sequence, self.sequence.take_piece()
+        assert sequence.finish_reason
+        prompt, answer = sequence.tokens[: self._prompt_length], sequence.tokens[self._prompt_length :]
+        text, logprobs = "".join(self._text) + last.text, self._sampler.logprobs
+        calls = self._find_calls(text) if self._find_calls else []
+        result = Result(
+            text,
+            answer,
+            prompt,
+            sequence.finish_reason,
+            self.meter.stats(),
+            logprobs and logprobs[: len(answer)],
+            calls,
+        )
+        self._release_session()
+        self.is_finished = True
+        self._give(Piece(last.text, result, last.drafted_by))
+
+    def _release_session(self) -> None:
+        self.session.is_busy = False
+        if self._owns_session:
+            self.session.close()

@@ -1,0 +1,95 @@
+"""The prompt and the tokens emitted after it, under the rules that end them."""
+
+import itertools
+from collections.abc import Sequence
+
+from litert_executor.engine.options import GenerateOptions
+from litert_executor.engine.results import Piece
+from litert_executor.text.detokenizer import Detokenizer
+from litert_executor.text.language import Language
+from litert_executor.text.stop_strings import StopStrings
+
+
+class TokenSequence:
+    def __init__(self, prompt: list[int], options: GenerateOptions, language: Language, context: int) -> None:
+        self.tokens = list(prompt)
+        self.finish_reason: str | None = None
+        self.ending: list[int] = []  # the stop token, once one is drawn
+        self.stop_tokens = () if options.ignore_eos else language.stop_tokens
+        # The last token is never cached, so a full cache has given one more than it holds.
+        wanted = len(prompt) + (options.max_tokens or context + 1)
+        self._limit, self._reason_at_limit = (wanted, "length") if wanted <= context + 1 else (context + 1, "context")
+        self._detokenizer = Detokenizer(language.tokenizer, keeps_first_space=options.is_structured)
+        self._event, self._is_cancelled = options.cancel, False
+        self._stop_strings = StopStrings([*options.stop, *(() if options.ignore_eos else language.stop_strings)])
+        self._new_text = ""
+        self._drafted_by: list[str | None] = []  # for each character of that, and of what stop strings hold back
+
+    @property
+    def room(self) -> int:
+        """How many more tokens may be emitted."""
+        return self._limit - len(self.tokens)
+
+    @property
+    def has_cancel_event(self) -> bool:
+        return self._event is not None
+
+    def cancel(self) -> None:
+        """Any thread may call it."""
+        self._is_cancelled = True
+
+    def is_cancelled(self) -> bool:
+        """It stays true even if the event is cleared."""
+        if self._event is not None and self._event.is_set():
+            self.cancel()
+        return self._is_cancelled
+
+    def goes_on(self) -> bool:
+        if not self.finish_reason and self.is_cancelled():
+            self._finish("cancelled")
+        return not self.finish_reason
+
+    def extend(self, drawn: Sequence[int], drafters: Sequence[str] = (), *, is_complete: bool = False) -> int:
+        """Emits tokens until a rule ends the text. Returns how many it used, counting a stop token.
+
+        `drafters` proposed the first of them. `is_complete` says that a grammar ends with the last.
+        """
+        used = 0
+        for token, drafter in itertools.zip_longest(drawn, drafters):
+            used += 1
+            if token in self.stop_tokens:
+                self.ending = [token]
+                self._finish("stop")
+            else:
+                self._emit(token, drafter)
+            if self.finish_reason:
+                break
+        if is_complete:
+            if not self.finish_reason:
+                self._finish("stop")
+            self.finish_reason = "stop"  # even with the last token that there was room for
+        return used
+
+    def take_piece(self) -> Piece:
+        """The text that has become final since the last call."""
+        text, self._new_text = self._new_text, ""
+        drafted_by, self._drafted_by = self._drafted_by[: len(text)], self._drafted_by[len(text) :]
+        return Piece(text, None, drafted_by)
+
+    def _emit(self, token: int, drafter: str | None) -> None:
+        self.tokens.append(token)
+        self._add_text(self._detokenizer.add(token), drafter)
+        if self._stop_strings.found:
+            self.finish_reason = "stop"
+        elif not self.room:
+            self._finish(self._reason_at_limit)
+
+    def _add_text(self, text: str, drafter: str | None) -> None:
+        self._drafted_by += [drafter] * len(text)
+        self._new_text += self._stop_strings.add(text)
+
+    def _finish(self, reason: str) -> None:
+        if reason != "cancelled":  # what the next token would have made a character is no text
+            self._add_text(self._detokenizer.finish(), None)
+        self._new_text += self._stop_strings.held
+        self.finish_reason = "stop" if self._stop_strings.found else reason

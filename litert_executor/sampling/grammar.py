@@ -1,0 +1,107 @@
+"""Holds a text to a JSON schema or a regular expression, through llguidance."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.errors import Error, OptionError
+from litert_executor.sampling.options import SamplingOptions
+from litert_executor.text.language import Language
+from litert_executor.text.tokenizer import Tokenizer
+
+_LOGGER = logging.getLogger(__name__)
+# Fixed spacing leaves the grammar more to force, and a small model no run of blanks to get lost in.
+_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def grammar_vocabulary(language: Language, size: int) -> Any:
+    """The tokenizer as llguidance takes it. It is slow to make, so keep it."""
+    import llguidance  # not needed for free text
+
+    if not language.stop_tokens:
+        raise Error("This model has no stop token, so it could not end structured output. Set its eos_token_id.")
+    try:
+        return llguidance.LLTokenizer(_within(language.tokenizer, size), size, sorted(language.stop_tokens))
+    except ValueError as error:
+        raise Error(
+            f"llguidance cannot use this model's tokenizer ({error}), so its text cannot be structured."
+        ) from None
+
+
+def _within(tokenizer: Tokenizer, size: int) -> str:
+    """Its JSON, less any added tokens that the model has no rows for, as Gemma 3's smallest have none for images."""
+    if size not in tokenizer.controls and not tokenizer.has_text(size):
+        return tokenizer.json_for_grammars()
+    description = json.loads(tokenizer.json_for_grammars())
+    description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < size]
+    if isinstance(pieces := description["model"]["vocab"], dict):
+        description["model"]["vocab"] = {piece: id_ for piece, id_ in pieces.items() if id_ < size}
+    return json.dumps(description)
+
+
+class Grammar:
+    """A `LogitsProcessor` for one call."""
+
+    def __init__(self, options: SamplingOptions, vocabulary: Any) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        self._what = "regex" if options.json_schema is None else "json_schema"
+        self._stop_tokens = frozenset(vocabulary.eos_tokens)
+        try:
+            if options.json_schema is None:
+                source = LLMatcher.grammar_from_regex(options.regex or "")
+            else:
+                source = LLMatcher.grammar_from_json_schema(str(options.json_schema), defaults=_SPACING)
+        except ValueError as error:
+            raise OptionError(
+                f"The {self._what} cannot be used: {error}. Correct or simplify it.", option=self._what
+            ) from None
+        self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self._allowed(vocabulary.vocab_size)  # shows a grammar that no text fits
+        for warning in self._matcher.get_grammar_warnings():
+            _LOGGER.warning("In the %s: %s", self._what, warning)
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing but a stop token can follow."""
+        return self._matcher.is_stopped()
+
+    def apply(self, logits: NDArray[np.float32]) -> None:
+        np.copyto(logits, -np.inf, where=~self._allowed(len(logits)))
+
+    def advance(self, token: int) -> None:
+        if not self._matcher.is_stopped():
+            self._matcher.consume_token(token)
+        self._check()
+
+    def forced(self) -> list[int]:
+        return [] if self.is_complete else self._matcher.compute_ff_tokens()
+
+    def allows(self, token: int) -> bool:
+        """Whether a token may be drafted next. A row for a stop token would gain nothing."""
+        return not (self.is_complete or token in self._stop_tokens) and self._matcher.validate_tokens([token]) == 1
+
+    @contextlib.contextmanager
+    def after(self, tokens: Sequence[int]) -> Iterator[None]:
+        """Advances past these tokens for the length of the block."""
+        if tokens:
+            self._matcher.consume_tokens(list(tokens))
+        yield
+        if tokens:
+            self._matcher.rollback(len(tokens))
+        self._check()
+
+    def _allowed(self, size: int) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = " ".join(self._matcher.get_error().split())[:400]
+            raise OptionError(f"The {self._what} cannot be used: {reason}. Correct or simplify it.", option=self._what)

@@ -1,0 +1,58 @@
+"""Logits processors, which change the logits before a draw: bias and penalties."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.sampling.options import SamplingOptions
+
+_LARGEST = 1e37  # so that an extreme penalty leaves the logits, and their differences, finite
+
+
+class LogitsProcessor(Protocol):
+    """It sees each draw of a call in order, so a row counts the drafts that were accepted before it in its pass."""
+
+    def apply(self, logits: NDArray[np.float32]) -> None:
+        """Changes the logits in place."""
+
+    def advance(self, token: int) -> None:
+        """Takes note of the token that was drawn."""
+
+
+class Penalties:
+    """The bias and the repetition penalty are transformers', which counts the prompt. The others are OpenAI's."""
+
+    def __init__(self, options: SamplingOptions, prompt: Sequence[int]) -> None:
+        self._options = options
+        bias = options.logit_bias or {}
+        self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
+        self._seen, self._drawn = np.unique(prompt), np.zeros(0, np.intp)
+        self._places: dict[int, int] = {}  # in `_drawn`
+        self._offsets = np.zeros(0, np.float32)
+
+    @staticmethod
+    def are_in(options: SamplingOptions) -> bool:
+        return any(
+            (options.logit_bias, options.repetition_penalty != 1, options.presence_penalty, options.frequency_penalty)
+        )
+
+    def apply(self, logits: NDArray[np.float32]) -> None:
+        logits[self._biased] += self._bias
+        if (penalty := self._options.repetition_penalty) != 1:
+            logits[self._seen] = repeated(logits[self._seen], penalty)
+        logits[self._drawn] -= self._offsets
+
+    def advance(self, token: int) -> None:
+        if token not in self._places:
+            self._places[token] = len(self._drawn)
+            self._seen, self._drawn = np.append(self._seen, token), np.append(self._drawn, token)
+            self._offsets = np.append(self._offsets, np.float32(self._options.presence_penalty))
+        self._offsets[self._places[token]] += self._options.frequency_penalty
+
+
+def repeated(logits: NDArray[np.float32], penalty: float) -> NDArray[np.float64]:
+    wide = logits.astype(np.float64)
+    with np.errstate(over="ignore"):
+        return np.where(wide < 0, wide * penalty, wide / penalty).clip(-_LARGEST, _LARGEST)

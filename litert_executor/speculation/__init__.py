@@ -1,0 +1,1 @@
+"""Speculative decoding: one interface over every drafter, the choice of width, and acceptance."""

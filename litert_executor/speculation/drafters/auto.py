@@ -1,0 +1,53 @@
+"""A blend of the MTP head, prompt lookup and recycled candidates, which backs off while drafting loses time."""
+
+import time
+from collections.abc import Sequence
+
+from litert_executor.drafters.growth import GrowingDrafter
+from litert_executor.drafters.protocol import Drafter, Scores
+from litert_executor.drafters.tree import DraftTree
+from litert_executor.speculation.backoff import Backoff
+from litert_executor.speculation.proposer import Proposer, Setup
+
+_WAKING_MATCH = 4  # a match with earlier text of this many tokens ends a backoff
+# Drafting is off while sampled tokens average less than this probability: too few drafts would be accepted.
+_LEAST_PROBABILITY = 0.1
+
+
+def make(setup: Setup) -> Proposer | None:
+    if setup.widths == (1,):
+        return None
+    blend = GrowingDrafter(
+        setup.step, setup.prices, setup.noise, setup.stop_tokens, blends=True, wide_step=setup.wide_step
+    )
+    return Proposer(blend) if setup.options.width else Proposer(_WithBackoff(blend, setup), may_skip=True)
+
+
+class _WithBackoff(Drafter):
+    def __init__(self, blend: GrowingDrafter, setup: Setup) -> None:
+        self._blend, self._setup, self._backoff = blend, setup, Backoff()
+        self._seconds: float | None = None  # that the last tree took, if one was drafted
+
+    def start(self, prompt: Sequence[int]) -> None:
+        self._blend.start(prompt)
+
+    def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
+        start, self._seconds = time.perf_counter(), None
+        if self._is_off(sequence):
+            return DraftTree([sequence[-1]], [-1], [1.0])
+        tree = self._blend.propose(sequence, budget)
+        self._seconds = time.perf_counter() - start
+        return tree
+
+    def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
+        if self._seconds is not None:
+            start, passes = time.perf_counter(), self._setup.prices().passes
+            self._blend.observe(tree, scores, path)
+            width = min(width for width in passes if width >= len(tree))
+            cost = self._seconds + passes[width] + time.perf_counter() - start
+            self._backoff.record(len(path), cost / passes[1])
+
+    def _is_off(self, sequence: Sequence[int]) -> bool:
+        if self._setup.noise and self._setup.noise.mean_probability < _LEAST_PROBABILITY:
+            return True
+        return self._backoff.skips() and self._blend.match_length(sequence) < _WAKING_MATCH

@@ -1,0 +1,7 @@
+"""Plain decoding."""
+
+from litert_executor.speculation.proposer import Setup
+
+
+def make(setup: Setup) -> None:
+    return None

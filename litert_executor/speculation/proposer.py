@@ -1,0 +1,29 @@
+"""The one interface between a request and its drafter: what a drafter is made from, and what comes back."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from litert_executor.drafters.growth import Prices
+from litert_executor.drafters.mtp import Step, WideStep
+from litert_executor.drafters.noise import Noise
+from litert_executor.drafters.protocol import Drafter
+from litert_executor.speculation.options import SpeculationOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """All that a built-in drafter may know of its request and of the model."""
+
+    options: SpeculationOptions
+    widths: tuple[int, ...]  # of the bundle's passes
+    prices: Callable[[], Prices]  # what the next pass costs in each width that it may have
+    step: Step | None  # of the MTP head, if the bundle has one
+    wide_step: WideStep | None
+    noise: Noise | None  # the sampler's, unless it is greedy
+    stop_tokens: Collection[int]
+
+
+class Proposer(NamedTuple):
+    drafter: Drafter
+    may_skip: bool = False  # whether a pass may leave all drafts out where they are not worth their rows

@@ -1,0 +1,77 @@
+"""Gives a request a tree and a width for each pass, whichever its drafter."""
+
+from collections.abc import Collection, Sequence
+
+from litert_executor.drafters.mtp import WideStep
+from litert_executor.drafters.protocol import Scores
+from litert_executor.drafters.tree import DraftTree, prune, with_source
+from litert_executor.errors import OptionError
+from litert_executor.executor.executor import Executor
+from litert_executor.sampling.sampler import Sampler
+from litert_executor.speculation import registry
+from litert_executor.speculation.guarded import GuardedDrafter
+from litert_executor.speculation.jump_forward import fit_to_grammar
+from litert_executor.speculation.options import SpeculationOptions
+from litert_executor.speculation.proposer import Proposer, Setup
+from litert_executor.speculation.widths import PassCosts, Pricing, choose_width
+
+_ENOUGH_FORCED = 3  # where a grammar forces this many tokens, the drafter is not asked
+
+
+class Speculator:
+    def __init__(
+        self,
+        options: SpeculationOptions,
+        executor: Executor,
+        costs: PassCosts,
+        sampler: Sampler,
+        stop_tokens: Collection[int],
+    ) -> None:
+        self._name, self._width, self._grammar = options.drafter_name, options.width, sampler.grammar
+        self._budget = options.width or executor.widths[-1]
+        self.pricing = pricing = Pricing(executor, costs, options.width)
+        step = pricing.timed_step(executor.draft) if executor.has_drafter else None
+        wide = WideStep(pricing.timed_step(executor.draft_nodes), rows) if (rows := executor.draft_width) > 1 else None
+        setup = Setup(options, executor.widths, lambda: pricing.prices, step, wide, sampler.noise, stop_tokens)
+        self._proposer = _proposer(setup, executor)
+        self._has_proposed = False  # whether the drafter was asked for the pass at hand
+
+    def start(self, prompt: Sequence[int]) -> None:
+        if self._proposer:
+            self._proposer.drafter.start(prompt)
+
+    def propose(self, tokens: Sequence[int], depth: int) -> tuple[DraftTree, int]:
+        """The tree to verify after `tokens`, with no row deeper than `depth`, and the width of its pass."""
+        if self._proposer is None:
+            return DraftTree([tokens[-1]], [-1]), self._width or 1
+        self.pricing.update()
+        forced = self._grammar.forced() if self._grammar else []
+        self._has_proposed = len(forced) < _ENOUGH_FORCED
+        if self._has_proposed:
+            tree = with_source(self._proposer.drafter.propose(tokens, self._budget), self._name)
+            tree = prune(tree, rows=self._budget, depth=depth)
+        else:
+            tree = DraftTree([tokens[-1]], [-1], [1.0], sources=[()])
+        # A tree without probabilities stays whole where nothing is forced: lookahead's window is not for acceptance.
+        if self._grammar and (forced or (tree.chances and len(tree) > 1)):
+            tree = fit_to_grammar(tree, self._grammar, rows=self._budget, depth=depth)
+        width = self._width or choose_width(tree, self.pricing.prices.passes, must_draft=not self._proposer.may_skip)
+        return prune(tree, rows=width, depth=depth), width
+
+    def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
+        if self._proposer and self._has_proposed:
+            self._proposer.drafter.observe(tree, scores, path)
+
+
+def _proposer(setup: Setup, executor: Executor) -> Proposer | None:
+    """None stands for plain decoding."""
+    choice, name = setup.options.drafter, setup.options.drafter_name
+    if setup.widths == (1,) and choice not in ("auto", "none"):
+        raise OptionError(
+            f"This bundle has no verify signature, so the drafter {name!r} cannot be used. Use the drafter "
+            "'auto' or 'none', or convert the model's checkpoint with `litert-executor convert`.",
+            option="drafter",
+        )
+    if choice in registry.BUILT_IN:
+        return registry.built_in(name).make(setup)
+    return Proposer(GuardedDrafter(registry.registered(name) if isinstance(choice, str) else choice, name, executor))
