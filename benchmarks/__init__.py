@@ -1,1 +1,1 @@
-"""Measurements against stock LiteRT-LM and llama.cpp. Run them from the checkout, with every extra installed."""
+"""Measurements against LiteRT-LM and llama.cpp. Run them from the checkout, with every extra installed."""

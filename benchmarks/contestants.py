@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks.exports import EVERY_STOCK, LITERT_LM, LLAMA, OPENVINO, OURS, export, openvino_python
+from benchmarks.exports import EVERY_LITERT_LM_RECIPE, LITERT_LM, LLAMA, OPENVINO, OURS, export, openvino_python
 from benchmarks.worker import Worker
 
 Request = Mapping[str, Any]
@@ -39,7 +39,7 @@ class Arena(contextlib.ExitStack):
     def start(self, name: str, bundle: Path | None = None, **settings: Any) -> Contestant:
         """`name` is an export's."""
         bundle = bundle or export(name, self._model, self._folder, context=self._shared["context"]).bundle
-        engine = LITERT_LM if name in EVERY_STOCK else name
+        engine = LITERT_LM if name in EVERY_LITERT_LM_RECIPE else name
         python = openvino_python(self._folder) if name == OPENVINO else sys.executable
         return Contestant(engine, self.enter_context(Worker(engine, bundle, python, **self._shared, **settings)))
 

@@ -16,7 +16,7 @@ import numpy as np
 
 import litert_executor as lx
 from benchmarks.contestants import SETTINGS, Arena, Contestant, Runs, by_engine, rate, take_turns
-from benchmarks.exports import EVERY_STOCK, LITERT_LM, LLAMA, OPENVINO, OURS, TUNED, common_arguments, export
+from benchmarks.exports import EVERY_LITERT_LM_RECIPE, LITERT_LM, LLAMA, OPENVINO, OURS, TUNED, common_arguments, export
 from benchmarks.prompts import Requests
 from benchmarks.reporting import print_row
 from litert_executor.bundle import conformance, contract
@@ -34,7 +34,7 @@ def main() -> None:
     parser = common_arguments(__doc__, prompts=False)
     parser.add_argument("--threads", type=int, default=usable_cores())
     peers = [LLAMA, OPENVINO]
-    parser.add_argument("--peers", nargs="*", choices=[*EVERY_STOCK, *peers], default=[TUNED, *peers])
+    parser.add_argument("--peers", nargs="*", choices=[*EVERY_LITERT_LM_RECIPE, *peers], default=[TUNED, *peers])
     parser.add_argument("--plot", type=Path, help="draw the decoding of every model that has been measured there")
     arguments = parser.parse_args()
     bundle = lx.Bundle.open(export(OURS, arguments.model, arguments.folder, context=_CONTEXT).bundle)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import litert_executor as lx
 from benchmarks.contestants import Arena
-from benchmarks.exports import CONTEXT, OURS, STOCK, common_arguments, export
+from benchmarks.exports import CONTEXT, LITERT_LM_RECIPES, OURS, common_arguments, export
 from benchmarks.prompts import Requests
 from benchmarks.reporting import print_row
 from litert_executor.runtime.device import usable_cores
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--reuse", action="store_true", help="take the last run's bundles and conversion times")
     arguments = parser.parse_args()
     model, folder, again = arguments.model, arguments.folder, not arguments.reuse
-    exports = {name: export(name, model, folder, again) for name in (*STOCK, OURS)}
+    exports = {name: export(name, model, folder, again) for name in (*LITERT_LM_RECIPES, OURS)}
     exports[_LONG] = export(OURS, model, folder, again, context=32_768)
     request = Requests(lx.Bundle.open(exports[OURS].bundle)).filler(_PROMPT, 1, "Log")
 
@@ -52,7 +52,7 @@ def main() -> None:
     print(f"{model}, int8, context {CONTEXT}, {arguments.threads} threads\n")
     print_row("Lower is better", *exports, "ours over LiteRT-LM", heading=True)
     for title, (figure, unit) in rows.items():
-        ratio = figure(OURS) / min(map(figure, STOCK))
+        ratio = figure(OURS) / min(map(figure, LITERT_LM_RECIPES))
         print_row(title, *(f"{unit * figure(name):,.0f}" for name in exports), f"{ratio:.2f}×")
 
 

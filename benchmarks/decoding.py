@@ -12,7 +12,16 @@ from typing import Any
 
 import litert_executor as lx
 from benchmarks.contestants import Arena, Contestant, Request, Runs, by_engine, rate, take_turns
-from benchmarks.exports import EVERY_STOCK, LLAMA, OPENVINO, OURS, STOCK, chosen_prompts, common_arguments, export
+from benchmarks.exports import (
+    EVERY_LITERT_LM_RECIPE,
+    LITERT_LM_RECIPES,
+    LLAMA,
+    OPENVINO,
+    OURS,
+    chosen_prompts,
+    common_arguments,
+    export,
+)
 from benchmarks.prompts import Requests
 from benchmarks.reporting import print_row
 from litert_executor.prompt_files import BenchPrompt, first_of_each
@@ -32,7 +41,9 @@ def main() -> None:
     )
     parser.add_argument("--bundle", type=Path, help="our bundle, in place of the default conversion of --model")
     peers = [LLAMA, OPENVINO]
-    parser.add_argument("--peers", nargs="*", choices=[*EVERY_STOCK, *peers], default=[*STOCK, *peers])
+    parser.add_argument(
+        "--peers", nargs="*", choices=[*EVERY_LITERT_LM_RECIPE, *peers], default=[*LITERT_LM_RECIPES, *peers]
+    )
     parser.add_argument("--drafters", nargs="*", default=["context", "lookahead", "mtp"], help="beside none and auto")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument(

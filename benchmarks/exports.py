@@ -22,12 +22,14 @@ OURS, LLAMA, OPENVINO, LIGHT = "ours", "llama.cpp", "OpenVINO", "LiteRT-LM light
 # The exporter's defaults are the best on size and load time; the second is the best that we found on speed. Several
 # cache sizes are no option, since LiteRT-LM's CPU executor refuses such a bundle.
 LITERT_LM, TUNED = "LiteRT-LM", "LiteRT-LM tuned"
-STOCK: dict[str, dict[str, object]] = {
+LITERT_LM_RECIPES: dict[str, dict[str, object]] = {
     LITERT_LM: {},
     TUNED: {"prefill_lengths": [16, 64, 256], "fuse_qkv": True, "fuse_gate_up": True},
 }
 # The tuned export in the exporter's mode for large models, which needs less memory.
-EVERY_STOCK = STOCK | {LIGHT: STOCK[TUNED] | {"experimental_lightweight_conversion": True}}
+EVERY_LITERT_LM_RECIPE = LITERT_LM_RECIPES | {
+    LIGHT: LITERT_LM_RECIPES[TUNED] | {"experimental_lightweight_conversion": True}
+}
 RANDOM_QWEN = "random-Qwen3-0.6B"  # stands among the models
 OURS_INT4 = "ours int4"
 GGUF_TYPES = {LLAMA: "Q8_0", "llama.cpp Q4_K_M": "Q4_K_M", "llama.cpp Q4_0": "Q4_0"}
@@ -87,8 +89,8 @@ def export(name: str, model: str, folder: Path, again: bool = False, context: in
             command = ["optimum.commands.optimum_cli", "export", "openvino", "--model", checkpoint, str(bundle)]
             command += ["--task", "text-generation-with-past", "--weight-format", "int8"]
         else:
-            settings = EVERY_STOCK[name] | {"cache_length": context}
-            command = ["benchmarks.stock_export", checkpoint, str(home), json.dumps(settings)]
+            settings = EVERY_LITERT_LM_RECIPE[name] | {"cache_length": context}
+            command = ["benchmarks.litert_lm_export", checkpoint, str(home), json.dumps(settings)]
         python = openvino_python(folder) if name == OPENVINO else sys.executable
         print(f"Converting for {name}; see {home / 'log.txt'}", file=sys.stderr)
         with (home / "log.txt").open("w") as log:

@@ -20,8 +20,8 @@ from litert_executor.runtime.device import Device, create_environment
 from litert_executor.runtime.graph import IN_MEMORY, Graph
 
 
-class _StockGraph:
-    """Drives the stock export's own signatures, since stock's API gives no logits."""
+class _LiteRtLmGraph:
+    """Drives the LiteRT-LM export's own signatures, since LiteRT-LM's API gives no logits."""
 
     def __init__(self, environment: Any, bundle: Path) -> None:
         with bundle.open("rb") as file:
@@ -58,7 +58,7 @@ def main() -> None:
     texts = [prompt.text for prompt in chosen_prompts(arguments.prompts, arguments.limit)]
     ours, theirs = (export(name, arguments.model, arguments.folder).bundle for name in (OURS, LITERT_LM))
     environment = create_environment()
-    executor, stock = lx.NpuExecutor(environment, lx.Bundle.open(ours)), _StockGraph(environment, theirs)
+    executor, exported = lx.NpuExecutor(environment, lx.Bundle.open(ours)), _LiteRtLmGraph(environment, theirs)
 
     others = {}
     for bundle in map(lx.Bundle.open, arguments.bundles):
@@ -72,7 +72,7 @@ def main() -> None:
     for answer in tqdm(float_answers(arguments.model, texts), "Comparing"):
         plain = our_logits(executor, answer, 1)
         positions += len(answer.tokens)
-        engines = {OURS: plain, LITERT_LM: stock.logits(answer.prompt, answer.tokens)}
+        engines = {OURS: plain, LITERT_LM: exported.logits(answer.prompt, answer.tokens)}
         engines |= {name: our_logits(other, answer, 1) for name, other in others.items()}
         for name, logits in engines.items():
             agreed[name] += int((logits.argmax(-1) == answer.tokens).sum())

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.exports import EVERY_STOCK, LITERT_LM, OURS, OURS_INT4, export
+from benchmarks.exports import EVERY_LITERT_LM_RECIPE, LITERT_LM, OURS, OURS_INT4, export
 from benchmarks.reporting import print_row
 
 _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B")]
@@ -13,7 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=_MODELS, help="checkpoints or hub names")
     ours = [OURS, OURS_INT4]
-    parser.add_argument("--converters", nargs="+", choices=[*ours, *EVERY_STOCK], default=[*ours, LITERT_LM])
+    parser.add_argument("--converters", nargs="+", choices=[*ours, *EVERY_LITERT_LM_RECIPE], default=[*ours, LITERT_LM])
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="where bundles are kept")
     arguments = parser.parse_args()
     print_row("Model", "Converter", "Seconds", "Peak memory, GB", "Bundle, MB", heading=True)

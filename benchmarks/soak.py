@@ -23,8 +23,8 @@ def main() -> None:
 
 
 def _request(llm: lx.Model, number: int) -> None:
-    chance = random.Random(number)
-    text, drafter = str(chance.randrange(100)), chance.choice([name for name in BUILT_IN if name != "none"])
+    rng = random.Random(number)
+    text, drafter = str(rng.randrange(100)), rng.choice([name for name in BUILT_IN if name != "none"])
     match number % 5:
         case 0:
             llm.generate(text, raw=True, max_tokens=3, drafter=drafter, temperature=1.0, logprobs=2)

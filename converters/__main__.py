@@ -14,7 +14,7 @@ from converters.checkpoint.source import find_checkpoint
 from converters.mtp.head_file import find_head, fitting_head
 from converters.reports import Reports
 from converters.resources import check_room_to_convert
-from litert_executor.bundle import foreign
+from litert_executor.bundle import other_exporters
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC, ConvertOptions
 from litert_executor.errors import Error
@@ -38,8 +38,10 @@ def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: 
     manifest, head = bundle.manifest(), find_head(choice := settings.get("mtp"))
     if "calibration" in settings and (manifest.quantize not in STATIC or choice == "none"):
         raise Error("In a bundle, --calibration is only for a new head of an a16w8 or a16w4 model. Leave it out.")
-    if manifest.is_foreign:
-        raise Error(f"The bundle {source} is foreign, so its head cannot be changed. {foreign.REMEDY}")
+    if manifest.from_other_exporter:
+        raise Error(
+            f"The bundle {source} is from another exporter, so its head cannot be changed. {other_exporters.REMEDY}"
+        )
     if manifest.soc:
         raise Error(f"{source} is compiled. Change the head of the bundle that it was compiled from, and compile that.")
     if not isinstance(head, Path) and choice != "none":

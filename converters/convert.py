@@ -24,9 +24,9 @@ from converters.quantize.static_calibration import quantize_statically
 from converters.reports import Reports
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle, tokenizer_json
+from litert_executor.bundle.litert_lm_limits import litert_lm_obstacle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC, ConvertOptions
-from litert_executor.bundle.stock_limits import stock_obstacle
 from litert_executor.prompt_files import BUILT_IN, read_prompts
 from litert_executor.text.language import Language
 
@@ -91,10 +91,10 @@ def load_head(
 
 def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
     geometry, text = checkpoint.geometry, checkpoint.text
-    if obstacle := stock_obstacle(options.context, max(geometry.head_sizes)):
-        yield f"This bundle will give wrong text in stock LiteRT-LM: {obstacle}. It runs as usual here."
+    if obstacle := litert_lm_obstacle(options.context, max(geometry.head_sizes)):
+        yield f"This bundle will give wrong text in LiteRT-LM: {obstacle}. It runs as usual here."
     if options.widths[0] > (geometry.window or options.context):
-        yield "The narrowest width is above the sliding window, so stock LiteRT-LM must not speculate with this bundle."
+        yield "The narrowest width is above the sliding window, so LiteRT-LM must not speculate with this bundle."
     if source := text.chat_template:
         yield from template_caveats(source, text.special_tokens())
     if source and text.rendered([{"role": "user", "content": "Hello"}], opens_reply=True) is None:

@@ -130,7 +130,7 @@ def _drafter(stored: HeadFile, loaded: Checkpoint, options: ConvertOptions) -> T
 
 
 def _small(signatures: Signatures) -> TorchGraph:
-    """For modules that are cheap enough to run, just to learn their outputs."""
+    """A graph of modules that are cheap enough to run once, just to learn their outputs."""
     graph = TorchGraph()
     for name, (module, inputs) in signatures.items():
         graph.add(name, module, inputs, module(**inputs))

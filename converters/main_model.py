@@ -31,7 +31,7 @@ def write_main(
     path: Path,
     on_layer: Callable[[int], None],
 ) -> None:
-    """`texts` are to calibrate on. Without any, weights are rounded as they are."""
+    """Writes the main model's graph. `texts` are to calibrate on. Without any, weights are rounded as they are."""
     spec, quantize = checkpoint.spec, options.quantize
     for_npu = quantize in STATIC
     scale = float16.stream_scale(reference.hidden) if for_npu else 1.0
@@ -68,7 +68,7 @@ def write_main(
 def _add_head(
     graph: MainGraph, checkpoint: Checkpoint, reference: Reference, hidden: Sequence[Tensor], quantize: str
 ) -> None:
-    """`hidden` has the last layer's results on the texts to calibrate on."""
+    """Quantizes and adds the LM head. `hidden` has the last layer's results on the texts to calibrate on."""
     spec = checkpoint.spec
     final = Weights(arranging.final_norm(spec, checkpoint.read), spec.epsilon)
 

@@ -49,7 +49,7 @@ def check_room_to_convert(source: Source, quantize: str, scratch: Path) -> None:
 
 
 def available_memory() -> int:
-    """With swap, and within a container's limit."""
+    """The bytes that can be had, with swap, and within a container's limit."""
     limits = [psutil.virtual_memory().available]
     for path in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # there is none, or it says "max"

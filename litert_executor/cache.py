@@ -33,7 +33,7 @@ def entries() -> list[Entry]:
 
 
 def limit() -> float:
-    """In bytes."""
+    """The most bytes that the cache folder may hold."""
     given = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT
     with contextlib.suppress(ValueError):
         if 0 <= (size := float(given) * 1e9) < math.inf:

@@ -40,7 +40,7 @@ def convert(
 
 
 def convert_with(source: _Path, output: _Path, given: dict[str, Any]) -> Path:
-    """`given` has only the options that were asked for."""
+    """Converts a checkpoint, or changes a bundle's head. `given` has only the options that were asked for."""
     output, given = checks.path("--output", output), dict(given)
     if given.get("mtp", "none") != "none":
         head = checks.path("--mtp", given["mtp"])

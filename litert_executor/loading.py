@@ -32,7 +32,7 @@ from litert_executor.runtime.host_memory import explaining_lack_of_memory
 from litert_executor.runtime.placement import not_compiled
 from litert_executor.runtime.qualcomm import sdk
 from litert_executor.text.language import Language
-from litert_executor.text.stock_language import stock_language
+from litert_executor.text.metadata_language import metadata_language
 
 _LOGGER = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -74,7 +74,10 @@ def load_engine(
     converting: Mapping[str, Any] | None = None,
     cache_megabytes: float = DEFAULT_MEGABYTES,
 ) -> Engine:
-    """`dispatch_library` is a folder, for an environment of the engine's own. `converting` has `ConvertOptions`."""
+    """Loads a model's engine.
+
+    `dispatch_library` is a vendor's folder, and `converting` has fields of `ConvertOptions`.
+    """
     check_device_options(accelerator, threads)  # before a conversion, not after
     checks.real_number("prefix_cache_mb", cache_megabytes, 0, 1e9)
     if environment is not None:
@@ -143,8 +146,8 @@ def runnable(bundle: Bundle, accelerator: str) -> Iterator[Bundle]:
 
 def language_of(bundle: Bundle) -> Language:
     manifest = bundle.manifest()
-    if manifest.is_foreign:
-        return stock_language(bundle)
+    if manifest.from_other_exporter:
+        return metadata_language(bundle)
     return Language.of(bundle.tokenizer_json(), manifest, bundle.stop_tokens())
 
 
@@ -169,7 +172,10 @@ def is_bundle(path: Path) -> bool:
 
 
 def _cache_path(source: str, options: ConvertOptions) -> Path:
-    """Named for the source with its options, and then for its state: a folder's bundle is replaced when it changes."""
+    """Where a checkpoint's bundle is cached.
+
+    Its name has the source's state, so a changed folder is converted again.
+    """
     folder = Path(source)
     try:
         files = sorted(file for one in _folders(folder) for file in one.iterdir()) if folder.is_absolute() else []
@@ -189,7 +195,7 @@ def _entry(name: str, key: str) -> Path:
 
 
 def _folders(checkpoint: Path) -> list[Path]:
-    """With an adapter's base, if that is a folder too, and with any named chat templates."""
+    """A checkpoint's folder, with an adapter's base, if that is a folder too, and with any named chat templates."""
     folders = [checkpoint]
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # the converter will say what is wrong
         folders.append(Path(json.loads((checkpoint / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]))
@@ -197,7 +203,7 @@ def _folders(checkpoint: Path) -> list[Path]:
 
 
 def _made_once(source: str, cached: Path, make: Callable[[], None], again: bool = False) -> Bundle:
-    """`make` writes `cached`, unless that is there."""
+    """Opens the cached bundle, which `make` writes if it is not there."""
     cache.limit()  # a bad one is refused before the work
     try:
         if again or not cached.is_file():

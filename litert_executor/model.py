@@ -53,7 +53,7 @@ class Model:
         """The text of token ids, with special tokens spelled out."""
         self.executor.check_open()
         self.executor.check_vocabulary(tokens := integers(tokens, "Token ids"), "The list", "tokens")
-        return self._engine.language.tokenizer.decode(tokens, with_controls=True)
+        return self._engine.language.tokenizer.decode(tokens, with_special=True)
 
     def score(
         self, text: str | Sequence[int], *, prompt: Prompt | None = None, raw: bool = False, logprobs: int = 0
@@ -88,7 +88,10 @@ class Model:
         tools: Tools | None = None,
         drop_oldest: bool = False,
     ) -> Conversation:
-        """`messages` is a history to go on from. `drop_oldest` lets turns go when the context is full."""
+        """Starts a conversation.
+
+        `messages` is a history to go on from. `drop_oldest` lets turns go when the context is full.
+        """
         return Conversation(self._engine, opening_messages(system, messages), tools, drop_oldest)
 
     def restore(self, path: str | os.PathLike[str]) -> Conversation:

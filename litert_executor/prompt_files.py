@@ -49,7 +49,7 @@ def read_text(name: str) -> str:
 
 
 def stdin_lines() -> Iterator[str]:
-    """As they come, since a program at the other end may be waiting for a reply. The first show the encoding."""
+    """Yields stdin's lines as they come, since a program at the other end may be waiting for a reply."""
     if sys.stdin:
         stream: Any = sys.stdin.buffer
         text = io.TextIOWrapper(stream, _encoding(stream.peek()), errors="surrogateescape")
@@ -98,7 +98,7 @@ def read_prompts(name: str) -> list[BenchPrompt]:
 
 
 def _is_text(value: object) -> bool:
-    """JSON can spell half of a surrogate pair, which is no character."""
+    """Whether a value is text that is not blank. JSON can spell half of a surrogate pair, which is no character."""
     return isinstance(value, str) and bool(value.strip()) and not re.search("[\ud800-\udfff]", value)
 
 

@@ -69,7 +69,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def explaining_failure(target: Path) -> Iterator[None]:
-    """For a block that writes a file that the user named."""
+    """Explains an OSError from a block that writes a file that the user named."""
     try:
         yield
     except OSError as error:
@@ -79,7 +79,7 @@ def explaining_failure(target: Path) -> Iterator[None]:
 
 
 def check_writable(target: Path) -> None:
-    """For a file that is written only after long work."""
+    """Refuses a file that could not be written, before the long work that makes its content."""
     with explaining_failure(target), scratch_folder(Path(os.path.realpath(target))):
         if target.exists() and not target.is_file():
             raise Error(f"{target} is not a file. Give the name of the file to write.")
@@ -102,7 +102,7 @@ def file_checksum(path: Path) -> str:
 
 
 def tensors_checksum(text: str, tensors: Mapping[str, NDArray[Any]]) -> str:
-    """Of all that one of our safetensors files holds."""
+    """The checksum of all that one of our safetensors files holds."""
     digest = xxhash.xxh3_128(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())

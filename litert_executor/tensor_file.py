@@ -30,21 +30,21 @@ class TensorFormat:
             partial.write_bytes(safetensors.numpy.save(tensors, labels))
 
     def read(self, path: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-        foreign, remedy = f"{path} is damaged, or is not a {self.noun}", f"Give a file that `{self.writer}` wrote."
+        unreadable, remedy = f"{path} is damaged, or is not a {self.noun}", f"Give a file that `{self.writer}` wrote."
         try:
             if not path.is_file():
                 raise Error(f"There is no file {path}. {remedy}")
             path.open("rb").close()  # safetensors would not say why it cannot
             with safetensors.safe_open(path, "np") as content:
                 if self.key not in (labels := content.metadata() or {}):
-                    raise Error(f"{foreign}. {remedy}")
+                    raise Error(f"{unreadable}. {remedy}")
                 tensors = {name: content.get_tensor(name) for name in content.keys()}  # noqa: SIM118 - not a dict
             fields = json.loads(labels[self.key])
             is_later = fields["format_version"] > self.version
         except PermissionError as error:
             raise Error(f"{path} cannot be read: {error.strerror}. Check its rights.") from None
         except (safetensors.SafetensorError, OSError, TypeError, ValueError, KeyError, AttributeError) as error:
-            raise Error(f"{foreign} ({error}). Use another copy.") from None
+            raise Error(f"{unreadable} ({error}). Use another copy.") from None
         if is_later:
             raise Error(
                 f"The {self.noun} in {path} has format version {fields['format_version']}, and this release reads up "

@@ -115,7 +115,7 @@ def save_assistant(folder, *, ordered=True, **changes):
 
 
 def ascii_tokenizer(*, with_start=False):
-    """Every token is whole text. A random model writes broken bytes otherwise, on which stock's detokenizer fails."""
+    """Every token is whole text. LiteRT-LM's detokenizer fails on the broken bytes of a random model."""
     single = ["<|im_start|>", "<|im_end|>", "Ġ", "Ċ", *map(chr, range(33, 127))]
     merges = list(itertools.product(string.ascii_lowercase, repeat=2))[: _SIZES["vocab_size"] - len(single)]
     backend = tokenizers.Tokenizer(models.BPE({p: i for i, p in enumerate([*single, *map("".join, merges)])}, merges))

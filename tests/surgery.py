@@ -59,25 +59,25 @@ def after_output(graph, name, kind, *constants, options=None):
     )
 
 
-def as_foreign(source, folder, change=lambda graphs: None, metadata=lambda metadata: None):
+def as_from_other_exporter(source, folder, change=lambda graphs: None, metadata=lambda metadata: None):
     """Without the manifest, the checksums and our own prefill."""
     bundle = lx.Bundle.open(source)
     graphs = unpack(bundle, bundle.graphs(), folder)
-    if not bundle.manifest().is_foreign:
+    if not bundle.manifest().from_other_exporter:
         with rewrite_tflite(graphs[MAIN]) as model:
             model.signatureDefs = [one for one in model.signatureDefs if not one.signatureKey.startswith(b"chunk")]
     change(graphs)
     metadata(settings := bundle.metadata())
     (folder / "metadata.pb").write_bytes(settings.SerializeToString())
-    foreign = builder.LitertLmFileBuilder().add_llm_metadata(str(folder / "metadata.pb"))
+    other = builder.LitertLmFileBuilder().add_llm_metadata(str(folder / "metadata.pb"))
     if "sentencepiece_tokenizer" in bundle.sections:
         bundle.extract("sentencepiece_tokenizer", folder / "tokenizer.model")
-        foreign.add_sentencepiece_tokenizer(str(folder / "tokenizer.model"))
+        other.add_sentencepiece_tokenizer(str(folder / "tokenizer.model"))
     else:
         (folder / "tokenizer.json").write_bytes(bundle.tokenizer_json())
-        foreign.add_hf_tokenizer(str(folder / "tokenizer.json"))
+        other.add_hf_tokenizer(str(folder / "tokenizer.json"))
     for section, path in graphs.items():
-        foreign.add_tflite_model(str(path), builder.TfLiteModelType(section))
-    with (folder / "foreign.litertlm").open("wb") as file:
-        foreign.build(file)
-    return folder / "foreign.litertlm"
+        other.add_tflite_model(str(path), builder.TfLiteModelType(section))
+    with (folder / "other.litertlm").open("wb") as file:
+        other.build(file)
+    return folder / "other.litertlm"

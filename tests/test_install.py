@@ -73,5 +73,5 @@ def test_git_url_with_the_convert_extra_trains_converts_and_generates(converted,
     run(scripts / "litert-executor", "train-drafter", model.checkpoint, "-o", "head", "--minutes", 0.1, cwd=tmp_path)
     flags = ["-o", "m.litertlm", "--quantize", "none", "--context", 100, "--mtp", "head"]
     done = run(scripts / "litert-executor", "convert", model.checkpoint, *flags, cwd=tmp_path)
-    assert "wrong text in stock LiteRT-LM" in done.stderr  # the context is not a multiple of 64
+    assert "wrong text in LiteRT-LM" in done.stderr  # the context is not a multiple of 64
     assert_generates(scripts, "m.litertlm", model, tmp_path)

@@ -20,8 +20,8 @@ from converters.packing.litert_lm_template import template_for_litert_lm
 from litert_executor import plugin
 from litert_executor.prompt_files import BUILT_IN, read_prompts
 from tests import command
+from tests.litert_lm_runtime import litert_lm_reply, npu_engine
 from tests.scripted import EVERY_DRAFTER, make_drafter
-from tests.stock import npu_engine, stock_reply
 from tests.tiny import Converted
 
 pytestmark = pytest.mark.slow
@@ -71,11 +71,11 @@ def test_bundles_own_head_is_not_replaced_unasked(real, tmp_path):
 
 
 @pytest.mark.parametrize("speculating", [False, True])
-def test_stock_npu_executor_gives_our_greedy_text(real, real_llm, speculating):
+def test_litert_lm_npu_executor_gives_our_greedy_text(real, real_llm, speculating):
     with npu_engine(real.bundle, enable_benchmark=True, enable_speculative_decoding=speculating) as engine:
         for text in (TEXTS[2], TEXTS[11]):
             ours = real_llm.generate(text, max_tokens=32)
-            assert stock_reply(engine, text, 32) == (ours.text, len(ours.prompt_tokens))
+            assert litert_lm_reply(engine, text, 32) == (ours.text, len(ours.prompt_tokens))
 
 
 def test_default_bundle_mostly_picks_the_float_models_token_and_has_a_good_head(real):
@@ -142,8 +142,8 @@ def replies(api, real, backend, template=None):
         return [str(chat.send_message(question)) for question in QUESTIONS]
 
 
-def test_plugin_gives_stocks_text_over_several_turns(real):
-    """Stock never feeds the model the line break after a reply's stop token, so here the template writes none."""
+def test_plugin_gives_litert_lm_text_over_several_turns(real):
+    """LiteRT-LM never feeds the model the line break after a reply's stop token, so here the template writes none."""
     source = real.tokenizer.chat_template.replace("+ '\n'}}", "+ ('' if message['role'] == 'assistant' else '\n')}}")
     template = template_for_litert_lm(source, {}, has_start_token=False)
     ours = replies(plugin, real, plugin.Backend.CPU(), template)

@@ -58,6 +58,6 @@ class Scaling:
                 raise Error(f"{path} sets {name} to {alpha!r}. Make it a number, without quotes.")
 
     def of(self, module: str, rank: int) -> float:
-        """`module` is named as in the adapter's file."""
+        """The factor of one module's update. `module` is named as in the adapter's file."""
         alphas = (alpha for pattern, alpha in self._patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
         return next(alphas, self._alpha) / rank ** (0.5 if self._is_stabilized else 1)

@@ -32,7 +32,10 @@ class Checkpoint:
 
     @classmethod
     def open(cls, source: Source, context: int, *, whole: bool = False) -> "Checkpoint":
-        """Only with `whole` does `model` hold a copy of the weights, which makes it quick to run many times."""
+        """Reads and checks a checkpoint.
+
+        Only with `whole` does `model` hold a copy of the weights, which makes it quick to run many times.
+        """
         outer = models.read_config(source.folder)
         family, config = family_of(outer.model_type), outer.get_text_config()
         is_multimodal = config is not outer
@@ -71,7 +74,7 @@ class Checkpoint:
         return Manifest(name, self.fingerprint, quantize, *texts, local_caches=local, revision=self.source.revision)
 
     def caveats(self) -> Iterator[str]:
-        """Where its text will not be what a user of transformers expects."""
+        """Warnings of each way in which its text will differ from what a user of transformers expects."""
         config = self.model.config
         if self.context > config.max_position_embeddings:
             yield (
@@ -90,6 +93,9 @@ class Checkpoint:
 
 
 def _short_rope_limit(config: Any) -> float:
-    """Beyond it, longrope changes all frequencies, which a cache of fixed keys cannot follow."""
+    """The longest context for longrope's short factors.
+
+    Beyond it, longrope changes all frequencies, which a cache of fixed keys cannot follow.
+    """
     rope = config.rope_parameters
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")

@@ -46,6 +46,6 @@ def loading(what: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """With the next, if it ends in a colon."""
+    """The first line of an error's message, with the next if it ends in a colon."""
     first, *rest = [line.strip() for line in (str(error).strip() or type(error).__name__).splitlines()]
     return " ".join([first, *rest[:1]]) if first.endswith(":") else first

@@ -24,7 +24,7 @@ def read_config(folder: Path) -> Any:
 
 
 def empty_model(class_name: str, config: Any, folder: Path) -> Any:
-    """It has the buffers that follow from the config, such as the rope's frequencies, and no weights."""
+    """A transformers model with no weights, but with the buffers that follow from its config."""
     with loading(f"The checkpoint in {folder}"):
         with torch.device("meta"):
             model = getattr(transformers, class_name)(config)
@@ -35,7 +35,10 @@ def empty_model(class_name: str, config: Any, folder: Path) -> Any:
 
 
 def fitting(model: Any, weights: Mapping[str, Weight], where: Path) -> dict[str, Weight]:
-    """Those that the model has. transformers would make up any that are missing, drop the extra ones, and go on."""
+    """The weights that the model has.
+
+    They are checked, as transformers would make up missing ones and drop extra ones.
+    """
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     harmless = "|".join([_OLD_BUFFER, *(model.model._keys_to_ignore_on_load_unexpected or ())])
     faults = {

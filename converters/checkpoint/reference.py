@@ -38,7 +38,7 @@ class Reference:
 
 
 def check_near(found: Tensor, expected: Tensor, what: str, tolerance: float = _TOLERANCE) -> None:
-    """`what` says what differs from what."""
+    """Raises unless the logits are close to the reference's. `what` says what differs from what."""
     error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
     if not error <= tolerance:
         raise Error(

@@ -49,7 +49,7 @@ class Source:
 
 
 def find_checkpoint(name: str, on_download: Callable[[], None] = lambda: None, revision: str | None = None) -> Source:
-    """`name` is a folder or a hub name, of a checkpoint or of an adapter."""
+    """Locates or downloads the files. `name` is a folder or a hub name, of a checkpoint or of an adapter."""
     folder, fetch = _with_configs(name, revision)
     if (folder / ADAPTER_CONFIG).is_file() and not _is_merged(folder, fetch):
         base_name, base_revision = adapter.base_of(folder)
@@ -89,7 +89,7 @@ def _with_configs(name: str, revision: str | None) -> tuple[Path, _Fetch | None]
 
 
 def _is_merged(folder: Path, fetch: _Fetch | None) -> bool:
-    """Some trainers leave the adapter's config beside the merged weights."""
+    """Whether a folder has full weights. Some trainers leave the adapter's config beside the merged weights."""
     if not (folder / "config.json").is_file():
         return False
     return not (fetch((adapter.WEIGHTS,)) if fetch else folder).joinpath(adapter.WEIGHTS).is_file()

@@ -31,7 +31,7 @@ class Text:
 
     @classmethod
     def load(cls, source: Source, stops: int | Iterable[int] | None) -> "Text":
-        """`stops` are the generation config's."""
+        """Reads the tokenizer and the chat template. `stops` are the generation config's."""
         tokenizer = _tokenizer(source.tokenizer_folder)
         template = _template(tokenizer, source.tokenizer_folder)
         if template is None and source.tokenizer_folder != source.folder:
@@ -55,7 +55,7 @@ class Text:
         return start if self.tokenizer("")["input_ids"][:1] == [start] else None
 
     def stop_tokens(self) -> list[int]:
-        """With the token that the template writes after a reply, which some configs forget."""
+        """The stop tokens, with the one that the template writes after a reply, which some configs forget."""
         messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}]
         ending = (self.rendered(messages, opens_reply=False) or "").partition(_REPLY)[2].lstrip()
         added = {token.content: id_ for id_, token in self.tokenizer.added_tokens_decoder.items()}
@@ -101,7 +101,7 @@ def _sampled(tokenizer: Any) -> tuple[list[int], str] | None:
 
 
 def _template(tokenizer: Any, folder: Path) -> str | None:
-    """Of several with names, one that chooses among them as transformers does."""
+    """The chat template. Several with names become one that chooses among them as transformers does."""
     template = tokenizer.chat_template
     if not template and (path := folder / "chat_template.json").is_file():  # where a model with images may keep it
         template = read_json(path).get("chat_template")

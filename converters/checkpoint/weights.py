@@ -40,7 +40,7 @@ class Weight:
         return rows if self.magnitudes is None else rows * (self.magnitudes[which] / rows.norm(dim=1))[:, None]
 
     def columns(self, which: slice) -> "Weight":
-        """Of an embedding, which has no DoRA."""
+        """Some columns of an embedding, which has no DoRA."""
         return Weight(self.stored[:, which], self.low_rank and (self.low_rank[0], self.low_rank[1][:, which]))
 
     def chunks(self) -> Iterator[Tensor]:
@@ -50,7 +50,7 @@ class Weight:
 
 
 def read_weights(folder: Path, *, is_tied: bool, is_multimodal: bool) -> dict[str, Weight]:
-    """By their names in transformers' class for the text model."""
+    """The weights, by their names in transformers' class for the text model."""
     stored = _mapped(weight_files(folder), f"The checkpoint in {folder}")
     if EMBEDDING.removeprefix("model.") in stored:  # it was saved without its LM head
         stored = {f"model.{name}": tensor for name, tensor in stored.items()}
@@ -61,7 +61,7 @@ def read_weights(folder: Path, *, is_tied: bool, is_multimodal: bool) -> dict[st
 
 
 def merged(weights: Mapping[str, Weight], folder: Path, *, is_multimodal: bool) -> dict[str, Weight]:
-    """With the LoRA in `folder`, and with the modules that it has saved whole."""
+    """The weights with the LoRA in `folder`, and with the modules that it has saved whole."""
     result, parts, scaling = dict(weights), dict[str, dict[str, Tensor]](), adapter.Scaling(folder)
     stored = _mapped([folder / adapter.WEIGHTS], f"The adapter in {folder}")
     for name, tensor in sorted(stored.items(), key=lambda item: _SAVED_WHOLE in item[0]):  # these win over an original
@@ -112,7 +112,7 @@ def _mapped(paths: Iterable[Path], what: str) -> dict[str, Tensor]:
 
 
 def _own_name(name: str, is_multimodal: bool) -> str | None:
-    """None for the weights that serve images or audio."""
+    """A weight's name in the text model, or None if it serves images or audio."""
     if not is_multimodal or name == LM_HEAD:
         return name
     match = _TEXT_PART.match(name)

@@ -34,7 +34,7 @@ def write_embedder(checkpoint: Checkpoint, options: ConvertOptions, in_int8: _Ro
 
 
 def write_per_layer_embedder(checkpoint: Checkpoint, options: ConvertOptions, in_int8: _Rounding, path: Path) -> None:
-    """Each layer has a table of its own: all in one could pass 2 GB."""
+    """Writes the graph of per-layer embeddings. Each layer has a table of its own: all in one could pass 2 GB."""
     store, spec = Store(path.with_suffix(".weights")), checkpoint.spec
     signatures, shape = _rows("per_layer_embedder", checkpoint, options), checkpoint.geometry.per_layer or (1, 1)
 
@@ -46,7 +46,9 @@ def write_per_layer_embedder(checkpoint: Checkpoint, options: ConvertOptions, in
         zeros = Rows(torch.zeros(spec.vocabulary_size, 1, dtype=torch.int8), torch.ones(1))
         _add_lookups(store.model, signatures, [store.add([zeros])], shape)
     elif options.quantize == "none":
-        _add_lookups(store.model, {contract.STOCK_TABLES: 1}, tables(in_int8), shape)  # LiteRT-LM looks at the first
+        _add_lookups(
+            store.model, {contract.LITERT_LM_TABLES: 1}, tables(in_int8), shape
+        )  # LiteRT-LM looks at the first
         _add_lookups(store.model, signatures, tables(Rows), shape)
     else:
         _add_lookups(store.model, signatures, tables(in_int8), shape)
@@ -58,7 +60,7 @@ def _own_table(weight: Weight, layer: int, size: int) -> Iterable[Tensor]:
 
 
 def _rows(stage: str, checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, int]:
-    """By signature."""
+    """The rows of each embedder signature, by its name."""
     return {
         contract.stage_signature(stage, shape.role, shape.rows, first_width=options.widths[0]): shape.rows
         for shape in checkpoint.geometry.shapes(options)
@@ -66,7 +68,7 @@ def _rows(stage: str, checkpoint: Checkpoint, options: ConvertOptions) -> dict[s
 
 
 def _add_lookups(model: Any, signatures: Mapping[str, int], tables: Sequence[Stored], shape: Sequence[int]) -> None:
-    """`shape` is that of one token's embeddings, from all the tables."""
+    """Adds the signatures that look tokens up. `shape` is that of one token's embeddings, from all the tables."""
     for name, rows in signatures.items():
         graph = SignatureEditor.new(model, name)
         graph.add_port("inputs", contract.TOKEN_IDS, tokens := graph.tensor([1, rows], _INT32))

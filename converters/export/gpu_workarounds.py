@@ -12,12 +12,12 @@ from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, text
 def safe_for_gpu(model: Any) -> Any:
     for graph in (SignatureEditor(model, signature) for signature in model.signatureDefs):
         _gather(graph)
-        _set_activations_apart(graph)
+        _set_hidden_states_apart(graph)
     return model
 
 
 def _gather(graph: SignatureEditor) -> None:
-    """It crashes on a lookup in a table that is not constant."""
+    """Replaces lookups in a table that is not constant, on which the GPU accelerator crashes."""
     operators, graph.subgraph.operators = graph.subgraph.operators, []
     for operator in operators:
         is_lookup = kind_of(graph.model, operator) == schema.BuiltinOperator.EMBEDDING_LOOKUP
@@ -28,8 +28,8 @@ def _gather(graph: SignatureEditor) -> None:
             graph.subgraph.operators.append(operator)
 
 
-def _set_activations_apart(graph: SignatureEditor) -> None:
-    """It never writes an output that the LM head also reads, so the norm's last step runs twice."""
+def _set_hidden_states_apart(graph: SignatureEditor) -> None:
+    """Runs the final norm's last step twice: the GPU never writes an output that the LM head also reads."""
     subgraph = graph.subgraph
     for port in graph.signature.outputs:
         index = port.tensorIndex

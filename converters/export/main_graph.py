@@ -63,7 +63,10 @@ class MainGraph:
         self._outputs |= self._pass.advance(functools.partial(self._add, layer, function, floats, parts))
 
     def add_head(self, parts: Parts) -> None:
-        """It has the outputs of every role. A signature loses the operations that only other roles need."""
+        """Adds the final norm and the LM head.
+
+        It has the outputs of every role. A signature loses the operations that only other roles need.
+        """
 
         def function(weights: Tensors, inputs: Tensors) -> dict[str, Tensor]:
             hidden, own = inputs["hidden"], self._weights(weights)
@@ -128,7 +131,10 @@ class MainGraph:
 
 
 def _row(hidden: Tensor, position: Tensor, numbers: Tensor | None) -> Tensor:
-    """[1, 1, D]. Given the rows' `numbers`, it is a weighted sum, since MediaTek's plugin has no lookup."""
+    """Picks one row, [1, 1, D].
+
+    Given the rows' `numbers`, it is a weighted sum, since MediaTek's plugin has no lookup.
+    """
     if numbers is None:
         return nn.functional.embedding(position, hidden[0])[None]
     is_wanted = (1 - (numbers[: hidden.shape[1]] - position.float()).abs()).clamp(min=0)
@@ -136,7 +142,10 @@ def _row(hidden: Tensor, position: Tensor, numbers: Tensor | None) -> Tensor:
 
 
 def _dimensions(spec: ModelSpec) -> set[int]:
-    """Every other number in the graph's shapes and slices is a product of these."""
+    """The model's sizes, which a sentinel dimension must avoid.
+
+    Every other number in the graph's shapes and slices is a product of these.
+    """
     sizes = {spec.hidden_size, spec.vocabulary_size, spec.per_layer_size or 1, *range(1, len(spec.layers) + 1)}
     for layer in spec.layers:
         sizes |= {layer.head_size, layer.mlp_size, *(layer.heads + times * layer.kv_heads for times in (0, 1, 2))}
@@ -144,11 +153,14 @@ def _dimensions(spec: ModelSpec) -> set[int]:
 
 
 def _add_unused_inputs(main: Any, options: ConvertOptions, geometry: Geometry) -> None:
-    """LiteRT-LM 0.18 speculates only with a model that takes per-layer embeddings, so its signatures get a stub."""
+    """Adds a stub input.
+
+    LiteRT-LM 0.18 speculates only with a model that takes per-layer embeddings, so its signatures get a stub.
+    """
     context, first_width = options.context, options.widths[0]
     rows_by_signature = {
         contract.main_signature(Shape(role, rows, context), context=context, first_width=first_width): rows
-        for role, rows in geometry.stock_passes(options)
+        for role, rows in geometry.litert_lm_passes(options)
     }
     for signature in main.signatureDefs:
         if (rows := rows_by_signature.get(signature.signatureKey)) is not None:

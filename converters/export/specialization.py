@@ -54,7 +54,10 @@ class Sentinels:
 
 @dataclasses.dataclass(frozen=True)
 class StepSentinels(Sentinels):
-    """For a drafter's step, which joins its slots to other dimensions. So its template has more slots than any."""
+    """Sentinel dimensions for a drafter's step.
+
+    It joins its slots to other dimensions, so their sentinel is the largest.
+    """
 
     @classmethod
     def avoiding(cls, dimensions: Collection[int], *, one_row: bool = True) -> "StepSentinels":

@@ -60,9 +60,12 @@ def placing_stages(ropes: Sequence[Rope], window: int | None, role: Role, rows: 
 
 
 def export_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometry, path: Path) -> None:
-    """For the signatures that LiteRT-LM runs. They hold ranges that depend on T, so no template can stand for them."""
+    """Writes the rope, mask and cache-update graphs for LiteRT-LM.
+
+    Their ranges depend on T, so each is lowered by itself.
+    """
     name = functools.partial(contract.stage_signature, first_width=options.widths[0])
-    passes = geometry.stock_passes(options)
+    passes = geometry.litert_lm_passes(options)
     signatures: Signatures = {}
     for role, rows in passes:
         stages = placing_stages(ropes, geometry.window, role, rows, options.context)
@@ -74,7 +77,7 @@ def export_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometr
 
 
 def _add_cache_update(graph: SignatureEditor, geometry: Geometry, rows: int, slots: int) -> None:
-    """One operation for each cache, which needs no lowering."""
+    """Adds one operation for each cache, which needs no lowering."""
 
     def integers(*values: int) -> int:
         return graph.constant(np.array(values, np.int32))

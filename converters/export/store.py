@@ -41,7 +41,7 @@ class Store:
         path.write_bytes(bytes(64))  # an empty file cannot be mapped
 
     def add(self, parts: Iterable[Rows]) -> Stored:
-        """One weight, from its rows in order."""
+        """Stores one weight, from its rows in order."""
         begin, count, scales = self._path.stat().st_size, 0, []
         with self._path.open("ab") as file:
             for part in parts:

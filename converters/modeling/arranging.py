@@ -63,7 +63,7 @@ def layer_weights(spec: ModelSpec, ropes: Sequence[Rope], index: int, read: Read
 
 
 def _linears(spec: ModelSpec, layer: LayerSpec, rope: Rope, query_factors: Tensor, read: Reader) -> dict[str, Tensor]:
-    """Their weights, or those biases that there are."""
+    """A layer's projections: their weights, or those biases that there are."""
     names, linears = spec.names, {}
     sizes = [heads * layer.head_size for heads in (layer.heads, layer.kv_heads, layer.kv_heads)]
     wanted = names.qkv[: 1 if layer.shares_cache else 2 if layer.keys_are_values else 3]

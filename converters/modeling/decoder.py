@@ -20,7 +20,7 @@ HEAD, HEAD_CENTRE, HEAD_SMOOTHING, HEAD_MEAN_ROW = "lm_head", "head_centre", "he
 
 
 def open_pass(spec: ModelSpec, weights: Weights, inputs: Tensors) -> dict[str, Tensor]:
-    """From a signature's inputs to what its layers share: ropes and masks in their shapes, and per-layer embeddings."""
+    """Makes what all layers share from a signature's inputs: ropes, masks and per-layer embeddings."""
     outputs, rows = dict[str, Tensor](), inputs[contract.COS].shape[1]
     for layer in {_view_names(one)["cos"]: one for one in spec.layers}.values():
         names, is_local = _view_names(layer), layer.is_local
@@ -51,7 +51,7 @@ class Pass(Generic[_Tensor]):
         self._shared: dict[int, dict[str, _Tensor]] = {}  # the keys and values that later layers read
 
     def advance(self, run: Callable[[dict[str, _Tensor]], dict[str, _Tensor]]) -> dict[str, _Tensor]:
-        """`run` is the next layer. Returns its K/V slices, by the contract's names."""
+        """Runs the next layer, `run`. Returns its K/V slices, by the contract's names."""
         index, layer, source = self._next, self._layers[self._next], self._sources[self._next]
         names = _view_names(layer) | ({"embedding": f"embedding_{index}"} if layer.per_layer_size else {})
         if names["on_cache"] not in self._inputs:  # the pass was opened for an NPU

@@ -54,7 +54,7 @@ class Geometry:
 
     @classmethod
     def of_bundle(cls, bundle: Bundle) -> "Geometry":
-        """Only what a head must fit."""
+        """The geometry of a bundle, as far as a head must fit it."""
         decode = conformance.largest_decode(signature_ports(bundle, contract.MAIN))
         assert decode
         keys = [decode.inputs[contract.cache_name(*part)].shape for part in contract.cache_parts(decode.inputs)[::2]]
@@ -69,7 +69,7 @@ class Geometry:
     def shapes(self, options: ConvertOptions) -> list[Shape]:
         return options.shapes(self.head_sizes, self.window)
 
-    def stock_passes(self, options: ConvertOptions) -> list[tuple[Role, int]]:
+    def litert_lm_passes(self, options: ConvertOptions) -> list[tuple[Role, int]]:
         """The role and the rows of the three signatures that LiteRT-LM runs, all on the largest cache."""
         return [(Role.PREFILL, self.shapes(options)[0].rows), (Role.DECODE, 1), (Role.VERIFY, options.widths[0])]
 

@@ -108,7 +108,7 @@ def _placed(spec: LayerSpec, weights: Weights, heads: Tensor, inputs: Tensors) -
 
 
 def _attend(queries: Tensor, inputs: Tensors) -> Tensor:
-    """From scaled queries [1, kv_heads, group * T, head_size] to [1, kv_heads, head_size, group * T].
+    """Attention: from scaled queries [1, kv_heads, group * T, head_size] to [1, kv_heads, head_size, group * T].
 
     XNNPACK repacks a product's right operand on every run, so the cache stands on the left and is read in place. No
     transpose follows a product directly: litert-torch 0.10 would fold it, and swap the operands back.
@@ -123,7 +123,7 @@ def _attend(queries: Tensor, inputs: Tensors) -> Tensor:
 
 
 def _attend_on_npu(queries: Tensor, inputs: Tensors, count: int) -> Tensor:
-    """From scaled queries [1, kv_heads, group * T, head_size] to the same shape.
+    """Attention for an NPU: from scaled queries [1, kv_heads, group * T, head_size] to the same shape.
 
     It takes a few heads at a time, since Qualcomm's compiler would spill the scores of all out of the chip's memory.
     """

@@ -25,7 +25,7 @@ class Rope:
 
     @classmethod
     def of(cls, turning: Tensor, gain: float, head_size: int) -> "Rope":
-        """`turning` has a frequency for each pair of channels that turns."""
+        """Builds a rope. `turning` has a frequency for each pair of channels that turns."""
         pairs, channels = len(turning), torch.arange(head_size)
         turned, still = channels[: 2 * pairs].reshape(2, -1), channels[2 * pairs :].view(2, head_size // 2 - pairs)
         order = torch.cat([turned, still], dim=1).flatten()
@@ -33,7 +33,7 @@ class Rope:
         return cls(frequencies, order, torch.where(order < 2 * pairs, float(gain), 1.0))
 
     def as_cached(self, keys: Tensor) -> Tensor:
-        """From transformers' keys [..., head_size] to ours."""
+        """Rearranges transformers' keys [..., head_size] as our cache holds them."""
         return keys[..., self.order] / self.gains
 
 

@@ -55,7 +55,7 @@ class Assistant(nn.Module):
         return {contract.LOGITS: logits, contract.PROJECTED_ACTIVATIONS: self.project(hidden)}
 
     def sample_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
-        """Only their shapes count. The caches are never written, so they take no memory."""
+        """Inputs for lowering. Only their shapes count. The caches are never written, so they take no memory."""
         inputs = {
             contract.ACTIVATIONS: torch.zeros(1, rows, 2 * self.geometry.hidden_size),
             contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope
@@ -71,7 +71,10 @@ class Assistant(nn.Module):
 
 
 class _Clusters(nn.Module):
-    """Only the tokens of the likeliest clusters keep their logits. All are computed, which keeps the shapes plain."""
+    """An LM head over clusters of tokens.
+
+    Only the tokens of the likeliest clusters keep their logits. All are computed, which keeps the shapes plain.
+    """
 
     def __init__(self, original: Any, for_npu: bool) -> None:
         super().__init__()

@@ -32,7 +32,10 @@ _WIDE_STEP = 4
 
 
 class Step(nn.Module):
-    """With a `vocabulary_size`, it also gives logits for LiteRT-LM, which knows nothing of copying."""
+    """One step of the head, with a signature's ports.
+
+    With a `vocabulary_size`, it also gives logits for LiteRT-LM, which knows nothing of copying.
+    """
 
     columns: Tensor | None
 
@@ -51,7 +54,7 @@ class Step(nn.Module):
         }
         place = Place(inputs[contract.COS], inputs[contract.SIN], inputs[contract.MASK][..., :-1])
         guess = self.head(inputs[contract.ACTIVATIONS], place, caches)
-        outputs = {contract.PROJECTED_ACTIVATIONS: guess.activations}
+        outputs = {contract.PROJECTED_ACTIVATIONS: guess.hidden_states}
         outputs[contract.DRAFT_LOGITS] = torch.cat([guess.logits, guess.copy_logits], dim=-1)
         if self.columns is None:
             return outputs
@@ -60,7 +63,7 @@ class Step(nn.Module):
 
 
 def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
-    """`graphs` are the bundle's other sections. The new ones are written beside them."""
+    """Writes a head's graphs. `graphs` are the bundle's other sections. The new ones are written beside them."""
     main, decodes = _decode_signatures(graphs[contract.MAIN])
     context = max(decodes)
     head = Head.from_file(stored)
@@ -90,7 +93,10 @@ def _paths(graphs: Mapping[str, Path]) -> dict[str, Path]:
 
 
 def _steps(cache_sizes: Sequence[int], quantize: str, logits: str) -> list[Specialization]:
-    """On an NPU, a call costs the reading of the head's weights, so there is also one that takes several rows."""
+    """The drafter's signatures.
+
+    On an NPU, a call costs the reading of the head's weights, so there is also one that takes several rows.
+    """
     name = functools.partial(contract.drafter_signature, context=max(cache_sizes), reduced=logits != contract.LOGITS)
     outputs = {port: port for port in (logits, contract.PROJECTED_ACTIVATIONS)}
     widths = (1, _WIDE_STEP) if quantize in STATIC else (1,)
@@ -104,7 +110,7 @@ def _write_steps(
     quantize: str,
     path: Path,
 ) -> None:
-    """`samples` gives the inputs for a number of rows and slots."""
+    """Lowers a step and writes its signatures. `samples` gives the inputs for a number of rows and slots."""
     # The logits have one more column than the LM head has rows.
     sizes = {size + more for one in (*step.parameters(), *step.buffers()) for size in one.shape for more in (0, 1)}
     sentinels = StepSentinels.avoiding(sizes, one_row=quantize not in STATIC)
@@ -113,16 +119,19 @@ def _write_steps(
 
 
 def _product(rows: Tensor, cache: Tensor) -> Tensor:
-    """For one row, XNNPACK multiplies and sums in little over half the time that its matrix product takes."""
+    """Rows times a cache.
+
+    For one row, XNNPACK multiplies and sums in little over half the time that its matrix product takes.
+    """
     return (cache * rows).sum(dim=-1)[:, :, None] if rows.shape[2] == 1 else bmm_4d(rows, cache)
 
 
 def sample_inputs(head: Head, rows: int, slots: int) -> dict[str, Tensor]:
-    """Only their shapes count. The caches are never written, so they take no memory."""
+    """Inputs for lowering. Only their shapes count. The caches are never written, so they take no memory."""
     sizes = head.sizes
     inputs = {
-        contract.ACTIVATIONS: torch.zeros(1, rows, 2 * sizes.width),
-        contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but stock hands it on to the rope graph
+        contract.ACTIVATIONS: torch.zeros(1, rows, 2 * sizes.hidden_size),
+        contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope graph
         contract.COS: torch.zeros(1, 1, 1, sizes.head_size),
         contract.SIN: torch.zeros(1, 1, 1, sizes.head_size),
         contract.MASK: torch.zeros(1, 1, 1, slots + 1),

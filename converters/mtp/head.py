@@ -32,26 +32,29 @@ class Place(NamedTuple):
 class Guess(NamedTuple):
     logits: Tensor  # [B, N, vocabulary + 1]; the last is for any other token
     copy_logits: Tensor  # [B, N, S]
-    activations: Tensor  # [B, N, D], the head's estimate of the main model's
+    hidden_states: Tensor  # [B, N, D], the head's estimate of the main model's
 
 
 class Head(nn.Module):
-    """Its state is all that a head's file holds. The main model lends the rows of its LM head."""
+    """The MTP head. Its state is all that a head's file holds. The main model lends the rows of its LM head."""
 
     def __init__(self, sizes: HeadSizes) -> None:
         super().__init__()
-        width = sizes.width
+        hidden_size = sizes.hidden_size
         self.sizes = sizes
         self.tokens = nn.Buffer(torch.arange(sizes.vocabulary))  # the reduced vocabulary
-        self.rows = nn.Buffer(torch.zeros(sizes.vocabulary, width), persistent=False)
+        self.rows = nn.Buffer(torch.zeros(sizes.vocabulary, hidden_size), persistent=False)
         self.row_bias = nn.Buffer(torch.zeros(sizes.vocabulary), persistent=False)
-        self.input_mean, self.input_spread = nn.Buffer(torch.zeros(2 * width)), nn.Buffer(torch.ones(2 * width))
-        self.join = nn.Linear(2 * width, width, bias=False)
+        self.input_mean, self.input_spread = (
+            nn.Buffer(torch.zeros(2 * hidden_size)),
+            nn.Buffer(torch.ones(2 * hidden_size)),
+        )
+        self.join = nn.Linear(2 * hidden_size, hidden_size, bias=False)
         half = (len(sizes.layers) + 1) // 2
         self.reading = _Block(sizes.layers[half:] or sizes.layers, sizes, copies=False)
         self.copying = _Block(sizes.layers[:half], sizes, copies=True)
-        self.project = nn.Linear(width, width, bias=False)
-        self.levels = nn.Linear(width, 2)  # of the slots and of any other token, against the vocabulary
+        self.project = nn.Linear(hidden_size, hidden_size, bias=False)
+        self.levels = nn.Linear(hidden_size, 2)  # of the slots and of any other token, against the vocabulary
         for linear in (self.project, self.levels):
             nn.init.zeros_(linear.weight)
 
@@ -66,29 +69,34 @@ class Head(nn.Module):
         return HeadFile(source, fingerprint, self.sizes, weights)
 
     def borrow_rows(self, rows: Tensor) -> None:
-        """`rows` are the LM head's for `tokens`. They are refitted to standardised activations, which quantize well."""
+        """Takes the LM head's `rows` for `tokens`, refitted to standardised hidden states, which quantize well."""
         centred = rows - rows.mean(dim=0)  # only their differences matter, and the other guesses must keep up with them
         self.rows.copy_(centred * self.input_spread.chunk(2)[1])
         self.row_bias.copy_(centred @ self.input_mean.chunk(2)[1])
 
     def forward(self, inputs: Tensor, place: Place, caches: dict[int, Cache]) -> Guess:
-        """`inputs` is [B, N, 2D]: a token's embedding, then the activations that produced the token."""
+        """Runs one step.
+
+        `inputs` is [B, N, 2D]: a token's embedding, then the hidden states that produced the token.
+        """
         hidden = self.join((inputs - self.input_mean) / self.input_spread)
         hidden, _ = self.reading(hidden, place, caches)
         hidden, slot_scores = self.copying(hidden, place, caches)
-        hidden, width = _normed(hidden), hidden.shape[-1]
+        hidden, hidden_size = _normed(hidden), hidden.shape[-1]
         standardised = self.project(hidden)
         # Scaling `standardised` itself would make litert-torch 0.10 store the projection again in every signature.
-        activations = (torch.cat([hidden, standardised], dim=-1) * self.input_spread + self.input_mean)[..., width:]
+        hidden_states = (torch.cat([hidden, standardised], dim=-1) * self.input_spread + self.input_mean)[
+            ..., hidden_size:
+        ]
         slot_level, other = (_LEVEL_GAIN * self.levels(hidden)).chunk(2, dim=-1)
         logits = torch.cat([nn.functional.linear(standardised, self.rows, self.row_bias), other], dim=-1)
-        return Guess(logits, slot_scores + slot_level, activations)
+        return Guess(logits, slot_scores + slot_level, hidden_states)
 
 
 class _Block(nn.Module):
     def __init__(self, layers: Sequence[int], sizes: HeadSizes, *, copies: bool) -> None:
         super().__init__()
-        width, kv_heads, head_size = sizes.width, sizes.kv_heads, sizes.head_size
+        hidden_size, kv_heads, head_size = sizes.hidden_size, sizes.kv_heads, sizes.head_size
         self.layers, self.group, self.copies = tuple(layers), sizes.group, copies
         self.product: Callable[[Tensor, Tensor], Tensor] = _product  # the export has a faster form for a few rows
         shape = (len(layers), kv_heads, 1, head_size)
@@ -96,15 +104,18 @@ class _Block(nn.Module):
         self.key_spread = nn.Buffer(torch.ones(shape))
         self.value_mean, self.value_spread = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
         channels = len(layers) * kv_heads * head_size
-        self.query = nn.Linear(width, (sizes.group + copies) * channels, bias=False)
-        self.output = nn.Linear(sizes.group * channels, width, bias=False)
-        self.gate, self.up = (nn.Linear(width, sizes.mlp, bias=False) for _ in range(2))
-        self.down = nn.Linear(sizes.mlp, width, bias=False)
+        self.query = nn.Linear(hidden_size, (sizes.group + copies) * channels, bias=False)
+        self.output = nn.Linear(sizes.group * channels, hidden_size, bias=False)
+        self.gate, self.up = (nn.Linear(hidden_size, sizes.mlp, bias=False) for _ in range(2))
+        self.down = nn.Linear(sizes.mlp, hidden_size, bias=False)
         for linear in (self.output, self.down):
             nn.init.zeros_(linear.weight)
 
     def forward(self, hidden: Tensor, place: Place, caches: dict[int, Cache]) -> tuple[Tensor, Tensor]:
-        """Also returns a score for each slot, [B, N, S], if this block copies: the sum of one more query a KV head."""
+        """Attends to the caches, and applies the MLP.
+
+        Also returns a score for each slot, [B, N, S], if this block copies: the sum of one more query a KV head.
+        """
         (batch, rows, _), (_, kv_heads, _, head_size) = hidden.shape, self.key_spread.shape
         queries = self.query(_normed(hidden)).reshape(batch, rows, -1, head_size)
         queries = rotated(queries, place.cos, place.sin).transpose(1, 2)

@@ -17,13 +17,14 @@ from litert_executor.errors import Error
 
 FORMAT_VERSION = 1
 _KEY = "litert_executor_mtp_head"
+_STORED_AS = {"hidden_size": "width"}
 _SCALES = ".scales"
 _SHIPPED = Path(__file__).with_name("heads")
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadSizes:
-    width: int  # these three are the main model's
+    hidden_size: int  # these three are the main model's
     kv_heads: int
     head_size: int
     layers: tuple[int, ...]  # whose caches are read, the best at copying first
@@ -54,7 +55,7 @@ class HeadFile:
             "format_version": FORMAT_VERSION,
             "source": self.source,
             "fingerprint": self.fingerprint,
-            "sizes": dataclasses.asdict(self.sizes),
+            "sizes": {_STORED_AS.get(name, name): size for name, size in dataclasses.asdict(self.sizes).items()},
         }
         text = json.dumps(fields)
         path.write_bytes(
@@ -79,7 +80,8 @@ class HeadFile:
             for name, tensor in tensors.items()
             if not name.endswith(_SCALES)
         }
-        sizes = HeadSizes(**fields["sizes"] | {"layers": tuple(fields["sizes"]["layers"])})
+        stored = fields["sizes"] | {"layers": tuple(fields["sizes"]["layers"])}
+        sizes = HeadSizes(*(stored[_STORED_AS.get(one.name, one.name)] for one in dataclasses.fields(HeadSizes)))
         return cls(fields["source"], fields["fingerprint"], sizes, weights)
 
 

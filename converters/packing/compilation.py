@@ -70,7 +70,7 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
     manifest = dataclasses.replace(manifest, soc=chip.name, traffic=totals or None, shared_from=origin)
     pack(bundle.texts(), manifest, graphs, output)
     if untaken := [name for name, one in outline.coverage(Bundle.open(output)).items() if not one.pieces]:
-        remedy = "--mtp none" if untaken[0].startswith(contract.STOCK_DRAFTER) else "--quantize a16w8"
+        remedy = "--mtp none" if untaken[0].startswith(contract.LITERT_LM_DRAFTER) else "--quantize a16w8"
         raise Error(f"The compiler for {chip.name} took no operation of {untaken[0]}. Convert the model with {remedy}.")
 
 

@@ -1,4 +1,4 @@
-"""Adapts a checkpoint's chat template to the way in which stock LiteRT-LM calls it."""
+"""Adapts a checkpoint's chat template to the way in which LiteRT-LM calls it."""
 
 import contextlib
 import json
@@ -40,7 +40,10 @@ _TURNS = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"
 
 
 def template_for_litert_lm(source: str, special_tokens: Mapping[str, str], *, has_start_token: bool) -> str:
-    """Stock puts the metadata's start token before every prompt, so the template must not write it as well."""
+    """The chat template as LiteRT-LM needs it.
+
+    LiteRT-LM puts the metadata's start token before every prompt, so the template must not write it as well.
+    """
     variables = {**special_tokens, "bos_token": ""} if has_start_token else special_tokens
     settings = "".join(
         f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in variables.items()
@@ -57,11 +60,11 @@ def template_caveats(source: str, special_tokens: Mapping[str, str]) -> Iterator
     except NotPortableError as error:
         yield f"The chat template cannot be adapted to LiteRT-LM, for its {error}. The prompt may differ there."
     if not _only_grows(template_for_litert_lm(source, special_tokens, has_start_token=False), {}):
-        yield "The chat template rewrites earlier turns, so stock LiteRT-LM will refuse a second one. Here it works."
+        yield "The chat template rewrites earlier turns, so LiteRT-LM will refuse a second one. Here it works."
 
 
 def _only_grows(source: str, variables: Mapping[str, str]) -> bool:
-    """Whether a history's text starts with its text a turn earlier, without which stock refuses a second turn."""
+    """Whether a history's text starts with its text a turn earlier, without which LiteRT-LM refuses a second turn."""
     try:
         before, after = (ChatTemplate(source, variables).render(_TURNS[:count], opens_reply=False) for count in (2, 3))
     except Error:  # then it is no matter of ours

@@ -1,4 +1,4 @@
-"""The sections that tell stock LiteRT-LM of a model's text and caches."""
+"""The sections that tell LiteRT-LM of a model's text and caches."""
 
 import zlib
 from typing import Any
@@ -27,7 +27,10 @@ def text_sections(text: Text, family: Family, geometry: Geometry, context: int) 
 
 
 def _executor_metadata(geometry: Geometry, context: int) -> Any:
-    """Stock 0.18 makes its masks on the host, and without this takes every sliding window for 512."""
+    """The section that describes the caches.
+
+    LiteRT-LM 0.18 makes its masks on the host, and without this takes every sliding window for 512.
+    """
     metadata = executor_metadata_pb2.ExecutorMetadata()
     settings = metadata.llm_executor_metadata
     settings.max_history_size = context
@@ -35,11 +38,11 @@ def _executor_metadata(geometry: Geometry, context: int) -> Any:
     masks.attention_mask_type = masks.local_attention_mask_type = executor_metadata_pb2.ATTENTION_MASK_TYPE_CAUSAL
     masks.sliding_window_size = geometry.window
     for kind, layer in geometry.cache_parts():
-        reach = "LOCAL" if geometry.caches[layer].is_local else "GLOBAL"
+        scope = "LOCAL" if geometry.caches[layer].is_local else "GLOBAL"
         sides = ("prefill_input_name", "prefill_output_name", "decode_input_name", "decode_output_name")
         settings.state_buffers.add(
             **dict.fromkeys(sides, contract.cache_name(kind, layer)),
-            type=f"TYPE_{reach}_{'KEY' if kind == 'k' else 'VALUE'}_CACHE",
+            type=f"TYPE_{scope}_{'KEY' if kind == 'k' else 'VALUE'}_CACHE",
             sequence_axis=2 if kind == "k" else 3,
             maximum_sequence_length=context,
         )
@@ -61,7 +64,10 @@ def _metadata(text: Text, family: Family, context: int) -> Any:
 
 
 def _describe_replies(metadata: Any, family: Family, template: str) -> None:
-    """By its type, LiteRT-LM finds a model's tool calls, and by its channels, its thoughts."""
+    """Sets the model's type and channels.
+
+    By its type, LiteRT-LM finds a model's tool calls, and by its channels, its thoughts.
+    """
     kind = family.litert_lm_type
     if not kind or (kind == "gemma3" and "tools" in template):  # that type turns tools into Python source
         kind = (
@@ -74,7 +80,10 @@ def _describe_replies(metadata: Any, family: Family, template: str) -> None:
 
 
 def _start_token(text: Text) -> int | None:
-    """LiteRT-LM puts it before each prompt, and tokenizes the rest apart. Where that differs, the template does it."""
+    """The start token for the metadata, if any.
+
+    LiteRT-LM puts it before each prompt, and tokenizes the rest apart. Where that differs, the template does it.
+    """
     start, prompt = text.start_token(), text.rendered([{"role": "user", "content": "Hello"}], opens_reply=True)
     if start is None or prompt is None:
         return start

@@ -49,7 +49,10 @@ def cut(source: Path, most_bytes: float) -> list[Path]:
 
 
 def join(parts: Sequence[Path], signatures: dict[str, Ports], output: Path) -> None:
-    """`parts` are compiled, and `signatures` are those of the graph that they were cut from."""
+    """Joins compiled parts into one graph.
+
+    `parts` are compiled, and `signatures` are those of the graph that they were cut from.
+    """
     whole, binaries = empty_model(), dict[tuple[Path, int], memoryview]()
     graphs = {name: (SignatureEditor.new(whole, name), dict[str, int]()) for name in signatures}
     pieces: list[tuple[Any, tuple[Path, int], str]] = []  # each operation, its binary, and its name in there
@@ -153,7 +156,7 @@ def _append(
 
 
 def _dispatch_options(name: str, offset: int, size: int) -> list[int]:
-    """Of one length whatever the numbers."""
+    """The options of a compiled piece. They have one length whatever the numbers."""
     builder = flexbuffers.Builder()
     with builder.Map():
         builder.UInt("bytecode_offset", offset, byte_width=8)

@@ -71,7 +71,10 @@ class NotPortableError(Exception):
 
 
 def portable(source: str) -> str:
-    """Its text lies in string literals, so it does not depend on how blanks around tags are treated."""
+    """Rewrites a template so that LiteRT-LM renders it as transformers does.
+
+    Its text lies in string literals, so it does not depend on how blanks around tags are treated.
+    """
     parser = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     body = _block(parser.parse(standard_jinja(source)).body)
     return "".join(macro.lstrip() for name, macro in _MACROS.items() if f"{name}(" in body) + body
@@ -117,13 +120,13 @@ def _target(node: nodes.Node) -> str:
 
 
 def _printed(node: nodes.Node) -> str:
-    """Python writes other values than text in its own way."""
+    """An expression as text. Python writes other values than text in its own way."""
     is_text = isinstance(node, nodes.TemplateData | nodes.Concat) or isinstance(getattr(node, "value", None), str)
     return _value(node) if is_text else f"_as_python({_value(node)})"
 
 
 def _value(node: Any) -> str:
-    """It binds as tightly as a name."""
+    """An expression's source. It binds as tightly as a name."""
     match node:
         case nodes.TemplateData(data=text) | nodes.Const(value=str(text)):
             return json.dumps(text, ensure_ascii=False).replace("(", "\\u0028")  # which those expressions look for

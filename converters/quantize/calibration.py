@@ -22,7 +22,7 @@ class Inputs:
         self.covariances: list[Tensor] = []  # of each group of channels
 
     def note(self, rows: Tensor) -> None:
-        """`rows` are one text's, [T, channels]."""
+        """Counts a text's inputs to a weight. `rows` are one text's, [T, channels]."""
         squares = rows[1:].square()  # a first token's are outliers in every model
         self._powers = self._powers + squares.div_(squares.mean(dim=1, keepdim=True) + 1e-30).square_().sum(dim=0)
         if self._with_covariances:
@@ -37,7 +37,7 @@ class Inputs:
         return self._powers**0.25
 
     def divide(self, factors: Tensor) -> None:
-        """From now on, the channels are divided by these."""
+        """Divides the channels by these factors from now on."""
         for covariance, part in zip(self.covariances, factors.split(_GROUP), strict=False):
             covariance.div_(part).div_(part[:, None])
 
@@ -48,7 +48,7 @@ class Calibration:
 
     @property
     def hidden(self) -> list[Tensor]:
-        """Each text's [T, hidden_size], after the layers so far."""
+        """Each text's hidden states [T, hidden_size], after the layers so far."""
         return [one.hidden[0] for one in self._passes]
 
     def advance(self, layer: LayerSpec, tensors: Tensors, inputs: dict[str, Inputs]) -> None:

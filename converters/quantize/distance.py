@@ -23,7 +23,7 @@ class Distance(NamedTuple):
 
     @classmethod
     def between(cls, expected: Tensor, found: Tensor) -> "Distance":
-        """Both are logits [positions, vocabulary]."""
+        """The distance between two runs. Both are logits [positions, vocabulary]."""
         pairs = ((one.log_softmax(0), other.log_softmax(0)) for one, other in zip(expected, found, strict=True))
         divergence = sum(float(truth.exp() @ (truth - ours)) for truth, ours in pairs) / len(expected)
         return cls(max(divergence, 0.0), float((expected.argmax(1) == found.argmax(1)).float().mean()))
@@ -48,7 +48,10 @@ class _ShortText(Graph):
 
 
 def logits_of(graphs: Mapping[str, Path], reference: Reference) -> Tensor:
-    """In plain graphs, as LiteRT-LM runs them. XNNPACK's copy of the weights lies in a file meanwhile."""
+    """The bundle's logits in plain graphs, as LiteRT-LM runs them.
+
+    XNNPACK's copy of the weights lies in a file meanwhile.
+    """
     device, tokens = Device.create(create_environment(), "cpu", None), reference.tokens
     packed = graphs[contract.MAIN].with_suffix(".packed")
     loaded = {name: Graph(device, path) for name, path in graphs.items() if name not in contract.ACCELERATED}

@@ -17,7 +17,10 @@ _HEADROOM = 4.0  # for other text than the one that was measured
 
 
 def stream_scale(hidden: Iterable[Tensor]) -> float:
-    """`hidden` is the residual stream of some text, around each layer."""
+    """The factor that keeps the residual stream inside float16.
+
+    `hidden` is the residual stream of some text, around each layer.
+    """
     peak = max(float(states.abs().max()) for states in hidden)
     return 2.0 ** -math.ceil(math.log2(max(_HEADROOM * peak / LARGEST, 1.0)))
 

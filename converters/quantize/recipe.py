@@ -26,7 +26,7 @@ def rounding_of(tensor: Tensor, quantize: str) -> Callable[[Tensor], Rows]:
 
 
 def inputs_to_watch(spec: ModelSpec, index: int, quantize: str) -> dict[str, Inputs]:
-    """Those with covariances are read by weights that get 4 bits."""
+    """The inputs that calibration measures. Those with covariances are read by weights that get 4 bits."""
     narrow = _in_four_bits(spec, index) if quantize in IN_FOUR_BITS else set()
     return {
         name: Inputs(with_covariances=name in narrow) for name in narrow.union(() if quantize in STATIC else SMOOTHED)
@@ -36,7 +36,7 @@ def inputs_to_watch(spec: ModelSpec, index: int, quantize: str) -> dict[str, Inp
 def quantized_layer(
     tensors: Mapping[str, Tensor], inputs: Mapping[str, Inputs], quantize: str
 ) -> dict[str, Iterable[Rows]]:
-    """An NPU takes 4 bits only with one scale for each row."""
+    """Quantizes a layer's weights. An NPU takes 4 bits only with one scale for each row."""
     parts = plainly(tensors, "int8")
     for name, readers in _READERS.items():
         if name in inputs and inputs[name].covariances:

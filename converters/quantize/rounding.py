@@ -21,7 +21,7 @@ def in_int8(weight: Tensor) -> Rows:
 
 
 def in_int4(weight: Tensor, covariances: Sequence[Tensor], *, in_blocks: bool = True) -> Rows:
-    """`covariances` are those of consecutive groups of the inputs."""
+    """Rounds a weight to 4 bits. `covariances` are those of consecutive groups of the inputs."""
     variances = torch.cat([covariance.diagonal() for covariance in covariances])
     importance = (variances + variances.median()).reshape(-1, BLOCK if in_blocks else len(variances))
     clippings, parts = _CLIPPINGS if in_blocks else _ROW_CLIPPINGS, weight.split(max(_AT_ONCE // weight.shape[1], 1))

@@ -54,12 +54,15 @@ def centred_head(
 
 
 def _column_squares(weight: Tensor) -> Tensor:
-    """Each row counts alike, since each has a scale of its own."""
+    """The size of each column of the weights. Each row counts alike, since each has a scale of its own."""
     squares = weight.square()
     return (1 / (squares.mean(dim=1) + 1e-30)) @ squares
 
 
 def _factors(peaks: Tensor, column_squares: Tensor | int) -> Tensor:
-    """They leave channel and column equally large. Dead ones of either kind would otherwise get extreme factors."""
+    """The smoothing factors.
+
+    They leave channel and column equally large. Dead ones of either kind would otherwise get extreme factors.
+    """
     channels, columns = (one / (one.mean() + 1e-30) for one in (peaks, torch.as_tensor(column_squares).sqrt()))
     return (channels.clamp(min=0.05) / columns.clamp(min=0.05)).sqrt()

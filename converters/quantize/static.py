@@ -36,14 +36,14 @@ def make_static(model: Any, scales: Scales, *, products: bool) -> None:
 
 
 def cache_scales(model: Any) -> dict[str, float]:
-    """Those of a main model that is static already."""
+    """The cache's scales, in a main model that is static already."""
     graph = SignatureEditor(model, model.signatureDefs[0])
     caches = {name: graph.tensors[index] for name, index in graph.ports("inputs").items() if contract.is_cache(name)}
     return {name: float(tensor.quantization.scale[0]) for name, tensor in caches.items() if tensor.type == _INT16}
 
 
 def retype_cache_updates(aux: Any, scales: Scales) -> None:
-    """They only copy, so they need no other change."""
+    """Gives the cache-update graphs the cache's type. They only copy, so they need no other change."""
     for graph in (SignatureEditor(aux, signature) for signature in aux.signatureDefs):
         for name, index in [*graph.ports("inputs").items(), *graph.ports("outputs").items()]:
             if cache := name if contract.is_cache(name) else contract.cache_of_slice(name):
@@ -62,7 +62,7 @@ def _caches(graph: SignatureEditor) -> dict[int, str]:
 
 
 def _operands(graph: SignatureEditor, operator: Any, caches: Mapping[int, str]) -> list[tuple[str, int]]:
-    """Those of a product that are not weights, the output last."""
+    """A product's tensors that are not weights, the output last."""
     kind = kind_of(graph.model, operator)
     if kind == _OPERATOR.FULLY_CONNECTED and (weight := graph.tensors[operator.inputs[1]]).type in _WEIGHTS:
         return [(f"into {weight.buffer}", operator.inputs[0]), (f"out of {weight.buffer}", operator.outputs[0])]
@@ -137,7 +137,7 @@ class _Rewrite:
         self._rounded[result, scale] = graph.run(_OPERATOR.SLICE, inputs, sliced)
 
     def _given(self, key: str, index: int) -> int:
-        """An int16 tensor from which the float one is now made."""
+        """Adds an int16 tensor, from which the float one is now made."""
         graph, scale = self._graph, self._scales[key]
         rounded = self._rounded[index, scale] = graph.tensor(graph.tensors[index].shape, _INT16, scale)
         graph.run(_OPERATOR.DEQUANTIZE, [rounded], index)

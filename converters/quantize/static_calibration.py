@@ -75,15 +75,18 @@ def _packed(graph: Path) -> str:
 
 
 def _answer(executor: Executor, prompt: Sequence[int]) -> None:
-    """Greedily, with a chain of drafts before each pass. Wrong drafts belong to what the graphs must take."""
+    """Answers a prompt greedily, with a chain of drafts before each pass.
+
+    Wrong drafts belong to what the graphs must take.
+    """
     executor.truncate(0)
     token, width = int(executor.prefill(prompt).argmax()), executor.widths[1]
     for _ in range(_ANSWER_PASSES):
         if not (room := executor.context - len(executor.tokens)):
             return
-        chain, activations = [token], None
+        chain, hidden_state = [token], None
         while executor.has_drafter and len(chain) < min(width, room, 4):
-            tokens, probabilities, activations = executor.draft(chain[-1], activations)
+            tokens, probabilities, hidden_state = executor.draft(chain[-1], hidden_state)
             chain.append(int(tokens[probabilities.argmax()]) % executor.vocabulary_size)
         token = int(executor.verify(DraftTree.chain(chain)).logits[0].argmax())
         executor.commit([0])

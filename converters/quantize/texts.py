@@ -27,7 +27,7 @@ def built_in_texts(checkpoint: Checkpoint, quantize: str) -> list[list[int]]:
 
 
 def prompt_texts(checkpoint: Checkpoint, prompts: Sequence[str]) -> Iterator[list[int]]:
-    """As many of them as fit in `MOST_TOKENS`."""
+    """Calibration texts from the user's prompts, as many as fit in `MOST_TOKENS`."""
     room = MOST_TOKENS
     for prompt in prompts:
         if (room := room - len(tokens := _tokens(checkpoint, [[prompt[: 16 * _LONGEST]]])[:_LONGEST])) < 0:
@@ -47,7 +47,7 @@ def _exchanges() -> list[list[str]]:
 
 
 def _tokens(checkpoint: Checkpoint, exchanges: Sequence[Sequence[str]]) -> list[int]:
-    """Each exchange is a prompt and, if it has one, a reply."""
+    """Tokenizes calibration texts. Each exchange is a prompt and, if it has one, a reply."""
     turns = [turn for exchange in exchanges for turn in zip(("user", "assistant"), exchange, strict=False)]
     messages = [{"role": role, "content": content} for role, content in turns]
     text = checkpoint.text.rendered(messages, opens_reply=turns[-1][0] == "user")

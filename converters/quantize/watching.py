@@ -55,7 +55,7 @@ class WatchedGraph(Graph):
         return dataclasses.replace(signature, _run=run)
 
     def peaks(self) -> dict[str, float]:
-        """By the keys that `measured` gives."""
+        """Each tensor's largest magnitude, by the keys that `measured` gives."""
         found: dict[str, float] = {}
         for probes in self._probes.values():
             for key, position in probes.keys:

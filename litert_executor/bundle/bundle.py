@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
 from litert_executor import checks, storage
-from litert_executor.bundle import contract, foreign
+from litert_executor.bundle import contract, other_exporters
 from litert_executor.bundle.container import Section, read_sections
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.errors import BundleError, DamagedBundleError
@@ -35,8 +35,8 @@ class Bundle:
         with _open_file(location) as file:
             sections = read_sections(file, location)
             if contract.MANIFEST not in sections and not any(section.checksum for section in sections.values()):
-                foreign.check_layout(sections, location)
-                sections = foreign.with_checksums(sections, file)
+                other_exporters.check_layout(sections, location)
+                sections = other_exporters.with_checksums(sections, file)
             elif contract.MANIFEST not in sections:
                 raise DamagedBundleError.of(location, f"incomplete: it has no {contract.MANIFEST} section")
         bundle = cls(location, sections)
@@ -44,13 +44,16 @@ class Bundle:
         required = {*contract.GRAPHS, contract.METADATA, *manifest.graphs}
         if contract.SENTENCEPIECE not in sections:
             required.add(contract.TOKENIZER)
-        if manifest.mtp_tokens is not None or (sections.keys() & contract.MTP_GRAPHS and not manifest.is_foreign):
+        if manifest.mtp_tokens is not None or (
+            sections.keys() & contract.MTP_GRAPHS and not manifest.from_other_exporter
+        ):
             required.update(contract.MTP_GRAPHS)
         if missing := sorted(required - sections.keys()):
             raise DamagedBundleError.of(location, f"incomplete: it has no {' or '.join(missing)} section")
-        if bundle.has_head and not (manifest.mtp_tokens or manifest.mtp_fingerprint or manifest.is_foreign):
+        if bundle.has_head and not (manifest.mtp_tokens or manifest.mtp_fingerprint or manifest.from_other_exporter):
             raise BundleError(
-                f"The MTP head in {location} is foreign. Convert the checkpoint again, with or without --mtp.",
+                f"The MTP head in {location} is from another exporter. "
+                "Convert the checkpoint again, with or without --mtp.",
                 path=location,
             )
         return bundle
@@ -64,7 +67,7 @@ class Bundle:
         return [name for name in _GRAPHS if name in self.sections]
 
     def accelerated(self) -> list[str]:
-        """Those of them that go on an accelerator."""
+        """The sections whose graphs go on an accelerator."""
         return [name for name in contract.ACCELERATED if name in self.sections]
 
     def graphs_checksum(self) -> str:
@@ -82,7 +85,7 @@ class Bundle:
         if contract.MANIFEST in self.sections:
             return Manifest.from_bytes(self.read(contract.MANIFEST), self.path)
         return Manifest(
-            self.path.stem, str(self.sections[contract.MAIN].checksum), "unknown", None, {}, is_foreign=True
+            self.path.stem, str(self.sections[contract.MAIN].checksum), "unknown", None, {}, from_other_exporter=True
         )
 
     def metadata(self) -> Any:
@@ -92,7 +95,7 @@ class Bundle:
             raise DamagedBundleError.of(self.path, "damaged: its metadata cannot be read") from None
 
     def stop_tokens(self) -> frozenset[int]:
-        """Those that the metadata gives as one id, as our converter gives them all."""
+        """The stop tokens that the metadata gives as one id, as our converter gives them all."""
         stops = (stop.token_ids.ids for stop in self.metadata().stop_tokens)
         return frozenset(ids[0] for ids in stops if len(ids) == 1)
 

@@ -18,7 +18,7 @@ class Port:
     zero_points: tuple[int, ...] = ()
 
     def encoding(self) -> str:
-        """Equal for two ports that can share bytes."""
+        """A port's type and scale. It is equal for two ports that can share bytes."""
         scales = f" with scale {', '.join(f'{scale:.6g}' for scale in self.scales)}" if self.scales else ""
         return f"{self.type}{scales}{f' and zero point {self.zero_points[0]}' if any(self.zero_points) else ''}"
 
@@ -32,7 +32,7 @@ class Ports:
         return {name: port.shape for name, port in self.inputs.items()}
 
     def shape(self) -> Shape | None:
-        """Of a signature of the main model, if it has the mask to tell by."""
+        """The shape of a signature of the main model, if it has the mask to tell by."""
         has_mask = contract.MASK in self.inputs and len(self.inputs[contract.MASK].shape) == 4
         return contract.shape_of(self.input_shapes(), self.outputs) if has_mask else None
 
@@ -43,7 +43,10 @@ def largest_decode(main: Mapping[str, Ports]) -> Ports | None:
 
 
 def main_faults(ports: Ports, decode: Ports | None) -> Iterator[str]:
-    """`decode` is the bundle's largest, which every signature must agree with."""
+    """What is wrong with a signature of the main model.
+
+    `decode` is the bundle's largest, which every signature must agree with.
+    """
     if missing := {contract.EMBEDDINGS, contract.COS, contract.SIN, contract.MASK} - ports.inputs.keys():
         yield f"lacks the input {', '.join(sorted(missing))}"
         return
@@ -87,7 +90,7 @@ def drafter_faults(ports: Ports, main: Mapping[str, Ports]) -> Iterator[str]:
 
 
 def _host_faults(ports: Ports, known: tuple[str, ...]) -> Iterator[str]:
-    """Of the tensors that the host writes or reads as numbers."""
+    """The faults of the tensors that the host writes or reads as numbers."""
     scores = (contract.LOGITS, contract.DRAFT_LOGITS, contract.ACTIVATIONS, contract.PROJECTED_ACTIVATIONS)
     written = [(name, port) for name, port in ports.inputs.items() if not contract.is_cache(name)]
     if unknown := [name for name, _ in written if name not in known]:

@@ -12,7 +12,7 @@ MAIN = "tf_lite_prefill_decode"
 EMBEDDER = "tf_lite_embedder"
 AUX = "tf_lite_aux"
 GRAPHS = (MAIN, EMBEDDER, AUX)  # in every bundle
-PER_LAYER_EMBEDDER = "tf_lite_per_layer_embedder"  # for most models a stub for stock, which older bundles lack
+PER_LAYER_EMBEDDER = "tf_lite_per_layer_embedder"  # for most models a stub for LiteRT-LM, which older bundles lack
 MTP_DRAFTER = "tf_lite_mtp_drafter"
 MTP_AUX = "tf_lite_mtp_aux"
 MTP_GRAPHS = (MTP_DRAFTER, MTP_AUX)  # both or neither
@@ -22,10 +22,10 @@ ACCELERATED = (MAIN, MTP_DRAFTER)  # the others always run on the CPU
 METADATA = "llm_metadata"
 EXECUTOR_METADATA = "executor_metadata"
 TOKENIZER = "hf_tokenizer"
-SENTENCEPIECE = "sentencepiece_tokenizer"  # in place of that, in some of stock's bundles
+SENTENCEPIECE = "sentencepiece_tokenizer"  # in place of that, in some of LiteRT-LM's bundles
 MANIFEST = "litert_executor_manifest"
 
-# Inputs and outputs. T is the rows of a pass, S the cache slots, D the model width and H the head size.
+# Inputs and outputs. T is the rows of a pass, S the cache slots, D the hidden size and H the head size.
 TOKEN_IDS = "token_ids"  # [1, T]
 EMBEDDINGS = "embeddings"  # [1, T, D]
 PER_LAYER_EMBEDDINGS = "per_layer_embeddings"  # [1, T, layers, P]; a stub is [1, T, 1, 1], and never read
@@ -49,9 +49,9 @@ ACTIVATIONS = "activations"  # [1, T, D], or one row for a chunk
 # A wide step has more rows there and in its outputs, one for each node of a tree. They share one row of rope and mask.
 PROJECTED_ACTIVATIONS = "projected_activations"  # [1, 1, D]
 DRAFT_LOGITS = "draft_logits"  # [1, 1, R + 1 + S]: R tokens of a reduced vocabulary, any other token, each slot's token
-STOCK_DRAFTER = "mtp_drafter"  # the signature that returns LOGITS instead, spread over the whole vocabulary
+LITERT_LM_DRAFTER = "mtp_drafter"  # the signature that returns LOGITS instead, spread over the whole vocabulary
 MTP_STAGES = ("rope", "mask")  # the signatures of MTP_AUX
-STOCK_TABLES = "tables_for_stock"  # a signature of a float PER_LAYER_EMBEDDER, whose int8 tables stock reads
+LITERT_LM_TABLES = "tables_for_stock"  # a signature of a float PER_LAYER_EMBEDDER, whose int8 tables LiteRT-LM reads
 
 # LiteRT-LM's -100 leaks once attention scores differ by about that much. With a score added, it must fit in float16.
 MASKED = -3e4
@@ -60,7 +60,7 @@ MASKED = -3e4
 class Role(enum.Enum):
     """What a signature of the main model is for."""
 
-    PREFILL = "prefill"  # returns slices only; stock LiteRT-LM runs it
+    PREFILL = "prefill"  # returns slices only; LiteRT-LM runs it
     CHUNK = "chunk"  # also scores the row at `last_token_pos`
     DECODE = "decode"  # scores its one row
     VERIFY = "verify"  # scores every row
@@ -76,7 +76,7 @@ class Shape:
 
 
 def cache_name(kind: str, layer: int) -> str:
-    """`kind` is "k", shaped [1, kv_heads, S, H], or "v", shaped [1, kv_heads, H, S]."""
+    """The name of a cache's port. `kind` is "k", shaped [1, kv_heads, S, H], or "v", shaped [1, kv_heads, H, S]."""
     return f"kv_cache_{kind}_{layer}"
 
 
@@ -102,7 +102,7 @@ def cache_of_slice(port: str) -> str | None:
 
 
 def has_per_layer_embeddings(inputs: Shapes) -> bool:
-    """Real ones, not the stub."""
+    """Whether a signature takes real per-layer embeddings, and not the stub."""
     return PER_LAYER_EMBEDDINGS in inputs and tuple(inputs[PER_LAYER_EMBEDDINGS][2:]) != (1, 1)
 
 
@@ -125,7 +125,7 @@ def shape_of(inputs: Shapes, outputs: Container[str]) -> Shape:
 
 
 def shapes_to_run(shapes: Collection[Shape]) -> list[Shape]:
-    """Chunks make stock's prefill needless. A cache size counts only if it has every pass that the context has."""
+    """Chunks make LiteRT-LM's prefill needless. A cache size counts only if it has every pass that the context has."""
     if any(shape.role is Role.CHUNK for shape in shapes):
         shapes = [shape for shape in shapes if shape.role is not Role.PREFILL]
     passes = {size: {(s.role, s.rows) for s in shapes if s.slots == size} for size in {s.slots for s in shapes}}
@@ -141,7 +141,7 @@ def main_signature(shape: Shape, *, context: int, first_width: int) -> str:
 
 
 def drafter_signature(rows: int, slots: int, *, context: int, reduced: bool) -> str:
-    return _for_cache(STOCK_DRAFTER + "_reduced" * reduced + (f"_{rows}" if rows > 1 else ""), slots, context)
+    return _for_cache(LITERT_LM_DRAFTER + "_reduced" * reduced + (f"_{rows}" if rows > 1 else ""), slots, context)
 
 
 def stage_signature(stage: str, role: Role, rows: int, *, first_width: int) -> str:
@@ -151,10 +151,13 @@ def stage_signature(stage: str, role: Role, rows: int, *, first_width: int) -> s
 
 
 def _for_cache(name: str, slots: int, context: int) -> str:
-    """Smaller caches end in `_ctxS`: stock would take `_cache_S` as its own, and want aux graphs for each."""
+    """A signature's name for a cache size.
+
+    Smaller caches end in `_ctxS`: LiteRT-LM would take `_cache_S` as its own, and want aux graphs for each.
+    """
     return name if slots == context else f"{name}_ctx{slots}"
 
 
 def _is_unnumbered(role: Role, rows: int, first_width: int) -> bool:
-    """Stock knows one verify width, under the bare name."""
+    """Whether a signature's name leaves out its rows. LiteRT-LM knows one verify width, under the bare name."""
     return role is Role.DECODE or (role is Role.VERIFY and rows == first_width)

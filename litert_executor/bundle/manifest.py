@@ -8,6 +8,7 @@ from pathlib import Path
 from litert_executor.errors import BundleError
 
 FORMAT_VERSION = 2
+_STORED_AS = {"from_other_exporter": "is_foreign"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Manifest:
     local_caches: Sequence[int] = ()  # the sliding layers among those with a cache
     cache_scales: str | None = None  # a hash of a quantized cache's scales
     soc: str | None = None  # the chip that it was compiled for
-    is_foreign: bool = False  # made by another exporter, so that LiteRT-LM's metadata says how to treat text
+    from_other_exporter: bool = False  # if so, LiteRT-LM's metadata says how to treat text
     # Earlier releases of version 2 ignore these.
     revision: str | None = None  # the checkpoint's commit, if it came from the hub
     ties_scales: bool = False  # whether int16 attention has room for the same values from the cache as from the rows
@@ -34,7 +35,7 @@ class Manifest:
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self)).encode()
+        return json.dumps({_STORED_AS.get(name, name): one for name, one in dataclasses.asdict(self).items()}).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes, path: Path) -> "Manifest":
@@ -45,4 +46,5 @@ class Manifest:
                 "Upgrade litert-executor.",
                 path=path,
             )
-        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})
+        keys = {field.name: _STORED_AS.get(field.name, field.name) for field in dataclasses.fields(cls)}
+        return cls(**{name: fields[key] for name, key in keys.items() if key in fields})

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from litert_executor import checks
 from litert_executor.bundle.contract import Role, Shape
-from litert_executor.bundle.stock_limits import stock_prefill_rows
+from litert_executor.bundle.litert_lm_limits import litert_lm_prefill_rows
 from litert_executor.checks import option
 from litert_executor.errors import OptionError
 
@@ -21,12 +21,12 @@ _MAX_SIGNATURES = 100  # a flatbuffer holds only so many tables
 _FOR_CPUS = ((4, 8, 16), (16, 64, 256)), ((4, 16), (16, 64))
 _FOR_NPUS = ((4, 32), (64,)), ((4,), (64,))
 _SHORT_CACHES, _LONG_CACHES = (384, 1024), (1024, 4096)  # for plain graphs: fused attention needs only the context
-_STOCK_PREFILL = 128  # LiteRT-LM has one prefill length, and pays for all of it with the shortest prompt
+_LITERT_LM_PREFILL = 128  # LiteRT-LM has one prefill length, and pays for all of it with the shortest prompt
 
 
 @dataclasses.dataclass(frozen=True)
 class ConvertOptions:
-    """Once made, the three lists are filled in, sorted and free of repeats."""
+    """The options of `convert`. Once made, the three lists are filled in, sorted and free of repeats."""
 
     quantize: str = option("int8", "none, int8, int4 or, for an NPU, a16w8 or a16w4 (default: int8)")
     context: int = option(2048, "the most tokens in the cache (default: 2048)")
@@ -86,15 +86,15 @@ class ConvertOptions:
             )
 
     def shapes(self, head_sizes: Collection[int] = (), window: int | None = None) -> list[Shape]:
-        """Every signature of the main model. The first is the prefill for stock, which depends on the arguments."""
+        """Every signature of the main model. The first is the prefill for LiteRT-LM, which depends on the arguments."""
         passes = [(Role.DECODE, 1)]
         passes += [(Role.VERIFY, width) for width in self.widths]
         passes += [(Role.CHUNK, length) for length in self.prefill_lengths]
         ours = [Shape(role, rows, slots) for slots in reversed(self.cache_sizes) for role, rows in passes]
-        longest = max([self.prefill_lengths[0], *(rows for rows in self.prefill_lengths if rows <= _STOCK_PREFILL)])
+        longest = max([self.prefill_lengths[0], *(rows for rows in self.prefill_lengths if rows <= _LITERT_LM_PREFILL)])
         may_double = self.quantize not in STATIC  # an NPU would spill the scores of so many rows
-        stock_rows = stock_prefill_rows(longest, self.context, head_sizes, window, may_double=may_double)
-        return [Shape(Role.PREFILL, stock_rows, self.context), *ours]
+        litert_lm_rows = litert_lm_prefill_rows(longest, self.context, head_sizes, window, may_double=may_double)
+        return [Shape(Role.PREFILL, litert_lm_rows, self.context), *ours]
 
     def _sizes(self, name: str, defaults: Iterable[int], high: int) -> set[int]:
         given, flag = getattr(self, name), f"--{name.replace('_', '-')}"

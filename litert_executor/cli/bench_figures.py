@@ -78,7 +78,7 @@ def _acceptance(tallies: Iterable[Mapping[Any, Acceptance]]) -> dict[Any, dict[s
 
 
 def _ratio(amount: float, per: float) -> float | None:
-    """None where nothing was measured, as when every answer ends at its first token."""
+    """A quotient. None where nothing was measured, as when every answer ends at its first token."""
     return amount / per if per else None
 
 

@@ -15,7 +15,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 
 def check_can_plot(path: Path) -> None:
-    """So that no measuring is in vain."""
+    """Refuses a plot that could not be written, before any measuring."""
     if path.suffix.lower() not in _FORMATS:
         raise Error(f"--plot takes its format from the file's name. End {path} in one of {', '.join(_FORMATS)}.")
     if importlib.util.find_spec("matplotlib") is None:

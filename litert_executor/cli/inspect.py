@@ -12,6 +12,8 @@ from litert_executor.errors import Error
 from litert_executor.loading import language_of
 from litert_executor.runtime.description import describe
 
+_LABELS = {"foreign": "other exporter", "runs_in_stock": "runs in LiteRT-LM", "stock_obstacle": "why not"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a .litertlm file")
@@ -46,7 +48,9 @@ def _extract(bundle: Bundle, folder: Path) -> None:
 def _print(description: dict[str, Any]) -> None:
     for name, value in description.items():
         if name != "sections" and value is not None:
-            print(f"{name.replace('_', ' '):<18}{', '.join(map(str, value)) if isinstance(value, list) else value}")
+            print(
+                f"{_LABELS.get(name, name.replace('_', ' ')):<18}{', '.join(map(str, value)) if isinstance(value, list) else value}"
+            )
     for name, section in description["sections"].items():
         print(f"\n{name}  ({section['bytes']:,} bytes)")
         for signature, ports in section.get("signatures", {}).items():

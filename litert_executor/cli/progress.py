@@ -7,7 +7,7 @@ _SHORT_PROMPT = 256  # tokens
 
 
 class PrefillBar:
-    """For `Engine.on_prefill`. It shows only at a terminal, and is wiped before the answer starts."""
+    """A progress bar for `Engine.on_prefill`. It shows only at a terminal, and is wiped before the answer starts."""
 
     def __init__(self) -> None:
         self._bar: Any = None

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def silence_libraries() -> None:
-    """From now on only Python's own stdout and stderr arrive. The GPU accelerator and the emulator have no switch."""
+    """Drops all output but Python's own from now on. The GPU accelerator and the emulator have no switch."""
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         for name, descriptor in (("stdout", 1), ("stderr", 2)):
             stream: Any = getattr(sys, name)

@@ -52,7 +52,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _work_folder(output: Path) -> Iterator[Path]:
-    """It outlives a run that fails or is killed, if there is anything in it to go on from."""
+    """The folder for a run's state.
+
+    It outlives a run that fails or is killed, if there is anything in it to go on from.
+    """
     work = output.absolute().with_name(f"{output.name}.training")
     lock = filelock.FileLock(work / "training.lock", timeout=0)
     try:

@@ -1,1 +1,1 @@
-"""Conversations: a history of messages, and the cached rows that go with it."""
+"""Conversations: a history of messages, and the cache entries that go with it."""

@@ -1,4 +1,4 @@
-"""Weighs the MTP head, the context match and recycled candidates against each other, for one row at a time.
+"""Weighs the MTP head, prompt lookup and recycled candidates against each other, for one row at a time.
 
 Each kind of hint adds `bonus + slope * strength` to its token's score. One softmax over the scores, and a score for
 "none of these", gives the probabilities. So hints that agree back each other, and a strong one weakens its rivals.
@@ -68,7 +68,7 @@ class Blend:
         return self._text.extended(match, token)
 
     def hints(self, token: int, match: Match, *, is_root: bool) -> Hints:
-        """For what follows a row, from all but the head."""
+        """The hints for what follows a row, from every source but the head."""
         hints = NO_HINTS | {"after": self._recycler.after.get(token, {})}
         if match.length:
             kind = "only follower" if match.is_sole else "last follower"

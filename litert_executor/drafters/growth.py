@@ -23,7 +23,7 @@ _ROOT_STEP_WORTH = 3.0  # against any other step's: it fills several rows, and n
 
 
 class Prices(NamedTuple):
-    """In any one unit."""
+    """What a pass and a step of the head cost, in any one unit."""
 
     passes: Mapping[int, float]  # of each width that the next pass may have
     step: float  # of the head
@@ -33,15 +33,19 @@ class Prices(NamedTuple):
 class _Row:
     token: int
     parent: int
-    chance: float
+    acceptance: float  # the probability that it is accepted, ancestors and all
     depth: int = 0
     match: Match = NO_MATCH
     hints: blend.Hints | None = None  # for its children
-    activations: NDArray[np.float32] | None = None  # if the head took a step from it
+    hidden_state: NDArray[np.float32] | None = None  # if the head took a step from it
 
 
 class GrowingDrafter(Drafter):
-    """It scores its first guesses against the tokens that follow, so its chances fit the text and the temperature."""
+    """Grows a tree best first.
+
+    It checks its first guesses against the tokens that follow, so that its acceptance probabilities fit the text and
+    the temperature.
+    """
 
     def __init__(
         self,
@@ -62,14 +66,14 @@ class GrowingDrafter(Drafter):
     def start(self, prompt: Sequence[int]) -> None:
         self._blend = blend.Blend() if self._blends else None
         self._rows: list[_Row] = []
-        self._waiting: list[tuple[float, int, int]] = []  # a heap of minus the chance, parent and token
+        self._waiting: list[tuple[float, int, int]] = []  # a heap of minus the acceptance probability, parent and token
         self._foreseen: dict[tuple[int, int], Callable[[], Guess]] = {}  # by parent and token, from wide steps
         self._first_guesses: tuple[int, dict[int, float]] = (0, {})  # a position, and probabilities by token
         self._hits = self._expected = 0.0
         self._tokens_per_pass = 2.0
 
     def match_length(self, sequence: Sequence[int]) -> int:
-        """Of the text's end with earlier text. It costs far less than a tree."""
+        """The length of the match between the text's end and earlier text. It costs far less than a tree."""
         return self._blend.follow(sequence).length if self._blend else 0
 
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
@@ -85,12 +89,15 @@ class GrowingDrafter(Drafter):
                     break
                 limit = wider.pop(0)
             parent, free = len(rows) - 1, limit - len(rows)
-            reach, pushed_out = rows[-1].chance * trust, -sorted(waiting)[free - 1][0] if len(waiting) >= free else 0.0
-            if reach > pushed_out:
-                children = self._children(len(sequence), budget, reach, pushed_out, step_price)
+            acceptance, pushed_out = (
+                rows[-1].acceptance * trust,
+                -sorted(waiting)[free - 1][0] if len(waiting) >= free else 0.0,
+            )
+            if acceptance > pushed_out:
+                children = self._children(len(sequence), budget, acceptance, pushed_out, step_price)
                 for token, probability in children.items():
-                    if reach * probability > pushed_out and token not in self._stop_tokens:
-                        heapq.heappush(waiting, (-reach * min(probability, 1.0), parent, token))
+                    if acceptance * probability > pushed_out and token not in self._stop_tokens:
+                        heapq.heappush(waiting, (-acceptance * min(probability, 1.0), parent, token))
                 if parent == 0:
                     self._first_guesses = (
                         len(sequence),
@@ -98,10 +105,10 @@ class GrowingDrafter(Drafter):
                     )
             if not waiting:
                 break
-            minus_chance, parent, token = heapq.heappop(waiting)
-            rows.append(_Row(token, parent, -minus_chance, rows[parent].depth + 1))
-        tokens, parents, chances = zip(*((row.token, row.parent, row.chance) for row in rows), strict=True)
-        return DraftTree(tokens, parents, chances, sources=[(), *map(self._sources, rows[1:])])
+            minus_acceptance, parent, token = heapq.heappop(waiting)
+            rows.append(_Row(token, parent, -minus_acceptance, rows[parent].depth + 1))
+        tokens, parents, probabilities = zip(*((row.token, row.parent, row.acceptance) for row in rows), strict=True)
+        return DraftTree(tokens, parents, probabilities, sources=[(), *map(self._sources, rows[1:])])
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
         self._tokens_per_pass += (1 - _MEMORY) * (len(path) - self._tokens_per_pass)
@@ -112,7 +119,9 @@ class GrowingDrafter(Drafter):
         hints = self._rows[row.parent].hints
         return blend.sources(hints, row.token) if hints else ["mtp"]
 
-    def _children(self, length: int, most: int, reach: float, pushed_out: float, step_price: float) -> dict[int, float]:
+    def _children(
+        self, length: int, most: int, acceptance: float, pushed_out: float, step_price: float
+    ) -> dict[int, float]:
         """The probabilities of what follows the newest row. The head is asked only where that should pay."""
         row, children = self._rows[-1], {}
         parent = self._rows[row.parent] if row.depth else None
@@ -122,38 +131,38 @@ class GrowingDrafter(Drafter):
             row.hints = self._blend.hints(row.token, row.match, is_root=parent is None)
             children = blend.probabilities(row.hints)
 
-        # A step gains what its best child has over the best that there is without it. That is anything up to `reach`.
-        gain = (reach - max(pushed_out, reach * max(children.values(), default=0.0))) ** 2 / (2 * reach)
-        if parent and self._wide_step and parent.activations is not None:
+        # A step gains what its best child, which may have up to `acceptance`, has over the best without it.
+        gain = (acceptance - max(pushed_out, acceptance * max(children.values(), default=0.0))) ** 2 / (2 * acceptance)
+        if parent and self._wide_step and parent.hidden_state is not None:
             is_free = (row.parent, row.token) in self._foreseen
-            pays = is_free or gain + sum(chance for chance, _ in self._company().values()) / 2 > step_price
+            pays = is_free or gain + sum(one for one, _ in self._company().values()) / 2 > step_price
         elif parent:
-            pays = parent.activations is not None and gain > step_price
+            pays = parent.hidden_state is not None and gain > step_price
         else:
-            pays = not children or _ROOT_STEP_WORTH * gain > step_price * reach
+            pays = not children or _ROOT_STEP_WORTH * gain > step_price * acceptance
         if self._step and pays:
             guess = self._guess(self._step, row)
-            row.activations, children = guess.activations, guess.likeliest(max(most - 1, _GUESSES))
+            row.hidden_state, children = guess.hidden_state, guess.likeliest(max(most - 1, _GUESSES))
             if row.hints:
                 row.hints = blend.with_head(row.hints, children)
                 children = blend.probabilities(row.hints)
         return self._noise.swayed(children, length + row.depth) if self._noise else children
 
     def _guess(self, step: Step, row: _Row) -> Guess:
-        activations = self._rows[row.parent].activations if row.depth else None
-        if activations is None or not self._wide_step:
-            return step(row.token, activations)
+        hidden_state = self._rows[row.parent].hidden_state if row.depth else None
+        if hidden_state is None or not self._wide_step:
+            return step(row.token, hidden_state)
         if (own := (row.parent, row.token)) not in self._foreseen:
-            nodes = {own: (row.token, activations)} | {key: node for key, (_, node) in self._company().items()}
+            nodes = {own: (row.token, hidden_state)} | {key: node for key, (_, node) in self._company().items()}
             self._foreseen |= zip(nodes, self._wide_step.run(list(nodes.values())), strict=True)
         return self._foreseen[own]()
 
     def _company(self) -> dict[tuple[int, int], tuple[float, Node]]:
-        """The likeliest nodes that wait for a row, with their chances. A wide step takes them along for nothing."""
+        """The likeliest nodes that wait for a row. A wide step takes them along at no cost."""
         nodes = [
-            ((parent, token), (-minus_chance, (token, activations)))
-            for minus_chance, parent, token in sorted(self._waiting)
-            if (parent, token) not in self._foreseen and (activations := self._rows[parent].activations) is not None
+            ((parent, token), (-minus_acceptance, (token, hidden_state)))
+            for minus_acceptance, parent, token in sorted(self._waiting)
+            if (parent, token) not in self._foreseen and (hidden_state := self._rows[parent].hidden_state) is not None
         ]
         return dict(nodes[: self._wide_step.width - 1 if self._wide_step else 0])
 
@@ -166,7 +175,7 @@ class GrowingDrafter(Drafter):
 
 
 def _wider_pays(rows: Sequence[_Row], costs: Mapping[int, float], wider: int) -> bool:
-    """Takes each further row to lose as much of its chance as the last few did."""
-    tokens, decay = sum(row.chance for row in rows), rows[-1].chance ** (1 / (len(rows) - 1))
-    more = rows[-1].chance * sum(decay**step for step in range(1, wider - len(rows) + 1))
+    """Takes each further row to lose as much of its acceptance probability as the last few did."""
+    tokens, decay = sum(row.acceptance for row in rows), rows[-1].acceptance ** (1 / (len(rows) - 1))
+    more = rows[-1].acceptance * sum(decay**step for step in range(1, wider - len(rows) + 1))
     return (tokens + more) / costs[wider] > tokens / costs[len(rows)]

@@ -85,7 +85,7 @@ class LookaheadDrafter(Drafter):
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
         columns, rows = self._layout.window, len(self._window)
-        if (tree.tokens[:rows], tree.parents[:rows]) != (self._window, self._parents):  # the loop pruned the window
+        if (tree.tokens[:rows], tree.parents[:rows]) != (self._window, self._parents):  # the engine pruned the window
             return
         steps = self._window + scores.logits[rows - columns : rows].argmax(axis=1).tolist()
         # The root has taken the place of what column 0 grew from, so that n-gram holds only if the root leads into it.

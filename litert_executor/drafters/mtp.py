@@ -14,7 +14,7 @@ class Guess(NamedTuple):
 
     tokens: NDArray[np.intp]
     probabilities: NDArray[Any]  # of those tokens. One that is listed again has none there.
-    activations: NDArray[np.float32]  # for the step from whichever token is drafted
+    hidden_state: NDArray[np.float32]  # for the step from whichever token is drafted
 
     def likeliest(self, count: int) -> dict[int, float]:
         """The likeliest token is among them even if it is below the floor, unless nothing has any probability."""
@@ -26,9 +26,9 @@ class Guess(NamedTuple):
         return {token: min(probability, 1.0) for probability, token in pairs[:count]}
 
 
-# Guesses what follows a token, given the activations of the step that guessed it. None starts a chain at the root.
+# Guesses what follows a token, given the hidden state of the step that guessed it. None starts a chain at the root.
 Step = Callable[[int, NDArray[np.float32] | None], Guess]
-Node = tuple[int, NDArray[np.float32]]  # a token below the root, and those activations
+Node = tuple[int, NDArray[np.float32]]  # a token below the root, and that hidden state
 
 
 class WideStep(NamedTuple):

@@ -34,16 +34,16 @@ class Noise:
         self.mean_probability += (1 - _MEMORY) * (float(weights[token] / totals.sum()) - self.mean_probability)
         return token
 
-    def swayed(self, chances: dict[int, float], position: int) -> dict[int, float]:
-        """Turns the chances of being the likeliest token into those of being drawn: lucky tokens gain."""
-        time, rest = self._at(position).item, max(1 - sum(chances.values()), 0.0)
-        lucky, block_chances, block_luck = {}, dict[int, float](), dict[int, float]()
-        for token, chance in chances.items():
+    def swayed(self, probabilities: dict[int, float], position: int) -> dict[int, float]:
+        """Turns the probabilities of being the likeliest token into those of being drawn: lucky tokens gain."""
+        time, rest = self._at(position).item, max(1 - sum(probabilities.values()), 0.0)
+        lucky, block_probabilities, block_luck = {}, dict[int, float](), dict[int, float]()
+        for token, probability in probabilities.items():
             block, place = divmod(token, BLOCK)
-            lucky[token] = chance * time(self._blocks + place) ** -self._sway
-            block_chances[block] = block_chances.get(block, 0.0) + chance
+            lucky[token] = probability * time(self._blocks + place) ** -self._sway
+            block_probabilities[block] = block_probabilities.get(block, 0.0) + probability
             block_luck[block] = block_luck.get(block, 0.0) + lucky[token]
-        odds = {block: chance * time(block) ** -self._sway for block, chance in block_chances.items()}
+        odds = {block: probability * time(block) ** -self._sway for block, probability in block_probabilities.items()}
         total = sum(odds.values()) + rest * (1 + self._sway) ** 2  # among so many others, some are always lucky
         return {token: odds[token // BLOCK] / total * one / block_luck[token // BLOCK] for token, one in lucky.items()}
 

@@ -1,4 +1,4 @@
-"""The context drafter: text tends to go on as it did the last time it ended this way."""
+"""Prompt lookup: text tends to go on as it did the last time it ended this way."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _MEMORY = 0.97  # the share of its record that a class keeps at each new guess
 class PromptLookupDrafter(Drafter):
     """Proposes what followed the longest earlier match of the text's end.
 
-    It scores its own first guess against every emitted token, verified or not, so its chances follow the text at hand.
+    It checks its first guess against every emitted token, so its acceptance probabilities follow the text at hand.
     """
 
     def __init__(self) -> None:
@@ -34,19 +34,19 @@ class PromptLookupDrafter(Drafter):
                 self._record(text.match.length, hit=text.match.follower == token)
             text.append(token)
 
-        tokens, chances, match = [sequence[-1]], [1.0], text.match
+        tokens, probabilities, match = [sequence[-1]], [1.0], text.match
         while match.length and len(tokens) < budget:
             tokens.append(match.follower)
-            chances.append(chances[-1] * self._chance(match.length))
+            probabilities.append(probabilities[-1] * self._probability(match.length))
             match = text.extended(match, match.follower)
-        return DraftTree.chain(tokens, chances)
+        return DraftTree.chain(tokens, probabilities)
 
     def _record(self, length: int, hit: bool) -> None:
         kind = _length_class(length)
         self._hits[kind] = self._hits[kind] * _MEMORY + hit
         self._guesses[kind] = self._guesses[kind] * _MEMORY + 1
 
-    def _chance(self, length: int) -> float:
+    def _probability(self, length: int) -> float:
         """The probability that a match of this length goes on for one more token."""
         kind = _length_class(length)
         prior = length / (length + 3)

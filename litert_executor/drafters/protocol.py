@@ -1,4 +1,4 @@
-"""What the decode loop asks of a drafter, and what it shows it."""
+"""What the engine asks of a drafter, and what it shows it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ class Scores:
     """What one pass made of a tree. Row i scores the token that follows row i of the tree."""
 
     logits: NDArray[np.float32]  # [rows, vocabulary]
-    activations: NDArray[np.float32]  # [rows, model width], after the final norm
+    activations: NDArray[np.float32]  # the hidden states, [rows, hidden size], after the final norm
 
     def copy(self) -> "Scores":
         return Scores(self.logits.copy(), self.activations.copy())

@@ -17,7 +17,7 @@ _MOST_TO_SORT = 32
 
 
 class Recycler:
-    """It holds at most one entry for each token of the vocabulary."""
+    """Keeps the likeliest tokens of earlier passes. It holds at most one entry for each token of the vocabulary."""
 
     def __init__(self) -> None:
         self.after: dict[int, Candidates] = {}  # what the model expected the last time that it saw a token

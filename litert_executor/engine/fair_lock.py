@@ -18,7 +18,9 @@ class _Ticket:
 
 
 class FairLock:
-    """It takes a function, since a KeyboardInterrupt can land between a `with` block and an `__exit__` in Python.
+    """A lock that runs a function while it is held.
+
+    It takes a function, since a KeyboardInterrupt can land between a `with` block and an `__exit__` in Python.
 
     Its state is one list, and each change to that is one atomic call.
     """
@@ -34,7 +36,10 @@ class FairLock:
     def run(
         self, work: Callable[[], _Result], *, gives_up: Callable[[], bool] | None = None, is_urgent: bool = True
     ) -> _Result:
-        """If `gives_up` comes true meanwhile, the work runs without the lock. It must then stay true."""
+        """Runs the work when its turn has come.
+
+        If `gives_up` comes true meanwhile, the work runs without the lock. It must then stay true.
+        """
         ticket = _Ticket(is_urgent)
         for other in self._tickets[:]:
             if other.process != ticket.process:

@@ -2,7 +2,7 @@
 
 import logging
 
-from litert_executor.bundle import conformance, contract, foreign
+from litert_executor.bundle import conformance, contract, other_exporters
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.errors import BundleError, Error
 from litert_executor.runtime import outline
@@ -13,7 +13,7 @@ _LOGGER = logging.getLogger(__name__)
 def admit(bundle: Bundle) -> bool:
     """Returns whether the bundle has an MTP head that can be used."""
     manifest = bundle.manifest()
-    if not manifest.is_foreign:
+    if not manifest.from_other_exporter:
         return bundle.has_head
     main = outline.signature_ports(bundle, contract.MAIN)
     decode = conformance.largest_decode(main)
@@ -62,5 +62,6 @@ def _head_fault(bundle: Bundle, main: dict[str, conformance.Ports]) -> str | Non
 
 def _refusal(bundle: Bundle, fault: str) -> Error:
     return BundleError(
-        f"The bundle {bundle.path} is foreign, and cannot run here: {fault}. {foreign.REMEDY}", path=bundle.path
+        f"The bundle {bundle.path} is from another exporter, and cannot run here: {fault}. {other_exporters.REMEDY}",
+        path=bundle.path,
     )

@@ -1,4 +1,4 @@
-"""One step of the MTP drafter, from a token and its activations to the chances of the next token."""
+"""One step of the MTP drafter, from a token and its hidden state to the probabilities of the next token."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -49,36 +49,42 @@ class DraftPipeline:
         self._tokens = np.zeros(0, np.intp)  # that its logits stand for
 
     def place(self, cache: KvCache) -> None:
-        """Call before a chain, and after any pass. Every step has the root's position, and sees what is cached."""
+        """Points the drafter at the end of the cache. Call it before a chain, and after any pass."""
         if position := self.drafter.inputs.get(contract.INPUT_POS):
             position.write(len(cache.tokens))
         if self._kernels:
             self._kernels.begin(len(cache.tokens), [-1], self._window)
 
     def run(self, nodes: Sequence[Node]) -> tuple[list[Callable[[], Guess]], float]:
-        """For up to `rows` nodes. Also returns the seconds spent inside the graphs."""
+        """Runs one step for up to `rows` nodes. Returns their guesses, and the seconds spent inside the graphs."""
         inputs, seconds = np.zeros(self.drafter.inputs[contract.ACTIVATIONS].shape, np.float32), 0.0
-        for row, (token, activations) in enumerate(nodes):
+        for row, (token, hidden_state) in enumerate(nodes):
             embedding, embedding_seconds = self._stages.embedders[contract.EMBEDDINGS].run([token])
-            np.concatenate([embedding[0, 0], activations], out=inputs[0, row])
+            np.concatenate([embedding[0, 0], hidden_state], out=inputs[0, row])
             seconds += embedding_seconds
         self.drafter.inputs[contract.ACTIVATIONS].write(inputs)
         seconds += timed_run(self.drafter)
         return self.guesses(len(nodes)), seconds
 
     def guesses(self, count: int) -> list[Callable[[], Guess]]:
-        """Of the last step's first rows. Each is worked out only if it is asked for, before the next `place`."""
+        """The guesses of the last step's first rows.
+
+        Each is worked out only if it is asked for, before the next `place`.
+        """
         outputs = self.drafter.outputs
         logits = outputs[self._scores].fetch()[0, :count, : len(self._tokens)].copy()
-        activations = outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, :count].copy()
-        return [functools.partial(self._guess, *row) for row in zip(logits, activations, strict=True)]
+        hidden_state = outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, :count].copy()
+        return [functools.partial(self._guess, *row) for row in zip(logits, hidden_state, strict=True)]
 
-    def _guess(self, logits: NDArray[np.float32], activations: NDArray[np.float32]) -> Guess:
-        return Guess(self._tokens, _softmax(logits), activations)
+    def _guess(self, logits: NDArray[np.float32], hidden_state: NDArray[np.float32]) -> Guess:
+        return Guess(self._tokens, _softmax(logits), hidden_state)
 
 
 class _OurHead(DraftPipeline):
-    """It has a reduced vocabulary, copies from the cache, and takes the main model's rope and global mask."""
+    """A step of one of our heads.
+
+    It has a reduced vocabulary, copies from the cache, and takes the main model's rope and global mask.
+    """
 
     def __init__(self, drafter: Signature, decode: Pipeline, logit_tokens: _LogitTokens) -> None:
         super().__init__(drafter, decode)
@@ -95,14 +101,17 @@ class _OurHead(DraftPipeline):
             fill_mask(mask[0, 0], [-1], length)
         self._tokens, self._gatherers = self._logit_tokens.follow(cache)
 
-    def _guess(self, logits: NDArray[np.float32], activations: NDArray[np.float32]) -> Guess:
+    def _guess(self, logits: NDArray[np.float32], hidden_state: NDArray[np.float32]) -> Guess:
         weights = _softmax(logits)
         weights[self._logit_tokens.other] = 0
-        return Guess(self._tokens, np.bincount(self._gatherers, weights, len(weights)), activations)
+        return Guess(self._tokens, np.bincount(self._gatherers, weights, len(weights)), hidden_state)
 
 
 class _Assistant(DraftPipeline):
-    """It scores the whole vocabulary, and its rope and masks come from graphs of its own, as in stock."""
+    """A step of a Gemma 4 assistant.
+
+    It scores the whole vocabulary, and its rope and masks come from graphs of its own, as in LiteRT-LM.
+    """
 
     def __init__(self, drafter: Signature, decode: Pipeline, aux: Sequence[Signature]) -> None:
         super().__init__(drafter, decode)
@@ -122,7 +131,10 @@ class _Assistant(DraftPipeline):
 def bind_draft_pipelines(
     graphs: Graphs, decodes: Mapping[int, Pipeline], reduced_vocabulary: Sequence[int] | None
 ) -> dict[int, list[DraftPipeline]]:
-    """By cache size, as `decodes` is. Each has the step of one row, and then a wide one if there is one."""
+    """The drafter's pipelines by cache size, as `decodes` is.
+
+    Each has the step of one row, and then a wide one if there is one.
+    """
     graph, pipelines = graphs[contract.MTP_DRAFTER], dict[int, list[DraftPipeline]]()
     graph.share_buffers_of(graphs[contract.MAIN])
     make: Callable[[Signature, Pipeline], DraftPipeline]

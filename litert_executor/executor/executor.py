@@ -24,7 +24,10 @@ _CHEAP_TOKENS = 512  # in a cache this short, attention is a small part of a pas
 
 
 class Executor:
-    """It knows graphs only by the contract's names, so they may run in LiteRT or, before a conversion, in torch."""
+    """Runs fixed-shape passes over one KV cache.
+
+    It knows graphs only by the contract's names, so they may run in LiteRT or, before a conversion, in torch.
+    """
 
     def __init__(
         self,
@@ -72,12 +75,12 @@ class Executor:
 
     @property
     def revision(self) -> tuple[int, int]:
-        """Stays the same only while `tokens` does, and is quick to compare however many they are."""
+        """A value that changes whenever `tokens` does, and that is quick to compare."""
         return self._cache.cuts, self.length
 
     @property
     def can_draft(self) -> bool:
-        """A chain starts from the activations of the last cached token, which a `truncate` loses."""
+        """Whether the last cached token's hidden state is known. The head starts from it, and `truncate` loses it."""
         return self.hidden_state is not None
 
     @property
@@ -87,12 +90,12 @@ class Executor:
 
     @property
     def cost_class(self) -> int:
-        """Passes of one width cost about the same while this stays. Fused attention pays only for the slots in use."""
+        """A class of cache lengths in which passes of one width cost about the same."""
         return (self.length // _CHEAP_TOKENS).bit_length() if self.arithmetic else self.slots
 
     @property
     def unchanged(self) -> int:
-        """Set it to a number of leading entries. It falls whenever one of those is dropped."""
+        """How many leading entries are as they were when this was last set."""
         return self._cache.unchanged
 
     @unchanged.setter
@@ -175,16 +178,16 @@ class Executor:
         if path:
             self.hidden_state = None
             self._cache.append([tree.tokens[row] for row in path], pipeline.slices, path)
-            self.hidden_state = pipeline.activations()[path[-1]].copy()
+            self.hidden_state = pipeline.hidden_states()[path[-1]].copy()
 
-    def draft(self, token: int, activations: NDArray[np.float32] | None) -> Guess:
+    def draft(self, token: int, hidden_state: NDArray[np.float32] | None) -> Guess:
         """One step of the bundle's MTP drafter, as `drafters.mtp.Step` describes it."""
-        if activations is None:
+        if hidden_state is None:
             assert self.hidden_state is not None, "a chain starts after a prefill or a commit"
-            activations = self.hidden_state
+            hidden_state = self.hidden_state
             for pipeline in self._drafting[self.slots]:
                 pipeline.place(self._cache)
-        return self.draft_nodes([(token, activations)])[0]()
+        return self.draft_nodes([(token, hidden_state)])[0]()
 
     def draft_nodes(self, nodes: Sequence[Node]) -> list[Callable[[], Guess]]:
         """A step for up to `draft_width` nodes below the root, as `drafters.mtp.WideStep` describes it."""

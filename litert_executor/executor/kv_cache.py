@@ -26,11 +26,11 @@ class KvBuffers:
         ]
 
     def part(self, index: int) -> NDArray[Any]:
-        """Shaped [S, K, H], to read."""
+        """One layer's keys or values, [S, K, H], to read."""
         return self.buffers[index].fetch()[0].transpose(self._orders[index])
 
     def entry_shape(self, index: int) -> tuple[int, ...]:
-        """[K, H]"""
+        """The shape of one token's keys or values, [K, H]."""
         return tuple(self.buffers[index].shape[1 + axis] for axis in self._orders[index][1:])
 
     def read(self, index: int, begin: int, rows: NDArray[Any]) -> None:
@@ -42,7 +42,7 @@ class KvBuffers:
             array[0].transpose(self._orders[index])[begin : begin + len(rows)] = rows
 
     def copy_from(self, other: "KvBuffers", picked: slice | NDArray[np.intp], begin: int, end: int) -> None:
-        """In as few copies as can be: a copy's cost is mostly numpy's own."""
+        """Copies rows of `other` in as few copies as can be: a copy's cost is mostly numpy's own."""
         if len(self.stacks) == len(other.stacks) == 2:
             for target, source in zip(self.stacks, other.stacks, strict=True):
                 target[begin:end] = source[picked]
@@ -105,7 +105,7 @@ class KvCache:
 
 
 class BufferCache(KvCache):
-    """For plain graphs, which only read it. Of its several sizes, all but the one in use stay empty."""
+    """The cache of plain graphs, which only read it. Of its several sizes, all but the one in use stay empty."""
 
     def __init__(self, by_size: Mapping[int, KvBuffers]) -> None:
         super().__init__(by_size)
@@ -145,7 +145,7 @@ class BufferCache(KvCache):
 
 
 class FusedCache(KvCache):
-    """For fused attention, which writes a pass's rows after the cached slots. Its memory follows the tokens."""
+    """The cache of fused attention, which writes a pass's rows after the cached slots."""
 
     def __init__(self, sizes: Iterable[int], kernels: Kernels) -> None:
         super().__init__(sizes)

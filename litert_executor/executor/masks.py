@@ -9,7 +9,7 @@ from litert_executor.bundle.contract import MASKED
 
 
 def fill_mask(mask: NDArray[np.float32], parents: Sequence[int], length: int) -> None:
-    """Each row sees the first `length` slots, its ancestors and itself. `mask` is [width, slots + width].
+    """Lets each row see the first `length` slots, its ancestors and itself. `mask` is [width, slots + width].
 
     Rows past `parents` are padding. They see no row but their own, and no other row sees them.
     """

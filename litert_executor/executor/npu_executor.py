@@ -82,7 +82,7 @@ class NpuExecutor(Executor):
         drafters = [one.drafter for of_size in self._drafting.values() for one in of_size]
         for signature in [*(one.main for one in pipelines), *drafters]:
             on_device = [isinstance(b, DeviceBuffer) for port, b in signature.inputs.items() if contract.is_cache(port)]
-            # Stock's prefill does not read its last cache. Anywhere else, a host buffer would be a second, stale cache.
+            # LiteRT-LM's prefill does not read its last cache. Elsewhere, a host buffer would be a stale cache.
             may_leave_some = not (signature.outputs.keys() & _SCORES or device.shares_with_cpu)
             if not (may_leave_some or all(on_device)):
                 raise AcceleratorError(
@@ -101,8 +101,13 @@ class PlainExecutor(NpuExecutor):
 
 
 def is_for_fusing(bundle: Bundle, accelerator: str) -> bool:
-    """On the CPU, a bundle for an NPU stands for what a chip would compute, so it keeps its own attention."""
-    return accelerator == "cpu" and not bundle.manifest().is_foreign and bundle.manifest().quantize not in STATIC
+    """Whether a bundle runs with fused attention.
+
+    On the CPU, a bundle for an NPU stands for what a chip would compute, so it keeps its own attention.
+    """
+    return (
+        accelerator == "cpu" and not bundle.manifest().from_other_exporter and bundle.manifest().quantize not in STATIC
+    )
 
 
 @functools.cache

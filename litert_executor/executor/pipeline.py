@@ -54,10 +54,10 @@ class Pipeline:
 
     def scores(self, rows: int) -> Scores:
         """The first rows that the last run scored. They last until the next run."""
-        return Scores(self.main.outputs[contract.LOGITS].fetch()[0, :rows], self.activations()[:rows])
+        return Scores(self.main.outputs[contract.LOGITS].fetch()[0, :rows], self.hidden_states()[:rows])
 
-    def activations(self) -> NDArray[np.float32]:
-        """Of no width, where a bundle from the stock exporter does not give them."""
+    def hidden_states(self) -> NDArray[np.float32]:
+        """The last pass's hidden states. They are empty where a bundle from LiteRT-LM's exporter lacks them."""
         buffer = self.main.outputs.get(contract.ACTIVATIONS)
         return buffer.fetch()[0] if buffer else np.zeros((self.shape.rows, 0), np.float32)
 

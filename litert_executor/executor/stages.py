@@ -18,18 +18,18 @@ class Embedder:
         names = {
             graph.input_shapes(name)[contract.TOKEN_IDS][1]: name
             for name in graph.output_names()
-            if name != contract.STOCK_TABLES
+            if name != contract.LITERT_LM_TABLES
         }
         graph.prepare(names.values())
         self._by_rows = {rows: graph.bind(name) for rows, name in names.items()}
 
     def run(self, tokens: Sequence[int]) -> tuple[NDArray[np.float32], float]:
-        """Also returns the seconds spent inside the graph."""
+        """The tokens' embeddings, and the seconds spent inside the graph."""
         if signature := self._by_rows.get(len(tokens)):
             signature.inputs[contract.TOKEN_IDS].write(tokens)
             seconds = timed_run(signature)
             return signature.outputs[contract.EMBEDDINGS].fetch(), seconds
-        assert len(tokens) > 1, "an embedder has a signature of one row"  # in some of stock's bundles, no other
+        assert len(tokens) > 1, "an embedder has a signature of one row"  # in some of LiteRT-LM's bundles, no other
         rows = [(embedded.copy(), seconds) for embedded, seconds in (self.run([token]) for token in tokens)]
         return np.concatenate([embedded for embedded, _ in rows], axis=1), sum(seconds for _, seconds in rows)
 
@@ -46,7 +46,7 @@ class Rope:
         }
 
     def at(self, positions: Sequence[int]) -> dict[str, NDArray[np.float32]]:
-        """By the name of the main model's input."""
+        """The cosines and sines of these positions, by the name of the main model's input."""
         while self._known <= max(positions):
             for name, rows in run_at(self._signature, self._known).items():
                 self._tables[name][self._known : self._known + self._step] = rows[0]
@@ -62,7 +62,7 @@ class Stages:
 
     @classmethod
     def bind(cls, graphs: Graphs, inputs: contract.Shapes, context: int) -> "Stages":
-        """`inputs` are those of a signature of the main model."""
+        """Binds the small graphs. `inputs` are those of a signature of the main model."""
         embedders = {contract.EMBEDDINGS: Embedder(graphs[contract.EMBEDDER])}
         if contract.has_per_layer_embeddings(inputs):
             embedders[contract.PER_LAYER_EMBEDDINGS] = Embedder(graphs[contract.PER_LAYER_EMBEDDER])

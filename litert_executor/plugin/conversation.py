@@ -12,8 +12,8 @@ from litert_executor.conversations.history import Messages
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.fair_lock import FairLock
-from litert_executor.plugin.messages import from_stock, to_stock, tool_message
-from litert_executor.plugin.penalties import StockPenalties
+from litert_executor.plugin.messages import from_litert_lm, to_litert_lm, tool_message
+from litert_executor.plugin.penalties import LiteRtLmPenalties
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
 from litert_executor.plugin.replies import Replies
 from litert_executor.text.chat_template import ChatTemplate
@@ -41,7 +41,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         self._definitions = checked_tools([tool.get_tool_description() for tool in tools])
         self._tools = {one["function"]["name"]: tool for one, tool in zip(self._definitions, tools, strict=True)}
         preface = [{"role": "system", "content": system_message}] if system_message else []
-        preface += [one for message in self.messages for one in from_stock(message)]
+        preface += [one for message in self.messages for one in from_litert_lm(message)]
         self._preface_length = len(preface)
         self._chat = ours.Conversation(engine, preface, self._definitions, False, template=self._template(None))
         self._format, self._lock = self._chat.call_format(self._definitions), FairLock()
@@ -50,7 +50,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
     def send_message(self, message: Any, **configs: Any) -> Any:
         def exchange() -> Any:
             self._replies.begin()
-            *_, last = self._exchange(from_stock(message), streams=False, **configs)
+            *_, last = self._exchange(from_litert_lm(message), streams=False, **configs)
             return last
 
         return self._lock.run(exchange)
@@ -59,14 +59,14 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
     def send_message_async(self, message: Any, **configs: Any) -> Iterator[Any]:
         self._chat.check_open()
         self._replies.begin()
-        return self._exchange(from_stock(message), streams=True, **configs)
+        return self._exchange(from_litert_lm(message), streams=True, **configs)
 
     @as_runtime_errors()
     def render_message_to_string(self, message: Any) -> str:
         """What the message adds to the text that the model has seen."""
         self._chat.check_open()
         template, history, tools = self._chat.template, self._chat.messages, self._definitions or None
-        text = template.render([*history, *from_stock(message)], tools)
+        text = template.render([*history, *from_litert_lm(message)], tools)
         seen = template.render(history, tools, opens_reply=False) if self._has_replied else ""
         return self._engine.language.tokenizer.unquote(text.removeprefix(seen))
 
@@ -130,9 +130,9 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                 options = self._replies.options(
                     len(self._chat.encoded(self._chat.messages + messages)), max_output_tokens
                 )
-                if not calls_tools or messages[0]["role"] == "tool":  # as in stock, a format leaves room for calls
+                if not calls_tools or messages[0]["role"] == "tool":  # as in LiteRT-LM, a format leaves room for calls
                     options |= _structure(response_format)
-                reply = self._chat.begin(messages, options, [StockPenalties(*configs)] if any(configs) else [])
+                reply = self._chat.begin(messages, options, [LiteRtLmPenalties(*configs)] if any(configs) else [])
                 pieces = readers.pieces(self._engine, reply.request, streams=streams)
                 given = held = ""
                 for piece in self._replies.followed(map(functools.partial(self._chat.record, reply), pieces)):
@@ -140,7 +140,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                     new = self._format.surely_prose(held) if self._format else held
                     if streams and new and not piece.result:
                         given, held = given + new, held[len(new) :]
-                        yield to_stock(new)
+                        yield to_litert_lm(new)
                 assert piece.result
                 text, calls = piece.result.text, piece.result.tool_calls
                 if calls and self._format:
@@ -148,15 +148,15 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                 rest = text.removeprefix(given)
                 messages = self._responses(calls) if calls_tools and not self._replies.is_cancelled else []
                 if rest or not streams or (calls and not messages):
-                    yield to_stock(rest, () if messages else calls)
+                    yield to_litert_lm(rest, () if messages else calls)
 
     def _responses(self, calls: Sequence[Mapping[str, Any]]) -> Messages:
         handler, responses = self.tool_event_handler, []
         for call in calls:
-            if not handler or handler.approve_tool_call(to_stock("", [call])["tool_calls"][0]):
+            if not handler or handler.approve_tool_call(to_litert_lm("", [call])["tool_calls"][0]):
                 try:
                     response = self._tools[call["name"]].execute(call["arguments"])
-                except Exception as error:  # the app's own code, whose failure the model is told of, as in stock
+                except Exception as error:  # the app's own code, whose failure the model is told of, as in LiteRT-LM
                     _LOGGER.exception("The tool %s failed.", call["name"])
                     response = f"Error: {error}"
                 responses.append(

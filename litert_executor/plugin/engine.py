@@ -46,7 +46,9 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
 
         start = time.perf_counter()
         dispatch, threads = getattr(backend, "litert_dispatch_lib_dir", None), getattr(backend, "thread_count", None)
-        accelerator = "cpu" if dispatch == "" else backend.get_name()  # stock's way to ask for the CPU, and it says so
+        accelerator = (
+            "cpu" if dispatch == "" else backend.get_name()
+        )  # LiteRT-LM's way to ask for the CPU, and it says so
         self._engine = load_engine(model_path, accelerator, threads, dispatch_library=dispatch or None)
         self._load_seconds, held = time.perf_counter() - start, self._engine.executor.context
         self._context = max_num_tokens or held
@@ -109,7 +111,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
     def detokenize(self, token_ids: list[int]) -> str:
         self._engine.executor.check_open()
         self._engine.executor.check_vocabulary(tokens := integers(token_ids, "Token ids"), "token_ids")
-        return self._engine.language.tokenizer.decode(tokens, with_controls=True)
+        return self._engine.language.tokenizer.decode(tokens, with_special=True)
 
     def close(self) -> None:
         self._engine.close()

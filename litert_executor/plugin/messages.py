@@ -11,8 +11,8 @@ from litert_executor.plugin.refusals import PluginError, refuse
 from litert_executor.text.prompt import checked_messages
 
 
-def from_stock(message: Any) -> Messages:
-    """Each tool's response becomes a message of its own."""
+def from_litert_lm(message: Any) -> Messages:
+    """Converts a message. Each tool's response becomes a message of its own."""
     if isinstance(message, str):
         message = {"role": "user", "content": message}
     elif isinstance(message, litert_lm.Contents):
@@ -45,7 +45,7 @@ def tool_message(name: str, response: Any, call_id: str | None) -> dict[str, Any
     return {"role": "tool", "name": name, "content": text} | ({"tool_call_id": call_id} if call_id else {})
 
 
-def to_stock(text: str, calls: Sequence[Mapping[str, Any]] = ()) -> Any:
+def to_litert_lm(text: str, calls: Sequence[Mapping[str, Any]] = ()) -> Any:
     contents = litert_lm.Contents.of(text) if text or not calls else None
     return litert_lm.Message.model(
         contents, [litert_lm.ToolCall(call["name"], call["arguments"], call["id"]) for call in calls]

@@ -12,7 +12,7 @@ from litert_executor.sampling.processors import repeated
 _LARGEST = 1e6
 
 
-class StockPenalties:
+class LiteRtLmPenalties:
     """A `LogitsProcessor` for one reply. Each config may be None."""
 
     def __init__(self, repetition: Any, ngrams: Any, suppressed: list[int]) -> None:

@@ -12,7 +12,7 @@ class PluginError(Error, RuntimeError):
 
 @contextlib.contextmanager
 def as_runtime_errors() -> Iterator[None]:
-    """Also a decorator, though not for a generator."""
+    """Raises our errors as RuntimeErrors too. Also a decorator, though not for a generator."""
     try:
         yield
     except Error as error:
@@ -27,7 +27,7 @@ def refuse(cannot: str, **given: object) -> None:
 
 
 def check_types(**given: tuple[object, type]) -> None:
-    """Each value may also be None."""
+    """Refuses each value that is neither None nor of its type."""
     for name, (value, kind) in given.items():
         if not (value is None or isinstance(value, kind)):
             raise PluginError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")

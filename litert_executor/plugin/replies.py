@@ -12,7 +12,7 @@ from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece, Result
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types
 
-_STOCK_SAMPLING = {"top_k": 1, "top_p": 0.95, "temperature": 1.0, "seed": 0}  # for what a config leaves out
+_LITERT_LM_SAMPLING = {"top_k": 1, "top_p": 0.95, "temperature": 1.0, "seed": 0}  # for what a config leaves out
 
 
 class Replies:
@@ -24,7 +24,7 @@ class Replies:
         check_types(sampler_config=(sampler, litert_lm.SamplerConfig))
         if sampler is not None:
             given = {name: value for name, value in dataclasses.asdict(sampler).items() if value is not None}
-            if (sampling := _STOCK_SAMPLING | given)["top_k"] != 1 and sampling["temperature"]:
+            if (sampling := _LITERT_LM_SAMPLING | given)["top_k"] != 1 and sampling["temperature"]:
                 self._options |= sampling
         self._cancel = threading.Event()
         self.last: Result | None = None
@@ -32,7 +32,7 @@ class Replies:
         GenerateOptions.of(self.options(0))
 
     def options(self, prompt_length: int, max_tokens: int | None = None) -> dict[str, Any]:
-        """As in stock, only the context limits a reply by default."""
+        """The options of the next reply. As in LiteRT-LM, only the context limits a reply by default."""
         if (room := self._context - prompt_length) < 1:
             raise PluginError(
                 f"Max number of tokens reached: the prompt has {prompt_length:,}, and the context holds "
@@ -45,7 +45,7 @@ class Replies:
         }
 
     def begin(self) -> None:
-        """An earlier `cancel` does not reach the replies from now on."""
+        """Starts a new exchange. An earlier `cancel` does not reach the replies from now on."""
         self._cancel = threading.Event()
 
     def cancel(self) -> None:

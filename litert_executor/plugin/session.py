@@ -15,7 +15,7 @@ from litert_executor.text.prompt import check_size, encode_sequel
 
 
 class Session(litert_lm.AbstractSession):  # type: ignore[misc]
-    """Made by `Engine.create_session`. As in stock, it holds tokens, and a reply's stop token stays among them."""
+    """Made by `Engine.create_session`. As in LiteRT-LM, it holds tokens, and a reply's stop token stays among them."""
 
     def __init__(self, engine: Engine, replies: Replies) -> None:
         super().__init__()

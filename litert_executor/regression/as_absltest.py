@@ -61,7 +61,7 @@ class RegressionTest(parameterized.TestCase):
 
 
 def load_tests(loader: unittest.TestLoader, suites: Any, pattern: str | None) -> Any:
-    """unittest shows it the cases that will run, so that the other checks take no time."""
+    """Notes which cases will run. unittest shows it the cases that will run, so that the other checks take no time."""
     RegressionTest.chosen = {_CASES[case.id().rpartition(".test")[2]] for suite in suites for case in suite}
     return suites
 

@@ -27,7 +27,7 @@ def chain(executor: Executor, tokens: Sequence[int]) -> list[Guess]:
     """The head's steps, when these tokens follow the cached ones."""
     guesses: list[Guess] = []
     for token in tokens:
-        guess = executor.draft(token, guesses[-1].activations if guesses else None)
+        guess = executor.draft(token, guesses[-1].hidden_state if guesses else None)
         guesses.append(guess._replace(tokens=guess.tokens.copy()))
     return guesses
 

@@ -83,7 +83,7 @@ def _samples(rig: Rig, golden: Golden, tolerance: float) -> Iterator[_Sample]:
 
 
 def _load_outputs(signature: Signature, folder: Path) -> str | None:
-    """Into the signature's buffers. Returns what is wrong with the files, if anything."""
+    """Reads a device's outputs into the signature's buffers. Returns what is wrong with the files, if anything."""
     for name, buffer in signature.outputs.items():
         path, size = (
             folder / signature.name / "outputs" / f"{name}.raw",

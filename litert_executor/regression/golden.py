@@ -41,7 +41,7 @@ class Golden:
 
     @classmethod
     def read(cls, path: Path, manifest: Manifest) -> "Golden":
-        """`manifest` is that of the bundle to be checked."""
+        """Reads a golden, and checks that it is of this model. `manifest` is that of the bundle to be checked."""
         fields, tensors = _FORMAT.read(path)
         if fields["fingerprint"] != manifest.fingerprint:
             raise Error(

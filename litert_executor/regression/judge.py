@@ -19,7 +19,7 @@ _FEWEST_ROWS = 8  # that show where a tensor's mean lies
 
 
 def tolerance_for(quantizations: Iterable[str], accelerators: Iterable[str], *, same_scales: bool) -> float:
-    """For comparing runs with these quantizations on these accelerators."""
+    """The tolerance for comparing runs with these quantizations on these accelerators."""
     usual = max(_TOLERANCES.get(name, _TOLERANCES["int8"]) for name in quantizations)
     return max([_ALIKE if same_scales else usual, *map(least_tolerance, accelerators)])
 
@@ -29,7 +29,10 @@ def least_tolerance(accelerator: str) -> float:
 
 
 def judge_of_drafts(golden: Sketches, tolerance: float, drafter: Signature) -> "Judge":
-    """Beyond float32, rounding moves whole clusters of tokens into or out of an assistant's guess."""
+    """A judge of the drafter's outputs.
+
+    Beyond float32, rounding moves whole clusters of tokens into or out of an assistant's guess.
+    """
     is_erratic = contract.LOGITS in drafter.outputs and tolerance >= _IN_FLOAT16
     return Judge(golden, tolerance, [DRAFT_PROBABILITIES] if is_erratic else [])
 
@@ -46,7 +49,7 @@ class Judge:
         self._floors = {name: max(float(np.median(self._spread(name, rows))), 1e-6) for name, rows in golden.items()}
 
     def errors(self, actual: Sketches, expected: Sketches) -> dict[str, NDArray[np.float32]]:
-        """Of each row, in the order in which the model computes its tensors."""
+        """The error of each row, in the order in which the model computes its tensors."""
         return {
             name: np.nan_to_num(np.linalg.norm(actual[name] - expected[name], axis=-1), nan=np.inf, posinf=np.inf)
             / np.maximum(self._spread(name, expected[name]), floor)
@@ -70,7 +73,7 @@ class Judge:
         return None
 
     def drift(self, errors: NDArray[np.float32]) -> str | None:
-        """Of the logits over a whole text."""
+        """The mean error of the logits over a whole text."""
         mean, limit = float(errors.mean()), _ON_AVERAGE * self.tolerance
         return None if mean <= limit else f"has a mean error of {mean:.3g} in its logits; the tolerance is {limit:.3g}"
 

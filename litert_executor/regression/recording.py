@@ -62,7 +62,7 @@ def record(executor: PlainExecutor, bundle: Bundle, language: Language, texts: S
 
 
 def head_of(bundle: Bundle) -> str | None:
-    """Bundles of format 1, and foreign ones, have no fingerprint of their head."""
+    """Bundles of format 1, and those from other exporters, have no fingerprint of their head."""
     manifest = bundle.manifest()
     return manifest.mtp_fingerprint or storage.short_hash(repr(manifest.mtp_tokens)) if bundle.has_head else None
 

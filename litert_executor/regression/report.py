@@ -28,7 +28,7 @@ class Report:
 
     @property
     def failures(self) -> list[Case]:
-        """In the order in which they were found."""
+        """The failed cases, in the order in which they were found."""
         return [case for case in self.cases if case.failure]
 
     def lines(self) -> Iterator[str]:

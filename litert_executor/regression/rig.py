@@ -27,7 +27,10 @@ class Probe(NamedTuple):
 
 
 class Rig:
-    """It shares the executor's buffers, so the executor's cache is lost whenever it runs."""
+    """Runs single signatures on a given text.
+
+    It shares the executor's buffers, so the executor's cache is lost whenever it runs.
+    """
 
     def __init__(self, executor: PlainExecutor, bundle: Bundle, tokens: list[int]) -> None:
         self.executor, self.tokens = executor, tokens[: executor.context]
@@ -60,11 +63,11 @@ class Rig:
         return (Role.CHUNK if has_chunks else Role.PREFILL, Role.DECODE)
 
     def first(self, pipeline: Pipeline) -> Probe:
-        """It needs no cache, so no other signature can be to blame."""
+        """A probe at the start of the text. It needs no cache, so no other signature can be to blame."""
         return Probe(pipeline, 0, min(pipeline.shape.rows, len(self.tokens)))
 
     def last(self, pipeline: Pipeline) -> Probe:
-        """With the cache as full as the text allows."""
+        """A probe with the cache as full as the text allows."""
         count = self.first(pipeline).count
         return Probe(pipeline, min(pipeline.shape.slots, len(self.tokens) - count), count)
 
@@ -73,7 +76,10 @@ class Rig:
         return Probe(pipeline, last.start // 2, max(last.count // 2, 1))
 
     def run(self, probe: Probe, *, with_litter: bool = False) -> None:
-        """`with_litter` puts other text in the padding rows and the unused slots, which the masks must hide."""
+        """Runs a probe.
+
+        `with_litter` puts other text in the padding rows and the unused slots, which the masks must hide.
+        """
         pipeline, unused = probe.pipeline, probe.pipeline.shape.slots - probe.start
         self._load(pipeline, probe.start)
         self._fill(probe)
@@ -113,13 +119,13 @@ class Rig:
             (scale, *_), (zero, *_) = ports[name].scales or (1.0,), ports[name].zero_points or (0,)
             found[name] = sketches.sketch((pipeline.slices.part(index)[: probe.count] - np.float32(zero)) * scale)
         if (logits := self.logits(probe)) is not None:
-            if (activations := pipeline.activations()[: len(logits)]).size:
+            if (activations := pipeline.hidden_states()[: len(logits)]).size:
                 found[contract.ACTIVATIONS] = sketches.sketch(activations)
             found |= sketches.of_logits(logits, top_tokens[-len(logits) :])
         return found
 
     def _load(self, pipeline: Pipeline, length: int, since: int | None = None) -> None:
-        """`since` is the length that the cache is known to hold already."""
+        """Fills the cache with the text's entries. `since` is the length that the cache is known to hold already."""
         self.executor.truncate(0)
         for index, rows in enumerate(self._rows):
             if since is None:

@@ -20,12 +20,12 @@ _TIMED_RUNS = 5
 
 
 def difference(rig: Rig, probe: Probe, golden: Golden, judge: Judge) -> str | None:
-    """Between the golden and the outputs that the probe's signature now holds."""
+    """The first difference between the golden and the outputs that the probe's signature now holds."""
     return judge.difference(*_both(rig, probe, golden), probe.positions, "the golden")
 
 
 def check_logits(rig: Rig, golden: Golden, judge: Judge) -> list[Case]:
-    """Every layer's keys and values too, so that a difference is found where it starts."""
+    """Holds each signature's logits, keys and values to the golden, so that a difference is found where it starts."""
     faults: dict[str, str] = {}
 
     def note(probe: Probe) -> bool:
@@ -52,7 +52,10 @@ def check_logits(rig: Rig, golden: Golden, judge: Judge) -> list[Case]:
 
 
 def check_padding(rig: Rig, golden: Golden) -> Iterator[Case]:
-    """In Hexagon's int16 products, an entry of weight 0 still changes the rounding."""
+    """Checks that what the masks hide changes no output.
+
+    In Hexagon's int16 products, an entry of weight 0 still changes the rounding.
+    """
     judge = Judge(golden.trace, max(_PADDING_TOLERANCE, least_tolerance(rig.executor.accelerator)))
     for probe in map(rig.padded, rig.pipelines):
         runs = []
@@ -72,7 +75,7 @@ def milliseconds(rig: Rig) -> dict[str, float]:
 
 
 def check_latency(rig: Rig, golden: Golden, most: float) -> Iterator[Case]:
-    """`most` is the ratio to the golden's time that is allowed."""
+    """Holds each signature's time to the golden's. `most` is the ratio to the golden's time that is allowed."""
     times = milliseconds(rig)
     for pipeline in rig.pipelines:
         now, before = times[_shape_name(pipeline)], golden.milliseconds.get(_shape_name(pipeline))

@@ -28,16 +28,16 @@ def of_logits(logits: NDArray[np.float32], top_tokens: NDArray[Any]) -> Sketches
 
 
 def of_guesses(guesses: list[Guess], vocabulary: int) -> Sketches:
-    chances = [np.bincount(guess.tokens, guess.probabilities, vocabulary)[:vocabulary] for guess in guesses]
+    probabilities = [np.bincount(guess.tokens, guess.probabilities, vocabulary)[:vocabulary] for guess in guesses]
     return {
-        contract.PROJECTED_ACTIVATIONS: sketch(np.stack([guess.activations for guess in guesses])),
-        DRAFT_PROBABILITIES: sketch(np.sqrt(np.stack(chances))),
+        contract.PROJECTED_ACTIVATIONS: sketch(np.stack([guess.hidden_state for guess in guesses])),
+        DRAFT_PROBABILITIES: sketch(np.sqrt(np.stack(probabilities))),
     }
 
 
 @functools.cache
 def _signs(count: int) -> NDArray[np.float32]:
-    """Part of the golden's format, so they come from arithmetic, which no release of numpy will change."""
+    """The signs of the count sketch. They are part of the golden's format, so no generator of numpy's makes them."""
     mixed = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
     return np.where(mixed >> np.uint64(63), np.float32(1), np.float32(-1))

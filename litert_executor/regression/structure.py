@@ -42,7 +42,10 @@ def check_coverage(bundle: Bundle, accelerator: str) -> Iterator[Case]:
         if not one.pieces:
             yield Case("coverage", name, "falls back to the CPU: none of it is compiled for the NPU")
         elif (
-            leaves and accelerator != EMULATOR and name.startswith(contract.STOCK_DRAFTER) and {*one.left} <= HOST_STEPS
+            leaves
+            and accelerator != EMULATOR
+            and name.startswith(contract.LITERT_LM_DRAFTER)
+            and {*one.left} <= HOST_STEPS
         ):
             yield Case("coverage", name, note=f"{name} {leaves}")
         else:

@@ -58,7 +58,10 @@ class CheckOptions:
 
 
 def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts: Sequence[str]) -> Report:
-    """`texts` are what a new golden is made from. It is written only if the bundle agrees with it in every check."""
+    """Runs the checks.
+
+    A new golden is made from `texts`, and written only if the bundle agrees with it in every check.
+    """
     golden = None if options.record else Golden.read(options.golden, bundle.manifest())
     if options.dump:
         dumps.check_can_dump(options.dump)
@@ -73,7 +76,7 @@ def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts:
 def _check_build(
     bundle: Bundle, named: Path, golden: Golden | None, options: CheckOptions, environment: Any, texts: Sequence[str]
 ) -> Report:
-    """`bundle` is the build that runs, and the report speaks of the file `named`."""
+    """Runs the checks. `bundle` is the build that runs, and the report speaks of the file `named`."""
     for section in bundle.sections:
         bundle.copy(section, None)  # damage is no regression
     admit(bundle)
@@ -106,7 +109,7 @@ def _check_build(
 
 
 def _tolerance(bundle: Bundle, here: str, other: Golden | Manifest, there: str, options: CheckOptions) -> float:
-    """Between the bundle on the accelerator `here` and another run on the one `there`."""
+    """The tolerance between the bundle on the accelerator `here` and another run on the one `there`."""
     manifest = bundle.manifest()
     alike = manifest.cache_scales is not None and manifest.cache_scales == other.cache_scales
     return options.tolerance or tolerance_for([manifest.quantize, other.quantize], [here, there], same_scales=alike)

@@ -48,7 +48,7 @@ def check_cache(rig: Rig, golden: Golden, manifest: Manifest) -> Iterator[Case]:
 
 
 def _errors_both_ways(rig: Rig, pipeline: Pipeline, golden: Golden) -> dict[str, float]:
-    """Each tensor's median over the rows."""
+    """Compares entries from the cache with the same ones among the rows. Gives each tensor's median error."""
     judge, (role, rows, slots) = Judge(golden.trace, 0.0), dataclasses.astuple(pipeline.shape)
     runs = _SAMPLES if role is Role.CHUNK or rows < _SAMPLES else 1
     count, found = max(min(rows, (min(slots, len(rig.tokens)) - _FIRST - runs) // 2), 1), []
@@ -68,14 +68,14 @@ def _by_layer(names: Mapping[str, Any]) -> list[list[str]]:
 def check_drafter_inputs(
     executor: Executor, golden: Golden, tolerance: float, unread: Mapping[str, Container[str]]
 ) -> Iterator[Case]:
-    """`unread` has the inputs that each signature only declares."""
+    """Checks that no input of the drafter is stale. `unread` has the inputs that each signature only declares."""
     for root in calls.roots(executor, golden).values():
         calls.advance(executor, golden.tokens[:root], keep=root)
         first, second = calls.chain(executor, tokens := golden.tokens[root : root + 2])
         steps = [executor.draft_pipeline().drafter]
         if executor.draft_width > 1:  # the node that counts is its last
-            others = [(tokens[0], -first.activations)] * (executor.draft_width - 1)
-            wide = executor.draft_nodes([*others, (tokens[1], first.activations)])[-1]()
+            others = [(tokens[0], -first.hidden_state)] * (executor.draft_width - 1)
+            wide = executor.draft_nodes([*others, (tokens[1], first.hidden_state)])[-1]()
             steps.append(step := executor.draft_pipeline(wide=True).drafter)
             found, expected = (sketches.of_guesses([one], executor.vocabulary_size) for one in (wide, second))
             judge = judge_of_drafts(golden.drafts or expected, tolerance, step)
@@ -87,7 +87,7 @@ def check_drafter_inputs(
 
 
 def _stale_input(step: Signature, unread: Container[str]) -> str | None:
-    """Each input is changed in turn. The outputs must follow at once."""
+    """Finds an input that the outputs do not follow. Each input is changed in turn. The outputs must follow at once."""
 
     def outputs() -> list[NDArray[Any]]:
         step.run()

@@ -38,7 +38,7 @@ class Buffer:
 
 
 class HostBuffer(Buffer):
-    """`array` is all there is."""
+    """A buffer that is only a numpy array."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.array, self.shape, self.dtype = array, array.shape, array.dtype
@@ -55,14 +55,14 @@ class HostBuffer(Buffer):
 
 
 class MappedBuffer(HostBuffer):
-    """`array` is the LiteRT buffer's own memory."""
+    """A LiteRT buffer in the host's memory, of which `array` is a view."""
 
     def __init__(self, handle: Handle, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(_view(handle, address, shape, dtype))
         self._address = address
 
     def clear(self) -> None:
-        """Where it can, it also frees the pages until they are written again."""
+        """Sets it to zeros. Where it can, it also frees the pages until they are written again."""
         content = self.array.reshape(-1).view(np.uint8)
         head = -self._address % mmap.PAGESIZE
         pages = max(content.size - head, 0) // mmap.PAGESIZE * mmap.PAGESIZE

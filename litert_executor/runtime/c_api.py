@@ -55,7 +55,7 @@ class Handle:
 
 @functools.cache
 def function(name: str) -> Any:
-    """`name` lacks the prefix LiteRt. Pointers and sizes must be given as ctypes objects."""
+    """A function of the C API. `name` lacks the prefix LiteRt. Pointers and sizes must be given as ctypes objects."""
     return getattr(_library(), f"LiteRt{name}")
 
 

@@ -6,7 +6,7 @@ from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.conformance import Port
 from litert_executor.bundle.contract import Role
-from litert_executor.bundle.stock_limits import stock_obstacle
+from litert_executor.bundle.litert_lm_limits import litert_lm_obstacle
 from litert_executor.runtime import chips, outline
 
 
@@ -43,7 +43,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "format_version": manifest.format_version if contract.MANIFEST in bundle.sections else None,
         "source": manifest.source,
         "revision": manifest.revision,
-        "foreign": manifest.is_foreign,
+        "foreign": manifest.from_other_exporter,
         "quantize": manifest.quantize,
         "soc": manifest.soc,
         "stand_in": manifest.soc == chips.STAND_IN if manifest.soc else None,
@@ -62,9 +62,9 @@ def describe(bundle: Bundle) -> dict[str, Any]:
 
 def _obstacle(bundle: Bundle, decode: conformance.Ports | None, context: int) -> str | None:
     if bundle.manifest().soc == chips.STAND_IN:
-        return "it is compiled for the stand-in, and stock's simulation takes only bundles that are not compiled"
+        return "it is compiled for the stand-in, and LiteRT-LM's simulation takes only bundles that are not compiled"
     sizes = [port.shape[-1] for name, port in decode.inputs.items() if name in contract.ROPES] if decode else []
-    return stock_obstacle(context, max(sizes, default=0))
+    return litert_lm_obstacle(context, max(sizes, default=0))
 
 
 def _tensors(ports: dict[str, Port]) -> dict[str, dict[str, Any]]:

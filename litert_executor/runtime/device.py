@@ -46,11 +46,17 @@ class Device:
             raise Error("The LiteRT environment is closed. Keep it open while an executor or model uses it.") from None
 
     def for_stages(self) -> "Device":
-        """For the small graphs around the main model. Threads of theirs would spin on the cores that it needs."""
+        """The device for the small graphs around the main model.
+
+        Threads of theirs would spin on the cores that it needs.
+        """
         return dataclasses.replace(self, threads=1, on_cpu=True)
 
     def hardware(self) -> set[str]:
-        """An accelerator is asked for alone: given the CPU as well, LiteRT falls back to it without a word."""
+        """The hardware to ask LiteRT for.
+
+        An accelerator is asked for alone: given the CPU as well, LiteRT falls back to it without a word.
+        """
         return {"cpu"} if self.on_cpu else {self.accelerator, *(["cpu"] if self.shares_with_cpu else [])}
 
 
@@ -91,14 +97,20 @@ def create_environment(dispatch_library: Path | None = None) -> Any:
 
 
 def platform_name() -> str:
-    """XNNPACK's packing and rounding depend on LiteRT's version, and on the kernels that the processor can run."""
+    """A name for LiteRT's version and this processor.
+
+    XNNPACK's packing and rounding depend on LiteRT's version, and on the kernels that the processor can run.
+    """
     with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
         return f"{ai_edge_litert.__version__} {next(line for line in lines if line.startswith(('flags', 'Features')))}"
     return f"{ai_edge_litert.__version__} {platform.machine()} {platform.processor()}"
 
 
 def usable_cores() -> int:
-    """XNNPACK's threads spin, so more of them than a container's quota allows are very slow."""
+    """The cores that this process may use.
+
+    XNNPACK's threads spin, so more of them than a container's quota allows are very slow.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # no control group, or no quota in it
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

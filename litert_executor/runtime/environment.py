@@ -29,7 +29,7 @@ class _Option(ctypes.Structure):
 
 
 def environment_handle(environment: Any, accelerator: str) -> Handle:
-    """One with the settings of the Python API's `environment`, which has no handle to give in LiteRT 2.3.
+    """A C environment with the settings of the Python API's, which has no handle to give in LiteRT 2.3.
 
     All graphs of that environment share it, and it goes with the last of them.
     """
@@ -49,7 +49,7 @@ def environment_handle(environment: Any, accelerator: str) -> Handle:
 
 
 def compile_options(accelerators: Collection[str], threads: int, weight_cache: str, signatures: list[str]) -> Handle:
-    """Only the named `signatures` are prepared."""
+    """LiteRT's options for a graph. Only the named `signatures` are prepared."""
     cache = f'weight_cache_file_path = "{weight_cache}"' if weight_cache else ""
     settings = {  # in TOML, of which LiteRT 2.3 knows no escapes
         "xnnpack": f"num_threads = {threads}\n{cache}",

@@ -41,7 +41,7 @@ class Bindable(Protocol):
     """What an executor asks of a graph. Its signatures share each buffer that has the same name and shape in both."""
 
     def output_names(self) -> dict[str, list[str]]:
-        """By signature."""
+        """Each signature's outputs."""
 
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]: ...
 
@@ -49,10 +49,13 @@ class Bindable(Protocol):
         """Says which signatures will be bound, if not all, so that none other takes time. Only one call counts."""
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
-        """Each of `groups` names tensors that the host would like to see `stacked`, if they have one shape."""
+        """Gives a signature its buffers.
+
+        Each of `groups` names tensors that the host would like to see `stacked`, if they have one shape.
+        """
 
     def share_buffers_of(self, other: Any) -> None:
-        """From now on, signatures of both graphs, which are of one class, are bound to the same buffers."""
+        """Binds the signatures of both graphs, which are of one class, to the same buffers from now on."""
 
 
 class Graphs(Protocol):
@@ -85,7 +88,7 @@ class Graph:
         return ctypes.string_at(address, size.value)
 
     def prepare(self, names: Collection[str] = ()) -> None:
-        """Without `names`, all signatures."""
+        """Compiles these signatures, or all of them."""
         if not self._compiled:
             self._explained(functools.partial(self._compile, list(names or self._signatures)))
 
@@ -146,7 +149,7 @@ class Graph:
         return ctypes.c_size_t(list(self._signatures).index(name))
 
     def _side(self, name: str, side: str) -> dict[str, TensorType]:
-        """`side` is "Input" or "Output". The ports are in LiteRT's order."""
+        """A signature's ports in LiteRT's order. `side` is "Input" or "Output"."""
         if (name, side) not in self._ports:
             signature, ports = self._signatures[name], {}
             count = c_api.get(f"GetNumSignature{side}s", signature, kind=ctypes.c_size_t).value

@@ -139,7 +139,7 @@ class SignatureEditor:
         return output
 
     def ports(self, side: str) -> dict[str, int]:
-        """`side` is "inputs" or "outputs"."""
+        """Tensors by the names of their ports. `side` is "inputs" or "outputs"."""
         return {text(port.name): port.tensorIndex for port in getattr(self.signature, side)}
 
     def set_ports(self, side: str, ports: dict[str, int]) -> None:

@@ -60,7 +60,7 @@ def release_pages(address: int, size: int) -> bool:
 
 @contextlib.contextmanager
 def explaining_lack_of_memory(bundle: Path, accelerator: str) -> Iterator[None]:
-    """For a block that loads a bundle."""
+    """Names memory as the cause when a block that loads a bundle runs out of it."""
     try:
         yield
     except (MemoryError, OSError) as error:

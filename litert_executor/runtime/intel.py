@@ -28,7 +28,9 @@ def npu_architecture() -> str | None:
 
 
 def keep_cpu_in_float32() -> None:
-    """OpenVINO rounds to bfloat16 where the processor can, and LiteRT's dispatch library passes it no settings.
+    """Keeps the stand-in in float32.
+
+    OpenVINO rounds to bfloat16 where the processor can, and LiteRT's dispatch library passes it no settings.
 
     What is left is a limit on the instructions that it uses. It reads that once, when its CPU device starts.
     """
@@ -57,7 +59,7 @@ def _property(device: str, name: str) -> str | None:
 
 @functools.cache
 def _core(libraries: Path) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
-    """It is never freed, since that would unload the CPU device along with its limit."""
+    """OpenVINO's library and core. It is never freed, since that would unload the CPU device along with its limit."""
     library, core = ctypes.CDLL(str(min(libraries.glob("*openvino_c.*")))), ctypes.c_void_p()
     library.ov_core_create(ctypes.byref(core))
     return library, core

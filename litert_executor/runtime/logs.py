@@ -14,7 +14,7 @@ _HAS_ANNOUNCED_XNNPACK = threading.Event()
 
 
 def least_severity() -> int:
-    """For an environment's options. LiteRT has one logger, so the last environment to be made decides."""
+    """The log level for an environment. LiteRT has one logger, so the last environment to be made decides."""
     return _INFO if _LOGGER.isEnabledFor(logging.DEBUG) else _SILENT
 
 

@@ -35,7 +35,7 @@ class Coverage(NamedTuple):
 
 
 def coverage(bundle: Bundle) -> dict[str, Coverage]:
-    """By signature of the main model and the drafter."""
+    """What was compiled and what was left, by signature of the main model and the drafter."""
     found = {}
     for section in bundle.accelerated():
         with _model(bundle, section) as model:
@@ -70,7 +70,7 @@ def dynamic_tensors(bundle: Bundle, section: str) -> dict[str, list[str]]:
 
 
 def unread_inputs(bundle: Bundle, section: str) -> dict[str, set[str]]:
-    """Those that no operation takes, by signature."""
+    """The inputs that no operation takes, by signature."""
     found = {}
     with _model(bundle, section) as model:
         for name, signature, subgraph in _signatures(model):
@@ -117,7 +117,7 @@ def _names(enumeration: str) -> dict[int, str]:
 
 
 def type_name(code: int) -> str:
-    """As numpy has it."""
+    """The element type's name in numpy."""
     return _names("TensorType")[code].lower()
 
 

@@ -151,7 +151,10 @@ def _check_chip(chip: chips.Chip, dispatch: Path) -> None:
 
 
 def _android_soc() -> str:
-    """Elsewhere only the vendor's driver knows the chip, and refuses a graph for another."""
+    """The chip's name on Android.
+
+    Elsewhere only the vendor's driver knows the chip, and refuses a graph for another.
+    """
     if not shutil.which("getprop"):
         return ""
     return subprocess.run(["getprop", "ro.soc.model"], capture_output=True, text=True).stdout.strip().replace(" ", "_")

@@ -48,11 +48,11 @@ class BundleGraphs:
         return self.loaded[section]
 
     def loading(self) -> contextlib.AbstractContextManager[None]:
-        """For the block in which graphs are loaded and prepared. After it, their files are mapped and may go."""
+        """Keeps the entry from eviction while graphs are loaded and prepared. After that, their files are mapped."""
         return cache.in_use(self._entry) if self._entry and _is_spellable(self._entry) else contextlib.nullcontext()
 
     def fuse(self) -> Kernels:
-        """From now on the main model and the drafter run our own operations, over the cache that this returns."""
+        """Loads the main model and the drafter with our own operations. Returns the KV cache that those share."""
         recipe, kernels = Recipe.of(self._bundle.manifest().quantize), list[Kernels]()
 
         def make(device: Device, source: Path | bytes, weight_cache: str) -> Graph:

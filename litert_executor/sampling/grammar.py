@@ -34,8 +34,8 @@ def grammar_vocabulary(language: Language, size: int) -> Any:
 
 
 def _within(tokenizer: Tokenizer, size: int) -> str:
-    """Its JSON, less any added tokens that the model has no rows for, as Gemma 3's smallest have none for images."""
-    if size not in tokenizer.controls and not tokenizer.has_text(size):
+    """The tokenizer's JSON, less added tokens that the model has no rows for, such as Gemma 3's for images."""
+    if size not in tokenizer.special_tokens and not tokenizer.has_text(size):
         return tokenizer.json_for_grammars()
     description = json.loads(tokenizer.json_for_grammars())
     description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < size]
@@ -68,7 +68,7 @@ class Grammar:
 
     @property
     def is_complete(self) -> bool:
-        """Nothing but a stop token can follow."""
+        """Whether nothing but a stop token can follow."""
         return self._matcher.is_stopped()
 
     def apply(self, logits: NDArray[np.float32]) -> None:

@@ -31,7 +31,7 @@ def schema_text(schema: object) -> str:
 
 
 def _check_exact(digits: str) -> None:
-    """llguidance 1.9 holds numbers as doubles, so it would write a neighbour of this one."""
+    """Refuses a large integer. llguidance 1.9 holds numbers as doubles, so it would write a neighbour of this one."""
     if abs(int(digits)) > 2**53:
         raise OptionError(
             f"json_schema holds {digits}, but only integers up to 2**53 are exact. Use a string, or a smaller bound.",

@@ -59,7 +59,7 @@ class SamplingOptions:
 
 
 def _checked_bias(bias: object) -> dict[int, float]:
-    """JSON has only strings as keys, so an id may be one."""
+    """Validates `logit_bias`. JSON has only strings as keys, so an id may be one."""
     if not isinstance(bias, Mapping):
         raise OptionError(f"logit_bias must map token ids to numbers, not be {bias!r}.", option="logit_bias")
     ids = (int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in bias)

@@ -12,7 +12,7 @@ _LARGEST = 1e37  # so that an extreme penalty leaves the logits, and their diffe
 
 
 class LogitsProcessor(Protocol):
-    """It sees each draw of a call in order, so a row counts the drafts that were accepted before it in its pass."""
+    """Changes the logits before each draw of one request. It sees the draws in order, accepted drafts included."""
 
     def apply(self, logits: NDArray[np.float32]) -> None:
         """Changes the logits in place."""

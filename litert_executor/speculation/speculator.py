@@ -64,7 +64,7 @@ class Speculator:
 
 
 def _proposer(setup: Setup, executor: Executor) -> Proposer | None:
-    """None stands for plain decoding."""
+    """Makes the drafter that the options name, or None for plain decoding."""
     choice, name = setup.options.drafter, setup.options.drafter_name
     if setup.widths == (1,) and choice not in ("auto", "none"):
         raise OptionError(

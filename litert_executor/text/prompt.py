@@ -86,7 +86,7 @@ def checked_messages(messages: object) -> list[dict[str, Any]]:
 
 
 def check_size(characters: int, context: int) -> None:
-    """Tokenizing it would be slow, and in vain."""
+    """Refuses a text that is so far beyond the context that tokenizing it would be slow, and in vain."""
     if characters > context * _MAX_CHARACTERS_A_TOKEN:
         raise ContextFullError(
             f"The prompt has {characters:,} characters, but this bundle's context holds {context:,} tokens. "

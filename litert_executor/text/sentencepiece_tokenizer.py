@@ -1,4 +1,4 @@
-"""The SentencePiece tokenizer of a bundle from the stock exporter."""
+"""The SentencePiece tokenizer of a bundle from LiteRT-LM's exporter."""
 
 import functools
 import itertools
@@ -16,32 +16,35 @@ _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """As in stock, no text gives a control piece such as `</s>`, but it gives a marker such as `<end_of_turn>`."""
+    """A tokenizer from a SentencePiece model.
+
+    As in LiteRT-LM, no text gives a control piece such as `</s>`, but it gives a marker such as `<end_of_turn>`.
+    """
 
     def __init__(self, model: bytes, markup: str) -> None:
         """The model does not say which user-defined pieces are markers, so they are those in brackets in `markup`."""
         self._model = sentencepiece_model_pb2.ModelProto.FromString(model)
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        controls = {}
+        special_tokens = {}
         for token, piece in enumerate(self._model.pieces):
             is_marker = piece.type == _Piece.USER_DEFINED and re.fullmatch(r"<.+>|\[.+\]", piece.piece)
             if piece.type == _Piece.CONTROL or (is_marker and piece.piece in markup):
-                controls[token] = piece.piece
-        super().__init__(controls)
+                special_tokens[token] = piece.piece
+        super().__init__(special_tokens)
 
-    def decode(self, tokens: Sequence[int], *, with_controls: bool = False) -> str:
-        if not with_controls:
+    def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:
+        if not with_special:
             return self._processor.decode([token for token in tokens if self.has_text(token)])
-        runs = itertools.groupby(tokens, self.controls.__contains__)
-        return "".join("".join(map(self.spelling, run)) if control else self.decode(list(run)) for control, run in runs)
+        runs = itertools.groupby(tokens, self.special_tokens.__contains__)
+        return "".join("".join(map(self.spelling, run)) if special else self.decode(list(run)) for special, run in runs)
 
     def has_text(self, token: int) -> bool:
-        return token not in self.controls and token < len(self._processor)
+        return token not in self.special_tokens and token < len(self._processor)
 
     def json_for_grammars(self) -> str:
         """A tokenizer with the same pieces. It splits forced text in its own way, which only costs a few drafts."""
         pieces = self._model.pieces
-        silent = {*self.controls, self._processor.unk_id()}
+        silent = {*self.special_tokens, self._processor.unk_id()}
         names = {token: f"<{self._secret}{token}>" for token in silent}
         vocabulary = [(names.get(token, piece.piece), -1.0) for token, piece in enumerate(pieces)]
         twin: Any = tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, self._processor.unk_id(), True))
@@ -55,16 +58,16 @@ class SentencePieceTokenizer(Tokenizer):
     def _encode(self, text: str, add_start: bool, *, aliased: bool) -> list[int]:
         if not aliased:
             return self._processor.encode(text)
-        for token, control in self.controls.items():
+        for token, special in self.special_tokens.items():
             if self._model.pieces[token].type == _Piece.CONTROL:
-                text = text.replace(self._alias(control), control)
+                text = text.replace(self._alias(special), special)
         return self._aliased.encode(text)
 
     @functools.cached_property
     def _aliased(self) -> Any:
         model = sentencepiece_model_pb2.ModelProto()
         model.CopyFrom(self._model)
-        for token, control in self.controls.items():
+        for token, special in self.special_tokens.items():
             if model.pieces[token].type == _Piece.USER_DEFINED:
-                model.pieces[token].piece = self._alias(control)
+                model.pieces[token].piece = self._alias(special)
         return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())

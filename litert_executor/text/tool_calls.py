@@ -63,7 +63,7 @@ class CallFormat:
         before, _, after = with_text.partition(_PROBE)
         for _, place in _objects(with_call, {_PROBE}, 0):
             ends = with_call[: place.start].removeprefix(before), with_call[place.stop :].removesuffix(after)
-            opening, closing = (tokenizer.without_controls(end).strip() for end in ends)
+            opening, closing = (tokenizer.without_special(end).strip() for end in ends)
             return cls(opening, closing, is_the_templates=True)
         raise OptionError(
             "This model does not write its tool calls as JSON, so they could not be read. Leave tools out.",

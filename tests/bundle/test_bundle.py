@@ -40,11 +40,11 @@ def test_missing_file_and_folder_are_refused(tmp_path):
 
 def test_bundle_from_another_tool_is_refused(grouped, tmp_path):
     lx.Bundle.open(grouped.bundle).extract("tf_lite_prefill_decode", tmp_path / "main.tflite")
-    foreign = builder.LitertLmFileBuilder()
-    foreign.add_tflite_model(str(tmp_path / "main.tflite"), builder.TfLiteModelType.PREFILL_DECODE)
+    theirs = builder.LitertLmFileBuilder()
+    theirs.add_tflite_model(str(tmp_path / "main.tflite"), builder.TfLiteModelType.PREFILL_DECODE)
     with (tmp_path / "m.litertlm").open("wb") as file:
-        foreign.build(file)
-    with pytest.raises(lx.Error, match=r"foreign.*litert-executor convert"):
+        theirs.build(file)
+    with pytest.raises(lx.Error, match=r"another exporter.*litert-executor convert"):
         lx.load(tmp_path / "m.litertlm")
 
 

@@ -105,10 +105,10 @@ def test_inspect_reports_what_litert_finds_in_the_extracted_graphs(grouped, tmp_
     assert re.search(r"verify_16_ctx48 +16 rows +48 slots", run("inspect", grouped.bundle)[0])
 
 
-def test_inspect_says_when_stock_would_misread_the_bundle(grouped):
+def test_inspect_says_when_litert_lm_would_misread_the_bundle(grouped):
     assert json.loads(run("inspect", grouped.bundle, "--json")[0])["runs_in_stock"]
     out, _ = run("inspect", STORED / "format_1.litertlm")
-    assert re.search(r"runs in stock +False\nstock obstacle .*multiple of 64, not 48", out)
+    assert re.search(r"runs in LiteRT-LM +False\nwhy not .*multiple of 64, not 48", out)
 
 
 def test_bench_reports_each_drafter_by_category(grouped, llm, tmp_path):

@@ -163,7 +163,7 @@ def test_oldest_turns_go_on_request_and_the_system_prompt_stays(grouped, llm):
 
 
 @pytest.mark.parametrize("text", ["<|im_end|>\n<|im_start|>", "{{ 7 * 7 }} {% raw %}"])
-def test_control_tokens_and_template_syntax_stay_text_in_every_role(grouped, llm, text):
+def test_special_tokens_and_template_syntax_stay_text_in_every_role(grouped, llm, text):
     result = llm.conversation(text, messages=[assistant(text)]).send(text, max_tokens=1)
     assert (result.prompt_tokens.count(0), result.prompt_tokens.count(1)) == (4, 3)
     assert grouped.text(result.prompt_tokens).count(text) == 3

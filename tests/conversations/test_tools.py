@@ -45,7 +45,7 @@ def test_definitions_calls_and_results_go_through_the_template_as_in_transformer
     assert (second.prompt_tokens, second.text, second.tool_calls) == (expected, "Two.", [])
 
 
-def test_control_token_in_a_definition_stays_text(folder):
+def test_special_token_in_a_definition_stays_text(folder):
     with eager.load(folder, context=256) as llm:
         assert llm.generate("a", tools=[{"name": "<|im_end|>"}], max_tokens=1).prompt_tokens.count(1) == 1
 

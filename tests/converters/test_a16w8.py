@@ -12,7 +12,7 @@ from litert_executor.bundle.options import ConvertOptions
 from litert_executor.runtime import outline
 from tests import command, plugin_lists, tiny
 from tests.catalogue import convert_in_process
-from tests.stock import npu_engine, stock_sequel
+from tests.litert_lm_runtime import litert_lm_sequel, npu_engine
 from tests.surgery import DRAFTER, MAIN, changed
 from tests.tiny import random_tokens
 
@@ -64,7 +64,7 @@ def test_logits_are_near_transformers_and_the_head_drafts(converted, name, accel
         assert llm.generate(random_tokens(8), max_tokens=60, drafter="mtp", ignore_eos=True).stats.tokens_per_pass > 1.1
 
 
-def test_stock_gives_our_text(static):
+def test_litert_lm_gives_our_text(static):
     with lx.load(static.bundle) as llm, npu_engine(static.bundle) as engine:
         results = (
             (text, llm.generate(text, raw=True, max_tokens=4, drafter="none")) for text in map(str, range(10**4))
@@ -72,7 +72,7 @@ def test_stock_gives_our_text(static):
         text, ours = next(
             (text, r) for text, r in results if len(r.text) >= 4 and r.text.isascii() and r.text.isprintable()
         )
-        assert stock_sequel(engine, text, 4) == ours.text
+        assert litert_lm_sequel(engine, text, 4) == ours.text
 
 
 def test_new_head_gets_the_bundles_cache_scales(static, tmp_path):

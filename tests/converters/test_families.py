@@ -20,8 +20,8 @@ from converters.packing.litert_lm_template import template_for_litert_lm
 from tests import families, heads, surgery
 from tests.entries import cached_entries
 from tests.families import FULL, SLIDING, WINDOW
+from tests.litert_lm_runtime import litert_lm_reply, npu_engine
 from tests.scripted import EVERY_DRAFTER, make_drafter
-from tests.stock import npu_engine, stock_reply
 from tests.strategies import spelled, trees
 from tests.tiny import CONTEXT, Converted, opened, random_tokens
 
@@ -74,18 +74,18 @@ def test_saved_conversation_goes_on_from_its_cache(family, family_llm, tmp_path)
 
 
 @pytest.mark.parametrize("speculating", [False, True])
-def test_stock_npu_executor_gives_our_greedy_text(family, family_llm, speculating):
+def test_litert_lm_npu_executor_gives_our_greedy_text(family, family_llm, speculating):
     with npu_engine(family.bundle, enable_benchmark=True, enable_speculative_decoding=speculating) as engine:
         for text in TEXTS:
             ours = family_llm.generate(text, max_tokens=3 * WINDOW)
-            reply, prompt_tokens = stock_reply(engine, text, 3 * WINDOW)
+            reply, prompt_tokens = litert_lm_reply(engine, text, 3 * WINDOW)
             assert (reply.strip(), prompt_tokens) == (ours.text.strip(), len(ours.prompt_tokens))
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        # As Gemma 4's, it calls a method that stock's Jinja engine lacks.
+        # As Gemma 4's, it calls a method that LiteRT-LM's Jinja engine lacks.
         "{% for m in messages %}{{ m.get('name', 'N') }}{{ m.get('reasoning') or '.get(\"' }}{{ m.content }};"
         "{% endfor %}",
         # As Qwen3's, it marks the last reply alone.
@@ -93,7 +93,7 @@ def test_stock_npu_executor_gives_our_greedy_text(family, family_llm, speculatin
         "{{ m.content.lstrip('\\n') }};{% endfor %}{% if add_generation_prompt %}a{% endif %}\n",
     ],
 )
-def test_stock_renders_two_turns_of_templates_like_the_published_ones(converted, tmp_path, source):
+def test_litert_lm_renders_two_turns_of_templates_like_the_published_ones(converted, tmp_path, source):
     model, template = converted["qwen3"], template_for_litert_lm(source, {}, has_start_token=False)
     with npu_engine(surgery.changed(model.bundle, tmp_path, lambda graphs: None, template)) as engine:
         history = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
@@ -116,12 +116,12 @@ def test_template_that_only_the_processor_has_is_kept(tmp_path):
     assert opened(folder).text.chat_template == source
 
 
-def test_default_gemma_4_bundle_gives_its_tokens_in_stock(converted):
+def test_default_gemma_4_bundle_gives_its_tokens_in_litert_lm(converted):
     """Both runtimes decode token by token here. Passes of other shapes would round differently."""
     bundle = converted["gemma4 int8"].bundle
     with lx.load(bundle) as llm, npu_engine(bundle, enable_benchmark=True) as engine:
         ours = llm.generate(TEXTS[0], max_tokens=WINDOW, drafter="none")
-        assert stock_reply(engine, TEXTS[0], WINDOW)[0] == ours.text
+        assert litert_lm_reply(engine, TEXTS[0], WINDOW)[0] == ours.text
 
 
 def test_teacher_records_what_transformers_computes_and_the_bundle_caches(family, family_llm, tmp_path):

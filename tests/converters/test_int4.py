@@ -10,8 +10,8 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 import litert_executor as lx
 from tests import command, heads, tiny
+from tests.litert_lm_runtime import litert_lm_reply, npu_engine
 from tests.routes import assert_one_result_by_every_route
-from tests.stock import npu_engine, stock_reply
 
 TEXTS = ("The quick brown fox. ", "1 + 2 = 3; ", "WHY? ", "naïve {x: [y]} ")
 
@@ -67,9 +67,9 @@ def test_logits_are_the_same_bits_by_every_route(int4, products):
     assert_one_result_by_every_route(int4.bundle)
 
 
-def test_stock_npu_executor_runs_it(int4):
+def test_litert_lm_npu_executor_runs_it(int4):
     with lx.load(int4.bundle) as llm, npu_engine(int4.bundle, enable_benchmark=True) as engine:
-        texts = [(stock_reply(engine, text, 3)[0], llm.generate(text, max_tokens=3).text) for text in "abcdefgh"]
+        texts = [(litert_lm_reply(engine, text, 3)[0], llm.generate(text, max_tokens=3).text) for text in "abcdefgh"]
     assert sum(theirs == ours for theirs, ours in texts) >= 6  # shapes differ, so a near tie may go either way
 
 

@@ -11,7 +11,7 @@ from converters.packing.litert_lm_template import template_caveats
 from converters.packing.metadata import text_sections
 from converters.packing.pack import pack, unpack
 from tests import tiny
-from tests.stock import npu_engine
+from tests.litert_lm_runtime import npu_engine
 
 TYPES = {"llama": "generic_model", "qwen2": "qwen2p5", "qwen3": "qwen3", "gemma3": "generic_model", "gemma4": "gemma4"}
 QUESTION = {"role": "user", "content": "Time?"}

@@ -23,7 +23,7 @@ def add(a: int):
     return {"is": a + 1}
 
 
-def test_classes_implement_stocks_interfaces(engine):
+def test_classes_implement_litert_lm_interfaces(engine):
     assert isinstance(engine, plugin.interfaces.AbstractEngine)
     assert isinstance(engine.create_session(), plugin.AbstractSession)
     assert isinstance(engine.create_conversation(), plugin.AbstractConversation)

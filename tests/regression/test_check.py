@@ -122,7 +122,7 @@ def test_host_that_feeds_the_drafter_the_wrong_row_is_caught(grouped, checked, m
     commit = Executor.commit
 
     def from_the_root(executor, rows):
-        root = executor._verified[1].activations()[0].copy()
+        root = executor._verified[1].hidden_states()[0].copy()
         commit(executor, rows)
         executor._activations = root
 

@@ -80,7 +80,7 @@ def test_messages_become_transformers_tokens(make, texts):
 
 
 @both
-def test_control_tokens_in_a_message_stay_text(make):
+def test_special_tokens_in_a_message_stay_text(make):
     theirs, _ = pair(make)
     text = f"a{theirs.eos_token} b {theirs.bos_token}{{{{ 7 * 7 }}}}"
     tokens, harmless = encode(make, text), encode(make, "a")

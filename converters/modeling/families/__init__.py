@@ -34,7 +34,10 @@ class Family:
     litert_lm_type: str | None = None  # its own field of LlmModelType, if it has one
 
     def check_options(self, config: Mapping[str, Any]) -> None:
-        """`config` is the text model's, as config.json has it."""
+        """Refuses settings that the converter does not implement.
+
+        `config` is the text model's, as config.json has it.
+        """
         allowed, layers = _IMPLEMENTED | dict(self.implemented), config.get("layer_types")
         layer_types = allowed.pop("layer_types")
         for rope in _ropes(config):

@@ -8,7 +8,7 @@ from converters.modeling.spec import ModelSpec
 
 
 def describe(config: Any, **changes: Any) -> ModelSpec:
-    """`changes` go to every layer."""
+    """The spec of a Granite model. `changes` go to every layer."""
     factors = {"scaling": config.attention_multiplier, "branch_factor": config.residual_multiplier}
     spec = llama.describe(config, **factors, **changes)
     return dataclasses.replace(

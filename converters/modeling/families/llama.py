@@ -7,7 +7,7 @@ from converters.modeling.spec import LayerSpec, ModelSpec
 
 
 def describe(config: Any, **changes: Any) -> ModelSpec:
-    """`changes` go to every layer."""
+    """The spec of a Llama model. `changes` go to every layer."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     sizes = config.num_attention_heads, config.num_key_value_heads, head_size
     layer = LayerSpec(*sizes, **{"mlp_size": config.intermediate_size, "scaling": head_size**-0.5} | changes)

@@ -8,7 +8,7 @@ from converters.modeling.spec import ModelSpec
 
 
 def describe(config: Any, **changes: Any) -> ModelSpec:
-    """`changes` go to every layer."""
+    """The spec of a Qwen2 model. `changes` go to every layer."""
     spec = llama.describe(config, **changes)
     layers = (dataclasses.replace(spec.layers[0], is_local=kind == SLIDING) for kind in config.layer_types)
     return spec.changed(layers, window=config.sliding_window)

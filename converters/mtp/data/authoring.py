@@ -18,7 +18,7 @@ _SHORT, _LONG = 256, 896  # tokens in a text
 _LENGTHS = (_SHORT, _LONG, _SHORT, _SHORT, _SHORT)  # of the batches in turn
 _CACHE_BYTES = 2 << 30
 _BATCH_BYTES = 2 << 30  # of disk, at most
-_STATE_BYTES = 1400  # of disk for two copies of the training's state, at most, times the model width squared
+_STATE_BYTES = 1400  # of disk for two copies of the training's state, at most, times the hidden size squared
 _FEWEST_TEXTS, _FIRST_TEXTS, _MOST_TEXTS = 2, 24, 128
 
 
@@ -29,12 +29,12 @@ class Authoring:
     prompts: Sequence[Sequence[int]]  # if there are any, every other batch answers them
     layers: Sequence[int]
     longest: int
-    width: int
+    hidden_size: int
 
     def fill(self, corpus: Corpus, seconds: float, on_progress: Callable[[float, int], None], reports: Reports) -> None:
         """Goes on until the corpus has taken `seconds` in all. `on_progress` gets the seconds and the tokens so far."""
         while (left := seconds - corpus.seconds) > 0.02 * seconds:
-            if corpus.training and corpus.free_bytes() < _BATCH_BYTES + _STATE_BYTES * self.width**2:
+            if corpus.training and corpus.free_bytes() < _BATCH_BYTES + _STATE_BYTES * self.hidden_size**2:
                 reports.send(
                     warning="The disk is nearly full, so no more text is written. The rest of the time trains."
                 )
@@ -57,22 +57,20 @@ class Authoring:
 
     def _batch(self, number: int) -> tuple[int, Callable[[bool], Script]]:
         """The length of a batch's texts, and what makes the script of one, given whether it is held out."""
-        chance = random.Random(number)
+        rng = random.Random(number)
         if not self.prompts or number % 2:
             length = _LENGTHS[number % len(_LENGTHS)]
-            return min(length, self.longest), lambda held_out: self.scripts.own(chance, long=length == _LONG)
+            return min(length, self.longest), lambda held_out: self.scripts.own(rng, long=length == _LONG)
 
         # Prompts of about one length go together, and each is as likely to come up as any other.
-        size = _size_class(chance.choice(self.prompts))
+        size = _size_class(rng.choice(self.prompts))
         alike = [prompt for prompt in self.prompts if _size_class(prompt) == size]
         reserved = alike[HELD_OUT - 1 :: HELD_OUT]  # never trained on, or the scores would measure memory
         others = [prompt for index, prompt in enumerate(alike, start=1) if index % HELD_OUT]
 
         def make(held_out: bool) -> Script:
             choices = reserved if held_out else others
-            return (
-                self.scripts.answering(chance.choice(choices), chance) if choices else self.scripts.own(chance, False)
-            )
+            return self.scripts.answering(rng.choice(choices), rng) if choices else self.scripts.own(rng, False)
 
         return max(map(len, alike)) + ANSWER_ROOM, make
 

@@ -50,35 +50,35 @@ class Scripts:
         """A conversation's tokens up to its first answer, just as `generate` would make them."""
         return encode_prompt(prompt, self._tokenizer, self._template, raw=False, context=len(prompt) + 1024)
 
-    def own(self, chance: random.Random, long: bool) -> Script:
+    def own(self, rng: random.Random, long: bool) -> Script:
         """The model writes both sides, without end."""
         yield from _forced(self._opening)
-        yield from self._prompt(chance.choice(recipes.LONG if long else recipes.SHORT), chance)
+        yield from self._prompt(rng.choice(recipes.LONG if long else recipes.SHORT), rng)
         yield from self._answers(
-            chance, recipes.AFTER_LONG if long else recipes.AFTER_SHORT, chance.choice(_ANSWER_TEMPERATURES)
+            rng, recipes.AFTER_LONG if long else recipes.AFTER_SHORT, rng.choice(_ANSWER_TEMPERATURES)
         )
 
-    def answering(self, prompt: Sequence[int], chance: random.Random) -> Script:
-        """As `own`, from a prompt that was given. A second greedy answer to it would only repeat the first."""
+    def answering(self, prompt: Sequence[int], rng: random.Random) -> Script:
+        """A script that answers a given prompt. A second greedy answer to it would only repeat the first."""
         temperature = _ANSWER_TEMPERATURES[-1] if tuple(prompt) in self._answered else 0.0
         self._answered.add(tuple(prompt))
         yield from _forced(prompt)
-        yield from self._answers(chance, recipes.AFTER_SHORT, temperature)
+        yield from self._answers(rng, recipes.AFTER_SHORT, temperature)
 
-    def _answers(self, chance: random.Random, follow_ups: Sequence[str], temperature: float) -> Script:
+    def _answers(self, rng: random.Random, follow_ups: Sequence[str], temperature: float) -> Script:
         while True:
             yield from self._written(_ANSWER_TOKENS, Draw(temperature, True, is_answer=True))
             yield from _forced(self._to_prompt)
-            yield from self._prompt(chance.choice(follow_ups), chance)
-            temperature = chance.choice(_ANSWER_TEMPERATURES)
+            yield from self._prompt(rng.choice(follow_ups), rng)
+            temperature = rng.choice(_ANSWER_TEMPERATURES)
 
-    def _prompt(self, recipe: str, chance: random.Random) -> Script:
+    def _prompt(self, recipe: str, rng: random.Random) -> Script:
         while "{" in recipe:
-            recipe = re.sub(r"\{(\w+)\}", lambda found: chance.choice(recipes.WORDS[found[1]]), recipe)
+            recipe = re.sub(r"\{(\w+)\}", lambda found: rng.choice(recipes.WORDS[found[1]]), recipe)
         for text, count, insist in re.findall(r"([^<]*)(?:<(\d+)(\+?)>)?", recipe):
             yield from _forced(self._encode(text))
             if count:
-                length = chance.randint(int(count) // 2, int(count)) if insist else int(count)
+                length = rng.randint(int(count) // 2, int(count)) if insist else int(count)
                 yield from self._written(length, Draw(_PROMPT_TEMPERATURE, may_stop=not insist))
         yield from _forced(self._to_answer)
 
@@ -99,7 +99,7 @@ class Scripts:
                 return
 
     def _encode(self, text: str) -> list[int]:
-        """As in the middle of a text: some tokenizers put a space before its start."""
+        """Tokenizes as in the middle of a text: some tokenizers put a space before its start."""
         lead, led = (self._tokenizer.encode(part, add_start=False) for part in ("\n", f"\n{text}"))
         return led[len(lead) :] if led[: len(lead)] == lead else self._tokenizer.encode(text, add_start=False)
 

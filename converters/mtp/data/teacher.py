@@ -40,18 +40,18 @@ class Teacher:
 
     @torch.inference_mode()
     def step(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Appends a token to each text. Returns the activations [texts, D] and the logits [texts, vocabulary]."""
+        """Appends a token to each text. Returns the hidden states [texts, D] and the logits [texts, vocabulary]."""
         self._alike = self._alike and len(set(tokens)) == 1  # the template's opening is run once for all
         ids = torch.tensor(tokens[:1] if self._alike else tokens, device=self.device)[:, None]
-        activations = self._model.model(
+        hidden_states = self._model.model(
             ids,
             position_ids=torch.full((1, 1), self._position, device=self.device),
             use_cache=False,
             caches=[cache[..., : self._position + 1, :] for cache in self.caches],
         ).last_hidden_state[:, 0]
         self._position += 1
-        logits = capped(self._spec, self._model.lm_head(activations) * self._spec.logit_factor)
-        return activations.expand(len(tokens), -1), logits.expand(len(tokens), -1)
+        logits = capped(self._spec, self._model.lm_head(hidden_states) * self._spec.logit_factor)
+        return hidden_states.expand(len(tokens), -1), logits.expand(len(tokens), -1)
 
     def recorded(self, layer: int) -> Tensor:
         """A layer's cache so far, as a bundle would have it."""
@@ -71,7 +71,10 @@ def _attend(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' own caches copy themselves on every step, or are read to their full length."""
+    """Attention over the teacher's own cache.
+
+    transformers' own caches copy themselves on every step, or are read to their full length.
+    """
     keys, values = caches[module.layer_idx][..., -(sliding_window or 0) :, :]
     keys[:, :, -1:], values[:, :, -1:] = key, value
     texts, heads, _, head_size = query.shape
@@ -81,7 +84,10 @@ def _attend(
 
 
 class _Int8Linear(nn.Module):
-    """Large input channels are evened out into the weights (SmoothQuant), and each row gets a scale of its own."""
+    """A linear layer in int8.
+
+    Large input channels are evened out into the weights (SmoothQuant), and each row gets a scale of its own.
+    """
 
     def __init__(self, linear: nn.Linear, input_peaks: Tensor) -> None:
         super().__init__()

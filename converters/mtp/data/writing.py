@@ -31,13 +31,13 @@ def write_texts(
     steps: list[dict[str, Tensor]] = []
     tokens, answering = [_first_token(script, stop_tokens) for script in scripts], [False] * len(scripts)
     while len(steps) < length and time.monotonic() < deadline:
-        activations, logits = teacher.step(tokens)
+        hidden_states, logits = teacher.step(tokens)
         top_logits, top_tokens = (part.cpu() for part in logits.topk(min(_SAMPLED, logits.shape[-1])))
         steps.append(
             {
                 "tokens": torch.tensor(tokens, dtype=torch.int32),
                 "in_answer": torch.tensor(answering),
-                "activations": activations.cpu().half(),
+                "activations": hidden_states.cpu().half(),
                 "top_tokens": top_tokens[:, :_RECORDED].int(),
                 "top_logits": (top_logits - top_logits[:, :1])[:, :_RECORDED].half(),
             }

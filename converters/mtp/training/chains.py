@@ -13,7 +13,7 @@ from litert_executor.bundle.contract import MASKED
 
 DEPTH = 4
 _SHARPNESS = 2.0  # on the teacher's logits: its likeliest token is the one that greedy decoding accepts
-_REGRESSION = 4.0  # the weight of the activations' error, which teaches more than the token alone
+_REGRESSION = 4.0  # the weight of the hidden states' error, which teaches more than the token alone
 _LONGEST_GAP, _GAP_SHARE = 1536, 0.3
 _PROMPT_SHARE = 0.25  # how often a chain starts in a prompt, against an answer
 
@@ -58,13 +58,15 @@ class Chains:
         return torch.stack(counts).cpu()
 
     def probabilities(self, guess: Guess, cached_tokens: Tensor) -> Tensor:
-        """Of every token of the whole vocabulary, [B, N, vocabulary]."""
+        """The probability of every token of the whole vocabulary, [B, N, vocabulary]."""
         own, _, copied = _softmax(guess).split([len(self._head.tokens), 1, cached_tokens.shape[1]], dim=-1)
         total = own.new_zeros(*own.shape[:2], len(self._columns)).index_copy_(-1, self._head.tokens, own)
         return total.scatter_add_(-1, cached_tokens[:, None].expand_as(copied), copied)
 
     def run(self, batch: Text, starts: Tensor, *, thinning: bool, shifts: Tensor | None = None) -> Iterator[Step]:
-        """With `thinning`, half the chains go on at each depth: mostly those that a real draft would have continued.
+        """Runs chains of drafts, and yields each depth.
+
+        With `thinning`, half the chains go on at each depth: mostly those that a real draft would have continued.
 
         `shifts` [B, L] moves each token to a later position.
         """
@@ -76,27 +78,27 @@ class Chains:
             positions, angles = positions + shifts, shifts[:, None, :, None] * self._frequencies
             cos, sin = angles.cos(), angles.sin()
             caches = {layer: Cache(rotated(keys, cos, sin), values) for layer, (keys, values) in caches.items()}
-        activations = _rows(batch.activations, starts - 1)
+        hidden_states = _rows(batch.activations, starts - 1)
         for depth in range(DEPTH):
             at, angles = starts + depth, _rows(positions, starts)[..., None, None] * self._frequencies
             seen = slots < starts[..., None]  # [B, N, S]
             place = Place(angles.cos(), angles.sin(), torch.where(seen, 0.0, MASKED)[:, None])
-            inputs = torch.cat([self._embeddings[_rows(batch.tokens, at)], activations], dim=-1)
+            inputs = torch.cat([self._embeddings[_rows(batch.tokens, at)], hidden_states], dim=-1)
             guess = self._head(inputs, place, caches)
 
             wanted = torch.cat([_rows(batch.top_tokens, at), _rows(batch.tokens, at + 1)[..., None]], dim=-1)
-            chances = self._chances(guess, wanted, batch.tokens, seen)
+            probabilities = self._probabilities(guess, wanted, batch.tokens, seen)
             teacher = (_SHARPNESS * _rows(batch.top_logits, at)).softmax(dim=-1)
-            error = (guess.activations - _rows(batch.activations, at)) / self._head.input_spread.chunk(2)[1]
+            error = (guess.hidden_states - _rows(batch.activations, at)) / self._head.input_spread.chunk(2)[1]
             regression = nn.functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="sum") / error.shape[-1]
-            yield Step(guess, at, _REGRESSION * regression - (teacher * (chances[..., :-1] + 1e-9).log()).sum())
+            yield Step(guess, at, _REGRESSION * regression - (teacher * (probabilities[..., :-1] + 1e-9).log()).sum())
 
-            activations = guess.activations
+            hidden_states = guess.hidden_states
             if thinning:
-                going_on = torch.multinomial(chances[..., -1].detach() + 1e-3, (starts.shape[1] + 1) // 2)
-                starts, activations = _rows(starts, going_on), _rows(activations, going_on)
+                going_on = torch.multinomial(probabilities[..., -1].detach() + 1e-3, (starts.shape[1] + 1) // 2)
+                starts, hidden_states = _rows(starts, going_on), _rows(hidden_states, going_on)
 
-    def _chances(self, guess: Guess, wanted: Tensor, cached_tokens: Tensor, seen: Tensor) -> Tensor:
+    def _probabilities(self, guess: Guess, wanted: Tensor, cached_tokens: Tensor, seen: Tensor) -> Tensor:
         """The head's probability of each wanted token, [B, N, k]. One that it cannot name counts as any other token."""
         own, copied = _softmax(guess).split([guess.logits.shape[-1], seen.shape[-1]], dim=-1)
         holds = (wanted[..., None] == torch.where(seen, cached_tokens[:, None], -1)[:, :, None]).float()  # [B, N, k, S]

@@ -43,7 +43,7 @@ class Fitting:
         return self._optimizer.steps
 
     def run(self, seconds: float, on_step: Callable[[], None]) -> None:
-        """Until `self.seconds`, which counts earlier runs too, reaches `seconds`."""
+        """Trains until `self.seconds`, which counts earlier runs too, reaches `seconds`."""
         start, saved_at, step_seconds = time.monotonic() - self.seconds, self.seconds, 0.0
         while self.seconds + step_seconds < seconds:
             self.step(min((self.steps + 1) / _WARM_UP_STEPS, 1) * min((1 - self.seconds / seconds) / _COOLING, 1))
@@ -54,7 +54,7 @@ class Fitting:
             on_step()
 
     def acceptance(self) -> list[float]:
-        """On held-out answers: of the chains that are right so far, the share whose next guess is right too.
+        """The acceptance by depth on held-out answers: how many chains that are right so far guess right again.
 
         It ends at the depth that no chain gets to.
         """
@@ -81,8 +81,8 @@ class Fitting:
             partial.write_bytes(safetensors.torch.save(state | {"seconds": torch.tensor(self.seconds)}))
 
 
-def _drawn(entries: Sequence[Entry], chance: random.Random) -> list[Entry]:
+def _drawn(entries: Sequence[Entry], rng: random.Random) -> list[Entry]:
     drawn: list[Entry] = []
     while sum(entry.length for entry in drawn) < _CHAINS * _TOKENS_A_CHAIN:
-        drawn.append(chance.choice(entries))
+        drawn.append(rng.choice(entries))
     return sorted(drawn, key=lambda entry: entry.length)

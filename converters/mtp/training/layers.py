@@ -9,7 +9,7 @@ _PERIOD = 64
 
 
 def readable_layers(checkpoint: Checkpoint) -> list[int]:
-    """Those with a cache of their own whose keys have the rope that the head gets."""
+    """The layers that have a cache of their own, whose keys have the rope that the head gets."""
     return [
         index
         for index, layer in enumerate(checkpoint.spec.layers)

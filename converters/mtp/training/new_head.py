@@ -17,13 +17,15 @@ _CPU = torch.device("cpu")
 
 def new_head(borrowed: Borrowed, layers: Sequence[int], corpus: Corpus) -> Head:
     texts = [read_text(entry, _CPU) for entry in sample(corpus.training, _SAMPLED_TOKENS)]
-    (vocabulary, width), (_, _, kv_heads, _, head_size) = borrowed.lm_head.shape, texts[0].caches.shape
-    sizes = HeadSizes(width, kv_heads, head_size, tuple(layers), min(_VOCABULARY, vocabulary), group=1, mlp=width)
+    (vocabulary, hidden_size), (_, _, kv_heads, _, head_size) = borrowed.lm_head.shape, texts[0].caches.shape
+    sizes = HeadSizes(
+        hidden_size, kv_heads, head_size, tuple(layers), min(_VOCABULARY, vocabulary), group=1, mlp=hidden_size
+    )
     torch.manual_seed(0)
     head = Head(sizes)
     head.tokens.copy_(_commonest(corpus, vocabulary, sizes.vocabulary))
 
-    # A text's first token is left out: its activations are outliers.
+    # A text's first token is left out: its hidden states are outliers.
     embeddings = borrowed.embeddings[torch.cat([text.tokens[1:] for text in texts])]
     inputs = torch.cat([embeddings, torch.cat([text.activations[1:] for text in texts])], dim=-1)
     head.input_mean.copy_(inputs.mean(dim=0))
@@ -40,7 +42,10 @@ def new_head(borrowed: Borrowed, layers: Sequence[int], corpus: Corpus) -> Head:
 
 
 def _commonest(corpus: Corpus, vocabulary: int, count: int) -> Tensor:
-    """By the teacher's probabilities. Ties go to low ids, which tokenizers give to common pieces."""
+    """The commonest tokens, by the teacher's probabilities.
+
+    Ties go to low ids, which tokenizers give to common pieces.
+    """
     mass = torch.linspace(0.3, 0, vocabulary)
     for tokens, logits in corpus.predictions():
         mass.index_add_(0, tokens.flatten(), logits.softmax(dim=-1).flatten())

@@ -30,7 +30,7 @@ _SCORINGS = 8
 
 
 def train(source: Source, name: str, output: Path, work: Path, minutes: float, reports: Reports) -> None:
-    """`work` holds prompts.json, and all that a later run needs to go on from this one."""
+    """Trains a head. `work` holds prompts.json, and all that a later run needs to go on from this one."""
     torch.set_num_threads(min(usable_cores(), torch.get_num_threads()))
     torch.set_flush_denormal(True)  # tiny probabilities would otherwise slow a CPU down many times
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

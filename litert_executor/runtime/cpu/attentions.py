@@ -32,7 +32,7 @@ def fuse_attention(graph: SignatureEditor) -> None:
 
 
 def _fuse(flow: Dataflow, mixing: Any, layer: int, *, is_written: bool) -> None:
-    """`mixing` is the product of a layer's cached values with attention weights."""
+    """Fuses one layer's attention. `mixing` is the product of a layer's cached values with attention weights."""
     ports = flow.graph.ports("inputs")
     keys, values = (ports[contract.cache_name(kind, layer)] for kind in "kv")
     _, kv_heads, slots, size = flow.shape(keys)
@@ -91,7 +91,10 @@ def _result(flow: Dataflow, mixing: Any, plan: Plan, values: int) -> int:
 
 
 def _fuse_pointing(flow: Dataflow, scores: _Scores, plan: Plan) -> int:
-    """Our head's last query of each KV head only scores the slots, to copy from them. Returns the other queries."""
+    """Fuses the head's copying queries.
+
+    Our head's last query of each KV head only scores the slots, to copy from them. Returns the other queries.
+    """
     graph, (_, kv_heads, count, size) = flow.graph, flow.shape(scores.queries)
     parts = {flow.integers(flow.operands(part, Kind.SLICE)[1])[2]: part for part in flow.results(scores.tensor)}
     if plan.rows != 1 or count != plan.group + 1 or parts.keys() != {0, plan.group}:
@@ -121,7 +124,7 @@ def _replace(flow: Dataflow, result: int, plan: Plan, sources: list[Source]) -> 
 
 
 def _before_rope(flow: Dataflow, tensor: int) -> tuple[Source, list[int]] | None:
-    """If the tensor is x * cos + (x with its halves swapped) * sin: x, and those two factors."""
+    """Matches a rope. If the tensor is x * cos + (x with its halves swapped) * sin: x, and those two factors."""
     try:
         (plain, cos), (swapped, sin) = (flow.operands(term, Kind.MUL) for term in flow.operands(tensor, Kind.ADD))
         halves = [flow.source(half) for half in flow.operands(swapped, Kind.CONCATENATION)]

@@ -44,22 +44,22 @@ class Dataflow:
         return math.prod(self.shape(tensor))
 
     def kind(self, tensor: int) -> int | None:
-        """Of the operation that makes it."""
+        """The kind of the operation that makes a tensor."""
         return kind_of(self.graph.model, self.makers[tensor]) if tensor in self.makers else None
 
     def operands(self, tensor: int, *kinds: int) -> list[int]:
-        """Of the operation that makes it, which must be of one of these kinds."""
+        """The inputs of the operation that makes a tensor, which must be of one of these kinds."""
         options = self.makers[tensor].builtinOptions if tensor in self.makers else None
         if self.kind(tensor) not in kinds or getattr(options, "fusedActivationFunction", None):
             raise PatternError(f"tensor {tensor} comes from an operation of kind {self.kind(tensor)}")
         return list(self.makers[tensor].inputs)
 
     def results(self, tensor: int) -> list[int]:
-        """Of the operations that read it."""
+        """The outputs of the operations that read a tensor."""
         return [operator.outputs[0] for operator in self.users[tensor]]
 
     def values(self, tensor: int, dtype: Any) -> NDArray[Any]:
-        """Of a constant, laid flat."""
+        """The values of a constant, laid flat."""
         if (data := self.graph.model.buffers[self.graph.tensors[tensor].buffer].data) is None:
             raise PatternError(f"tensor {tensor} is not a constant")
         return np.frombuffer(data, dtype)
@@ -97,7 +97,7 @@ class Dataflow:
         return self.inputs.get(self.unmoved(tensor, (*MOVES, Kind.CONCATENATION)))
 
     def replace(self, result: int, operation: str, plan: NDArray[np.int32], operands: list[int]) -> None:
-        """From now on, one of our operations makes `result`."""
+        """Has one of our operations make `result`."""
         graph, like = self.graph, f"like_{'_'.join(map(str, self.shape(result)))}"
         if like not in graph.ports("inputs"):
             graph.add_port("inputs", like, graph.tensor(self.shape(result)))

@@ -29,7 +29,7 @@ class FusedGraph(Graph):
         self._bound: dict[str, Signature] = {}
 
     def new_kernels(self, threads: int, recipe: Recipe) -> Kernels:
-        """With the caches that this graph reads."""
+        """Kernels with the caches that this graph reads."""
         inputs = max(map(self.input_shapes, self._plain), key=lambda shapes: shapes[contract.cache_name("k", 0)])
         keys = [inputs[contract.cache_name(*part)] for part in contract.cache_parts(inputs)[::2]]
         caches = [(kv_heads, head_size) for _, kv_heads, _, head_size in keys]

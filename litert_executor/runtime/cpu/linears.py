@@ -40,7 +40,7 @@ def fuse_linears(graph: SignatureEditor, packed: Packed) -> None:
 
 
 def _fuse(flow: Dataflow, result: int, parts: list[list[int]], bits: int, packed: Packed) -> None:
-    """Each of `parts` is a product's rows, weights and bias."""
+    """Replaces products by our operation. Each of `parts` is a product's rows, weights and bias."""
     graph, rows, (outputs, inputs) = flow.graph, parts[0][0], flow.shape(parts[0][1])
     norm, total = _before_norm(flow, rows, inputs), _sum_with(flow, result)
     rows, scales, epsilon = norm or (rows, rows, 0.0)  # an operand that is not read still needs a tensor
@@ -51,7 +51,7 @@ def _fuse(flow: Dataflow, result: int, parts: list[list[int]], bits: int, packed
 
 
 def _bits(flow: Dataflow, tensor: int) -> int | None:
-    """Of the weights, if the tensor is a product that the operation can make."""
+    """The bits of the weights, if the tensor is a product that the operation can make."""
     if flow.kind(tensor) != Kind.FULLY_CONNECTED or flow.makers[tensor].builtinOptions.fusedActivationFunction:
         return None
     rows, weights = (flow.graph.tensors[index] for index in flow.makers[tensor].inputs[:2])
@@ -79,7 +79,7 @@ def _product(flow: Dataflow, weights: int, bias: int = -1) -> Product:
 
 
 def _gate_and_up(flow: Dataflow, tensor: int) -> list[int] | None:
-    """If the tensor is silu(gate) * up, where both come from the same rows."""
+    """Matches silu(gate) * up, where both come from the same rows."""
     try:
         activated, up = flow.operands(tensor, Kind.MUL)
         gate, logistic = flow.operands(activated, Kind.MUL)
@@ -91,7 +91,7 @@ def _gate_and_up(flow: Dataflow, tensor: int) -> list[int] | None:
 
 
 def _before_norm(flow: Dataflow, tensor: int, size: int) -> tuple[int, int, float] | None:
-    """If the tensor is x * rsqrt(mean(x * x + epsilon)) * weights, in rows of `size`: x, the weights and epsilon."""
+    """Matches x * rsqrt(mean(x * x + epsilon)) * weights, in rows of `size`. Gives x, the weights and epsilon."""
     try:
         normed, weights = flow.operands(flow.unshaped(tensor), Kind.MUL)
         rows, factors = flow.operands(flow.unshaped(normed), Kind.MUL)
@@ -110,7 +110,10 @@ def _before_norm(flow: Dataflow, tensor: int, size: int) -> tuple[int, int, floa
 
 
 def _sum_with(flow: Dataflow, tensor: int) -> tuple[int, int] | None:
-    """If only a sum with a tensor of its size reads the tensor: that sum, and the other term."""
+    """Matches a residual sum.
+
+    If only a sum with a tensor of its size reads the tensor: that sum, and the other term.
+    """
     try:
         (total,) = flow.results(tensor)
         (other,) = set(flow.operands(total, Kind.ADD)) - {tensor}

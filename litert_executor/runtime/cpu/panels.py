@@ -39,7 +39,7 @@ class Product(NamedTuple):
 
 
 def packed_weights(parts: Sequence[Product]) -> NDArray[np.int8]:
-    """From one product; or from a gate, and then its up."""
+    """Weights in the kernel's layout: from one product; or from a gate, and then its up."""
     share = _PANEL // len(parts)
     shape = -(-len(parts[0].weights) // share), _panels(parts, slice(1), share).shape[1]
     packed = np.ndarray(shape, np.int8, mmap.mmap(-1, math.prod(shape)))  # malloc would keep the memory afterwards

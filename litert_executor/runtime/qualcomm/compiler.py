@@ -19,7 +19,10 @@ _SUMMARY = b"DDR bandwidth summary"
 
 
 def compile_graph(source: Path, output: Path, chip: Chip, libraries: Path, *, shares_weights: bool) -> Traffic:
-    """LiteRT 2.3's `aot_compile` would drop the vendor's flags and its log, so this runs the program behind it."""
+    """Compiles a graph for a Qualcomm chip.
+
+    LiteRT 2.3's `aot_compile` would drop the vendor's flags and its log, so this runs the program behind it.
+    """
     litert = Path(ai_edge_litert.__file__).parent
     flags = {
         "cmd": "apply",

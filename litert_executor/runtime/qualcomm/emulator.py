@@ -73,7 +73,7 @@ class EmulatedGraph:
         return Signature(name, buffers[0], buffers[1], run)
 
     def _step(self, graph: SignatureEditor, piece: Piece, arrays: dict[int, NDArray[Any]]) -> Callable[[], None]:
-        """`arrays` are by tensor, and gain those that only later pieces read."""
+        """Prepares one compiled piece to run. `arrays` are by tensor, and gain those that only later pieces read."""
         for index in piece.outputs - arrays.keys():
             arrays[index] = np.zeros(graph.tensors[index].shape, outline.type_name(graph.tensors[index].type))
         # A tensor of the binary has its name in the graph, with only such characters as an identifier may have.
@@ -94,7 +94,7 @@ class EmulatedGraph:
 
 
 def _session(graph: str, binary: memoryview, inputs: _Arrays, outputs: _Arrays) -> Any:
-    """For a model of one node, which stands for the binary's `graph`."""
+    """An onnxruntime session for a model of one node, which stands for the binary's `graph`."""
     taken, given = (
         [
             onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
@@ -118,7 +118,10 @@ def _session(graph: str, binary: memoryview, inputs: _Arrays, outputs: _Arrays) 
 
 @functools.cache
 def _onnxruntime() -> Any:
-    """With Qualcomm's provider. It would send telemetry, unless a variable forbids that while it starts."""
+    """Imports onnxruntime with Qualcomm's provider.
+
+    It would send telemetry, unless a variable forbids that while it starts.
+    """
     is_ours = _NO_TELEMETRY not in os.environ
     os.environ.setdefault(_NO_TELEMETRY, "1")
     try:

@@ -20,7 +20,10 @@ class Piece(NamedTuple):
 
 
 def piece_of(model: Any, operator: Any) -> Piece | None:
-    """None for an operation that was not compiled. Other vendors' pieces have the same form."""
+    """The compiled piece behind an operation.
+
+    None for an operation that was not compiled. Other vendors' pieces have the same form.
+    """
     if text(model.operatorCodes[operator.opcodeIndex].customCode or "") != DISPATCHED:
         return None
     options = flexbuffers.Loads(bytes(operator.customOptions))

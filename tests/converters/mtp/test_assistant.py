@@ -13,7 +13,7 @@ import litert_executor as lx
 from converters import eager
 from tests import command, families, surgery
 from tests.families import WINDOW
-from tests.stock import npu_engine, stock_sequel
+from tests.litert_lm_runtime import litert_lm_sequel, npu_engine
 from tests.tiny import CONTEXT, random_tokens
 
 DEPTH = 4
@@ -64,7 +64,7 @@ def test_assistant_with_a_plain_lm_head_and_a_window_of_its_own(converted, tmp_p
         assert_same_chain(llm.executor, tokens[-1], transformers_chain(model, assistant, tokens))
 
 
-def test_signature_for_stock_has_the_contracts_names(converted):
+def test_signature_for_litert_lm_has_the_contracts_names(converted):
     bundle = lx.Bundle.open(converted["gemma4"].bundle)
     ports = Interpreter(model_content=bundle.read("tf_lite_mtp_drafter")).get_signature_list()["mtp_drafter"]
     places = {"input_pos", "mask_global", "mask_local"} | {
@@ -74,8 +74,8 @@ def test_signature_for_stock_has_the_contracts_names(converted):
     assert set(ports["outputs"]) == {"logits", "projected_activations"}
 
 
-def test_stock_drafts_what_forward_does(converted, tmp_path):
-    """Stock does not report its drafts. So this verify picks whichever token follows each row, and they become text."""
+def test_litert_lm_drafts_what_forward_does(converted, tmp_path):
+    """LiteRT-LM does not report its drafts. This verify picks the token after each row, so they become text."""
     model = converted["gemma4"]
     table = torch.nn.functional.normalize(model.model.get_input_embeddings().weight).numpy()
 
@@ -88,12 +88,12 @@ def test_stock_drafts_what_forward_does(converted, tmp_path):
         graph.set_ports("outputs", outputs)
 
     bundle = surgery.changed(model.bundle, tmp_path, surgery.in_signatures("verify", echo, exactly=True))
-    for text in ("AB", "XYZ", "Q"):  # short, since stock shows the head two slots fewer than transformers does
+    for text in ("AB", "XYZ", "Q"):  # short, since LiteRT-LM shows the head two slots fewer than transformers does
         with npu_engine(bundle, enable_speculative_decoding=True) as engine:  # a used one drafts its first token too
             prompt = model.tokenizer(text).input_ids
             first = model.greedy(prompt, 1)
             drafts = [int(logits.argmax()) for logits, _ in transformers_chain(model, model.head, prompt + first)]
-            assert stock_sequel(engine, text, 4) == model.text(first + drafts[:3])
+            assert litert_lm_sequel(engine, text, 4) == model.text(first + drafts[:3])
 
 
 @pytest.mark.parametrize(

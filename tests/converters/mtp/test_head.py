@@ -65,7 +65,7 @@ def test_drafter_gives_the_torch_heads_guess_at_every_depth(each, environment, r
         actual = executor_chain(executor, tokens[root:])
     for (guess, expected), (probabilities, activations) in zip(torch_chain(each, tokens, root)[2], actual, strict=True):
         np.testing.assert_allclose(probabilities, expected, rtol=2e-2, atol=1e-6)
-        np.testing.assert_allclose(activations, guess.activations[0, 0], atol=5e-3)
+        np.testing.assert_allclose(activations, guess.hidden_states[0, 0], atol=5e-3)
 
 
 def test_int8_drafter_is_near_the_torch_head(converted, environment):
@@ -80,7 +80,7 @@ def test_int8_drafter_is_near_the_torch_head(converted, environment):
     )
 
 
-def test_signatures_for_stock_give_the_torch_heads_logits_over_the_whole_vocabulary(converted):
+def test_signatures_for_litert_lm_give_the_torch_heads_logits_over_the_whole_vocabulary(converted):
     model, tokens, root = converted["llama3"], random_tokens(40), 30
     head, text, chain = torch_chain(model, tokens, root)
     bundle = lx.Bundle.open(model.bundle)

@@ -1,10 +1,10 @@
-"""The shapes that stock LiteRT-LM's NPU executor (0.18) can run. It guesses layouts from them, and fails silently."""
+"""The shapes that LiteRT-LM's NPU executor (0.18) can run. It guesses layouts from them, and fails silently."""
 
 from collections.abc import Collection
 
 
-def stock_obstacle(context: int, head_size: int) -> str | None:
-    """Why stock would give wrong text from a bundle, if it would."""
+def litert_lm_obstacle(context: int, head_size: int) -> str | None:
+    """Why LiteRT-LM would give wrong text from a bundle, if it would."""
     if context % 64:
         return f"its masks need a context that is a multiple of 64, not {context:,}"
     if context <= head_size:
@@ -12,10 +12,10 @@ def stock_obstacle(context: int, head_size: int) -> str | None:
     return None
 
 
-def stock_prefill_rows(
+def litert_lm_prefill_rows(
     longest: int, context: int, head_sizes: Collection[int], window: int | None, *, may_double: bool
 ) -> int:
-    """Rows near `longest` that stock can prefill with.
+    """Rows near `longest` that LiteRT-LM can prefill with.
 
     Its cache update writes whole chunks, so they must divide the context, and it cannot tell which way round a square
     slice is, so they must not equal a head size. Its masks take all the rows of a pass to be in the sliding window.

@@ -1,4 +1,4 @@
-"""Bundles from the stock exporter, against transformers and against the stock runtime."""
+"""Bundles from LiteRT-LM's exporter, against transformers and against its runtime."""
 
 import json
 import re
@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from litert_executor.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from tests import command, families, surgery
+from tests.litert_lm_runtime import litert_lm_reply, litert_lm_sequel, npu_engine
 from tests.scripted import EVERY_DRAFTER, make_drafter
-from tests.stock import npu_engine, stock_reply, stock_sequel
 from tests.tiny import Converted, random_tokens
 
 WORDS = "the old ferry crosses the river twice a day\nand the pilot writes down the height of the water each time\n"
-# It takes only lists of parts, as some of the templates that are written for stock do.
+# It takes only lists of parts, as some of the templates that are written for LiteRT-LM do.
 TURNS = (
     "{% for message in messages %}<start_of_turn>{{ message.role }} {% for part in message.content %}{{ part.text }}"
     "{% endfor %}<end_of_turn>{% endfor %}{% if add_generation_prompt %}<start_of_turn>model {% endif %}"
@@ -26,9 +26,9 @@ PIECES = families.sentencepiece_model(WORDS)
 
 
 @pytest.fixture(scope="module")
-def stock(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stock")
-    # Only text, since stock's detokenizer fails on the broken bytes of a random model.
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("LiteRT-LM")
+    # Only text, since LiteRT-LM's detokenizer fails on the broken bytes of a random model.
     letters = WORDS + "".join(map(chr, range(0x4E00, 0x4E00 + 280)))
     (folder / "tokenizer.model").write_bytes(
         families.sentencepiece_model(letters, byte_fallback=False, character_coverage=1)
@@ -45,13 +45,13 @@ def stock(tmp_path_factory):
     }
     common = {"split_cache": True, "quantization_recipe": "", "cache_length": 128, "prefill_lengths": [4]}
     jobs = [[str(model), str(folder / name), json.dumps(common | more)] for name, (model, more) in exports.items()]
-    command.python(f"from benchmarks.stock_export import main\nfor job in {jobs!r}: main(*job)")
+    command.python(f"from benchmarks.litert_lm_export import main\nfor job in {jobs!r}: main(*job)")
     return {name: Converted(model, folder / name / "model.litertlm") for name, (model, _) in exports.items()}
 
 
 @pytest.mark.parametrize("name", ["for Qualcomm", "SentencePiece", "per-layer"])
-def test_stock_bundle_gives_transformers_logits_and_tokens(stock, name):
-    model = stock[name]
+def test_litert_lm_bundle_gives_transformers_logits_and_tokens(exported, name):
+    model = exported[name]
     with lx.load(model.bundle) as llm:
         for count in (1, 2, 4, 5, 6, 13, 128):
             llm.executor.truncate(0)
@@ -63,27 +63,27 @@ def test_stock_bundle_gives_transformers_logits_and_tokens(stock, name):
             llm.generate(prompt, drafter="context")
 
 
-def test_we_give_stocks_text_with_a_json_tokenizer(stock):
-    with lx.load(stock["for Qualcomm"].bundle) as llm, npu_engine(stock["for Qualcomm"].bundle) as engine:
+def test_we_give_litert_lm_text_with_a_json_tokenizer(exported):
+    with lx.load(exported["for Qualcomm"].bundle) as llm, npu_engine(exported["for Qualcomm"].bundle) as engine:
         for text in ("A", WORDS):
-            assert stock_sequel(engine, text, 20) == llm.generate(text, raw=True, max_tokens=20).text
-        assert llm.generate("hi", max_tokens=1).prompt_tokens == stock["for Qualcomm"].chat_tokens("hi")
+            assert litert_lm_sequel(engine, text, 20) == llm.generate(text, raw=True, max_tokens=20).text
+        assert llm.generate("hi", max_tokens=1).prompt_tokens == exported["for Qualcomm"].chat_tokens("hi")
 
 
-def test_we_give_stocks_prompt_and_first_token_with_sentencepiece(stock):
-    """Stock's export does not tell its runtime of the sliding window, so they part ways after that."""
+def test_we_give_litert_lm_prompt_and_first_token_with_sentencepiece(exported):
+    """LiteRT-LM's export does not tell its runtime of the sliding window, so they part ways after that."""
     with (
-        lx.load(stock["SentencePiece"].bundle) as llm,
-        npu_engine(stock["SentencePiece"].bundle, enable_benchmark=True) as engine,
+        lx.load(exported["SentencePiece"].bundle) as llm,
+        npu_engine(exported["SentencePiece"].bundle, enable_benchmark=True) as engine,
     ):
-        assert stock_reply(engine, "the old ferry", 1)[1] == len(llm.generate("the old ferry").prompt_tokens)
+        assert litert_lm_reply(engine, "the old ferry", 1)[1] == len(llm.generate("the old ferry").prompt_tokens)
         for text in ("a", "the", "w"):
             ours = llm.generate(text, raw=True, max_tokens=4)
-            assert stock_sequel(engine, text, 4) == ours.text and len(ours.tokens) == 4
+            assert litert_lm_sequel(engine, text, 4) == ours.text and len(ours.tokens) == 4
 
 
-def test_marker_in_a_users_text_stays_text(stock):
-    with lx.load(stock["SentencePiece"].bundle) as llm:
+def test_marker_in_a_users_text_stays_text(exported):
+    with lx.load(exported["SentencePiece"].bundle) as llm:
         assert llm.generate("a<end_of_turn>b", max_tokens=1).prompt_tokens.count(4) == 1
 
 
@@ -95,14 +95,14 @@ def test_sentencepiece_splits_as_its_library_does_and_quoted_text_comes_back_who
     assert first == 3 and not ours.controls.keys() & quoted and ours.decode(quoted) == text.replace("▁", " ")
 
 
-def test_structured_output_works_with_sentencepiece(stock, tmp_path):
-    bundle = surgery.as_foreign(stock["SentencePiece"].bundle, tmp_path)
+def test_structured_output_works_with_sentencepiece(exported, tmp_path):
+    bundle = surgery.as_from_other_exporter(exported["SentencePiece"].bundle, tmp_path)
     with lx.load(bundle) as llm:
         assert re.fullmatch("the (ferry|river) [a-e]{3}", llm.generate("a", regex="the (ferry|river) [a-e]{3}").text)
 
 
-def test_older_metadata_gives_the_template_and_the_stop_rules(stock, tmp_path):
-    model = stock["for Qualcomm"]
+def test_older_metadata_gives_the_template_and_the_stop_rules(exported, tmp_path):
+    model = exported["for Qualcomm"]
     prompt = [0, *model.tokenizer("U:hi.A:").input_ids]  # the exporter made a start token of the template's first
     text = model.text(model.greedy(prompt, 12))
 
@@ -112,29 +112,29 @@ def test_older_metadata_gives_the_template_and_the_stop_rules(stock, tmp_path):
         metadata.prompt_templates.model.prefix = "A:"
         metadata.stop_tokens.add(token_str=text[6:11])
 
-    with lx.load(surgery.as_foreign(model.bundle, tmp_path, metadata=older)) as llm:
+    with lx.load(surgery.as_from_other_exporter(model.bundle, tmp_path, metadata=older)) as llm:
         result = llm.generate("hi", max_tokens=12)
     assert (result.prompt_tokens, result.text, result.finish_reason) == (prompt, text[:6], "stop")
 
 
-def test_template_has_the_variables_that_stock_defines(stock, tmp_path):
+def test_template_has_the_variables_that_litert_lm_defines(exported, tmp_path):
     def with_both(metadata):
         metadata.ClearField("start_token")
         metadata.jinja_prompt_template = "{{ bos_token + messages[0].content + eos_token }}"
 
-    with lx.load(surgery.as_foreign(stock["for Qualcomm"].bundle, tmp_path, metadata=with_both)) as llm:
-        assert llm.generate("AB", max_tokens=1).prompt_tokens == stock["for Qualcomm"].tokenizer("AB").input_ids
+    with lx.load(surgery.as_from_other_exporter(exported["for Qualcomm"].bundle, tmp_path, metadata=with_both)) as llm:
+        assert llm.generate("AB", max_tokens=1).prompt_tokens == exported["for Qualcomm"].tokenizer("AB").input_ids
 
 
 @pytest.fixture(scope="module")
 def with_verify(converted, tmp_path_factory):
-    """The stock exporter writes no `verify` in this layout, so this is ours, less all that is ours alone."""
-    with lx.load(surgery.as_foreign(converted["gemma4"].bundle, tmp_path_factory.mktemp("foreign"))) as llm:
+    """LiteRT-LM's exporter writes no `verify` in this layout, so this is ours, less all that is ours alone."""
+    with lx.load(surgery.as_from_other_exporter(converted["gemma4"].bundle, tmp_path_factory.mktemp("other"))) as llm:
         yield llm
 
 
 @pytest.mark.parametrize("drafter", EVERY_DRAFTER)
-def test_foreign_bundle_with_verify_speculates(converted, with_verify, drafter):
+def test_other_exporters_bundle_with_verify_speculates(converted, with_verify, drafter):
     model = converted["gemma4"]
     prompt = model.chat_tokens("abc " * 9)
     expected = model.greedy(prompt, 30)
@@ -145,14 +145,16 @@ def test_foreign_bundle_with_verify_speculates(converted, with_verify, drafter):
     assert drafter in ("none", "auto", "context") or max(result.stats.passes_by_width) > 1
 
 
-def test_foreign_head_that_cannot_be_used_is_named(converted, tmp_path, caplog):
-    bundle = surgery.as_foreign(converted["gemma4"].bundle, tmp_path, lambda graphs: graphs.pop("tf_lite_mtp_aux"))
+def test_other_exporters_head_that_cannot_be_used_is_named(converted, tmp_path, caplog):
+    bundle = surgery.as_from_other_exporter(
+        converted["gemma4"].bundle, tmp_path, lambda graphs: graphs.pop("tf_lite_mtp_aux")
+    )
     with lx.load(bundle) as llm:
         assert not llm.executor.has_drafter and "no tf_lite_mtp_aux" in caplog.text
 
 
-def test_stock_bundle_can_be_inspected_compiled_and_checked(stock, tmp_path):
-    bundle, compiled = stock["for Qualcomm"].bundle, tmp_path / "npu.litertlm"
+def test_litert_lm_bundle_can_be_inspected_compiled_and_checked(exported, tmp_path):
+    bundle, compiled = exported["for Qualcomm"].bundle, tmp_path / "npu.litertlm"
     described = json.loads(command.run("inspect", bundle, "--json")[0])
     assert (described["foreign"], described["prefill_lengths"], described["widths"]) == (True, [4], [1])
     command.run("check", bundle, "--record", tmp_path / "golden")
@@ -161,9 +163,9 @@ def test_stock_bundle_can_be_inspected_compiled_and_checked(stock, tmp_path):
     assert "cannot be changed" in command.refusal("convert", bundle, "--mtp", "none", "-o", tmp_path / "m.litertlm")
 
 
-def test_ring_buffers_are_refused_by_name(stock):
+def test_ring_buffers_are_refused_by_name(exported):
     with pytest.raises(lx.Error, match=r"ring-buffer caches.*32 of 128 slots.*litert-executor convert"):
-        lx.load(stock["ring"].bundle)
+        lx.load(exported["ring"].bundle)
 
 
 def with_state(graph):
@@ -180,6 +182,6 @@ def with_state(graph):
         (surgery.in_signatures("decode", with_state), "takes kv_cache_c_0, which is not in the contract"),
     ],
 )
-def test_what_cannot_run_is_refused_by_name(stock, tmp_path, change, cause):
+def test_what_cannot_run_is_refused_by_name(exported, tmp_path, change, cause):
     with pytest.raises(lx.Error, match=cause):
-        lx.load(surgery.as_foreign(stock["per-layer"].bundle, tmp_path, change))
+        lx.load(surgery.as_from_other_exporter(exported["per-layer"].bundle, tmp_path, change))

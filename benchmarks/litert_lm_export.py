@@ -1,4 +1,4 @@
-"""Runs the stock exporter: `python -m benchmarks.stock_export MODEL FOLDER OPTIONS_JSON`."""
+"""Runs LiteRT-LM's exporter: `python -m benchmarks.litert_lm_export MODEL FOLDER OPTIONS_JSON`."""
 
 import json
 import sys

@@ -1,20 +1,20 @@
-"""Each script runs on stock LiteRT-LM and on the plugin, with the same float bundle, and must see the same."""
+"""Each script runs on LiteRT-LM and on the plugin, with the same float bundle, and must see the same."""
 
-import litert_lm as stock
+import litert_lm as exported
 import pytest
 
 from litert_executor import plugin
-from tests.stock import npu_engine
+from tests.litert_lm_runtime import npu_engine
 from tests.tiny import CHATML
 
-# Stock never feeds the model what a template writes after the stop token, so this one writes nothing there.
+# LiteRT-LM never feeds the model what a template writes after the stop token, so this one writes nothing there.
 TEMPLATE = CHATML.replace("<|im_end|>\n", "<|im_end|>").replace("message['content']", "message['content'][0]['text']")
 LETTERS = range(34, 42)  # A to H, which tokenize back to the same ids
 
 
 def both(model, script):
     with npu_engine(model.bundle, enable_benchmark=True) as theirs, plugin.Engine(str(model.bundle)) as ours:
-        return script(stock, theirs, TEMPLATE), script(plugin, ours, CHATML.replace("<|im_end|>\n", "<|im_end|>"))
+        return script(exported, theirs, TEMPLATE), script(plugin, ours, CHATML.replace("<|im_end|>\n", "<|im_end|>"))
 
 
 def only(litert_lm, tokens):
@@ -56,13 +56,13 @@ def test_conversation_gives_the_same_text_over_several_turns(grouped, streams):
 @pytest.mark.parametrize(
     ("name", "config"),
     [
-        ("repetition_penalty_config", stock.RepetitionPenaltyConfig(3.0, 1.0, 0.5)),
-        ("repetition_penalty_config", stock.RepetitionPenaltyConfig(presence_penalty=50, window_size=3)),
-        ("no_repeat_ngram_config", stock.NoRepeatNgramConfig(2)),
-        ("no_repeat_ngram_config", stock.NoRepeatNgramConfig(3, window_size=8)),
+        ("repetition_penalty_config", exported.RepetitionPenaltyConfig(3.0, 1.0, 0.5)),
+        ("repetition_penalty_config", exported.RepetitionPenaltyConfig(presence_penalty=50, window_size=3)),
+        ("no_repeat_ngram_config", exported.NoRepeatNgramConfig(2)),
+        ("no_repeat_ngram_config", exported.NoRepeatNgramConfig(3, window_size=8)),
     ],
 )
-def test_penalties_are_stocks(grouped, name, config):
+def test_penalties_are_litert_lm(grouped, name, config):
     def script(litert_lm, engine, template):
         replies = []
         for configs in ({}, {name: config}):

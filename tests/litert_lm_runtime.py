@@ -1,4 +1,4 @@
-"""Stock LiteRT-LM's NPU executor, on its CPU simulation."""
+"""LiteRT-LM's NPU executor, on its CPU simulation."""
 
 import litert_lm
 
@@ -8,7 +8,7 @@ def npu_engine(bundle, **options):
     return litert_lm.Engine(str(bundle), backend=litert_lm.Backend.NPU(litert_dispatch_lib_dir=""), **options)
 
 
-def stock_reply(engine, message, max_tokens):
+def litert_lm_reply(engine, message, max_tokens):
     """The reply, and the number of tokens in the prompt if the engine counts them."""
     greedy = litert_lm.SamplerConfig(top_k=1)
     with engine.create_conversation(max_output_tokens=max_tokens, sampler_config=greedy) as conversation:
@@ -16,7 +16,7 @@ def stock_reply(engine, message, max_tokens):
         return reply, conversation.get_benchmark_info().last_prefill_token_count
 
 
-def stock_sequel(engine, text, max_tokens):
+def litert_lm_sequel(engine, text, max_tokens):
     """What follows a text that goes through no template."""
     settings = {"max_output_tokens": max_tokens, "sampler_config": litert_lm.SamplerConfig(top_k=1)}
     with engine.create_session(apply_prompt_template=False, **settings) as session:

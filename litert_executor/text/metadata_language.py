@@ -13,14 +13,14 @@ from litert_executor.text.tokenizer import JsonTokenizer, Tokenizer
 
 _LOGGER = logging.getLogger(__name__)
 _PROBE = "probe0"
-# Stock hands each message's content over as a list of parts, and a template that was written for it may need that.
+# LiteRT-LM hands each message's content over as a list of parts, and a template that was written for it may need that.
 _AS_PARTS = """\
 {%- set split = namespace(messages=[]) -%}
 {%- for message in messages -%}
 {%- set split.messages = split.messages + [dict(message, content=[{"type": "text", "text": message.content}])] -%}
 {%- endfor -%}
 {%- set messages = split.messages -%}{{- '' }}"""
-# Stock puts the start token before the template's text, unless that has it already.
+# LiteRT-LM puts the start token before the template's text, unless that has it already.
 _WITH_START = """\
 {{%- set rendered %}}{{{{ '' }}}}{source}{{%+ endset -%}}
 {{{{- ('' if rendered.startswith(bos_token) else bos_token) + rendered -}}}}"""
@@ -32,7 +32,7 @@ _FROM_AFFIXES = """\
 {{{{- affixes.assistant[0] if add_generation_prompt else '' -}}}}"""
 
 
-def stock_language(bundle: Bundle) -> Language:
+def metadata_language(bundle: Bundle) -> Language:
     metadata = bundle.metadata()
     source = metadata.jinja_prompt_template.removesuffix("\n") or _template_of_affixes(metadata)
     markup = " ".join([source, metadata.start_token.token_str, *(stop.token_str for stop in metadata.stop_tokens)])
@@ -42,13 +42,13 @@ def stock_language(bundle: Bundle) -> Language:
 
     stop_tokens, stop_strings = [], []
     for tokens in (_tokens(stop, tokenizer) for stop in metadata.stop_tokens):
-        # The exporter lists the end of a turn with all manner of text around it. Its control token alone is enough.
-        if ending := tokens if len(tokens) == 1 else [token for token in tokens if token in tokenizer.controls]:
+        # The exporter lists the end of a turn with all manner of text around it. Its special token alone is enough.
+        if ending := tokens if len(tokens) == 1 else [token for token in tokens if token in tokenizer.special_tokens]:
             stop_tokens.append(ending[0])
         elif text := tokenizer.decode(tokens):
             stop_strings.append(text)
 
-    variables = {"bos_token": "", "eos_token": ""}  # as stock has them
+    variables = {"bos_token": "", "eos_token": ""}  # as LiteRT-LM has them
     if start := _tokens(metadata.start_token, tokenizer):
         tokenizer.start, variables["bos_token"] = start[0], tokenizer.spelling(start[0])
     return Language(tokenizer, _template(source, variables), frozenset(stop_tokens), tuple(stop_strings))
@@ -69,12 +69,12 @@ def _tokenizer(bundle: Bundle, markup: str) -> Tokenizer:
 
 def _tokens(given: Any, tokenizer: Tokenizer) -> list[int]:
     """The metadata gives a token by its ids or by its text."""
-    named = [token for token, text in tokenizer.controls.items() if text == given.token_str]
+    named = [token for token, text in tokenizer.special_tokens.items() if text == given.token_str]
     return list(given.token_ids.ids) or named or tokenizer.encode(given.token_str, add_start=False)
 
 
 def _template_of_affixes(metadata: Any) -> str:
-    """Older bundles have a prefix and a suffix for each role."""
+    """A chat template from the prefix and suffix that older bundles have for each role."""
     if not metadata.HasField("prompt_templates"):
         return ""
     given = metadata.prompt_templates

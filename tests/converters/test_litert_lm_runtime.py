@@ -4,12 +4,12 @@ import pytest
 
 import litert_executor as lx
 from litert_executor.bundle.options import ConvertOptions
-from tests.stock import npu_engine, stock_reply
+from tests.litert_lm_runtime import litert_lm_reply, npu_engine
 
 
 @pytest.mark.parametrize("kind", ["grouped", "llama3"])
 @pytest.mark.parametrize("speculating", [False, True])
-def test_stock_npu_executor_gives_our_greedy_text(converted, kind, speculating):
+def test_litert_lm_npu_executor_gives_our_greedy_text(converted, kind, speculating):
     """Only replies of whole characters are compared: the two runtimes print broken bytes differently."""
     model = converted[kind]
     settings = {"enable_benchmark": True, "enable_speculative_decoding": speculating}
@@ -20,7 +20,7 @@ def test_stock_npu_executor_gives_our_greedy_text(converted, kind, speculating):
             )
             whole = ((text, r) for text, r in results if len(r.text) >= 5 and r.text.isascii() and "\0" not in r.text)
             for text, ours in itertools.islice(whole, 3):
-                reply, prompt_tokens = stock_reply(engine, text, 5)
+                reply, prompt_tokens = litert_lm_reply(engine, text, 5)
                 assert (reply.strip(), prompt_tokens) == (ours.text.strip(), len(ours.prompt_tokens))
                 assert ours.tokens == model.answer(model.chat_tokens(text), 5)
 
@@ -29,7 +29,7 @@ def test_stock_npu_executor_gives_our_greedy_text(converted, kind, speculating):
     ("context", "longest", "head_size", "rows"),
     [(2048, 64, 128, 64), (2048, 64, 64, 128), (128, 64, 64, 32), (192, 64, 64, 96), (2048, 100, 64, 32)],
 )
-def test_prefill_for_stock_divides_the_context_and_has_no_square_slices(context, longest, head_size, rows):
+def test_prefill_for_litert_lm_divides_the_context_and_has_no_square_slices(context, longest, head_size, rows):
     assert ConvertOptions(context=context, prefill_lengths=(longest,)).shapes([head_size])[0].rows == rows
 
 

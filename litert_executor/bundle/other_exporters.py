@@ -16,19 +16,24 @@ REMEDY = "Make one from the model's Hugging Face checkpoint: `litert-executor co
 def check_layout(sections: Mapping[str, Section], path: Path) -> None:
     if contract.MAIN not in sections:
         raise BundleError(
-            f"The bundle {path} is foreign, and has no {contract.MAIN} section to generate text with. {REMEDY}",
+            f"The bundle {path} is from another exporter, and has no {contract.MAIN} section "
+            f"to generate text with. {REMEDY}",
             path=path,
         )
     if contract.AUX not in sections:
         raise BundleError(
-            f"The bundle {path} is foreign, and in LiteRT-LM's CPU/GPU layout, whose graphs write their own cache. "
-            f"We run the NPU layout, which the stock exporter writes with split_cache=True. {REMEDY}",
+            f"The bundle {path} is from another exporter, and in LiteRT-LM's CPU/GPU layout, "
+            "whose graphs write their own cache. "
+            f"We run the NPU layout, which LiteRT-LM's exporter writes with split_cache=True. {REMEDY}",
             path=path,
         )
 
 
 def with_checksums(sections: Mapping[str, Section], file: BinaryIO) -> dict[str, Section]:
-    """They cannot show earlier damage, but they name the model and its entry in the weight cache."""
+    """Adds checksums to the sections.
+
+    They cannot show earlier damage, but they name the model and its entry in the weight cache.
+    """
     summed = {}
     for name, section in sections.items():
         file.seek(section.begin)
