@@ -48,9 +48,8 @@ def _extract(bundle: Bundle, folder: Path) -> None:
 def _print(description: dict[str, Any]) -> None:
     for name, value in description.items():
         if name != "sections" and value is not None:
-            print(
-                f"{_LABELS.get(name, name.replace('_', ' ')):<18}{', '.join(map(str, value)) if isinstance(value, list) else value}"
-            )
+            shown = ", ".join(map(str, value)) if isinstance(value, list) else value
+            print(f"{_LABELS.get(name, name.replace('_', ' ')):<18}{shown}")
     for name, section in description["sections"].items():
         print(f"\n{name}  ({section['bytes']:,} bytes)")
         for signature, ports in section.get("signatures", {}).items():

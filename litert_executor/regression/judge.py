@@ -15,6 +15,8 @@ _ALIKE = 0.35  # between two runs of a16w8 with the same weights and scales
 _IN_FLOAT16 = 0.1  # a chip has no float32
 _FIRST_LAYER = 0.25  # no error has built up there yet, so it is held more closely
 _ON_AVERAGE = 0.4  # and so are the likeliest tokens' logits, and the mean over a text
+# The first token is an attention sink. The last layer cancels its huge values, and leaves their rounding behind.
+_FIRST_TOKEN = 3.0
 _FEWEST_ROWS = 8  # that show where a tensor's mean lies
 
 
@@ -60,11 +62,12 @@ class Judge:
     def difference(self, actual: Sketches, expected: Sketches, positions: Sequence[int], other: str) -> str | None:
         """A tensor with fewer rows than `positions` has the last of them. `other` names what was expected."""
         for name, errors in self.errors(actual, expected).items():
-            limit = self.tolerance * (_FIRST_LAYER if name.endswith("_0") else _ON_AVERAGE if name == TOP_LOGITS else 1)
+            usual = self.tolerance * (_FIRST_LAYER if name.endswith("_0") else _ON_AVERAGE if name == TOP_LOGITS else 1)
             if name in self._only_finite:
                 errors = np.where(np.isfinite(errors), 0, errors)
-            self.largest = max(self.largest, float(errors.max()) / limit)
             for position, error in zip(positions[-len(errors) :], errors, strict=True):
+                limit = usual * (_FIRST_TOKEN if position == 0 and not contract.is_cache(name) else 1)
+                self.largest = max(self.largest, float(error) / limit)
                 if error > limit:
                     return (
                         f"differs from {other} in {spelled(name)} at position {position}: the error is {error:.3g}, "
@@ -83,6 +86,6 @@ class Judge:
 
 def spelled(name: str) -> str:
     if not contract.is_cache(name):
-        return f"the {name.replace('_', ' ')}"
+        return f"the {name.replace('_', ' ').replace(contract.ACTIVATIONS, 'hidden state')}"
     *_, kind, layer = name.split("_")
     return f"the {'keys' if kind == 'k' else 'values'} of layer {layer}"

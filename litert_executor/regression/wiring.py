@@ -35,7 +35,8 @@ def check_cache(rig: Rig, golden: Golden, manifest: Manifest) -> Iterator[Case]:
             continue
         errors, before, fault = _errors_both_ways(rig, pipeline, golden), 0.0, None
         for layer, names in enumerate(_by_layer(errors), start=-1):
-            error, name = max((errors[name], name) for name in names)
+            # A fault shows in every row. One step of rounding that goes the other way shows only in some.
+            error, name = max((float(np.quantile(errors[name], 0.25, method="lower")), name) for name in names)
             if error > (limit := _LEAP + _GROWTH * before):
                 fault = (
                     f"reads the cache wrongly in layer {layer}{'' if contract.is_cache(name) else ' or later'}: "
@@ -43,12 +44,12 @@ def check_cache(rig: Rig, golden: Golden, manifest: Manifest) -> Iterator[Case]:
                     f"the tolerance is {limit:.3g}"
                 )
                 break
-            before = max(before, error)
+            before = max(before, *(float(np.median(errors[name])) for name in names))
         yield Case("cache", pipeline.main.name, fault, note=f"the last one's largest error is {before:.2g}")
 
 
-def _errors_both_ways(rig: Rig, pipeline: Pipeline, golden: Golden) -> dict[str, float]:
-    """Compares entries from the cache with the same ones among the rows. Gives each tensor's median error."""
+def _errors_both_ways(rig: Rig, pipeline: Pipeline, golden: Golden) -> dict[str, NDArray[np.float32]]:
+    """Compares entries from the cache with the same ones among the rows. Gives each tensor's error by row."""
     judge, (role, rows, slots) = Judge(golden.trace, 0.0), dataclasses.astuple(pipeline.shape)
     runs = _SAMPLES if role is Role.CHUNK or rows < _SAMPLES else 1
     count, found = max(min(rows, (min(slots, len(rig.tokens)) - _FIRST - runs) // 2), 1), []
@@ -56,7 +57,7 @@ def _errors_both_ways(rig: Rig, pipeline: Pipeline, golden: Golden) -> dict[str,
         probe = Probe(pipeline, start, count)
         among_rows, in_cache = (rig.sketched(probe, golden.top_tokens[: start + count]) for _ in rig.both_ways(probe))
         found.append(judge.errors(in_cache, among_rows))
-    return {name: float(np.median(np.concatenate([one[name] for one in found]))) for name in found[0]}
+    return {name: np.concatenate([one[name] for one in found]) for name in found[0]}
 
 
 def _by_layer(names: Mapping[str, Any]) -> list[list[str]]:
