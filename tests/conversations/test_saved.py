@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import safetensors.numpy
+import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,8 +26,9 @@ def file(llm, tmp_path_factory):
 
 
 def assert_goes_on(model, chat, new_tokens):
-    expected = model.answer(model.chat_tokens([*chat.messages, user("so")]), 4)
-    result = chat.send("so", max_tokens=4)
+    expected = model.answer(prompt := model.chat_tokens([*chat.messages, user("so")]), 4)
+    result = chat.send("so", max_tokens=4, logprobs=0)
+    assert result.logprobs[0].logprob == pytest.approx(scipy.special.log_softmax(model.logits(prompt)).max(), abs=1e-4)
     assert (result.tokens, len(prefilled(result))) == (expected, new_tokens or len(result.prompt_tokens))
 
 
@@ -46,10 +48,11 @@ def test_format_1_opens_whole():
     with lx.load(STORED / "format_1.litertlm") as llm:
         chat = llm.restore(STORED / "conversation_format_1.safetensors")
         assert chat.messages == expected["messages"]
-        result = chat.send("b", max_tokens=4)
-        llm.executor.truncate(0)
-        assert result.stats.reused_tokens == expected["cached_tokens"]
-        assert result.tokens == llm.generate(result.prompt_tokens, max_tokens=4).tokens
+        result = chat.send("b", max_tokens=4, logprobs=0)
+    with lx.load(STORED / "format_1.litertlm") as llm:  # or it would reuse the very entries that were restored
+        fresh = llm.generate(result.prompt_tokens, max_tokens=4, logprobs=0)
+    assert (result.stats.reused_tokens, result.tokens) == (expected["cached_tokens"], fresh.tokens)
+    assert [one.logprob for one in result.logprobs] == pytest.approx([one.logprob for one in fresh.logprobs], abs=1e-4)
 
 
 def test_other_quantization_keeps_the_history_and_says_that_it_prefills_anew(converted, llm, file, caplog):
@@ -70,10 +73,10 @@ def test_rows_that_were_rounded_otherwise_are_prefilled_again_and_give_the_one_t
     with lx.load(converted["int8"].bundle) as llm:
         llm.restore(tmp_path / "plain").save(tmp_path / "fused")
         assert "rounds differently" in caplog.text
-        caplog.clear()
-        llm.executor.truncate(0)
+    caplog.clear()
+    with lx.load(converted["int8"].bundle) as llm:
         result = llm.restore(tmp_path / "fused").send("so", max_tokens=4, logprobs=3)
-        llm.executor.truncate(0)
+    with lx.load(converted["int8"].bundle) as llm:
         assert result.logprobs == llm.generate(result.prompt_tokens, max_tokens=4, logprobs=3).logprobs
     assert (len(prefilled(result)), caplog.text) == (21, "")
 

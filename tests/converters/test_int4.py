@@ -1,7 +1,6 @@
 import collections
 import re
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -58,9 +57,12 @@ def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4
         llm.executor.commit(range(4))
         found.append(llm.executor.prefill(tokens[20:]))
         for end, logits in enumerate(found, start=16):
-            assert np.corrcoef(logits, int4.logits(tokens[:end]))[0, 1] > 0.99
+            expected = int4.logits(tokens[:end])
+            assert (logits - expected).std() < 0.15 * expected.std()
+        plain = llm.generate(tokens * 2, max_tokens=20, drafter="none", ignore_eos=True).tokens
         for drafter in ("context", "lookahead", "mtp", "auto"):
-            assert len(llm.generate(tokens, max_tokens=20, drafter=drafter, ignore_eos=True).tokens) == 20
+            result = llm.generate(tokens * 2, max_tokens=20, drafter=drafter, width=4, ignore_eos=True)
+            assert (result.tokens, bool(result.stats.acceptance_by_drafter)) == (plain, True)
 
 
 def test_logits_are_the_same_bits_by_every_route(int4, products):
@@ -70,7 +72,8 @@ def test_logits_are_the_same_bits_by_every_route(int4, products):
 def test_litert_lm_npu_executor_runs_it(int4):
     with lx.load(int4.bundle) as llm, npu_engine(int4.bundle, enable_benchmark=True) as engine:
         texts = [(litert_lm_reply(engine, text, 3)[0], llm.generate(text, max_tokens=3).text) for text in "abcdefgh"]
-    assert sum(theirs == ours for theirs, ours in texts) >= 6  # shapes differ, so a near tie may go either way
+    assert sum(theirs == ours != "" for theirs, ours in texts) >= 6  # shapes differ, so a near tie may go either way
+    assert len({ours for _, ours in texts}) > 1
 
 
 def test_model_with_no_layer_that_fits_the_blocks_is_refused(grouped, tmp_path):

@@ -54,7 +54,18 @@ def test_jacobi_steps_alone_find_the_ngrams_of_a_model_that_counts(n, w):
         drafter.observe(tree, lx.Scores(logits, logits), [0])
         text.append((text[-1] + 1) % 7)
     tree = drafter.propose(text, 99)
-    assert [(text[-1] + step) % 7 for step in range(n)] in [spelled(tree, row) for row in range(len(tree))]
+    guesses = [spelled(tree, row) for row in range((n - 1) * w, len(tree))]  # the window could hold it by chance
+    assert [(text[-1] + step) % 7 for step in range(n)] in guesses
+
+
+def test_options_reach_the_drafter_and_its_guesses_are_accepted(llm):
+    """Whatever the model, the bias makes its text one token over and over."""
+    options = {"drafter": "lookahead", "logit_bias": {5: 100}, "max_tokens": 21, "lookahead_w": 1, "lookahead_g": 1}
+    for n in (3, 5):
+        assert llm.generate([5] * n + [6, 7, 8, 9], lookahead_n=n, **options).stats.decode_passes <= 20 // n + 4
+    assert (
+        llm.generate([5] * 5 + [6, 7, 8, 9], lookahead_n=5, lookahead_unseeded=True, **options).stats.decode_passes > 10
+    )
 
 
 @given(st.integers(2, 100), *[st.none() | st.integers(low, 9) for low in (2, 1, 1)])

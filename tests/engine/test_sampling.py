@@ -64,7 +64,8 @@ def test_draws_at_different_positions_follow_the_distribution(options):
 @pytest.mark.parametrize("temperature", [5e-324, 1e-30, 1e-4])
 def test_temperature_near_zero_is_greedy(temperature):
     logits = np.array([-30, 2, 2.1, 0], np.float32)
-    assert Sampler(GenerateOptions(temperature=temperature, top_p=0.9), 4).draw(logits, 0) == 2
+    sampler = Sampler(GenerateOptions(temperature=temperature, top_p=0.9, seed=0), 4)
+    assert {sampler.draw(logits, position) for position in range(40)} == {2}
 
 
 def test_rounding_in_the_logits_does_not_change_the_draw():
@@ -76,20 +77,8 @@ def test_rounding_in_the_logits_does_not_change_the_draw():
 
 def test_seed_draws_what_it_drew_in_earlier_releases():
     sampler, logits = Sampler(GenerateOptions(temperature=1.0, seed=5), 700), np.sin(np.arange(700, dtype=np.float32))
-    assert [sampler.draw(logits, position) for position in range(12)] == [
-        472,
-        227,
-        316,
-        83,
-        587,
-        691,
-        8,
-        73,
-        372,
-        530,
-        630,
-        296,
-    ]
+    drawn = " ".join(str(sampler.draw(logits, position)) for position in range(12))
+    assert drawn == "472 227 316 83 587 691 8 73 372 530 630 296"
 
 
 def test_logits_that_are_not_finite_are_an_error():
@@ -124,9 +113,11 @@ def test_drafting_the_likeliest_token_does_not_make_it_likelier(grouped, llm):
         for token in np.flatnonzero(first)
     )
     drafter = Right([*prompt, 0, int(second.argmax())])
-    calls = (
+    calls = [
         llm.generate(prompt, max_tokens=3, drafter=drafter, seed=n, ignore_eos=True, **options) for n in range(1500)
-    )
+    ]
+    accepted = [result.stats.acceptance_by_depth[1].accepted for result in calls]
+    assert accepted == [result.tokens[1] == second.argmax() for result in calls] and any(accepted)
     assert_drawn_from([result.tokens[1] for result in calls], second)
 
 

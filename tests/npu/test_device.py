@@ -3,6 +3,7 @@
 pytest tests/npu --bundle npu.litertlm --accelerator npu --golden golden.safetensors
 """
 
+import statistics
 from pathlib import Path
 
 import pytest
@@ -69,4 +70,8 @@ def test_model_generates_with_drafts_on_the_accelerator(subject, device):
     with lx.load(subject[0].path, device[0], environment=device[1]) as llm:
         drafter = "mtp" if llm.executor.has_drafter else "auto"
         result = llm.generate("Hello", max_tokens=12, drafter=drafter, ignore_eos=True)
+        scored = llm.score(result.tokens, prompt="Hello", logprobs=1)
+        assert not llm.executor.has_drafter or result.stats.acceptance_by_drafter["mtp"].proposed
+    # A near tie may go either way. A token from a wrong row would be far from the likeliest.
+    assert statistics.mean(max(one.top.values()) - one.logprob for one in scored) < 0.3
     assert len(result.tokens) == 12 and result.stats.accelerator.startswith(device[0])

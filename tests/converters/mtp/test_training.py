@@ -17,7 +17,10 @@ from converters.mtp.data.corpus import Corpus, read_text
 from converters.mtp.data.scripts import Draw, Scripts
 from converters.mtp.data.teacher import Teacher
 from converters.mtp.head_file import HeadFile
+from converters.mtp.training.borrowed import Borrowed
+from converters.mtp.training.fitting import Fitting
 from converters.mtp.training.layers import choose_layers
+from converters.mtp.training.new_head import new_head
 from converters.mtp.training.soap import Soap
 from tests import heads
 from tests.command import COMMAND, refusal, run
@@ -49,6 +52,25 @@ def test_killed_training_resumes_with_its_text_and_its_steps(converted, grouped,
     assert 0 < steps[0] < steps[-1]
     assert (out, sorted(path.name for path in tmp_path.iterdir())) == ("", ["head.safetensors", "p.jsonl"])
     assert HeadFile.read(head).fingerprint == HeadFile.read(grouped.head).fingerprint
+
+
+def test_resumed_fitting_takes_the_very_steps_of_one_that_never_stopped(grouped, tmp_path):
+    checkpoint = heads.opened(grouped.checkpoint)
+    borrowed, corpus = Borrowed.of(checkpoint), heads.write_corpus(checkpoint, tmp_path / "work", texts=48, length=32)
+
+    def fitting():
+        head = new_head(borrowed, [0, 1], corpus)
+        return head, Fitting(head, borrowed, corpus, tmp_path / "saved", heads.CPU)
+
+    (untrained, _), (head, first) = fitting(), fitting()
+    for _ in range(2):
+        first.step(1)
+    first._save()
+    resumed_head, resumed = fitting()
+    for one in (first, resumed):
+        one.step(1)
+    torch.testing.assert_close(resumed_head.state_dict(), head.state_dict(), rtol=0, atol=1e-6)
+    assert resumed.steps == 3 and not torch.allclose(head.project.weight, untrained.project.weight)
 
 
 def test_model_of_one_layer_without_a_chat_template_gets_a_head(converted, tmp_path):
