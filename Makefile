@@ -38,5 +38,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml $(KERNEL) | $(BIN)/pip
-	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin,qualcomm]"
+	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin,qualcomm,serve]"
 	@touch $@ .venv/.convert

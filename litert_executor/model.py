@@ -11,13 +11,15 @@ from litert_executor.drafters.tree import integers
 from litert_executor.engine import readers, scoring
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions, Keywords
+from litert_executor.engine.prompting import reply_form
 from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
 from litert_executor.errors import OptionError
 from litert_executor.sampling.logprobs import Logprob
 from litert_executor.sampling.options import MOST_ALTERNATIVES
+from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import Prompt, encode_prompt, encode_sequel
-from litert_executor.text.tool_calls import CallFormat, Tools
+from litert_executor.text.tools import GivenTools
 
 
 class Model:
@@ -67,11 +69,11 @@ class Model:
         tokenizer, context = self._engine.language.tokenizer, self.executor.context
         text = text if isinstance(text, str) else integers(text, "A text to score that is not a string")
         if prompt is None:
-            whole = encode_prompt(text, tokenizer, None, raw=checks.switch("raw", raw), context=context)
+            whole = encode_prompt(text, tokenizer, None, PromptOptions(raw=raw), context=context)
             before, tokens = whole[:1], whole[1:]
         else:
             before, tokens = (
-                self._encoded(prompt, GenerateOptions(raw=raw)),
+                self._encoded(prompt, PromptOptions(raw=raw)),
                 encode_sequel(text, tokenizer, raw=raw, context=context),
             )
         if not tokens:
@@ -85,7 +87,7 @@ class Model:
         system: str | None = None,
         *,
         messages: Sequence[Mapping[str, Any]] = (),
-        tools: Tools | None = None,
+        tools: GivenTools | None = None,
         drop_oldest: bool = False,
     ) -> Conversation:
         """Starts a conversation.
@@ -109,15 +111,11 @@ class Model:
         self.close()
 
     def _request(self, prompt: Prompt, options: Mapping[str, Any]) -> Request:
-        chosen, language, call_format = GenerateOptions.of(options), self._engine.language, None
-        tokens = self._encoded(prompt, chosen)
-        if chosen.tools and language.template:
-            call_format = CallFormat.of(language.template, language.tokenizer, chosen.tools)
-        return self._engine.request(tokens, chosen, call_format=call_format)
+        chosen, language = GenerateOptions.of(options), self._engine.language
+        tokens = self.executor.checked_prompt(self._encoded(prompt, chosen))
+        return self._engine.request(tokens, chosen, reply_form(prompt, tokens, chosen, language, language.template))
 
-    def _encoded(self, prompt: Prompt, options: GenerateOptions) -> list[int]:
+    def _encoded(self, prompt: Prompt, options: PromptOptions) -> list[int]:
         self.executor.check_open()
-        language, context = self._engine.language, self.executor.context
-        return encode_prompt(
-            prompt, language.tokenizer, language.template, raw=options.raw, context=context, tools=options.tools
-        )
+        language = self._engine.language
+        return encode_prompt(prompt, language.tokenizer, language.template, options, context=self.executor.context)

@@ -22,6 +22,7 @@ py_binary(
     srcs = [name + ".py" for name in [
         "__init__",
         "catalogue",
+        "chatty",
         "command",
         "families",
         "heads",

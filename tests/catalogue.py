@@ -15,7 +15,7 @@ from converters.convert import Job, convert
 from converters.mtp.head_file import find_head
 from converters.reports import Reports
 from litert_executor.bundle.options import STATIC, ConvertOptions
-from tests import command, families, heads, tiny
+from tests import chatty, command, families, heads, tiny
 
 # The float model that each comes from, and its quantization.
 _QUANTIZED = {
@@ -37,6 +37,8 @@ class Catalogue(dict):
 
     def __missing__(self, name):
         bundle = self._folder / f"{name.replace(' ', '-')}.litertlm"
+        if name == "chatty":
+            return self.setdefault(name, self._chatty(bundle))
         source, chip = match.groups() if (match := _CHIP.fullmatch(name)) else (None, None)
         kind, quantize = _QUANTIZED.get(name) or [*name.split(), "none"][:2]
         model = dataclasses.replace(self[source] if source else self._checkpoint(kind), bundle=bundle)
@@ -47,6 +49,14 @@ class Catalogue(dict):
             elif not bundle.exists():
                 (_by_command if name in ("grouped", "a16w8") else convert_in_process)(model, quantize)
         return self.setdefault(name, model)
+
+    def _chatty(self, bundle):
+        model = tiny.Converted(self._folder / "chatty", bundle)
+        with filelock.FileLock(f"{bundle}.lock"):
+            if not bundle.exists():
+                chatty.save_checkpoint(model.checkpoint, self._checkpoint("grouped").checkpoint)
+                convert_in_process(model, "none", (chatty.CONTEXT, (4, 16), (32,), (chatty.CONTEXT,)))
+        return model
 
     def _checkpoint(self, kind):
         folder = self._folder / kind
@@ -66,14 +76,14 @@ def _by_command(model, quantize):
     command.run("convert", model.checkpoint, "-o", model.bundle, *flags)
 
 
-def convert_in_process(model, quantize):
+def convert_in_process(model, quantize, shapes=None):
     """Quicker than the command: it imports nothing anew, and makes fewer shapes. Returns what it reported."""
     sizes = (
         tiny.CACHE_SIZES
         if model.checkpoint.name in tiny.KINDS
         else tiny.CACHE_SIZES[1 if model.checkpoint.name.startswith("gemma") else 2 :]
     )
-    shapes = _FOR_EMULATOR if quantize in STATIC else (tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes)
+    shapes = shapes or (_FOR_EMULATOR if quantize in STATIC else (tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes))
     options = ConvertOptions(quantize, *shapes, mtp=str(model.head or "none"))
     (scratch := model.bundle.with_suffix(".scratch")).mkdir(exist_ok=True)
     job = Job(scratch / "output", find_head(options.mtp), [], Reports(reports := io.StringIO()))
@@ -86,6 +96,6 @@ def convert_in_process(model, quantize):
 if __name__ == "__main__":  # for Bazel, whose test targets all unpack the one archive that this writes
     with tempfile.TemporaryDirectory() as temporary:
         catalogue = Catalogue(Path(temporary))
-        for wanted in (*tiny.KINDS, *families.FAMILIES, *_QUANTIZED):
+        for wanted in (*tiny.KINDS, *families.FAMILIES, *_QUANTIZED, "chatty"):
             catalogue[wanted]
         shutil.make_archive(sys.argv[1].removesuffix(".tar"), "tar", temporary)

@@ -21,6 +21,8 @@ def pytest_addoption(parser):
     group.addoption("--accelerator", default="npu", help="cpu, gpu, npu or npu-emulator (default: npu)")
     group.addoption("--golden", help="from `check --record` (default: the bundle's own run on that accelerator)")
     group.addoption("--dispatch-library", help="the folder of the NPU's dispatch library (default: Intel's)")
+    group = parser.getgroup("tests/replies")
+    group.addoption("--templates", help="a folder of real chat templates that write tool calls, as .jinja files")
     group = parser.getgroup("tests/runtime")
     group.addoption("--cross-compiler", help="builds the kernel for another processor (default: cc, with sanitizers)")
     group.addoption("--emulator", help="runs what that has built")

@@ -16,7 +16,7 @@ from tests.tiny import CONTEXT, random_tokens
 
 
 def test_every_option_is_typed_and_in_the_manual():
-    names = {field.name for field in dataclasses.fields(GenerateOptions)}
+    names = {field.name for field in dataclasses.fields(GenerateOptions) if field.init}
     assert names == Keywords.__annotations__.keys()
     assert names <= set(re.findall(r"`(\w+)`", (command.ROOT / "docs" / "api.md").read_text()))
 

@@ -19,6 +19,7 @@ from litert_executor.runtime.device import Device, create_environment
 from litert_executor.runtime.graph import Graph
 from litert_executor.runtime.tflite_writer import rewrite_tflite
 from litert_executor.text.language import Language
+from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
 
 _HEADROOM = 2.0  # one bit, for text that goes beyond the prompts
@@ -43,7 +44,7 @@ def quantize_statically(
     with Executor(others | watched, "cpu", has_head=has_head, mtp_tokens=manifest.mtp_tokens) as executor:
         for prompt in [*prompts, "\n\n".join(prompts)]:
             tokens = encode_prompt(
-                prompt[: 8 * _LONGEST], language.tokenizer, language.template, raw=False, context=_LONGEST
+                prompt[: 8 * _LONGEST], language.tokenizer, language.template, PromptOptions(), context=_LONGEST
             )
             _answer(executor, tokens[: min(_LONGEST, executor.context // 2)])
 

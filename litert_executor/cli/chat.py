@@ -30,7 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-tokens", type=int, default=512, metavar="N", help="the most tokens in a reply (default: %(default)s)"
     )
-    flags.add_options(parser, GenerateOptions, leave_out={"max_tokens", "raw", "logprobs", "tools"})
+    flags.add_options(
+        parser,
+        GenerateOptions,
+        leave_out={"max_tokens", "raw", "logprobs", "tools", "tool_choice", "continue_final_message"},
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

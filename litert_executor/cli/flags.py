@@ -1,6 +1,7 @@
 """Flags that are made from the fields of an options class, and those that choose a model."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Collection, Sequence
@@ -27,28 +28,38 @@ def bias(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a token id and a number, such as 17=-5") from None
 
 
+def variables(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(given := json.loads(text), dict):
+            return given
+    raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object, such as {{"date_string": "1 May 2027"}}')
+
+
 # For options that a flag cannot spell as they are: the flag's settings, and what makes the option of its value.
 _BY_NAME: dict[str, tuple[dict[str, Any], Callable[[Any], Any]]] = {
     "logit_bias": ({"type": bias, "action": "append", "metavar": "ID=X"}, dict),
     "json_schema": ({"metavar": "FILE"}, read_text),
     "tools": ({"metavar": "FILE"}, read_json),
+    "template_options": ({"type": variables, "metavar": "JSON"}, dict),
     "regex": ({"metavar": "PATTERN"}, str),
 }
 _NO_FLAG = {"cancel"}
 _BY_TYPE: dict[object, dict[str, Any]] = {
     bool: {"action": "store_true"},
+    bool | None: {"action": argparse.BooleanOptionalAction},
     int: {"type": int, "metavar": "N"},
     str | None: {"metavar": "FILE"},
     int | None: {"type": int, "metavar": "N"},
     float: {"type": float, "metavar": "X"},
     tuple[int, ...]: {"type": sizes, "metavar": "N,N,..."},
     Sequence[str]: {"action": "append", "metavar": "TEXT"},
+    Sequence[str] | None: {"action": "append", "metavar": "TEXT"},
 }
 
 
 def add_options(parser: argparse.ArgumentParser, options: Any, leave_out: Collection[str] = ()) -> None:
     for field in dataclasses.fields(options):
-        if field.name not in {*leave_out, *_NO_FLAG}:
+        if field.init and field.name not in {*leave_out, *_NO_FLAG}:
             settings = (
                 _BY_NAME[field.name][0] if field.name in _BY_NAME else _BY_TYPE.get(field.type, {"metavar": "NAME"})
             )

@@ -9,7 +9,9 @@ from litert_executor.cli.colours import Colours
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece, Result
 from litert_executor.errors import Error
-from litert_executor.prompt_files import STDIN, read_text
+from litert_executor.prompt_files import STDIN, read_json, read_text
+from litert_executor.text.messages import checked_messages
+from litert_executor.text.prompt import Prompt
 
 _ENDINGS = {"length": " Ended by --max-tokens.", "context": " Ended because the context is full."}
 
@@ -18,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text, or - to read it from stdin")
     parser.add_argument("--prompt-file", metavar="FILE", help="read the prompt from a file")
+    parser.add_argument("--messages", metavar="FILE", help="read a JSON list of messages, in place of a prompt")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print the result as one JSON object")
     output.add_argument("--show-drafts", action="store_true", help="colour each token by the drafter that proposed it")
@@ -29,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     GenerateOptions.of(options)  # before a conversion, not after
     if "logprobs" in options and not arguments.json:
         raise Error("--logprobs are shown only in the JSON object. Add --json.")
-    prompt = _prompt(arguments.prompt, arguments.prompt_file)
+    prompt = _prompt(arguments.prompt, arguments.prompt_file, arguments.messages)
     with flags.load_model(arguments) as model:
         if arguments.json:
             flags.print_json(model.generate(prompt, **options))
@@ -47,9 +50,11 @@ def show(pieces: Iterable[Piece], show_drafts: bool) -> None:
         print(colours.legend(), file=sys.stderr)
 
 
-def _prompt(text: str | None, file: str | None) -> str:
-    if (text is None) == (file is None):
-        raise Error("Give exactly one prompt: as an argument, with --prompt-file, or as - to read stdin.")
+def _prompt(text: str | None, file: str | None, messages: str | None) -> Prompt:
+    if [text, file, messages].count(None) != 2:
+        raise Error("Give exactly one prompt: as an argument, with --prompt-file or --messages, or as - to read stdin.")
+    if messages is not None:
+        return checked_messages(read_json(messages))
     if text is None or text == STDIN:
         # A file's last line end is the editor's, not the prompt's.
         text = read_text(STDIN if file is None else file).removesuffix("\n")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from litert_executor import __version__
-from litert_executor.cli import bench, cache, chat, check, compile, convert, generate, inspect, train_drafter
+from litert_executor.cli import bench, cache, chat, check, compile, convert, generate, inspect, serve, train_drafter
 from litert_executor.cli.quiet import silence_libraries
 from litert_executor.errors import Error
 
@@ -17,6 +17,7 @@ _PROGRAM = "litert-executor"
 _COMMANDS = {
     "generate": generate,
     "chat": chat,
+    "serve": serve,
     "convert": convert,
     "train-drafter": train_drafter,
     "compile": compile,

@@ -1,7 +1,6 @@
 """A conversation with a model. Its history is text, which is rendered anew for each turn."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import os
@@ -18,14 +17,18 @@ from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.fair_lock import FairLock
 from litert_executor.engine.options import GenerateOptions, Keywords
+from litert_executor.engine.prompting import reply_form
 from litert_executor.engine.results import Piece, Result
 from litert_executor.engine.session import Session
 from litert_executor.engine.snapshot import Snapshot, shared_length
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.sampling.processors import LogitsProcessor
+from litert_executor.text.calls.detection import call_format
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.prompt import checked_messages, encode_prompt
-from litert_executor.text.tool_calls import CallFormat, Tools, checked_tools
+from litert_executor.text.messages import checked_messages
+from litert_executor.text.options import PromptOptions
+from litert_executor.text.prompt import encode_prompt
+from litert_executor.text.tools import GivenTools, checked_tools
 
 Message = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -37,7 +40,7 @@ class Conversation:
         self,
         engine: Engine,
         messages: Messages,
-        tools: Tools | None,
+        tools: GivenTools | None,
         drop_oldest: bool,
         snapshot: Snapshot | None = None,
         template: ChatTemplate | None = None,
@@ -51,9 +54,10 @@ class Conversation:
         self._engine, self._tools = engine, None if tools is None else checked_tools(tools)
         if self._tools:
             self.encoded([{"role": "user", "content": "?"}])  # refuses a template that takes no tools
-            self.call_format(self._tools)  # and calls that could not be read
+            call_format(template, engine.language)  # and calls that could not be read
         self._session = engine.exclusively(functools.partial(engine.cache.adopt, snapshot)) if snapshot else Session()
         self._lock = FairLock()
+        self._shown: PromptOptions | None = None  # how the last reply's prompt was rendered
         self._newest: object = None  # the message of the one reply that may still add to the history
 
     @classmethod
@@ -144,18 +148,13 @@ class Conversation:
             raise Error("This conversation is closed. Start another, from its messages if you wish.")
         self._engine.executor.check_open()
 
-    def encoded(self, messages: Messages, tools: Tools | None = None) -> list[int]:
-        tokenizer, context = self._engine.language.tokenizer, self._engine.executor.context
-        tools = self._tools if tools is None else tools
-        return encode_prompt(messages, tokenizer, self.template, raw=False, context=context, tools=tools)
-
-    def call_format(self, tools: Tools | None) -> CallFormat | None:
-        return CallFormat.of(self.template, self._engine.language.tokenizer, tools) if tools else None
+    def encoded(self, messages: Messages, options: PromptOptions | None = None) -> list[int]:
+        options, context = options or PromptOptions(tools=self._tools), self._engine.executor.context
+        return encode_prompt(messages, self._engine.language.tokenizer, self.template, options, context=context)
 
     def begin(self, message: Message, options: Mapping[str, Any], processors: Sequence[LogitsProcessor] = ()) -> Reply:
         """The next reply, not yet started. Give each of its pieces to `record`."""
         chosen = GenerateOptions.of({"tools": self._tools, **options})
-        chosen = dataclasses.replace(chosen, tools=(tools := chosen.tools or []))
         if chosen.raw:
             raise OptionError(
                 "raw skips the chat template, which a conversation needs. Leave it out, or use generate.", option="raw"
@@ -165,10 +164,13 @@ class Conversation:
             self.check_open()
             history = checked_messages(self.messages)
             messages, tokens = self._fitted(history + new_messages(message), chosen)
-            call_format = self.call_format(tools)
-            request = self._engine.request(tokens, chosen, self._session, processors, call_format)
-            reply = Reply(request, history, messages, self.template, tools, call_format)
-            self._newest = reply.message
+            form = reply_form(messages, tokens, chosen, self._engine.language, self.template)
+            request = self._engine.request(tokens, chosen, form, self._session, processors)
+            reply = Reply(request, history, messages, self.template, chosen, form)
+            self._newest, self._shown = (
+                reply.message,
+                PromptOptions(False, chosen.thinking, None, chosen.template_options, tools=chosen.tools),
+            )
             return reply
 
         return self._lock.run(prepare)
@@ -191,14 +193,14 @@ class Conversation:
     def _fitted(self, messages: Messages, options: GenerateOptions) -> tuple[Messages, list[int]]:
         def count_tokens(some: Messages) -> float:
             try:
-                return len(self.encoded(some, options.tools))
+                return len(self.encoded(some, options))
             except ContextFullError:
                 return math.inf
 
         context = self._engine.executor.context
         if self.drop_oldest:
             messages = without_oldest(messages, count_tokens, options.max_tokens or context, context)
-        if len(tokens := self.encoded(messages, options.tools)) > context:
+        if len(tokens := self.encoded(messages, options)) > context:
             has_past = len(turn_starts(messages)) > 1
             raise ContextFullError(
                 f"The context is full: with this message the conversation has {len(tokens):,} tokens, and the bundle "
@@ -220,5 +222,5 @@ class Conversation:
         (messages, snapshot), kept = self._lock.run(copy), 0
         if snapshot and messages:
             with contextlib.suppress(Error):  # a history that cannot be rendered has no entries either
-                kept = shared_length(snapshot.tokens, self.encoded(messages))
+                kept = shared_length(snapshot.tokens, self.encoded(messages, self._shown))
         return Saved(messages, self._tools, self.drop_oldest, snapshot.cut(kept) if snapshot and kept else None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from litert_executor.errors import OptionError
-from litert_executor.text.prompt import checked_messages
+from litert_executor.text.messages import checked_messages
 
 Messages = list[dict[str, Any]]
 

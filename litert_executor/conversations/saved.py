@@ -17,7 +17,7 @@ from litert_executor.engine.session import Session
 from litert_executor.engine.snapshot import Snapshot
 from litert_executor.errors import Error
 from litert_executor.tensor_file import TensorFormat
-from litert_executor.text.tool_calls import Tools
+from litert_executor.text.tools import Tools
 
 _LOGGER = logging.getLogger(__name__)
 _FORMAT = TensorFormat("litert_executor_conversation", 1, "saved conversation", "save")
@@ -87,5 +87,5 @@ class Saved:
 
 def _prefilled(engine: Engine, tokens: list[int]) -> Snapshot | None:
     session = Session()
-    readers.result(engine, engine.request(tokens, GenerateOptions(max_tokens=1), session))
+    readers.result(engine, engine.request(tokens, GenerateOptions(max_tokens=1), session=session))
     return engine.exclusively(functools.partial(engine.cache.snapshot, session))

@@ -1,9 +1,8 @@
 """The engine: one executor, shared by all the requests of a model."""
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.engine.options import GenerateOptions
@@ -13,13 +12,14 @@ from litert_executor.engine.scheduler import Scheduler
 from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
 from litert_executor.executor.executor import Executor
-from litert_executor.sampling.grammar import Grammar, grammar_vocabulary
+from litert_executor.sampling.grammar import Vocabulary
+from litert_executor.sampling.guide import Guide
 from litert_executor.sampling.processors import LogitsProcessor, Penalties
 from litert_executor.sampling.sampler import Sampler
 from litert_executor.speculation.speculator import Speculator
 from litert_executor.speculation.widths import PassCosts
 from litert_executor.text.language import Language
-from litert_executor.text.tool_calls import CallFormat
+from litert_executor.text.reply_parser import ReplyForm
 
 _LOGGER = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -34,7 +34,7 @@ class Engine:
         self.scheduler = Scheduler(self.cache)
         self.on_prefill: Callable[[int, int], object] | None = None  # is told a chunk's tokens, and how many are left
         self._costs = PassCosts(executor.accelerator)
-        self._grammar_vocabulary: Any = None
+        self._vocabulary: Vocabulary | None = None
         self._warned_of_greedy = False
 
     def step(self, request: Request) -> None:
@@ -59,9 +59,9 @@ class Engine:
         self,
         tokens: Sequence[int],
         options: GenerateOptions,
+        form: ReplyForm = ReplyForm(),  # noqa: B008 - it is frozen
         session: Session | None = None,
         processors: Sequence[LogitsProcessor] = (),
-        call_format: CallFormat | None = None,
     ) -> Request:
         """Validates the prompt and options, and returns a request that has not started.
 
@@ -76,11 +76,12 @@ class Engine:
         self._warn_if_greedy(options)
 
         penalties = [Penalties(options, prompt)] if Penalties.are_in(options) else []
-        sampler = Sampler(options, executor.vocabulary_size, [*penalties, *processors], self._grammar(options))
-        sequence = TokenSequence(prompt, options, self.language, executor.context)
+        is_guided = Guide.is_needed(options, options)
+        guide = Guide(options, options, form, self.language, self.vocabulary) if is_guided else None
+        sampler = Sampler(options, executor.vocabulary_size, [*penalties, *processors], guide)
+        sequence = TokenSequence(prompt, options, form, self.language, executor.context)
         speculator = Speculator(options, executor, self._costs, sampler, sequence.stop_tokens)
-        find_calls = call_format and options.tools and functools.partial(call_format.calls, tools=options.tools)
-        request = Request(executor, sequence, sampler, speculator, session, find_calls or None)
+        request = Request(executor, sequence, sampler, speculator, session, options.schema_class)
         # Plain quantized graphs round by shape. If no timing picks the shapes, the cache's history must not either.
         request.is_repeatable = self.is_quantized and (options.width is not None or options.drafter == "none")
         return request
@@ -93,6 +94,11 @@ class Engine:
             return work()
 
         return self.scheduler.run(checked)
+
+    def vocabulary(self) -> Vocabulary:
+        """The tokens as grammars see them. It is made when it is first needed."""
+        self._vocabulary = self._vocabulary or Vocabulary(self.language, self.executor.vocabulary_size)
+        return self._vocabulary
 
     @property
     def is_quantized(self) -> bool:
@@ -110,13 +116,6 @@ class Engine:
         if self.on_prefill:
             self.on_prefill(count, self.cache.missing(request))
         request.prefilled(logits)
-
-    def _grammar(self, options: GenerateOptions) -> Grammar | None:
-        if not options.is_structured:
-            return None
-        if self._grammar_vocabulary is None:
-            self._grammar_vocabulary = grammar_vocabulary(self.language, self.executor.vocabulary_size)
-        return Grammar(options, self._grammar_vocabulary)
 
     def _warn_if_greedy(self, options: GenerateOptions) -> None:
         narrows = (options.top_k or 0) > 1 or 0 < options.top_p < 1 or 0 < options.min_p < 1

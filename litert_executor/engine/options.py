@@ -12,7 +12,8 @@ from litert_executor.drafters.protocol import Proposes
 from litert_executor.errors import OptionError
 from litert_executor.sampling.options import SamplingOptions
 from litert_executor.speculation.options import SpeculationOptions
-from litert_executor.text.tool_calls import Tools, checked_tools
+from litert_executor.text.options import PromptOptions
+from litert_executor.text.tools import GivenTools
 
 
 class Keywords(TypedDict, total=False):
@@ -22,7 +23,12 @@ class Keywords(TypedDict, total=False):
     stop: str | Iterable[str] | None
     ignore_eos: bool
     raw: bool
-    tools: Tools | None
+    thinking: bool | None
+    thinking_budget: int | None
+    template_options: Mapping[str, Any] | None
+    continue_final_message: bool
+    tools: GivenTools | None
+    tool_choice: str
     cancel: threading.Event | None
     temperature: float
     top_k: int | None
@@ -34,8 +40,9 @@ class Keywords(TypedDict, total=False):
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     logprobs: int | None
     seed: int | None
-    json_schema: Mapping[str, Any] | str | None
+    json_schema: Mapping[str, Any] | str | type | None
     regex: str | None
+    choices: Iterable[str] | None
     drafter: str | Proposes
     width: int | None
     lookahead_n: int | None
@@ -45,12 +52,10 @@ class Keywords(TypedDict, total=False):
 
 
 @dataclasses.dataclass(frozen=True)
-class GenerateOptions(SpeculationOptions, SamplingOptions):
+class GenerateOptions(SpeculationOptions, SamplingOptions, PromptOptions):
     max_tokens: int | None = option(128, "the most tokens to generate (default: 128)")
     stop: Sequence[str] = option((), "end the text before this string; may be repeated")
     ignore_eos: bool = option(False, "treat the model's stop tokens as any other token")
-    raw: bool = option(False, "skip the chat template")
-    tools: Tools | None = option(None, "show the model the tools in this JSON file")
     cancel: threading.Event | None = option(None, "once it is set, the call ends within one pass")
 
     @classmethod
@@ -63,6 +68,7 @@ class GenerateOptions(SpeculationOptions, SamplingOptions):
         return cls(**options)
 
     def __post_init__(self) -> None:
+        PromptOptions.__post_init__(self)
         SamplingOptions.__post_init__(self)
         SpeculationOptions.__post_init__(self)
         checks.store(
@@ -70,11 +76,15 @@ class GenerateOptions(SpeculationOptions, SamplingOptions):
             max_tokens=None if self.max_tokens is None else checks.whole_number("max_tokens", self.max_tokens, 1),
             stop=_checked_stops(self.stop),
             ignore_eos=checks.switch("ignore_eos", self.ignore_eos),
-            raw=checks.switch("raw", self.raw),
-            tools=None if self.tools is None else checked_tools(self.tools),
         )
         if self.cancel is not None and not callable(getattr(self.cancel, "is_set", None)):
             raise OptionError(f"cancel must be a threading.Event, not {self.cancel!r}.", option="cancel")
+        if self.is_structured and self.must_call:
+            raise OptionError(
+                f"With tool_choice {self.tool_choice!r} the reply is a call, so {self.structure} cannot hold. "
+                "Leave one of them out.",
+                option="tool_choice",
+            )
         if self.is_structured and (self.stop or self.ignore_eos):
             raise OptionError(
                 "Structured output ends where its grammar does, so leave stop and ignore_eos out.",

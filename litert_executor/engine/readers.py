@@ -31,7 +31,7 @@ def pieces(engine: Engine, request: Request, *, streams: bool = True) -> Generat
         request.abandon()
 
 
-async def async_pieces(engine: Engine, request: Request) -> AsyncGenerator[Piece, None]:
+async def async_pieces(engine: Engine, request: Request, *, streams: bool = True) -> AsyncGenerator[Piece, None]:
     """The turns run in the scheduler's thread. Cancelling the task ends them within one pass."""
     loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
@@ -39,7 +39,7 @@ async def async_pieces(engine: Engine, request: Request) -> AsyncGenerator[Piece
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(changed.set)
 
-    request.is_streamed, request.on_piece, turn = True, wake, None
+    request.is_streamed, request.on_piece, turn = streams, wake, None
     poll = _POLL_SECONDS if request.sequence.has_cancel_event else None
     try:
         while True:

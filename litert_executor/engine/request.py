@@ -1,6 +1,8 @@
 """One call's state, from its prompt to its result."""
 
 import collections
+import dataclasses
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,8 @@ from litert_executor.sampling.sampler import Sampler
 from litert_executor.speculation.acceptance import accept
 from litert_executor.speculation.speculator import Speculator
 
+_LOGGER = logging.getLogger(__name__)
+
 
 class Request:
     """The engine advances it, and a reader takes its `pieces`. It never touches the cache itself."""
@@ -29,9 +33,9 @@ class Request:
         sampler: Sampler,
         speculator: Speculator,
         session: Session | None,
-        find_calls: Callable[[str], list[dict[str, Any]]] | None,
+        schema_class: Any,
     ) -> None:
-        self.sequence, self._sampler, self._speculator, self._find_calls = sequence, sampler, speculator, find_calls
+        self.sequence, self.sampler, self._speculator, self._schema_class = sequence, sampler, speculator, schema_class
         self.session, self._owns_session = session or Session(), session is None
         self.meter = Meter(executor.accelerator, lambda: executor.graph_seconds)
         self.pieces: collections.deque[Piece] = collections.deque()  # that the reader has yet to take
@@ -41,8 +45,8 @@ class Request:
         self.is_prefilling = True  # until its first token is drawn
         self.is_finished = False
         self.cached: int | None = None  # how many of its tokens were cached after its last pass
-        self._prompt_length = len(sequence.tokens)
-        self._text: list[str] = []
+        self.prompt_length = len(sequence.tokens)
+        self._given: list[Piece] = []
 
     @property
     def needed(self) -> int:
@@ -51,7 +55,7 @@ class Request:
 
     @property
     def pieces_given(self) -> int:
-        return len(self._text)
+        return len(self._given)
 
     def goes_on(self) -> bool:
         """Whether it wants another pass. The first time that it does not, it gives its last piece."""
@@ -64,7 +68,7 @@ class Request:
         stage = "prefill" if self.is_prefilling else "buffers"
         if self.is_prefilling and logits is not None:
             prompt, self.is_prefilling = list(self.sequence.tokens), False
-            self.sequence.extend([self._sampler.draw(logits, len(prompt))], is_complete=self._sampler.is_complete)
+            self.sequence.extend([self.sampler.draw(logits, len(prompt))], is_complete=self.sampler.is_complete)
             self._speculator.start(prompt)
         self.meter.lap(stage)
         self._give_text()
@@ -77,10 +81,10 @@ class Request:
     def accept(self, tree: DraftTree, width: int, scores: Scores) -> list[int]:
         """Draws tokens from a pass, and returns the rows to commit."""
         self._speculator.pricing.record(width, self.meter.lap("buffers", in_graphs="graphs"))
-        path, tokens = accept(tree, scores, self._sampler, len(self.sequence.tokens))
+        path, tokens = accept(tree, scores, self.sampler, len(self.sequence.tokens))
         self.meter.lap("accept")
         drafters = [tree.sources[row][0] for row in path[1:]]
-        path = path[: self.sequence.extend(tokens, drafters, is_complete=self._sampler.is_complete)]
+        path = path[: self.sequence.extend(tokens, drafters, is_complete=self.sampler.is_complete)]
         self.meter.count_pass(tree, width, path)
         self.meter.lap("text")
         return path
@@ -99,7 +103,7 @@ class Request:
 
     def _give_text(self) -> None:
         if self.is_streamed and not self.sequence.finish_reason and (piece := self.sequence.take_piece()).text:
-            self._text.append(piece.text)
+            self._given.append(piece)
             self._give(piece)
 
     def _give(self, piece: Piece) -> None:
@@ -110,21 +114,32 @@ class Request:
     def _finish(self) -> None:
         sequence, last = self.sequence, self.sequence.take_piece()
         assert sequence.finish_reason
-        prompt, answer = sequence.tokens[: self._prompt_length], sequence.tokens[self._prompt_length :]
-        text, logprobs = "".join(self._text) + last.text, self._sampler.logprobs
-        calls = self._find_calls(text) if self._find_calls else []
+        prompt, answer = sequence.tokens[: self.prompt_length], sequence.tokens[self.prompt_length :]
+        pieces, logprobs = [*self._given, last], self.sampler.logprobs
         result = Result(
-            text,
+            "".join(piece.text for piece in pieces),
             answer,
             prompt,
             sequence.finish_reason,
             self.meter.stats(),
             logprobs and logprobs[: len(answer)],
-            calls,
+            sequence.parser.calls,
+            "".join(piece.reasoning for piece in pieces),
+            content := "".join(piece.content for piece in pieces),
+            self._parsed(content),
         )
         self._release_session()
         self.is_finished = True
-        self._give(Piece(last.text, result, last.drafted_by))
+        self._give(dataclasses.replace(last, result=result))
+
+    def _parsed(self, content: str) -> Any:
+        if self._schema_class and self.sequence.finish_reason == "stop" and not self.sequence.parser.calls:
+            try:
+                return self._schema_class.model_validate_json(content)
+            except ValueError as error:  # from a validator, which no schema can express
+                faults = "; ".join(fault["msg"] for fault in getattr(error, "errors", list)())
+                _LOGGER.warning("%s refuses the answer, so `parsed` is None: %s", self._schema_class.__name__, faults)
+        return None
 
     def _release_session(self) -> None:
         self.session.is_busy = False

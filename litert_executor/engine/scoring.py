@@ -23,7 +23,7 @@ def score(
     options = GenerateOptions.of(
         {"max_tokens": len(tokens), "ignore_eos": True, "logprobs": alternatives, "drafter": drafter}
     )
-    request = engine.request(prompt, options, session, [dictation])
+    request = engine.request(prompt, options, session=session, processors=[dictation])
     request.is_repeatable = engine.is_quantized  # no timing picks the widths of a chain
     return readers.result(engine, request).logprobs or []
 

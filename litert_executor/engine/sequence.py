@@ -7,22 +7,30 @@ from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece
 from litert_executor.text.detokenizer import Detokenizer
 from litert_executor.text.language import Language
+from litert_executor.text.reply_parser import ReplyForm, ReplyParser
 from litert_executor.text.stop_strings import StopStrings
 
 
 class TokenSequence:
-    def __init__(self, prompt: list[int], options: GenerateOptions, language: Language, context: int) -> None:
+    def __init__(
+        self, prompt: list[int], options: GenerateOptions, form: ReplyForm, language: Language, context: int
+    ) -> None:
         self.tokens = list(prompt)
         self.finish_reason: str | None = None
         self.ending: list[int] = []  # the stop token, once one is drawn
-        self.stop_tokens = () if options.ignore_eos else language.stop_tokens
+        asking = language.tokenizer.special_tokens_in([form.calls.stop] if form.calls else [])
+        self.stop_tokens = () if options.ignore_eos else language.stop_tokens | asking.keys()
         # The last token is never cached, so a full cache has given one more than it holds.
         wanted = len(prompt) + (options.max_tokens or context + 1)
         self._limit, self._reason_at_limit = (wanted, "length") if wanted <= context + 1 else (context + 1, "context")
-        self._detokenizer = Detokenizer(language.tokenizer, keeps_first_space=options.is_structured)
+        self._detokenizer = Detokenizer(
+            language.tokenizer, form.markers, keeps_first_space=options.is_structured or form.joins_prompt
+        )
+        self.parser = ReplyParser(form, options.callable_tools, is_exact=options.is_structured)
+        self.reasoning_tokens = 0
         self._event, self._is_cancelled = options.cancel, False
         self._stop_strings = StopStrings([*options.stop, *(() if options.ignore_eos else language.stop_strings)])
-        self._new_text = ""
+        self._new_text = self._new_reasoning = self._new_content = ""
         self._drafted_by: list[str | None] = []  # for each character of that, and of what stop strings hold back
 
     @property
@@ -74,22 +82,31 @@ class TokenSequence:
         """The text that has become final since the last call."""
         text, self._new_text = self._new_text, ""
         drafted_by, self._drafted_by = self._drafted_by[: len(text)], self._drafted_by[len(text) :]
-        return Piece(text, None, drafted_by)
+        reasoning, content, self._new_reasoning, self._new_content = self._new_reasoning, self._new_content, "", ""
+        return Piece(text, None, drafted_by, reasoning=reasoning, content=content, end=len(self.tokens))
 
     def _emit(self, token: int, drafter: str | None) -> None:
         self.tokens.append(token)
+        self.reasoning_tokens += self.parser.is_thinking
         self._add_text(self._detokenizer.add(token), drafter)
         if self._stop_strings.found:
+            self._release("", is_last=True)
             self.finish_reason = "stop"
         elif not self.room:
             self._finish(self._reason_at_limit)
 
     def _add_text(self, text: str, drafter: str | None) -> None:
         self._drafted_by += [drafter] * len(text)
-        self._new_text += self._stop_strings.add(text)
+        self._release(self._stop_strings.add(text))
+
+    def _release(self, text: str, *, is_last: bool = False) -> None:
+        reasoning, content = self.parser.add(text, is_last=is_last)
+        self._new_text += text
+        self._new_reasoning += reasoning
+        self._new_content += content
 
     def _finish(self, reason: str) -> None:
         if reason != "cancelled":  # what the next token would have made a character is no text
             self._add_text(self._detokenizer.finish(), None)
-        self._new_text += self._stop_strings.held
+        self._release(self._stop_strings.held, is_last=True)
         self.finish_reason = "stop" if self._stop_strings.found else reason

@@ -14,11 +14,11 @@ from litert_executor.engine.engine import Engine
 from litert_executor.engine.fair_lock import FairLock
 from litert_executor.plugin.messages import from_litert_lm, to_litert_lm, tool_message
 from litert_executor.plugin.penalties import LiteRtLmPenalties
-from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
+from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types
 from litert_executor.plugin.replies import Replies
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.prompt import quoted
-from litert_executor.text.tool_calls import checked_tools
+from litert_executor.text.messages import quoted
+from litert_executor.text.tools import checked_tools
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -26,7 +26,9 @@ _LOGGER = logging.getLogger(__name__)
 class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
     """Made by `Engine.create_conversation`."""
 
-    def __init__(self, engine: Engine, replies: Replies, system_message: str | None, **settings: Any) -> None:
+    def __init__(
+        self, engine: Engine, replies: Replies, system_message: str | None, keeps_thoughts: bool, **settings: Any
+    ) -> None:
         super().__init__(**settings)
         self._engine, self._replies = engine, replies
         if not all(isinstance(tool, litert_lm.Tool) or callable(tool) for tool in self.tools):
@@ -44,7 +46,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         preface += [one for message in self.messages for one in from_litert_lm(message)]
         self._preface_length = len(preface)
         self._chat = ours.Conversation(engine, preface, self._definitions, False, template=self._template(None))
-        self._format, self._lock = self._chat.call_format(self._definitions), FairLock()
+        self._lock, self._keeps_thoughts = FairLock(), keeps_thoughts
 
     @as_runtime_errors()
     def send_message(self, message: Any, **configs: Any) -> Any:
@@ -111,6 +113,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         max_output_tokens: int | None = None,
         thinking_config: Any = None,
         response_format: Any = None,
+        continue_final_message: bool = False,  # ours alone
     ) -> Iterator[Any]:
         """The model's reply, and its further replies to whatever tools it called."""
         with as_runtime_errors():
@@ -132,23 +135,20 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                 )
                 if not calls_tools or messages[0]["role"] == "tool":  # as in LiteRT-LM, a format leaves room for calls
                     options |= _structure(response_format)
+                options |= self._thinking(thinking_config or self.thinking_config)
+                options["continue_final_message"], continue_final_message = continue_final_message, False
                 reply = self._chat.begin(messages, options, [LiteRtLmPenalties(*configs)] if any(configs) else [])
                 pieces = readers.pieces(self._engine, reply.request, streams=streams)
-                given = held = ""
                 for piece in self._replies.followed(map(functools.partial(self._chat.record, reply), pieces)):
-                    held += piece.text
-                    new = self._format.surely_prose(held) if self._format else held
-                    if streams and new and not piece.result:
-                        given, held = given + new, held[len(new) :]
-                        yield to_litert_lm(new)
+                    if not piece.result and (piece.content or piece.reasoning):
+                        yield to_litert_lm(piece.content, thought=piece.reasoning)
                 assert piece.result
-                text, calls = piece.result.text, piece.result.tool_calls
-                if calls and self._format:
-                    text, given = self._format.message(text, self._definitions)["content"], given.lstrip()
-                rest = text.removeprefix(given)
+                if piece.result.reasoning and not self._keeps_thoughts:
+                    reply.message["content"] = piece.result.content
+                calls = piece.result.tool_calls
                 messages = self._responses(calls) if calls_tools and not self._replies.is_cancelled else []
-                if rest or not streams or (calls and not messages):
-                    yield to_litert_lm(rest, () if messages else calls)
+                if piece.content or piece.reasoning or not streams or (calls and not messages):
+                    yield to_litert_lm(piece.content, () if messages else calls, piece.reasoning)
 
     def _responses(self, calls: Sequence[Mapping[str, Any]]) -> Messages:
         handler, responses = self.tool_event_handler, []
@@ -166,6 +166,13 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                 )
         return responses
 
+    def _thinking(self, config: Any) -> dict[str, Any]:
+        """The options for a config. As in LiteRT-LM, a model that cannot think takes one all the same."""
+        if not (config and config.enable_thinking and self._chat.template.thoughts):
+            return {}
+        budget = config.thinking_token_budget
+        return {"thinking": True, "thinking_budget": budget if budget >= 0 else None}
+
     def _template(self, thinking: Any) -> ChatTemplate | None:
         own = self._engine.language.template
         variables = {
@@ -173,7 +180,6 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
             **quoted(self.extra_context, self._engine.language.tokenizer),
         }
         if thinking := thinking or self.thinking_config:
-            refuse("does not budget thinking", thinking_token_budget=thinking.thinking_token_budget >= 0)
             variables["enable_thinking"] = thinking.enable_thinking
         source = self.chat_template or (own and own.source)
         return ChatTemplate(source, variables) if source else None

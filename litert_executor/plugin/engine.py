@@ -73,10 +73,9 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         constrained_decoding_config: Any = None,  # a response_format needs no setting up here
         **settings: Any,
     ) -> Conversation:
-        refuse("has no channels", filter_channel_content_from_kv_cache=filter_channel_content_from_kv_cache)
         replies = self._replies(sampler_config, max_output_tokens, lora_config, enable_speculative_decoding)
         settings |= {"sampler_config": sampler_config, "max_output_tokens": max_output_tokens}
-        return Conversation(self._engine, replies, system_message, **settings)
+        return Conversation(self._engine, replies, system_message, not filter_channel_content_from_kv_cache, **settings)
 
     @as_runtime_errors()
     def create_session(

@@ -8,7 +8,9 @@ import litert_lm
 
 from litert_executor.conversations.history import Messages
 from litert_executor.plugin.refusals import PluginError, refuse
-from litert_executor.text.prompt import checked_messages
+from litert_executor.text.messages import checked_messages
+
+_THOUGHT = "thought"  # the channel that our bundles declare
 
 
 def from_litert_lm(message: Any) -> Messages:
@@ -21,7 +23,10 @@ def from_litert_lm(message: Any) -> Messages:
         message = message.to_json()
     elif not isinstance(message, Mapping):
         raise PluginError(f"A message is a string, Contents, a Message or a mapping, not {type(message).__name__}.")
-    refuse("has no channels", channels=message.get("channels"))
+    channels = dict(message.get("channels") or {})
+    thought = {"reasoning_content": channels.pop(_THOUGHT)} if _THOUGHT in channels else {}
+    refuse(f"has only the channel {_THOUGHT!r}", **{f"the channel {name!r}": True for name in channels})
+    message = {key: value for key, value in message.items() if key != "channels"} | thought
 
     content = message.get("content") or ""
     texts, responses = [], []
@@ -45,8 +50,10 @@ def tool_message(name: str, response: Any, call_id: str | None) -> dict[str, Any
     return {"role": "tool", "name": name, "content": text} | ({"tool_call_id": call_id} if call_id else {})
 
 
-def to_litert_lm(text: str, calls: Sequence[Mapping[str, Any]] = ()) -> Any:
-    contents = litert_lm.Contents.of(text) if text or not calls else None
+def to_litert_lm(text: str, calls: Sequence[Mapping[str, Any]] = (), thought: str = "") -> Any:
+    contents = litert_lm.Contents.of(text) if text or not (calls or thought) else None
     return litert_lm.Message.model(
-        contents, [litert_lm.ToolCall(call["name"], call["arguments"], call["id"]) for call in calls]
+        contents,
+        [litert_lm.ToolCall(call["name"], call["arguments"], call["id"]) for call in calls],
+        {_THOUGHT: thought} if thought else None,
     )

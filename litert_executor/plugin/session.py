@@ -33,7 +33,9 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
             tokens += self._encoded(text)
         self._replies.begin()
         options = GenerateOptions.of(self._replies.options(len(tokens), max_tokens=1))
-        self._replies.prefilled = readers.result(self._engine, self._engine.request(tokens, options, self._session))
+        self._replies.prefilled = readers.result(
+            self._engine, self._engine.request(tokens, options, session=self._session)
+        )
         self._tokens = tokens
 
     @as_runtime_errors()
@@ -75,7 +77,7 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         with as_runtime_errors():
             prompt = self._prompt()
             options = GenerateOptions.of(self._replies.options(len(prompt)))
-            request = self._engine.request(prompt, options, self._session)
+            request = self._engine.request(prompt, options, session=self._session)
         tokenizer, context = self._engine.language.tokenizer, self._engine.executor.context
         for piece in self._replies.followed(readers.pieces(self._engine, request, streams=streams)):
             self._check_open()

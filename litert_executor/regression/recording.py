@@ -18,6 +18,7 @@ from litert_executor.regression.rig import Rig
 from litert_executor.regression.signatures import milliseconds
 from litert_executor.regression.sketches import Sketches
 from litert_executor.text.language import Language
+from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
 
 _LONGEST = 4096  # positions
@@ -73,7 +74,7 @@ def _drafts(executor: Executor, tokens: Sequence[int], root: int) -> Sketches:
 
 
 def _answered(executor: Executor, language: Language, text: str) -> list[list[int]]:
-    prompt = encode_prompt(text, language.tokenizer, language.template, raw=False, context=_LONGEST)
+    prompt = encode_prompt(text, language.tokenizer, language.template, PromptOptions(), context=_LONGEST)
     prompt = [token % executor.vocabulary_size for token in prompt[-(executor.context // 2) :]]
     answer = [int(calls.advance(executor, prompt, keep=0).argmax())]
     while len(answer) < min(_ANSWER_TOKENS, executor.context - len(prompt)):

@@ -1,36 +1,42 @@
-"""Holds a text to a JSON schema or a regular expression, through llguidance."""
+"""Holds a text to a grammar, through llguidance."""
 
 import contextlib
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.errors import Error, OptionError
-from litert_executor.sampling.options import SamplingOptions
+from litert_executor.sampling import schema_faults
 from litert_executor.text.language import Language
 from litert_executor.text.tokenizer import Tokenizer
 
 _LOGGER = logging.getLogger(__name__)
-# Fixed spacing leaves the grammar more to force, and a small model no run of blanks to get lost in.
-_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def grammar_vocabulary(language: Language, size: int) -> Any:
+class Vocabulary:
     """The tokenizer as llguidance takes it. It is slow to make, so keep it."""
-    import llguidance  # not needed for free text
 
-    if not language.stop_tokens:
-        raise Error("This model has no stop token, so it could not end structured output. Set its eos_token_id.")
-    try:
-        return llguidance.LLTokenizer(_within(language.tokenizer, size), size, sorted(language.stop_tokens))
-    except ValueError as error:
-        raise Error(
-            f"llguidance cannot use this model's tokenizer ({error}), so its text cannot be structured."
-        ) from None
+    def __init__(self, language: Language, size: int) -> None:
+        import llguidance  # not needed for free text
+
+        if not language.stop_tokens:
+            raise Error("This model has no stop token, so it could not end structured output. Set its eos_token_id.")
+        self.markers = {text: token for text, token in language.tokenizer.markers().items() if token < size}
+        self._marker_texts = {token: text for text, token in self.markers.items()}
+        try:
+            self.tokens = llguidance.LLTokenizer(_within(language.tokenizer, size), size, sorted(language.stop_tokens))
+        except ValueError as error:
+            raise Error(
+                f"llguidance cannot use this model's tokenizer ({error}), so its text cannot be structured."
+            ) from None
+
+    def bytes_of(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character."""
+        return self._marker_texts[token].encode() if token in self._marker_texts else self.tokens.decode_bytes([token])
 
 
 def _within(tokenizer: Tokenizer, size: int) -> str:
@@ -45,26 +51,37 @@ def _within(tokenizer: Tokenizer, size: int) -> str:
 
 
 class Grammar:
-    """A `LogitsProcessor` for one call."""
+    """A logits processor that allows only what a grammar does."""
 
-    def __init__(self, options: SamplingOptions, vocabulary: Any) -> None:
+    def __init__(self, source: dict[str, Any] | list[dict[str, Any]], option: str, vocabulary: Vocabulary) -> None:
+        """`source` is one of llguidance's grammars, or several, of which the first names the others."""
         from llguidance import LLMatcher, LLParserLimits
 
-        self._what = "regex" if options.json_schema is None else "json_schema"
-        self._stop_tokens = frozenset(vocabulary.eos_tokens)
-        try:
-            if options.json_schema is None:
-                source = LLMatcher.grammar_from_regex(options.regex or "")
-            else:
-                source = LLMatcher.grammar_from_json_schema(str(options.json_schema), defaults=_SPACING)
-        except ValueError as error:
-            raise OptionError(
-                f"The {self._what} cannot be used: {error}. Correct or simplify it.", option=self._what
-            ) from None
-        self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        self._allowed(vocabulary.vocab_size)  # shows a grammar that no text fits
+        self._what, self._tokens = option, vocabulary.tokens
+        self._stop_tokens = frozenset(self._tokens.eos_tokens)
+        text = json.dumps({"grammars": source if isinstance(source, list) else [source]})
+        self._matcher = LLMatcher(self._tokens, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self._allowed(self._tokens.vocab_size)  # shows a grammar that no text fits
         for warning in self._matcher.get_grammar_warnings():
             _LOGGER.warning("In the %s: %s", self._what, warning)
+
+    def restarted(self) -> Self:
+        self._matcher.reset()
+        return self
+
+    def accepts(self, text: str) -> bool:
+        """Whether this text may come next."""
+        tokens = self._tokenized(text)
+        return not tokens or self._matcher.validate_tokens(tokens) == len(tokens)
+
+    def after_text(self, text: str) -> Self:
+        """Advances past a text that was drawn before the grammar came into force."""
+        for token in self._tokenized(text):
+            self.advance(token)
+        return self
+
+    def _tokenized(self, text: str) -> list[int]:
+        return self._tokens.greedy_tokenize(text)
 
     @property
     def is_complete(self) -> bool:
@@ -104,4 +121,5 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = " ".join(self._matcher.get_error().split())[:400]
+            reason = reason if self._what == "regex" else schema_faults.explained(reason)
             raise OptionError(f"The {self._what} cannot be used: {reason}. Correct or simplify it.", option=self._what)

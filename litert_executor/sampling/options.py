@@ -1,7 +1,7 @@
 """The options that decide which token is drawn."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from litert_executor import checks
@@ -10,6 +10,7 @@ from litert_executor.errors import OptionError
 from litert_executor.sampling.grammar_source import checked_source, schema_text
 
 MOST_ALTERNATIVES = 20
+_STRUCTURES = ("json_schema", "regex", "choices")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +27,19 @@ class SamplingOptions:
     )
     logprobs: int | None = option(None, "with --json, give each token's log-probability and its N likeliest rivals")
     seed: int | None = option(None, "makes sampling repeatable, with any drafter")
-    json_schema: Mapping[str, Any] | str | None = option(None, "hold the text to the JSON schema in this file")
+    json_schema: Mapping[str, Any] | str | type | None = option(None, "hold the text to the JSON schema in this file")
     regex: str | None = option(None, "hold the whole text to this regular expression")
+    choices: Sequence[str] | None = option(None, "the text is one of these strings; may be repeated")
+    schema_class: Any = dataclasses.field(default=None, init=False)  # the pydantic class that `json_schema` was
+
+    @property
+    def structure(self) -> str:
+        """The name of the option that holds the answer to a grammar, or ""."""
+        return next((name for name in _STRUCTURES if getattr(self, name) is not None), "")
 
     @property
     def is_structured(self) -> bool:
-        return self.json_schema is not None or self.regex is not None
+        return bool(self.structure)
 
     def __post_init__(self) -> None:
         checks.store(
@@ -46,15 +54,17 @@ class SamplingOptions:
             logit_bias=None if self.logit_bias is None else _checked_bias(self.logit_bias),
             logprobs=_checked_alternatives(self.logprobs),
             seed=None if self.seed is None else checks.whole_number("seed", self.seed, 0),
+            schema_class=self.json_schema if isinstance(self.json_schema, type) else None,
+            choices=None if self.choices is None else _checked_choices(self.choices),
             json_schema=None if self.json_schema is None else schema_text(self.json_schema),
             regex=None if self.regex is None else checked_source("regex", self.regex),
         )
         if self.repetition_penalty == 0:
             raise OptionError("repetition_penalty must be above 0. For none, give 1.", option="repetition_penalty")
-        if self.json_schema is not None and self.regex is not None:
+        if len(given := [name for name in _STRUCTURES if getattr(self, name) is not None]) > 1:
             raise OptionError(
-                "json_schema and regex cannot both hold. Give one; a schema's strings can have a pattern.",
-                option="regex",
+                f"{given[0]} and {given[1]} cannot both hold. Give one; a schema's strings can have a pattern.",
+                option=given[1],
             )
 
 
@@ -67,6 +77,14 @@ def _checked_bias(bias: object) -> dict[int, float]:
         checks.whole_number("A token id in logit_bias", token, 0): checks.real_number("A logit_bias", value, -100, 100)
         for token, value in zip(ids, bias.values(), strict=True)
     }
+
+
+def _checked_choices(choices: object) -> tuple[str, ...]:
+    listed = tuple(choices) if isinstance(choices, Iterable) and not isinstance(choices, str | bytes) else ()
+    if not (listed and all(isinstance(one, str) and one for one in listed)):
+        raise OptionError(f"choices must be a list of strings, none of them empty, not {choices!r}.", option="choices")
+    checked_source("choices", "".join(listed))
+    return listed
 
 
 def _checked_alternatives(count: object) -> int | None:

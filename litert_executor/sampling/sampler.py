@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from litert_executor.drafters.noise import Noise
 from litert_executor.errors import Error
 from litert_executor.sampling.grammar import Grammar
+from litert_executor.sampling.guide import Guide
 from litert_executor.sampling.logprobs import Logprob, logprob
 from litert_executor.sampling.options import SamplingOptions
 from litert_executor.sampling.processors import LogitsProcessor
@@ -23,37 +24,51 @@ class Sampler:
         options: SamplingOptions,
         vocabulary_size: int,
         processors: Sequence[LogitsProcessor] = (),
-        grammar: Grammar | None = None,
+        guide: Guide | None = None,
     ) -> None:
-        self._options, self._processors = options, [*processors, grammar] if grammar else list(processors)
+        self._options, self._processors = options, [*processors, guide] if guide else list(processors)
         seed = secrets.randbits(128) if options.seed is None else options.seed
         self.noise = Noise(seed, options.temperature, vocabulary_size) if options.temperature else None
-        self.grammar = grammar
+        self._guide = guide
         self.logprobs: list[Logprob] | None = None if options.logprobs is None else []  # of every draw
 
     @property
     def is_complete(self) -> bool:
-        """The grammar lets nothing more follow."""
-        return self.grammar is not None and self.grammar.is_complete
+        """Whether the grammar lets nothing more follow."""
+        return self._guide is not None and self._guide.is_complete
+
+    @property
+    def grammar(self) -> Grammar | None:
+        """The one that the next draw is held to."""
+        return self._guide.grammar if self._guide else None
 
     def draw(self, logits: NDArray[np.float32], position: int) -> int:
         """The token for a position. Call it for the positions of a text in order."""
-        token, processed = int(logits.argmax()), logits
+        token = int(logits.argmax())
         if not math.isfinite(logits[token]):
             raise Error(f"The model's logits at position {position} are not finite. Check the checkpoint's weights.")
         if self._processors:
             processed = logits.copy()
             for processor in self._processors:
                 processor.apply(processed)
-            if processed[token := int(processed.argmax())] == -np.inf:
-                raise Error(f"The options forbid every token at position {position}. Loosen them.")
-        if self.noise:
-            token = self.noise.draw(self.weights(processed), position)
+            token = self._pick_allowed(processed, position)
+        elif self.noise:
+            token = self.noise.draw(self.weights(logits), position)
         for processor in self._processors:
             processor.advance(token)
         if self.logprobs is not None:
             self.logprobs.append(logprob(logits, token, self._options.logprobs or 0))
         return token
+
+    def _pick_allowed(self, logits: NDArray[np.float32], position: int) -> int:
+        """Draws again, with the same noise, while the guide rejects the token."""
+        while logits[token := int(logits.argmax())] > -np.inf:
+            if self.noise:
+                token = self.noise.draw(self.weights(logits), position)
+            if not (self._guide and self._guide.rejects(token)):
+                return token
+            logits[token] = -np.inf
+        raise Error(f"The options forbid every token at position {position}. Loosen them.")
 
     def weights(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         """Each token's probability, times some constant."""

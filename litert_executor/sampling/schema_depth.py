@@ -1,9 +1,11 @@
 """How deep a JSON schema goes through its references. llguidance 1.9 follows them by recursion, and crashes."""
 
-import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
+from litert_executor.text.schema_references import resolved
+
+MOST_LEVELS = 1000
 _NAMING = {"$anchor": "#", "$dynamicAnchor": "#", "$id": "", "id": ""}  # and what a reference puts before the name
 
 
@@ -30,15 +32,8 @@ def _children(node: Any, root: Any, names: dict[str, Any]) -> Iterator[Any]:
     """What a node holds, and what it refers to."""
     children = _held(node)
     if isinstance(node, dict) and isinstance(reference := node.get("$ref"), str):
-        base, _, fragment = urllib.parse.unquote(reference).partition("#")
-        target = names.get(base.rpartition("/")[2], root)
-        if fragment and not fragment.startswith("/"):
-            target, fragment = names.get(f"#{fragment}"), ""
-        for key in fragment.split("/")[1:]:
-            if isinstance(target, list):
-                target = target[int(key)] if key.isdecimal() and len(key) < 9 and int(key) < len(target) else None
-            else:
-                target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        base, _, fragment = reference.partition("#")
+        target = names.get(f"#{fragment}") or resolved(f"#{fragment}", names.get(base.rpartition("/")[2], root))
         children += [target] if isinstance(target, dict) else []
     return iter(children)
 

@@ -27,7 +27,7 @@ class Speculator:
         sampler: Sampler,
         stop_tokens: Collection[int],
     ) -> None:
-        self._name, self._width, self._grammar = options.drafter_name, options.width, sampler.grammar
+        self._name, self._width, self._sampler = options.drafter_name, options.width, sampler
         self._budget = options.width or executor.widths[-1]
         self.pricing = pricing = Pricing(executor, costs, options.width)
         step = pricing.timed_step(executor.draft) if executor.has_drafter else None
@@ -45,7 +45,8 @@ class Speculator:
         if self._proposer is None:
             return DraftTree([tokens[-1]], [-1]), self._width or 1
         self.pricing.update()
-        forced = self._grammar.forced() if self._grammar else []
+        grammar = self._sampler.grammar
+        forced = grammar.forced() if grammar else []
         self._has_proposed = len(forced) < _ENOUGH_FORCED
         if self._has_proposed:
             tree = with_source(self._proposer.drafter.propose(tokens, self._budget), self._name)
@@ -53,8 +54,8 @@ class Speculator:
         else:
             tree = DraftTree([tokens[-1]], [-1], [1.0], sources=[()])
         # A tree without probabilities stays whole where nothing is forced: lookahead's window is not for acceptance.
-        if self._grammar and (forced or (tree.chances and len(tree) > 1)):
-            tree = fit_to_grammar(tree, self._grammar, rows=self._budget, depth=depth)
+        if grammar and (forced or (tree.chances and len(tree) > 1)):
+            tree = fit_to_grammar(tree, grammar, rows=self._budget, depth=depth)
         width = self._width or choose_width(tree, self.pricing.prices.passes, must_draft=not self._proposer.may_skip)
         return prune(tree, rows=width, depth=depth), width
 

@@ -7,10 +7,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template, TemplateError, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from litert_executor.errors import Error, OptionError
+from litert_executor.text.thoughts import ThoughtFormat
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
@@ -24,6 +25,10 @@ class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         """`variables` are such as bos_token."""
         self.source, self.variables, self._template = source, dict(variables), _compiled(source)
+        self.thoughts = ThoughtFormat.named_in(source)
+
+    def reads(self, variable: str) -> bool:
+        return variable in _names(self.source)
 
     def render(
         self,
@@ -31,12 +36,12 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         *,
         opens_reply: bool = True,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The messages, then the opening of the assistant's turn."""
         try:
-            return self._template.render(
-                self.variables, messages=messages, add_generation_prompt=opens_reply, tools=tools, documents=None
-            )
+            given = {"documents": None, **self.variables, **(variables or {})}
+            return self._template.render(given, messages=messages, add_generation_prompt=opens_reply, tools=tools)
         except Exception as error:  # a template is a program, and may fail in any way
             raise OptionError(f"The model's chat template refuses these messages: {error}", option="prompt") from None
 
@@ -52,6 +57,12 @@ def _compiled(source: str) -> Template:
         return sandbox.from_string(standard_jinja(source))
     except TemplateError as error:
         raise Error(f"The model's chat template is not valid Jinja ({error}). Mend it in the checkpoint.") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _names(source: str) -> frozenset[str]:
+    tree = _compiled(source).environment.parse(standard_jinja(source))
+    return frozenset(name.name for name in tree.find_all(nodes.Name) if name.ctx == "load")
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -1,5 +1,7 @@
 """Turns tokens into text one at a time, never giving out half a character."""
 
+from collections.abc import Iterable
+
 from litert_executor.text.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"  # what an unfinished character decodes to
@@ -8,9 +10,12 @@ _REPLACEMENT = "\ufffd"  # what an unfinished character decodes to
 class Detokenizer:
     """Decodes only a short window, so a token's cost does not grow with the text."""
 
-    def __init__(self, tokenizer: Tokenizer, *, keeps_first_space: bool = False) -> None:
-        """Some tokenizers drop a space at the start of a text, though a grammar may have asked for it."""
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = (), *, keeps_first_space: bool = False) -> None:
+        """Special tokens have no text, but for those in `markers`.
+
+        Some tokenizers drop a space at the start of a text, though a prompt or a grammar may call for it.
+        """
+        self._tokenizer, self._spelled = tokenizer, tokenizer.special_tokens_in(markers)
         self._settled: list[int] = []  # the last finished tokens: a token's leading space depends on having some
         self._settled_text = ""
         self._open: list[int] = []
@@ -20,9 +25,12 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The characters that this token completes."""
+        if token in self._spelled:
+            broken, self._open, self._given = self.finish(), [], 0
+            return broken + self._spelled[token]
         if not self._tokenizer.has_text(token):
             return ""
-        self._open.append(token)
+        self._open = [*self._open, token]  # a new list, so that a shallow copy can look ahead
         text = self._open_text()
         whole = text.rstrip(_REPLACEMENT)
         new = whole[self._given :]

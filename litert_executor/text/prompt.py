@@ -1,42 +1,36 @@
 """Turns each form of prompt into token ids."""
 
 import contextlib
-import json
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from litert_executor.drafters.tree import integers
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.messages import checked_message, for_template, quoted
+from litert_executor.text.options import PromptOptions
 from litert_executor.text.tokenizer import Tokenizer
-from litert_executor.text.tool_calls import Tools
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _MAX_CHARACTERS_A_TOKEN = 256  # far above any real text's
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # the second is Granite 3's
+_END_MARK = "8231579460213"  # shows where the last message ends. Digits pass unchanged through a template's filters.
 
 
 def encode_prompt(
-    prompt: Prompt,
-    tokenizer: Tokenizer,
-    template: ChatTemplate | None,
-    *,
-    raw: bool,
-    context: int,
-    tools: Tools | None = None,
+    prompt: Prompt, tokenizer: Tokenizer, template: ChatTemplate | None, options: PromptOptions, *, context: int
 ) -> list[int]:
     items: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _as_list(prompt)
     has_messages = any(isinstance(item, Mapping) for item in items)
-    if tools and (raw or template is None or not has_messages):
-        raise OptionError(
-            "tools go through the chat template. Give a string or messages, without raw, to a model with one.",
-            option="tools",
-        )
+    if options.raw or template is None or not has_messages:
+        _refuse_what_needs_a_template(options)
     if not has_messages:
         return integers(items, "A prompt that is neither a string nor messages", "prompt")
-    if isinstance(prompt, str) and (raw or template is None):
+    if isinstance(prompt, str) and (options.raw or template is None):
         check_size(len(prompt), context)
-        return tokenizer.encode(prompt if raw else tokenizer.quote(prompt), add_start=True)
-    if raw:
+        return tokenizer.encode(prompt if options.raw else tokenizer.quote(prompt), add_start=True)
+    if options.raw:
         raise OptionError(
             "raw skips the chat template, which a list of messages needs. Give a string, or leave raw out.",
             option="raw",
@@ -46,22 +40,80 @@ def encode_prompt(
             "This model has no chat template, so it cannot take messages. Give a string or token ids.", option="prompt"
         )
 
-    messages = [_checked_message(index, item) for index, item in enumerate(items)]
+    messages = [checked_message(index, item) for index, item in enumerate(items)]
     check_size(sum(len(message["content"]) + 1 for message in messages), context)
+    text = _rendered(messages, tokenizer, template, options)
+    check_size(len(text), context)
+    return tokenizer.encode(text, add_start=False)
+
+
+def _rendered(
+    messages: list[dict[str, Any]], tokenizer: Tokenizer, template: ChatTemplate, options: PromptOptions
+) -> str:
     try:
-        messages, tools = quoted(messages, tokenizer), quoted(tools or None, tokenizer)
+        messages = [for_template(message, template, tokenizer) for message in messages]
+        tools, variables = quoted([options.tools or None, _variables(template, options)], tokenizer)
     except RecursionError:
         raise OptionError(
             "A message or a tool is nested too deeply, or holds itself. Flatten it.", option="prompt"
         ) from None
-    text = template.render(messages, tools)
-    if tools and text == _without_tools(template, messages):
+    if options.continue_final_message:
+        messages[-1]["content"] += f"{_END_MARK} "
+    render = functools.partial(
+        template.render, messages, opens_reply=not options.continue_final_message, variables=variables
+    )
+    text = render(tools)
+    if tools:
+        without = None
+        with contextlib.suppress(Error):  # some templates cannot do without
+            without = render()
+        if text == without:
+            raise OptionError(
+                "This model's chat template does not show it any tools. Use a model that was made to call them.",
+                option="tools",
+            )
+    if not options.continue_final_message:
+        return text
+    before, is_shown, after = text.rpartition(_END_MARK)
+    if not is_shown:
         raise OptionError(
-            "This model's chat template does not show it any tools. Use a model that was made to call them.",
-            option="tools",
+            "The chat template leaves out the end of the last message, so that cannot be continued.",
+            option="continue_final_message",
         )
-    check_size(len(text), context)
-    return tokenizer.encode(text, add_start=False)
+    return before if after.startswith(" ") else before.rstrip()  # as far as the template trims it
+
+
+def _variables(template: ChatTemplate, options: PromptOptions) -> dict[str, Any]:
+    variables = dict(options.template_options or {})
+    for name in variables:
+        if not template.reads(name):
+            raise OptionError(
+                f"This model's chat template has no variable {name}. Leave it out of template_options.",
+                option="template_options",
+            )
+    if options.thinking is None:
+        return variables
+    if switch := next(filter(template.reads, _THINKING_SWITCHES), None):
+        return variables | {switch: options.thinking}
+    if options.thinking != bool(template.thoughts):
+        fix = "Leave thinking out" if options.thinking else "Give thinking_budget=0, which ends a thought at once"
+        raise OptionError(f"This model's chat template has no switch for thinking. {fix}.", option="thinking")
+    return variables
+
+
+def _refuse_what_needs_a_template(options: PromptOptions) -> None:
+    given = {
+        "tools": options.tools,
+        "thinking": options.thinking is not None,
+        "template_options": options.template_options,
+        "continue_final_message": options.continue_final_message,
+    }
+    for name in filter(given.get, given):
+        raise OptionError(
+            f"{name} {'go' if name.endswith('s') else 'goes'} through the chat template. Give a string or messages, "
+            "without raw, to a model with one.",
+            option=name,
+        )
 
 
 def encode_sequel(text: str | Sequence[int], tokenizer: Tokenizer, *, raw: bool, context: int) -> list[int]:
@@ -74,17 +126,6 @@ def encode_sequel(text: str | Sequence[int], tokenizer: Tokenizer, *, raw: bool,
     return whole[len(lead) :] if whole[: len(lead)] == lead else tokenizer.encode(text, add_start=False)
 
 
-def checked_messages(messages: object) -> list[dict[str, Any]]:
-    """A copy that shares nothing with the caller's, and can be saved."""
-    if not isinstance(messages, list | tuple):
-        raise OptionError(f"Messages come in a list, not as {type(messages).__name__}.", option="prompt")
-    checked = [_checked_message(index, message) for index, message in enumerate(messages)]
-    try:
-        return [message if len(message) == 2 else json.loads(json.dumps(message)) for message in checked]
-    except (TypeError, ValueError, RecursionError) as error:
-        raise OptionError(f"A conversation's messages must be plain JSON: {error}.", option="prompt") from None
-
-
 def check_size(characters: int, context: int) -> None:
     """Refuses a text that is so far beyond the context that tokenizing it would be slow, and in vain."""
     if characters > context * _MAX_CHARACTERS_A_TOKEN:
@@ -95,13 +136,6 @@ def check_size(characters: int, context: int) -> None:
         )
 
 
-def _without_tools(template: ChatTemplate, messages: Sequence[Mapping[str, Any]]) -> str | None:
-    try:
-        return template.render(messages)
-    except Error:  # some templates cannot do without
-        return None
-
-
 def _as_list(prompt: object) -> list[Any]:
     if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray | Mapping | set | frozenset):
         with contextlib.suppress(TypeError):  # an array of no dimensions only claims to be iterable
@@ -110,31 +144,3 @@ def _as_list(prompt: object) -> list[Any]:
         f"A prompt is a string, a list of messages or a list of token ids, not {type(prompt).__name__}.",
         option="prompt",
     )
-
-
-def _checked_message(index: int, message: object) -> dict[str, Any]:
-    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
-        content = message.get("content")
-        if content is None and message.get("tool_calls"):
-            content = ""
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        if isinstance(content, str):
-            return {**message, "content": content}
-    raise OptionError(
-        f"Message {index} needs a role and text content, as in {{'role': 'user', 'content': 'Hello'}}.", option="prompt"
-    )
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-
-
-def quoted(value: Any, tokenizer: Tokenizer) -> Any:
-    if isinstance(value, str):
-        return tokenizer.quote(value)
-    if isinstance(value, Mapping):
-        return {quoted(key, tokenizer): quoted(item, tokenizer) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [quoted(item, tokenizer) for item in value]
-    return value

@@ -19,7 +19,12 @@ class StopStrings:
         if matches:
             self.found, self.held = True, ""
             return text[: min(matches)[1]]
-        openings = (begin for begin in range(len(text)) if any(stop.startswith(text[begin:]) for stop in self._stops))
-        safe = next(openings, len(text))
+        safe = partial_start(text, self._stops)
         self.held = text[safe:]
         return text[:safe]
+
+
+def partial_start(text: str, marks: Sequence[str]) -> int:
+    """Where an end of the text begins that may yet become one of the marks, or else its length."""
+    begins = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
+    return next((begin for begin in begins if any(mark.startswith(text[begin:]) for mark in marks)), len(text))

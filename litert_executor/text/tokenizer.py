@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -20,6 +20,7 @@ class Tokenizer:
         self.start: int | None = (
             None  # a token that goes before any text, as LiteRT-LM puts it, whatever the library says
         )
+        self._special_ids = {text: token for token, text in special_tokens.items()}
         self._texts = sorted(special_tokens.values(), key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, self._texts)) or "(?!)")
         # Digits, since they pass unchanged through a template's filters and a tokenizer's normalizer.
@@ -30,8 +31,12 @@ class Tokenizer:
         """Hides the text of special tokens in such a way that `encode` spells it out as ordinary text."""
         return self._special_text.sub(lambda match: f"{self._secret}-{self._texts.index(match[0])}-", text)
 
-    def without_special(self, text: str) -> str:
-        return self._special_text.sub("", text)
+    def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
+        return {self._special_ids[found]: found for text in texts for found in self._special_text.findall(text)}
+
+    def markers(self) -> dict[str, int]:
+        """The tokens that `json_for_grammars` renames, by their text."""
+        return self._special_ids
 
     def unquote(self, text: str) -> str:
         return self._quoted.sub(lambda match: self._texts[int(match[1])], text)
@@ -90,10 +95,13 @@ class JsonTokenizer(Tokenizer):
     def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=not with_special)
 
+    def markers(self) -> dict[str, int]:
+        """With any added token in angle brackets, which llguidance takes for a special one."""
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        return {token.content: id_ for id_, token in added if token.special or re.fullmatch("<.*>", token.content)}
+
     def json_for_grammars(self) -> str:
-        """Also renames any added token in angle brackets, which llguidance takes for a special one."""
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        names = {token.content for token in added if token.special or re.fullmatch("<.*>", token.content)}
+        names = self.markers()
         spelled = "|".join(re.escape(json.dumps(name, ensure_ascii=False)) for name in names) or "(?!)"
         return re.sub(spelled, lambda name: f'"<{self._secret}{name[0][1:-1]}>"', self._tokenizer.to_str())
 

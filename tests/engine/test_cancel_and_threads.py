@@ -216,10 +216,14 @@ def test_async_stream_goes_on_during_the_prefill_of_another(grouped, short_turns
             order.append(name)
 
     async def both():
-        await asyncio.gather(read("long", random_tokens(100)), read("short", [5]))
+        tasks = asyncio.gather(read("long", random_tokens(100)), read("short", [5]))
+        await asyncio.sleep(0)  # both ask for a turn
+        have_asked.set()
+        await tasks
 
     with lx.load(grouped.bundle, threads=1) as llm:
-        order = []
+        order, have_asked = [], threading.Event()
+        llm._engine.on_prefill = lambda *_: have_asked.wait()
         asyncio.run(both())
     assert order[0] == "short"
 

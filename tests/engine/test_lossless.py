@@ -8,6 +8,7 @@ import pytest
 import litert_executor as lx
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.sequence import TokenSequence
+from litert_executor.text.reply_parser import ReplyForm
 from tests.scripted import EVERY_DRAFTER, Right, Wrong, make_drafter
 from tests.tiny import random_tokens
 
@@ -201,7 +202,7 @@ def test_each_character_is_put_down_to_the_drafter_of_its_token_though_a_stop_st
     tokens = grouped.tokenizer("the cat sat").input_ids
     with lx.load(grouped.bundle) as llm:
         sequence = TokenSequence(
-            [5], GenerateOptions(stop=["cab", "sat on"], max_tokens=len(tokens)), llm._engine.language, 99
+            [5], GenerateOptions(stop=["cab", "sat on"], max_tokens=len(tokens)), ReplyForm(), llm._engine.language, 99
         )
     pieces = []
     for begin in range(0, len(tokens), 3):

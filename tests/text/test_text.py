@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.detokenizer import Detokenizer
+from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
 from litert_executor.text.stop_strings import StopStrings
 from litert_executor.text.tokenizer import JsonTokenizer
@@ -24,7 +25,7 @@ def pair(make):
 def encode(make, prompt, raw=False, template=True):
     theirs, ours = pair(make)
     chat = ChatTemplate(theirs.chat_template, theirs.special_tokens_map) if template else None
-    return encode_prompt(prompt, ours, chat, raw=raw, context=2048)
+    return encode_prompt(prompt, ours, chat, PromptOptions(raw=raw), context=2048)
 
 
 def pieces_of(ours, tokens):

@@ -11,6 +11,7 @@ from converters.checkpoint.checkpoint import Checkpoint
 from converters.mtp.data import recipes
 from litert_executor.errors import Error
 from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
 from litert_executor.text.tokenizer import JsonTokenizer
 
@@ -48,7 +49,7 @@ class Scripts:
 
     def framed(self, prompt: str) -> list[int]:
         """A conversation's tokens up to its first answer, just as `generate` would make them."""
-        return encode_prompt(prompt, self._tokenizer, self._template, raw=False, context=len(prompt) + 1024)
+        return encode_prompt(prompt, self._tokenizer, self._template, PromptOptions(), context=len(prompt) + 1024)
 
     def own(self, rng: random.Random, long: bool) -> Script:
         """The model writes both sides, without end."""

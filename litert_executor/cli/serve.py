@@ -1,0 +1,52 @@
+"""Serve a model through OpenAI's API."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from litert_executor import checks
+from litert_executor.cli import flags
+from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
+from litert_executor.errors import Error
+from litert_executor.loading import load_engine
+
+_KEY_VARIABLE = "LITERT_EXECUTOR_API_KEY"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8080, metavar="N", help="0 takes a free one (default: %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help=f"what clients must send (default: {_KEY_VARIABLE}, or none)")
+    for flag, what in [("origin", "web pages of this origin"), ("host", "requests to this host name")]:
+        parser.add_argument(
+            f"--allow-{flag}", action="append", default=[], metavar="NAME", help=f"let in {what}; may be repeated"
+        )
+    parser.add_argument(
+        "--prefix-cache-mb",
+        type=float,
+        default=DEFAULT_MEGABYTES,
+        metavar="X",
+        help="the most memory for the cache entries of recent and waiting requests (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if missing := [name for name in ("starlette", "uvicorn") if importlib.util.find_spec(name) is None]:
+        raise Error(f"The server needs {' and '.join(missing)}. Install litert-executor with its [serve] extra.")
+    from litert_executor.server import access, app, listening
+
+    key = os.environ.get(_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+    rules = access.Rules.of(key, [arguments.host, *arguments.allow_host], arguments.allow_origin)
+    with listening.bound(arguments.host, checks.whole_number("--port", arguments.port, 0, 65535)) as socket:
+        device = arguments.accelerator, arguments.threads, None, arguments.dispatch_library
+        engine = load_engine(arguments.model, *device, cache_megabytes=arguments.prefix_cache_mb)
+        name = Path(arguments.model).stem if Path(arguments.model).is_file() else engine.manifest.source
+        if not (key or listening.is_loopback(socket)):
+            print(f"Anyone who can reach this address can use the model. Set {_KEY_VARIABLE}.", file=sys.stderr)
+        try:
+            listening.serve(app.application(engine, name, rules), socket, f"Serving {name} at")
+        finally:
+            engine.close()

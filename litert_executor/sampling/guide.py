@@ -1,0 +1,133 @@
+"""Holds each part of a reply to its rules: a thought to its budget, an answer and each tool call to their grammars."""
+
+import copy
+import json
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.sampling.grammar import Grammar, Vocabulary
+from litert_executor.sampling.options import SamplingOptions
+from litert_executor.sampling.reply_grammars import ReplyGrammars
+from litert_executor.sampling.unique_items import UniqueItems
+from litert_executor.text.detokenizer import Detokenizer
+from litert_executor.text.language import Language
+from litert_executor.text.options import PromptOptions
+from litert_executor.text.prompt import encode_sequel
+from litert_executor.text.reply_parser import ReplyForm
+from litert_executor.text.thoughts import Phase, ThoughtSplitter
+
+_LONGEST_OPENING = 256  # characters of the answer's end, in which a call's opening is looked for
+
+
+class Guide:
+    """A logits processor that reads the reply as it is drawn, and switches grammars on and off.
+
+    Text between them is left alone, so a model that calls no tool writes what it would have written anyway.
+    """
+
+    def __init__(
+        self,
+        options: SamplingOptions,
+        asked: PromptOptions,
+        form: ReplyForm,
+        language: Language,
+        vocabulary: Callable[[], Vocabulary],
+    ) -> None:
+        self._form, self._stop_tokens, self._budget = form, language.stop_tokens, asked.thinking_budget
+        self._text = Detokenizer(language.tokenizer, form.markers, keeps_first_space=True)
+        self._thoughts = ThoughtSplitter(form.thoughts, form.phase)
+        self._closing = encode_sequel(form.thoughts.closing, language.tokenizer, raw=True, context=1)
+        self._thought_tokens, self._answer = 0, ""  # the second since the thought or the last call
+        self._names = [tool["function"]["name"] for tool in asked.tools or ()]
+        self._is_one_call = form.has_one_call or asked.tool_choice in self._names
+        self._is_call = self._has_called = self.is_complete = False
+        self._unique = UniqueItems(json.loads(text)) if "uniqueItems" in (text := str(options.json_schema)) else None
+
+        self.grammar: Grammar | None = None  # the one in force
+        self._call = self._after_thought = None
+        self._may_call = bool(asked.callable_tools) and (form.has_calls_beside_format or not options.is_structured)
+        if self._may_call or options.is_structured:
+            tools = [tool for tool in asked.tools or () if tool["function"]["name"] in asked.callable_tools]
+            grammars = ReplyGrammars(
+                vocabulary(), options, form.calls, tools if self._may_call else (), is_single=self._is_one_call
+            )
+            self._call = grammars.call
+        if options.is_structured or asked.must_call:
+            if form.may_think:
+                self._after_thought = grammars.answer(may_call=self._may_call, gap=True)
+            if form.phase is not Phase.THOUGHT:
+                thought = form.thoughts.opening if form.may_think else ""
+                self.grammar = grammars.answer(may_call=self._may_call, thought=thought)
+
+    @staticmethod
+    def is_needed(options: SamplingOptions, asked: PromptOptions) -> bool:
+        return options.is_structured or bool(asked.tools) or asked.thinking_budget is not None
+
+    def apply(self, logits: NDArray[np.float32]) -> None:
+        if self.grammar:
+            self.grammar.apply(logits)
+        elif self._thoughts.phase is Phase.THOUGHT:
+            if self._budget is not None and self._thought_tokens >= self._budget:
+                logits[:] = -np.inf
+                logits[self._closing[self._thought_tokens - self._budget]] = 0
+            elif self._after_thought:  # an answer is still owed
+                logits[[token for token in self._stop_tokens if token < len(logits)]] = -np.inf
+
+    def rejects(self, token: int) -> bool:
+        """Whether a token that `apply` has allowed must not be drawn after all.
+
+        It may end a marker and go on with text that the next grammar forbids. Such tokens are too rare to mask.
+        """
+        if self.grammar and not self._unique:
+            return False
+        was_thinking, thoughts = self._thoughts.phase is Phase.THOUGHT, copy.copy(self._thoughts)
+        _, new = thoughts.add(copy.copy(self._text).add(token))
+        if self.grammar:
+            return bool(self._unique and self._is_json(self._answer + new) and not self._unique.after(new))
+        if was_thinking and self._after_thought:
+            return not self._after_thought.accepts(new)
+        written = self._opened(self._answer + new)
+        return written is not None and not (self._call and self._call.restarted().accepts(written))
+
+    def advance(self, token: int) -> None:
+        was_thinking = self._thoughts.phase is Phase.THOUGHT
+        _, new = self._thoughts.add(self._text.add(token))
+        self._answer += new
+        self._thought_tokens += was_thinking
+        if self.grammar:
+            self.grammar.advance(token)
+        elif was_thinking and self._thoughts.phase is Phase.ANSWER and self._after_thought:
+            self.grammar = self._after_thought.after_text(new)
+        elif self._call and (written := self._opened(self._answer)) is not None:
+            self.grammar, self._is_call = self._call.restarted().after_text(written), True
+        if self._unique and self.grammar and self._is_json(self._answer):
+            self._unique = self._unique.after(new)
+        if self.grammar and self.grammar.is_complete:
+            self._end_grammar()
+
+    def _end_grammar(self) -> None:
+        self.grammar = None
+        if self._thoughts.phase is not Phase.THOUGHT:
+            is_call = self._is_call or self._is_answer_a_call(self._answer)
+            self.is_complete = self._is_one_call or not is_call
+            self._is_call, self._has_called, self._answer, self._unique = False, True, "", None
+
+    def _opened(self, answer: str) -> str | None:
+        if not (self._form.calls and self._names):
+            return None
+        is_first = len(answer) <= _LONGEST_OPENING and not self._has_called
+        return self._form.calls.opened(answer[-_LONGEST_OPENING:], self._names, is_first=is_first)
+
+    def _is_answer_a_call(self, answer: str) -> bool:
+        """Whether a grammar that offered both has taken the way of a call."""
+        if not (self._may_call and self._form.calls):
+            return False
+        opening = self._form.calls.opening
+        return answer.lstrip().startswith(opening) if opening else self._opened(answer[:_LONGEST_OPENING]) is not None
+
+    def _is_json(self, answer: str) -> bool:
+        """Whether it is surely the structured answer, and not the start of a marker."""
+        markers = [marker for marker in self._form.markers[: 3 if self._may_call else 1] if marker]
+        return not any(answer.lstrip().startswith(marker[:2]) for marker in markers)

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API over one model. It needs the [serve] extra, and only its routes are public."""

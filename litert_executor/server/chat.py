@@ -1,0 +1,97 @@
+"""POST /v1/chat/completions"""
+
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, ClassVar
+
+from litert_executor.engine.request import Request
+from litert_executor.engine.results import Piece, Result
+from litert_executor.server.errors import ApiError
+from litert_executor.server.exchange import Exchange, Json, finish_reason, named_calls
+from litert_executor.server.fields import Fields, format_options, sampling_options, thinking_options, tool_options
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class ChatCompletion(Exchange):
+    FIELDS: ClassVar[Mapping[str, str]] = {
+        "prompt": "messages",
+        "json_schema": "response_format",
+        "logprobs": "top_logprobs",
+        "thinking": "reasoning_effort",
+        "template_options": "chat_template_kwargs",
+    }
+
+    def _read(self, fields: Fields) -> Request:
+        messages = [_message(index, message) for index, message in enumerate(fields.required("messages", list))]
+        if not messages:
+            raise fields.invalid("messages", "must not be empty")
+        options = sampling_options(fields) | thinking_options(fields, fields.take("reasoning_effort", str))
+        options["max_tokens"] = fields.take("max_completion_tokens", default=fields.take("max_tokens"))
+        options["continue_final_message"] = fields.take("continue_final_message", bool, False)
+        alternatives = fields.take("top_logprobs", int, 0)
+        if fields.take("logprobs", bool, False):
+            options["logprobs"] = alternatives
+        elif alternatives:
+            raise fields.invalid("top_logprobs", "needs logprobs to be true")
+        wanted = fields.inner("response_format")
+        schema = wanted.inner("json_schema").take("schema")
+        options |= format_options(wanted.take("type", default="text"), schema, "response_format")
+        wanted.finish()
+        options = tool_options(fields, fields.take("tools", list, []), options)
+        has_one_call = not fields.take("parallel_tool_calls", bool, True)
+        fields.only("n", 1)
+        fields.only("modalities", ["text"])
+        fields.only("verbosity", "medium")
+        fields.finish()
+        return self._generator.request(messages, options, has_one_call=has_one_call)
+
+    def _answer(self, piece: Piece, result: Result) -> Json:
+        message = {"role": "assistant", "content": result.content or (None if result.tool_calls else "")}
+        message |= {"refusal": None} | _extras(piece, result)
+        choice = {"index": 0, "message": message, "finish_reason": finish_reason(result)} | self._logprobs(piece)
+        return self._head("chatcmpl-", "chat.completion") | {"choices": [choice], "usage": self._usage(result)}
+
+    async def events(self) -> AsyncGenerator[Json, None]:
+        head = self._head("chatcmpl-", "chat.completion.chunk") | ({"usage": None} if self._streams_usage else {})
+
+        def chunk(delta: Json, **more: Any) -> Json:
+            return head | {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": None} | more]}
+
+        yield chunk({"role": "assistant", "content": ""})
+        async with self._reading() as pieces:
+            async for piece in pieces:
+                delta: Json = ({"content": piece.content} if piece.content else {}) | _extras(piece, piece.result)
+                for index, call in enumerate(delta.get("tool_calls", ())):
+                    call["index"] = index
+                if delta:
+                    yield chunk(delta, **self._logprobs(piece))
+        assert piece.result
+        yield chunk({}, finish_reason=finish_reason(piece.result), **self._logprobs(piece))
+        if self._streams_usage:
+            yield head | {"choices": [], "usage": self._usage(piece.result)}
+
+    def _logprobs(self, piece: Piece) -> Json:
+        new = self._new_logprobs(piece)
+        return {"logprobs": None if new is None else {"content": self._listed(new), "refusal": None}}
+
+
+def _extras(piece: Piece, result: Result | None) -> Json:
+    extras: Json = {"reasoning_content": piece.reasoning} if piece.reasoning else {}
+    if result and result.tool_calls:
+        extras["tool_calls"] = [{"id": id_, "type": "function", "function": call} for id_, call in named_calls(result)]
+    return extras
+
+
+def _message(index: int, message: Any) -> Any:
+    param = f"messages[{index}]"
+    if not (isinstance(message, dict) and message.get("role") in ROLES):
+        raise ApiError(400, f"{param} must be an object whose role is one of {', '.join(ROLES)}.", param=param)
+    for part in content if isinstance(content := message.get("content"), list) else ():
+        if isinstance(part, dict) and part.get("type") != "text":
+            raise ApiError(
+                400, f"{param} has a part of the type {part.get('type')!r:.40}. Only text is supported.", param=param
+            )
+    for name in ("audio", "function_call"):
+        if message.get(name):
+            raise ApiError(400, f"{param}.{name} is not supported.", param=f"{param}.{name}")
+    return message

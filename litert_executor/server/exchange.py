@@ -1,0 +1,108 @@
+"""What the three APIs share: one request, and the figures of its answer."""
+
+import contextlib
+import json
+import secrets
+import string
+import time
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, ClassVar
+
+from litert_executor.engine import readers
+from litert_executor.engine.request import Request
+from litert_executor.engine.results import Piece, Result
+from litert_executor.sampling.logprobs import Logprob
+from litert_executor.server import wire
+from litert_executor.server.errors import ApiError
+from litert_executor.server.fields import Fields
+from litert_executor.server.generation import Generator
+
+Json = dict[str, Any]
+_LEAST_LOGPROB = -9999.0  # OpenAI's, for a token that has no probability
+
+
+class Exchange:
+    """Making one validates its request, in a thread. The answer is then read `whole`, or as `events`."""
+
+    FIELDS: ClassVar[Mapping[str, str]]  # the API's names for our options, where they differ
+    ENDING: ClassVar[bytes] = wire.DONE
+
+    def __init__(self, given: Json, generator: Generator) -> None:
+        self._generator, self._created, fields = generator, int(time.time()), Fields(given)
+        self.streams: bool = fields.take("stream", bool, False)
+        self._streams_usage: bool = fields.inner("stream_options").take("include_usage", bool, False)
+        self._id, self._logged = secrets.token_hex(12), 0
+        self._request = self._read(fields)
+
+    async def whole(self) -> Json:
+        (piece,) = [piece async for piece in self._pieces()]
+        assert piece.result
+        return self._answer(piece, piece.result)
+
+    def events(self) -> AsyncGenerator[Json, None]:
+        raise NotImplementedError
+
+    def error_event(self, error: ApiError) -> Json:
+        return error.body()
+
+    def _read(self, fields: Fields) -> Request:
+        raise NotImplementedError
+
+    def _answer(self, piece: Piece, result: Result) -> Json:
+        raise NotImplementedError
+
+    def _pieces(self) -> AsyncGenerator[Piece, None]:
+        return readers.async_pieces(self._generator.engine, self._request, streams=self.streams)
+
+    def _reading(self) -> contextlib.aclosing[AsyncGenerator[Piece, None]]:
+        return contextlib.aclosing(self._pieces())
+
+    def _head(self, prefix: str, kind: str) -> Json:
+        return {"id": prefix + self._id, "object": kind, "created": self._created, "model": self._generator.name}
+
+    def _new_logprobs(self, piece: Piece) -> list[Logprob] | None:
+        """Those of the tokens up to a piece that have not been sent yet, if they were asked for."""
+        if (logprobs := self._request.sampler.logprobs) is None:
+            return None
+        begin, self._logged = self._logged, piece.end - self._request.prompt_length
+        return logprobs[begin : self._logged]
+
+    def _token(self, token: int, logprob: float) -> Json:
+        data = self._generator.engine.vocabulary().bytes_of(token)
+        return {"token": data.decode(errors="replace"), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(data)}
+
+    def _listed(self, logprobs: list[Logprob]) -> list[Json]:
+        return [
+            self._token(one.token, one.logprob) | {"top_logprobs": [self._token(*rival) for rival in one.top.items()]}
+            for one in logprobs
+        ]
+
+    def _usage(self, result: Result) -> Json:
+        drafts = result.stats.acceptance_by_depth.values()
+        accepted, proposed = sum(one.accepted for one in drafts), sum(one.proposed for one in drafts)
+        return {
+            "prompt_tokens": len(result.prompt_tokens),
+            "completion_tokens": len(result.tokens),
+            "total_tokens": len(result.prompt_tokens) + len(result.tokens),
+            "prompt_tokens_details": {"cached_tokens": result.stats.reused_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": self._request.sequence.reasoning_tokens,
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": proposed - accepted,
+            },
+        }
+
+
+def finish_reason(result: Result) -> str:
+    return "length" if result.finish_reason != "stop" else "tool_calls" if result.tool_calls else "stop"
+
+
+def named_calls(result: Result) -> list[tuple[str, Json]]:
+    """Each call with an id that no other turn has. Mistral's templates want nine letters and digits."""
+    return [
+        (
+            "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9)),
+            {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)},
+        )
+        for call in result.tool_calls
+    ]

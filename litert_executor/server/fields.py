@@ -1,0 +1,95 @@
+"""Reads a request's fields. One that would change the answer and is not supported is refused by its name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from litert_executor.server.errors import ApiError
+
+_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "stop")
+_OUR_OWN = ("top_k", "min_p", "repetition_penalty", "ignore_eos")  # as other local servers have them
+_WITHOUT_EFFECT = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+}
+_KINDS = {bool: "true or false", str: "a string", list: "an array", dict: "an object", int: "a whole number"}
+
+
+class Fields:
+    """A JSON object from which each field is taken once. A null counts as absent."""
+
+    def __init__(self, given: Mapping[str, Any], path: str = "") -> None:
+        self._left, self._path = {name: value for name, value in given.items() if value is not None}, path
+
+    def take(self, name: str, kind: type = object, default: Any = None) -> Any:
+        if name in self._left and kind is not object and type(self._left[name]) is not kind:
+            raise self.invalid(name, f"must be {_KINDS[kind]}")
+        return self._left.pop(name, default)
+
+    def peek(self, name: str, default: Any) -> Any:
+        return self._left.get(name, default)
+
+    def required(self, name: str, kind: type = object) -> Any:
+        if name not in self._left:
+            raise self.invalid(name, "is required", "missing_required_parameter")
+        return self.take(name, kind)
+
+    def inner(self, name: str) -> "Fields":
+        return Fields(self.take(name, dict, {}), f"{self._path}{name}.")
+
+    def only(self, name: str, *values: Any) -> None:
+        """Takes a field of which only these values, the default first, are supported."""
+        if self.take(name, default=values[0]) not in values:
+            raise self.invalid(name, "is supported only with its default value", "unsupported_value")
+
+    def invalid(self, name: str, fault: str, code: str | None = None) -> ApiError:
+        return ApiError(400, f"{self._path}{name} {fault}.", param=self._path + name, code=code)
+
+    def finish(self) -> None:
+        for name in self._left:
+            if self._path or name not in _WITHOUT_EFFECT:
+                raise self.invalid(name, "is not supported. Leave it out", "unsupported_parameter")
+
+
+def sampling_options(fields: Fields) -> dict[str, Any]:
+    """As at OpenAI, the temperature is 1 by default, and a seed may be negative."""
+    options = {name: value for name in (*_SAMPLING, *_OUR_OWN) if (value := fields.take(name)) is not None}
+    if (seed := fields.take("seed", int)) is not None:
+        options["seed"] = seed % 2**64 if seed < 0 else seed
+    return {"temperature": 1.0} | options
+
+
+def thinking_options(fields: Fields, effort: Any) -> dict[str, Any]:
+    """A small model has no levels of effort: "none" switches its thinking off, and any other on."""
+    return {
+        "thinking": None if effort is None else effort != "none",
+        "thinking_budget": fields.take("thinking_budget"),
+        "template_options": fields.take("chat_template_kwargs", dict),
+    }
+
+
+def format_options(kind: Any, schema: Any, param: str) -> dict[str, Any]:
+    if kind == "json_schema" and isinstance(schema, dict):
+        return {"json_schema": schema}
+    if kind in ("text", "json_object"):
+        return {"json_schema": {"type": "object"}} if kind == "json_object" else {}
+    raise ApiError(400, f"{param} must have the type text or json_object, or json_schema and a schema.", param=param)
+
+
+def tool_options(fields: Fields, tools: list[Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Adds the tools to `options`. A format holds only text, so it has nothing to hold where a call is required."""
+    for tool in tools:
+        if not (isinstance(tool, dict) and tool.get("type") == "function"):
+            raise fields.invalid("tools", "may hold only tools of the type function", "unsupported_value")
+    match fields.take("tool_choice", default="auto"):
+        case "auto" | "none" | "required" as choice:
+            pass
+        case {"type": "function", "function": {"name": str(choice)}} | {"type": "function", "name": str(choice)}:
+            if choice in ("auto", "none", "required"):
+                raise fields.invalid("tool_choice", f"cannot name a function that is called {choice}. Rename that")
+        case _:
+            raise fields.invalid("tool_choice", "must be auto, none, required or one function", "unsupported_value")
+    return (
+        options
+        | {"tools": tools, "tool_choice": choice}
+        | ({} if choice in ("auto", "none") else {"json_schema": None})
+    )

@@ -1,0 +1,71 @@
+"""The options that decide what the model is shown."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from litert_executor import checks
+from litert_executor.checks import option
+from litert_executor.errors import OptionError
+from litert_executor.text.tools import Tools, checked_tools, tool_names
+
+_OURS = {"messages", "tools", "add_generation_prompt"}  # variables of a template
+_TOOL_CHOICES = ("auto", "none", "required")
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptOptions:
+    raw: bool = option(False, "skip the chat template")
+    thinking: bool | None = option(None, "switch the model's thinking on or off (default: as its template has it)")
+    thinking_budget: int | None = option(None, "close the thought after this many tokens")
+    template_options: Mapping[str, Any] | None = option(None, "further variables of the chat template, as JSON")
+    continue_final_message: bool = option(False, "go on with the last message, and open no new turn")
+    tools: Tools | None = option(None, "show the model the tools in this JSON file")
+    tool_choice: str = option("auto", "auto, none, required or the name of a tool (default: auto)")
+
+    @property
+    def callable_tools(self) -> list[str]:
+        names = tool_names(self.tools or ())
+        return {"auto": names, "required": names, "none": []}.get(self.tool_choice, [self.tool_choice])
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def __post_init__(self) -> None:
+        checks.switch("raw", self.raw)
+        checks.switch("continue_final_message", self.continue_final_message)
+        if self.thinking is not None:
+            checks.switch("thinking", self.thinking)
+        budget = self.thinking_budget
+        checks.store(
+            self,
+            thinking_budget=None if budget is None else checks.whole_number("thinking_budget", budget, 0),
+            tools=None if self.tools is None else checked_tools(self.tools),
+        )
+        if self.template_options is not None:
+            self._check_template_options(self.template_options)
+        names = tool_names(self.tools or ())
+        if self.tool_choice not in (choices := [*_TOOL_CHOICES[: 3 if names else 2], *names]):
+            raise OptionError(
+                f"With these tools, tool_choice must be one of {', '.join(choices)}, not {self.tool_choice!r}.",
+                option="tool_choice",
+            )
+
+    def _check_template_options(self, given: object) -> None:
+        if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+            raise OptionError(
+                f"template_options must map names to values, not be {given!r}.", option="template_options"
+            )
+        if taken := given.keys() & _OURS:
+            raise OptionError(
+                f"template_options cannot set {min(taken)}, which comes from the call itself.",
+                option="template_options",
+            )
+        variables = dict(given)
+        if isinstance(variables.get("enable_thinking"), bool):  # it is `thinking` by its template's name
+            thinking = variables.pop("enable_thinking")
+            if self.thinking not in (None, thinking):
+                raise OptionError("thinking and enable_thinking disagree. Give one of them.", option="thinking")
+            checks.store(self, thinking=thinking)
+        checks.store(self, template_options=variables)

@@ -1,0 +1,29 @@
+"""How pydantic is to write JSON schemas for us. Importing this imports pydantic."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+
+class ParsableSchema(GenerateJsonSchema):
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        """Only a number. pydantic also offers a string, though it could not parse just any."""
+        written = super().decimal_schema(schema)
+        return written.get("anyOf", [written])[0]
+
+
+class UntitledSchema(ParsableSchema):
+    """For a tool, whose schema the model reads: titles would only repeat the names."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def get_title_from_name(self, name: str) -> str:
+        return ""
+
+    def kw_arguments_schema(self, arguments: Any, var_kwargs_schema: Any) -> dict[str, Any]:
+        written = super().kw_arguments_schema(arguments, var_kwargs_schema)
+        for parameter in written["properties"].values():
+            if parameter.get("title") == "":
+                del parameter["title"]
+        return written

@@ -1,0 +1,111 @@
+"""One streaming parser of replies: thought, content and tool calls. Where the pieces end changes nothing."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+from litert_executor.text.calls.format import Call, CallFormat, call_id
+from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplyForm:
+    """What a prompt says of the reply that will follow it."""
+
+    thoughts: ThoughtFormat = FORMATS[0]
+    phase: Phase = Phase.START
+    may_think: bool = False  # whether a grammar must leave room for a thought
+    calls: CallFormat | None = None
+    joins_prompt: bool = False  # whether it goes on from the prompt's text, so that a first space counts
+    # The server has these two from OpenAI's API.
+    has_one_call: bool = False  # whether it ends with its first call
+    has_calls_beside_format: bool = False  # whether calls may take the place of a structured answer
+
+    @property
+    def markers(self) -> list[str]:
+        """The texts that must show in the reply, even where they are special tokens."""
+        return [*dataclasses.astuple(self.thoughts), *(self.calls.markers if self.calls else ())]
+
+
+class ReplyParser:
+    """Drops the blanks around a thought or a call. With neither, the content is the text."""
+
+    def __init__(self, form: ReplyForm, names: Collection[str], *, is_exact: bool = False) -> None:
+        """Only the tools of these `names` can be called. If the answer `is_exact`, only line breaks precede it."""
+        self._thoughts, self._format = ThoughtSplitter(form.thoughts, form.phase), form.calls if names else None
+        self._names, self._gap = names, "\n" if is_exact else None
+        self.calls: list[dict[str, Any]] = []  # each has "id", "name" and "arguments"
+        self._held = ""  # of the answer: what may be part of a call
+        self._is_in_call = self._may_close = self._follows_call = False
+        self._has_reasoning = self._has_content = False
+        self._thought_blanks = self._blanks = ""  # that count only if more text follows
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._thoughts.phase is Phase.THOUGHT
+
+    @property
+    def has_thought(self) -> bool:
+        return self._thoughts.has_thought
+
+    def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
+        """Returns the reasoning and the content that have become certain."""
+        thought, answer = self._thoughts.add(text, is_last=is_last)
+        content = self._split_calls(answer, is_last) if self._format else self._prose(answer)
+        if is_last and not self._follows_call:
+            content, self._blanks = content + self._blanks, ""
+        return self._reasoning(thought), content
+
+    def _reasoning(self, thought: str) -> str:
+        thought = self._thought_blanks + thought if self._has_reasoning else thought.lstrip()
+        certain = thought.rstrip()
+        self._thought_blanks, self._has_reasoning = thought[len(certain) :], self._has_reasoning or bool(certain)
+        return certain
+
+    def _prose(self, text: str) -> str:
+        if self._follows_call:
+            if not (text := text.lstrip()):
+                return ""
+            self._follows_call, self._blanks = False, "\n" * self._has_content
+        elif self._thoughts.has_thought and not (self._has_content or self._blanks):
+            text = text.lstrip(self._gap)
+        text = self._blanks + text
+        certain = text.rstrip() if self._format else text
+        self._blanks, self._has_content = text[len(certain) :], self._has_content or bool(certain)
+        return certain
+
+    def _split_calls(self, new: str, is_last: bool) -> str:
+        assert self._format
+        form, text, content = self._format, self._held + new, []
+        while text:
+            if self._may_close:
+                if form.closing.startswith(text.lstrip()) and form.closing != text.lstrip() and not is_last:
+                    break
+                text, self._may_close = text.lstrip().removeprefix(form.closing), False
+            elif not self._is_in_call:
+                begin, self._is_in_call = form.find(text, is_first=not (self._has_content or self.calls))
+                begin = len(text) if is_last and not self._is_in_call else begin
+                content.append(self._prose(text[:begin]))
+                text = text[begin:]
+                if not self._is_in_call:
+                    break
+            elif found := form.read(text) if is_last or "}" in new or "]" in new else None:
+                (calls, end), self._is_in_call = found, False
+                if calls and all(call.name in self._names for call in calls):
+                    self._add_calls(calls)
+                else:
+                    content.append(self._prose(text[:end]))
+                text = text[end:]
+            elif is_last:  # it is malformed or cut short, so it stays text
+                content.append(self._prose(text[0]))
+                text, self._is_in_call = text[1:], False
+            else:
+                break
+        self._held = text
+        return "".join(content)
+
+    def _add_calls(self, calls: list[Call]) -> None:
+        for name, arguments in calls:
+            self.calls.append({"id": call_id(len(self.calls)), "name": name, "arguments": arguments})
+        self._may_close = self._follows_call = True
+        self._blanks = ""

@@ -1,0 +1,58 @@
+"""The thought with which a reply may begin."""
+
+import dataclasses
+import enum
+
+from litert_executor.text.stop_strings import partial_start
+
+
+@dataclasses.dataclass(frozen=True)
+class ThoughtFormat:
+    opening: str
+    closing: str
+
+    @classmethod
+    def named_in(cls, template: str) -> "ThoughtFormat | None":
+        return next((one for one in FORMATS if one.closing in template), None)
+
+
+FORMATS = (
+    ThoughtFormat("<think>", "</think>"),
+    ThoughtFormat("<|channel>thought\n", "<channel|>"),  # Gemma 4
+    ThoughtFormat("[THINK]", "[/THINK]"),  # Mistral
+)
+
+
+class Phase(enum.Enum):
+    START = enum.auto()  # a thought may yet open
+    THOUGHT = enum.auto()
+    ANSWER = enum.auto()
+
+
+class ThoughtSplitter:
+    """Splits a stream of text into the thought and the rest. A marker later in the answer is only text."""
+
+    def __init__(self, markers: ThoughtFormat, phase: Phase) -> None:
+        self._markers, self.phase, self.has_thought = markers, phase, phase is Phase.THOUGHT
+        self._held = ""  # what may yet become a marker
+
+    def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
+        """Returns what is now known to be thought, without its markers, and what is known to follow it."""
+        (opening, closing), text, self._held = dataclasses.astuple(self._markers), self._held + text, ""
+        if self.phase is Phase.START:
+            if text.lstrip().startswith(opening):
+                self.phase, self.has_thought, text = Phase.THOUGHT, True, text.lstrip().removeprefix(opening)
+            elif opening.startswith(text.lstrip()) and not is_last:
+                self._held = text
+                return "", ""
+            else:
+                self.phase = Phase.ANSWER
+        if self.phase is Phase.ANSWER:
+            return "", text
+        thought, is_closed, rest = text.partition(closing)
+        if is_closed:
+            self.phase = Phase.ANSWER
+        elif not is_last:
+            safe = partial_start(text, [closing])
+            thought, self._held = text[:safe], text[safe:]
+        return thought, rest

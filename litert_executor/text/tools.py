@@ -1,0 +1,73 @@
+"""Tool definitions: OpenAI's, or typed Python functions."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from litert_executor.errors import OptionError
+
+Tools = Sequence[Mapping[str, Any]]  # each is {"type": "function", "function": {"name": ..., ...}}
+GivenTools = Sequence[Mapping[str, Any] | Callable[..., Any]]
+
+_EXAMPLE = '{"type": "function", "function": {"name": "get_time", "description": ..., "parameters": SCHEMA}}'
+
+
+def checked_tools(tools: object) -> Tools:
+    """A copy in OpenAI's form. A Python function, or a definition without the wrapper, is taken too."""
+    if not isinstance(tools, list | tuple):
+        raise OptionError(
+            f"tools must be a list of functions, or of definitions such as {_EXAMPLE}, not {type(tools).__name__}.",
+            option="tools",
+        )
+    definitions = [_definition(tool) if inspect.isroutine(tool) else tool for tool in tools]
+    try:
+        copies = json.loads(json.dumps(definitions))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OptionError(
+            f"tools must be functions or plain JSON, such as [{_EXAMPLE}]: {error}.", option="tools"
+        ) from None
+    wrapped = [
+        tool if isinstance(tool, dict) and "function" in tool else {"type": "function", "function": tool}
+        for tool in copies
+    ]
+    names = set()
+    for index, tool in enumerate(wrapped):
+        match tool:
+            case {"function": {"name": str(name)}} if name and name not in names:
+                names.add(name)
+            case _:
+                raise OptionError(f"Tool {index} needs a name of its own, as in {_EXAMPLE}.", option="tools")
+    return wrapped
+
+
+def tool_names(tools: Tools) -> list[str]:
+    return [tool["function"]["name"] for tool in tools]
+
+
+def _definition(function: Callable[..., Any]) -> dict[str, Any]:
+    """A function's definition, from its type annotations and its docstring."""
+    import docstring_parser  # these are slow to import
+    import pydantic
+
+    from litert_executor.text.pydantic_schemas import UntitledSchema
+
+    name = function.__name__
+    for parameter in inspect.signature(function).parameters.values():
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if parameter.annotation is parameter.empty or not is_named:
+            raise OptionError(
+                f"The parameter {parameter.name} of the tool {name} must be a keyword with a type annotation.",
+                option="tools",
+            )
+    try:
+        schema = pydantic.TypeAdapter(function).json_schema(schema_generator=UntitledSchema)
+    except (pydantic.PydanticUserError, NameError) as error:
+        reason = str(error).partition("\n")[0]
+        raise OptionError(f"The tool {name} has a type that JSON cannot hold: {reason}", option="tools") from None
+    text, properties = docstring_parser.parse(inspect.getdoc(function) or ""), schema["properties"]
+    for described in text.params:
+        if described.arg_name in properties and described.description:
+            properties[described.arg_name].setdefault("description", described.description)
+    parameters = {key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema}
+    return {"name": name, "description": (text.description or "").strip(), "parameters": parameters}

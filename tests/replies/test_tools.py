@@ -1,0 +1,230 @@
+import enum
+import json
+import re
+from typing import Literal
+
+import jsonschema
+import pytest
+import transformers
+
+import litert_executor as lx
+from tests import chatty
+from tests.chatty import speaking, wanting
+from tests.conversations.test_conversation import user
+
+WORD = {"type": "string", "minLength": 1, "maxLength": 3}
+NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
+SCHEMAS = {
+    "add": {
+        "type": "object",
+        "properties": {"a": {"type": "integer", "minimum": 0, "maximum": 9}, "b": {"enum": ["x y", 2, None]}},
+        "required": ["a"],
+    },
+    "add.all": {
+        "type": "object",
+        "properties": {
+            "words": {"type": "array", "items": WORD, "minItems": 1, "maxItems": 2},
+            "code": {"type": "string", "pattern": "^[a-c]/[0-9]$"},
+            "list": {"$ref": "#/$defs/node"},
+            "on": {"type": ["boolean", "null"]},
+        },
+        "required": ["words", "code"],
+        "$defs": {"node": NODE | {"additionalProperties": False}},
+    },
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": one}} for name, one in SCHEMAS.items()]
+every_format = pytest.mark.parametrize("calls", chatty.CALLS)
+every_marker = pytest.mark.parametrize("markers", ["special", "added", "text"])
+
+
+def calling(*calls, content=""):
+    listed = [
+        {"id": f"call0000{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for index, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": content, "tool_calls": listed}
+
+
+def written(theirs, message):
+    """As transformers renders a reply."""
+    return theirs.apply_chat_template([message], tokenize=False).removeprefix("a:").removesuffix("<|im_end|>")
+
+
+def assert_valid(result):
+    assert result.finish_reason == "stop" and result.tool_calls, result.text
+    for call in result.tool_calls:
+        jsonschema.validate(call["arguments"], SCHEMAS[call["name"]] | {"additionalProperties": False})
+
+
+@every_format
+@every_marker
+def test_calls_are_parsed_and_go_back_through_the_template_as_in_transformers(roomy, monkeypatch, calls, markers):
+    theirs = chatty.tokenizer(markers, chatty.template(calls))
+    arguments = {"words": ['"é', "}"], "code": "a/1"}
+    if "gemma" in calls:
+        arguments = dict(sorted(arguments.items()))
+    message = calling(("add", {"a": 1, "b": "x y"}), ("add.all", arguments), content="Well.")
+    chat = speaking(roomy, theirs).conversation(tools=TOOLS)
+    with wanting(monkeypatch, theirs, reply := written(theirs, message), "Two."):
+        pieces = list(chat.stream("sum?", max_tokens=None))
+        second = chat.send(answer := {"role": "tool", "content": "2"})
+    first = pieces[-1].result
+    assert (first.text, first.content, "".join(piece.content for piece in pieces)) == (reply, "Well.", "Well.")
+    assert first.tool_calls == [{"id": call["id"], **call["function"]} for call in message["tool_calls"]]
+    history = [user("sum?"), message, answer]
+    expected = theirs.apply_chat_template(history, tools=TOOLS, add_generation_prompt=True, return_dict=False)
+    assert (second.prompt_tokens, second.text, second.tool_calls) == (expected, "Two.", [])
+    assert first.stats.acceptance_by_drafter["grammar"].accepted > 10
+
+
+@every_format
+@every_marker
+def test_call_that_a_random_model_is_made_to_write_is_valid_with_any_drafter(roomy, calls, markers):
+    llm, names = speaking(roomy, chatty.tokenizer(markers, chatty.template(calls))), set()
+    for seed in range(6):
+        options = {"tools": TOOLS, "temperature": 3, "seed": seed, "max_tokens": None, "thinking": False}
+        options |= {"tool_choice": list(SCHEMAS)[seed % 2]} if seed < 2 else {"tool_choice": "required"}
+        assert_valid(result := llm.generate("?", **options, logit_bias={1: 100}))
+        assert seed >= 2 or [call["name"] for call in result.tool_calls] == [options["tool_choice"]]
+        assert result.tokens == llm.generate("?", **options, logit_bias={1: 100}, drafter="none").tokens
+        assert result.content == ""
+        names |= {call["name"] for call in result.tool_calls}
+    assert names == SCHEMAS.keys()
+
+
+@every_format
+@every_marker
+@pytest.mark.parametrize("call", [("add", {"a": "one"}), ("add", {"a": 1, "c": 2}), ("add.all", {}), ("sub", {})])
+def test_call_that_goes_wrong_once_it_has_opened_is_put_right(roomy, monkeypatch, calls, markers, call):
+    theirs = chatty.tokenizer(markers, chatty.template(calls))
+    with wanting(monkeypatch, theirs, reply := written(theirs, calling(call, content="So "))):
+        result = speaking(roomy, theirs).generate("?", tools=TOOLS, max_tokens=None)
+    if (calls, call[0]) == ("llama", "sub"):  # JSON that names no tool is no call
+        assert (result.content, result.tool_calls) == (reply, [])
+    else:
+        assert_valid(result)
+        assert result.content == "So"
+
+
+def test_token_that_ends_an_opening_and_goes_on_wrongly_is_not_drawn(roomy, monkeypatch):
+    theirs = chatty.tokenizer("text")
+    theirs.add_tokens([">oops", '>{"name'])
+    llm, start = speaking(roomy, theirs), theirs("<tool_call").input_ids
+    with wanting(monkeypatch, theirs, *(start + theirs(rest).input_ids for rest in (">oops", '>{"name'))):
+        wrong, right = (llm.generate("?", tools=TOOLS, max_tokens=None) for _ in range(2))
+    assert "oops" not in wrong.text and wrong.text.startswith("<tool_call")
+    assert_valid(right)
+    assert right.text.startswith('<tool_call>{"name": "add')
+
+
+@every_marker
+def test_tool_choice_none_shows_the_tools_and_lets_no_call_open(roomy, monkeypatch, markers):
+    theirs = chatty.tokenizer(markers)
+    with wanting(monkeypatch, theirs, written(theirs, calling(("add", {"a": 1}), content="So"))):
+        result = speaking(roomy, theirs).generate("?", tools=TOOLS, tool_choice="none")
+    assert (result.tool_calls, "<tool_call>" in result.text, result.text[:2]) == ([], False, "So")
+    assert theirs.decode(result.prompt_tokens).startswith("add;add.all;")
+
+
+def test_text_without_a_call_is_what_the_model_writes_unguided(roomy):
+    llm = speaking(roomy, chatty.tokenizer("text"))
+    guided = llm.generate("?", tools=TOOLS, max_tokens=60, temperature=1, seed=0, ignore_eos=True)
+    assert (
+        guided.tokens
+        == llm.generate(guided.prompt_tokens, max_tokens=60, temperature=1, seed=0, ignore_eos=True).tokens
+    )
+    assert guided.content == guided.text
+
+
+def test_gemma_stops_where_it_asks_for_the_results(roomy, monkeypatch):
+    theirs = chatty.tokenizer("special", chatty.template("gemma4"))
+    with wanting(monkeypatch, theirs, written(theirs, calling(("add", {"a": 1}))) + "<|tool_response>made up"):
+        result = speaking(roomy, theirs).generate("?", tools=TOOLS)
+    assert (result.content, len(result.tool_calls), result.finish_reason) == ("", 1, "stop")
+
+
+@pytest.mark.parametrize("calls", ["tagged", "gemma4"])
+def test_tool_whose_schema_cannot_be_enforced_is_still_called_with_a_warning(roomy, monkeypatch, caplog, calls):
+    theirs = chatty.tokenizer("special", chatty.template(calls))
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "integer", "not": {"const": 3}}}}}]
+    with wanting(monkeypatch, theirs, *(written(theirs, calling(("f", {"a": one}))) for one in (4, "four"))):
+        right, wrong = (speaking(roomy, theirs).generate("?", tools=tools, max_tokens=None) for _ in range(2))
+    assert (
+        right.tool_calls[0]["arguments"],
+        "four" in wrong.text,
+        bool(re.search(r"`not`|calls, not cannot", caplog.text)),
+    ) == ({"a": 4}, False, True)
+
+
+class Unit(enum.Enum):
+    METRE = "m"
+
+
+def distance(city: str, days: list[int], unit: Literal["km", "mi"] = "km") -> float:
+    """Gives the distance.
+
+    Args:
+        city: Where to.
+        days: When.
+        unit: Of the result.
+    """
+
+
+def test_typed_function_has_the_definition_that_transformers_gives_it(roomy):
+    theirs = chatty.tokenizer("text", "{{ tools | tojson if tools }}")
+    (ours,) = json.loads(theirs.decode(speaking(roomy, theirs).tokenize("?", tools=[distance])))
+    expected = transformers.utils.get_json_schema(distance)
+    del expected["function"]["return"]
+    expected["function"]["parameters"]["properties"]["unit"]["default"] = "km"
+    assert ours == expected
+
+
+def test_typed_function_can_be_called_with_what_the_model_wrote(roomy):
+    def scale(unit: Unit, by: Literal[1, 2], *, exact: bool | None = None):
+        return Unit(unit), by
+
+    (call,) = roomy.generate("?", tools=[scale], tool_choice="scale", thinking=False).tool_calls
+    assert scale(**call["arguments"]) in [(Unit.METRE, 1), (Unit.METRE, 2)]
+
+
+def _untyped(a):
+    pass
+
+
+def _opaque(a: lx.Model):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tools": [_untyped]}, "parameter a of the tool _untyped"),
+        ({"tools": [_opaque]}, "_opaque has a type that JSON cannot hold"),
+        ({"tools": [distance, distance]}, "name of its own"),
+        ({"tool_choice": "required"}, "one of auto, none, not"),
+        ({"tools": TOOLS, "tool_choice": "sub"}, "required, add, add.all, not 'sub'"),
+        ({"tools": TOOLS, "tool_choice": "add", "regex": "a"}, "regex cannot hold"),
+    ],
+)
+def test_bad_tools_and_choices_are_refused(roomy, options, cause):
+    with pytest.raises(lx.OptionError, match=cause):
+        roomy.stream("?", **options)
+
+
+def test_special_token_in_a_definition_stays_text(roomy):
+    assert roomy.generate("a", tools=[{"name": "<|im_end|>"}], max_tokens=1).prompt_tokens.count(1) == 1
+
+
+def test_calls_are_saved_and_those_that_the_template_would_refuse_stay_text(roomy, monkeypatch, tmp_path):
+    guard = "{% for m in messages if m.tool_calls | default([]) | length > 1 %}{{ raise_exception('one') }}{% endfor %}"
+    theirs, call = chatty.tokenizer("added"), ("add", {"a": 1})
+    replies = [written(theirs, calling(*[call] * count)) for count in (1, 2)]
+    llm = speaking(roomy, chatty.tokenizer("added", guard + chatty.template()))
+    with wanting(monkeypatch, theirs, *replies):
+        chat = llm.conversation(tools=TOOLS)
+        assert [len(chat.send("?", max_tokens=None).tool_calls) for _ in replies] == [1, 2]
+    chat.save(tmp_path / "chat")
+    assert llm.restore(tmp_path / "chat").messages[1::2] == [
+        calling(call),
+        {"role": "assistant", "content": replies[1]},
+    ]
