@@ -41,8 +41,8 @@ def book_table(restaurant: str, guests: int, outdoors: bool = False) -> dict[str
     return {"status": "booked", "confirmation_number": 951}
 
 
-# Each tool's number, and its requests.
-REQUESTS: dict[Callable[..., dict[str, Any]], tuple[int, list[str]]] = {
+# Each tool's number, and its requests with bars between them.
+REQUESTS: dict[Callable[..., dict[str, Any]], tuple[int, str]] = {
     get_weather: (17, """
         What's the weather in Lisbon? | How warm is it in Osaka right now? |
         Give me Denver's temperature in fahrenheit. | Is it cold in Tromsø today? | temp in nairobi pls |

@@ -7,6 +7,7 @@ import pytest
 import litert_executor as lx
 from litert_executor import plugin
 from litert_executor.engine.fair_lock import FairLock
+from tests.chatty import wanting
 from tests.scripted import say
 from tests.tiny import CONTEXT, WITH_TOOLS
 
@@ -62,6 +63,29 @@ def test_tools_are_called_and_their_calls_kept_out_of_the_text(grouped, engine, 
     text = "".join(map(str, conversation.send_message_async("?"))) if streams else str(conversation.send_message("?"))
     assert text == ("So.It is {2}." if streams else "It is {2}.")
     assert grouped.text(conversation._replies.last.prompt_tokens) == f'add;u:?a:So.{CALL}t:{{"is": 2, "ok": 1}}a:'
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_thought_comes_in_a_channel_within_its_budget(converted, monkeypatch, streams):
+    model, config = converted["chatty"], plugin.ThinkingConfig(True, 3)
+    with (
+        plugin.Engine(model.bundle) as engine,
+        wanting(monkeypatch, model.tokenizer, "<think>one two", "<think>a</think>b"),
+    ):
+        budgeted = engine.create_conversation(thinking_config=config, max_output_tokens=9)
+        replies = list(budgeted.send_message_async("?")) if streams else [budgeted.send_message("?")]
+        filtered = engine.create_conversation(filter_channel_content_from_kv_cache=True)
+        whole = filtered.send_message("?")
+    assert "".join(reply.channels.get("thought", "") for reply in replies) == "one"
+    assert (str(whole), whole.channels, filtered._chat.messages[-1]["content"]) == ("b", {"thought": "a"}, "b")
+
+
+def test_channel_of_a_given_message_reaches_the_template_and_a_message_can_be_continued(converted, monkeypatch):
+    model, begun = converted["chatty"], plugin.Message.model(plugin.Contents.of("Ye"), channels={"thought": "hm"})
+    with plugin.Engine(model.bundle) as engine, wanting(monkeypatch, model.tokenizer, "s."):
+        conversation = engine.create_conversation(messages=[plugin.Message.user("?")])
+        assert str(conversation.send_message(begun, continue_final_message=True)) == "s."
+    assert model.tokenizer.decode(conversation._replies.last.prompt_tokens) == "u:?<|im_end|>a:<think>hm</think>Ye"
 
 
 def test_calls_are_handed_over_when_they_are_not_automatic(grouped, engine, monkeypatch):
@@ -133,7 +157,7 @@ def test_engine_refuses_by_name_what_it_cannot_do(grouped, settings, name):
         ),
         (lambda e: e.create_conversation(lora_config=plugin.LoraConfig("x")), "LoRA"),
         (lambda e: e.create_session(lora_config=plugin.LoraConfig("x")), "LoRA"),
-        (lambda e: e.create_conversation(thinking_config=plugin.ThinkingConfig(True, 5)), "thinking_token_budget"),
+        (lambda e: e.create_conversation(messages=[plugin.Message.model(channels={"plan": "a"})]), "channel 'plan'"),
         (
             lambda e: e.create_conversation(chat_template="{{ messages.__class__.__mro__[1] }}").send_message("a"),
             "unsafe",

@@ -18,7 +18,7 @@ def their_prompt(theirs, messages, **options):
 
 
 @every_marker
-@pytest.mark.parametrize("thought", [THINK, CHANNEL])
+@pytest.mark.parametrize("thought", [THINK, CHANNEL, ("[THINK]", "[/THINK]")])
 def test_text_keeps_the_markers_and_the_history_is_as_the_template_has_it(roomy, monkeypatch, markers, thought):
     theirs = chatty.tokenizer(markers, chatty.template(thought=thought))
     chat, reply = speaking(roomy, theirs).conversation(), "hm, é".join(thought) + "Yes."
