@@ -108,10 +108,11 @@ def _calibration_texts(checkpoint: Checkpoint, quantize: str, job: Job) -> list[
         return []
     if not job.prompts:
         return texts.built_in_texts(checkpoint, quantize)
-    if len(taken := list(texts.prompt_texts(checkpoint, job.prompts))) < len(job.prompts):
+    taken = list(texts.prompt_texts(checkpoint, job.prompts))
+    if len(taken) < len(job.prompts) and quantize != "a16w8":  # whose weights need none, and whose scales take them all
         job.reports.send(
-            warning=f"Calibration takes up to {texts.MOST_TOKENS:,} tokens, which are the first {len(taken):,} of "
-            f"your {len(job.prompts):,} prompts."
+            warning=f"The weights' calibration takes up to {texts.MOST_TOKENS:,} tokens, which are the first "
+            f"{len(taken):,} of your {len(job.prompts):,} prompts."
         )
     return taken
 

@@ -46,24 +46,9 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
         _check_sdk(chip)
     graphs, traffic = unpack(bundle, kept, output.parent), dict[str, collections.Counter[str]]()
     for section in (section for section in contract.ACCELERATED if section in graphs):
-        source, most = graphs[section], _PART_BYTES.get(chip.vendor.name) if section == contract.MAIN else None
-        sources, results = parts.cut(source, most) if most else [source], []
-        for number, part in enumerate(sources, start=1):
-            reports.send(progress=f"compiling {section}" + f", part {number} of {len(sources)}" * (len(sources) > 1))
-            if libraries:
-                results.append(part.with_suffix(".compiled"))
-                counts = compiler.compile_graph(part, results[-1], chip, libraries, shares_weights=bool(shared_from))
-                for name, count in counts.items():
-                    traffic.setdefault(name, collections.Counter()).update(count)
-            else:
-                results.append(_compiled(part, chip))
-            part.unlink()
-        if len(results) > 1:
-            parts.join(results, outline.signature_ports(bundle, section), source)
-            for result in results:
-                result.unlink()
-        else:
-            results[0].replace(source)
+        for counts in _compile_section(bundle, section, graphs[section], chip, libraries, bool(shared_from), reports):
+            for name, count in counts.items():
+                traffic.setdefault(name, collections.Counter()).update(count)
     reports.send(progress="packing the bundle")
     totals = {name: dict(count) for name, count in traffic.items()}
     origin = {"path": shared_from, "checksum": bundle.graphs_checksum()} if shared_from else None
@@ -72,6 +57,29 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
     if untaken := [name for name, one in outline.coverage(Bundle.open(output)).items() if not one.pieces]:
         remedy = "--mtp none" if untaken[0].startswith(contract.LITERT_LM_DRAFTER) else "--quantize a16w8"
         raise Error(f"The compiler for {chip.name} took no operation of {untaken[0]}. Convert the model with {remedy}.")
+
+
+def _compile_section(
+    bundle: Bundle, section: str, graph: Path, chip: chips.Chip, libraries: Path | None, shares: bool, reports: Reports
+) -> list[dict[str, dict[str, int]]]:
+    """Replaces a graph by its compiled form, in parts if it is large. Returns each part's traffic, if known."""
+    most = _PART_BYTES.get(chip.vendor.name) if section == contract.MAIN else None
+    sources, results, traffic = parts.cut(graph, most) if most else [graph], [], []
+    for number, part in enumerate(sources, start=1):
+        reports.send(progress=f"compiling {section}" + f", part {number} of {len(sources)}" * (len(sources) > 1))
+        if libraries:
+            results.append(part.with_suffix(".compiled"))
+            traffic.append(compiler.compile_graph(part, results[-1], chip, libraries, shares_weights=shares))
+        else:
+            results.append(_compiled(part, chip))
+        part.unlink()
+    if len(results) > 1:
+        parts.join(results, outline.signature_ports(bundle, section), graph)
+        for result in results:
+            result.unlink()
+    else:
+        results[0].replace(graph)
+    return traffic
 
 
 def _qualcomm_libraries(bundle: Bundle, chip: chips.Chip, scratch: Path, reports: Reports) -> Path:

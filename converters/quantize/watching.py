@@ -90,10 +90,13 @@ def _add_probes(graph: SignatureEditor) -> _Probes:
     operators, graph.subgraph.operators = graph.subgraph.operators, []
     for name in (name for name, index in inputs.items() if index in needed):
         probe(inputs[name], f"the input {name}")
+    is_attending = False
     for operator in operators:  # each probe follows its tensor at once, whose memory is then free again
         graph.subgraph.operators.append(operator)
         kind, result = kind_of(graph.model, operator), operator.outputs[0]
-        layers += kind == _OPERATOR.SOFTMAX
+        # A layer has a softmax for every few heads, with no product with weights between them.
+        layers += kind == _OPERATOR.SOFTMAX and not is_attending
+        is_attending = kind == _OPERATOR.SOFTMAX or (is_attending and kind != _OPERATOR.FULLY_CONNECTED)
         if result in needed or (kind not in _MOVING and graph.tensors[result].type == schema.TensorType.FLOAT32):
             where = f"after the softmax of layer {layers - 1}" if layers else "before the first softmax"
             probe(

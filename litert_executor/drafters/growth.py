@@ -19,6 +19,8 @@ _GUESSES = 8  # of the head's, that a step keeps at least
 _SCORED = 3  # first guesses that are held against the token that follows
 _PRIOR_WEIGHT = 4.0  # in expected hits
 _MEMORY = 0.97  # the share of a record that is kept at each pass
+_NEARLY_FREE = 1.15  # the cost of a wider pass, over that of the narrowest
+_WIDE_STEP_WORTH = 1.7  # over what its nodes' best children gain: a wide tree has rows for their rivals too
 _ROOT_STEP_WORTH = 3.0  # against any other step's: it fills several rows, and no later step can do without it
 
 
@@ -81,7 +83,7 @@ class GrowingDrafter(Drafter):
         rows = self._rows = [_Row(sequence[-1], -1, 1.0, 0, self._blend.follow(sequence) if self._blend else NO_MATCH)]
         waiting = self._waiting = []
         self._foreseen = {}
-        limit, *wider = sorted({width for width in prices.passes if 1 < width < budget} | {budget})
+        limit, *wider = _limits(prices.passes, budget)
         step_price = prices.step / prices.passes[limit] * self._tokens_per_pass  # in tokens
         while True:
             if len(rows) == limit:
@@ -135,7 +137,9 @@ class GrowingDrafter(Drafter):
         gain = (acceptance - max(pushed_out, acceptance * max(children.values(), default=0.0))) ** 2 / (2 * acceptance)
         if parent and self._wide_step and parent.hidden_state is not None:
             is_free = (row.parent, row.token) in self._foreseen
-            pays = is_free or gain + sum(one for one, _ in self._company().values()) / 2 > step_price
+            pays = (
+                is_free or _WIDE_STEP_WORTH * (gain + sum(one for one, _ in self._company().values()) / 2) > step_price
+            )
         elif parent:
             pays = parent.hidden_state is not None and gain > step_price
         else:
@@ -172,6 +176,13 @@ class GrowingDrafter(Drafter):
             self._hits = self._hits * _MEMORY + (sequence[position] in guesses)
             self._expected = self._expected * _MEMORY + sum(guesses.values())
         return min((self._hits + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT), 1.0)
+
+
+def _limits(costs: Mapping[int, float], budget: int) -> list[int]:
+    """The sizes that a tree grows through. Where more rows are nearly free, as on an NPU, it aims at those at once."""
+    widths = sorted({width for width in costs if 1 < width < budget} | {budget})
+    first = max(index for index, width in enumerate(widths) if costs[width] <= _NEARLY_FREE * costs[widths[0]])
+    return widths[first:]
 
 
 def _wider_pays(rows: Sequence[_Row], costs: Mapping[int, float], wider: int) -> bool:

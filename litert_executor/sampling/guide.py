@@ -38,7 +38,8 @@ class Guide:
         self._form, self._stop_tokens, self._budget = form, language.stop_tokens, asked.thinking_budget
         self._text = Detokenizer(language.tokenizer, form.markers, keeps_first_space=True)
         self._thoughts = ThoughtSplitter(form.thoughts, form.phase)
-        self._closing = encode_sequel(form.thoughts.closing, language.tokenizer, raw=True, context=1)
+        self._ending = encode_sequel(form.thoughts.ending, language.tokenizer, raw=True, context=_LONGEST_OPENING)
+        self._dictated: list[int] = []  # what is left of that, once the budget is spent
         self._thought_tokens, self._answer = 0, ""  # the second since the thought or the last call
         self._names = [tool["function"]["name"] for tool in asked.tools or ()]
         self._is_one_call = form.has_one_call or asked.tool_choice in self._names
@@ -66,14 +67,16 @@ class Guide:
         return options.is_structured or bool(asked.tools) or asked.thinking_budget is not None
 
     def apply(self, logits: NDArray[np.float32]) -> None:
-        if self.grammar:
+        is_thinking = self._thoughts.phase is Phase.THOUGHT
+        if is_thinking and self._thought_tokens == self._budget:
+            self._dictated = list(self._ending)
+        if self._dictated:
+            logits[:] = -np.inf
+            logits[self._dictated[0]] = 0
+        elif self.grammar:
             self.grammar.apply(logits)
-        elif self._thoughts.phase is Phase.THOUGHT:
-            if self._budget is not None and self._thought_tokens >= self._budget:
-                logits[:] = -np.inf
-                logits[self._closing[self._thought_tokens - self._budget]] = 0
-            elif self._after_thought:  # an answer is still owed
-                logits[[token for token in self._stop_tokens if token < len(logits)]] = -np.inf
+        elif is_thinking and self._after_thought:  # an answer is still owed
+            logits[[token for token in self._stop_tokens if token < len(logits)]] = -np.inf
 
     def rejects(self, token: int) -> bool:
         """Whether a token that `apply` has allowed must not be drawn after all.
@@ -96,6 +99,7 @@ class Guide:
         _, new = self._thoughts.add(self._text.add(token))
         self._answer += new
         self._thought_tokens += was_thinking
+        del self._dictated[:1]
         if self.grammar:
             self.grammar.advance(token)
         elif was_thinking and self._thoughts.phase is Phase.ANSWER and self._after_thought:

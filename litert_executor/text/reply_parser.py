@@ -24,7 +24,7 @@ class ReplyForm:
     @property
     def markers(self) -> list[str]:
         """The texts that must show in the reply, even where they are special tokens."""
-        return [*dataclasses.astuple(self.thoughts), *(self.calls.markers if self.calls else ())]
+        return [self.thoughts.opening, self.thoughts.closing, *(self.calls.markers if self.calls else ())]
 
 
 class ReplyParser:

@@ -10,6 +10,7 @@ from litert_executor.text.stop_strings import partial_start
 class ThoughtFormat:
     opening: str
     closing: str
+    ending: str  # the closing with the line breaks that models write around it. Without them, they go on thinking.
 
     @classmethod
     def named_in(cls, template: str) -> "ThoughtFormat | None":
@@ -17,9 +18,9 @@ class ThoughtFormat:
 
 
 FORMATS = (
-    ThoughtFormat("<think>", "</think>"),
-    ThoughtFormat("<|channel>thought\n", "<channel|>"),  # Gemma 4
-    ThoughtFormat("[THINK]", "[/THINK]"),  # Mistral
+    ThoughtFormat("<think>", "</think>", "\n</think>\n\n"),
+    ThoughtFormat("<|channel>thought\n", "<channel|>", "\n<channel|>"),  # Gemma 4
+    ThoughtFormat("[THINK]", "[/THINK]", "[/THINK]"),  # Mistral
 )
 
 
@@ -38,7 +39,7 @@ class ThoughtSplitter:
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """Returns what is now known to be thought, without its markers, and what is known to follow it."""
-        (opening, closing), text, self._held = dataclasses.astuple(self._markers), self._held + text, ""
+        opening, closing, text, self._held = self._markers.opening, self._markers.closing, self._held + text, ""
         if self.phase is Phase.START:
             if text.lstrip().startswith(opening):
                 self.phase, self.has_thought, text = Phase.THOUGHT, True, text.lstrip().removeprefix(opening)

@@ -113,3 +113,10 @@ def test_head_that_misses_loses_trust_and_wins_it_back():
 def test_stop_token_takes_no_row():
     drafter = GrowingDrafter(TableHead({0: {1: 0.8, 2: 0.1}}), lambda: Prices({2: 1.0}, 0.02), None, {1}, blends=False)
     assert drafter.propose([0], 2).tokens == [0, 2]
+
+
+@pytest.mark.parametrize(("cost", "rows"), [(1.1, 10), (3.0, 2)])
+def test_tree_aims_at_a_wide_pass_at_once_only_where_that_is_nearly_free(cost, rows):
+    """The first guess is too weak to promise much of a wider pass, but all nine together are not."""
+    head, prices = TableHead({0: dict.fromkeys(range(1, 10), 0.1)}), Prices({1: 1.0, 2: 1.0, 16: cost}, 0.02)
+    assert len(GrowingDrafter(head, lambda: prices, None, blends=False).propose([0], 16)) == rows

@@ -81,7 +81,7 @@ def test_thought_that_the_prompt_opened_or_a_message_began_goes_on(roomy, monkey
 @pytest.mark.parametrize("drafter", ["none", "auto", "right"])
 def test_budget_closes_the_thought_and_the_answer_follows(roomy, markers, budget, drafter):
     theirs = chatty.tokenizer(markers, chatty.template(opening="<think>"))
-    llm, closing = speaking(roomy, theirs), theirs("</think>").input_ids
+    llm, closing = speaking(roomy, theirs), theirs("\n</think>\n\n").input_ids
     options = {"max_tokens": 30, "ignore_eos": True, "logit_bias": dict.fromkeys(range(266, 320), -100)}
     free = llm.generate("a", **options)
     result = llm.generate(
@@ -148,4 +148,4 @@ def test_command_has_the_options(converted, roomy, tmp_path):
         result.text,
         result.content,
     ]
-    assert result.content in ("yes", "no") and result.tokens[3] == 267
+    assert result.content in ("yes", "no") and result.tokens[4] == 267

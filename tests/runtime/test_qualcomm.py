@@ -108,11 +108,11 @@ def test_large_model_is_compiled_in_parts(converted, tmp_path, monkeypatch, name
         assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.98
 
 
-def gemma3_with(tmp_path, name, factor):
-    """Each layer's weights of that name are so many times as large."""
+def gemma3_with(tmp_path, name, factor, first=0):
+    """From the `first` layer on, the weights of that name are so many times as large."""
     model = tiny.Converted(families.save_checkpoint(tmp_path / "model", "gemma3"), tmp_path / "m.litertlm")
-    for layer in model.model.model.layers:
-        layer.get_parameter(name).mul_(factor)
+    for one in model.model.model.layers[first:]:
+        one.get_parameter(name).mul_(factor)
     model.model.save_pretrained(model.checkpoint)
     return model, convert_in_process(model, "a16w8")
 
@@ -125,9 +125,10 @@ def test_residual_stream_beyond_float16_is_brought_inside(tmp_path):
     assert_near_transformers(model, tmp_path / "npu.litertlm")
 
 
-def test_tensor_that_stays_beyond_float16_is_named(tmp_path):
-    _, reports = gemma3_with(tmp_path, "mlp.up_proj.weight", 1e6)
-    assert "The first is the result of a FULLY_CONNECTED after the softmax of layer 0" in reports
+def test_tensor_that_stays_beyond_float16_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("converters.modeling.layer._HEADS_AT_ONCE", 1)  # so that a layer has several softmaxes
+    _, reports = gemma3_with(tmp_path, "mlp.up_proj.weight", 1e6, first=1)
+    assert "The first is the result of a FULLY_CONNECTED after the softmax of layer 1," in reports
 
 
 def test_what_cannot_work_is_refused_before_the_work(converted, shared, tmp_path):
