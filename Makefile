@@ -4,6 +4,7 @@ PROMPT ?= Write a Python function that checks whether a word is a palindrome, an
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 KERNEL := $(wildcard litert_executor/runtime/cpu/*.[ch])
+QUICK := drafters text replies server engine conversations executor test_api.py test_guest.py
 
 .PHONY: demo test test-quick test-chips lint bench
 
@@ -14,7 +15,7 @@ test: .venv/.dev
 	$(PYTEST)
 
 test-quick: .venv/.dev
-	$(PYTEST) -m "not slow and not chips"
+	$(PYTEST) -m "not slow and not thorough" $(addprefix tests/,$(QUICK))
 
 test-chips: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m chips

@@ -1,5 +1,6 @@
 """Nothing here imports torch until a tiny checkpoint is needed, so that tests/npu runs on a lab's device without it."""
 
+import inspect
 import os
 import platform
 import shutil
@@ -35,6 +36,14 @@ def pytest_configure(config):
         own = cores[int(worker.removeprefix("gw")) :: workers] or cores
         os.sched_setaffinity(0, own)
         os.environ["OMP_NUM_THREADS"] = str(len(own))
+
+
+def pytest_itemcollected(item):
+    """`make test-quick` leaves out what converts any model but the two that most tests share."""
+    each = item.callspec.params.get("each", "grouped") if hasattr(item, "callspec") else "grouped"
+    asks_itself = "converted" in inspect.signature(item.function).parameters
+    if each != "grouped" or asks_itself:
+        item.add_marker("thorough")
 
 
 @pytest.hookimpl(trylast=True)

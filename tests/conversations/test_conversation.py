@@ -30,6 +30,7 @@ def own(grouped):
         yield model
 
 
+@pytest.mark.thorough
 def test_any_run_of_steps_leaves_each_conversation_answering_as_transformers_does(grouped, llm, tmp_path):
     drafters, places, texts = st.sampled_from(EVERY_DRAFTER), st.integers(0, 99), st.sampled_from(["a", "b", "the"])
 

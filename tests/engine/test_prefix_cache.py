@@ -137,3 +137,75 @@ def test_memory_of_snapshots_goes_back_to_the_system_between_allocations_that_st
     for session in sessions:
         session.close()
     assert megabytes() - before < 5
+
+
+def waiting_stream(llm, seed):
+    """One that has 20 tokens cached."""
+    next(stream := llm.stream(random_tokens(20, seed), regex="[A-Z]{30}", drafter="none"))
+    return stream
+
+
+def test_turn_may_end_only_while_every_unfinished_request_can_be_kept(grouped):
+    with holding(grouped, 40) as llm:
+        (chat := llm.conversation()).send("a", **LETTERS)  # which is idle, and so does not count
+        streams, may_end = [], []
+        for seed in range(3):
+            streams.append(waiting_stream(llm, seed))
+            may_end.append(llm._engine.cache.can_swap_out())
+    assert (may_end, chat._session.snapshot) == ([True, True, False], None)
+
+
+def test_request_that_is_swapped_out_takes_the_room_of_the_one_that_comes_in_before_any_other(grouped):
+    with holding(grouped, 45) as llm:
+        first, second, third = streams = [waiting_stream(llm, seed) for seed in range(3)]
+        llm._engine.on_prefill = lambda *_: pytest.fail("one was prefilled again")
+        for stream in (second, first, third, *streams):
+            next(stream)
+
+
+def test_stream_takes_the_room_of_an_older_one_where_only_one_fits(grouped):
+    with holding(grouped, 25) as llm:
+        older, newer = waiting_stream(llm, 0), waiting_stream(llm, 1)
+        llm.generate([7], max_tokens=1)
+        llm._engine.on_prefill = lambda *_: pytest.fail("it was prefilled again")
+        assert next(newer) and older
+
+
+def test_blocks_that_are_kept_already_take_no_room_again(grouped):
+    with holding(grouped, 100) as llm:
+        idle, chat = llm.conversation("i"), llm.conversation()
+        for one, text in [(idle, "a"), (chat, "x" * 28)] * 2:
+            one.messages = one.messages[: one is idle]
+            one.send(text, **LETTERS)
+        llm.generate([7], max_tokens=1)
+        assert idle._session.snapshot and chat._session.snapshot
+
+
+def test_snapshot_is_the_sessions_own_whoever_has_the_cache_and_has_a_hidden_state_only_if_whole(grouped):
+    with holding(grouped, 30) as llm:
+        first, second, cache = llm.conversation(), llm.conversation("x" * 20), llm._engine.cache
+        results = [chat.send("a", **LETTERS) for chat in (first, second)]
+        for chat, result in zip((first, second), results, strict=True):
+            snapshot = cache.snapshot(chat._session)
+            assert (snapshot.tokens, snapshot.hidden_state.shape) == (result.prompt_tokens + result.tokens[:-1], (48,))
+        llm.generate([7], max_tokens=1)
+        assert (len(second._session.snapshot.tokens), second._session.snapshot.hidden_state) == (30, None)
+
+
+@given(st.integers(1, 30), st.integers(1, 30))
+def test_entries_come_back_from_their_blocks_as_they_were(length, kept):
+    entries = [np.arange(length * size, dtype=np.int16).reshape(length, 1, size) for size in (2, 3)]
+    snapshot = Snapshot.of(list(range(length)), entries, entries, 0)
+    assert sum(block.size for block in snapshot.blocks) == length * 10
+    assert [part.tolist() for part in snapshot.cut(kept).entries()] == [part[:kept].tolist() for part in entries]
+    assert snapshot.cut(kept).tokens == list(range(length))[:kept]
+
+
+def test_snapshot_of_a_quantized_cache_has_its_type_and_can_be_restored_in_part(converted):
+    with lx.load(converted["a16w8"].bundle, threads=1) as llm:
+        chat, other = llm.conversation(), llm.conversation("s")
+        chat.send("x" * 30, max_tokens=1)
+        other.send("y", max_tokens=1)
+        assert {part.dtype for part in chat._session.snapshot.entries()} == {np.dtype(np.int16)}
+        prompt = chat._session.snapshot.tokens[:23]
+        assert llm.generate([*prompt, 5], max_tokens=1).stats.reused_tokens == 23

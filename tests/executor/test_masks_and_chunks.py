@@ -52,4 +52,5 @@ def test_sliding_row_sees_the_last_positions_of_its_own_text(tree, padding, leng
     for row in range(len(tree)):
         text = [*range(length), *(slots + other for other in path_to(tree, row))]
         assert np.flatnonzero(mask[row] == 0).tolist() == text[-window - 1 :]
+    assert np.all(mask[mask != 0] <= -1e4)
     assert np.all((mask == 0).any(axis=1))  # a row of padding that saw nothing would give NaN
