@@ -4,6 +4,7 @@ import inspect
 import os
 import platform
 import shutil
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -36,6 +37,17 @@ def pytest_configure(config):
         own = cores[int(worker.removeprefix("gw")) :: workers] or cores
         os.sched_setaffinity(0, own)
         os.environ["OMP_NUM_THREADS"] = str(len(own))
+
+
+def pytest_generate_tests(metafunc):
+    """A `chat_template` is each of our own that writes tool calls, and each in the folder of --templates."""
+    if "chat_template" in metafunc.fixturenames:
+        from tests import chatty
+
+        folder = metafunc.config.getoption("templates")
+        real = {path.stem: path.read_text() for path in sorted(Path(folder).glob("*.jinja"))} if folder else {}
+        sources = {name: chatty.template(name) for name in chatty.CALLS} | real
+        metafunc.parametrize("chat_template", sources.values(), ids=list(sources))
 
 
 def pytest_itemcollected(item):

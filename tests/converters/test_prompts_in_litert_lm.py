@@ -83,6 +83,17 @@ def test_prompt_is_transformers(made, template):
     assert rendered(bundle, messages) == expected(tokenizer, messages)
 
 
+def test_whole_template_gives_transformers_prompt_through_a_call_and_its_result(made, chat_template):
+    bundle, tokenizer = made(chat_template)
+    call = {"id": "call00000", "type": "function", "function": {"name": "clock", "arguments": {"zone": 'it\'s "é"'}}}
+    answer = {"role": "tool", "content": "noon", "tool_call_id": "call00000"}
+    history = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, answer]
+    history += [{"role": "assistant", "content": "Noon."}, QUESTION]
+    definition = litert_lm.tool_from_function(clock).get_tool_description()
+    for messages in ([QUESTION], history):
+        assert rendered(bundle, messages, [clock]) == expected(tokenizer, messages, [definition])
+
+
 @pytest.mark.parametrize("family", TYPES)
 def test_family_has_its_type_and_gets_tools_and_their_results_as_in_transformers(made, family):
     listed = (

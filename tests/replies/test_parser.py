@@ -1,7 +1,6 @@
 """The parser of replies. With --templates FOLDER, each real template there is tried too."""
 
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -28,14 +27,6 @@ VALUES = st.recursive(
 )
 
 
-def pytest_generate_tests(metafunc):
-    if "source" in metafunc.fixturenames:
-        folder = metafunc.config.getoption("templates")
-        real = {path.stem: path.read_text() for path in sorted(Path(folder).glob("*.jinja"))} if folder else {}
-        sources = {name: chatty.template(name) for name in chatty.CALLS} | real
-        metafunc.parametrize("source", sources.values(), ids=list(sources))
-
-
 def parsed(form, text, cuts=()):
     parser, ends = ReplyParser(form, ["add"]), sorted(cut % (len(text) + 1) for cut in cuts)
     parts = [parser.add(text[begin:end]) for begin, end in zip([0, *ends], [*ends, None], strict=True)]
@@ -45,11 +36,11 @@ def parsed(form, text, cuts=()):
 
 @settings(max_examples=30)
 @given(argument_sets=st.lists(st.dictionaries(KEYS, VALUES), min_size=1, max_size=3), cuts=st.lists(st.integers(0)))
-def test_what_a_template_writes_for_calls_parses_back_to_them(source, argument_sets, cuts):
-    language = chatty.language_of(chatty.tokenizer("text", source))
+def test_what_a_template_writes_for_calls_parses_back_to_them(chat_template, argument_sets, cuts):
+    language = chatty.language_of(chatty.tokenizer("text", chat_template))
     template, question = language.template, {"role": "user", "content": "Q?"}
     form = call_format(template, language)
-    if "only supports single" in source:  # as Llama's
+    if "only supports single" in chat_template:  # as Llama's
         argument_sets = argument_sets[:1]
     calls = [{"id": call_id(index), "name": "add", "arguments": one} for index, one in enumerate(argument_sets)]
     written = template.render([question, calling_message("", calls)], TOOLS, opens_reply=False).rpartition("Q?")[2]
