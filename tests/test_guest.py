@@ -1,6 +1,7 @@
 """The library inside an app: it leaves the process as it found it, whatever the app does."""
 
 import gc
+import importlib
 import multiprocessing
 import os
 import stat
@@ -153,17 +154,22 @@ def test_released_imports_of_the_drafters_give_the_same_classes():
     from drafters.protocol import Drafter, Scores
     from drafters.tree import DraftTree
 
+    assert importlib.import_module("drafters.context").ContextDrafter and importlib.import_module("drafters.mtp").Guess
     assert (Error, Drafter, Scores, DraftTree) == (lx.Error, lx.Drafter, lx.Scores, lx.DraftTree)
 
 
 def test_exit_handler_from_before_the_load_can_send_and_save(grouped, llm, tmp_path):
     script = """
-        import atexit
-        atexit.register(lambda: (chat.send("b", max_tokens=2), chat.save(sys.argv[2])))
+        import asyncio, atexit
+
+        async def read():
+            return [piece async for piece in chat.astream("c", max_tokens=2)]
+
+        atexit.register(lambda: (chat.send("b", max_tokens=2), asyncio.run(read()), chat.save(sys.argv[2])))
         (chat := lx.load(bundle).conversation()).send("a", max_tokens=2)
     """
     assert app(script, grouped.bundle, tmp_path / "chat") == ("", "")
-    assert [message["content"] for message in llm.restore(tmp_path / "chat").messages[::2]] == ["a", "b"]
+    assert [message["content"] for message in llm.restore(tmp_path / "chat").messages[::2]] == ["a", "b", "c"]
 
 
 def test_save_keeps_the_mode_and_writes_through_a_link(llm, tmp_path):

@@ -213,13 +213,11 @@ class Conversation:
 
     def _saved(self, *, cache: bool) -> Saved:
         """The history, and only those entries that belong to it: the cache may hold turns that were taken back."""
-
-        def copy() -> tuple[Messages, Snapshot | None]:
-            self.check_open()
-            snapshot = functools.partial(self._engine.cache.snapshot, self._session)
-            return checked_messages(self.messages), self._engine.exclusively(snapshot) if cache else None
-
-        (messages, snapshot), kept = self._lock.run(copy), 0
+        self.check_open()
+        messages, kept = self._lock.run(lambda: checked_messages(self.messages)), 0
+        snapshot = (
+            self._engine.exclusively(functools.partial(self._engine.cache.snapshot, self._session)) if cache else None
+        )
         if snapshot and messages:
             with contextlib.suppress(Error):  # a history that cannot be rendered has no entries either
                 kept = shared_length(snapshot.tokens, self.encoded(messages, self._shown))

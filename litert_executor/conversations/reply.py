@@ -33,7 +33,7 @@ class Reply:
         )
         self.prompt = list(shown)
         self.message = self.prompt.pop() if options.continue_final_message else {"role": "assistant", "content": ""}
-        self._start = self.message["content"]
+        self._start = self.message["content"].removesuffix(form.open_call)
         self.is_listed = False  # whether the history has it yet
 
     def add(self, piece: Piece) -> None:

@@ -45,19 +45,26 @@ class FairLock:
             if other.process != ticket.process:
                 self.was_held_at_fork = True
                 self._leave(other)
-            elif other.thread == ticket.thread:
-                return work()
+            elif other.thread == ticket.thread:  # it holds the lock, or a signal handler has come while it waits
+                try:
+                    self._wait(other, gives_up)
+                    return work()
+                finally:
+                    other.wake.put(None)
         try:
             try:
                 self._tickets.append(ticket)
-                while self._tickets[0] is not ticket and not (gives_up and gives_up()):
-                    with contextlib.suppress(queue.Empty):
-                        ticket.wake.get(timeout=_POLL_SECONDS if gives_up else None)
+                self._wait(ticket, gives_up)
                 return work()
             finally:
                 self._leave(ticket)
         finally:
             self._leave(ticket)  # an interrupt can cut one of the two short, but not both
+
+    def _wait(self, ticket: _Ticket, gives_up: Callable[[], bool] | None) -> None:
+        while self._tickets[0] is not ticket and not (gives_up and gives_up()):
+            with contextlib.suppress(queue.Empty):
+                ticket.wake.get(timeout=_POLL_SECONDS if gives_up else None)
 
     def _leave(self, ticket: _Ticket) -> None:
         with contextlib.suppress(ValueError):

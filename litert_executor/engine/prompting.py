@@ -1,5 +1,6 @@
 """From a call's prompt and options to its tokens, and to the form that its reply will have."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.language import Language
 from litert_executor.text.messages import checked_message
 from litert_executor.text.prompt import Prompt
-from litert_executor.text.reply_parser import ReplyForm
+from litert_executor.text.reply_parser import ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
 
 _TAIL = 32  # tokens at the end of a prompt, enough for any marker
@@ -35,7 +36,11 @@ def reply_form(
     is_templated = template and not options.raw and (isinstance(prompt, str) or final is not None)
     joins = (options.continue_final_message or not is_templated) and any(map(tokenizer.has_text, tokens[-1:]))
     calls = call_format(template, language) if template and options.tools else None
-    return ReplyForm(thoughts, phase, may_think, calls, joins)
+    form = ReplyForm(thoughts, phase, may_think, calls, joins_prompt=joins)
+    if options.continue_final_message and final and calls:
+        (parser := ReplyParser(ReplyForm(thoughts, calls=calls), options.callable_tools)).add(final["content"])
+        return dataclasses.replace(form, open_call=parser.open_call)
+    return form
 
 
 def _final_message(prompt: Prompt) -> Mapping[str, Any] | None:

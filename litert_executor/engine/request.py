@@ -43,6 +43,7 @@ class Request:
         self.is_streamed = False  # otherwise all its text comes as one piece
         self.is_repeatable = False  # whether it may reuse only entries that a fresh prefill would round alike
         self.is_prefilling = True  # until its first token is drawn
+        self.has_lost_entries = False  # whether it has had to be prefilled again
         self.is_finished = False
         self.cached: int | None = None  # how many of its tokens were cached after its last pass
         self.prompt_length = len(sequence.tokens)
@@ -65,7 +66,7 @@ class Request:
 
     def prefilled(self, logits: NDArray[np.float32] | None) -> None:
         """Follows each chunk. The prompt's last one has logits, from which the first token is drawn."""
-        stage = "prefill" if self.is_prefilling else "buffers"
+        stage, self.has_lost_entries = "prefill" if self.is_prefilling else "buffers", not self.is_prefilling
         if self.is_prefilling and logits is not None:
             prompt, self.is_prefilling = list(self.sequence.tokens), False
             self.sequence.extend([self.sampler.draw(logits, len(prompt))], is_complete=self.sampler.is_complete)
@@ -117,13 +118,13 @@ class Request:
         prompt, answer = sequence.tokens[: self.prompt_length], sequence.tokens[self.prompt_length :]
         pieces, logprobs = [*self._given, last], self.sampler.logprobs
         result = Result(
-            "".join(piece.text for piece in pieces),
+            text := "".join(piece.text for piece in pieces),
             answer,
             prompt,
             sequence.finish_reason,
             self.meter.stats(),
             logprobs and logprobs[: len(answer)],
-            sequence.parser.calls,
+            sequence.calls(text),
             "".join(piece.reasoning for piece in pieces),
             content := "".join(piece.content for piece in pieces),
             self._parsed(content),

@@ -52,7 +52,12 @@ class Scheduler:
         """Runs a turn in the scheduler's own thread, so that none of the app's threads waits for it."""
         if self._process != os.getpid():  # a forked child has only the record of the thread
             self._process, self._submitted, self._thread = os.getpid(), set(), _one_thread()
-        self._submitted.add(future := self._thread.submit(functools.partial(contextvars.copy_context().run, turn)))
+        try:
+            future = self._thread.submit(functools.partial(contextvars.copy_context().run, turn))
+        except RuntimeError:  # Python is exiting, and runs no more threads
+            turn()
+            (future := concurrent.futures.Future[None]()).set_result(None)
+        self._submitted.add(future)
         future.add_done_callback(self._submitted.discard)
         return future
 
@@ -69,12 +74,15 @@ class Scheduler:
         self._lock.run(free)
 
     def _is_over(self, request: Request, seconds: float, has_given: bool) -> bool:
-        """A stream's turn ends with each piece, unless others wait: it then runs ahead, as a swap has its cost."""
+        """A stream's turn ends with each piece, unless others wait: it then runs ahead, as a swap has its cost.
+
+        So does one that has been evicted and would be again.
+        """
         waiting = self._lock.waiting()
         if self._process == os.getpid():
             waiting += [True for future in list(self._submitted) if not future.running()]
         if not waiting:
-            return has_given
+            return has_given and not (request.has_lost_entries and not self._cache.can_swap_out())
         if seconds < min(_SWAPS_A_TURN * self._cache.swap_seconds, _LONGEST_TURN):
             return False
         # Calls that nobody watches are done soonest one after another, so among them only a prefill gives way.

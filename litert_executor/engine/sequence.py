@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece
@@ -26,7 +27,10 @@ class TokenSequence:
         self._detokenizer = Detokenizer(
             language.tokenizer, form.markers, keeps_first_space=options.is_structured or form.joins_prompt
         )
-        self.parser = ReplyParser(form, options.callable_tools, is_exact=options.is_structured)
+        # A structured answer is all content, even where it has the form of a call.
+        self._form, self._names = form, options.callable_tools
+        self._is_all_answer = options.is_structured and not form.has_calls_beside_format
+        self.parser = ReplyParser(form, () if self._is_all_answer else self._names, is_exact=options.is_structured)
         self.reasoning_tokens = 0
         self._event, self._is_cancelled = options.cancel, False
         self._stop_strings = StopStrings([*options.stop, *(() if options.ignore_eos else language.stop_strings)])
@@ -85,6 +89,13 @@ class TokenSequence:
         reasoning, content, self._new_reasoning, self._new_content = self._new_reasoning, self._new_content, "", ""
         return Piece(text, None, drafted_by, reasoning=reasoning, content=content, end=len(self.tokens))
 
+    def calls(self, text: str) -> list[dict[str, Any]]:
+        """The tool calls in the whole text, once it has ended."""
+        if not (self._is_all_answer and self._names):
+            return self.parser.calls
+        (parser := ReplyParser(self._form, self._names)).add(text, is_last=True)
+        return parser.calls
+
     def _emit(self, token: int, drafter: str | None) -> None:
         self.tokens.append(token)
         self.reasoning_tokens += self.parser.is_thinking
@@ -97,7 +108,11 @@ class TokenSequence:
 
     def _add_text(self, text: str, drafter: str | None) -> None:
         self._drafted_by += [drafter] * len(text)
-        self._release(self._stop_strings.add(text))
+        if self.parser.is_calling:  # a stop string does not cut a call short
+            held, self._stop_strings.held = self._stop_strings.held, ""
+            self._release(held + text)
+        else:
+            self._release(self._stop_strings.add(text))
 
     def _release(self, text: str, *, is_last: bool = False) -> None:
         reasoning, content = self.parser.add(text, is_last=is_last)

@@ -57,7 +57,7 @@ class Grammar:
         """`source` is one of llguidance's grammars, or several, of which the first names the others."""
         from llguidance import LLMatcher, LLParserLimits
 
-        self._what, self._tokens = option, vocabulary.tokens
+        self._what, self._tokens, self.bytes_of = option, vocabulary.tokens, vocabulary.bytes_of
         self._stop_tokens = frozenset(self._tokens.eos_tokens)
         text = json.dumps({"grammars": source if isinstance(source, list) else [source]})
         self._matcher = LLMatcher(self._tokens, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -95,6 +95,9 @@ class Grammar:
         if not self._matcher.is_stopped():
             self._matcher.consume_token(token)
         self._check()
+
+    def allowed_tokens(self) -> list[int]:
+        return np.flatnonzero(self._allowed(self._tokens.vocab_size)).tolist()
 
     def forced(self) -> list[int]:
         return [] if self.is_complete else self._matcher.compute_ff_tokens()

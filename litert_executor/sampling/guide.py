@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.errors import OptionError
 from litert_executor.sampling.grammar import Grammar, Vocabulary
 from litert_executor.sampling.options import SamplingOptions
 from litert_executor.sampling.reply_grammars import ReplyGrammars
@@ -44,7 +45,8 @@ class Guide:
         self._names = [tool["function"]["name"] for tool in asked.tools or ()]
         self._is_one_call = form.has_one_call or asked.tool_choice in self._names
         self._is_call = self._has_called = self.is_complete = False
-        self._unique = UniqueItems(json.loads(text)) if "uniqueItems" in (text := str(options.json_schema)) else None
+        has_sets = "uniqueItems" in (schema := str(options.json_schema))
+        self._unique = self._first_unique = UniqueItems(json.loads(schema)) if has_sets else None
 
         self.grammar: Grammar | None = None  # the one in force
         self._call = self._after_thought = None
@@ -55,7 +57,18 @@ class Guide:
                 vocabulary(), options, form.calls, tools if self._may_call else (), is_single=self._is_one_call
             )
             self._call = grammars.call
-        if options.is_structured or asked.must_call:
+        if (
+            self._call
+            and form.calls
+            and (written := form.calls.opened(form.open_call, self._names, is_first=True)) is not None
+        ):
+            if not self._call.accepts(written):
+                raise OptionError(
+                    "The last message ends in a tool call that does not fit the tools. Correct it, or leave it out.",
+                    option="continue_final_message",
+                )
+            self.grammar, self._is_call = self._call.after_text(written), True
+        elif options.is_structured or asked.must_call:
             if form.may_think:
                 self._after_thought = grammars.answer(may_call=self._may_call, gap=True)
             if form.phase is not Phase.THOUGHT:
@@ -81,14 +94,13 @@ class Guide:
     def rejects(self, token: int) -> bool:
         """Whether a token that `apply` has allowed must not be drawn after all.
 
-        It may end a marker and go on with text that the next grammar forbids. Such tokens are too rare to mask.
+        It may repeat an item of a set, or end a marker and go on with text that the next grammar forbids. Such tokens
+        are too rare to mask.
         """
-        if self.grammar and not self._unique:
-            return False
+        if self.grammar:
+            return bool((unique := self._unique_for(token)) and not unique.allows(token, self.grammar))
         was_thinking, thoughts = self._thoughts.phase is Phase.THOUGHT, copy.copy(self._thoughts)
         _, new = thoughts.add(copy.copy(self._text).add(token))
-        if self.grammar:
-            return bool(self._unique and self._is_json(self._answer + new) and not self._unique.after(new))
         if was_thinking and self._after_thought:
             return not self._after_thought.accepts(new)
         written = self._opened(self._answer + new)
@@ -101,13 +113,13 @@ class Guide:
         self._thought_tokens += was_thinking
         del self._dictated[:1]
         if self.grammar:
+            self._unique = (unique := self._unique_for(token)) and unique.after(self.grammar.bytes_of(token))
             self.grammar.advance(token)
         elif was_thinking and self._thoughts.phase is Phase.ANSWER and self._after_thought:
             self.grammar = self._after_thought.after_text(new)
+            self._unique = self._first_unique and self._first_unique.after(new.encode())
         elif self._call and (written := self._opened(self._answer)) is not None:
             self.grammar, self._is_call = self._call.restarted().after_text(written), True
-        if self._unique and self.grammar and self._is_json(self._answer):
-            self._unique = self._unique.after(new)
         if self.grammar and self.grammar.is_complete:
             self._end_grammar()
 
@@ -131,7 +143,10 @@ class Guide:
         opening = self._form.calls.opening
         return answer.lstrip().startswith(opening) if opening else self._opened(answer[:_LONGEST_OPENING]) is not None
 
-    def _is_json(self, answer: str) -> bool:
-        """Whether it is surely the structured answer, and not the start of a marker."""
-        markers = [marker for marker in self._form.markers[: 3 if self._may_call else 1] if marker]
-        return not any(answer.lstrip().startswith(marker[:2]) for marker in markers)
+    def _unique_for(self, token: int) -> UniqueItems | None:
+        """The state of the answer's sets, unless the text turns out to be a marker's, or the token ends it."""
+        if not (self._unique and self.grammar) or token in self._stop_tokens:
+            return None
+        start = (self._unique.text[:8] + self.grammar.bytes_of(token)).lstrip()
+        openings = [self._form.thoughts.opening, *([self._form.calls.opening] if self._form.calls else [])]
+        return None if any(start.startswith(one[:2].encode()) for one in openings if one) else self._unique

@@ -15,6 +15,7 @@ from litert_executor.text.tools import Tools
 
 _LOGGER = logging.getLogger(__name__)
 _ANY_ARGUMENTS = {"type": "object"}
+_ANY_TYPE = ["string", "number", "boolean", "null", "array", "object"]
 
 
 class ReplyGrammars:
@@ -80,19 +81,27 @@ class ReplyGrammars:
 
     def _enforceable(self, name: str, schema: dict[str, Any]) -> dict[str, Any]:
         """The schema, or else as much of it as compiles."""
-        faults: list[OptionError] = []
-        for attempt in (schema, schema | {"x-guidance": {"lenient": True, "coerce_one_of": True}}):
-            try:
-                self._of_calls({name: attempt})
-                break
-            except OptionError as error:
-                faults.append(error)
-        else:
-            attempt = _ANY_ARGUMENTS
-        if faults:
-            extent = "not held to" if attempt is _ANY_ARGUMENTS else "held to only part of"
-            _LOGGER.warning("Calls of %s are %s its schema. %s", name, extent, faults[0])
-        return attempt
+        if not (fault := self._fault(name, schema)):
+            return schema
+        lenient = schema | {"x-guidance": {"lenient": True, "coerce_one_of": True}}
+        if isinstance(listed := schema.get("properties"), dict):  # one that does not compile keeps only its type
+            lenient["properties"] = {
+                key: {"type": one.get("type", _ANY_TYPE) if isinstance(one, dict) else _ANY_TYPE}
+                if self._fault(name, lenient | {"properties": {key: one}, "required": []})
+                else one
+                for key, one in listed.items()
+            }
+        is_hopeless = bool(self._fault(name, lenient))
+        extent = "not held to" if is_hopeless else "held to only part of"
+        _LOGGER.warning("Calls of %s are %s its schema. %s", name, extent, fault)
+        return _ANY_ARGUMENTS if is_hopeless else lenient
+
+    def _fault(self, name: str, schema: dict[str, Any]) -> OptionError | None:
+        try:
+            self._of_calls({name: schema})
+        except OptionError as error:
+            return error
+        return None
 
 
 def _arguments(tool: Mapping[str, Any]) -> dict[str, Any]:

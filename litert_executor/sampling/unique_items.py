@@ -5,10 +5,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from litert_executor.sampling.grammar import Grammar
 from litert_executor.text.schema_references import resolved
 
-_MOST_CHOICES = 1000  # of a range of integers, that are listed
-_WORDS = ("true", "false", "null")
+_QUOTE, _ESCAPE, _COLON, _COMMA, _ARRAY = b'"\\:,['
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,11 @@ class _Open:
     schemas: Sequence[dict[str, Any]]  # any of which it may fit
     begin: int  # of the member at hand, in the text
     key: str | None = None  # of that member, once it is known
-    seen: tuple[str, ...] = ()  # the items so far
+    items: tuple[tuple[bytes, str], ...] = ()  # so far, each as it was written and in its canonical form
+
+    @property
+    def is_unique(self) -> bool:
+        return self.is_array and any(schema.get("uniqueItems") for schema in self.schemas)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,42 +32,61 @@ class UniqueItems:
     """The state after some text. A grammar has made sure that the text is the start of some JSON."""
 
     root: dict[str, Any]
-    text: str = ""
+    text: bytes = b""
     inner: _Open | None = None
     is_in_string: bool = False
     is_escaped: bool = False
 
-    def after(self, more: str) -> "UniqueItems | None":
-        """None if an item has repeated, or can no longer do anything else."""
+    def after(self, more: bytes) -> "UniqueItems | None":
+        """None if an item has repeated."""
         text, inner, is_in_string, is_escaped = self.text + more, self.inner, self.is_in_string, self.is_escaped
-        for at, character in enumerate(more, start=len(self.text)):
+        for at, byte in enumerate(more, start=len(self.text)):
             if is_in_string:
-                is_in_string, is_escaped = is_escaped or character != '"', not is_escaped and character == "\\"
-            elif character == '"':
+                is_in_string, is_escaped = is_escaped or byte != _QUOTE, not is_escaped and byte == _ESCAPE
+            elif byte == _QUOTE:
                 is_in_string = True
-            elif character in "[{":
-                inner = _Open(inner, character == "[", self._members(inner), at + 1)
-            elif inner and character == ":":
+            elif byte in b"[{":
+                inner = _Open(inner, byte == _ARRAY, self._members(inner), at + 1)
+            elif inner and byte == _COLON:
                 inner = dataclasses.replace(inner, key=json.loads(text[inner.begin : at]))
-            elif inner and character in ",]}":
-                item = _canonical(text[inner.begin : at]) if inner.is_array else ""
-                if item in inner.seen and _is_unique(inner):
+            elif inner and byte in b",]}":
+                item = text[inner.begin : at].strip() if inner.is_unique else b""
+                canonical = item and json.dumps(json.loads(item, parse_int=float), sort_keys=True)  # 1 is 1.0
+                if canonical and any(canonical == other for _, other in inner.items):
                     return None
-                following = dataclasses.replace(inner, begin=at + 1, key=None, seen=(*inner.seen, item))
-                inner = following if character == "," else inner.outer
-        if inner and _is_unique(inner) and not self._can_differ(inner, text[inner.begin :].strip(" \n"), is_in_string):
-            return None
+                items = (*inner.items, (item, canonical or ""))
+                inner = (
+                    dataclasses.replace(inner, begin=at + 1, key=None, items=items) if byte == _COMMA else inner.outer
+                )
         return UniqueItems(self.root, text, inner, is_in_string, is_escaped)
 
-    def _can_differ(self, array: _Open, start: str, is_in_string: bool) -> bool:
-        """Whether an item with this start can be a new one."""
-        choices = [_choices(schema) for schema in self._members(array) if not schema.keys() & {"$ref", "anyOf"}]
-        if choices and all(choices):
-            return any(one.startswith(start) and _canonical(one) not in array.seen for some in choices for one in some)
-        if start and not is_in_string and (words := [word for word in _WORDS if word.startswith(start)]):
-            return words[0] not in array.seen
-        is_whole = not is_in_string and start.endswith(('"', "]", "}"))
-        return not (is_whole and _canonical(start) in array.seen)
+    def allows(self, token: int, grammar: Grammar) -> bool:
+        """Whether the text can go on from this token without a repeat.
+
+        While an item is still the start of an earlier one, the grammar's tokens are searched for one that parts them.
+        """
+        waiting, tried = [([token], self.after(grammar.bytes_of(token)))], set[bytes]()
+        while waiting:
+            path, state = waiting.pop()
+            if state and not state._may_repeat():
+                return True
+            if state and state.text not in tried:
+                tried.add(state.text)
+                with grammar.after(path):
+                    following = grammar.allowed_tokens()
+                for next_token in following:
+                    if (reached := state.after(grammar.bytes_of(next_token))) and not reached._may_repeat():
+                        return True
+                    waiting.append(([*path, next_token], reached))
+        return False
+
+    def _may_repeat(self) -> bool:
+        part = self.inner
+        while part:
+            if part.is_unique and any(item.startswith(self.text[part.begin :].strip()) for item, _ in part.items):
+                return True
+            part = part.outer
+        return False
 
     def _members(self, outer: _Open | None) -> list[dict[str, Any]]:
         """The schemas that the value at hand may fit, with all that they refer to."""
@@ -85,24 +108,4 @@ def _member(schema: dict[str, Any], outer: _Open) -> Any:
     first, rest = schema.get("prefixItems", ()), schema.get("items")
     if isinstance(rest, list):  # as older drafts have it
         first, rest = rest, schema.get("additionalItems")
-    return first[len(outer.seen)] if len(outer.seen) < len(first) else rest
-
-
-def _is_unique(part: _Open) -> bool:
-    return part.is_array and any(schema.get("uniqueItems") for schema in part.schemas)
-
-
-def _choices(schema: dict[str, Any]) -> list[str]:
-    """The texts of all the values of a schema, if they are few."""
-    values = schema.get("enum", [schema["const"]] if "const" in schema else [])
-    if not values and schema.get("type") == "boolean":
-        values = [True, False]
-    if not values and schema.get("type") == "integer" and schema.keys() >= {"minimum", "maximum"}:
-        numbers = range(int(schema["minimum"]), int(schema["maximum"]) + 1)
-        values = numbers if len(numbers) <= _MOST_CHOICES else []
-    return [json.dumps(value, ensure_ascii=False) for value in values]
-
-
-def _canonical(item: str) -> str:
-    """One text for all equal values, such as 1 and 1.0."""
-    return json.dumps(json.loads(item, parse_int=float), sort_keys=True) if item.strip() else ""
+    return first[len(outer.items)] if len(outer.items) < len(first) else rest

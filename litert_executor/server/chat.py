@@ -25,7 +25,9 @@ class ChatCompletion(Exchange):
         messages = [_message(index, message) for index, message in enumerate(fields.required("messages", list))]
         if not messages:
             raise fields.invalid("messages", "must not be empty")
-        options = sampling_options(fields) | thinking_options(fields, fields.take("reasoning_effort", str))
+        options = sampling_options(fields) | thinking_options(
+            fields, fields.take("reasoning_effort", str), "reasoning_effort"
+        )
         options["max_tokens"] = fields.take("max_completion_tokens", default=fields.take("max_tokens"))
         options["continue_final_message"] = fields.take("continue_final_message", bool, False)
         alternatives = fields.take("top_logprobs", int, 0)
@@ -34,7 +36,8 @@ class ChatCompletion(Exchange):
         elif alternatives:
             raise fields.invalid("top_logprobs", "needs logprobs to be true")
         wanted = fields.inner("response_format")
-        schema = wanted.inner("json_schema").take("schema")
+        schema = (named := wanted.inner("json_schema")).take("schema")
+        named.finish("name", "description", "strict")
         options |= format_options(wanted.take("type", default="text"), schema, "response_format")
         wanted.finish()
         options = tool_options(fields, fields.take("tools", list, []), options)

@@ -30,7 +30,8 @@ class Exchange:
     def __init__(self, given: Json, generator: Generator) -> None:
         self._generator, self._created, fields = generator, int(time.time()), Fields(given)
         self.streams: bool = fields.take("stream", bool, False)
-        self._streams_usage: bool = fields.inner("stream_options").take("include_usage", bool, False)
+        self._streams_usage: bool = (streaming := fields.inner("stream_options")).take("include_usage", bool, False)
+        streaming.finish("include_obfuscation")
         self._id, self._logged = secrets.token_hex(12), 0
         self._request = self._read(fields)
 

@@ -11,6 +11,7 @@ _WITHOUT_EFFECT = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention", "prediction"),
 }
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _KINDS = {bool: "true or false", str: "a string", list: "an array", dict: "an object", int: "a whole number"}
 
 
@@ -44,9 +45,9 @@ class Fields:
     def invalid(self, name: str, fault: str, code: str | None = None) -> ApiError:
         return ApiError(400, f"{self._path}{name} {fault}.", param=self._path + name, code=code)
 
-    def finish(self) -> None:
+    def finish(self, *without_effect: str) -> None:
         for name in self._left:
-            if self._path or name not in _WITHOUT_EFFECT:
+            if name not in (without_effect if self._path else _WITHOUT_EFFECT):
                 raise self.invalid(name, "is not supported. Leave it out", "unsupported_parameter")
 
 
@@ -58,8 +59,10 @@ def sampling_options(fields: Fields) -> dict[str, Any]:
     return {"temperature": 1.0} | options
 
 
-def thinking_options(fields: Fields, effort: Any) -> dict[str, Any]:
+def thinking_options(fields: Fields, effort: Any, param: str) -> dict[str, Any]:
     """A small model has no levels of effort: "none" switches its thinking off, and any other on."""
+    if effort not in (None, *_EFFORTS):
+        raise ApiError(400, f"The effort of reasoning must be one of {', '.join(_EFFORTS)}.", param=param)
     return {
         "thinking": None if effort is None else effort != "none",
         "thinking_budget": fields.take("thinking_budget"),
@@ -80,6 +83,8 @@ def tool_options(fields: Fields, tools: list[Any], options: dict[str, Any]) -> d
     for tool in tools:
         if not (isinstance(tool, dict) and tool.get("type") == "function"):
             raise fields.invalid("tools", "may hold only tools of the type function", "unsupported_value")
+        if isinstance(tool.get("function"), dict) and tool["function"].get("parameters") is None:
+            tool["function"]["parameters"] = {"type": "object", "properties": {}}  # as at OpenAI, it then has none
     match fields.take("tool_choice", default="auto"):
         case "auto" | "none" | "required" as choice:
             pass

@@ -36,7 +36,7 @@ class ModelResponse(Exchange):
         self._numbers = itertools.count()
         messages = messages_of(fields.required("input"), fields.take("instructions", str))
         reasoning, text, included = fields.inner("reasoning"), fields.inner("text"), fields.take("include", list, [])
-        options = sampling_options(fields) | thinking_options(fields, reasoning.take("effort", str))
+        options = sampling_options(fields) | thinking_options(fields, reasoning.take("effort", str), "reasoning.effort")
         options["max_tokens"] = fields.take("max_output_tokens")
         options["logprobs"] = fields.take("top_logprobs", int, 0 if _LOGPROBS in included else None)
         wanted = text.inner("format")
@@ -49,6 +49,7 @@ class ModelResponse(Exchange):
         text.only("verbosity", "medium")
         fields.only("truncation", "disabled")
         fields.only("background", False)
+        wanted.finish("name", "description", "strict")
         for read in (reasoning, text, fields):
             read.finish()
         return self._generator.request(messages, options, has_one_call=has_one_call)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from litert_executor.errors import Error, OptionError
@@ -62,7 +62,7 @@ def _compiled(source: str) -> Template:
 @functools.lru_cache(maxsize=8)
 def _names(source: str) -> frozenset[str]:
     tree = _compiled(source).environment.parse(standard_jinja(source))
-    return frozenset(name.name for name in tree.find_all(nodes.Name) if name.ctx == "load")
+    return frozenset(meta.find_undeclared_variables(tree))
 
 
 def _refuse(reason: str) -> NoReturn:

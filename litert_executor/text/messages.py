@@ -2,10 +2,11 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from litert_executor.errors import OptionError
+from litert_executor.text.calls.detection import usual_format
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.thoughts import Phase, ThoughtSplitter
 from litert_executor.text.tokenizer import Tokenizer
@@ -40,8 +41,23 @@ def checked_message(index: int, message: object) -> dict[str, Any]:
     )
 
 
-def for_template(message: Mapping[str, Any], template: ChatTemplate, tokenizer: Tokenizer) -> dict[str, Any]:
-    """A checked message as the template takes it, with the text of special tokens quoted."""
+def for_template(
+    messages: Iterable[Mapping[str, Any]], template: ChatTemplate, tokenizer: Tokenizer, *, has_tools: bool
+) -> list[dict[str, Any]]:
+    """Checked messages as the template takes them, with the text of special tokens quoted."""
+    plain, unanswered = [_plain(message, template, tokenizer) for message in messages], list[Any]()
+    for message in plain:
+        if message["role"] == "tool" and unanswered:  # some templates need the id, and results come in order
+            message.setdefault("tool_call_id", unanswered.pop(0))
+        elif isinstance(calls := message.get("tool_calls"), list) and all(isinstance(one, dict) for one in calls):
+            unanswered = [call["id"] for call in calls if "id" in call]
+            if has_tools and "tool_calls" not in template.source:  # or the model would see results without calls
+                functions = [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
+                message["content"] += usual_format(template).written(functions)
+    return plain
+
+
+def _plain(message: Mapping[str, Any], template: ChatTemplate, tokenizer: Tokenizer) -> dict[str, Any]:
     # Templates test whether a message has a field, and clients send those that they do not use as null.
     plain = {key: value for key, value in message.items() if value is not None and (value or key != "tool_calls")}
     if plain["role"] == "developer" and "developer" not in template.source:

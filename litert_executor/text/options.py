@@ -63,8 +63,8 @@ class PromptOptions:
                 option="template_options",
             )
         variables = dict(given)
-        if isinstance(variables.get("enable_thinking"), bool):  # it is `thinking` by its template's name
-            thinking = variables.pop("enable_thinking")
+        if (thinking := variables.pop("enable_thinking", None)) is not None:  # it is `thinking` by its template's name
+            checks.switch("enable_thinking in template_options", thinking)
             if self.thinking not in (None, thinking):
                 raise OptionError("thinking and enable_thinking disagree. Give one of them.", option="thinking")
             checks.store(self, thinking=thinking)

@@ -51,11 +51,11 @@ def _rendered(
     messages: list[dict[str, Any]], tokenizer: Tokenizer, template: ChatTemplate, options: PromptOptions
 ) -> str:
     try:
-        messages = [for_template(message, template, tokenizer) for message in messages]
+        messages = for_template(messages, template, tokenizer, has_tools=bool(options.tools))
         tools, variables = quoted([options.tools or None, _variables(template, options)], tokenizer)
-    except RecursionError:
+    except (RecursionError, TypeError):
         raise OptionError(
-            "A message or a tool is nested too deeply, or holds itself. Flatten it.", option="prompt"
+            "A message or a tool is nested too deeply, holds itself or is not JSON. Flatten it.", option="prompt"
         ) from None
     if options.continue_final_message:
         messages[-1]["content"] += f"{_END_MARK} "

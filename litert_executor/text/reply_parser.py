@@ -16,6 +16,7 @@ class ReplyForm:
     phase: Phase = Phase.START
     may_think: bool = False  # whether a grammar must leave room for a thought
     calls: CallFormat | None = None
+    open_call: str = ""  # the start of a call with which a continued message ends
     joins_prompt: bool = False  # whether it goes on from the prompt's text, so that a first space counts
     # The server has these two from OpenAI's API.
     has_one_call: bool = False  # whether it ends with its first call
@@ -39,10 +40,20 @@ class ReplyParser:
         self._is_in_call = self._may_close = self._follows_call = False
         self._has_reasoning = self._has_content = False
         self._thought_blanks = self._blanks = ""  # that count only if more text follows
+        self.add(form.open_call)
 
     @property
     def is_thinking(self) -> bool:
         return self._thoughts.phase is Phase.THOUGHT
+
+    @property
+    def open_call(self) -> str:
+        """The text so far of a call that is under way."""
+        return self._held if self._is_in_call else ""
+
+    @property
+    def is_calling(self) -> bool:
+        return self._is_in_call or (self._may_close and bool(self._format and self._format.closing))
 
     @property
     def has_thought(self) -> bool:

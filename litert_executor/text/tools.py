@@ -53,6 +53,8 @@ def _definition(function: Callable[..., Any]) -> dict[str, Any]:
     from litert_executor.text.pydantic_schemas import UntitledSchema
 
     name = function.__name__
+    if inspect.isbuiltin(function):
+        raise OptionError(f"The tool {name} has no type annotations. Wrap it in a function that has.", option="tools")
     for parameter in inspect.signature(function).parameters.values():
         is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if parameter.annotation is parameter.empty or not is_named:

@@ -1,7 +1,9 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import signal
 import threading
+import time
 
 import pytest
 
@@ -266,3 +268,31 @@ def test_async_stream_raises_what_its_drafter_raised_in_the_context_of_its_task(
 
     with pytest.raises(LookupError, match="the task's"):
         asyncio.run(read())
+
+
+def test_signal_handler_of_a_thread_that_waits_takes_that_threads_place_in_the_queue():
+    lock, order, handling = FairLock(), [], threading.Event()
+
+    def hold():
+        wait_for(lock.waiting)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        assert handling.wait(60)
+        time.sleep(0.05)  # in which a handler that skipped the queue would get ahead
+        order.append("holder")
+
+    usual = signal.signal(signal.SIGUSR1, lambda *_: handling.set() or lock.run(lambda: order.append("handler")))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(lock.run, hold)
+        wait_for(lambda: lock._tickets)
+        lock.run(lambda: order.append("waiter"))
+    signal.signal(signal.SIGUSR1, usual)
+    assert order == ["holder", "handler", "waiter"]
+
+
+def test_streams_that_cannot_be_kept_are_prefilled_twice_at_most(grouped):
+    with lx.load(grouped.bundle, threads=1, prefix_cache_mb=0) as llm:
+        chunks = []
+        llm._engine.on_prefill = lambda count, left: chunks.append(count)
+        streams = [llm.stream(random_tokens(50, seed), regex="[A-Z]{20}", drafter="none") for seed in range(2)]
+        assert len(list(zip(*streams, strict=False))) > 10
+    assert sum(chunks) <= 4 * 50

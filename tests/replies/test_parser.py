@@ -1,6 +1,7 @@
 """The parser of replies. With --templates FOLDER, each real template there is tried too."""
 
 import json
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -19,7 +20,7 @@ TAGGED, BARE = JsonCalls("<c>", "</c>"), JsonCalls("")
 GUESSED = JsonCalls("<c>", "</c>", is_the_templates=False)
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": ".", "parameters": PARAMETERS}}]
-KEYS = st.sampled_from(["name", "arguments", "x", "two words", "é"])
+KEYS = st.sampled_from(["name", "arguments", "x", "two words", "é", "dc:title"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text('ab"\\\n{}[],: <é😀') | st.just(CALL),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
@@ -64,6 +65,7 @@ def test_what_a_template_writes_for_calls_parses_back_to_them(chat_template, arg
             '<c>{"function": {"name": "add", "arguments": "{\\"a\\": \\"</c>\\"}"}}</c>',
             ("", "", [{"a": "</c>"}]),
         ),
+        (TAGGED, '<c>{"name": "add", "arguments": {"a": 1e999}}', ("", "", [{"a": sys.float_info.max}])),
         (TAGGED, '<c>{"name": "other"}</c>', ("", '<c>{"name": "other"}</c>', [])),
         (TAGGED, '<c>{"name": "add", "description": ""}', ("", '<c>{"name": "add", "description": ""}', [])),
         (TAGGED, f"<c>{{oops}} <c>{CALL}</c>", ("", "<c>{oops}", [{"a": 1}])),

@@ -73,6 +73,28 @@ def test_whatever_a_random_model_writes_for_a_class_is_parsed(roomy):
         assert result.parsed.colours == set(Colour)
 
 
+@pytest.mark.parametrize(
+    ("items", "item"),
+    [
+        ({"type": "string", "format": "date"}, "2026-12-29"),
+        ({"type": "integer", "exclusiveMinimum": 0, "exclusiveMaximum": 3}, 1),
+        ({"type": "integer", "minimum": 0, "maximum": 1e15}, 7),
+        ({"enum": ["東京", "Oslo"]}, "東京"),
+        (
+            {"properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False, "type": "object"},
+            {"a": 1},
+        ),
+        ({"type": "null"}, None),
+    ],
+)
+def test_model_that_wants_to_repeat_an_item_finishes_with_another_or_none(roomy, monkeypatch, items, item):
+    schema = {"type": "array", "items": items, "uniqueItems": True, "maxItems": 3}
+    with wanting(monkeypatch, chatty.tokenizer("special"), json.dumps([item] * 3, ensure_ascii=False)):
+        written = json.loads(roomy.generate("a", json_schema=schema).text)
+    jsonschema.validate(written, schema)
+    assert written[0] == item
+
+
 def test_answer_that_is_cut_short_or_that_a_validator_refuses_is_not_parsed(roomy, caplog):
     class Picky(pydantic.BaseModel, extra="forbid"):
         @pydantic.model_validator(mode="after")
@@ -94,7 +116,7 @@ ITEMS = st.recursive(
 @given(st.fixed_dictionaries({"set": st.lists(ITEMS, max_size=4), "list": st.lists(ITEMS)}), st.integers(1, 9))
 def test_unique_items_agrees_with_a_validator(value, step):
     schema = {"properties": {"set": {"anyOf": [{"$ref": "#/$defs/set"}]}}, "$defs": {"set": {"uniqueItems": True}}}
-    state, text = UniqueItems(schema), json.dumps(value)
+    state, text = UniqueItems(schema), json.dumps(value).encode()
     for begin in range(0, len(text), step):
         state = state and state.after(text[begin : begin + step])
     assert bool(state) == jsonschema.Draft202012Validator(schema).is_valid(value)

@@ -156,6 +156,42 @@ def test_tool_whose_schema_cannot_be_enforced_is_still_called_with_a_warning(roo
     ) == ({"a": 4}, False, True)
 
 
+def test_property_that_does_not_compile_loses_only_its_own_rules(roomy, monkeypatch, caplog):
+    theirs, properties = chatty.tokenizer("special"), {"a": {"const": 1}, "b": {"type": "string", "pattern": "(?!x)"}}
+    tools = [{"name": "f", "parameters": {"properties": properties, "required": ["a"]}}]
+    with wanting(
+        monkeypatch, theirs, *(written(theirs, calling(("f", one))) for one in ({"a": 1, "b": "y"}, {"z": 2}))
+    ):
+        right, wrong = (roomy.generate("?", tools=tools, max_tokens=None).tool_calls[0]["arguments"] for _ in range(2))
+    assert (right, wrong["a"], "only part" in caplog.text) == ({"a": 1, "b": "y"}, 1, True)
+
+
+@every_format
+def test_call_that_was_cut_short_is_finished_and_no_stop_string_cuts_one(roomy, monkeypatch, calls):
+    theirs, message = chatty.tokenizer("text", chatty.template(calls)), calling(("add", {"a": 1}), content="So")
+    chat, reply = speaking(roomy, theirs).conversation(tools=TOOLS), written(theirs, message)
+    begun = {"role": "assistant", "content": reply[: reply.rindex("1")]}
+    with wanting(monkeypatch, theirs, '"x"', reply):
+        assert_valid(chat.send([user("?"), begun], continue_final_message=True, tool_choice="add"))
+        assert (chat.messages[1]["content"], len(chat.messages[1]["tool_calls"])) == ("So", 1)
+        assert_valid(chat.send("?", stop=["\n", "1"]))
+    with pytest.raises(lx.OptionError, match="does not fit the tools"):
+        chat.send(begun | {"content": begun["content"] + "x"}, continue_final_message=True)
+
+
+def test_structured_answer_that_looks_like_a_call_stays_content(roomy):
+    llm = speaking(roomy, chatty.tokenizer("text", chatty.template("llama")))
+    result = llm.generate("?", tools=TOOLS, json_schema={"const": {"name": "add"}})
+    assert (result.content, [call["name"] for call in result.tool_calls]) == ('{"name": "add"}', ["add"])
+
+
+def test_calls_reach_a_template_that_writes_none_and_results_get_their_ids(roomy):
+    source = "{{ tools | length if tools }}{% for m in messages %}{{ m.tool_call_id }}{{ m.content }};{% endfor %}"
+    llm = speaking(roomy, chatty.tokenizer("special", source))
+    tokens = llm.tokenize([calling(("add", '{"a": 1}')), {"role": "tool", "content": "2"}], tools=TOOLS)
+    assert llm.detokenize(tokens) == '2<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>;call000002;'
+
+
 class Unit(enum.Enum):
     METRE = "m"
 
@@ -200,6 +236,7 @@ def _opaque(a: lx.Model):
     [
         ({"tools": [_untyped]}, "parameter a of the tool _untyped"),
         ({"tools": [_opaque]}, "_opaque has a type that JSON cannot hold"),
+        ({"tools": [max]}, "max has no type annotations"),
         ({"tools": [distance, distance]}, "name of its own"),
         ({"tool_choice": "required"}, "one of auto, none, not"),
         ({"tools": TOOLS, "tool_choice": "sub"}, "required, add, add.all, not 'sub'"),

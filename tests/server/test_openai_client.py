@@ -200,6 +200,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "a.png"}}
         ("chat/completions", {"temprature": 0}, "temprature"),
         ("chat/completions", {"temperature": "hot"}, "temperature"),
         ("chat/completions", {"stream": "yes"}, "stream"),
+        ("chat/completions", {"reasoning_effort": "None"}, "reasoning_effort"),
+        ("chat/completions", {"stream_options": {"usage": True}}, "stream_options.usage"),
         ("chat/completions", {"max_tokens": 0}, "max_tokens"),
         ("chat/completions", {"top_logprobs": 2}, "top_logprobs"),
         ("chat/completions", {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),

@@ -24,6 +24,11 @@ def call_format(template: ChatTemplate, language: Language) -> CallFormat:
     return _detected(template, tuple(map(language.tokenizer.spelling, language.stop_tokens)))
 
 
+def usual_format(template: ChatTemplate) -> JsonCalls:
+    """The form for a template that writes no calls."""
+    return next((one for one in _USUAL if one.opening in template.source), _USUAL[-1])
+
+
 @functools.lru_cache(maxsize=8)
 def _detected(template: ChatTemplate, stops: tuple[str, ...]) -> CallFormat:
     call = {"id": call_id(0), "name": _PROBE, "arguments": {"a": 1}}
@@ -32,7 +37,7 @@ def _detected(template: ChatTemplate, stops: tuple[str, ...]) -> CallFormat:
         for reply in (calling_message("", [call]), {"role": "assistant", "content": _PROBE})
     )
     if _PROBE not in with_call:
-        return next((one for one in _USUAL if one.opening in template.source), _USUAL[-1])
+        return usual_format(template)
     before, _, after = with_text.partition(_PROBE)
     written = with_call[len(os.path.commonprefix([before, with_call])) :].removesuffix(after)  # noqa: RUF071
     for stop in filter(None, stops):

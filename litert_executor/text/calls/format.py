@@ -1,6 +1,8 @@
 """What every form of tool call has."""
 
 import dataclasses
+import json
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +10,8 @@ from litert_executor.text.lark import Lark
 from litert_executor.text.stop_strings import partial_start
 
 Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
+# A grammar lets 1e999 through, and JSON has no infinity to give it back as.
+JSON = json.JSONDecoder(parse_float=lambda text: max(min(float(text), sys.float_info.max), -sys.float_info.max))
 
 
 class Call(NamedTuple):

@@ -1,16 +1,17 @@
 """Calls as Gemma 4 and FunctionGemma write them: call:name{key:value}, with bare keys and a marker for quotes."""
 
 import dataclasses
-import json
 import re
 from typing import Any
 
-from litert_executor.text.calls.format import Call, CallFormat, Schemas
+from litert_executor.text.calls.format import JSON, Call, CallFormat, Schemas
 from litert_executor.text.calls.gemma_grammar import ValueRules
 from litert_executor.text.lark import Lark, literal
 
 _HEAD = re.compile(r"\s*call:([^{]+)(?=\{)")
-_BLANKS, _KEY, _WORD = re.compile(r"\s*"), re.compile(r"[^:{}]+"), re.compile(r"[\w.+-]+")
+# A key may hold a colon, so it ends at the one that a value follows. Each quote begins with "<".
+_KEY = re.compile(r"[^{}]+?(?=:\s*(?:[<{\[\d-]|(?:true|false|null|None|True|False)\s*[,}]))")
+_BLANKS, _WORD = re.compile(r"\s*"), re.compile(r"[\w.+-]+")
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}  # which the templates print
 
 
@@ -56,7 +57,7 @@ class _Reader:
         if self._takes("["):
             return self._until("]", self.value)
         word = self._match(_WORD)
-        return json.loads(_PYTHON_WORDS.get(word, word))
+        return JSON.decode(_PYTHON_WORDS.get(word, word))
 
     def _member(self) -> tuple[str, Any]:
         key = self._string() if self._takes(self._quote) else self._match(_KEY).rstrip()

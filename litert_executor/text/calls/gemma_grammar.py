@@ -71,7 +71,7 @@ class ValueRules:
         if first := [self.value(one) for one in schema.get("prefixItems", ())]:
             self._lark.unenforced |= {"minItems"} if least > len(first) else set()
             return '"[" ' + ' "," '.join(first[:most]) + ' "]"'
-        if most == 0:
+        if most == 0 or schema.get("items") is False:
             return '"[" "]"'
         item = self.value(schema.get("items"))
         more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
@@ -85,7 +85,7 @@ class ValueRules:
             member = self._lark.rule(f'/[\\w.-]+( [\\w.-]+)*/ ":" {self.value(others)}')
             return f'"{{" ({member} ("," {member})*)? "}}"'
         first = later = '"}"'  # what is left before any member, and after one
-        for key in sorted(properties, key=str.lower, reverse=True):
+        for key in sorted((key for key, one in properties.items() if one is not False), key=str.lower, reverse=True):
             member = f"{literal(f'{key}:')} {self.value(properties[key])} {later}"
             skipping = ("", "") if key in required else (f" | {first}", f" | {later}")
             first, later = self._lark.rule(member + skipping[0]), self._lark.rule(f'"," {member}{skipping[1]}')

@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from litert_executor.text.calls.format import Call, CallFormat, Schemas
+from litert_executor.text.calls.format import JSON, Call, CallFormat, Schemas
 from litert_executor.text.lark import BLANKS, Lark, literal
 
 _KEYS = ("name", "arguments", "parameters", "id", "type", "function")
@@ -40,13 +40,22 @@ class JsonCalls(CallFormat):
 
     def read(self, text: str) -> tuple[list[Call], int] | None:
         try:
-            found, end = json.JSONDecoder().raw_decode(text, len(text) - len(text.removeprefix(self.opening).lstrip()))
+            found, end = JSON.raw_decode(text, len(text) - len(text.removeprefix(self.opening).lstrip()))
         except (ValueError, RecursionError):
             return None
         if not isinstance(found, dict | list):  # a number may go on in the next piece
             return None
         calls = [_call(one) for one in (found if isinstance(found, list) else [found])]
         return [call for call in calls if call and all(calls)], end
+
+    def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        """Calls as the model writes them, for a template that does not."""
+        texts = [
+            json.dumps({key: call.get(key) for key in ("name", "arguments")}, ensure_ascii=False) for call in calls
+        ]
+        if self.is_list:
+            return f"{self.opening}[{', '.join(texts)}]{self.closing}"
+        return "\n".join(f"{self.opening}\n{text}\n{self.closing}" for text in texts)
 
     def rule(self, lark: Lark, schemas: Schemas, *, is_single: bool) -> str:
         heads = {

@@ -1,10 +1,9 @@
 """Calls as Mistral's newer models write them: [TOOL_CALLS]name[CALL_ID]id[ARGS]{...}, perhaps without the id."""
 
 import dataclasses
-import json
 import re
 
-from litert_executor.text.calls.format import Call, CallFormat, Schemas
+from litert_executor.text.calls.format import JSON, Call, CallFormat, Schemas
 from litert_executor.text.lark import Lark, literal
 
 OPENING, ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -23,7 +22,7 @@ class MistralCalls(CallFormat):
         if not (head := _HEAD.match(text)):
             return None
         try:
-            arguments, end = json.JSONDecoder().raw_decode(text, head.end())
+            arguments, end = JSON.raw_decode(text, head.end())
         except (ValueError, RecursionError):
             return None
         return [Call(head[1].strip(), arguments)], end
