@@ -68,7 +68,8 @@ class Conversation:
 
     def send(self, message: Message, **options: Unpack[Keywords]) -> Result:
         """Answers a message, with the options of `Model.generate`. If it raises, the history is as it was."""
-        cancel, gave_up = GenerateOptions.of(options).cancel, threading.Event()
+        chosen = self.checked(options)
+        cancel, gave_up = chosen.cancel, threading.Event()
         undo: list[tuple[Messages, Reply]] = []
 
         def gives_up() -> bool:
@@ -80,7 +81,7 @@ class Conversation:
             if gave_up.is_set():  # another reply is under way, and the history is that one's
                 request = self._engine.request(self.encoded(new_messages(message)), GenerateOptions(cancel=gave_up))
                 return readers.result(self._engine, request)
-            undo.append((self.messages, reply := self.begin(message, options)))
+            undo.append((self.messages, reply := self.begin(message, chosen)))
             result = readers.result(self._engine, reply.request)
             self.record(reply, Piece(result.text, result))
             return result
@@ -95,12 +96,12 @@ class Conversation:
 
     def stream(self, message: Message, **options: Unpack[Keywords]) -> Generator[Piece, None, None]:
         """As `send`, piece by piece. The history gains each piece as it is handed over."""
-        reply = self.begin(message, options)
+        reply = self.begin(message, self.checked(options))
         return (self.record(reply, piece) for piece in readers.pieces(self._engine, reply.request))
 
     def astream(self, message: Message, **options: Unpack[Keywords]) -> AsyncGenerator[Piece, None]:
         """As `stream`, for `async for`."""
-        reply = self.begin(message, options)
+        reply = self.begin(message, self.checked(options))
 
         async def recorded() -> AsyncGenerator[Piece, None]:
             async with contextlib.aclosing(readers.async_pieces(self._engine, reply.request)) as pieces:
@@ -152,13 +153,16 @@ class Conversation:
         options, context = options or PromptOptions(tools=self._tools), self._engine.executor.context
         return encode_prompt(messages, self._engine.language.tokenizer, self.template, options, context=context)
 
-    def begin(self, message: Message, options: Mapping[str, Any], processors: Sequence[LogitsProcessor] = ()) -> Reply:
-        """The next reply, not yet started. Give each of its pieces to `record`."""
-        chosen = GenerateOptions.of({"tools": self._tools, **options})
-        if chosen.raw:
+    def checked(self, options: Mapping[str, Any]) -> GenerateOptions:
+        """The options of one turn, in which the conversation's tools are the default."""
+        if (chosen := GenerateOptions.of({"tools": self._tools, **options})).raw:
             raise OptionError(
                 "raw skips the chat template, which a conversation needs. Leave it out, or use generate.", option="raw"
             )
+        return chosen
+
+    def begin(self, message: Message, chosen: GenerateOptions, processors: Sequence[LogitsProcessor] = ()) -> Reply:
+        """The next reply, not yet started. Give each of its pieces to `record`."""
 
         def prepare() -> Reply:
             self.check_open()

@@ -137,7 +137,9 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                     options |= _structure(response_format)
                 options |= self._thinking(thinking_config or self.thinking_config)
                 options["continue_final_message"], continue_final_message = continue_final_message, False
-                reply = self._chat.begin(messages, options, [LiteRtLmPenalties(*configs)] if any(configs) else [])
+                reply = self._chat.begin(
+                    messages, self._chat.checked(options), [LiteRtLmPenalties(*configs)] if any(configs) else []
+                )
                 pieces = readers.pieces(self._engine, reply.request, streams=streams)
                 for piece in self._replies.followed(map(functools.partial(self._chat.record, reply), pieces)):
                     if not piece.result and (piece.content or piece.reasoning):

@@ -26,7 +26,8 @@ def interrupted_at(moment, kind=KeyboardInterrupt):
     events, raised = itertools.count(), []
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_code.co_name == "_destroy":
+        # Python swallows an exception in a finalizer, or in a generator expression that it drops.
+        if not frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_code.co_name in ("_destroy", "<genexpr>"):
             return None
         if event in ("call", "line") and next(events) == moment:
             raise kind
@@ -63,7 +64,7 @@ def test_interrupt_at_any_line_leaves_the_history_as_it_was_and_serves_other_thr
                 break
             assert chat.messages == history, moment
             assert pool.submit(answers).result(30) == expected, moment
-    assert moment > 500
+    assert moment > 1000
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
