@@ -6,6 +6,9 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --n
 KERNEL := $(wildcard litert_executor/runtime/cpu/*.[ch])
 QUICK := drafters text replies server engine conversations executor test_api.py test_guest.py
 
+# Tests start hundreds of processes, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-quick test-chips lint bench
 
 demo: .venv/.convert

@@ -16,6 +16,7 @@ from tests.litert_lm_runtime import litert_lm_reply, litert_lm_sequel, npu_engin
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.tiny import Converted, random_tokens
 
+pytestmark = pytest.mark.slow
 WORDS = "the old ferry crosses the river twice a day\nand the pilot writes down the height of the water each time\n"
 # It takes only lists of parts, as some of the templates that are written for LiteRT-LM do.
 TURNS = (
@@ -92,7 +93,7 @@ def test_sentencepiece_splits_as_its_library_does_and_quoted_text_comes_back_who
     ours, theirs = SentencePieceTokenizer(PIECES, TURNS), sentencepiece.SentencePieceProcessor(model_proto=PIECES)
     assert ours.encode(text, add_start=False) == theirs.encode(text)
     first, *quoted = ours.encode(f"<start_of_turn>{ours.quote(text)}", add_start=False)
-    assert first == 3 and not ours.controls.keys() & quoted and ours.decode(quoted) == text.replace("▁", " ")
+    assert first == 3 and not ours.special_tokens.keys() & quoted and ours.decode(quoted) == text.replace("▁", " ")
 
 
 def test_structured_output_works_with_sentencepiece(exported, tmp_path):

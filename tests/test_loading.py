@@ -12,6 +12,7 @@ import pytest
 import litert_executor as lx
 from litert_executor import loading, storage
 from litert_executor.bundle.options import ConvertOptions
+from litert_executor.cache import in_use
 from tests import command
 from tests.waiting import wait_for
 
@@ -142,7 +143,7 @@ def test_command_lists_the_cache_folder_and_clears_only_our_idle_entries(grouped
         sizes = {entry["name"].partition("-")[0]: entry["bytes"] for entry in listing["entries"]}
         assert sizes.keys() == {"bundles/model", "weights/entry"}
         assert sizes["bundles/model"] == grouped.bundle.stat().st_size and listing["bytes"] == sum(sizes.values())
-        with filelock.FileLock(next(cache.glob("bundles/model-*/")).with_suffix(".lock")):
+        with in_use(next(cache.glob("bundles/model-*/"))):
             assert "Wait for its conversion" in command.run("cache", "--clear", status=2)[1]
         assert "holds 0.00 GB" in command.run("cache", "--clear")[0]
         assert list(cache.glob("*/*/")) == [theirs]

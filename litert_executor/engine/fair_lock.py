@@ -67,7 +67,8 @@ class FairLock:
                 ticket.wake.get(timeout=_POLL_SECONDS if gives_up else None)
 
     def _leave(self, ticket: _Ticket) -> None:
-        with contextlib.suppress(ValueError):
-            self._tickets.remove(ticket)
+        if ticket in self._tickets:
+            with contextlib.suppress(ValueError):  # after a fork, another thread may be clearing it away too
+                self._tickets.remove(ticket)
         for first in self._tickets[:1]:
             first.wake.put(None)

@@ -72,10 +72,10 @@ def test_sound_bundle_passes_every_check(converted, checked, name):
         ("grouped", faults.OFF_BY_ONE, "logits", r"verify .* keys of layer 0 at position 0:"),
         ("int8", faults.OFF_BY_ONE, "logits", r"verify .* keys of layer 0 at position \d:"),
         ("a16w8", faults.OFF_BY_ONE, "logits", r"verify .* keys of layer 0 at position \d:"),
-        ("grouped", faults.IGNORED_LAST_TOKEN_POS, "borders", r"chunk_\w+ .* activations at position \d+:"),
+        ("grouped", faults.IGNORED_LAST_TOKEN_POS, "borders", r"chunk_\w+ .* hidden state at position \d+:"),
         ("int8", faults.IGNORED_LAST_TOKEN_POS, "borders", r"chunk_\w+ .* at position \d+:"),
-        ("grouped", faults.WRONG_ROW, "drafter", r"verify .* activations at position 1:"),
-        ("a16w8", faults.WRONG_ROW, "logits", r"verify .* activations at position 1:"),
+        ("grouped", faults.WRONG_ROW, "drafter", r"verify .* hidden state at position 1:"),
+        ("a16w8", faults.WRONG_ROW, "logits", r"verify .* hidden state at position 1:"),
         ("grouped", faults.DYNAMIC, "fixed shapes", r"tf_lite_prefill_decode has a dynamic dimension in verify"),
         ("a16w8", faults.BAD_DRAFTS, "acceptance", r"mtp_drafter_reduced_ctx24 after decode .* probabilities"),
     ],
@@ -124,7 +124,7 @@ def test_host_that_feeds_the_drafter_the_wrong_row_is_caught(grouped, checked, m
     def from_the_root(executor, rows):
         root = executor._verified[1].hidden_states()[0].copy()
         commit(executor, rows)
-        executor._activations = root
+        executor.hidden_state = root
 
     monkeypatch.setattr(Executor, "commit", from_the_root)
     first = checked(grouped.bundle).failures[0]
@@ -238,7 +238,7 @@ def test_outputs_of_another_device_are_judged(converted, golden, checked, tmp_pa
     np.full(24 + 321, np.nan, np.float32).tofile(folder / "mtp_drafter_reduced_ctx24" / "outputs" / "draft_logits.raw")
     failures = {case.subject: case.failure for case in checked(bundle, outputs=folder).failures}
     assert "keys of layer 0" in failures["verify"] and "has 5 bytes" in failures["decode"]
-    assert "has no output" in failures["chunk_8"] and "projected activations" in failures["mtp_drafter_reduced"]
+    assert "has no output" in failures["chunk_8"] and "projected hidden state" in failures["mtp_drafter_reduced"]
     assert "draft probabilities" in failures["mtp_drafter_reduced_ctx24"] and "chunk_16" not in failures
 
 

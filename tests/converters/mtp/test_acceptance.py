@@ -64,15 +64,15 @@ def test_training_raises_acceptance_far_above_chance(rule_llm):
     assert accepted_drafts(rule_llm) > 2.2  # three blind guesses among eight tokens give 3/8
 
 
-def test_another_rows_activations_lose_acceptance(rule_llm, monkeypatch):
+def test_another_rows_hidden_state_loses_acceptance(rule_llm, monkeypatch):
     executor, commit = rule_llm.executor, rule_llm.executor.commit
 
-    def commit_keeping_old_activations(rows):
-        old = executor._activations
+    def commit_keeping_old_hidden_state(rows):
+        old = executor.hidden_state
         commit(rows)
-        executor._activations = old
+        executor.hidden_state = old
 
-    monkeypatch.setattr(executor, "commit", commit_keeping_old_activations)
+    monkeypatch.setattr(executor, "commit", commit_keeping_old_hidden_state)
     assert accepted_drafts(rule_llm) < 2.2
 
 
