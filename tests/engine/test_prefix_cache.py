@@ -1,12 +1,14 @@
 import mmap
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import litert_executor as lx
+from litert_executor.engine import prefix_cache
 from litert_executor.engine.session import Session
 from litert_executor.engine.snapshot import Snapshot, shared_length
 from tests.conversations.test_conversation import LETTERS, prefilled, user
@@ -27,6 +29,7 @@ def cached(result):
 
 
 @given(st.lists(st.integers(0, 1), max_size=200), st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
+@example([1] * 30, [0], [1])
 def test_shared_length_is_that_of_the_common_prefix(common, one, other):
     first, second = common * 9 + one, common * 9 + other
     length = shared_length(first, second)
@@ -153,6 +156,17 @@ def test_turn_may_end_only_while_every_unfinished_request_can_be_kept(grouped):
             streams.append(waiting_stream(llm, seed))
             may_end.append(llm._engine.cache.can_swap_out())
     assert (may_end, chat._session.snapshot) == ([True, True, False], None)
+
+
+def test_cost_of_a_swap_is_a_moving_average_that_starts_at_the_first(grouped, monkeypatch):
+    with holding(grouped, 100) as llm:
+        chats = [llm.conversation(system) for system in "abc"]
+        chats[0].send("a", **LETTERS)
+        for chat, seconds, average in ((chats[1], 8, 8), (chats[2], 4, 7)):
+            clock = types.SimpleNamespace(perf_counter=iter([100, 100 + seconds]).__next__)
+            monkeypatch.setattr(prefix_cache, "time", clock)
+            chat.send("a", **LETTERS)
+            assert llm._engine.cache.swap_seconds == average
 
 
 def test_request_that_is_swapped_out_takes_the_room_of_the_one_that_comes_in_before_any_other(grouped):

@@ -142,6 +142,15 @@ def test_results_outlive_the_next_pass_and_the_executor(grouped, executor):
     assert_close(first, grouped.logits([5, 6, 7]))
 
 
+def test_restore_takes_no_more_of_a_block_than_its_tokens_need(grouped, executor):
+    size, tokens = CACHE_SIZES[0], random_tokens(CACHE_SIZES[0] + 10)
+    executor.prefill(tokens)
+    block = [np.empty((14, *part.shape[1:]), part.dtype) for part in executor.empty_entries()]
+    executor.read_entries(size - 4, block)  # it ends beyond the smallest cache
+    executor.restore(tokens[: size - 1], size - 4, [block], 0, None)
+    assert_close(executor.prefill([5]), grouped.logits([*tokens[: size - 1], 5]))
+
+
 def test_interrupt_while_the_cache_grows_leaves_no_wrong_rows(grouped, plain, monkeypatch):
     plain.prefill(random_tokens(24))
     clear = buffer.MappedBuffer.clear
