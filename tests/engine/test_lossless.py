@@ -196,6 +196,8 @@ def test_plain_quantized_graphs_with_a_fixed_width_repeat_to_the_bit_whatever_is
         llm.generate(prompt[:21], max_tokens=1)
         llm.generate([*prompt[:40], 7], max_tokens=5)
         assert final_logits() == (16, cold)
+        llm.generate([*prompt[:27], *[7] * 22], max_tokens=1)  # whole chunks, of which the second is shared in part
+        assert final_logits() == (16, cold)
 
 
 def test_each_character_is_put_down_to_the_drafter_of_its_token_though_a_stop_string_holds_it_back(grouped):
