@@ -23,7 +23,9 @@ def main() -> None:
     stats: dict[str, dict[str, list[lx.Stats]]] = {}
     for seed, prompt in enumerate(tqdm(chosen_prompts(arguments.prompts, arguments.limit), "Decoding")):
         streams = {
-            drafter: llm.stream(prompt.text, drafter=drafter, temperature=arguments.temperature, seed=seed)
+            drafter: llm.stream(
+                prompt.text, drafter=drafter, temperature=arguments.temperature, seed=seed, isolated=True
+            )
             for drafter, llm in models.items()
         }
         while streams:

@@ -84,7 +84,9 @@ def _structure(bundle: Path) -> None:
     with lx.load(bundle) as llm:
         for note in _NOTES * _REPEATS:
             for case, options in cases.items():
-                stats[case].append(llm.generate(f"{note}\n\nGive this person's details as JSON.", **options).stats)
+                stats[case].append(
+                    llm.generate(f"{note}\n\nGive this person's details as JSON.", isolated=True, **options).stats
+                )
     print()
     print_row("Decoding", "Tokens/s", "Tokens per pass", heading=True)
     for case, (_, *warm) in stats.items():

@@ -14,6 +14,7 @@ import litert_executor as lx
 from benchmarks.contestants import Arena, Contestant, Request, Runs, by_engine, rate, take_turns
 from benchmarks.exports import (
     EVERY_LITERT_LM_RECIPE,
+    LITERT_LM,
     LITERT_LM_RECIPES,
     LLAMA,
     OPENVINO,
@@ -40,6 +41,7 @@ def main() -> None:
         "--documents", type=int, metavar="N", help="put other prompts before each long one, to N tokens"
     )
     parser.add_argument("--bundle", type=Path, help="our bundle, in place of the default conversion of --model")
+    parser.add_argument("--same-file", action="store_true", help="we run the default export for LiteRT-LM, as it does")
     peers = [LLAMA, OPENVINO]
     parser.add_argument(
         "--peers", nargs="*", choices=[*EVERY_LITERT_LM_RECIPE, *peers], default=[*LITERT_LM_RECIPES, *peers]
@@ -50,7 +52,8 @@ def main() -> None:
         "--lookup", type=int, nargs=2, metavar=("MATCH", "DRAFTS"), help="the peers' setting (default: the best of six)"
     )
     arguments = parser.parse_args()
-    path = arguments.bundle or export(OURS, arguments.model, arguments.folder, context=arguments.context).bundle
+    exported = LITERT_LM if arguments.same_file else OURS
+    path = arguments.bundle or export(exported, arguments.model, arguments.folder, context=arguments.context).bundle
     maker = Requests(bundle := lx.Bundle.open(path))
     prompts = chosen_prompts(arguments.prompts, None if arguments.documents else arguments.limit)
     if arguments.documents:
@@ -123,8 +126,11 @@ def _print(contestants: Mapping[str, Contestant], prompts: Sequence[BenchPrompt]
         host = f"{1 - rate(runs, name, 'graph_seconds'):.1%}" if one.engine == OURS else ""
         print_row(name, *(f"{rate(group, name):.1f}" for group in groups.values()), passes, host)
     for rival, names in (by_engine(contestants) | {OURS: ["none"]}).items():
-        ratios = (rate(group, "auto") / max(rate(group, name) for name in names) for group in groups.values())
-        print_row(f"**auto over {'none' if rival == OURS else rival}**", *(f"{one:.2f}×" for one in ratios), "", "")
+        for own in ["auto"] if rival == OURS else ["none", "auto"]:
+            ratios = (
+                f"{rate(group, own) / max(rate(group, name) for name in names):.2f}×" for group in groups.values()
+            )
+            print_row(f"**{own} over {'none' if rival == OURS else rival}**", *ratios, "", "")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fits the weights with which "auto" blends its drafters, and prints them as `drafters.blend.WEIGHTS` holds them.
+"""Fits the weights with which "auto" blends its drafters, and prints them as `drafters.trust.WEIGHTS` holds them.
 
 It decodes greedily, notes the hints for every row that turned out to be on the true path, and maximises the likelihood
 of the tokens that followed. Use prompts that no benchmark measures.
@@ -17,8 +17,9 @@ import litert_executor as lx
 from benchmarks.exports import OURS, chosen_prompts, common_arguments, export
 from litert_executor.drafters import blend
 from litert_executor.drafters.growth import GrowingDrafter
+from litert_executor.drafters.trust import NONE_OF_THESE, Hints
 
-Example = tuple[blend.Hints, int]  # and the token that followed
+Example = tuple[Hints, int]  # and the token that followed
 _RIDGE = 0.5
 
 
@@ -28,9 +29,8 @@ def main() -> None:
     observe = GrowingDrafter.observe
 
     def note(drafter: GrowingDrafter, tree: lx.DraftTree, scores: lx.Scores, path: Sequence[int]) -> None:
-        if len(drafter._rows) == len(tree):  # it was not pruned
-            noted = ((drafter._rows[row].hints, int(scores.logits[row].argmax())) for row in path)
-            examples.extend((hints, token) for hints, token in noted if hints)
+        noted = zip(drafter.hints_along([tree.tokens[row] for row in path]), path, strict=False)
+        examples.extend((hints, int(scores.logits[row].argmax())) for hints, row in noted if hints)
         observe(drafter, tree, scores, path)
 
     llm = lx.load(export(OURS, arguments.model, arguments.folder).bundle)
@@ -50,7 +50,7 @@ def _fitted(examples: Sequence[Example]) -> dict[str, tuple[float, float]]:
     unused, wanted = np.zeros(features.shape[:2]), np.zeros(features.shape[:2])
     for index, ((hints, true), tokens) in enumerate(zip(examples, candidates, strict=True)):
         unused[index, len(tokens) :] = -np.inf
-        wanted[index, tokens.index(true if true in tokens else blend.NONE_OF_THESE)] = 1
+        wanted[index, tokens.index(true if true in tokens else NONE_OF_THESE)] = 1
         for kind, strengths in hints.items():
             for token, strength in strengths.items():
                 features[index, tokens.index(token), kinds.index(kind)] = 1, strength

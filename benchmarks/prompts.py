@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import litert_executor as lx
-from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.tokenizer import JsonTokenizer
+from litert_executor.loading import language_of
 
 _FILLER = " The old ferry crosses the river twice a day, and the pilot writes down the height of the water each time."
 
 
 class Requests:
     def __init__(self, bundle: lx.Bundle) -> None:
-        manifest, self._tokenizer = bundle.manifest(), JsonTokenizer(bundle.tokenizer_json())
-        self._template = manifest.chat_template and ChatTemplate(manifest.chat_template, manifest.special_tokens)
-        self._start = manifest.special_tokens.get("bos_token", "")  # LiteRT-LM puts it before any text
-        self._stop_tokens = sorted(bundle.stop_tokens())
+        language = language_of(bundle)
+        self._tokenizer, self._template = language.tokenizer, language.template
+        self._start = bundle.manifest().special_tokens.get("bos_token", "")  # LiteRT-LM puts it before any text
+        self._stop_tokens = sorted(language.stop_tokens)
 
     def chat(self, text: str, temperature: float, max_tokens: int = 128) -> dict[str, Any]:
         text = self._template.render([{"role": "user", "content": text}]) if self._template else text

@@ -96,8 +96,8 @@ def _served(port: int, prompts: list[str], max_tokens: int) -> list[str]:
 
 def _alone(llm: lx.Model, text: str, *, drops: bool) -> lx.Result | None:
     if not drops:
-        return llm.generate(text, max_tokens=_MAX_TOKENS)
-    for _ in zip(range(_PIECES_BEFORE_A_DROP), llm.stream(text, max_tokens=_MAX_TOKENS), strict=False):
+        return llm.generate(text, max_tokens=_MAX_TOKENS, isolated=True)
+    for _ in zip(range(_PIECES_BEFORE_A_DROP), llm.stream(text, max_tokens=_MAX_TOKENS, isolated=True), strict=False):
         pass
     return None
 

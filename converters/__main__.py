@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.checkpoint.source import find_checkpoint
-from converters.mtp.head_file import find_head, fitting_head
+from converters.mtp.head_file import find_head, read_head, shipped_head
 from converters.reports import Reports
 from converters.resources import check_room_to_convert
 from litert_executor.bundle import other_exporters
@@ -44,8 +44,8 @@ def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: 
         )
     if manifest.soc:
         raise Error(f"{source} is compiled. Change the head of the bundle that it was compiled from, and compile that.")
-    if not isinstance(head, Path) and choice != "none":
-        head = fitting_head(head, manifest.source, manifest.fingerprint)
+    if choice is None:
+        head = shipped_head(manifest.fingerprint)
     if choice is None and (head is None or bundle.has_head):
         raise Error(f"{source} is a bundle already. Give --mtp to add or replace its head, or convert a checkpoint.")
     from converters.convert import Job, replace_head
@@ -64,11 +64,12 @@ def _prompts(path: str | None) -> list[str]:
 
 
 def _train(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
+    start = None if settings["start"] is None else read_head(settings["start"])
     found = find_checkpoint(source, lambda: reports.send(progress="fetching the checkpoint"))
     reports.send(progress="loading the checkpoint")
-    from converters.mtp.training.train import train
+    from converters.mtp.training.train import Job, train
 
-    train(found, _name(source), output, Path(settings["work"]), settings["minutes"], reports)
+    train(found, Job(_name(source), output, Path(settings["work"]), settings["minutes"], start, reports))
 
 
 def _name(source: str) -> str:

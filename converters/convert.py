@@ -12,8 +12,9 @@ from converters.export.stage_graphs import export_aux
 from converters.main_model import write_main
 from converters.modeling.geometry import Geometry
 from converters.mtp.assistant import Assistant
+from converters.mtp.choosing import LEAST_TOKENS_PER_PASS, load_head, tokens_per_pass
 from converters.mtp.export import export_assistant, export_drafter
-from converters.mtp.head_file import HeadFile, fitting_head
+from converters.mtp.head_file import HeadFile
 from converters.packing.litert_lm_template import template_caveats
 from converters.packing.metadata import text_sections
 from converters.packing.pack import pack, unpack
@@ -68,8 +69,7 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
 
     reports.step("comparing it with the float model")
     _compare(graphs, reference, options.quantize, reports)
-    reports.step("packing the bundle")
-    pack(sections, manifest, graphs, job.output)
+    _pack(sections, manifest, graphs, head, job)
 
 
 def replace_head(bundle: Bundle, job: Job) -> None:
@@ -77,16 +77,33 @@ def replace_head(bundle: Bundle, job: Job) -> None:
     head = load_head(job.head, bundle.manifest(), Geometry.of_bundle(bundle), shipped=False)
     graphs = unpack(bundle, (name for name in bundle.graphs() if name not in contract.MTP_GRAPHS), job.output.parent)
     manifest, graphs = _with_head(bundle.texts(), bundle.manifest(), graphs, head, job, new=[])
+    _pack(bundle.texts(), manifest, graphs, head, job)
+
+
+def _pack(
+    sections: dict[str, bytes],
+    manifest: Manifest,
+    graphs: dict[str, Path],
+    head: HeadFile | Assistant | None,
+    job: Job,
+) -> None:
+    """Packs the bundle. A head that was trained for other weights is measured, and a shipped one must pay to stay."""
     job.reports.step("packing the bundle")
-    pack(bundle.texts(), manifest, graphs, job.output)
-
-
-def load_head(
-    given: HeadFile | Path | None, manifest: Manifest, geometry: Geometry, *, shipped: bool
-) -> HeadFile | Assistant | None:
-    if isinstance(given, Path):
-        return Assistant.load(given, geometry, for_npu=manifest.quantize in STATIC)
-    return fitting_head(given, manifest.source, manifest.fingerprint) if given or shipped else None
+    pack(sections, manifest, graphs, job.output)
+    if not isinstance(head, HeadFile) or head.fingerprint == manifest.fingerprint:
+        return
+    job.reports.step("packing the bundle", ", and measuring its head")
+    rate = tokens_per_pass(job.output)
+    found = f"The head for {head.source} was trained on other weights. With these it makes {rate:.2f} tokens a pass"
+    remedy = f"`litert-executor train-drafter CHECKPOINT --from {'HEAD' if job.head else head.source}` fits it to them."
+    if rate >= LEAST_TOKENS_PER_PASS:
+        job.reports.send(note=f"{found}. {remedy}")
+    elif job.head:
+        job.reports.send(warning=f"{found}, which is too few to pay. {remedy}")
+    else:
+        job.reports.send(note=f"{found}, which is too few to pay, so it is left out. {remedy}")
+        others = {name: path for name, path in graphs.items() if name not in contract.MTP_GRAPHS}
+        pack(sections, dataclasses.replace(manifest, mtp_tokens=None, mtp_fingerprint=None), others, job.output)
 
 
 def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import find_checkpoint
 from converters.checkpoint.weights import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, Weight
-from converters.convert import load_head
 from converters.export import stage_graphs
 from converters.export.lowering import Signatures
 from converters.modeling import arranging
 from converters.modeling.decoder import HEAD, run_layers, score
 from converters.modeling.layer import Weights
 from converters.mtp import export as mtp_export
+from converters.mtp.choosing import load_head
 from converters.mtp.head import Head
 from converters.mtp.head_file import HeadFile, find_head
 from converters.torch_graph import Module, TorchGraph

@@ -8,7 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from litert_executor import storage
 from litert_executor.bundle.options import ConvertOptions
+from litert_executor.child import command, environment
 from litert_executor.errors import ConversionError, OptionError
 
 _LOGGER = logging.getLogger(__name__)
@@ -34,10 +34,14 @@ def compile_bundle(source: Path, output: Path, soc: str, shares_weights: bool) -
     run_job("compile", "Compiling", str(source), output, {"soc": soc, "shared_from": shared_from})
 
 
+def missing_packages() -> list[str]:
+    """Those that converting needs."""
+    return [name for name in _CONVERTER_PACKAGES if importlib.util.find_spec(name) is None]
+
+
 def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[str, object]) -> None:
     """Runs one of the jobs in `converters.__main__`. `output` is replaced only by a whole file."""
-    needed = () if job == "compile" else _CONVERTER_PACKAGES
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+    if job != "compile" and (missing := missing_packages()):
         doubt = (
             ""
             if Path(source).is_absolute()
@@ -67,17 +71,15 @@ def _is_checkpoint_file(path: Path) -> bool:
 
 
 def _run_converter(arguments: Sequence[str], title: str, source: str, scratch: Path) -> None:
-    # -P keeps an app's own `converters` folder off the path.
-    command = [sys.executable, "-P", "-m", "converters", *arguments]
     verbose = _LOGGER.isEnabledFor(logging.DEBUG)
     with (
         tempfile.TemporaryFile(dir=scratch) as log,
         subprocess.Popen(
-            command,
+            command("converters", arguments),
             stdin=subprocess.PIPE,  # the child ends when this closes, so it never outlives us
             stdout=subprocess.PIPE,
             stderr=None if verbose else log,
-            env=_child_environment(),
+            env=environment(),
         ) as child,
     ):
         assert child.stdout is not None
@@ -130,11 +132,3 @@ def _follow(title: str, source: str, reports: Iterable[bytes]) -> None:
                     bar.set_description_str(f"{title}: {report['progress']}")
         finally:
             done.set()
-
-
-def _child_environment() -> dict[str, str]:
-    """Makes sure that `converters` is the package beside ours, even if the app's PYTHONPATH offers another."""
-    home, inherited = str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")
-    if not inherited and home == sysconfig.get_path("purelib"):
-        return dict(os.environ)
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [home, inherited]))}

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,13 @@ import filelock
 from litert_executor import cache, checks, storage
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.conversion import ADAPTER_CONFIG, NAMED_TEMPLATES, compile_bundle, convert_checkpoint
+from litert_executor.conversion import (
+    ADAPTER_CONFIG,
+    NAMED_TEMPLATES,
+    compile_bundle,
+    convert_checkpoint,
+    missing_packages,
+)
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
 from litert_executor.errors import BundleError, ConversionError, DamagedBundleError, Error, OptionError
@@ -36,9 +42,10 @@ from litert_executor.text.metadata_language import metadata_language
 
 _LOGGER = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_BUNDLE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)/(?P<file>.+\.litertlm)", re.ASCII)
 _BUNDLE_SUFFIX = ".litertlm"
 _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")  # an index may give shards any name
-_CONVERTER_REVISION = 5  # raise it when cached bundles should be converted anew, as for a new shipped head
+_CONVERTER_REVISION = 6  # raise it when cached bundles should be converted anew, as for a new shipped head
 
 
 def load(
@@ -52,11 +59,11 @@ def load(
     revision: str | None = None,
     prefix_cache_mb: float = DEFAULT_MEGABYTES,
 ) -> Model:
-    """Loads a bundle, or a checkpoint or LoRA by its folder or its hub name.
+    """Loads a bundle, a checkpoint or a LoRA, by its path or its hub name.
 
     `threads` is by default every core that the process may use. An `environment` is borrowed, and never closed.
-    `context`, `quantize` and `revision` are `convert`'s, so a bundle does not take them. `prefix_cache_mb` limits the
-    cache entries that conversations and waiting streams keep while others use the model.
+    `context`, `quantize` and `revision` are `convert`'s, and a bundle takes only `revision`, on the hub.
+    `prefix_cache_mb` limits the cache entries that conversations and waiting streams keep while others use the model.
     """
     options = {"context": context, "quantize": quantize, "revision": revision}
     given = {name: value for name, value in options.items() if value is not None}
@@ -90,15 +97,12 @@ def load_engine(
         executor = NpuExecutor(environment or create_environment(dispatch), bundle, accelerator, threads)
         return Engine(executor, language, bundle.manifest(), cache_megabytes)
 
-    if is_bundle(path):
-        if converting:
-            raise OptionError(
-                f"{path} is a bundle, whose {min(converting)} is fixed. Leave that out, or load its checkpoint.",
-                option=min(converting),
-            )
-        with runnable(Bundle.open(path), accelerator) as bundle:
+    options, fixed = ConvertOptions(**converting or {}), {*(converting or ())}
+    fetched = _from_hub(model, options, fixed)
+    if fetched or is_bundle(path):
+        _check_not_converting(model, fixed - {"revision"} if fetched else fixed)
+        with runnable(Bundle.open(fetched or path), accelerator) as bundle:
             return engine_of(bundle)
-    options = ConvertOptions(**converting or {})
     source = checkpoint_source(model, options.revision)
     if accelerator in NPUS:
         raise not_compiled(f"The checkpoint {source}", accelerator)
@@ -110,6 +114,44 @@ def load_engine(
         except DamagedBundleError:
             _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
             return engine_of(_made_once(source, cached, convert, again=True))
+
+
+def _from_hub(model: str | os.PathLike[str], options: ConvertOptions, given: Collection[str]) -> Path | None:
+    """Downloads the bundle that a hub name stands for. None for a path, and for a checkpoint's name."""
+    if not isinstance(model, str) or os.path.exists(model):  # noqa: PTH110 - as in `checkpoint_source`
+        return None
+    if (named := _HUB_BUNDLE.fullmatch(model)) and not os.path.exists(model.partition("/")[0]):  # noqa: PTH110
+        from litert_executor import hub
+
+        _check_not_converting(model, {*given} - {"revision"})
+        return hub.download_bundle(named["repository"], named["file"], options.revision)
+    if (
+        "/" not in model
+        or not _HUB_NAME.fullmatch(model)
+        or is_bundle(Path(model))
+        or _cache_path(model, options).is_file()
+    ):
+        return None
+    from litert_executor import hub
+
+    try:
+        return hub.bundle_in(model, options.revision)
+    except (OptionError, BundleError):
+        raise
+    except Error as error:
+        if not missing_packages():  # the converter may have the files cached, and otherwise says the same
+            return None
+        raise ConversionError(
+            f"{error} A checkpoint also needs litert-executor's [convert] extra.", source=model
+        ) from None
+
+
+def _check_not_converting(model: str | os.PathLike[str], options: Collection[str]) -> None:
+    if options:
+        raise OptionError(
+            f"{model} is a bundle, whose {min(options)} is fixed. Leave that out, or load its checkpoint.",
+            option=min(options),
+        )
 
 
 @contextlib.contextmanager

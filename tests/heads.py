@@ -10,24 +10,34 @@ from converters.mtp.data.scripts import Draw
 from converters.mtp.data.teacher import Teacher
 from converters.mtp.data.writing import write_texts
 from converters.mtp.head import Head
-from converters.mtp.head_file import HeadSizes
+from converters.mtp.head_file import HeadSizes, Reads
 from converters.mtp.training.borrowed import Borrowed
 from converters.mtp.training.fitting import Fitting
-from converters.mtp.training.layers import readable_layers
 from converters.mtp.training.new_head import new_head
+from converters.mtp.training.reads import readable_layers
 from tests.tiny import opened
 
 CPU = torch.device("cpu")
 
 
-def save_random_head(folder, path):
-    """Every weight and every scale matters in it, and it knows a third of the vocabulary."""
-    checkpoint = opened(folder)
-    config = checkpoint.model.config
+def whole_layers(checkpoint):
     layers = tuple(readable_layers(checkpoint))
-    cache = checkpoint.geometry.caches[layers[0]]
+    return Reads(layers, (0,) * len(layers), checkpoint.geometry.caches[layers[0]].kv_heads)
+
+
+def save_random_head(folder, path):
+    """Every weight and every scale matters in it, and it knows a third of the vocabulary.
+
+    Where the model has several KV heads, it reads single ones, and projects to an inner size of its own.
+    """
+    checkpoint = opened(folder)
+    config, reads = checkpoint.model.config, whole_layers(checkpoint)
+    cache, inner_size = checkpoint.geometry.caches[reads.layers[0]], config.hidden_size
+    if projects := cache.kv_heads > 1:
+        first, last = reads.layers[0], reads.layers[-1]
+        reads, inner_size = Reads((last, first, last), (cache.kv_heads - 1, 1, 0), 1), 32
     torch.manual_seed(0)
-    head = Head(HeadSizes(config.hidden_size, cache.kv_heads, cache.head_size, layers, 100, 2, 40))
+    head = Head(HeadSizes(config.hidden_size, cache.kv_heads, cache.head_size, reads, inner_size, 100, 2, 40, projects))
     for name, tensor in head.state_dict().items():
         if name == "tokens":
             tensor.copy_(torch.randperm(config.vocab_size)[:100])
@@ -46,10 +56,10 @@ def _greedy_after_noise(seed, alphabet):
 
 def write_corpus(checkpoint, work, texts, length, alphabet=range(2, 266)):
     work.mkdir()
-    layers = readable_layers(checkpoint)
+    reads = whole_layers(checkpoint)
     corpus, teacher = Corpus(work), Teacher(checkpoint, list(alphabet), CPU)
     scripts = [_greedy_after_noise(seed, alphabet) for seed in range(texts)]
-    corpus.add(write_texts(teacher, scripts, length, layers, (), math.inf, lambda tokens: None), 0.0)
+    corpus.add(write_texts(teacher, scripts, length, reads, (), math.inf, lambda tokens: None), 0.0)
     return corpus
 
 
@@ -58,7 +68,7 @@ def save_trained_head(folder, path, steps=60, alphabet=range(2, 266)):
     checkpoint = opened(folder)
     fingerprint, borrowed = checkpoint.fingerprint, Borrowed.of(checkpoint)
     corpus = write_corpus(checkpoint, path.with_suffix(".work"), texts=600, length=32, alphabet=alphabet)
-    head = new_head(borrowed, [0, 1], corpus)
+    head = new_head(borrowed, whole_layers(checkpoint), corpus)
     fitting = Fitting(head, borrowed, corpus, path.with_suffix(".unsaved"), CPU)
     for step in range(steps):
         fitting.step(3 * (1 - step / steps))

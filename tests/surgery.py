@@ -5,6 +5,7 @@ import dataclasses
 
 import litert_lm_builder as builder
 from ai_edge_litert import schema_py_generated as schema
+from litert_lm_builder.runtime.proto.executor_metadata_pb2 import ExecutorMetadata
 
 import litert_executor as lx
 from converters.packing.pack import pack, unpack
@@ -59,8 +60,8 @@ def after_output(graph, name, kind, *constants, options=None):
     )
 
 
-def as_from_other_exporter(source, folder, change=lambda graphs: None, metadata=lambda metadata: None):
-    """Without the manifest, the checksums and our own prefill."""
+def as_from_other_exporter(source, folder, change=lambda graphs: None, metadata=lambda metadata: None, window=None):
+    """Without the manifest, the checksums and our own prefill. `window` goes into the executor's metadata."""
     bundle = lx.Bundle.open(source)
     graphs = unpack(bundle, bundle.graphs(), folder)
     if not bundle.manifest().from_other_exporter:
@@ -70,6 +71,11 @@ def as_from_other_exporter(source, folder, change=lambda graphs: None, metadata=
     metadata(settings := bundle.metadata())
     (folder / "metadata.pb").write_bytes(settings.SerializeToString())
     other = builder.LitertLmFileBuilder().add_llm_metadata(str(folder / "metadata.pb"))
+    if window:
+        executor = ExecutorMetadata.FromString(bundle.read("executor_metadata"))
+        executor.llm_executor_metadata.attention_mask_settings.sliding_window_size = window
+        (folder / "executor.pb").write_bytes(executor.SerializeToString())
+        other.add_executor_metadata(str(folder / "executor.pb"))
     if "sentencepiece_tokenizer" in bundle.sections:
         bundle.extract("sentencepiece_tokenizer", folder / "tokenizer.model")
         other.add_sentencepiece_tokenizer(str(folder / "tokenizer.model"))

@@ -176,7 +176,7 @@ def with_state(graph):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda graphs: graphs.pop("tf_lite_aux"), "CPU/GPU layout.*split_cache.*litert-executor convert"),
+        (lambda graphs: graphs.pop("tf_lite_aux"), "takes pos_emb_.*which we cannot fill.*litert-executor convert"),
         (lambda graphs: graphs.pop("tf_lite_embedder"), "no tf_lite_embedder"),
         (lambda graphs: graphs.pop("tf_lite_per_layer_embedder"), "no tf_lite_per_layer_embedder"),
         (lambda graphs: graphs["tf_lite_aux"].write_bytes(b"\xff" * 64), "tf_lite_aux section is not a graph"),

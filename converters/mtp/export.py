@@ -48,10 +48,10 @@ class Step(nn.Module):
         self.register_buffer("columns", columns)
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        caches = {
-            layer: Cache(*(inputs[contract.cache_name(kind, layer)] for kind in "kv"))
-            for layer in self.head.sizes.layers
-        }
+        caches = [
+            Cache(*(inputs[contract.cache_name(kind, layer)][:, heads] for kind in "kv"))
+            for layer, heads in self.head.sizes.reads.places()
+        ]
         place = Place(inputs[contract.COS], inputs[contract.SIN], inputs[contract.MASK][..., :-1])
         guess = self.head(inputs[contract.ACTIVATIONS], place, caches)
         outputs = {contract.PROJECTED_ACTIVATIONS: guess.hidden_states}
@@ -136,9 +136,9 @@ def sample_inputs(head: Head, rows: int, slots: int) -> dict[str, Tensor]:
         contract.SIN: torch.zeros(1, 1, 1, sizes.head_size),
         contract.MASK: torch.zeros(1, 1, 1, slots + 1),
     }
-    for layer in sizes.layers:
-        inputs[contract.cache_name("k", layer)] = torch.empty(1, sizes.kv_heads, slots, sizes.head_size)
-        inputs[contract.cache_name("v", layer)] = torch.empty(1, sizes.kv_heads, sizes.head_size, slots)
+    for layer in sizes.reads.layers:
+        inputs[contract.cache_name("k", layer)] = torch.empty(1, sizes.cache_heads, slots, sizes.head_size)
+        inputs[contract.cache_name("v", layer)] = torch.empty(1, sizes.cache_heads, sizes.head_size, slots)
     return inputs
 
 

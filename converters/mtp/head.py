@@ -5,7 +5,7 @@ lets it copy what it never learned, names above all; and any other token, which 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from converters.mtp.head_file import HeadFile, HeadSizes
 from litert_executor.bundle.contract import MASKED
 
 _LEVEL_GAIN = 4.0  # so that the levels learn as fast as the logits that they compete with
+_linear = nn.functional.linear
+_Part = TypeVar("_Part")
 
 
 class Cache(NamedTuple):
@@ -32,29 +34,36 @@ class Place(NamedTuple):
 class Guess(NamedTuple):
     logits: Tensor  # [B, N, vocabulary + 1]; the last is for any other token
     copy_logits: Tensor  # [B, N, S]
-    hidden_states: Tensor  # [B, N, D], the head's estimate of the main model's
+    hidden_states: Tensor  # the head's estimate of the main model's: [B, N, D], or from `step` [B, N, inner_size]
 
 
 class Head(nn.Module):
-    """The MTP head. Its state is all that a head's file holds. The main model lends the rows of its LM head."""
+    """The MTP head. Its state is all that a head's file holds. The main model lends the rows of its LM head.
+
+    It works at an inner size of its own. The projections to and from that size are fitted once and never trained, so
+    training costs the same for any main model.
+    """
 
     def __init__(self, sizes: HeadSizes) -> None:
         super().__init__()
-        hidden_size = sizes.hidden_size
+        hidden_size, inner_size = sizes.hidden_size, sizes.inner_size
         self.sizes = sizes
         self.tokens = nn.Buffer(torch.arange(sizes.vocabulary))  # the reduced vocabulary
-        self.rows = nn.Buffer(torch.zeros(sizes.vocabulary, hidden_size), persistent=False)
+        self.rows = nn.Buffer(torch.zeros(sizes.vocabulary, inner_size), persistent=False)
         self.row_bias = nn.Buffer(torch.zeros(sizes.vocabulary), persistent=False)
         self.input_mean, self.input_spread = (
             nn.Buffer(torch.zeros(2 * hidden_size)),
             nn.Buffer(torch.ones(2 * hidden_size)),
         )
-        self.join = nn.Linear(2 * hidden_size, hidden_size, bias=False)
-        half = (len(sizes.layers) + 1) // 2
-        self.reading = _Block(sizes.layers[half:] or sizes.layers, sizes, copies=False)
-        self.copying = _Block(sizes.layers[:half], sizes, copies=True)
-        self.project = nn.Linear(hidden_size, hidden_size, bias=False)
-        self.levels = nn.Linear(hidden_size, 2)  # of the slots and of any other token, against the vocabulary
+        if sizes.projects:
+            self.embedding_in, self.state_in = (nn.Buffer(torch.zeros(inner_size, hidden_size)) for _ in range(2))
+            self.state_out = nn.Buffer(torch.zeros(hidden_size, inner_size))
+        self.join = nn.Linear(2 * inner_size, inner_size, bias=False)
+        reading, copying = by_block(sizes.reads.layers)
+        self.reading = _Block(len(reading), sizes, copies=False)
+        self.copying = _Block(len(copying), sizes, copies=True)
+        self.project = nn.Linear(inner_size, inner_size, bias=False)
+        self.levels = nn.Linear(inner_size, 2)  # of the slots and of any other token, against the vocabulary
         for linear in (self.project, self.levels):
             nn.init.zeros_(linear.weight)
 
@@ -65,58 +74,83 @@ class Head(nn.Module):
         return head.requires_grad_(False)
 
     def to_file(self, source: str, fingerprint: str) -> HeadFile:
-        weights = {name: tensor.cpu().numpy() for name, tensor in self.state_dict().items()}
+        weights = {name: tensor.cpu().contiguous().numpy() for name, tensor in self.state_dict().items()}
         return HeadFile(source, fingerprint, self.sizes, weights)
 
     def borrow_rows(self, rows: Tensor) -> None:
-        """Takes the LM head's `rows` for `tokens`, refitted to standardised hidden states, which quantize well."""
+        """Takes the LM head's `rows` for `tokens`, refitted to the head's own states, which quantize well."""
         centred = rows - rows.mean(dim=0)  # only their differences matter, and the other guesses must keep up with them
-        self.rows.copy_(centred * self.input_spread.chunk(2)[1])
+        scaled = centred * self.input_spread.chunk(2)[1]
+        self.rows.copy_(scaled @ self.state_out if self.sizes.projects else scaled)
         self.row_bias.copy_(centred @ self.input_mean.chunk(2)[1])
 
-    def forward(self, inputs: Tensor, place: Place, caches: dict[int, Cache]) -> Guess:
-        """Runs one step.
+    def forward(self, inputs: Tensor, place: Place, caches: Sequence[Cache]) -> Guess:
+        """Runs one step. `caches` has each part that the head reads.
 
         `inputs` is [B, N, 2D]: a token's embedding, then the hidden states that produced the token.
         """
-        hidden = self.join((inputs - self.input_mean) / self.input_spread)
-        hidden, _ = self.reading(hidden, place, caches)
-        hidden, slot_scores = self.copying(hidden, place, caches)
-        hidden, hidden_size = _normed(hidden), hidden.shape[-1]
-        standardised = self.project(hidden)
-        # Scaling `standardised` itself would make litert-torch 0.10 store the projection again in every signature.
-        hidden_states = (torch.cat([hidden, standardised], dim=-1) * self.input_spread + self.input_mean)[
-            ..., hidden_size:
-        ]
+        guess = self.step(self.narrowed(inputs), place, *by_block(caches))
+        return guess._replace(hidden_states=self.widened(guess.hidden_states))
+
+    def narrowed(self, inputs: Tensor) -> Tensor:
+        """An embedding and hidden states, [..., 2D], in the head's own terms, [..., 2 * inner_size]."""
+        standardised = (inputs - self.input_mean) / self.input_spread
+        if not self.sizes.projects:
+            return standardised
+        embedding, state = standardised.chunk(2, dim=-1)
+        return torch.cat([_linear(embedding, self.embedding_in), _linear(state, self.state_in)], dim=-1)
+
+    def widened(self, state: Tensor) -> Tensor:
+        """The main model's hidden states that the head's own state stands for."""
+        state = _linear(state, self.state_out) if self.sizes.projects else state
+        # Scaling `state` itself would make litert-torch 0.10 store the projection again in every signature.
+        return (torch.cat([state, state], dim=-1) * self.input_spread + self.input_mean)[..., state.shape[-1] :]
+
+    def step(self, inputs: Tensor, place: Place, reading: Sequence[Cache], copying: Sequence[Cache]) -> Guess:
+        """A step in the head's own terms, from what `narrowed` gives."""
+        hidden, _ = self.reading(self.join(inputs), place, reading)
+        hidden, slot_scores = self.copying(hidden, place, copying)
+        hidden = _normed(hidden)
+        state = self.project(hidden)
         slot_level, other = (_LEVEL_GAIN * self.levels(hidden)).chunk(2, dim=-1)
-        logits = torch.cat([nn.functional.linear(standardised, self.rows, self.row_bias), other], dim=-1)
-        return Guess(logits, slot_scores + slot_level, hidden_states)
+        logits = torch.cat([_linear(state, self.rows, self.row_bias), other], dim=-1)
+        return Guess(logits, slot_scores + slot_level, state)
+
+
+def by_block(parts: Sequence[_Part]) -> tuple[Sequence[_Part], Sequence[_Part]]:
+    """Of something for each part of the cache that the head reads: the reading block's, and the copying block's."""
+    half = (len(parts) + 1) // 2
+    return parts[half:] or parts, parts[:half]
 
 
 class _Block(nn.Module):
-    def __init__(self, layers: Sequence[int], sizes: HeadSizes, *, copies: bool) -> None:
+    def __init__(self, parts: int, sizes: HeadSizes, *, copies: bool) -> None:
         super().__init__()
-        hidden_size, kv_heads, head_size = sizes.hidden_size, sizes.kv_heads, sizes.head_size
-        self.layers, self.group, self.copies = tuple(layers), sizes.group, copies
+        inner_size, kv_heads, head_size = sizes.inner_size, sizes.reads.kv_heads, sizes.head_size
+        self.group, self.copies = sizes.group, copies
         self.product: Callable[[Tensor, Tensor], Tensor] = _product  # the export has a faster form for a few rows
-        shape = (len(layers), kv_heads, 1, head_size)
+        shape = (parts, kv_heads, 1, head_size)
         # The caches' channels differ in size a hundredfold. These even them out.
         self.key_spread = nn.Buffer(torch.ones(shape))
         self.value_mean, self.value_spread = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
-        channels = len(layers) * kv_heads * head_size
-        self.query = nn.Linear(hidden_size, (sizes.group + copies) * channels, bias=False)
-        self.output = nn.Linear(sizes.group * channels, hidden_size, bias=False)
-        self.gate, self.up = (nn.Linear(hidden_size, sizes.mlp, bias=False) for _ in range(2))
-        self.down = nn.Linear(sizes.mlp, hidden_size, bias=False)
+        channels = parts * kv_heads * head_size
+        self.query = nn.Linear(inner_size, (sizes.group + copies) * channels, bias=False)
+        self.output = nn.Linear(sizes.group * channels, inner_size, bias=False)
+        self.gate, self.up = (nn.Linear(inner_size, sizes.mlp, bias=False) for _ in range(2))
+        self.down = nn.Linear(sizes.mlp, inner_size, bias=False)
         for linear in (self.output, self.down):
             nn.init.zeros_(linear.weight)
 
-    def forward(self, hidden: Tensor, place: Place, caches: dict[int, Cache]) -> tuple[Tensor, Tensor]:
-        """Attends to the caches, and applies the MLP.
+    def forward(self, hidden: Tensor, place: Place, caches: Sequence[Cache]) -> tuple[Tensor, Tensor]:
+        """Attends to the caches, and applies the MLP. `caches` may also be one that has the heads of all the parts.
 
         Also returns a score for each slot, [B, N, S], if this block copies: the sum of one more query a KV head.
         """
-        (batch, rows, _), (_, kv_heads, _, head_size) = hidden.shape, self.key_spread.shape
+        (batch, rows, _), (_, kv_heads, _, head_size) = hidden.shape, caches[0].keys.shape
+        key_spread, value_mean, value_spread = (
+            one.reshape(len(caches), kv_heads, 1, head_size)
+            for one in (self.key_spread, self.value_mean, self.value_spread)
+        )
         queries = self.query(_normed(hidden)).reshape(batch, rows, -1, head_size)
         queries = rotated(queries, place.cos, place.sin).transpose(1, 2)
         mask = (
@@ -125,19 +159,16 @@ class _Block(nn.Module):
 
         mixed, slot_scores = [], place.mask[:, 0]
         count = kv_heads * (self.group + self.copies)
-        for index, layer in enumerate(self.layers):
-            keys, values = caches[layer]
-            layer_queries = queries[
-                :, index * count : (index + 1) * count
-            ]  # litert-torch 0.10 fails on a split into one
-            scaled = layer_queries.reshape(batch, kv_heads, -1, head_size) / (self.key_spread[index] * head_size**0.5)
+        for index, (keys, values) in enumerate(caches):
+            own = queries[:, index * count : (index + 1) * count]  # litert-torch 0.10 fails on a split into one
+            scaled = own.reshape(batch, kv_heads, -1, head_size) / (key_spread[index] * head_size**0.5)
             scores = self.product(scaled, keys) + mask
             if self.copies:
                 scores, pointing = scores.split([self.group * rows, rows], dim=2)
                 # Each term has the mask in it, and their sum would not fit in float16.
-                slot_scores = slot_scores + pointing.clamp(min=MASKED / (len(self.layers) * kv_heads)).sum(dim=1)
+                slot_scores = slot_scores + pointing.clamp(min=MASKED / (len(caches) * kv_heads)).sum(dim=1)
             read = self.product(scores.softmax(dim=-1), values)
-            read = (read - self.value_mean[index]) / self.value_spread[index]
+            read = (read - value_mean[index]) / value_spread[index]
             mixed.append(read.reshape(batch, -1, rows, head_size).transpose(1, 2).reshape(batch, rows, -1))
 
         hidden = hidden + self.output(torch.cat(mixed, dim=-1))

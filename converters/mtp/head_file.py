@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -15,22 +16,49 @@ from converters.checkpoint.source import find_assistant
 from litert_executor import storage
 from litert_executor.errors import Error
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "litert_executor_mtp_head"
 _STORED_AS = {"hidden_size": "width"}
 _SCALES = ".scales"
 _SHIPPED = Path(__file__).with_name("heads")
 
 
+class Reads(NamedTuple):
+    """The parts of the main model's cache that a head reads, the best at copying first."""
+
+    layers: tuple[int, ...]
+    first_heads: tuple[int, ...]  # for each of those
+    kv_heads: int  # in each part
+
+    def places(self) -> list[tuple[int, slice]]:
+        """Each part's layer and KV heads."""
+        parts = zip(self.layers, self.first_heads, strict=True)
+        return [(layer, slice(first, first + self.kv_heads)) for layer, first in parts]
+
+
 @dataclasses.dataclass(frozen=True)
 class HeadSizes:
     hidden_size: int  # these three are the main model's
-    kv_heads: int
+    cache_heads: int  # the KV heads of a layer
     head_size: int
-    layers: tuple[int, ...]  # whose caches are read, the best at copying first
+    reads: Reads
+    inner_size: int
     vocabulary: int
     group: int  # queries for each KV head
     mlp: int
+    projects: bool  # whether it projects between the hidden size and its inner size
+
+    def stored(self) -> dict[str, Any]:
+        sizes = vars(self) | self.reads._asdict()
+        return {_STORED_AS.get(name, name): size for name, size in sizes.items() if name != "reads"}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "HeadSizes":
+        """A head of version 1 reads whole layers, and works at the main model's hidden size."""
+        sizes = {"cache_heads": stored["kv_heads"], "inner_size": stored["width"], "projects": False, **stored}
+        layers = tuple(stored["layers"])
+        sizes["reads"] = Reads(layers, tuple(stored.get("first_heads", [0] * len(layers))), stored["kv_heads"])
+        return cls(*(sizes[_STORED_AS.get(one.name, one.name)] for one in dataclasses.fields(cls)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +83,7 @@ class HeadFile:
             "format_version": FORMAT_VERSION,
             "source": self.source,
             "fingerprint": self.fingerprint,
-            "sizes": {_STORED_AS.get(name, name): size for name, size in dataclasses.asdict(self.sizes).items()},
+            "sizes": self.sizes.stored(),
         }
         text = json.dumps(fields)
         path.write_bytes(
@@ -80,32 +108,48 @@ class HeadFile:
             for name, tensor in tensors.items()
             if not name.endswith(_SCALES)
         }
-        stored = fields["sizes"] | {"layers": tuple(fields["sizes"]["layers"])}
-        sizes = HeadSizes(*(stored[_STORED_AS.get(one.name, one.name)] for one in dataclasses.fields(HeadSizes)))
-        return cls(fields["source"], fields["fingerprint"], sizes, weights)
+        return cls(fields["source"], fields["fingerprint"], HeadSizes.from_stored(fields["sizes"]), weights)
+
+    def misfit(self, hidden_size: int, vocabulary_size: int, caches: Mapping[int, tuple[int, int]]) -> str | None:
+        """Why a model cannot use the head, if it cannot. `caches` are its readable layers' KV heads and head size."""
+        sizes = self.sizes
+        if sizes.hidden_size != hidden_size:
+            return f"it takes a hidden size of {sizes.hidden_size}, not {hidden_size}"
+        if (last := int(self.weights["tokens"].max())) >= vocabulary_size:
+            return f"it drafts token {last}, and the vocabulary has only {vocabulary_size}"
+        for layer in sizes.reads.layers:
+            if caches.get(layer) != (sizes.cache_heads, sizes.head_size):
+                return f"it reads a cache of {sizes.cache_heads} KV heads of size {sizes.head_size} in layer {layer}"
+        return None
 
 
 def find_head(choice: str | None) -> HeadFile | Path | None:
     """What `--mtp` names: one of our heads, the folder of an assistant, or nothing."""
     if choice is None or choice == "none":
         return None
+    if shipped := _shipped_for(choice):
+        return shipped
     path = Path(choice)
     is_hub_name = len(path.parts) == 2 and not path.parent.exists() and path.suffix != ".safetensors"
     return find_assistant(choice) if is_hub_name or path.is_dir() else HeadFile.read(path)
 
 
-def fitting_head(head: HeadFile | None, source: str, fingerprint: str) -> HeadFile | None:
-    """`head`, if it was made for these weights. Without one, the head that we ship for them, if there is one."""
-    if head is None:
-        shipped = map(HeadFile.read, sorted(_SHIPPED.glob("*.safetensors")))
-        return next((head for head in shipped if head.fingerprint == fingerprint), None)
-    if head.fingerprint != fingerprint:
-        raise Error(
-            f"The head was made for another checkpoint: for {head.source}, with fingerprint "
-            f"{head.fingerprint[:12]}, not for {source}, with {fingerprint[:12]}. "
-            "Train one for this checkpoint with `litert-executor train-drafter`."
-        )
-    return head
+def read_head(choice: str) -> HeadFile:
+    """One of our heads, by its path or, if we ship it, by the hub name of its model."""
+    return _shipped_for(choice) or HeadFile.read(Path(choice))
+
+
+def shipped_head(fingerprint: str) -> HeadFile | None:
+    """The head that we ship for these very weights, if there is one."""
+    return next((head for head in shipped_heads() if head.fingerprint == fingerprint), None)
+
+
+def _shipped_for(name: str) -> HeadFile | None:
+    return None if os.path.exists(name) else next((head for head in shipped_heads() if head.source == name), None)  # noqa: PTH110
+
+
+def shipped_heads() -> Iterator[HeadFile]:
+    return map(HeadFile.read, sorted(_SHIPPED.glob("*.safetensors")))
 
 
 def _read_safetensors(path: Path) -> tuple[dict[str, str], dict[str, NDArray[Any]]]:

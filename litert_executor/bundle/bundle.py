@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import mmap
 import os
 import zlib
 from pathlib import Path
@@ -23,7 +24,7 @@ _TEXTS = (contract.METADATA, contract.EXECUTOR_METADATA, contract.TOKENIZER, con
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:
-    """A .litertlm file in LiteRT-LM's NPU layout. Only `open` and `path` are public. It holds no file open."""
+    """A .litertlm file in either of LiteRT-LM's layouts. Only `open` and `path` are public. It holds no file open."""
 
     path: Path
     sections: dict[str, Section]
@@ -41,7 +42,11 @@ class Bundle:
                 raise DamagedBundleError.of(location, f"incomplete: it has no {contract.MANIFEST} section")
         bundle = cls(location, sections)
         manifest = bundle.manifest()
-        required = {*contract.GRAPHS, contract.METADATA, *manifest.graphs}
+        required = {
+            *([contract.MAIN] if bundle.has_cpu_layout else contract.GRAPHS),
+            contract.METADATA,
+            *manifest.graphs,
+        }
         if contract.SENTENCEPIECE not in sections:
             required.add(contract.TOKENIZER)
         if manifest.mtp_tokens is not None or (
@@ -60,7 +65,12 @@ class Bundle:
 
     @property
     def has_head(self) -> bool:
-        return self.sections.keys() >= set(contract.MTP_GRAPHS)
+        return self.sections.keys() >= set(contract.MTP_GRAPHS[: 1 if self.has_cpu_layout else 2])
+
+    @property
+    def has_cpu_layout(self) -> bool:
+        """Whether it is in the CPU/GPU layout, which our converter never writes."""
+        return not self.sections.keys() & {contract.AUX, contract.MANIFEST}
 
     def graphs(self) -> list[str]:
         """The sections that hold a graph."""
@@ -94,6 +104,18 @@ class Bundle:
         except DecodeError:
             raise DamagedBundleError.of(self.path, "damaged: its metadata cannot be read") from None
 
+    def local_window(self) -> int | None:
+        """How many positions before its own a row sees through a local mask, if the metadata says."""
+        from litert_lm_builder.runtime.proto import executor_metadata_pb2  # our own bundles never need it
+
+        try:
+            stored = self.read(contract.EXECUTOR_METADATA) if contract.EXECUTOR_METADATA in self.sections else b""
+            settings = executor_metadata_pb2.ExecutorMetadata.FromString(stored).llm_executor_metadata
+        except DecodeError:
+            raise DamagedBundleError.of(self.path, "damaged: its executor's metadata cannot be read") from None
+        size = settings.attention_mask_settings.sliding_window_size
+        return size - 1 if size else None
+
     def stop_tokens(self) -> frozenset[int]:
         """The stop tokens that the metadata gives as one id, as our converter gives them all."""
         stops = (stop.token_ids.ids for stop in self.metadata().stop_tokens)
@@ -119,6 +141,12 @@ class Bundle:
                         f"The bundle {self.path} has been replaced since it was opened. Open it again.", path=self.path
                     )
                 raise DamagedBundleError.of(self.path, f"damaged: its {name} section fails its checksum")
+
+    def mapped(self, name: str) -> tuple[mmap.mmap, memoryview]:
+        """A private mapping of the file, and the section in it."""
+        with _open_file(self.path) as file:
+            whole, section = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), self.sections[name]
+        return whole, memoryview(whole)[section.begin :][: section.size]
 
     def extract(self, name: str, target: Path) -> None:
         with storage.replacing(target) as partial, partial.open("wb") as file:

@@ -16,6 +16,7 @@ class Port:
     type: str
     scales: tuple[float, ...] = ()
     zero_points: tuple[int, ...] = ()
+    is_dynamic: bool = False
 
     def encoding(self) -> str:
         """A port's type and scale. It is equal for two ports that can share bytes."""

@@ -14,6 +14,7 @@ from litert_executor.errors import BundleError, DamagedBundleError
 
 NAME_KEY = "name"
 CHECKSUM_KEY = "checksum"
+WEIGHTS_SUFFIX = "_weights"  # after the name of the graph that they belong to
 _PREAMBLE = struct.Struct("<8sIII4xQ")  # magic, version in three parts, end of the header
 _MAX_HEADER_BYTES = 1 << 20
 _NAMES_BY_TYPE = {
@@ -81,4 +82,5 @@ def _read_entry(entry: Any) -> tuple[str, Section]:
         or labels.get(NAME_KEY)
         or core.any_section_data_type_to_string(kind)
     )
+    name += WEIGHTS_SUFFIX if kind == schema.AnySectionDataType.TFLiteWeights else ""
     return name, Section(entry.BeginOffset(), entry.EndOffset() - entry.BeginOffset(), labels.get(CHECKSUM_KEY))

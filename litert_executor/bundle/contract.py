@@ -29,6 +29,7 @@ MANIFEST = "litert_executor_manifest"
 TOKEN_IDS = "token_ids"  # [1, T]
 EMBEDDINGS = "embeddings"  # [1, T, D]
 PER_LAYER_EMBEDDINGS = "per_layer_embeddings"  # [1, T, layers, P]; a stub is [1, T, 1, 1], and never read
+EMBEDDERS = {EMBEDDINGS: EMBEDDER, PER_LAYER_EMBEDDINGS: PER_LAYER_EMBEDDER}  # the section that gives each
 INPUT_POS = "input_pos"  # [T]
 COS = "pos_emb_cos"  # [1, T, 1, H]
 SIN = "pos_emb_sin"

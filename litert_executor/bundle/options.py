@@ -18,7 +18,8 @@ MAX_ROWS = 2_048
 _MAX_SIGNATURES = 100  # a flatbuffer holds only so many tables
 # The default widths and prefill lengths; the second pair where the first would make too many signatures. Each adds to
 # the conversion and the load, and an NPU's compiler may store the weights once for each.
-_FOR_CPUS = ((4, 8, 16), (16, 64, 256)), ((4, 16), (16, 64))
+CPU_SHAPES = (4, 8, 16), (16, 64, 256)
+_FOR_CPUS = CPU_SHAPES, ((4, 16), (16, 64))
 _FOR_NPUS = ((4, 32), (64,)), ((4,), (64,))
 _SHORT_CACHES, _LONG_CACHES = (384, 1024), (1024, 4096)  # for plain graphs: fused attention needs only the context
 _LITERT_LM_PREFILL = 128  # LiteRT-LM has one prefill length, and pays for all of it with the shortest prompt

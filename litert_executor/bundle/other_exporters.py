@@ -7,10 +7,11 @@ from typing import BinaryIO
 
 from litert_executor import storage
 from litert_executor.bundle import contract
-from litert_executor.bundle.container import Section
+from litert_executor.bundle.container import WEIGHTS_SUFFIX, Section
 from litert_executor.errors import BundleError
 
 REMEDY = "Make one from the model's Hugging Face checkpoint: `litert-executor convert CHECKPOINT -o OUT.litertlm`."
+_MEDIA = {"vision": "images", "audio": "audio"}  # by a word in the names of their sections
 
 
 def check_layout(sections: Mapping[str, Section], path: Path) -> None:
@@ -20,13 +21,19 @@ def check_layout(sections: Mapping[str, Section], path: Path) -> None:
             f"to generate text with. {REMEDY}",
             path=path,
         )
-    if contract.AUX not in sections:
+    if any(
+        name.removesuffix(WEIGHTS_SUFFIX) in contract.ACCELERATED for name in sections.keys() - contract.ACCELERATED
+    ):
         raise BundleError(
-            f"The bundle {path} is from another exporter, and in LiteRT-LM's CPU/GPU layout, "
-            "whose graphs write their own cache. "
-            f"We run the NPU layout, which LiteRT-LM's exporter writes with split_cache=True. {REMEDY}",
+            f"The bundle {path} is from another exporter, and keeps its weights in a section apart from its graph, "
+            f"which we cannot run. {REMEDY}",
             path=path,
         )
+
+
+def other_media(sections: Mapping[str, Section]) -> list[str]:
+    """What the bundle's model takes beside text."""
+    return [medium for word, medium in _MEDIA.items() if any(word in name for name in sections)]
 
 
 def with_checksums(sections: Mapping[str, Section], file: BinaryIO) -> dict[str, Section]:

@@ -11,6 +11,7 @@ from litert_executor.cli.bench_figures import BASELINE, figures, print_tables
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Result
 from litert_executor.errors import Error
+from litert_executor.executor.executor import Executor
 from litert_executor.model import Model
 from litert_executor.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 from litert_executor.speculation.options import LOOKAHEAD_OPTIONS
@@ -36,8 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
         prompts = first_of_each(prompts, checks.whole_number("--limit", arguments.limit, 1))
 
     with flags.load_model(arguments, shows_prefill=False) as model:
-        if arguments.only is None and not model.executor.has_drafter:
-            del calls["mtp"]
+        if arguments.only is None:
+            calls = {name: call for name, call in calls.items() if _can_draft(model.executor, name)}
         results = _measure(model, prompts, calls)
         report: dict[str, Any] = {"model": arguments.model, "accelerator": model.executor.accelerator}
     report["overall"], report["categories"] = figures(results), {}
@@ -61,6 +62,11 @@ def _calls(options: dict[str, Any], only: str | None) -> dict[str, dict[str, Any
     return calls
 
 
+def _can_draft(executor: Executor, drafter: str) -> bool:
+    needs = {"mtp": executor.has_drafter, "lookahead": executor.takes_trees}
+    return drafter in (BASELINE, "auto") or (len(executor.widths) > 1 and needs.get(drafter, True))
+
+
 def _measure(model: Model, prompts: Sequence[BenchPrompt], calls: dict[str, dict[str, Any]]) -> dict[str, list[Result]]:
     """The drafters take turns on each prompt, so that a busy moment on the machine hits them alike."""
     from tqdm import tqdm  # not needed by the other commands
@@ -74,12 +80,15 @@ def _measure(model: Model, prompts: Sequence[BenchPrompt], calls: dict[str, dict
             except Error as error:
                 raise Error(f"The prompt on line {prompt.line} cannot be run. {error}") from None
     for call in calls.values():  # a signature's first run is slow
-        short: dict[str, Any] = call | {"max_tokens": 16}
+        short: dict[str, Any] = call | {"max_tokens": 16, "isolated": True}
         model.generate(prompts[0].text, **short)
 
     results: dict[str, list[Result]] = {name: [] for name in calls}
+    seen = set[str]()  # "auto" would know a repeated prompt's answer by heart
     for prompt in tqdm(prompts, desc="Measuring", unit="prompt", leave=False):
         for name, call in calls.items():
             model.executor.truncate(0)
-            results[name].append(model.generate(prompt.text, **call))
+            fair: dict[str, Any] = call | {"isolated": True} if prompt.text in seen else call
+            results[name].append(model.generate(prompt.text, **fair))
+        seen.add(prompt.text)
     return results

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from litert_executor import checks
+from litert_executor.bundle import other_exporters
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
 from litert_executor.conversion import compile_bundle
@@ -29,6 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
     chip, bundle = chips.Chip.named(arguments.soc), Bundle.open(arguments.bundle)
     output = checks.path("--output", arguments.output)
     checks.not_replaced(bundle.path, output)  # a compiled bundle cannot be compiled for another chip
+    if bundle.has_cpu_layout:
+        raise Error(f"{bundle.path} is in LiteRT-LM's CPU/GPU layout, which no NPU takes. {other_exporters.REMEDY}")
     can_share = chip.vendor is chips.QUALCOMM
     if arguments.no_weight_sharing and not can_share:
         raise Error(

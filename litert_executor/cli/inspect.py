@@ -47,7 +47,7 @@ def _extract(bundle: Bundle, folder: Path) -> None:
 
 def _print(description: dict[str, Any]) -> None:
     for name, value in description.items():
-        if name != "sections" and value is not None:
+        if name != "sections" and value not in (None, []):
             shown = ", ".join(map(str, value)) if isinstance(value, list) else value
             print(f"{_LABELS.get(name, name.replace('_', ' ')):<18}{shown}")
     for name, section in description["sections"].items():

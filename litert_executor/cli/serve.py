@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="the most memory for the cache entries of recent and waiting requests (default: %(default)s)",
     )
+    parser.add_argument(
+        "--share-drafts", action="store_true", help="draft from all callers' answers: faster, but timing can show them"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -47,6 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         if not (key or listening.is_loopback(socket)):
             print(f"Anyone who can reach this address can use the model. Set {_KEY_VARIABLE}.", file=sys.stderr)
         try:
-            listening.serve(app.application(engine, name, rules), socket, f"Serving {name} at")
+            application = app.application(engine, name, rules, shares_drafts=arguments.share_drafts)
+            listening.serve(application, socket, f"Serving {name} at")
         finally:
             engine.close()

@@ -15,7 +15,7 @@ from litert_executor import checks, storage
 from litert_executor.conversion import run_job
 from litert_executor.errors import Error
 from litert_executor.loading import checkpoint_source
-from litert_executor.prompt_files import read_prompts
+from litert_executor.prompt_files import read_prompts, read_text
 
 _MARK = "litert-executor-work"  # makes the folder ours to remove
 
@@ -24,6 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a checkpoint folder or a hub name")
     parser.add_argument("-o", "--output", required=True, metavar="HEAD", help="the .safetensors file to write")
     parser.add_argument("--prompts", metavar="FILE", help="your own prompts, as JSON lines, to fit the head to")
+    parser.add_argument(
+        "--text", action="append", default=[], metavar="FILE", help="your own text, to ask about; may be repeated"
+    )
+    parser.add_argument(
+        "--from",
+        dest="start",
+        metavar="HEAD",
+        help="a head to go on from, for any model: a file, or a shipped one's model",
+    )
     parser.add_argument(
         "--minutes", type=float, default=60.0, metavar="N", help="for writing text and training, in all (default: 60)"
     )
@@ -37,17 +46,27 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.prompts is not None:
         checks.not_replaced(Path(arguments.prompts), output)
         prompts = read_prompts(arguments.prompts)
+    texts = [_text(name, output) for name in arguments.text]
+    start = None if arguments.start is None else str(checks.path("--from", arguments.start))
     if output.is_dir():
         raise Error(f"{output} is not a file. Give the name of the head to write, such as head.safetensors.")
 
     with _work_folder(output) as work:
-        with storage.replacing(work / "prompts.json") as partial:
-            partial.write_text(json.dumps([dataclasses.asdict(prompt) for prompt in prompts]))
-        run_job("train", "Training for", source, output, {"work": str(work), "minutes": arguments.minutes})
+        with storage.replacing(work / "inputs.json") as partial:
+            partial.write_text(json.dumps({"prompts": list(map(dataclasses.asdict, prompts)), "texts": texts}))
+        settings = {"work": str(work), "minutes": arguments.minutes, "start": start}
+        run_job("train", "Training for", source, output, settings)
     print(
         f"Wrote {output} ({output.stat().st_size / 1e6:,.1f} MB). Add it with `litert-executor convert --mtp`.",
         file=sys.stderr,
     )
+
+
+def _text(name: str, output: Path) -> str:
+    checks.not_replaced(checks.path("--text", name), output)
+    if not (text := read_text(name).strip()):
+        raise Error(f"{name} holds no text. Leave it out.")
+    return text
 
 
 @contextlib.contextmanager

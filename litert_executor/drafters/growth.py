@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from litert_executor.drafters import blend
+from litert_executor.drafters.blend import Blend, Trail, with_head
+from litert_executor.drafters.memory import Memory
 from litert_executor.drafters.mtp import Guess, Node, Step, WideStep
 from litert_executor.drafters.noise import Noise
 from litert_executor.drafters.protocol import Drafter, Scores
-from litert_executor.drafters.suffix_automaton import NO_MATCH, Match
 from litert_executor.drafters.tree import DraftTree
+from litert_executor.drafters.trust import Hints
 
 _GUESSES = 8  # of the head's, that a step keeps at least
 _SCORED = 3  # first guesses that are held against the token that follows
@@ -37,8 +38,8 @@ class _Row:
     parent: int
     acceptance: float  # the probability that it is accepted, ancestors and all
     depth: int = 0
-    match: Match = NO_MATCH
-    hints: blend.Hints | None = None  # for its children
+    trail: Trail = Trail()
+    hints: Hints | None = None  # for its children
     hidden_state: NDArray[np.float32] | None = None  # if the head took a step from it
 
 
@@ -56,17 +57,18 @@ class GrowingDrafter(Drafter):
         noise: Noise | None,
         stop_tokens: Collection[int] = (),
         *,
-        blends: bool,
+        memory: Memory | None,
         wide_step: WideStep | None = None,
+        branches: bool = True,
     ) -> None:
-        """It needs a `step`, or `blends`, or both. `noise` is the sampler's, if it samples."""
+        """It needs a `step`, or a `memory` to blend with, or both. `noise` is the sampler's, if it samples."""
         self._stop_tokens = stop_tokens  # a row for one gains nothing: it is drawn from the row before
-        self._step, self._prices, self._noise, self._blends = step, prices, noise, blends
-        self._wide_step = wide_step
+        self._step, self._prices, self._noise, self._memory = step, prices, noise, memory
+        self._wide_step, self._branches = wide_step, branches
         self.start(())
 
     def start(self, prompt: Sequence[int]) -> None:
-        self._blend = blend.Blend() if self._blends else None
+        self._blend = Blend(self._memory) if self._memory else None
         self._rows: list[_Row] = []
         self._waiting: list[tuple[float, int, int]] = []  # a heap of minus the acceptance probability, parent and token
         self._foreseen: dict[tuple[int, int], Callable[[], Guess]] = {}  # by parent and token, from wide steps
@@ -76,11 +78,11 @@ class GrowingDrafter(Drafter):
 
     def match_length(self, sequence: Sequence[int]) -> int:
         """The length of the match between the text's end and earlier text. It costs far less than a tree."""
-        return self._blend.follow(sequence).length if self._blend else 0
+        return self._blend.catch_up(sequence).length if self._blend else 0
 
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
         trust, prices = self._trust(sequence), self._prices()
-        rows = self._rows = [_Row(sequence[-1], -1, 1.0, 0, self._blend.follow(sequence) if self._blend else NO_MATCH)]
+        rows = self._rows = [_Row(sequence[-1], -1, 1.0, 0, self._blend.follow(sequence) if self._blend else Trail())]
         waiting = self._waiting = []
         self._foreseen = {}
         limit, *wider = _limits(prices.passes, budget)
@@ -109,17 +111,27 @@ class GrowingDrafter(Drafter):
                 break
             minus_acceptance, parent, token = heapq.heappop(waiting)
             rows.append(_Row(token, parent, -minus_acceptance, rows[parent].depth + 1))
+            if not self._branches:
+                waiting.clear()
         tokens, parents, probabilities = zip(*((row.token, row.parent, row.acceptance) for row in rows), strict=True)
         return DraftTree(tokens, parents, probabilities, sources=[(), *map(self._sources, rows[1:])])
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
         self._tokens_per_pass += (1 - _MEMORY) * (len(path) - self._tokens_per_pass)
         if self._blend:
-            self._blend.observe(tree, scores, path)
+            self._blend.observe(tree, scores, path, self.hints_along([tree.tokens[row] for row in path]))
+
+    def hints_along(self, tokens: Sequence[int]) -> list[Hints | None]:
+        """The hints that the last tree had for this path from its root, as far as it holds the path."""
+        found = [-1]
+        for index, row in enumerate(self._rows):  # a row follows its parent
+            if len(found) <= len(tokens) and (row.parent, row.token) == (found[-1], tokens[len(found) - 1]):
+                found.append(index)
+        return [self._rows[index].hints for index in found[1:]]
 
     def _sources(self, row: _Row) -> list[str]:
         hints = self._rows[row.parent].hints
-        return blend.sources(hints, row.token) if hints else ["mtp"]
+        return self._blend.sources(hints, row.token) if self._blend and hints else ["mtp"]
 
     def _children(
         self, length: int, most: int, acceptance: float, pushed_out: float, step_price: float
@@ -129,9 +141,9 @@ class GrowingDrafter(Drafter):
         parent = self._rows[row.parent] if row.depth else None
         if self._blend:
             if parent:
-                row.match = self._blend.extended(parent.match, row.token)
-            row.hints = self._blend.hints(row.token, row.match, is_root=parent is None)
-            children = blend.probabilities(row.hints)
+                row.trail = self._blend.extended(parent.trail, row.token)
+            row.hints = self._blend.hints(row.trail, is_root=parent is None)
+            children = self._blend.probabilities(row.hints)
 
         # A step gains what its best child, which may have up to `acceptance`, has over the best without it.
         gain = (acceptance - max(pushed_out, acceptance * max(children.values(), default=0.0))) ** 2 / (2 * acceptance)
@@ -147,9 +159,9 @@ class GrowingDrafter(Drafter):
         if self._step and pays:
             guess = self._guess(self._step, row)
             row.hidden_state, children = guess.hidden_state, guess.likeliest(max(most - 1, _GUESSES))
-            if row.hints:
-                row.hints = blend.with_head(row.hints, children)
-                children = blend.probabilities(row.hints)
+            if self._blend and row.hints:
+                row.hints = with_head(row.hints, children)
+                children = self._blend.probabilities(row.hints)
         return self._noise.swayed(children, length + row.depth) if self._noise else children
 
     def _guess(self, step: Step, row: _Row) -> Guess:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.drafters.memory import Memory
 from litert_executor.drafters.protocol import Scores
 from litert_executor.drafters.tree import DraftTree
-
-Candidates = dict[int, float]  # probabilities by token
+from litert_executor.drafters.trust import Candidates
 
 _KEPT = 4  # candidates a row
 _GAP = 2.5  # in logits, below the best
@@ -17,19 +17,24 @@ _MOST_TO_SORT = 32
 
 
 class Recycler:
-    """Keeps the likeliest tokens of earlier passes. It holds at most one entry for each token of the vocabulary."""
+    """Keeps the likeliest tokens of a call's passes: those of the last one here, and all of them in the memory."""
 
-    def __init__(self) -> None:
-        self.after: dict[int, Candidates] = {}  # what the model expected the last time that it saw a token
-        self.beyond_miss: Candidates = {}  # what it expected after the draft that stood where the new root does
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self.beyond_miss: Candidates = {}  # what the model expected after the draft that stood where the new root does
         self.passed_over: Candidates = {}  # the new root's rivals, which often come one token later
 
-    def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
+    def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int], before: Sequence[int]) -> list[Candidates]:
+        """Returns each row's candidates, the likeliest first. `before` has the token before the root, if any."""
         rows = [_likeliest(logits) for logits in scores.logits]
-        self.after.update(zip(tree.tokens, rows, strict=True))
-        self.after.update((tree.tokens[row], rows[row]) for row in path)  # these had the true text before them
+        for row in sorted(range(len(rows)), key=path.__contains__):  # the path had the true text before it
+            token, parent = tree.tokens[row], tree.parents[row]
+            self._memory.record((token,), rows[row])
+            if row or before:
+                self._memory.record((tree.tokens[parent] if row else before[0], token), rows[row])
         self.passed_over = rows[path[-1]]
         self.beyond_miss = rows[tree.parents.index(path[-1])] if path[-1] in tree.parents else {}
+        return rows
 
     def skip(self) -> None:
         """A pass went by unseen."""

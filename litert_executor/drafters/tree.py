@@ -63,7 +63,18 @@ class DraftTree:
 
 def prune(tree: DraftTree, *, rows: int, depth: int) -> DraftTree:
     """The first `rows` rows of those that lie at most `depth` from the root."""
-    kept = [row for row, row_depth in enumerate(tree.depths) if row_depth <= depth][:rows]
+    return _part(tree, [row for row, row_depth in enumerate(tree.depths) if row_depth <= depth][:rows])
+
+
+def first_chain(tree: DraftTree) -> DraftTree:
+    """The path that goes on to each row's first child."""
+    kept = [0]
+    for row, parent in enumerate(tree.parents):
+        kept += [row] if parent == kept[-1] else []
+    return _part(tree, kept)
+
+
+def _part(tree: DraftTree, kept: Sequence[int]) -> DraftTree:
     if len(kept) == len(tree):
         return tree
     renumbered = {-1: -1} | {row: index for index, row in enumerate(kept)}

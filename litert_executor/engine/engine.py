@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from litert_executor.bundle.manifest import Manifest
+from litert_executor.drafters.memory import Memory
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES, PrefixCache
 from litert_executor.engine.request import Request
@@ -33,7 +34,7 @@ class Engine:
         self.cache = PrefixCache(executor, int(cache_megabytes * 1e6))
         self.scheduler = Scheduler(self.cache)
         self.on_prefill: Callable[[int, int], object] | None = None  # is told a chunk's tokens, and how many are left
-        self._costs = PassCosts(executor.accelerator)
+        self._costs, self._memory = PassCosts(executor.accelerator), Memory()
         self._vocabulary: Vocabulary | None = None
         self._warned_of_greedy = False
 
@@ -80,10 +81,13 @@ class Engine:
         guide = Guide(options, options, form, self.language, self.vocabulary) if is_guided else None
         sampler = Sampler(options, executor.vocabulary_size, [*penalties, *processors], guide)
         sequence = TokenSequence(prompt, options, form, self.language, executor.context)
-        speculator = Speculator(options, executor, self._costs, sampler, sequence.stop_tokens)
+        # Plain quantized graphs round by shape. If no timing picks the shapes, earlier calls must not either.
+        is_repeatable = self.is_quantized and (options.width is not None or options.drafter == "none")
+        is_isolated = options.isolated or (is_repeatable and not executor.arithmetic)
+        memory = Memory() if is_isolated else self._memory
+        speculator = Speculator(options, executor, self._costs, sampler, sequence.stop_tokens, memory)
         request = Request(executor, sequence, sampler, speculator, session, options.schema_class)
-        # Plain quantized graphs round by shape. If no timing picks the shapes, the cache's history must not either.
-        request.is_repeatable = self.is_quantized and (options.width is not None or options.drafter == "none")
+        request.is_repeatable = is_repeatable
         return request
 
     def exclusively(self, work: Callable[[], _Result]) -> _Result:
@@ -107,6 +111,7 @@ class Engine:
     def close(self) -> None:
         def free() -> None:
             self.cache.clear()
+            self._memory = Memory()
             self.executor.close()
 
         self.scheduler.close(free)

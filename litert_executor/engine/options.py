@@ -45,6 +45,7 @@ class Keywords(TypedDict, total=False):
     choices: Iterable[str] | None
     drafter: str | Proposes
     width: int | None
+    isolated: bool
     lookahead_n: int | None
     lookahead_w: int | None
     lookahead_g: int | None

@@ -93,6 +93,8 @@ class Request:
     def observe(self, tree: DraftTree, scores: Scores, path: list[int]) -> None:
         self.meter.lap("commit")
         self._speculator.observe(tree, scores, path)
+        if self.sequence.finish_reason:
+            self._speculator.finish(self.sequence.tokens, self.prompt_length)
         self.meter.lap("draft")
         self._give_text()
 

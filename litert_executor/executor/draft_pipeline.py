@@ -94,7 +94,7 @@ class _OurHead(DraftPipeline):
     def place(self, cache: KvCache) -> None:
         super().place(cache)
         inputs, length = self.drafter.inputs, len(cache.tokens)
-        angles = self._stages.rope.at([length])
+        angles = self._stages.angles([length])
         for name in (contract.COS, contract.SIN):
             inputs[name].write(angles[name])
         with inputs[contract.MASK].editing() as mask:

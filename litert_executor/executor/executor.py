@@ -14,9 +14,10 @@ from litert_executor.drafters.protocol import Scores
 from litert_executor.drafters.tree import DraftTree, integers
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.executor.chunks import first_chunk
-from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pipelines
-from litert_executor.executor.kv_cache import BufferCache, FusedCache, KvCache
-from litert_executor.executor.pipeline import Pipeline, bind_pipelines
+from litert_executor.executor.draft_pipeline import DraftPipeline
+from litert_executor.executor.kv_cache import KvCache
+from litert_executor.executor.layout import Layout
+from litert_executor.executor.pipeline import Pipeline
 from litert_executor.runtime.cpu.kernel import Kernels
 from litert_executor.runtime.graph import Graphs
 
@@ -37,18 +38,18 @@ class Executor:
         has_head: bool,
         mtp_tokens: Sequence[int] | None,
         kernels: Kernels | None = None,
+        layout: Layout = Layout(),  # noqa: B008 - it has no state
     ) -> None:
         """`mtp_tokens` is the head's reduced vocabulary, if it has one. `kernels` are those of fused graphs."""
-        pipelines = bind_pipelines(graphs, kernels)
+        self.layout, pipelines = layout, layout.pipelines(graphs, kernels)
         decodes = {s.slots: p for s, p in pipelines.items() if s.role is Role.DECODE}
-        self._drafting = bind_draft_pipelines(graphs, decodes, mtp_tokens) if has_head else {}  # by slots
+        self._drafting = layout.draft_pipelines(graphs, decodes, mtp_tokens) if has_head else {}  # by slots
 
         # By rows and slots. The decode signature is both the narrowest verify pass and the shortest prefill.
         self._verifying = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role in (Role.DECODE, Role.VERIFY)}
         self._prefilling = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role is not Role.VERIFY}
         self._prefill_scores = all(shape.role is not Role.PREFILL for shape in pipelines)
-        buffers = {slots: decode.caches for slots, decode in decodes.items()}
-        self._cache: KvCache = FusedCache(decodes, kernels) if kernels else BufferCache(buffers)
+        self._cache = layout.cache(decodes, kernels)
         self._verified: tuple[DraftTree, Pipeline] | None = None  # the pass that `commit` may draw on
         self.in_whole_chunks = 0  # leading tokens that were prefilled in full passes of the longest length
         self.hidden_state: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them
@@ -58,7 +59,7 @@ class Executor:
         self.prefill_lengths = tuple(sorted({rows for rows, _ in self._prefilling}))
         self.widths = tuple(sorted({rows for rows, _ in self._verifying}))
         self.vocabulary_size = self._verifying[1, self.context].vocabulary_size
-        self.has_drafter = bool(self._drafting)
+        self.has_drafter, self.takes_trees = bool(self._drafting), layout.takes_trees
         self.draft_width = min((pipelines[-1].rows for pipelines in self._drafting.values()), default=1)
         # Names the rounding, if a position's logits are the same bits in every shape of pass.
         self.arithmetic = kernels.arithmetic if kernels else None
@@ -112,12 +113,15 @@ class Executor:
                 return logits
             tokens = tokens[count:]
 
-    def prefill_chunk(self, tokens: Sequence[int]) -> tuple[int, NDArray[np.float32] | None]:
-        """Runs the first pass of a prefill. Returns how many tokens it cached and, if that was all, the logits."""
+    def prefill_chunk(self, tokens: Sequence[int], rows: int | None = None) -> tuple[int, NDArray[np.float32] | None]:
+        """Runs the first pass of a prefill. Returns how many tokens it cached and, if that was all, the logits.
+
+        The pass has these `rows`, or by default those that make the whole prefill cheapest.
+        """
         self._verified = self.hidden_state = None
         # The prefill of LiteRT-LM's exporter scores nothing, so it leaves the last token to decode.
         count = len(tokens) - (not self._prefill_scores)
-        rows = first_chunk(count, self.prefill_lengths) if count else 1
+        rows = rows or (first_chunk(count, self.prefill_lengths) if count else 1)
         chunk, begin = tokens[: min(rows, count or 1)], self.length
         pipeline = (self._verifying if rows == 1 else self._prefilling)[rows, self.slots]
         self.graph_seconds += pipeline.run(chunk, range(-1, len(chunk) - 1), range(begin, begin + len(chunk)), begin)
@@ -139,6 +143,8 @@ class Executor:
         if not isinstance(tree, DraftTree):
             raise Error(f"verify takes a DraftTree, not {tree!r}.")
         self.check_vocabulary(tree.tokens, "The draft tree")
+        if not self.takes_trees and tree.depths[-1] != len(tree) - 1:
+            raise Error("This bundle's graphs verify only chains, and the tree has branches. Use DraftTree.chain.")
         if width is None:
             width = next((rows for rows in self.widths if rows >= len(tree)), self.widths[-1])
         self.check_width(width)
@@ -233,7 +239,7 @@ class Executor:
 
     def traits(self) -> dict[str, Any]:
         """What cache entries depend on beside the weights, as JSON: the rope, and what decides their rounding."""
-        sines = self._verifying[1, self.context].stages.rope.at([1])[contract.SIN][0, 0]
+        sines = self._verifying[1, self.context].stages.angles([1]).get(contract.SIN, np.zeros((1, 1, 0)))[0, 0]
         shapes = [self.prefill_lengths[-1], *self._cache.sizes]
         return {"rope": sines.tolist(), "prefill_shapes": shapes, "arithmetic": self.arithmetic}
 

@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 from litert_executor.runtime.buffer import Buffer, stacked
 from litert_executor.runtime.cpu.kernel import Kernels
 
-_BY_SLOT = {2: (1, 0, 2), 3: (2, 0, 1)}  # from the axis of the slots to the transposition that gives [S, K, H]
+_BY_SLOT = {
+    1: (0, 1, 2),
+    2: (1, 0, 2),
+    3: (2, 0, 1),
+}  # from the axis of the slots to the transposition that gives [S, K, H]
 
 
 class KvBuffers:

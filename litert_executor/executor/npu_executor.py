@@ -11,15 +11,16 @@ from litert_executor.bundle.options import STATIC
 from litert_executor.errors import AcceleratorError, Error, OptionError
 from litert_executor.executor.admission import admit
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.preparation import prepared
 from litert_executor.runtime.buffer import DeviceBuffer
 from litert_executor.runtime.cpu import kernel
 from litert_executor.runtime.cpu.fused_graph import NotFusableError
-from litert_executor.runtime.cpu.kernel import Kernels
+from litert_executor.runtime.cpu.kernel import Kernels, Recipe
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.environment import EMULATOR
 from litert_executor.runtime.host_memory import explaining_lack_of_memory
 from litert_executor.runtime.placement import place
-from litert_executor.runtime.weight_cache import BundleGraphs
+from litert_executor.runtime.weight_cache import BundleGraphs, entry_of
 
 _LOGGER = logging.getLogger(__name__)
 _SCORES = {contract.LOGITS, contract.DRAFT_LOGITS}
@@ -31,6 +32,8 @@ class NpuExecutor(Executor):
     Everything is compiled and allocated here. docs/api.md lists the members that are public.
     """
 
+    _FUSES = True
+
     def __init__(self, environment: Any, bundle: Bundle, accelerator: str = "cpu", threads: int | None = None) -> None:
         self._device = Device.create(environment, accelerator, threads)
         if not isinstance(bundle, Bundle):
@@ -39,9 +42,12 @@ class NpuExecutor(Executor):
         with explaining_lack_of_memory(bundle.path, accelerator):
             has_head = admit(bundle)
             device, label = place(self._device, bundle)
-            self.graphs = BundleGraphs(device, bundle)
+            self.graphs = BundleGraphs(device, bundle, entry_of(bundle))
             with self.graphs.loading():
-                self._set_up(device, bundle, label, has_head)
+                if bundle.has_cpu_layout:
+                    self._set_up_prepared(bundle)
+                else:
+                    self._set_up(device, bundle, label, has_head)
 
     def _set_up(self, device: Device, bundle: Bundle, label: str, has_head: bool) -> None:
         kernels, tokens = self._fuse(bundle), bundle.manifest().mtp_tokens
@@ -50,6 +56,13 @@ class NpuExecutor(Executor):
             self._warm_up(device)
         for section in bundle.graphs() - self.graphs.loaded.keys():
             bundle.copy(section, None)  # only LiteRT-LM runs these, but their damage should show here too
+
+    def _set_up_prepared(self, bundle: Bundle) -> None:
+        with self.graphs.folder() as folder:
+            found = prepared(bundle, folder, self._device.threads, fuses=self._FUSES)
+            kernels, layout = found.load(self.graphs, folder), found.layout
+            has_head = bool(layout.drafter)
+            super().__init__(self.graphs, "cpu", has_head=has_head, mtp_tokens=None, kernels=kernels, layout=layout)
 
     def close(self) -> None:
         """Frees the graphs and the cache. The environment stays open."""
@@ -70,7 +83,7 @@ class NpuExecutor(Executor):
             return None
         try:
             if not (obstacle := kernel.obstacle()):
-                return self.graphs.fuse()
+                return self.graphs.fuse(Recipe.of(bundle.manifest().quantize), dict.fromkeys(bundle.accelerated()))
         except NotFusableError as error:
             obstacle = f"{error}. Convert the checkpoint again"
         _warn_of_plain_attention(obstacle)
@@ -96,6 +109,8 @@ class NpuExecutor(Executor):
 class PlainExecutor(NpuExecutor):
     """Runs the bundle's own graphs even on the CPU, and prepares every signature of the main model."""
 
+    _FUSES = False
+
     def _fuse(self, bundle: Bundle) -> None:
         self.graphs[contract.MAIN].prepare()
 
@@ -105,9 +120,8 @@ def is_for_fusing(bundle: Bundle, accelerator: str) -> bool:
 
     On the CPU, a bundle for an NPU stands for what a chip would compute, so it keeps its own attention.
     """
-    return (
-        accelerator == "cpu" and not bundle.manifest().from_other_exporter and bundle.manifest().quantize not in STATIC
-    )
+    is_ours = not bundle.manifest().from_other_exporter
+    return accelerator == "cpu" and (bundle.has_cpu_layout or (is_ours and bundle.manifest().quantize not in STATIC))
 
 
 @functools.cache

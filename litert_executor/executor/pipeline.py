@@ -16,7 +16,7 @@ from litert_executor.runtime.cpu.kernel import Kernels
 from litert_executor.runtime.graph import Graphs, Signature
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Pipeline:
     shape: Shape
     stages: Stages
@@ -29,6 +29,11 @@ class Pipeline:
     def vocabulary_size(self) -> int:
         return self.main.outputs[contract.LOGITS].shape[-1]
 
+    @property
+    def most_cached(self) -> int:
+        """The most tokens that the signature can run after."""
+        return self.shape.slots
+
     def run(self, tokens: Sequence[int], parents: Sequence[int], positions: Sequence[int], length: int) -> float:
         """Runs a tree against the first `length` slots of the cache. Returns the seconds spent inside the graphs."""
         return self.fill(tokens, parents, positions, length) + timed_run(self.main)
@@ -36,21 +41,15 @@ class Pipeline:
     def fill(self, tokens: Sequence[int], parents: Sequence[int], positions: Sequence[int], length: int) -> float:
         """Writes the main model's inputs for `run`."""
         padding = [0] * (self.shape.rows - len(tokens))
-        inputs, stages, seconds = self.main.inputs, self.stages, 0.0
-        for name, rows in stages.rope.at([*positions, *padding]).items():
-            if name in inputs:
-                inputs[name].write(rows)
+        inputs, stages = self.main.inputs, self.stages
+        self._fill_places([*positions, *padding])
         if self.kernels:
             self.kernels.begin(length, parents, stages.window)
         else:
             self._fill_masks(parents, positions, length)
         if self.shape.role is Role.CHUNK:
             inputs[contract.LAST_TOKEN_POS].write(len(tokens) - 1)
-        for name, embedder in stages.embedders.items():
-            embeddings, embedding_seconds = embedder.run([*tokens, *padding])
-            inputs[name].write(embeddings)
-            seconds += embedding_seconds
-        return seconds
+        return stages.embed(inputs, [*tokens, *padding])
 
     def scores(self, rows: int) -> Scores:
         """The first rows that the last run scored. They last until the next run."""
@@ -60,6 +59,11 @@ class Pipeline:
         """The last pass's hidden states. They are empty where a bundle from LiteRT-LM's exporter lacks them."""
         buffer = self.main.outputs.get(contract.ACTIVATIONS)
         return buffer.fetch()[0] if buffer else np.zeros((self.shape.rows, 0), np.float32)
+
+    def _fill_places(self, positions: Sequence[int]) -> None:
+        for name, rows in self.stages.angles(positions).items():
+            if name in self.main.inputs:
+                self.main.inputs[name].write(rows)
 
     def _fill_masks(self, parents: Sequence[int], positions: Sequence[int], length: int) -> None:
         with self.main.inputs[contract.MASK].editing() as mask:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.bundle import contract
+from litert_executor.runtime.buffer import Buffer
 from litert_executor.runtime.graph import Bindable, Graphs, Signature
 
 _SEEN = -1.0  # a mask's value above it hides nothing
@@ -57,7 +58,7 @@ class Rope:
 @dataclasses.dataclass(frozen=True)
 class Stages:
     embedders: dict[str, Embedder]  # by the main model's input that each fills
-    rope: Rope
+    rope: Rope | None  # unless the main model makes its own
     window: int | None  # how many positions before its own a row sees in sliding layers
 
     @classmethod
@@ -75,6 +76,27 @@ class Stages:
         aux.prepare([rope, *masks])
         window = sliding_window([aux.bind(name) for name in masks]) if contract.LOCAL_MASK in inputs else None
         return cls(embedders, Rope(aux.bind(rope), context), window)
+
+    @classmethod
+    def without_rope(cls, graphs: Graphs, inputs: Container[str], window: int | None) -> "Stages":
+        """For a main model with these inputs, in the CPU/GPU layout."""
+        return cls(
+            {name: Embedder(graphs[at]) for name, at in contract.EMBEDDERS.items() if name in inputs}, None, window
+        )
+
+    def angles(self, positions: Sequence[int]) -> dict[str, NDArray[np.float32]]:
+        return self.rope.at(positions) if self.rope else {}
+
+    def embed(self, inputs: Mapping[str, Buffer], tokens: Sequence[int]) -> float:
+        """Writes the tokens, or their embeddings, to a main signature. Returns the seconds spent inside the graphs."""
+        if buffer := inputs.get(contract.TOKEN_IDS):
+            buffer.write(tokens)
+        seconds = 0.0
+        for name, embedder in self.embedders.items():
+            embeddings, embedding_seconds = embedder.run(tokens)
+            inputs[name].write(embeddings)
+            seconds += embedding_seconds
+        return seconds
 
 
 def run_at(stage: Signature, position: int) -> dict[str, NDArray[np.float32]]:

@@ -150,6 +150,10 @@ def _reach(executor: Executor, tokens: Sequence[int], width: int) -> NDArray[np.
         return advance(executor, tokens, keep=max(len(tokens) - executor.prefill_lengths[-1] + 1, 0))
     count = min(_RUN_UP, (width + 1) // 2)
     advance(executor, tokens[:-count], keep=len(tokens))
+    if not executor.takes_trees:
+        logits = executor.verify(DraftTree.chain(tokens[-count:]), width).logits[-1]
+        executor.commit(range(count))
+        return logits
     # Each true token but the root comes after a false sibling, so the path is not the first rows.
     rows, parents = [tokens[-count]], [-1]
     for token in tokens[len(tokens) - count + 1 :]:

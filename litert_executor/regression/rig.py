@@ -10,7 +10,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
 from litert_executor.executor.npu_executor import PlainExecutor
-from litert_executor.executor.pipeline import Pipeline, bind_pipelines
+from litert_executor.executor.pipeline import Pipeline
 from litert_executor.regression import sketches
 from litert_executor.regression.sketches import Sketches
 from litert_executor.runtime import outline
@@ -34,8 +34,12 @@ class Rig:
 
     def __init__(self, executor: PlainExecutor, bundle: Bundle, tokens: list[int]) -> None:
         self.executor, self.tokens = executor, tokens[: executor.context]
-        self.pipelines = list(bind_pipelines(executor.graphs, None, every=True).values())
-        self._ports = outline.signature_ports(bundle, contract.MAIN)
+        self.pipelines = list(executor.layout.pipelines(executor.graphs, None, every=True).values())
+        self._ports = {
+            name: port
+            for one in outline.signature_ports(bundle, contract.MAIN).values()
+            for name, port in one.inputs.items()
+        }
         caches = self.pipelines[0].caches
         self._names = [contract.cache_name(*part) for part in contract.cache_parts(self.pipelines[0].main.inputs)]
         self._rows = [  # of the text, as the passes of `walk` made them
@@ -47,7 +51,7 @@ class Rig:
         """Runs the text through the widest signatures of these roles, each pass in the smallest cache that fits."""
         start, loaded = 0, None
         while start < len(self.tokens):
-            fitting = [one for one in self.pipelines if one.shape.role in roles and one.shape.slots >= start]
+            fitting = [one for one in self.pipelines if one.shape.role in roles and one.most_cached >= start]
             pipeline = min(fitting, key=lambda one: (one.shape.slots, -one.shape.rows))
             probe = Probe(pipeline, start, min(pipeline.shape.rows, len(self.tokens) - start))
             self._load(pipeline, start, since=loaded[1] if loaded and loaded[0] is pipeline else None)
@@ -69,7 +73,7 @@ class Rig:
     def last(self, pipeline: Pipeline) -> Probe:
         """A probe with the cache as full as the text allows."""
         count = self.first(pipeline).count
-        return Probe(pipeline, min(pipeline.shape.slots, len(self.tokens) - count), count)
+        return Probe(pipeline, min(pipeline.most_cached, len(self.tokens) - count), count)
 
     def padded(self, pipeline: Pipeline) -> Probe:
         last = self.last(pipeline)
@@ -86,8 +90,12 @@ class Rig:
         if with_litter:
             for index, rows in enumerate(self._rows):
                 pipeline.caches.write(index, probe.start, rows[::-1][:unused])
-            with pipeline.main.inputs[contract.EMBEDDINGS].editing() as embeddings:
-                embeddings[0, probe.count :] = -embeddings[0, 0, ::-1]
+            if buffer := pipeline.main.inputs.get(contract.EMBEDDINGS):
+                with buffer.editing() as embeddings:
+                    embeddings[0, probe.count :] = -embeddings[0, 0, ::-1]
+            else:
+                with pipeline.main.inputs[contract.TOKEN_IDS].editing() as tokens:
+                    tokens[0, probe.count :] = self.tokens[-1]
         pipeline.main.run()
 
     def both_ways(self, probe: Probe) -> Iterator[None]:
@@ -113,8 +121,7 @@ class Rig:
 
     def sketched(self, probe: Probe, top_tokens: NDArray[Any]) -> Sketches:
         """The outputs of the last run. `top_tokens` end with those of the probe's last position."""
-        pipeline, found = probe.pipeline, {}
-        ports = self._ports[pipeline.main.name].inputs
+        pipeline, ports, found = probe.pipeline, self._ports, {}
         for index, name in enumerate(self._names):
             (scale, *_), (zero, *_) = ports[name].scales or (1.0,), ports[name].zero_points or (0,)
             found[name] = sketches.sketch((pipeline.slices.part(index)[: probe.count] - np.float32(zero)) * scale)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from litert_executor.bundle import conformance, contract
+from litert_executor.bundle import conformance, contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.regression.report import Case
 from litert_executor.runtime import outline
@@ -15,6 +15,10 @@ HOST_STEPS = {"GATHER", "TOPK_V2"}
 
 def check_contract(bundle: Bundle) -> Iterator[Case]:
     main = outline.signature_ports(bundle, contract.MAIN)
+    if bundle.has_cpu_layout:
+        for name, role in cpu_layout.roles(main, cpu_layout.decode_name(main) or "").items():
+            yield Case("contract", name, next(cpu_layout.main_faults(main[name], role), None))
+        return
     decode = conformance.largest_decode(main)
     for name, ports in main.items():
         yield Case("contract", name, next(conformance.main_faults(ports, decode), None))

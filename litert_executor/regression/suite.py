@@ -63,6 +63,10 @@ def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts:
     A new golden is made from `texts`, and written only if the bundle agrees with it in every check.
     """
     golden = None if options.record else Golden.read(options.golden, bundle.manifest())
+    if bundle.has_cpu_layout and (options.dump or options.outputs):
+        raise Error(
+            f"--dump and --outputs are for a bundle in the NPU layout, and {bundle.path} is not. Leave them out."
+        )
     if options.dump:
         dumps.check_can_dump(options.dump)
     if options.outputs:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from litert_executor.bundle import contract
+from litert_executor.bundle import contract, cpu_layout
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.executor.executor import Executor
@@ -26,6 +26,9 @@ _GROWTH, _LEAP = 2.5, 0.02
 
 def check_cache(rig: Rig, golden: Golden, manifest: Manifest) -> Iterator[Case]:
     """The same keys and values must give the same results, whether they lie among a pass's rows or in the cache."""
+    if not rig.executor.takes_trees:
+        yield Case("cache", "all", skipped="its graphs read a pass's own rows from the cache too")
+        return
     if rig.pipelines[0].caches.buffers[0].dtype.kind != "f" and not manifest.ties_scales:
         yield Case("cache", "all", skipped="the bundle rounds its cache and its rows otherwise; convert it again")
         return
@@ -112,6 +115,7 @@ def _changes(name: str, values: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any
         yield f"the embedding in {name}", values * signs
         yield f"the hidden states in {name}", values * -signs
     elif name in contract.MASKS:
-        yield name, np.where(np.arange(values.shape[-1]) == values.argmax(), 0, contract.MASKED)
-    elif name != contract.INPUT_POS:
+        seen = np.arange(values.shape[-1]) == values.argmax()
+        yield name, seen if values.dtype == bool else np.where(seen, 0, contract.MASKED)
+    elif name not in (contract.INPUT_POS, cpu_layout.PARAMETERS):
         yield name, -values

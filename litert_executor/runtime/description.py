@@ -1,11 +1,12 @@
 """Describes a bundle from its graphs' own tensors, without compiling them."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from litert_executor.bundle import conformance, contract
+from litert_executor.bundle import conformance, contract, cpu_layout, other_exporters
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.conformance import Port
-from litert_executor.bundle.contract import Role
+from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.litert_lm_limits import litert_lm_obstacle
 from litert_executor.runtime import chips, outline
 
@@ -28,7 +29,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             for name, signature in sections[graph]["signatures"].items():
                 signature["left_on_cpu"] = dict(coverage[name].left)
 
-    shapes = {name: shape for name, one in ports[contract.MAIN].items() if (shape := one.shape())}
+    shapes = _shapes(bundle, ports[contract.MAIN])
     for name, shape in shapes.items():
         sections[contract.MAIN]["signatures"][name] |= {"rows": shape.rows, "slots": shape.slots}
 
@@ -36,7 +37,9 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         return sorted({shape.rows for shape in shapes.values() if shape.role in roles})
 
     context = max((shape.slots for shape in shapes.values()), default=0)
-    obstacle = _obstacle(bundle, conformance.largest_decode(ports[contract.MAIN]), context)
+    obstacle = (
+        None if bundle.has_cpu_layout else _obstacle(bundle, conformance.largest_decode(ports[contract.MAIN]), context)
+    )
     return {
         "path": str(bundle.path),
         "bytes": bundle.path.stat().st_size,
@@ -44,6 +47,8 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "source": manifest.source,
         "revision": manifest.revision,
         "foreign": manifest.from_other_exporter,
+        "layout": "CPU/GPU" if bundle.has_cpu_layout else "NPU",
+        "unused_media": other_exporters.other_media(bundle.sections),
         "quantize": manifest.quantize,
         "soc": manifest.soc,
         "stand_in": manifest.soc == chips.STAND_IN if manifest.soc else None,
@@ -58,6 +63,17 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "stock_obstacle": obstacle,
         "sections": sections,
     }
+
+
+def _shapes(bundle: Bundle, main: Mapping[str, conformance.Ports]) -> dict[str, Shape]:
+    if not bundle.has_cpu_layout:
+        return {name: shape for name, one in main.items() if (shape := one.shape())}
+    placed = {name: ports for name, ports in main.items() if contract.INPUT_POS in ports.inputs}
+    return (
+        cpu_layout.shapes(placed, cpu_layout.likely_slots(placed[name]))
+        if (name := cpu_layout.decode_name(placed))
+        else {}
+    )
 
 
 def _obstacle(bundle: Bundle, decode: conformance.Ports | None, context: int) -> str | None:

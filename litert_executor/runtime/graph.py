@@ -38,7 +38,7 @@ class Signature:
 
 
 class Bindable(Protocol):
-    """What an executor asks of a graph. Its signatures share each buffer that has the same name and shape in both."""
+    """What an executor asks of a graph. Its signatures share each buffer that has the same name, shape and type."""
 
     def output_names(self) -> dict[str, list[str]]:
         """Each signature's outputs."""
@@ -65,11 +65,11 @@ class Graphs(Protocol):
 class Graph:
     """A `Bindable` in LiteRT. Other threads go on while it loads or runs."""
 
-    def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
+    def __init__(self, device: Device, source: Path | bytes | memoryview, weight_cache: str = "") -> None:
         """Without a `weight_cache`, XNNPACK packs a copy of the weights for each signature."""
         self._device, self._weight_cache, self._compiled = device, weight_cache, list[Handle]()
         self._accelerator = "cpu" if device.on_cpu else device.accelerator
-        self._buffers: dict[tuple[str, tuple[int, ...], bool], tuple[Handle, Buffer]] = {}
+        self._buffers: dict[tuple[object, ...], tuple[Handle, Buffer]] = {}
         self._explained(functools.partial(self._load, source))
         count = c_api.get("GetNumModelSignatures", self._model, kind=ctypes.c_size_t).value
         found = [c_api.get("GetModelSignature", self._model, ctypes.c_size_t(index)) for index in range(count)]
@@ -128,11 +128,13 @@ class Graph:
                 accelerator=self._device.accelerator,
             ) from error
 
-    def _load(self, source: Path | bytes) -> None:
+    def _load(self, source: Path | bytes | memoryview) -> None:
         self._environment = environment_handle(self._device.environment, self._device.accelerator)
         if isinstance(source, bytes):
-            content: object = (ctypes.c_byte * len(source)).from_buffer(aligned := mmap.mmap(-1, len(source)))
-            aligned.write(source)
+            (aligned := mmap.mmap(-1, len(source))).write(source)
+            source = memoryview(aligned)
+        if isinstance(source, memoryview):
+            content: object = (ctypes.c_byte * len(source)).from_buffer(source)
             pointer = c_api.get("CreateModelFromBuffer", self._environment, content, ctypes.c_size_t(len(source)))
         else:
             content, pointer = None, c_api.get("CreateModelFromFile", self._environment, bytes(source))
@@ -166,15 +168,16 @@ class Graph:
             # An accelerator takes host buffers for what it does not read, and fails on its own there.
             made = {port: self._new_buffer(name, side, index, tensor)} if is_accelerated else {}
             shape, on_host = tensor.shape, all(map(host_memory.host_address, made.values()))
-            if (port, shape, on_host) not in self._buffers:
+            kind = shape, tensor.dtype, on_host
+            if (port, *kind) not in self._buffers:
                 made = made or {port: self._new_buffer(name, side, index, tensor)}
                 group = [other for other in group_of.get(port, ()) if tensors[other].shape == shape]
                 if group and not is_accelerated:
                     size = c_api.get("GetTensorBufferSize", made[port], kind=ctypes.c_size_t).value
                     made = dict(zip(group, host_memory.evenly_spaced(tensor, size, len(group)), strict=True))
                 for member, handle in made.items():
-                    self._buffers[member, shape, on_host] = handle, buffer_of(handle, shape, tensor.dtype)
-            found[port] = self._buffers[port, shape, on_host]
+                    self._buffers[member, *kind] = handle, buffer_of(handle, shape, tensor.dtype)
+            found[port] = self._buffers[port, *kind]
         return found
 
     def _new_buffer(self, name: str, side: str, index: int, tensor: TensorType) -> Handle:

@@ -17,6 +17,20 @@ def empty_model() -> Any:
     return schema.ModelT(version=3, operatorCodes=[], subgraphs=[], signatureDefs=[], buffers=[schema.BufferT()])
 
 
+def model_beside(other: Any) -> Any:
+    """A model without signatures that shares the other's constants and kinds of operation, present and future."""
+    model = empty_model()
+    model.buffers, model.operatorCodes = other.buffers, other.operatorCodes
+    return model
+
+
+def without_unused(model: Any) -> Any:
+    """The same model, with the constants that none of its signatures holds left empty."""
+    used, lean = {tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors}, copy.copy(model)
+    lean.buffers = [buffer if index in used else schema.BufferT() for index, buffer in enumerate(model.buffers)]
+    return lean
+
+
 def read_signatures(content: memoryview, is_wanted: Callable[[str], bool]) -> Any:
     """A model with only some signatures, since each takes a good part of a second. The weights stay in the file."""
     packed, model = schema.Model.GetRootAs(content), empty_model()

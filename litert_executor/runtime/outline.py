@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from litert_executor.bundle import contract
+from litert_executor.bundle import contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.conformance import Port, Ports
 from litert_executor.errors import DamagedBundleError
@@ -17,16 +17,18 @@ DISPATCHED = "DISPATCH_OP"  # stands for all the operations of one piece that wa
 
 
 def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
+    """Each signature's ports, by the contract's names."""
     with _model(bundle, section) as model:
         types = _names("TensorType")
 
         def side(subgraph: Any, ports: Any) -> dict[str, Port]:
             return {port.Name().decode(): _port(subgraph.Tensors(port.TensorIndex()), types) for port in ports}
 
-        return {
+        found = {
             name: Ports(side(subgraph, each(signature, "Inputs")), side(subgraph, each(signature, "Outputs")))
             for name, signature, subgraph in _signatures(model)
         }
+    return {name: cpu_layout.renamed(ports) for name, ports in found.items()} if bundle.has_cpu_layout else found
 
 
 class Coverage(NamedTuple):
@@ -71,11 +73,13 @@ def dynamic_tensors(bundle: Bundle, section: str) -> dict[str, list[str]]:
 
 def unread_inputs(bundle: Bundle, section: str) -> dict[str, set[str]]:
     """The inputs that no operation takes, by signature."""
-    found = {}
+    found, own = {}, cpu_layout.own_name if bundle.has_cpu_layout else str
     with _model(bundle, section) as model:
         for name, signature, subgraph in _signatures(model):
             read = {index for operator in each(subgraph, "Operators") for index in each(operator, "Inputs")}
-            found[name] = {port.Name().decode() for port in each(signature, "Inputs") if port.TensorIndex() not in read}
+            found[name] = {
+                own(port.Name().decode()) for port in each(signature, "Inputs") if port.TensorIndex() not in read
+            }
     return found
 
 
@@ -121,6 +125,10 @@ def type_name(code: int) -> str:
     return _names("TensorType")[code].lower()
 
 
+def operator_name(code: int | None) -> str:
+    return _names("BuiltinOperator").get(-1 if code is None else code, str(code))
+
+
 def each(table: Any, field: str) -> Iterator[Any]:
     return map(getattr(table, field), range(getattr(table, f"{field}Length")()))
 
@@ -141,4 +149,6 @@ def _kinds(model: Any) -> list[str]:
 def _port(tensor: Any, types: dict[int, str]) -> Port:
     table = tensor.Quantization()
     scales, zeros = (tuple(each(table, field)) if table else () for field in ("Scale", "ZeroPoint"))
-    return Port(tuple(each(tensor, "Shape")), types[tensor.Type()].lower(), scales, zeros)
+    return Port(
+        tuple(each(tensor, "Shape")), types[tensor.Type()].lower(), scales, zeros, -1 in each(tensor, "ShapeSignature")
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
+from litert_executor.bundle.other_exporters import REMEDY
 from litert_executor.errors import AcceleratorError, Error
 from litert_executor.runtime import chips, intel, outline
 from litert_executor.runtime.device import STAND_IN_NOTE, Device
@@ -60,6 +61,12 @@ def label_of(bundle: Bundle, accelerator: str) -> str:
 def check_machine(device: Device, bundle: Bundle) -> None:
     """Refuses a bundle that was not made for this accelerator, and a machine that lacks the bundle's chip."""
     soc = bundle.manifest().soc
+    if bundle.has_cpu_layout and device.accelerator != "cpu":
+        raise AcceleratorError(
+            f"The bundle {bundle.path} is in LiteRT-LM's CPU/GPU layout, which we run only on the CPU, and we do not "
+            f"fall back. Ask for 'cpu', or for the {device.accelerator.upper()} use a bundle of ours. {REMEDY}",
+            accelerator=device.accelerator,
+        )
     if device.accelerator == EMULATOR:
         _check_emulator(bundle)
         return

@@ -11,7 +11,8 @@ import io
 import logging
 import os
 import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +20,7 @@ from litert_executor import cache, storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.runtime.cpu.fused_graph import FusedGraph
-from litert_executor.runtime.cpu.kernel import Kernels, Recipe
+from litert_executor.runtime.cpu.kernel import OPERANDS_REVISION, Kernels, Recipe
 from litert_executor.runtime.device import Device, platform_name
 from litert_executor.runtime.environment import EMULATOR
 from litert_executor.runtime.graph import IN_MEMORY, Bindable, Graph
@@ -31,15 +32,19 @@ _LARGE = (contract.EMBEDDER, contract.PER_LAYER_EMBEDDER, *contract.ACCELERATED)
 _Maker = Callable[[Device, Path | bytes, str], Graph]
 
 
+def entry_of(bundle: Bundle) -> Path:
+    checksums = [str(bundle.sections[name].checksum) for name in _LARGE if name in bundle.sections]
+    key = " ".join([*checksums, platform_name()])
+    return storage.cache_folder() / cache.WEIGHTS / f"entry-{storage.short_hash(key)}"
+
+
 class BundleGraphs:
     """A bundle's graphs by section, each loaded when it is first asked for."""
 
-    def __init__(self, device: Device, bundle: Bundle) -> None:
-        self._device, self._bundle = device, bundle
+    def __init__(self, device: Device, bundle: Bundle, entry: Path | None) -> None:
+        """Without an `entry`, they are loaded into memory."""
+        self._device, self._bundle, self._entry = device, bundle, entry
         self.loaded: dict[str, Bindable] = {}
-        checksums = [str(bundle.sections[name].checksum) for name in _LARGE if name in bundle.sections]
-        key = " ".join([*checksums, platform_name()])
-        self._entry: Path | None = storage.cache_folder() / cache.WEIGHTS / f"entry-{storage.short_hash(key)}"
 
     def __getitem__(self, section: str) -> Bindable:
         if section not in self.loaded:
@@ -51,9 +56,31 @@ class BundleGraphs:
         """Keeps the entry from eviction while graphs are loaded and prepared. After that, their files are mapped."""
         return cache.in_use(self._entry) if self._entry and _is_spellable(self._entry) else contextlib.nullcontext()
 
-    def fuse(self) -> Kernels:
-        """Loads the main model and the drafter with our own operations. Returns the KV cache that those share."""
-        recipe, kernels = Recipe.of(self._bundle.manifest().quantize), list[Kernels]()
+    @contextlib.contextmanager
+    def folder(self) -> Iterator[Path]:
+        """The entry, for graphs that must be files. If it cannot be written, a folder that lasts for the block."""
+        assert self._entry
+        try:
+            _open_entry(self._entry)
+            tempfile.TemporaryFile(dir=self._entry).close()
+        except OSError as error:
+            _warn_of_no_cache(self._entry, error)
+            self._entry = None
+        with contextlib.nullcontext(self._entry) if self._entry else tempfile.TemporaryDirectory() as folder:
+            self._entry = Path(folder)
+            yield self._entry
+            cache.trim([self._entry, self._bundle.path.parent])
+
+    def load_as(
+        self, kind: type[Graph], files: Mapping[str, Path | None], names: Mapping[str, Collection[str]]
+    ) -> None:
+        """Loads sections as graphs of that kind, each from its file or from the bundle, for these signatures or all."""
+        for section, file in files.items():
+            self.loaded[section] = self._load(section, None, kind, file, names.get(section, ()))
+
+    def fuse(self, recipe: Recipe, files: Mapping[str, Path | None]) -> Kernels:
+        """Loads sections with our own operations, each from its file or derived here. Returns their KV cache."""
+        kernels = list[Kernels]()
 
         def make(device: Device, source: Path | bytes, weight_cache: str) -> Graph:
             # Without the products, XNNPACK has too little to do for threads of its own.
@@ -62,39 +89,53 @@ class BundleGraphs:
             graph.kernels = kernels[0]
             return graph
 
-        self.loaded |= {section: self._load(section, (recipe, make)) for section in self._bundle.accelerated()}
+        self.loaded |= {section: self._load(section, recipe, make, file) for section, file in files.items()}
         return kernels[0]
 
-    def _load(self, section: str, fusing: tuple[Recipe, _Maker] | None = None) -> Graph:
-        recipe, make = fusing or (None, Graph)
+    def _load(
+        self,
+        section: str,
+        recipe: Recipe | None = None,
+        make: _Maker = Graph,
+        derived: Path | None = None,
+        names: Collection[str] = (),
+    ) -> Graph:
         bundle, device = self._bundle, self._device if section in contract.ACCELERATED else self._device.for_stages()
         is_on_cpu = section in contract.ACCELERATED and device.accelerator == "cpu"
         is_packed = is_on_cpu and not (recipe and recipe.has_linears)  # by XNNPACK
         if entry := section in _LARGE and self._entry:
             try:
                 before = _open_entry(entry)
-                file = _fused_file(entry, bundle, section, recipe) if recipe else _graph_file(entry, bundle, section)
-                packed = _packed_weights(file, lambda path: make(device, file, path)) if is_packed else ""
+                file = derived or (
+                    _fused_file(entry, bundle, section, recipe) if recipe else _graph_file(entry, bundle, section)
+                )
+                packed = _packed_weights(file, lambda path: make(device, file, path), names) if is_packed else ""
                 if before != set(entry.iterdir()):
                     cache.trim([entry, bundle.path.parent])
                 return make(device, file, str(packed))
             except OSError as error:
                 if is_lack_of_memory(error):
                     raise
-                _LOGGER.warning(
-                    "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
-                    "Set %s to a folder with room.",
-                    os.fsencode(entry.parent).decode(errors="backslashreplace"),  # so that a log can hold it
-                    error.strerror,
-                    storage.CACHE_VARIABLE,
-                )
+                _warn_of_no_cache(entry, error)
                 self._entry = None
+        if derived:
+            return make(device, derived, IN_MEMORY if is_packed else "")
         content = io.BytesIO()
         if recipe:
             _write_fused(bundle, section, content, recipe)
         else:
             bundle.copy(section, content)
         return make(device, content.getvalue(), IN_MEMORY if is_packed else "")
+
+
+def _warn_of_no_cache(entry: Path, error: OSError) -> None:
+    _LOGGER.warning(
+        "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
+        "Set %s to a folder with room.",
+        os.fsencode(entry.parent).decode(errors="backslashreplace"),  # so that a log can hold it
+        error.strerror,
+        storage.CACHE_VARIABLE,
+    )
 
 
 def _emulated(bundle: Bundle, section: str) -> Bindable:
@@ -122,14 +163,14 @@ def _graph_file(entry: Path, bundle: Bundle, section: str) -> Path:
 
 
 def _fused_file(entry: Path, bundle: Bundle, section: str, recipe: Recipe) -> Path:
-    stem = f"{section}_{recipe.name}"
-    if path := _sound_file(entry, stem, _GRAPH_SUFFIX):
+    stem = f"{section}_{recipe.name}_{OPERANDS_REVISION}"
+    if path := sound_file(entry, stem, _GRAPH_SUFFIX):
         bundle.copy(section, None)
         return path
     with storage.scratch_folder(entry / stem) as scratch:
         with (partial := scratch / "graph").open("wb") as file:
             _write_fused(bundle, section, file, recipe)
-        return _publish(partial, entry, stem, _GRAPH_SUFFIX)
+        return publish(partial, entry, stem, _GRAPH_SUFFIX)
 
 
 def _write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) -> None:
@@ -138,27 +179,32 @@ def _write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) -
     write_fused(bundle, section, file, recipe)
 
 
-def _packed_weights(graph: Path, load: Callable[[str], Graph]) -> Path:
-    """The file lies beside the graph. `load` takes the path of a weight cache."""
+def _packed_weights(graph: Path, load: Callable[[str], Graph], names: Collection[str]) -> Path:
+    """The file for these signatures, or all, which lies beside the graph. `load` takes the path of a weight cache."""
     entry, stem = graph.parent, graph.stem.partition("-")[0]
-    if path := _sound_file(entry, stem, _PACKED_SUFFIX):
+    stem += f"_{storage.short_hash(repr([graph.name, sorted(names)]))}" if names else ""
+    if path := sound_file(entry, stem, _PACKED_SUFFIX):
         return path
     # XNNPACK does not survive a failed write, so make sure of the room first.
     if shutil.disk_usage(entry).free < 1.2 * graph.stat().st_size + (1 << 20):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     with storage.scratch_folder(entry / "packing") as scratch:
-        load(str(packing := scratch / "weights")).prepare()
-        return _publish(packing, entry, stem, _PACKED_SUFFIX)
+        load(str(packing := scratch / "weights")).prepare(names)
+        return publish(packing, entry, stem, _PACKED_SUFFIX)
 
 
-def _publish(partial: Path, entry: Path, stem: str, suffix: str) -> Path:
+def publish(partial: Path, entry: Path, stem: str, suffix: str) -> Path:
     """A file that we have derived is named for its own checksum."""
     return partial.replace(entry / f"{stem}-{storage.file_checksum(partial)}{suffix}")
 
 
-def _sound_file(entry: Path, stem: str, suffix: str) -> Path | None:
-    paths = entry.glob(f"{stem}-*{suffix}")
-    return next((path for path in paths if _is_sound(path, path.stem.removeprefix(f"{stem}-"))), None)
+def sound_file(entry: Path, stem: str, suffix: str) -> Path | None:
+    return next(filter(is_sound_file, entry.glob(f"{stem}-*{suffix}")), None)
+
+
+def is_sound_file(path: Path) -> bool:
+    """Whether a file that was published is there, and unchanged."""
+    return path.exists() and _is_sound(path, path.stem.rpartition("-")[2])
 
 
 def _is_sound(path: Path, checksum: str | None) -> bool:

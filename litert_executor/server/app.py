@@ -33,8 +33,8 @@ _BODY_SECONDS = 60  # so that a client that sends nothing does not hold its plac
 _EXCHANGES = {"/v1/chat/completions": ChatCompletion, "/v1/completions": Completion, "/v1/responses": ModelResponse}
 
 
-def application(engine: Engine, name: str, rules: access.Rules) -> ASGIApp:
-    generator, places = Generator(engine, name), asyncio.Semaphore(MOST_REQUESTS)
+def application(engine: Engine, name: str, rules: access.Rules, *, shares_drafts: bool = False) -> ASGIApp:
+    generator, places = Generator(engine, name, shares_drafts=shares_drafts), asyncio.Semaphore(MOST_REQUESTS)
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "litert-executor"}
     model["max_model_len"] = engine.executor.context
 

@@ -16,13 +16,14 @@ _KEPT_SESSIONS = 32  # of the last requests, as far as the prefix cache's limit 
 
 
 class Generator:
-    def __init__(self, engine: Engine, name: str) -> None:
-        self.engine, self.name = engine, name
+    def __init__(self, engine: Engine, name: str, *, shares_drafts: bool) -> None:
+        """Shared drafts would let a caller tell, by the time an answer takes, what others were answered."""
+        self.engine, self.name, self._shares_drafts = engine, name, shares_drafts
         self._sessions: collections.deque[Session] = collections.deque(maxlen=_KEPT_SESSIONS)
 
     def request(self, prompt: Prompt, options: Mapping[str, Any], *, has_one_call: bool = False) -> Request:
         """Validates a request. It may take a while, and any thread may call it."""
-        engine, chosen = self.engine, GenerateOptions.of(options)
+        engine, chosen = self.engine, GenerateOptions.of({**options, "isolated": not self._shares_drafts})
         language, executor = engine.language, engine.executor
         tokens = encode_prompt(prompt, language.tokenizer, language.template, chosen, context=executor.context)
         form = reply_form(prompt, executor.checked_prompt(tokens), chosen, language, language.template)

@@ -16,6 +16,7 @@ _MOST_LOOKAHEAD = 1024
 class SpeculationOptions:
     drafter: str | Drafter = option("auto", f"{', '.join(BUILT_IN)} or a registered one (default: auto)")
     width: int | None = option(None, "rows of every decode pass (default: chosen pass by pass)")
+    isolated: bool = option(False, "draft without what earlier calls have taught auto, and teach it nothing")
     lookahead_n: int | None = option(None, "lookahead's n-gram length, from 2 (default: fits the width)")
     lookahead_w: int | None = option(None, "the columns of lookahead's window (default: fits the width)")
     lookahead_g: int | None = option(None, "the n-grams that lookahead verifies in a pass (default: fits the width)")
@@ -26,6 +27,7 @@ class SpeculationOptions:
         return self.drafter if isinstance(self.drafter, str) else type(self.drafter).__name__
 
     def __post_init__(self) -> None:
+        checks.switch("isolated", self.isolated)
         checks.switch("lookahead_unseeded", self.lookahead_unseeded)
         for name, low in {"width": 1, "lookahead_n": 2, "lookahead_w": 1, "lookahead_g": 1}.items():
             if (value := getattr(self, name)) is not None:

@@ -1,10 +1,11 @@
 """The one interface between a request and its drafter: what a drafter is made from, and what comes back."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from litert_executor.drafters.growth import Prices
+from litert_executor.drafters.memory import Memory
 from litert_executor.drafters.mtp import Step, WideStep
 from litert_executor.drafters.noise import Noise
 from litert_executor.drafters.protocol import Drafter
@@ -17,13 +18,16 @@ class Setup:
 
     options: SpeculationOptions
     widths: tuple[int, ...]  # of the bundle's passes
+    takes_trees: bool  # or only chains
     prices: Callable[[], Prices]  # what the next pass costs in each width that it may have
     step: Step | None  # of the MTP head, if the bundle has one
     wide_step: WideStep | None
     noise: Noise | None  # the sampler's, unless it is greedy
     stop_tokens: Collection[int]
+    memory: Memory  # the model's or, for an isolated request, an empty one
 
 
 class Proposer(NamedTuple):
     drafter: Drafter
     may_skip: bool = False  # whether a pass may leave all drafts out where they are not worth their rows
+    on_answer: Callable[[Sequence[int]], None] | None = None  # is given the answer, after the last pass

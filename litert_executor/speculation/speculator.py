@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
+from litert_executor.drafters.memory import Memory
 from litert_executor.drafters.mtp import WideStep
 from litert_executor.drafters.protocol import Scores
-from litert_executor.drafters.tree import DraftTree, prune, with_source
+from litert_executor.drafters.tree import DraftTree, first_chain, prune, with_source
 from litert_executor.errors import OptionError
 from litert_executor.executor.executor import Executor
 from litert_executor.sampling.sampler import Sampler
@@ -16,6 +17,7 @@ from litert_executor.speculation.proposer import Proposer, Setup
 from litert_executor.speculation.widths import PassCosts, Pricing, choose_width
 
 _ENOUGH_FORCED = 3  # where a grammar forces this many tokens, the drafter is not asked
+_LEAD = 4  # tokens of the prompt that count to an answer, so that its opening can be matched too
 
 
 class Speculator:
@@ -26,13 +28,24 @@ class Speculator:
         costs: PassCosts,
         sampler: Sampler,
         stop_tokens: Collection[int],
+        memory: Memory,
     ) -> None:
         self._name, self._width, self._sampler = options.drafter_name, options.width, sampler
-        self._budget = options.width or executor.widths[-1]
+        self._budget, self._takes_trees = options.width or executor.widths[-1], executor.takes_trees
         self.pricing = pricing = Pricing(executor, costs, options.width)
         step = pricing.timed_step(executor.draft) if executor.has_drafter else None
         wide = WideStep(pricing.timed_step(executor.draft_nodes), rows) if (rows := executor.draft_width) > 1 else None
-        setup = Setup(options, executor.widths, lambda: pricing.prices, step, wide, sampler.noise, stop_tokens)
+        setup = Setup(
+            options,
+            executor.widths,
+            executor.takes_trees,
+            lambda: pricing.prices,
+            step,
+            wide,
+            sampler.noise,
+            stop_tokens,
+            memory,
+        )
         self._proposer = _proposer(setup, executor)
         self._has_proposed = False  # whether the drafter was asked for the pass at hand
 
@@ -50,7 +63,7 @@ class Speculator:
         self._has_proposed = len(forced) < _ENOUGH_FORCED
         if self._has_proposed:
             tree = with_source(self._proposer.drafter.propose(tokens, self._budget), self._name)
-            tree = prune(tree, rows=self._budget, depth=depth)
+            tree = prune(tree if self._takes_trees else first_chain(tree), rows=self._budget, depth=depth)
         else:
             tree = DraftTree([tokens[-1]], [-1], [1.0], sources=[()])
         # A tree without probabilities stays whole where nothing is forced: lookahead's window is not for acceptance.
@@ -62,6 +75,10 @@ class Speculator:
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
         if self._proposer and self._has_proposed:
             self._proposer.drafter.observe(tree, scores, path)
+
+    def finish(self, tokens: Sequence[int], prompt_length: int) -> None:
+        if self._proposer and self._proposer.on_answer:
+            self._proposer.on_answer(tokens[max(prompt_length - _LEAD, 0) :])
 
 
 def _proposer(setup: Setup, executor: Executor) -> Proposer | None:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from litert_executor.drafters import blend
 from litert_executor.drafters.growth import GrowingDrafter, Prices
+from litert_executor.drafters.memory import Memory
 from litert_executor.drafters.noise import Noise
 from litert_executor.drafters.recycled import Recycler
 from tests.drafters.test_growth import TableHead
@@ -14,7 +15,7 @@ from tests.strategies import spelled
 
 def blending(table=None, step_price=0.01):
     head = None if table is None else TableHead(table)
-    return GrowingDrafter(head, lambda: Prices({4: 1.0}, step_price), None, blends=True), head
+    return GrowingDrafter(head, lambda: Prices({4: 1.0}, step_price), None, memory=Memory()), head
 
 
 def scores(*likeliest, size=40):
@@ -51,26 +52,26 @@ def test_rejected_rows_logits_are_proposed_when_its_token_comes_up():
     assert (tree := drafter.propose([1, 2, 3, 21], 4)).tokens == [21, 31]
     assert tree.sources == [(), ["recycled"]]
     drafter.start([21])
-    assert drafter.propose([21], 4).tokens == [21]
+    assert drafter.propose([21], 4).tokens == [21, 31]  # the memory outlives a call
 
 
 @given(st.integers(0, 999), st.sampled_from([0.0, 0.01, 1.0, 30.0]))
 def test_recycled_candidates_are_the_likeliest_of_their_row(seed, spread):
     logits = np.random.default_rng(seed).normal(0, spread, (1, 500)).astype(np.float32)
-    recycler = Recycler()
-    recycler.observe(lx.DraftTree([7], [-1]), lx.Scores(logits, logits), [0])
-    found = recycler.after[7]
+    Recycler(memory := Memory()).observe(lx.DraftTree([7], [-1]), lx.Scores(logits, logits), [0], before=[6])
+    found = memory.expected((7,))
+    assert memory.expected((6, 7)) == found
     assert logits[0, list(found)].tolist() == sorted(logits[0].tolist(), reverse=True)[: len(found)]
     assert 0 < sum(found.values()) <= 1 + 1e-6 and len(found) <= 4
 
 
 @given(st.dictionaries(st.integers(0, 5), st.floats(1e-9, 1)), st.lists(st.integers(0, 2), min_size=1, max_size=80))
 def test_probabilities_leave_room_for_a_miss(guessed, text):
-    seen = blend.Blend()
-    hints = seen.hints(text[-1], seen.follow(text), is_root=True)
+    seen = blend.Blend(Memory())
+    hints = seen.hints(seen.follow(text), is_root=True)
     for one in (hints, blend.with_head(hints, guessed)):
-        chances = blend.probabilities(one)
-        assert all(chance > 0 and blend.sources(one, token) for token, chance in chances.items())
+        chances = seen.probabilities(one)
+        assert all(chance > 0 and seen.sources(one, token) for token, chance in chances.items())
         assert sum(chances.values()) < 1
 
 

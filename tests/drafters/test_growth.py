@@ -25,7 +25,7 @@ class TableHead:
 
 
 def alone(head, costs):
-    return GrowingDrafter(head, lambda: Prices(costs, 0.02), None, blends=False)
+    return GrowingDrafter(head, lambda: Prices(costs, 0.02), None, memory=None)
 
 
 def propose(table, budget, costs=None):
@@ -74,8 +74,8 @@ def test_wide_steps_grow_the_same_tree_in_no_more_calls(table, budget, width):
         return [functools.partial(head, *node) for node in nodes]
 
     free = functools.partial(Prices, {budget: 1.0}, 0.0)
-    tree = GrowingDrafter(head, free, None, blends=False, wide_step=WideStep(run, width)).propose([0], budget)
-    expected = GrowingDrafter(narrow, free, None, blends=False).propose([0], budget)
+    tree = GrowingDrafter(head, free, None, memory=None, wide_step=WideStep(run, width)).propose([0], budget)
+    expected = GrowingDrafter(narrow, free, None, memory=None).propose([0], budget)
     assert (tree.tokens, tree.parents, head.paths) == (expected.tokens, expected.parents, narrow.paths)
     assert max(calls, default=0) <= width and len(calls) <= len(narrow.paths[1:])
 
@@ -88,8 +88,8 @@ def test_siblings_share_a_wide_step_that_none_would_pay_for_alone():
         return [functools.partial(head, *node) for node in nodes]
 
     dear = functools.partial(Prices, {7: 1.0}, 0.21)
-    assert len(GrowingDrafter(head, dear, None, blends=False).propose([0], 7)) == 4
-    tree = GrowingDrafter(head, dear, None, blends=False, wide_step=WideStep(run, 4)).propose([0], 7)
+    assert len(GrowingDrafter(head, dear, None, memory=None).propose([0], 7)) == 4
+    tree = GrowingDrafter(head, dear, None, memory=None, wide_step=WideStep(run, 4)).propose([0], 7)
     assert (sorted(tree.tokens), calls) == ([*range(7)], [[1, 2, 3]])
 
 
@@ -111,7 +111,7 @@ def test_head_that_misses_loses_trust_and_wins_it_back():
 
 
 def test_stop_token_takes_no_row():
-    drafter = GrowingDrafter(TableHead({0: {1: 0.8, 2: 0.1}}), lambda: Prices({2: 1.0}, 0.02), None, {1}, blends=False)
+    drafter = GrowingDrafter(TableHead({0: {1: 0.8, 2: 0.1}}), lambda: Prices({2: 1.0}, 0.02), None, {1}, memory=None)
     assert drafter.propose([0], 2).tokens == [0, 2]
 
 
@@ -119,4 +119,4 @@ def test_stop_token_takes_no_row():
 def test_tree_aims_at_a_wide_pass_at_once_only_where_that_is_nearly_free(cost, rows):
     """The first guess is too weak to promise much of a wider pass, but all nine together are not."""
     head, prices = TableHead({0: dict.fromkeys(range(1, 10), 0.1)}), Prices({1: 1.0, 2: 1.0, 16: cost}, 0.02)
-    assert len(GrowingDrafter(head, lambda: prices, None, blends=False).propose([0], 16)) == rows
+    assert len(GrowingDrafter(head, lambda: prices, None, memory=None).propose([0], 16)) == rows

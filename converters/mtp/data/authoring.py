@@ -11,14 +11,14 @@ from converters.mtp.data.corpus import HELD_OUT, Corpus
 from converters.mtp.data.scripts import Script, Scripts
 from converters.mtp.data.teacher import Teacher
 from converters.mtp.data.writing import write_texts
+from converters.mtp.head_file import Reads
 from converters.reports import Reports
 
 ANSWER_ROOM = 128  # tokens, after a prompt that was given
-_SHORT, _LONG = 256, 896  # tokens in a text
+_SHORT, _LONG = 192, 832  # tokens in a text
 _LENGTHS = (_SHORT, _LONG, _SHORT, _SHORT, _SHORT)  # of the batches in turn
-_CACHE_BYTES = 2 << 30
-_BATCH_BYTES = 2 << 30  # of disk, at most
-_STATE_BYTES = 1400  # of disk for two copies of the training's state, at most, times the hidden size squared
+_CACHE_BYTES = 4 << 30
+_DISK_BYTES = 3 << 30  # for a batch and two copies of the training's state, at most
 _FEWEST_TEXTS, _FIRST_TEXTS, _MOST_TEXTS = 2, 24, 128
 
 
@@ -27,14 +27,13 @@ class Authoring:
     teacher: Teacher
     scripts: Scripts
     prompts: Sequence[Sequence[int]]  # if there are any, every other batch answers them
-    layers: Sequence[int]
+    reads: Reads
     longest: int
-    hidden_size: int
 
     def fill(self, corpus: Corpus, seconds: float, on_progress: Callable[[float, int], None], reports: Reports) -> None:
         """Goes on until the corpus has taken `seconds` in all. `on_progress` gets the seconds and the tokens so far."""
         while (left := seconds - corpus.seconds) > 0.02 * seconds:
-            if corpus.training and corpus.free_bytes() < _BATCH_BYTES + _STATE_BYTES * self.hidden_size**2:
+            if corpus.training and corpus.free_bytes() < _DISK_BYTES:
                 reports.send(
                     warning="The disk is nearly full, so no more text is written. The rest of the time trains."
                 )
@@ -42,7 +41,8 @@ class Authoring:
             start = time.monotonic()
             torch.manual_seed(corpus.batches)
             length, make = self._batch(corpus.batches)
-            affordable = left * corpus.tokens / corpus.seconds / length if corpus.tokens else _FIRST_TEXTS
+            share = min(left, seconds / len(_LENGTHS))  # so that a short run has both kinds of text too
+            affordable = share * corpus.tokens / corpus.seconds / length if corpus.tokens else _FIRST_TEXTS
             fitting = _CACHE_BYTES / (self.teacher.slot_bytes * length)
             texts = max(int(min(affordable, fitting, _MOST_TEXTS)), _FEWEST_TEXTS)
             batch = [make(corpus.will_hold_out(row)) for row in range(texts)]
@@ -51,7 +51,7 @@ class Authoring:
                 on_progress(corpus.seconds + time.monotonic() - start, corpus.tokens + tokens)
 
             stops = self.scripts.stop_tokens
-            if not (tensors := write_texts(self.teacher, batch, length, self.layers, stops, start + left, on_step)):
+            if not (tensors := write_texts(self.teacher, batch, length, self.reads, stops, start + left, on_step)):
                 return
             corpus.add(tensors, time.monotonic() - start)
 

@@ -92,3 +92,4 @@ LONG = _options("""
 """)
 AFTER_SHORT = [*SHORT, *_options("<32> | Can you<24> | Tell me more. | Why? | Now make it shorter. | Give an example.")]
 AFTER_LONG = ["{task}"]
+WHOLE_TASKS = [task for task in WORDS["task"] if "<" not in task]

@@ -20,6 +20,7 @@ _ANSWER_TEMPERATURES = (0.0, 0.0, 0.4, 0.7)
 _PROMPT_TEMPERATURE = 0.85
 _GRACE = 24  # tokens in which to finish a sentence
 _PHRASE = 10  # tokens
+_PASSAGE, _MOST_PASSAGES = 1200, 2000  # characters; and from one text, evenly spread
 _MARKS = ("\ue000", "\ue001", "\ue002")  # stand for the messages while the template is taken apart
 
 
@@ -50,6 +51,16 @@ class Scripts:
     def framed(self, prompt: str) -> list[int]:
         """A conversation's tokens up to its first answer, just as `generate` would make them."""
         return encode_prompt(prompt, self._tokenizer, self._template, PromptOptions(), context=len(prompt) + 1024)
+
+    def about(self, text: str, room: int) -> list[list[int]]:
+        """Prompts of at most `room` tokens that each hold a passage of the text, and a task about it."""
+        starts, rng, prompts = range(0, len(text), _PASSAGE), random.Random(0), []
+        for start in starts[:: 1 + len(starts) // _MOST_PASSAGES]:
+            passage, task = text[start : start + _PASSAGE].strip(), rng.choice(recipes.WHOLE_TASKS)
+            while passage and len(prompt := self.framed(f"{passage}\n\n{task}")) > room:
+                passage = passage[: len(passage) * 3 // 4]
+            prompts += [prompt] if passage else []
+        return prompts
 
     def own(self, rng: random.Random, long: bool) -> Script:
         """The model writes both sides, without end."""

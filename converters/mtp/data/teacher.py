@@ -1,4 +1,4 @@
-"""The checkpoint as a teacher: many texts advance in step, one token each, so that each weight is read once."""
+"""The checkpoint as a teacher: many texts advance in step, so that each weight is read once for all of them."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,18 +10,23 @@ from torch import Tensor, nn
 
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.modeling.decoder import capped
+from converters.mtp.head_file import Reads
 
 _ATTENTION = "litert_executor_in_step"
 
 
 class Teacher:
-    """Takes the checkpoint's model over. On an x86 CPU its products become int8, over twice as fast as float."""
+    """Takes the checkpoint's model over.
+
+    On an x86 CPU its products become int8, one layer at a time. That is over twice as fast as float, in a quarter of
+    the memory. On other CPUs its weights stay in their files.
+    """
 
     def __init__(self, checkpoint: Checkpoint, sample: Sequence[int], device: torch.device) -> None:
         """`sample` is some ordinary text, which shows how large each channel gets."""
         model, self._spec, self._rope = checkpoint.model, checkpoint.spec, checkpoint.ropes[0]
         if device.type == "cpu" and torch.backends.quantized.engine in ("x86", "fbgemm"):
-            _use_int8(model, sample)
+            _use_int8(checkpoint, sample)
         transformers.AttentionInterface.register(_ATTENTION, _attend)
         model.set_attn_implementation(_ATTENTION)
         self._model, self.device = model.to(device), device
@@ -39,24 +44,26 @@ class Teacher:
             self.caches.append(torch.empty(2, texts, size.kv_heads, slots, size.head_size, device=self.device))
 
     @torch.inference_mode()
-    def step(self, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Appends a token to each text. Returns the hidden states [texts, D] and the logits [texts, vocabulary]."""
-        self._alike = self._alike and len(set(tokens)) == 1  # the template's opening is run once for all
-        ids = torch.tensor(tokens[:1] if self._alike else tokens, device=self.device)[:, None]
-        hidden_states = self._model.model(
-            ids,
-            position_ids=torch.full((1, 1), self._position, device=self.device),
+    def read(self, tokens: Sequence[Sequence[int]]) -> Tensor:
+        """Appends T tokens to each text. Returns their hidden states, [texts, T, D], or [1, T, D] if all are alike."""
+        self._alike = self._alike and len(set(map(tuple, tokens))) == 1  # the template's opening is run once for all
+        begin, self._position = self._position, self._position + len(tokens[0])
+        return self._model.model(
+            torch.tensor(tokens[:1] if self._alike else tokens, device=self.device),
+            position_ids=torch.arange(begin, self._position, device=self.device)[None],
             use_cache=False,
-            caches=[cache[..., : self._position + 1, :] for cache in self.caches],
-        ).last_hidden_state[:, 0]
-        self._position += 1
-        logits = capped(self._spec, self._model.lm_head(hidden_states) * self._spec.logit_factor)
-        return hidden_states.expand(len(tokens), -1), logits.expand(len(tokens), -1)
+            caches=[cache[..., : self._position, :] for cache in self.caches],
+        ).last_hidden_state
 
-    def recorded(self, layer: int) -> Tensor:
-        """A layer's cache so far, as a bundle would have it."""
-        keys, values = self.caches[layer][..., : self._position, :].cpu()
-        return torch.stack([self._rope.as_cached(keys).half(), values.half()])
+    @torch.inference_mode()
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return capped(self._spec, self._model.lm_head(hidden_states).mul_(self._spec.logit_factor))
+
+    def recorded(self, reads: Reads) -> Tensor:
+        """The cache so far, as a bundle would have it: [texts, reads, keys and values, heads, L, head_size]."""
+        parts = [self.caches[layer][:, :, heads, : self._position].cpu() for layer, heads in reads.places()]
+        keys, values = torch.stack(parts, dim=2)
+        return torch.stack([self._rope.as_cached(keys).half(), values.half()], dim=2)
 
 
 def _attend(
@@ -75,12 +82,16 @@ def _attend(
 
     transformers' own caches copy themselves on every step, or are read to their full length.
     """
-    keys, values = caches[module.layer_idx][..., -(sliding_window or 0) :, :]
-    keys[:, :, -1:], values[:, :, -1:] = key, value
-    texts, heads, _, head_size = query.shape
+    texts, heads, rows, head_size = query.shape
+    keys, values = caches[module.layer_idx][..., -(sliding_window + rows - 1 if sliding_window else 0) :, :]
+    keys[:, :, -rows:], values[:, :, -rows:] = key, value
+    seen, slots = None, keys.shape[2]
+    if rows > 1:
+        seen = torch.ones(rows, slots, dtype=torch.bool, device=query.device).tril(slots - rows)
+        seen = seen.triu(slots - rows - (sliding_window or slots) + 1).repeat(heads // key.shape[1], 1)
     grouped = query.reshape(texts, key.shape[1], -1, head_size)
-    mixed = nn.functional.scaled_dot_product_attention(grouped, keys[:texts], values[:texts], scale=scaling)
-    return mixed.reshape(texts, 1, heads, head_size), None
+    mixed = nn.functional.scaled_dot_product_attention(grouped, keys[:texts], values[:texts], seen, scale=scaling)
+    return mixed.reshape(texts, heads, rows, head_size).transpose(1, 2), None
 
 
 class _Int8Linear(nn.Module):
@@ -89,12 +100,12 @@ class _Int8Linear(nn.Module):
     Large input channels are evened out into the weights (SmoothQuant), and each row gets a scale of its own.
     """
 
-    def __init__(self, linear: nn.Linear, input_peaks: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, input_peaks: Tensor) -> None:
+        """It overwrites `weight`."""
         super().__init__()
-        self._evening = (linear.weight.abs().amax(0).clamp(min=1e-6) / input_peaks.clamp(min=1e-4)).sqrt()
-        self._bias = linear.bias
-        weight = linear.weight / self._evening
-        scales = weight.abs().amax(1).clamp(min=1e-9) / 63  # with a bit more, AVX2's sums of two would overflow
+        self._evening = (_peaks(weight, 0).clamp(min=1e-6) / input_peaks.clamp(min=1e-4)).sqrt()
+        self._bias = bias
+        scales = _peaks(weight.div_(self._evening), 1).clamp(min=1e-9) / 63  # a bit more, and AVX2's sums overflow
         with warnings.catch_warnings(action="ignore"):  # deprecated in torch 2.13, with nothing as fast in its place
             weight = torch.quantize_per_channel(
                 weight, scales, torch.zeros(len(scales), dtype=torch.long), 0, torch.qint8
@@ -108,8 +119,14 @@ class _Int8Linear(nn.Module):
         return outputs if self._bias is None else outputs + self._bias
 
 
+def _peaks(weight: Tensor, dim: int) -> Tensor:
+    """The largest magnitudes, without a copy of the weight."""
+    return torch.maximum(weight.amax(dim), -weight.amin(dim))
+
+
 @torch.no_grad()
-def _use_int8(model: Any, sample: Sequence[int]) -> None:
+def _use_int8(checkpoint: Checkpoint, sample: Sequence[int]) -> None:
+    model = checkpoint.model
     linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     peaks: dict[nn.Module, Tensor] = {}
 
@@ -121,5 +138,5 @@ def _use_int8(model: Any, sample: Sequence[int]) -> None:
     model(torch.tensor([sample]))
     for hook in hooks:
         hook.remove()
-    for name, linear in linears.items():
-        model.set_submodule(name, _Int8Linear(linear, peaks[linear]))
+    for name, linear in reversed(linears.items()):  # the LM head, the largest, while the others take no memory
+        model.set_submodule(name, _Int8Linear(checkpoint.weights[f"{name}.weight"].rows(), linear.bias, peaks[linear]))

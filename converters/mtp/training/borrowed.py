@@ -5,21 +5,27 @@ import dataclasses
 from torch import Tensor
 
 from converters.checkpoint.checkpoint import Checkpoint
-from converters.checkpoint.weights import EMBEDDING, LM_HEAD
+from converters.checkpoint.weights import EMBEDDING, LM_HEAD, Weight
+from converters.modeling.spec import ModelSpec
 
 
 @dataclasses.dataclass(frozen=True)
 class Borrowed:
-    embeddings: Tensor  # [vocabulary, D]
-    lm_head: Tensor  # [vocabulary, D]
+    """The two tables stay in the checkpoint's files."""
+
+    spec: ModelSpec
+    embedding_table: Weight
+    lm_head_table: Weight
     frequencies: Tensor  # of the rope, [head_size]
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Borrowed":
-        model, spec = checkpoint.model, checkpoint.spec
-        tables = {EMBEDDING: spec.embedding_factor, LM_HEAD: spec.logit_factor}
-        embeddings, lm_head = (
-            model.get_parameter(name).detach() if factor == 1 else model.get_parameter(name) * factor  # tied, if can be
-            for name, factor in tables.items()
-        )
-        return cls(embeddings, lm_head, checkpoint.ropes[0].frequencies)
+        weights = checkpoint.weights
+        return cls(checkpoint.spec, weights[EMBEDDING], weights[LM_HEAD], checkpoint.ropes[0].frequencies)
+
+    def embeddings(self, tokens: Tensor) -> Tensor:
+        rows = self.embedding_table.rows(tokens.flatten().cpu()).mul_(self.spec.embedding_factor)
+        return rows.reshape(*tokens.shape, -1).to(tokens.device)
+
+    def lm_head(self, tokens: Tensor) -> Tensor:
+        return self.lm_head_table.rows(tokens.cpu()).mul_(self.spec.logit_factor).to(tokens.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from converters.mtp.data.corpus import Text
-from converters.mtp.head import Cache, Guess, Head, Place, rotated
+from converters.mtp.head import Cache, Guess, Head, Place, by_block, rotated
 from converters.mtp.training.borrowed import Borrowed
 from litert_executor.bundle.contract import MASKED
 
@@ -27,17 +27,30 @@ class Step:
     loss: Tensor  # summed
 
 
+@dataclasses.dataclass(frozen=True)
+class Lesson(Text):
+    """A text as the head sees it: `activations` and `embeddings` are both [L, inner_size]."""
+
+    embeddings: Tensor
+
+
 class Chains:
     """The last emitted token, at position p, is not cached. Every step uses position p, and sees slots 0 to p - 1."""
 
     def __init__(self, head: Head, borrowed: Borrowed) -> None:
         self._head, device = head, head.tokens.device
-        self._embeddings = borrowed.embeddings.to(device)
+        self._embeddings = borrowed.embeddings
         self._frequencies = borrowed.frequencies.to(device)
-        self._columns = torch.full((len(borrowed.lm_head),), len(head.tokens), device=device)  # any other token
+        self._columns = torch.full((borrowed.spec.vocabulary_size,), len(head.tokens), device=device)  # any other token
         self._columns[head.tokens] = torch.arange(len(head.tokens), device=device)
 
-    def loss(self, texts: Sequence[Text], chains: int) -> Tensor:
+    @torch.no_grad()
+    def lesson(self, text: Text) -> Lesson:
+        inputs = torch.cat([self._embeddings(text.tokens), text.activations], dim=-1)
+        embeddings, activations = self._head.narrowed(inputs).chunk(2, dim=-1)
+        return Lesson(**vars(text) | {"activations": activations}, embeddings=embeddings)
+
+    def loss(self, texts: Sequence[Lesson], chains: int) -> Tensor:
         """The sum over `chains` random starts in each text. The texts have one length."""
         batch = stacked(texts)
         weights = torch.where(batch.in_answer[:, 1:-DEPTH], 1.0, _PROMPT_SHARE)
@@ -46,16 +59,16 @@ class Chains:
         return torch.stack([step.loss for step in steps]).sum()
 
     @torch.no_grad()
-    def reached(self, text: Text, every: int) -> Tensor:
-        """How many chains start in the text's answers, and how many of them are right down to each depth."""
-        batch = stacked([text])
+    def ranks(self, text: Lesson, every: int) -> Tensor:
+        """For chains from the text's answers: how many tokens the head puts before the true one, [N, DEPTH]."""
         starts = torch.arange(1, len(text.tokens) - DEPTH, every, device=text.tokens.device)
-        alive = text.in_answer[starts]
-        counts = [alive.sum()]
+        starts, batch, ranks = starts[text.in_answer[starts]], stacked([text]), list[Tensor]()
+        if not len(starts):
+            return torch.zeros(0, DEPTH, dtype=torch.long)
         for step in self.run(batch, starts[None], thinning=False):
-            alive = alive & (self.probabilities(step.guess, batch.tokens).argmax(-1) == text.tokens[step.at + 1])[0]
-            counts.append(alive.sum())
-        return torch.stack(counts).cpu()
+            probabilities = self.probabilities(step.guess, batch.tokens)[0]
+            ranks.append((probabilities >= probabilities.gather(1, text.tokens[step.at + 1].T)).sum(dim=1) - 1)
+        return torch.stack(ranks, dim=1).cpu()
 
     def probabilities(self, guess: Guess, cached_tokens: Tensor) -> Tensor:
         """The probability of every token of the whole vocabulary, [B, N, vocabulary]."""
@@ -63,40 +76,40 @@ class Chains:
         total = own.new_zeros(*own.shape[:2], len(self._columns)).index_copy_(-1, self._head.tokens, own)
         return total.scatter_add_(-1, cached_tokens[:, None].expand_as(copied), copied)
 
-    def run(self, batch: Text, starts: Tensor, *, thinning: bool, shifts: Tensor | None = None) -> Iterator[Step]:
+    def run(self, batch: Lesson, starts: Tensor, *, thinning: bool, shifts: Tensor | None = None) -> Iterator[Step]:
         """Runs chains of drafts, and yields each depth.
 
         With `thinning`, half the chains go on at each depth: mostly those that a real draft would have continued.
 
         `shifts` [B, L] moves each token to a later position.
         """
-        layers = zip(self._head.sizes.layers, batch.caches.unbind(1), strict=True)
-        caches = {layer: Cache(cache[:, 0], cache[:, 1].mT) for layer, cache in layers}
+        parts = by_block(batch.caches.unbind(1))
+        caches = [Cache(keys, values.mT) for keys, values in (torch.cat(list(one), dim=2).unbind(1) for one in parts)]
         slots = torch.arange(batch.tokens.shape[1], device=starts.device)
         positions = slots.expand_as(batch.tokens)
         if shifts is not None:
             positions, angles = positions + shifts, shifts[:, None, :, None] * self._frequencies
             cos, sin = angles.cos(), angles.sin()
-            caches = {layer: Cache(rotated(keys, cos, sin), values) for layer, (keys, values) in caches.items()}
-        hidden_states = _rows(batch.activations, starts - 1)
+            caches = [Cache(rotated(keys, cos, sin), values) for keys, values in caches]
+        state = _rows(batch.activations, starts - 1)
         for depth in range(DEPTH):
             at, angles = starts + depth, _rows(positions, starts)[..., None, None] * self._frequencies
             seen = slots < starts[..., None]  # [B, N, S]
             place = Place(angles.cos(), angles.sin(), torch.where(seen, 0.0, MASKED)[:, None])
-            inputs = torch.cat([self._embeddings[_rows(batch.tokens, at)], hidden_states], dim=-1)
-            guess = self._head(inputs, place, caches)
+            inputs = torch.cat([_rows(batch.embeddings, at), state], dim=-1)
+            guess = self._head.step(inputs, place, caches[:1], caches[1:])
 
             wanted = torch.cat([_rows(batch.top_tokens, at), _rows(batch.tokens, at + 1)[..., None]], dim=-1)
             probabilities = self._probabilities(guess, wanted, batch.tokens, seen)
             teacher = (_SHARPNESS * _rows(batch.top_logits, at)).softmax(dim=-1)
-            error = (guess.hidden_states - _rows(batch.activations, at)) / self._head.input_spread.chunk(2)[1]
+            error = guess.hidden_states - _rows(batch.activations, at)
             regression = nn.functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="sum") / error.shape[-1]
             yield Step(guess, at, _REGRESSION * regression - (teacher * (probabilities[..., :-1] + 1e-9).log()).sum())
 
-            hidden_states = guess.hidden_states
+            state = guess.hidden_states
             if thinning:
                 going_on = torch.multinomial(probabilities[..., -1].detach() + 1e-3, (starts.shape[1] + 1) // 2)
-                starts, hidden_states = _rows(starts, going_on), _rows(hidden_states, going_on)
+                starts, state = _rows(starts, going_on), _rows(state, going_on)
 
     def _probabilities(self, guess: Guess, wanted: Tensor, cached_tokens: Tensor, seen: Tensor) -> Tensor:
         """The head's probability of each wanted token, [B, N, k]. One that it cannot name counts as any other token."""
@@ -117,8 +130,8 @@ def _softmax(guess: Guess) -> Tensor:
     return torch.cat([guess.logits, guess.copy_logits], dim=-1).softmax(dim=-1)
 
 
-def stacked(texts: Sequence[Text]) -> Text:
-    return Text(*(torch.stack([getattr(text, field.name) for text in texts]) for field in dataclasses.fields(Text)))
+def stacked(texts: Sequence[Lesson]) -> Lesson:
+    return Lesson(**{name: torch.stack([getattr(text, name) for text in texts]) for name in vars(texts[0])})
 
 
 def _rows(tensor: Tensor, indices: Tensor) -> Tensor:

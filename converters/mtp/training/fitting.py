@@ -1,5 +1,6 @@
 """The second half of training: fits the head to the corpus until its time is up. It can be killed, and go on."""
 
+import functools
 import itertools
 import random
 import time
@@ -12,24 +13,31 @@ import torch
 from converters.mtp.data.corpus import Corpus, Entry, read_text, sample
 from converters.mtp.head import Head
 from converters.mtp.training.borrowed import Borrowed
-from converters.mtp.training.chains import Chains
+from converters.mtp.training.chains import Chains, Lesson
+from converters.mtp.training.score import Score
 from converters.mtp.training.soap import Soap
 from litert_executor import storage
 
-_RATE, _WEIGHT_DECAY = 3e-3, 0.1
+_RATE, _LATER_RATE, _WEIGHT_DECAY = 3e-3, 2e-3, 0.1
 _WARM_UP_STEPS = 10
 _COOLING = 0.7  # the last part of the time, in which the rate falls to zero
 _CHAINS = 1024  # in a step
 _TOKENS_A_CHAIN = 4
 _SAVE_SECONDS = 60.0
 _SCORED_TOKENS = 12_000  # of the held-out text
+_SCORED_CHAINS = 2000
+_KEPT_TEXTS = 384  # in memory, already projected: about 1 GB
 
 
 class Fitting:
-    def __init__(self, head: Head, borrowed: Borrowed, corpus: Corpus, saved: Path, device: torch.device) -> None:
-        """Goes on from `saved`, if that file exists."""
+    def __init__(
+        self, head: Head, borrowed: Borrowed, corpus: Corpus, saved: Path, device: torch.device, *, is_new: bool = True
+    ) -> None:
+        """Goes on from `saved`, if that file exists. A trained head has more to lose, so it learns more slowly."""
+        self._rate = _RATE if is_new else _LATER_RATE
         self._head, self._corpus, self._saved, self._device = head.to(device), corpus, saved, device
         self._chains = Chains(head, borrowed)
+        self._lesson = functools.lru_cache(_KEPT_TEXTS)(self._read)
         self._optimizer = Soap(head.named_parameters(), _WEIGHT_DECAY)
         self.seconds = 0.0
         if saved.exists():
@@ -53,26 +61,26 @@ class Fitting:
                 saved_at = self.seconds
             on_step()
 
-    def acceptance(self) -> list[float]:
-        """The acceptance by depth on held-out answers: how many chains that are right so far guess right again.
-
-        It ends at the depth that no chain gets to.
-        """
-        texts = (read_text(entry, self._device) for entry in sample(self._corpus.held_out, _SCORED_TOKENS))
-        reached = torch.stack([self._chains.reached(text, every=_TOKENS_A_CHAIN) for text in texts]).sum(dim=0).tolist()
-        return [right / chains for chains, right in itertools.pairwise(reached) if chains]
+    def score(self) -> Score:
+        """How well the head drafts the held-out answers."""
+        entries = sample(self._corpus.held_out, _SCORED_TOKENS)
+        every = 1 + sum(entry.length for entry in entries) // (2 * _SCORED_CHAINS)
+        return Score(torch.cat([self._chains.ranks(self._lesson(entry), every) for entry in entries]))
 
     def step(self, rate_share: float) -> None:
         entries = _drawn(self._corpus.training, random.Random(self.steps))
         torch.manual_seed(self.steps)
         for length, alike in itertools.groupby(entries, key=lambda entry: entry.length):
-            texts = [read_text(entry, self._device) for entry in alike]
+            texts = [self._lesson(entry) for entry in alike]
             (self._chains.loss(texts, length // _TOKENS_A_CHAIN) / _CHAINS).backward()
         torch.nn.utils.clip_grad_norm_(self._head.parameters(), 1.0, error_if_nonfinite=True)
-        self._optimizer.step(_RATE * rate_share)
+        self._optimizer.step(self._rate * rate_share)
+
+    def _read(self, entry: Entry) -> Lesson:
+        return self._chains.lesson(read_text(entry, self._device))
 
     def _state(self) -> dict[str, torch.Tensor]:
-        """The live tensors. The head's buffers come out the same from the same corpus."""
+        """The live tensors. The head's buffers never change."""
         return {name: weight.detach() for name, weight in self._head.named_parameters()} | self._optimizer.state
 
     def _save(self) -> None:

@@ -1,5 +1,6 @@
 """Trains a head from start to end, by self-distillation: the model writes the text, and is the teacher on it."""
 
+import dataclasses
 import json
 import time
 from pathlib import Path
@@ -14,66 +15,105 @@ from converters.mtp.data.authoring import ANSWER_ROOM, Authoring
 from converters.mtp.data.corpus import Corpus
 from converters.mtp.data.scripts import Scripts
 from converters.mtp.data.teacher import Teacher
+from converters.mtp.head import Head
+from converters.mtp.head_file import HeadFile, Reads
+from converters.mtp.training import forecast
 from converters.mtp.training.borrowed import Borrowed
 from converters.mtp.training.fitting import Fitting
-from converters.mtp.training.layers import choose_layers
+from converters.mtp.training.grafting import Donor, grafted_head
 from converters.mtp.training.new_head import new_head
+from converters.mtp.training.reads import choose_reads, readable_layers
+from converters.mtp.training.score import Score
 from converters.reports import Reports
 from litert_executor import storage
 from litert_executor.errors import Error
 from litert_executor.runtime.device import usable_cores
+from litert_executor.text.tokenizer import JsonTokenizer
 
-_WORK_VERSION = 1  # of the files in the work folder
-_WRITING_SHARE = 0.55
+_WORK_VERSION = 2  # of the files in the work folder
 _LONGEST_TEXT = 4096
 _SCORINGS = 8
 
 
-def train(source: Source, name: str, output: Path, work: Path, minutes: float, reports: Reports) -> None:
-    """Trains a head. `work` holds prompts.json, and all that a later run needs to go on from this one."""
+@dataclasses.dataclass(frozen=True)
+class Job:
+    name: str  # the checkpoint's
+    output: Path
+    work: Path  # holds inputs.json, and all that a later run needs to go on from this one
+    minutes: float
+    start: HeadFile | None
+    reports: Reports
+
+
+def train(source: Source, job: Job) -> None:
     torch.set_num_threads(min(usable_cores(), torch.get_num_threads()))
     torch.set_flush_denormal(True)  # tiny probabilities would otherwise slow a CPU down many times
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    checkpoint = Checkpoint.open(source, _LONGEST_TEXT, whole=True)
-    fingerprint, borrowed, scripts = checkpoint.fingerprint, Borrowed.of(checkpoint), Scripts(checkpoint)
-    longest = min(checkpoint.model.config.max_position_embeddings, _LONGEST_TEXT)
-    prompts = _prompts(work / "prompts.json", scripts, longest - ANSWER_ROOM)
-    layers = _claim(work, checkpoint, fingerprint, prompts)
-    seconds, saved, progress = 60 * minutes, work / "fitting.safetensors", _Progress(reports, minutes)
-
     try:
-        corpus = Corpus(work)
-        going_on = f"Going on from the {corpus.tokens:,} tokens" if corpus.tokens else "Keeping the work"
-        reports.send(
-            note=f"Training on the {device.type.upper()}. {going_on} in {work}; a stopped run resumes from there."
-        )
-        if not saved.exists():
-            teacher = Teacher(checkpoint, scripts.framed(" ".join(recipes.SHORT))[: min(longest, 384)], device)
-            Authoring(teacher, scripts, prompts, layers, longest, borrowed.lm_head.shape[1]).fill(
-                corpus,
-                _WRITING_SHARE * seconds,
-                lambda now, tokens: progress.show(now, f"{tokens:,} tokens written"),
-                reports,
-            )
-            del teacher
-        del checkpoint
-        if not corpus.training:
-            raise Error(f"{minutes:g} minutes are too few to write any text with this model. Give more --minutes.")
-        if corpus.answer_tokens < corpus.tokens / 20:
-            reports.send(
-                warning=f"Only {corpus.answer_tokens:,} of the {corpus.tokens:,} tokens are answers, so the head "
-                "will be weak. Give more --minutes, or shorter --prompts."
-            )
-        head = new_head(borrowed, layers, corpus)
-        fitting = Fitting(head, borrowed, corpus, saved, device)
-        _fit(fitting, corpus, seconds, progress, reports)
+        _train(source, job, device)
     except safetensors.SafetensorError as error:
-        raise Error(f"The work in {work} is damaged ({error}). Delete that folder to start again.") from None
+        raise Error(f"The work in {job.work} is damaged ({error}). Delete that folder to start again.") from None
     except torch.OutOfMemoryError:
         raise Error(
             "The GPU has too little memory for this model. Set CUDA_VISIBLE_DEVICES= to train on the CPU."
         ) from None
-    head.to_file(name, fingerprint).write(output)
+
+
+def _train(source: Source, job: Job, device: torch.device) -> None:
+    checkpoint, reports = Checkpoint.open(source, _LONGEST_TEXT, whole=device.type == "cuda"), job.reports
+    fingerprint, borrowed, scripts = checkpoint.fingerprint, Borrowed.of(checkpoint), Scripts(checkpoint)
+    longest = min(checkpoint.model.config.max_position_embeddings, _LONGEST_TEXT)
+    prompts = _prompts(job.work / "inputs.json", scripts, longest - ANSWER_ROOM)
+    kept = job.start if job.start and not _misfit(job.start, checkpoint) else None
+    reads, first = _claim(job, checkpoint, prompts, kept), job.work / "first-head.safetensors"
+    donor = Donor.of(job.start) if job.start and not (kept or first.exists()) else None
+    corpus, progress, weights = Corpus(job.work), _Progress(reports, job.minutes), forecast.weight_count(checkpoint)
+    going_on = f"Going on from the {corpus.tokens:,} tokens" if corpus.tokens else "Keeping the work"
+    reports.send(
+        note=f"Training on the {device.type.upper()}. {going_on} in {job.work}; a stopped run resumes from there."
+    )
+
+    if not first.exists():
+        teacher = Teacher(checkpoint, scripts.framed(" ".join(recipes.SHORT))[: min(longest, 256)], device)
+        seconds = 60 * job.minutes * forecast.writing_share(weights)
+        tokens = corpus.tokens + forecast.writing_rate(teacher) * max(seconds - corpus.seconds, 0)
+        reports.send(note=forecast.before(tokens, seconds, has_start=job.start is not None))
+        Authoring(teacher, scripts, prompts, reads, longest).fill(
+            corpus, seconds, lambda now, tokens: progress.show(now, f"{tokens:,} tokens written"), reports
+        )
+        del teacher
+    tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json().encode())
+    del checkpoint
+    _check_enough(corpus, job)
+    if not first.exists():
+        reports.send(progress="fitting the head's projections")
+        made = grafted_head(donor, tokenizer, borrowed, reads, corpus) if donor else None
+        with storage.replacing(first) as partial:
+            (kept or (made or new_head(borrowed, reads, corpus)).to_file(job.name, fingerprint)).write(partial)
+        del donor
+
+    head = Head.from_file(HeadFile.read(first)).requires_grad_()
+    head.borrow_rows(borrowed.lm_head(head.tokens))
+    fitting = Fitting(head, borrowed, corpus, job.work / "fitting.safetensors", device, is_new=job.start is None)
+    score = _fit(fitting, corpus, 60 * job.minutes, progress, reports)
+    reports.send(note=forecast.after(score, head, weights))
+    head.to_file(job.name, fingerprint).write(job.output)
+
+
+def _misfit(head: HeadFile, checkpoint: Checkpoint) -> str | None:
+    spec = checkpoint.spec
+    caches = {at: (spec.layers[at].kv_heads, spec.layers[at].head_size) for at in readable_layers(checkpoint)}
+    return head.misfit(spec.hidden_size, spec.vocabulary_size, caches)
+
+
+def _check_enough(corpus: Corpus, job: Job) -> None:
+    if not corpus.training:
+        raise Error(f"{job.minutes:g} minutes are too few to write any text with this model. Give more --minutes.")
+    if corpus.answer_tokens < corpus.tokens / 20:
+        job.reports.send(
+            warning=f"Only {corpus.answer_tokens:,} of the {corpus.tokens:,} tokens are answers, so the head "
+            "will be weak. Give more --minutes, or shorter --prompts."
+        )
 
 
 class _Progress:
@@ -86,15 +126,17 @@ class _Progress:
             self._reports.send(progress=f"{what} ({seconds / 60:.1f}/{self._minutes:g} minutes)")
 
 
-def _fit(fitting: Fitting, corpus: Corpus, seconds: float, progress: _Progress, reports: Reports) -> None:
+def _fit(fitting: Fitting, corpus: Corpus, seconds: float, progress: _Progress, reports: Reports) -> Score:
     budget = max(seconds - corpus.seconds, 0)
     due = fitting.seconds + budget / _SCORINGS
 
-    def score() -> None:
-        shares = ", ".join(f"{share:.0%} at depth {depth}" for depth, share in enumerate(fitting.acceptance(), start=1))
+    def score() -> Score:
+        found = fitting.score()
+        shares = ", ".join(f"{share:.0%} at depth {depth}" for depth, share in enumerate(found.acceptance, start=1))
         reports.send(
             note=f"Step {fitting.steps:,}, on {corpus.tokens:,} tokens. Held-out acceptance: {shares or 'no answers'}."
         )
+        return found
 
     def on_step() -> None:
         nonlocal due
@@ -109,12 +151,14 @@ def _fit(fitting: Fitting, corpus: Corpus, seconds: float, progress: _Progress, 
         raise Error(
             f"Writing the text took {corpus.seconds / 60:.2g} minutes, and left none to train. Give more --minutes."
         )
-    score()
+    return score()
 
 
 def _prompts(path: Path, scripts: Scripts, longest: int) -> list[list[int]]:
-    prompts = []
-    for prompt in json.loads(path.read_bytes()):
+    """The user's prompts, and those that ask about the passages of the user's texts."""
+    inputs = json.loads(path.read_bytes())
+    prompts = [prompt for text in inputs["texts"] for prompt in scripts.about(text, longest)]
+    for prompt in inputs["prompts"]:
         prompts.append(scripts.framed(prompt["text"]))
         if len(prompts[-1]) > longest:
             raise Error(
@@ -124,20 +168,26 @@ def _prompts(path: Path, scripts: Scripts, longest: int) -> list[list[int]]:
     return list(map(list, dict.fromkeys(map(tuple, prompts))))
 
 
-def _claim(work: Path, checkpoint: Checkpoint, fingerprint: str, prompts: list[list[int]]) -> list[int]:
-    """Makes sure that whatever is in `work` belongs to this job, and returns the job's layers."""
-    path = work / "job.json"
-    job = {"release": _WORK_VERSION, "checkpoint": fingerprint, "--prompts file": storage.short_hash(repr(prompts))}
+def _claim(job: Job, checkpoint: Checkpoint, prompts: list[list[int]], kept: HeadFile | None) -> Reads:
+    """Makes sure that whatever is in the work folder belongs to this job, and returns what its head reads."""
+    work, path = job.work, job.work / "job.json"
+    own = {
+        "release": _WORK_VERSION,
+        "checkpoint": checkpoint.fingerprint,
+        "--prompts file or --text": storage.short_hash(repr(prompts)),
+        "--from head": job.start and job.start.own_fingerprint,
+    }
     if not any(work.glob("*.safetensors")):
         with storage.replacing(path) as partial:
-            partial.write_text(json.dumps(job | {"layers": choose_layers(checkpoint)}))
+            partial.write_text(json.dumps(own | {"reads": kept.sizes.reads if kept else choose_reads(checkpoint)}))
     try:
         found = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         raise Error(f"The work in {work} is damaged: {path.name} cannot be read. Delete that folder.") from None
-    if other := [what for what in job if found.get(what) != job[what]]:
+    if other := [what for what in own if found.get(what) != own[what]]:
         raise Error(
             f"{work} holds unfinished work from another {other[0]}. Run as before to finish it, or delete that folder "
             "to start again."
         )
-    return found["layers"]
+    layers, first_heads, kv_heads = found["reads"]
+    return Reads(tuple(layers), tuple(first_heads), kv_heads)

@@ -393,11 +393,22 @@ static int holds(const Tensor *tensor, const View *view, int64_t heads, int64_t 
   return (uint64_t)floats <= tensor->bytes / sizeof(float);
 }
 
+// The KV heads that a plan is for, as a cache of their own.
+static Cache part_of(const Attention *a, const Plan *plan) {
+  Cache part = a->caches[plan->cache];
+  part.offset += (size_t)plan->first_head * 2 * SEGMENT * part.size * a->number_bytes;
+  part.kv_heads = plan->kv_heads ? plan->kv_heads : part.kv_heads;
+  return part;
+}
+
 // A plan comes from a file, so nothing in it is trusted.
 static int is_sound(const Attention *a, const Plan *plan, const Tensor *operands) {
   if (!is_within(plan->mode, READS_CACHE, SCORES_CACHE) || !is_within(plan->cache, 0, a->cache_count - 1)) return 0;
   if (!a->count || !is_within(plan->rows, a->count, MOST_ROWS) || !is_within(plan->group, 1, MOST_HEADS)) return 0;
-  const int kv_heads = a->caches[plan->cache].kv_heads, size = a->caches[plan->cache].size, rows = plan->rows;
+  const int all = a->caches[plan->cache].kv_heads;
+  if (!is_within(plan->kv_heads, 0, all)) return 0;
+  if (!is_within(plan->first_head, 0, plan->kv_heads ? all - plan->kv_heads : 0)) return 0;
+  const int kv_heads = part_of(a, plan).kv_heads, size = a->caches[plan->cache].size, rows = plan->rows;
   const int heads = kv_heads * plan->group;
   const View angles = {0, 0, size};
   if (heads > MOST_HEADS || !holds(&operands[QUERIES], &plan->queries, heads, rows, size)) return 0;
@@ -425,7 +436,8 @@ Status attention_run(Attention *a, const Tensor operands[OPERANDS]) {
   memcpy(&job.plan, operands[PLAN].data, sizeof(Plan));
   if (!is_sound(a, &job.plan, operands)) return BAD_SHAPE;
 
-  job.cache = &a->caches[job.plan.cache];
+  const Cache part = part_of(a, &job.plan);
+  job.cache = &part;
   const int kv_heads = job.cache->kv_heads, size = job.cache->size;
   const int begin = job.plan.slides ? most(a->length - a->window, 0) : 0, end = a->length + a->deepest + 1;
   job.queries = a->count * job.plan.group;

@@ -34,6 +34,7 @@ typedef struct {
   int32_t slides;   // whether it keeps to the sliding window
   int32_t rotates;  // whether queries and keys still need their rope: x * cos + (x with its halves swapped) * sin
   View queries, keys, values;
+  int32_t first_head, kv_heads;  // the KV heads that a drafter reads; with 0 of them, all
 } Plan;
 
 // COS and SIN are [rows, head_size].

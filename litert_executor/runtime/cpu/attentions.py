@@ -35,8 +35,9 @@ def _fuse(flow: Dataflow, mixing: Any, layer: int, *, is_written: bool) -> None:
     """Fuses one layer's attention. `mixing` is the product of a layer's cached values with attention weights."""
     ports = flow.graph.ports("inputs")
     keys, values = (ports[contract.cache_name(kind, layer)] for kind in "kv")
-    _, kv_heads, slots, size = flow.shape(keys)
-    (weights,) = (factor for factor in mixing.inputs if flow.unmoved(factor) != values)
+    *_, slots, size = flow.shape(keys)
+    weights, mixed = sorted(mixing.inputs, key=lambda factor: flow.unmoved(factor) == values)
+    first_head, kv_heads = _heads_of(flow, mixed)
     (joined,) = flow.operands(flow.unmoved(weights), Kind.SOFTMAX)
     has_rows = flow.kind(joined) == Kind.CONCATENATION
     scores = _scores(flow, flow.operands(joined, Kind.CONCATENATION)[0] if has_rows else joined, keys)
@@ -44,7 +45,19 @@ def _fuse(flow: Dataflow, mixing: Any, layer: int, *, is_written: bool) -> None:
     group, queries = flow.size(weights) // (kv_heads * slots * rows), scores.queries
 
     mode = Mode.READS_CACHE if not has_rows else Mode.READS_ROWS if is_written else Mode.WRITES_ROWS
-    plan = Plan(mode, layer, group, rows, scores.mask == contract.LOCAL_MASK, False, View())
+    plan = Plan(
+        mode,
+        layer,
+        group,
+        rows,
+        scores.mask == contract.LOCAL_MASK,
+        False,
+        View(),
+        View(),
+        View(),
+        first_head,
+        kv_heads,
+    )
     result = _result(flow, mixing, plan, values)
     if flow.size(queries) > flow.size(result):
         queries = _fuse_pointing(flow, scores, plan)
@@ -54,6 +67,17 @@ def _fuse(flow: Dataflow, mixing: Any, layer: int, *, is_written: bool) -> None:
         made[1] = Source(made[1].tensor, made[1].places.swapaxes(-1, -2))
         sources += [_reshaped(source, kv_heads, rows, size) for source in made]
     _replace(flow, result, plan, sources)
+
+
+def _heads_of(flow: Dataflow, part: int) -> tuple[int, int]:
+    """The first and the number of the KV heads that a tensor holds of a cache. A head may read only some."""
+    sliced = flow.unmoved(part, (Kind.RESHAPE, Kind.TRANSPOSE))
+    if flow.kind(sliced) != Kind.SLICE:
+        return 0, flow.shape(sliced)[1]
+    cache, begin, _ = flow.operands(sliced, Kind.SLICE)
+    if cache not in flow.inputs or flow.shape(cache)[2:] != flow.shape(sliced)[2:]:
+        raise PatternError("attention reads a part of a cache other than some of its heads")
+    return flow.integers(begin)[1], flow.shape(sliced)[1]
 
 
 def _scores(flow: Dataflow, tensor: int, keys: int) -> _Scores:
@@ -69,7 +93,7 @@ def _scores(flow: Dataflow, tensor: int, keys: int) -> _Scores:
 
 def _result(flow: Dataflow, mixing: Any, plan: Plan, values: int) -> int:
     """The last tensor that holds the mixed values as [rows, heads, head_size]."""
-    _, kv_heads, size, _ = flow.shape(values)
+    kv_heads, size = plan.kv_heads, flow.shape(values)[2]
     tensor, found = mixing.outputs[0], None
     wanted = np.arange(plan.rows * kv_heads * plan.group * size, dtype=np.int32)
     places: NDArray[np.int32] = wanted.reshape(plan.rows, kv_heads, plan.group, size).transpose(1, 2, 0, 3)

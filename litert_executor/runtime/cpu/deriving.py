@@ -2,6 +2,7 @@
 
 import json
 import mmap
+from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
 from ai_edge_litert import schema_py_generated as schema
@@ -17,9 +18,10 @@ from litert_executor.runtime.cpu.linears import Packed, fuse_linears
 from litert_executor.runtime.graph_editing import (
     SignatureEditor,
     add_signature,
-    empty_model,
+    model_beside,
     needed_for,
     read_signatures,
+    without_unused,
 )
 from litert_executor.runtime.tflite_writer import pack_tflite
 
@@ -36,21 +38,21 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) ->
         reduced = [name for name, one in ports.items() if contract.DRAFT_LOGITS in one.outputs]
         runs = {name: name for name in reduced or ports}
 
-    with bundle.path.open("rb") as opened:
-        source, place = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ), bundle.sections[section]
-    plain, fused = (
-        read_signatures(memoryview(source)[place.begin :][: place.size], set(runs.values()).__contains__),
-        empty_model(),
-    )
+    source, content = bundle.mapped(section)
+    plain = read_signatures(content, set(runs.values()).__contains__)
+    fused = model_beside(plain)
     # The plain weights' pages go as each is packed, so that the process never holds two copies of the model.
     packed = Packed(lambda: source.madvise(mmap.MADV_DONTNEED)) if recipe.has_linears else None
     for signature in plain.signatureDefs:
         _add_fused(fused, SignatureEditor(plain, signature), packed)
-    used = {tensor.buffer for subgraph in fused.subgraphs for tensor in subgraph.tensors}
-    fused.buffers = [buffer if index in used else schema.BufferT() for index, buffer in enumerate(plain.buffers)]
-    fused.operatorCodes = plain.operatorCodes
+    write_outlined(
+        fused, {name: [runs[name], ports[name].input_shapes(), list(ports[name].outputs)] for name in runs}, file
+    )
 
-    described = {name: [runs[name], ports[name].input_shapes(), list(ports[name].outputs)] for name in runs}
+
+def write_outlined(model: Any, described: Mapping[str, Sequence[object]], file: BinaryIO) -> None:
+    """Writes a model with our own operations, and with the outline that `FusedGraph` reads."""
+    fused = without_unused(model)
     fused.metadata = [schema.MetadataT(OUTLINE_KEY, len(fused.buffers))]
     fused.buffers.append(schema.BufferT(data=json.dumps(described).encode()))
     pack_tflite(fused, file, inline_bytes=0)  # LiteRT gives a custom operation only constants that are aligned

@@ -19,7 +19,8 @@ from litert_executor.runtime.device import platform_name
 from litert_executor.runtime.host_memory import is_lack_of_memory
 
 ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
-_REVISION = 2  # raise it when the operations' operands or their rounding change, so that nothing cached is used again
+_REVISION = 2  # raise it when the operations' rounding changes, so that no saved cache entry is used again
+OPERANDS_REVISION = 2  # raise it when their operands change, so that no derived graph is
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK, _SPIN_ALONE = 5, 1000
@@ -52,9 +53,11 @@ class Plan(NamedTuple):
     queries: View
     keys: View = View()
     values: View = View()
+    first_head: int = 0
+    kv_heads: int = 0  # that it reads; 0 for all
 
     def packed(self) -> NDArray[np.int32]:
-        return np.array([*self[:6], *self.queries, *self.keys, *self.values], np.int32)
+        return np.array([*self[:6], *self.queries, *self.keys, *self.values, *self[-2:]], np.int32)
 
 
 class Recipe(NamedTuple):

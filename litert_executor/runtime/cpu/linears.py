@@ -28,10 +28,15 @@ class Packed:
         return self._tensors[key]
 
 
-def fuse_linears(graph: SignatureEditor, packed: Packed) -> None:
-    """What has become needless is still there afterwards."""
+def fuse_linears(graph: SignatureEditor, packed: Packed, rows: int | None = None) -> None:
+    """What has become needless is still there afterwards.
+
+    Given the pass's `rows`, it leaves alone the products that have several for each, which it would take for padding.
+    """
     flow = Dataflow(graph)
-    products = {tensor: bits for tensor in flow.makers if (bits := _bits(flow, tensor))}
+    products = {tensor: bits for tensor in flow.makers if (bits := weight_bits(flow, tensor))}
+    if rows:
+        products = {one: bits for one, bits in products.items() if flow.size(one) <= rows * flow.shape(one)[-1]}
     pairs = {result: pair for result in flow.makers if (pair := _gate_and_up(flow, result))}
     gated = {result: pair for result, pair in pairs.items() if products.get(pair[0]) == products.get(pair[1], 0)}
     alone = set(products).difference(*gated.values())
@@ -50,7 +55,7 @@ def _fuse(flow: Dataflow, result: int, parts: list[list[int]], bits: int, packed
     flow.replace(result, LINEAR, plan.packed(), [rows, graph.add(packed.tensor(flow, parts)), scales, residual])
 
 
-def _bits(flow: Dataflow, tensor: int) -> int | None:
+def weight_bits(flow: Dataflow, tensor: int) -> int | None:
     """The bits of the weights, if the tensor is a product that the operation can make."""
     if flow.kind(tensor) != Kind.FULLY_CONNECTED or flow.makers[tensor].builtinOptions.fusedActivationFunction:
         return None
@@ -96,8 +101,13 @@ def _before_norm(flow: Dataflow, tensor: int, size: int) -> tuple[int, int, floa
         normed, weights = flow.operands(flow.unshaped(tensor), Kind.MUL)
         rows, factors = flow.operands(flow.unshaped(normed), Kind.MUL)
         (means,) = flow.operands(flow.unshaped(factors), Kind.RSQRT)
-        terms, axes = flow.operands(flow.unshaped(means), Kind.MEAN)
-        squares, epsilon = flow.operands(flow.unshaped(terms), Kind.ADD)
+        if flow.kind(means := flow.unshaped(means)) == Kind.ADD:  # LiteRT-LM's exporter adds epsilon to the mean
+            means, epsilon = flow.operands(means, Kind.ADD)
+            terms, axes = flow.operands(flow.unshaped(means), Kind.MEAN)
+            squares = flow.unshaped(terms)
+        else:
+            terms, axes = flow.operands(means, Kind.MEAN)
+            squares, epsilon = flow.operands(flow.unshaped(terms), Kind.ADD)
         is_norm = (
             {*map(flow.unshaped, flow.operands(squares, Kind.MUL))} == {flow.unshaped(rows)}
             and [axis % len(flow.shape(terms)) for axis in flow.integers(axes)] == [len(flow.shape(terms)) - 1]

@@ -1,4 +1,4 @@
-"""A blend of the MTP head, prompt lookup and recycled candidates, which backs off while drafting loses time."""
+"""A blend of the MTP head, prompt lookup and what it has seen before. It backs off while drafting loses time."""
 
 import time
 from collections.abc import Sequence
@@ -18,9 +18,17 @@ def make(setup: Setup) -> Proposer | None:
     if setup.widths == (1,):
         return None
     blend = GrowingDrafter(
-        setup.step, setup.prices, setup.noise, setup.stop_tokens, blends=True, wide_step=setup.wide_step
+        setup.step,
+        setup.prices,
+        setup.noise,
+        setup.stop_tokens,
+        memory=setup.memory,
+        wide_step=setup.wide_step,
+        branches=setup.takes_trees,
     )
-    return Proposer(blend) if setup.options.width else Proposer(_WithBackoff(blend, setup), may_skip=True)
+    if setup.options.width:
+        return Proposer(blend, on_answer=setup.memory.add_answer)
+    return Proposer(_WithBackoff(blend, setup), may_skip=True, on_answer=setup.memory.add_answer)
 
 
 class _WithBackoff(Drafter):

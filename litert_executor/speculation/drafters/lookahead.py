@@ -6,6 +6,11 @@ from litert_executor.speculation.proposer import Proposer, Setup
 
 
 def make(setup: Setup) -> Proposer | None:
+    if not setup.takes_trees:
+        raise OptionError(
+            "Lookahead needs trees, and this bundle's graphs verify only chains. Use the drafter 'auto'.",
+            option="drafter",
+        )
     options, widths = setup.options, setup.widths
     rows, given = options.width or widths[-1], (options.lookahead_n, options.lookahead_w, options.lookahead_g)
     layout = Layout.fitting(rows, *given)

@@ -15,6 +15,12 @@ def make(setup: Setup) -> Proposer:
         )
     return Proposer(
         GrowingDrafter(
-            setup.step, setup.prices, setup.noise, setup.stop_tokens, blends=False, wide_step=setup.wide_step
+            setup.step,
+            setup.prices,
+            setup.noise,
+            setup.stop_tokens,
+            memory=None,
+            wide_step=setup.wide_step,
+            branches=setup.takes_trees,
         )
     )

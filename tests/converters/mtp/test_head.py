@@ -8,7 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 import litert_executor as lx
 from converters.mtp.data.corpus import Text, read_text
 from converters.mtp.head import Head
-from converters.mtp.head_file import HeadFile
+from converters.mtp.head_file import HeadFile, Reads
 from converters.mtp.training.borrowed import Borrowed
 from converters.mtp.training.chains import DEPTH, Chains, stacked
 from litert_executor.executor.npu_executor import PlainExecutor
@@ -16,12 +16,14 @@ from tests import heads
 from tests.tiny import CONTEXT, random_tokens
 
 
-def as_text(model, tokens, layers):
+def as_text(model, tokens, reads):
     """What the teacher records, from one ordinary pass of transformers."""
     states = model.model.model(torch.tensor([tokens]), use_cache=True)
     top = model.model.lm_head(states.last_hidden_state[0]).topk(8)
     cached = states.past_key_values.layers
-    caches = torch.stack([torch.cat([cached[layer].keys, cached[layer].values]) for layer in layers])
+    caches = torch.stack(
+        [torch.cat([cached[layer].keys, cached[layer].values])[:, part] for layer, part in reads.places()]
+    )
     return Text(
         torch.tensor(tokens), torch.ones(len(tokens), dtype=bool), states.last_hidden_state[0], *top[::-1], caches
     )
@@ -31,12 +33,11 @@ def torch_chain(model, tokens, root):
     """The text, and the head's guess and probabilities at each depth of the chain that starts at `root`."""
     head = Head.from_file(HeadFile.read(model.head))
     head.borrow_rows(model.model.lm_head.weight[head.tokens])
-    chains, batch = (
-        Chains(head, Borrowed.of(heads.opened(model.checkpoint))),
-        stacked([as_text(model, tokens, head.sizes.layers)]),
-    )
+    chains, text = Chains(head, Borrowed.of(heads.opened(model.checkpoint))), as_text(model, tokens, head.sizes.reads)
+    batch = stacked([chains.lesson(text)])
     guesses = [step.guess for step in chains.run(batch, torch.tensor([[root]]), thinning=False)]
-    return head, batch, [(guess, chains.probabilities(guess, batch.tokens)[0, 0].numpy()) for guess in guesses]
+    guesses = [guess._replace(hidden_states=head.widened(guess.hidden_states)) for guess in guesses]
+    return head, text, [(guess, chains.probabilities(guess, batch.tokens)[0, 0].numpy()) for guess in guesses]
 
 
 def executor_chain(executor, tokens):
@@ -90,11 +91,12 @@ def test_signatures_for_litert_lm_give_the_torch_heads_logits_over_the_whole_voc
     inputs |= aux.get_signature_runner("mask")(
         time_step=np.array(root, np.int32), input_tokens=np.zeros((1, 1), np.int32), valid_mask=np.ones((1, 1), bool)
     )
-    for layer, cache in zip(head.sizes.layers, text.caches[0].numpy(), strict=True):
+    whole = heads.whole_layers(heads.opened(model.checkpoint))
+    for layer, cache in zip(whole.layers, as_text(model, tokens, whole).caches.numpy(), strict=True):
         keys, values = np.pad(cache, [(0, 0), (0, 0), (0, CONTEXT - len(tokens)), (0, 0)])
         inputs |= {f"kv_cache_k_{layer}": keys[None], f"kv_cache_v_{layer}": values[None].swapaxes(2, 3).copy()}
 
-    activations = text.activations[0, root - 1].numpy()
+    activations = text.activations[root - 1].numpy()
     for token, (guess, _) in zip(tokens[root:], chain, strict=False):
         joined = np.concatenate([model.model.get_input_embeddings().weight[token].numpy(), activations])
         outputs = drafter.get_signature_runner("mtp_drafter")(activations=joined[None, None], **inputs)
@@ -114,10 +116,10 @@ def test_plain_drafter_reads_the_main_models_own_cache_buffers(grouped, environm
 
 
 def test_teacher_records_what_transformers_computes(grouped, tmp_path):
-    corpus = heads.write_corpus(heads.opened(grouped.checkpoint), tmp_path / "work", texts=3, length=40)
+    corpus = heads.write_corpus(heads.opened(grouped.checkpoint, whole=False), tmp_path / "work", texts=3, length=40)
     for entry in corpus.training:
         recorded = read_text(entry, heads.CPU)
-        expected = as_text(grouped, recorded.tokens.tolist(), [0, 1])
+        expected = as_text(grouped, recorded.tokens.tolist(), Reads((0, 1), (0, 0), 2))
         for name in ("activations", "caches"):
             assert np.corrcoef(getattr(recorded, name).flatten(), getattr(expected, name).flatten())[0, 1] > 0.99
         assert recorded.in_answer.tolist() == [False] * 8 + [True] * 32

@@ -19,8 +19,8 @@ from converters.mtp.data.teacher import Teacher
 from converters.mtp.head_file import HeadFile
 from converters.mtp.training.borrowed import Borrowed
 from converters.mtp.training.fitting import Fitting
-from converters.mtp.training.layers import choose_layers
 from converters.mtp.training.new_head import new_head
+from converters.mtp.training.reads import choose_reads
 from converters.mtp.training.soap import Soap
 from tests import heads
 from tests.command import COMMAND, refusal, run
@@ -59,7 +59,7 @@ def test_resumed_fitting_takes_the_very_steps_of_one_that_never_stopped(grouped,
     borrowed, corpus = Borrowed.of(checkpoint), heads.write_corpus(checkpoint, tmp_path / "work", texts=48, length=32)
 
     def fitting():
-        head = new_head(borrowed, [0, 1], corpus)
+        head = new_head(borrowed, heads.whole_layers(checkpoint), corpus, inner_size=32)
         return head, Fitting(head, borrowed, corpus, tmp_path / "saved", heads.CPU)
 
     (untrained, _), (head, first) = fitting(), fitting()
@@ -75,7 +75,7 @@ def test_resumed_fitting_takes_the_very_steps_of_one_that_never_stopped(grouped,
 
 def test_model_of_one_layer_without_a_chat_template_gets_a_head(converted, tmp_path):
     run("train-drafter", converted["sharp"].checkpoint, "-o", tmp_path / "head", "--minutes", 0.1)
-    assert HeadFile.read(tmp_path / "head").sizes.layers == (0,)
+    assert HeadFile.read(tmp_path / "head").sizes.reads.layers == (0,)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,9 @@ def test_held_out_texts_answer_no_prompt_that_is_trained_on(grouped, tmp_path):
     checkpoint = heads.opened(grouped.checkpoint)
     scripts, corpus = Scripts(checkpoint), Corpus(tmp_path)
     prompts = [scripts.framed(f"{number:02}") for number in range(30)]
-    authoring = Authoring(Teacher(checkpoint, prompts[0], heads.CPU), scripts, prompts, [0, 1], 256, 48)
+    authoring = Authoring(
+        Teacher(checkpoint, prompts[0], heads.CPU), scripts, prompts, heads.whole_layers(checkpoint), 256
+    )
 
     def stop_after_one_batch(seconds, tokens):
         if corpus.batches:
@@ -155,7 +157,7 @@ def test_every_recipe_can_be_filled_in():
 @pytest.mark.slow
 def test_copying_layers_of_the_demo_model_are_found():
     model = heads.opened(find_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder)
-    assert choose_layers(model) == list(HeadFile.read(next(head_file._SHIPPED.iterdir())).sizes.layers)
+    assert choose_reads(model) == head_file.read_head("HuggingFaceTB/SmolLM2-135M-Instruct").sizes.reads
 
 
 def test_optimizer_solves_a_badly_conditioned_problem_that_adam_does_not():

@@ -1,0 +1,24 @@
+"""Starts one of our modules in a process of its own."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def command(module: str, arguments: Sequence[str]) -> list[str]:
+    return [sys.executable, "-P", "-m", module, *arguments]  # -P keeps an app's own folders off the path
+
+
+def environment() -> dict[str, str]:
+    """Makes sure that the child finds our packages, even if the app's PYTHONPATH offers others of their names."""
+    home, inherited = str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")
+    if not inherited and home == sysconfig.get_path("purelib"):
+        return dict(os.environ)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [home, inherited]))}
+
+
+def run(module: str, arguments: Sequence[str]) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(command(module, arguments), stdin=subprocess.DEVNULL, capture_output=True, env=environment())

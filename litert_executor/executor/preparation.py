@@ -1,0 +1,120 @@
+"""How a bundle in the CPU/GPU layout is to run. That is found out once, and kept in the cache folder.
+
+A child process derives the graphs and tries them. The file has no checksums, and LiteRT can crash on one that was
+altered, so the app itself runs only what has run there.
+"""
+
+import dataclasses
+import enum
+import json
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from litert_executor import child, storage
+from litert_executor.bundle import contract, cpu_layout
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.contract import Role, Shape
+from litert_executor.errors import BundleError, DamagedBundleError
+from litert_executor.executor.cpu_layout import CpuLayout
+from litert_executor.runtime import outline, weight_cache
+from litert_executor.runtime.cpu import kernel
+from litert_executor.runtime.cpu.kernel import Kernels, Recipe
+from litert_executor.runtime.in_place_graph import InPlaceGraph
+from litert_executor.runtime.weight_cache import BundleGraphs
+
+_LOGGER = logging.getLogger(__name__)
+_REVISION = 1  # raise it when the derived graphs change
+_FAULTS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, getattr(signal, "SIGBUS", signal.SIGSEGV)}
+UNFIT, UNWRITABLE = 2, 3  # the child's exit statuses, after it has printed why
+
+
+class Way(enum.Enum):
+    """The best comes first."""
+
+    FUSED = "fused"  # graphs that are derived from its decode, with our own operations
+    OWN_VERIFY = "verify"  # its own graphs, if `verify` is among them
+    CHAINS = "chains"  # its own prefill and decode, and verify signatures that are derived from that
+    PLAIN = "plain"  # its own prefill and decode
+
+
+_LOSSES = {
+    Way.FUSED: "runs without the attention that is tuned for the CPU, and verifies no trees",
+    Way.OWN_VERIFY: "does not use its own verify signature",
+    Way.CHAINS: "is decoded plainly, without drafts",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Preparation:
+    layout: CpuLayout
+    quantization: str  # for `Recipe.of`
+    files: dict[str, str]  # the names of the derived graphs, by section
+    reasons: Sequence[str] = ()  # against each better way
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), default=lambda role: role.value)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Preparation":
+        fields = json.loads(text)
+        shapes = {name: Shape(**one | {"role": Role(one["role"])}) for name, one in fields["layout"]["shapes"].items()}
+        return cls(**fields | {"layout": CpuLayout(**fields["layout"] | {"shapes": shapes})})
+
+    def load(self, graphs: BundleGraphs, folder: Path) -> Kernels | None:
+        """Loads the main model and the drafter. Returns the kernels that fused graphs share."""
+        sections = contract.ACCELERATED[: 1 + bool(self.layout.drafter)]
+        files = {section: folder / self.files[section] if section in self.files else None for section in sections}
+        if self.layout.is_fused:
+            return graphs.fuse(Recipe.of(self.quantization), files)
+        graphs.load_as(InPlaceGraph, files, {contract.MAIN: list(self.layout.shapes)})
+        return None
+
+
+def prepared(bundle: Bundle, folder: Path, threads: int, *, fuses: bool) -> Preparation:
+    """The best way that works, with or without fused graphs. `folder` is the bundle's in the cache."""
+    obstacle = kernel.obstacle() if fuses else None
+    ways = list(Way)[not fuses or bool(obstacle) :]
+    recipe = f"{Recipe.of('int8').name}_{kernel.OPERANDS_REVISION}" if Way.FUSED in ways else "own"
+    stem = f"prepared{_REVISION}_{recipe}_{storage.short_hash(repr(bundle.sections.get(contract.EXECUTOR_METADATA)))}"
+    record = weight_cache.sound_file(folder, stem, ".json")
+    found = Preparation.from_json(record.read_bytes()) if record else None
+    if not (found and all(weight_cache.is_sound_file(folder / name) for name in found.files.values())):
+        found = _best(bundle, folder, threads, ways)
+        with storage.scratch_folder(folder / stem) as scratch:
+            (partial := scratch / "record").write_text(found.to_json())
+            weight_cache.publish(partial, folder, stem, ".json")
+    for reason in [*([f"{_LOSSES[Way.FUSED]}: {obstacle}"] if obstacle else []), *found.reasons]:
+        _LOGGER.warning("The bundle %s %s.", bundle.path, reason)
+    return found
+
+
+def _best(bundle: Bundle, folder: Path, threads: int, ways: Sequence[Way]) -> Preparation:
+    main, reasons = outline.signature_ports(bundle, contract.MAIN), list[str]()
+    has_verify = Role.VERIFY in cpu_layout.roles(main, cpu_layout.decode_name(main) or "").values()
+    for way in (one for one in ways if has_verify or one is not Way.OWN_VERIFY):
+        ended = child.run("litert_executor.executor.trial", [str(bundle.path), str(folder), way.value, str(threads)])
+        said = ended.stdout.decode(errors="replace").strip()
+        if not ended.returncode:
+            return dataclasses.replace(Preparation.from_json(said), reasons=reasons)
+        if ended.returncode == UNWRITABLE:
+            raise BundleError(
+                f"The graphs for {bundle.path} cannot be written to {folder}: {said}. Make room there, or set "
+                f"{storage.CACHE_VARIABLE} to another folder.",
+                path=bundle.path,
+            )
+        for unused in folder.glob(f"*_{way.value}[-_]*"):
+            unused.unlink(missing_ok=True)
+        if -ended.returncode in _FAULTS:
+            said = f"LiteRT crashes on its graphs ({signal.strsignal(-ended.returncode)})"
+        elif ended.returncode != UNFIT:  # which says nothing of the bundle, so no lesser way is recorded for it
+            log = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise BundleError(
+                f"The process that prepares {bundle.path} ended with status {ended.returncode}{log and f' ({log})'}. "
+                f"Check that there is enough memory, and that {sys.executable} is this program's Python.",
+                path=bundle.path,
+            )
+        reasons += [f"{_LOSSES[way]}: {said}"] if way in _LOSSES else []
+    raise DamagedBundleError.of(bundle.path, f"damaged, or was exported wrongly: {said}")
