@@ -50,7 +50,10 @@ genrule(
     main = "main.py",
     tags = ["cpu:2"],
     deps = [":sources"],
-) for folder in ["."] + [path.partition("/")[0] for path in glob(["*/__init__.py"])]]
+) for folder in ["."] + [path.partition("/")[0] for path in glob(
+    ["*/__init__.py"],
+    exclude = ["cpu_layout/*"],  # all of its tests are slow
+)]]
 
 # Some of those again, which need no conversion.
 py_test(

@@ -54,9 +54,9 @@ def _greedy_after_noise(seed, alphabet):
         yield Draw(0.0, may_stop=True, is_answer=True)
 
 
-def write_corpus(checkpoint, work, texts, length, alphabet=range(2, 266)):
+def write_corpus(checkpoint, work, texts, length, alphabet=range(2, 266), reads=None):
     work.mkdir()
-    reads = whole_layers(checkpoint)
+    reads = reads or whole_layers(checkpoint)
     corpus, teacher = Corpus(work), Teacher(checkpoint, list(alphabet), CPU)
     scripts = [_greedy_after_noise(seed, alphabet) for seed in range(texts)]
     corpus.add(write_texts(teacher, scripts, length, reads, (), math.inf, lambda tokens: None), 0.0)

@@ -105,4 +105,4 @@ except lx.OptionError as error:
     print(error.option)
 """
     assert "context" in command.python(script)
-    assert [path for path in hub.paths if "resolve" in path][0] == "/owner/one/resolve/v2/model.litertlm"
+    assert next(path for path in hub.paths if "resolve" in path) == "/owner/one/resolve/v2/model.litertlm"

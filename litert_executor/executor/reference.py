@@ -21,9 +21,10 @@ from litert_executor.runtime.in_place_graph import InPlaceGraph, place_chain
 from litert_executor.runtime.weight_cache import BundleGraphs
 
 _TOKENS, _LEAD = 20, 6  # of the text, and of those before the first row that is compared
-# Errors as a share of the spread of a row's logits. With quantized weights, the two sides round activations otherwise,
-# which a few rows magnify. A wrong graph is about as far off as another row's logits are, which is 1.
-_WORST_FLOAT, _USUAL_QUANTIZED = 2e-3, 0.25
+# Errors as a share of the spread of a row's logits; another row's logits have about 1. With quantized weights a few rows
+# magnify any rounding, so there the limit is for three rows in four. Our own products round less than XNNPACK's, by
+# 0.14 for SmolLM2-135M.
+_WORST_FLOAT, _QUANTIZED, _QUANTIZED_AND_FUSED = 2e-3, 0.2, 0.4
 
 
 class Reference(NamedTuple):
@@ -89,9 +90,10 @@ def _slot_axis(cache: NDArray[np.generic]) -> int:
 
 def compare(executor: Executor, reference: Reference, *, is_float: bool) -> None:
     """Raises `PatternError` if one of the executor's signatures disagrees with the reference."""
+    limit = _WORST_FLOAT if is_float else _QUANTIZED_AND_FUSED if executor.arithmetic else _QUANTIZED
     for what, found, expected in _results(executor, reference):
         errors = (found - expected).std(axis=-1) / expected.std(axis=-1)
-        error, limit = (errors.max(), _WORST_FLOAT) if is_float else (np.median(errors), _USUAL_QUANTIZED)
+        error = np.quantile(errors, 1.0 if is_float else 0.75)
         if not (error <= limit and np.isfinite(errors).all()):
             raise PatternError(
                 f"{what} differs from its own decode's results by {error:.2g}, where {limit:g} is allowed"

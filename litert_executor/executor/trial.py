@@ -45,14 +45,14 @@ class _Trial:
         self.files: dict[str, str] = {}
 
     def prepare(self, way: Way) -> Preparation:
-        if way is Way.OWN_VERIFY:
-            return Preparation(self._own, "other", {})
         if way is Way.PLAIN:
             return Preparation(dataclasses.replace(self._own, shapes=self._plain, drafter=None), "other", {})
         source, caches = deriving.Source(self._bundle, contract.MAIN, self._decode), self._caches()
         quantization = source.quantization()
         if quantization == "none" and any(cache.type != "float32" for cache in caches):
             quantization = "other"
+        if way is Way.OWN_VERIFY:
+            return Preparation(self._own, quantization, {})
         layout = self._fused(source, Recipe.of(quantization)) if way is Way.FUSED else self._with_chains(source)
         return Preparation(layout, quantization, self.files)
 

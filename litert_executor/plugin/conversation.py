@@ -183,7 +183,9 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         }
         if thinking := thinking or self.thinking_config:
             variables["enable_thinking"] = thinking.enable_thinking
-        source = self.chat_template or (own and own.source)
+        source = (
+            self._engine.language.template_opening + self.chat_template if self.chat_template else own and own.source
+        )
         return ChatTemplate(source, variables) if source else None
 
 

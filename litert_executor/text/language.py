@@ -14,6 +14,7 @@ class Language:
     template: ChatTemplate | None
     stop_tokens: frozenset[int]
     stop_strings: tuple[str, ...] = ()
+    template_opening: str = ""  # Jinja that goes before a template that a program for LiteRT-LM gives
 
     @classmethod
     def of(cls, tokenizer_json: bytes, manifest: Manifest, stop_tokens: Iterable[int]) -> "Language":

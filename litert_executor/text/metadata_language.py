@@ -20,7 +20,9 @@ _AS_PARTS = """\
 {%- set split.messages = split.messages + [dict(message, content=[{"type": "text", "text": message.content}])] -%}
 {%- endfor -%}
 {%- set messages = split.messages -%}{{- '' }}"""
-# LiteRT-LM puts the start token before the template's text, unless that has it already.
+# LiteRT-LM puts the start token before whatever the template writes, and gives the template an empty bos_token.
+_AFTER_START = "{{- bos_token -}}{%- set bos_token = '' -%}{{- '' }}"
+# A bundle in the NPU layout gets no second start token where its template spells one out.
 _WITH_START = """\
 {{%- set rendered %}}{{{{ '' }}}}{source}{{%+ endset -%}}
 {{{{- ('' if rendered.startswith(bos_token) else bos_token) + rendered -}}}}"""
@@ -51,7 +53,10 @@ def metadata_language(bundle: Bundle) -> Language:
     variables = {"bos_token": "", "eos_token": ""}  # as LiteRT-LM has them
     if start := _tokens(metadata.start_token, tokenizer):
         tokenizer.start, variables["bos_token"] = start[0], tokenizer.spelling(start[0])
-    return Language(tokenizer, _template(source, variables), frozenset(stop_tokens), tuple(stop_strings))
+    opening = _AFTER_START if start and bundle.has_cpu_layout else ""
+    if source and start:
+        source = opening + source if opening else _WITH_START.format(source=source)
+    return Language(tokenizer, _template(source, variables), frozenset(stop_tokens), tuple(stop_strings), opening)
 
 
 def _tokenizer(bundle: Bundle, markup: str) -> Tokenizer:
@@ -86,8 +91,6 @@ def _template_of_affixes(metadata: Any) -> str:
 def _template(source: str, variables: dict[str, str]) -> ChatTemplate | None:
     if not source:
         return None
-    if variables["bos_token"]:
-        source = _WITH_START.format(source=source)
     templates = [ChatTemplate(text, variables) for text in (source, _AS_PARTS + source)]
     return next(filter(_shows_content, templates), templates[0])
 

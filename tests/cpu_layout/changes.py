@@ -63,13 +63,11 @@ def local_mask_as_input(graph):
 
 def mask_that_hides(graph):
     """litert-torch 0.10 adds the boolean mask of `verify` to the scores, as zeros and ones."""
-    cast = next(one for one in graph.subgraph.operators if graph.ports("inputs")["mask"] in one.inputs)
-    assert kind_of(graph.model, cast) == Kind.CAST
-    graph.run(
-        Kind.SELECT_V2, [*cast.inputs, *(graph.constant(np.float32([one])) for one in (0, -1e9))], cast.outputs[0]
-    )
-    operators = graph.subgraph.operators
-    operators[operators.index(cast)] = operators.pop()
+    operators, numbers = graph.subgraph.operators, [graph.constant(np.float32([one])) for one in (0, -1e9)]
+    for index, cast in enumerate(list(operators)):
+        if kind_of(graph.model, cast) == Kind.CAST and graph.tensors[cast.inputs[0]].type == schema.TensorType.BOOL:
+            graph.run(Kind.SELECT_V2, [*cast.inputs, *numbers], cast.outputs[0])
+            operators[index] = operators.pop()
 
 
 def mask_that_leaks(graph):
@@ -138,3 +136,7 @@ def with_drafter(graphs):
     graphs[surgery.DRAFTER] = graphs[surgery.MAIN].with_name("drafter.tflite")
     lower(Drafter(), inputs, graphs[surgery.DRAFTER])
     surgery.in_signatures("verify", mask_that_hides)(graphs)
+    for name in ("decode", "verify"):  # the exporter gives a Gemma 4 none, and LiteRT-LM's drafter needs both
+        surgery.in_signatures(
+            name, lambda graph: graph.add_port("outputs", "activations", graph.subgraph.operators[-1].inputs[0])
+        )(graphs)

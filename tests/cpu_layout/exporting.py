@@ -28,6 +28,7 @@ EXPORTS = {
     "phi3": ("phi3", {"rope_scaling": None, "original_max_position_embeddings": 2048}, {}),
     **{name: (name, {}, {}) for name in ("qwen2", "qwen3", "gemma3", "smollm3", "granite4", "mistral")},
 }
+TEXT = "the cat sat, and the cat sat, and the dog sat down"
 GENERATIVE = {"generative": False, "generative, transposed": True}
 
 
@@ -63,7 +64,14 @@ def _export_generative(folder, is_transposed):
     model = model_builder.DecoderOnlyModel(config, 0 if is_transposed else tiny.CONTEXT).eval()
     for weight in model.parameters():
         weight.data = 0.2 * torch.randn_like(weight) + (weight.ndim == 1)
-    families.ascii_tokenizer().save_pretrained(folder)
+    (tokenizer := families.ascii_tokenizer()).save_pretrained(folder)
+    if not is_transposed:  # LiteRT-LM 0.18.1 takes such a cache to have two slots, so torch says what is right
+        tokens = list(prompt := tokenizer(TEXT).input_ids)
+        while len(tokens) < len(prompt) + 24 and tokens[-1] != 1:
+            cache = kv_cache.KVCache.from_model_config(tiny.CONTEXT, config)
+            logits = model(torch.tensor([tokens]).int(), torch.arange(len(tokens)).int(), cache)["logits"]
+            tokens.append(int(logits[0, -1].argmax()))
+        (folder / "sequel.txt").write_text(tokenizer.decode(tokens[len(prompt) :], skip_special_tokens=True))
     settings = {"mask_as_input": True, "kvcache_layout": kv_cache.KV_LAYOUT_TRANSPOSED} if is_transposed else {}
     converter.convert_to_litert(
         *(model, str(folder), "generative", [8], tiny.CONTEXT),

@@ -11,7 +11,7 @@ from litert_executor.runtime.cpu import kernel
 from tests import surgery
 from tests.cpu_layout import changes
 from tests.cpu_layout.conftest import USUAL
-from tests.cpu_layout.exporting import EXPORTS, GENERATIVE
+from tests.cpu_layout.exporting import EXPORTS, GENERATIVE, TEXT
 from tests.families import WINDOW
 from tests.litert_lm_runtime import litert_lm_sequel
 from tests.scripted import make_drafter
@@ -20,7 +20,6 @@ from tests.tiny import CONTEXT, random_tokens
 pytestmark = pytest.mark.slow
 QUANTIZED = {"int8": 0.1, "int4": 0.6, "int4 by channel": 0.7, "weights only": 0.1}  # how far from float they may be
 FLOAT = [name for name in (*EXPORTS, *GENERATIVE) if name not in QUANTIZED]
-TEXT = "the cat sat, and the cat sat, and the dog sat down"
 both_ways = pytest.mark.parametrize("fuses", [True, False], ids=["fused", "in place"])
 
 
@@ -61,9 +60,10 @@ def assert_every_drafter_gives(llm, expected):
 @both_ways
 @named(FLOAT)
 def test_float_bundle_gives_litert_lm_text_with_every_drafter(exports, name, fuses):
-    with load(exports(name).bundle, fuses) as llm:
+    with load(bundle := exports(name).bundle, fuses) as llm:
         assert llm.executor.widths[:2] == (1, 4)
-        assert_every_drafter_gives(llm, their_sequel(exports(name).bundle, 24))
+        by_torch = bundle.with_name("sequel.txt")
+        assert_every_drafter_gives(llm, by_torch.read_text() if name == "generative" else their_sequel(bundle, 24))
 
 
 @both_ways

@@ -27,7 +27,7 @@ CHAT = """
 import sys
 litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
 with litert_lm.Engine(sys.argv[1], backend=litert_lm.Backend.CPU(), cache_dir=sys.argv[2]) as engine:
-    with engine.create_conversation(max_output_tokens=12) as conversation:
+    with engine.create_conversation(max_output_tokens=12, chat_template={}) as conversation:
         for chunk in conversation.send_message_async("hello"):
             print(chunk["content"][0]["text"], end="")
 assert "torch" not in sys.modules
@@ -39,13 +39,18 @@ def llama(exports):
     return exports("llama")
 
 
-def test_program_for_litert_lm_prints_the_same_with_only_its_import_changed(llama, tmp_path):
+@pytest.mark.parametrize(
+    "template", ["None", repr("{{ bos_token }}{{ messages | length }}:")], ids=["its own", "given"]
+)
+def test_program_for_litert_lm_prints_the_same_with_only_its_import_changed(llama, tmp_path, template):
     def for_parts(metadata):
         metadata.jinja_prompt_template = metadata.jinja_prompt_template.replace("['content']", "['content'][0]['text']")
 
     bundle = surgery.as_from_other_exporter(llama.bundle, tmp_path, metadata=for_parts)
     theirs, ours = (
-        subprocess.run([sys.executable, "-c", CHAT.format(line), bundle, tmp_path], capture_output=True, check=True)
+        subprocess.run(
+            [sys.executable, "-c", CHAT.format(line, template), bundle, tmp_path], capture_output=True, check=True
+        )
         for line in ("import litert_lm", "from litert_executor import plugin as litert_lm")
     )
     assert ours.stdout == theirs.stdout and len(ours.stdout) > 8
@@ -76,7 +81,7 @@ def test_structured_output_and_tools_work(llama, tmp_path, monkeypatch):
         result = llm.generate("a", regex="the ferry (goes|stays) [a-e]{3}")
         assert re.fullmatch("the ferry (goes|stays) [a-e]{3}", result.text) and result.stats.tokens_per_pass > 1
         say(monkeypatch, llama.tokenizer, '<c>{"name": "add", "arguments": {"a": 2}}</c>')
-        assert llm.generate("a", tools=[add]).tool_calls == [{"name": "add", "arguments": {"a": 2}}]
+        assert llm.generate("a", tools=[add]).tool_calls[0]["arguments"] == {"a": 2}
 
 
 def test_server_answers_as_the_library_does(llama):

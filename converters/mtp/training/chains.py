@@ -40,6 +40,8 @@ class Chains:
     def __init__(self, head: Head, borrowed: Borrowed) -> None:
         self._head, device = head, head.tokens.device
         self._embeddings = borrowed.embeddings
+        # A drafter hands its state on as the main model's. For a fitted head, the way out and in is near the identity.
+        self._out_and_in = head.state_in @ head.state_out if head.sizes.projects else None
         self._frequencies = borrowed.frequencies.to(device)
         self._columns = torch.full((borrowed.spec.vocabulary_size,), len(head.tokens), device=device)  # any other token
         self._columns[head.tokens] = torch.arange(len(head.tokens), device=device)
@@ -106,7 +108,7 @@ class Chains:
             regression = nn.functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="sum") / error.shape[-1]
             yield Step(guess, at, _REGRESSION * regression - (teacher * (probabilities[..., :-1] + 1e-9).log()).sum())
 
-            state = guess.hidden_states
+            state = guess.hidden_states if self._out_and_in is None else guess.hidden_states @ self._out_and_in.T
             if thinning:
                 going_on = torch.multinomial(probabilities[..., -1].detach() + 1e-3, (starts.shape[1] + 1) // 2)
                 starts, state = _rows(starts, going_on), _rows(state, going_on)

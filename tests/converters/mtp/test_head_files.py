@@ -1,6 +1,7 @@
 """Heads go into bundles and out again, and bad ones are refused."""
 
 import dataclasses
+import io
 import json
 import pickle
 import shutil
@@ -9,9 +10,12 @@ import numpy as np
 import pytest
 
 import litert_executor as lx
-from converters.mtp import head_file
+from converters import convert
+from converters.mtp import choosing, head_file
 from converters.mtp.head_file import HeadFile
 from converters.packing import pack
+from converters.reports import Reports
+from tests import heads, surgery
 from tests.command import refusal, run
 from tests.tiny import STORED, random_tokens
 
@@ -52,9 +56,9 @@ def test_bundle_without_a_head_decodes_and_benches_with_the_other_drafters(tmp_p
 
 
 @pytest.mark.parametrize("source", ["bundle", "checkpoint"])
-def test_head_of_another_checkpoint_is_refused(converted, tmp_path, source):
+def test_head_of_another_shape_is_refused(converted, tmp_path, source):
     arguments = [getattr(converted["grouped"], source), "--mtp", converted["sharp"].head, "-o", tmp_path / "m.litertlm"]
-    assert "made for another checkpoint: for sharp" in refusal("convert", *arguments)
+    assert "made for sharp, and does not fit grouped: it reads a cache of 1 KV heads" in refusal("convert", *arguments)
     assert not list(tmp_path.iterdir())
 
 
@@ -91,9 +95,9 @@ def test_other_mistakes_with_mtp_are_named(grouped, tmp_path):
 def test_head_of_a_later_format_says_to_upgrade(grouped, tmp_path, monkeypatch):
     head = HeadFile.read(grouped.head)
     with monkeypatch.context() as patch:
-        patch.setattr(head_file, "FORMAT_VERSION", 2)
+        patch.setattr(head_file, "FORMAT_VERSION", 3)
         head.write(tmp_path / "h")
-    with pytest.raises(lx.Error, match=r"format version 2.*Upgrade"):
+    with pytest.raises(lx.Error, match=r"format version 3.*Upgrade"):
         HeadFile.read(tmp_path / "h")
 
 
@@ -110,12 +114,30 @@ def test_bundle_with_only_one_mtp_section_is_refused(grouped, tmp_path, lost, li
         lx.load(tmp_path / "m")
 
 
-def test_shipped_heads_are_whole_and_small():
-    (path,) = head_file._SHIPPED.glob("*.safetensors")
-    head = HeadFile.read(path)
-    assert path.stat().st_size <= 8e6
-    assert head_file.fitting_head(None, "a copy", head.fingerprint).source == "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert head_file.fitting_head(None, "another", "0" * 32) is None
+def test_shipped_heads_are_whole_and_small_and_go_by_their_models_names():
+    for path in head_file._SHIPPED.glob("*.safetensors"):
+        head = HeadFile.read(path)
+        assert path.stat().st_size < 10e6 and head.source.endswith(f"/{path.stem}")
+        assert head_file.shipped_head(head.fingerprint).source == head_file.find_head(head.source).source == head.source
+    assert head_file.shipped_head("0" * 32) is None
+
+
+@pytest.mark.parametrize(
+    ("fits", "is_given", "said"), [(True, False, "note"), (False, True, "warning"), (False, False, "left out")]
+)
+def test_head_of_other_weights_is_measured_and_a_shipped_one_must_pay(
+    grouped, tmp_path, monkeypatch, fits, is_given, said
+):
+    """The bundle only claims other weights. Its model is the head's own, or else the head is random."""
+    bundle = surgery.changed(grouped.bundle, tmp_path, lambda graphs: None, fingerprint="other")
+    head = HeadFile.read(grouped.head if fits else heads.save_random_head(grouped.checkpoint, tmp_path / "random"))
+    monkeypatch.setattr(convert, "LEAST_TOKENS_PER_PASS", 1.1)
+    monkeypatch.setattr(choosing, "shipped_heads", lambda: [head])
+    monkeypatch.setattr(convert, "load_head", lambda *given, shipped: choosing.load_head(*given, shipped=True))
+    job = convert.Job(tmp_path / "output", head if is_given else None, [], Reports(reports := io.StringIO()))
+    convert.replace_head(lx.Bundle.open(bundle), job)
+    assert said in (last := reports.getvalue().splitlines()[-1]) and "tokens a pass" in last
+    assert lx.Bundle.open(job.output).has_head == (said != "left out")
 
 
 def test_stored_head_of_format_1_still_goes_into_a_stored_bundle_and_drafts_as_it_did(tmp_path):

@@ -1,5 +1,7 @@
 """The train-drafter command."""
 
+import copy
+import dataclasses
 import json
 import random
 import re
@@ -9,20 +11,25 @@ import subprocess
 import pytest
 import torch
 
+import litert_executor as lx
 from converters.checkpoint.source import find_checkpoint
 from converters.mtp import head_file
-from converters.mtp.data import recipes
+from converters.mtp.data import recipes, teacher
 from converters.mtp.data.authoring import Authoring
 from converters.mtp.data.corpus import Corpus, read_text
 from converters.mtp.data.scripts import Draw, Scripts
 from converters.mtp.data.teacher import Teacher
-from converters.mtp.head_file import HeadFile
+from converters.mtp.head import Head
+from converters.mtp.head_file import HeadFile, Reads
 from converters.mtp.training.borrowed import Borrowed
 from converters.mtp.training.fitting import Fitting
+from converters.mtp.training.grafting import Donor, _translator, grafted_head
 from converters.mtp.training.new_head import new_head
 from converters.mtp.training.reads import choose_reads
+from converters.mtp.training.score import Score
 from converters.mtp.training.soap import Soap
-from tests import heads
+from litert_executor.text.tokenizer import JsonTokenizer
+from tests import heads, tiny
 from tests.command import COMMAND, refusal, run
 from tests.waiting import wait_for
 
@@ -49,7 +56,7 @@ def test_killed_training_resumes_with_its_text_and_its_steps(converted, grouped,
     out, err = run(*arguments)
     assert f"Going on from the {corpus.tokens:,} tokens" in err
     steps = [int(number.replace(",", "")) for number in re.findall(r"Step ([\d,]+), .*% at depth 1", err)]
-    assert 0 < steps[0] < steps[-1]
+    assert 0 < steps[0] < steps[-1] and re.search(r"expect \d\.\d\d tokens a pass.*times the speed", err)
     assert (out, sorted(path.name for path in tmp_path.iterdir())) == ("", ["head.safetensors", "p.jsonl"])
     assert HeadFile.read(head).fingerprint == HeadFile.read(grouped.head).fingerprint
 
@@ -73,9 +80,95 @@ def test_resumed_fitting_takes_the_very_steps_of_one_that_never_stopped(grouped,
     assert resumed.steps == 3 and not torch.allclose(head.project.weight, untrained.project.weight)
 
 
-def test_model_of_one_layer_without_a_chat_template_gets_a_head(converted, tmp_path):
-    run("train-drafter", converted["sharp"].checkpoint, "-o", tmp_path / "head", "--minutes", 0.1)
-    assert HeadFile.read(tmp_path / "head").sizes.reads.layers == (0,)
+def test_model_of_one_layer_without_a_template_gets_a_head_from_its_users_text_and_another_models_head(
+    converted, tmp_path
+):
+    (tmp_path / "notes").write_text("The ferry crosses the river twice a day. " * 3, encoding="utf-16")
+    flags = [
+        "-o",
+        tmp_path / "head",
+        "--minutes",
+        0.1,
+        "--text",
+        tmp_path / "notes",
+        "--from",
+        converted["grouped"].head,
+    ]
+    _, err = run("train-drafter", converted["sharp"].checkpoint, *flags, cwd=converted["grouped"].checkpoint.parent)
+    sizes = HeadFile.read(tmp_path / "head").sizes
+    assert (sizes.reads.layers, sizes.projects) == ((0,), True) and re.search(r"will write about [\d,]+ tokens", err)
+
+
+def test_passages_cover_a_users_text_and_fit_their_room(grouped):
+    scripts, text = Scripts(heads.opened(grouped.checkpoint)), "".join(f"<|im_end|>{number} " for number in range(300))
+    assert all(
+        f">{number} " in "".join(grouped.text(one[:-1]) for one in scripts.about(text, 2000))
+        for number in (0, 150, 298)
+    )
+    assert {(len(prompt) <= 300, prompt.count(1)) for prompt in scripts.about(text, 300)} == {(True, 1)}
+
+
+def test_head_whose_own_model_is_needed_and_cannot_be_had_is_refused(grouped):
+    head = HeadFile.read(grouped.head)
+    with pytest.raises(lx.Error, match="needs that model, no such folder, which cannot be had"):
+        Donor.of(dataclasses.replace(head, source="no such folder"))
+    with pytest.raises(lx.Error, match="whose weights have changed"):
+        Donor.of(dataclasses.replace(head, source=str(grouped.checkpoint), fingerprint="other"))
+
+
+def test_head_grafted_on_a_model_with_shuffled_channels_drafts_as_it_did(grouped, tmp_path):
+    """The second model computes the same function, so linear maps can carry all of the head over."""
+    model, order = copy.deepcopy(grouped.model), torch.randperm(48, generator=torch.Generator().manual_seed(0))
+    for name, weight in model.named_parameters():
+        is_output = name.endswith(("o_proj.weight", "down_proj.weight"))
+        weight.copy_(weight[order] if is_output or weight.ndim == 1 else weight[:, order])
+    model.save_pretrained(tmp_path / "shuffled")
+    grouped.tokenizer.save_pretrained(tmp_path / "shuffled")
+    donor = Donor(HeadFile.read(grouped.head), heads.opened(grouped.checkpoint))
+    scores = []
+    single_heads = Reads((0, 0, 1, 1), (1, 0, 1, 0), 1)
+    for name, folder, reads in (("own", grouped.checkpoint, None), ("other", tmp_path / "shuffled", single_heads)):
+        checkpoint = heads.opened(folder)
+        borrowed, corpus = (
+            Borrowed.of(checkpoint),
+            heads.write_corpus(checkpoint, tmp_path / name, 200, 32, reads=reads),
+        )
+        if name == "own":
+            (head := Head.from_file(donor.head)).borrow_rows(borrowed.lm_head(head.tokens))
+        else:
+            tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json().encode())
+            head = grafted_head(donor, tokenizer, borrowed, reads, corpus)
+        scores.append(Fitting(head, borrowed, corpus, tmp_path / "unsaved", heads.CPU).score().tokens_per_pass - 1)
+    assert scores[1] > 0.7 * scores[0] > 0.07
+
+
+def test_token_is_spelled_in_another_tokenizer():
+    ours, other = (
+        JsonTokenizer(one.backend_tokenizer.to_str().encode())
+        for one in (tiny.byte_level_tokenizer(), tiny.byte_fallback_tokenizer())
+    )
+    translate, lead = _translator(ours, other), other.encode("\n", add_start=False)
+    for token in ours.encode("the user of the ferry", add_start=False):
+        assert other.decode(lead + translate(token)) == "\n" + ours.decode([token])
+    assert [_translator(ours, ours)(token) for token in range(266)] == [[token] for token in range(266)]
+
+
+def test_score_is_that_of_the_best_tree_of_four_rows():
+    ranks = torch.tensor([[0, 0, 0, 9], [0, 0, 5, 9], [0, 7, 0, 0], [1, 0, 0, 0], [1, 9, 9, 9]])
+    assert Score(ranks).acceptance == [3 / 5, 2 / 3, 1 / 2, 0]
+    assert Score(ranks).tokens_per_pass == 1 + (3 + 2 + 2) / 5
+
+
+@pytest.mark.parametrize("kind", ["grouped", "mistral"])
+def test_teacher_reads_many_tokens_a_pass_as_transformers_does(converted, kind, monkeypatch):
+    monkeypatch.setattr(teacher, "_use_int8", lambda *arguments: None)
+    model, texts = converted[kind], [tiny.random_tokens(30, seed) for seed in range(2)]
+    reader = Teacher(heads.opened(model.checkpoint, whole=False), texts[0], heads.CPU)
+    reader.begin(2, 30)
+    found = torch.cat(
+        [reader.read([text[begin:end] for text in texts]) for begin, end in ((0, 9), (9, 10), (10, 30))], 1
+    )
+    torch.testing.assert_close(found, model.model.model(torch.tensor(texts)).last_hidden_state, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +178,9 @@ def test_model_of_one_layer_without_a_chat_template_gets_a_head(converted, tmp_p
         ([], ['{"turns": ["a"]}', '{"turns": []}'], "Line 2 of"),
         ([], ['{"prompt": "a"}', '{"prompt": "\\ud800"}'], "Line 2 of"),
         ([], ['{"prompt": "a"}', json.dumps({"prompt": "x" * 3000})], "prompt on line 2 has 3,0"),
+        (["--text", "missing"], [], "missing cannot be read"),
+        (["--text", "p"], [], "holds no text"),
+        (["--from", "missing"], [], "no head file"),
         (["--minutes", "0"], [], "--minutes must be"),
         (["--minutes", "nan"], [], "--minutes must be"),
         (["--minutes", "1e-9"], [], "Give more --minutes"),
