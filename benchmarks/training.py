@@ -49,6 +49,7 @@ class Course:
         self.folder.mkdir(parents=True, exist_ok=True)
         self._checkpoint = Checkpoint.open(find_checkpoint(model), _LONGEST)
         self._borrowed, self.reads = Borrowed.of(self._checkpoint), choose_reads(self._checkpoint)
+        self._tokenizer = JsonTokenizer(self._checkpoint.text.tokenizer_json().encode())
         self._share = forecast.writing_share(forecast.weight_count(self._checkpoint))
 
     def write(self, minutes: float) -> None:
@@ -79,7 +80,7 @@ class Course:
             fitting.run(corpus.seconds * (1 - self._share) / self._share, lambda: None)
             figures = [(corpus.seconds + time.process_time() - begun) / 60, corpus.tokens, fitting.steps]
             path.with_suffix(".json").write_text(json.dumps([*figures, fitting.score().tokens_per_pass]))
-        head.to_file(self.model, self._checkpoint.fingerprint).write(path)
+        head.to_file(self.model, self._checkpoint.fingerprint).spelled_by(self._tokenizer).write(path)
         return path
 
     def recording_path(self, text: str) -> Path:
@@ -99,8 +100,7 @@ class Course:
     def _first(self, corpus: Corpus, start: str) -> Head:
         if start == _NOTHING:
             return new_head(self._borrowed, self.reads, corpus)
-        tokenizer = JsonTokenizer(self._checkpoint.text.tokenizer_json().encode())
-        return grafted_head(Donor.of(read_head(start)), tokenizer, self._borrowed, self.reads, corpus)
+        return grafted_head(Donor.of(read_head(start)), self._tokenizer, self._borrowed, self.reads, corpus)
 
 
 def main() -> None:

@@ -23,12 +23,15 @@ from converters.quantize.distance import Distance, logits_of
 from converters.quantize.rounding import in_int8
 from converters.quantize.static_calibration import quantize_statically
 from converters.reports import Reports
+from litert_executor import cache
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle, tokenizer_json
 from litert_executor.bundle.litert_lm_limits import litert_lm_obstacle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC, ConvertOptions
+from litert_executor.errors import Error
 from litert_executor.prompt_files import BUILT_IN, read_prompts
+from litert_executor.runtime.weight_cache import entry_of
 from litert_executor.text.language import Language
 
 _FAR = 0.5  # nats
@@ -93,7 +96,13 @@ def _pack(
     if not isinstance(head, HeadFile) or head.fingerprint == manifest.fingerprint:
         return
     job.reports.step("packing the bundle", ", and measuring its head")
-    rate = tokens_per_pass(job.output)
+    try:
+        rate = tokens_per_pass(job.output)
+    except Error as error:  # the bundle is made, and is not lost over this
+        job.reports.send(
+            warning=f"The head for {head.source} was trained on other weights, and cannot be measured. {error}"
+        )
+        return
     found = f"The head for {head.source} was trained on other weights. With these it makes {rate:.2f} tokens a pass"
     remedy = f"`litert-executor train-drafter CHECKPOINT --from {'HEAD' if job.head else head.source}` fits it to them."
     if rate >= LEAST_TOKENS_PER_PASS:
@@ -102,6 +111,7 @@ def _pack(
         job.reports.send(warning=f"{found}, which is too few to pay. {remedy}")
     else:
         job.reports.send(note=f"{found}, which is too few to pay, so it is left out. {remedy}")
+        cache.remove(entry_of(Bundle.open(job.output)))  # what the measuring left there fits only this bundle
         others = {name: path for name, path in graphs.items() if name not in contract.MTP_GRAPHS}
         pack(sections, dataclasses.replace(manifest, mtp_tokens=None, mtp_fingerprint=None), others, job.output)
 

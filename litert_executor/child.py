@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def command(module: str, arguments: Sequence[str]) -> list[str]:
-    return [sys.executable, "-P", "-m", module, *arguments]  # -P keeps an app's own folders off the path
+    return [sys.executable or "", "-P", "-m", module, *arguments]  # -P keeps an app's own folders off the path
 
 
 def environment() -> dict[str, str]:

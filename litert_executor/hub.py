@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -17,23 +17,19 @@ _SUFFIX = ".litertlm"
 _LACKING = "no such file. Give the repository's name alone to see its bundles."
 
 
-def bundle_in(name: str, revision: str | None) -> Path | None:
-    """Downloads the one bundle of a repository. None if the repository is a checkpoint or a LoRA, or has no bundle."""
+def bundle_in(name: str, revision: str | None) -> str | None:
+    """The file of a repository's one bundle. None if the repository is a checkpoint or a LoRA, or has no bundle."""
     try:
         with explaining(name, revision, lacking=_LACKING):
             files = [one.rfilename for one in huggingface_hub.model_info(name, revision=revision).siblings or ()]
     except Error as error:
-        if len(cached := _cached_bundles(name, revision)) != 1:
+        if len(_bundles(files := _cached_files(name, revision))) != 1:
             raise
-        _LOGGER.warning("%s Meanwhile %s is used, which was fetched earlier.", error, cached[0])
-        return cached[0]
-    bundles = sorted(file for file in files if file.endswith(_SUFFIX))
-    if not bundles or any(file.endswith(".safetensors") and "/" not in file for file in files):
-        return None
-    if len(bundles) > 1:
+        _LOGGER.warning("%s Meanwhile its %s is used, which was fetched earlier.", error, *_bundles(files))
+    if len(bundles := _bundles(files)) > 1:
         listed = "".join(f"\n  {name}/{file}" for file in bundles)
         raise OptionError(f"{name} holds {len(bundles)} bundles. Name one of them:{listed}", option="model")
-    return download_bundle(name, bundles[0], revision)
+    return next(iter(bundles), None)
 
 
 def download_bundle(name: str, file: str, revision: str | None) -> Path:
@@ -45,10 +41,15 @@ def download_bundle(name: str, file: str, revision: str | None) -> Path:
         raise BundleError(f"The bundle {path} does not exist here, and cannot be fetched. {error}", path=path) from None
 
 
-def _cached_bundles(name: str, revision: str | None) -> list[Path]:
+def _bundles(files: Sequence[str]) -> list[str]:
+    is_checkpoint = any(file.endswith(".safetensors") and "/" not in file for file in files)
+    return [] if is_checkpoint else sorted(file for file in files if file.endswith(_SUFFIX))
+
+
+def _cached_files(name: str, revision: str | None) -> list[str]:
     with contextlib.suppress(errors.LocalEntryNotFoundError, ValueError):
         folder = huggingface_hub.snapshot_download(name, revision=revision, local_files_only=True)
-        return list(Path(folder).rglob(f"*{_SUFFIX}"))
+        return [path.relative_to(folder).as_posix() for path in Path(folder).rglob("*")]
     return []
 
 

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -97,11 +97,18 @@ def load_engine(
         executor = NpuExecutor(environment or create_environment(dispatch), bundle, accelerator, threads)
         return Engine(executor, language, bundle.manifest(), cache_megabytes)
 
-    options, fixed = ConvertOptions(**converting or {}), {*(converting or ())}
-    fetched = _from_hub(model, options, fixed)
-    if fetched or is_bundle(path):
-        _check_not_converting(model, fixed - {"revision"} if fetched else fixed)
-        with runnable(Bundle.open(fetched or path), accelerator) as bundle:
+    options, given = ConvertOptions(**converting or {}), {*(converting or ())}
+    if (on_hub := _hub_bundle(model, options)) or is_bundle(path):
+        if fixed := given - {"revision"} if on_hub else given:
+            raise OptionError(
+                f"{model} is a bundle, whose {min(fixed)} is fixed. Leave that out, or load its checkpoint.",
+                option=min(fixed),
+            )
+        if on_hub:
+            from litert_executor import hub
+
+            path = hub.download_bundle(*on_hub, options.revision)
+        with runnable(Bundle.open(path), accelerator) as bundle:
             return engine_of(bundle)
     source = checkpoint_source(model, options.revision)
     if accelerator in NPUS:
@@ -116,42 +123,24 @@ def load_engine(
             return engine_of(_made_once(source, cached, convert, again=True))
 
 
-def _from_hub(model: str | os.PathLike[str], options: ConvertOptions, given: Collection[str]) -> Path | None:
-    """Downloads the bundle that a hub name stands for. None for a path, and for a checkpoint's name."""
-    if not isinstance(model, str) or os.path.exists(model):  # noqa: PTH110 - as in `checkpoint_source`
+def _hub_bundle(model: str | os.PathLike[str], options: ConvertOptions) -> tuple[str, str] | None:
+    """The repository and the file of the bundle that a hub name stands for. None for a path, and for a checkpoint."""
+    if not isinstance(model, str) or "/" not in model or os.path.exists(model):  # noqa: PTH110
         return None
-    if (named := _HUB_BUNDLE.fullmatch(model)) and not os.path.exists(model.partition("/")[0]):  # noqa: PTH110
-        from litert_executor import hub
-
-        _check_not_converting(model, {*given} - {"revision"})
-        return hub.download_bundle(named["repository"], named["file"], options.revision)
-    if (
-        "/" not in model
-        or not _HUB_NAME.fullmatch(model)
-        or is_bundle(Path(model))
-        or _cache_path(model, options).is_file()
-    ):
+    if named := _HUB_BUNDLE.fullmatch(model):
+        return None if os.path.exists(model.partition("/")[0]) else (named["repository"], named["file"])  # noqa: PTH110
+    if not _HUB_NAME.fullmatch(model) or is_bundle(Path(model)) or os.path.isfile(_cache_path(model, options)):  # noqa: PTH113
         return None
     from litert_executor import hub
 
     try:
-        return hub.bundle_in(model, options.revision)
-    except (OptionError, BundleError):
+        return (model, file) if (file := hub.bundle_in(model, options.revision)) else None
+    except OptionError:
         raise
     except Error as error:
         if not missing_packages():  # the converter may have the files cached, and otherwise says the same
             return None
-        raise ConversionError(
-            f"{error} A checkpoint also needs litert-executor's [convert] extra.", source=model
-        ) from None
-
-
-def _check_not_converting(model: str | os.PathLike[str], options: Collection[str]) -> None:
-    if options:
-        raise OptionError(
-            f"{model} is a bundle, whose {min(options)} is fixed. Leave that out, or load its checkpoint.",
-            option=min(options),
-        )
+        raise ConversionError(f"{error} A checkpoint also needs the [convert] extra.", source=model) from None
 
 
 @contextlib.contextmanager

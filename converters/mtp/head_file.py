@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from converters.checkpoint.source import find_assistant
 from litert_executor import storage
 from litert_executor.errors import Error
+from litert_executor.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2
 _KEY = "litert_executor_mtp_head"
@@ -67,10 +68,16 @@ class HeadFile:
     fingerprint: str  # of the checkpoint's weights
     sizes: HeadSizes
     weights: Mapping[str, NDArray[Any]]
+    spelling: str | None = None  # a hash of its tokens' texts, which tells a fine-tune from a model of the same shape
 
     @property
     def own_fingerprint(self) -> str:
         return storage.tensors_checksum("", self.weights)
+
+    def spelled_by(self, tokenizer: Tokenizer) -> "HeadFile":
+        """The same head, with the `spelling` that its tokens have in this tokenizer."""
+        texts = [tokenizer.decode([token]) for token in self.weights["tokens"].tolist()]
+        return dataclasses.replace(self, spelling=storage.short_hash(repr(texts)))
 
     def write(self, path: Path) -> None:
         tensors = {}
@@ -84,6 +91,7 @@ class HeadFile:
             "source": self.source,
             "fingerprint": self.fingerprint,
             "sizes": self.sizes.stored(),
+            "spelling": self.spelling,
         }
         text = json.dumps(fields)
         path.write_bytes(
@@ -108,7 +116,13 @@ class HeadFile:
             for name, tensor in tensors.items()
             if not name.endswith(_SCALES)
         }
-        return cls(fields["source"], fields["fingerprint"], HeadSizes.from_stored(fields["sizes"]), weights)
+        return cls(
+            fields["source"],
+            fields["fingerprint"],
+            HeadSizes.from_stored(fields["sizes"]),
+            weights,
+            fields.get("spelling"),
+        )
 
     def misfit(self, hidden_size: int, vocabulary_size: int, caches: Mapping[int, tuple[int, int]]) -> str | None:
         """Why a model cannot use the head, if it cannot. `caches` are its readable layers' KV heads and head size."""

@@ -121,7 +121,8 @@ class Executor:
         self._verified = self.hidden_state = None
         # The prefill of LiteRT-LM's exporter scores nothing, so it leaves the last token to decode.
         count = len(tokens) - (not self._prefill_scores)
-        rows = rows or (first_chunk(count, self.prefill_lengths) if count else 1)
+        fitting = [one for one in self.prefill_lengths if self._prefilling[one, self.slots].most_cached >= self.length]
+        rows = rows or (first_chunk(count, fitting) if count else 1)
         chunk, begin = tokens[: min(rows, count or 1)], self.length
         pipeline = (self._verifying if rows == 1 else self._prefilling)[rows, self.slots]
         self.graph_seconds += pipeline.run(chunk, range(-1, len(chunk) - 1), range(begin, begin + len(chunk)), begin)

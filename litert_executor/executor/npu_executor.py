@@ -58,8 +58,7 @@ class NpuExecutor(Executor):
             bundle.copy(section, None)  # only LiteRT-LM runs these, but their damage should show here too
 
     def _set_up_prepared(self, bundle: Bundle) -> None:
-        with self.graphs.folder() as folder:
-            found = prepared(bundle, folder, self._device.threads, fuses=self._FUSES)
+        with prepared(bundle, self.graphs, self._device.threads, fuses=self._FUSES) as (found, folder):
             kernels, layout = found.load(self.graphs, folder), found.layout
             has_head = bool(layout.drafter)
             super().__init__(self.graphs, "cpu", has_head=has_head, mtp_tokens=None, kernels=kernels, layout=layout)

@@ -4,16 +4,19 @@ A child process derives the graphs and tries them. The file has no checksums, an
 altered, so the app itself runs only what has run there.
 """
 
+import contextlib
 import dataclasses
 import enum
 import json
 import logging
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from litert_executor import child, storage
+import filelock
+
+from litert_executor import cache, child, storage
 from litert_executor.bundle import contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role, Shape
@@ -29,6 +32,7 @@ _LOGGER = logging.getLogger(__name__)
 _REVISION = 1  # raise it when the derived graphs change
 _FAULTS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, getattr(signal, "SIGBUS", signal.SIGSEGV)}
 UNFIT, UNWRITABLE = 2, 3  # the child's exit statuses, after it has printed why
+IF_SHORT_OF_MEMORY = "; if memory was short, try again after `litert-executor cache --clear`"
 
 
 class Way(enum.Enum):
@@ -73,21 +77,38 @@ class Preparation:
         return None
 
 
-def prepared(bundle: Bundle, folder: Path, threads: int, *, fuses: bool) -> Preparation:
-    """The best way that works, with or without fused graphs. `folder` is the bundle's in the cache."""
+@contextlib.contextmanager
+def prepared(bundle: Bundle, graphs: BundleGraphs, threads: int, *, fuses: bool) -> Iterator[tuple[Preparation, Path]]:
+    """The best way that works, with or without fused graphs, and the folder that has its files during the block."""
     obstacle = kernel.obstacle() if fuses else None
     ways = list(Way)[not fuses or bool(obstacle) :]
     recipe = f"{Recipe.of('int8').name}_{kernel.OPERANDS_REVISION}" if Way.FUSED in ways else "own"
     stem = f"prepared{_REVISION}_{recipe}_{storage.short_hash(repr(bundle.sections.get(contract.EXECUTOR_METADATA)))}"
-    record = weight_cache.sound_file(folder, stem, ".json")
-    found = Preparation.from_json(record.read_bytes()) if record else None
-    if not (found and all(weight_cache.is_sound_file(folder / name) for name in found.files.values())):
-        found = _best(bundle, folder, threads, ways)
-        with storage.scratch_folder(folder / stem) as scratch:
-            (partial := scratch / "record").write_text(found.to_json())
-            weight_cache.publish(partial, folder, stem, ".json")
-    for reason in [*([f"{_LOSSES[Way.FUSED]}: {obstacle}"] if obstacle else []), *found.reasons]:
-        _LOGGER.warning("The bundle %s %s.", bundle.path, reason)
+    with contextlib.ExitStack() as stack:
+        if not (found := _recorded(folder := weight_cache.entry_of(bundle), stem)):  # one that is read-only will do
+            cache.limit()  # a bad one is refused before the work
+            folder = stack.enter_context(graphs.folder())
+            with filelock.FileLock(folder / "preparing.lock"):
+                found = _recorded(folder, stem) or _record(_best(bundle, folder, threads, ways), folder, stem)
+        for reason in [*([f"{_LOSSES[Way.FUSED]}: {obstacle}"] if obstacle else []), *found.reasons]:
+            _LOGGER.warning("The bundle %s %s.", bundle.path, reason)
+        yield found, folder
+
+
+def _recorded(folder: Path, stem: str) -> Preparation | None:
+    with contextlib.suppress(OSError):  # whatever writes there next will say what is wrong
+        if record := weight_cache.sound_file(folder, stem, ".json"):
+            found = Preparation.from_json(record.read_bytes())
+            if all(weight_cache.is_sound_file(folder / name) for name in found.files.values()):
+                return found
+            record.unlink()
+    return None
+
+
+def _record(found: Preparation, folder: Path, stem: str) -> Preparation:
+    with storage.explaining_failure(folder), storage.scratch_folder(folder / stem) as scratch:
+        (partial := scratch / "record").write_text(found.to_json())
+        weight_cache.publish(partial, folder, stem, ".json")
     return found
 
 
@@ -95,26 +116,38 @@ def _best(bundle: Bundle, folder: Path, threads: int, ways: Sequence[Way]) -> Pr
     main, reasons = outline.signature_ports(bundle, contract.MAIN), list[str]()
     has_verify = Role.VERIFY in cpu_layout.roles(main, cpu_layout.decode_name(main) or "").values()
     for way in (one for one in ways if has_verify or one is not Way.OWN_VERIFY):
-        ended = child.run("litert_executor.executor.trial", [str(bundle.path), str(folder), way.value, str(threads)])
-        said = ended.stdout.decode(errors="replace").strip()
-        if not ended.returncode:
-            return dataclasses.replace(Preparation.from_json(said), reasons=reasons)
-        if ended.returncode == UNWRITABLE:
-            raise BundleError(
-                f"The graphs for {bundle.path} cannot be written to {folder}: {said}. Make room there, or set "
-                f"{storage.CACHE_VARIABLE} to another folder.",
-                path=bundle.path,
-            )
+        if isinstance(found := _tried(bundle, folder, threads, way), Preparation):
+            return dataclasses.replace(found, reasons=reasons)
         for unused in folder.glob(f"*_{way.value}[-_]*"):
             unused.unlink(missing_ok=True)
-        if -ended.returncode in _FAULTS:
-            said = f"LiteRT crashes on its graphs ({signal.strsignal(-ended.returncode)})"
-        elif ended.returncode != UNFIT:  # which says nothing of the bundle, so no lesser way is recorded for it
-            log = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise BundleError(
-                f"The process that prepares {bundle.path} ended with status {ended.returncode}{log and f' ({log})'}. "
-                f"Check that there is enough memory, and that {sys.executable} is this program's Python.",
-                path=bundle.path,
-            )
-        reasons += [f"{_LOSSES[way]}: {said}"] if way in _LOSSES else []
-    raise DamagedBundleError.of(bundle.path, f"damaged, or was exported wrongly: {said}")
+        reasons += [f"{_LOSSES[way]}: {found}"] if way in _LOSSES else []
+    raise DamagedBundleError.of(bundle.path, f"damaged, or was exported wrongly: {found}")
+
+
+def _tried(bundle: Bundle, folder: Path, threads: int, way: Way) -> Preparation | str:
+    """The child's result, or why the bundle cannot run that way. Raises where the fault is not the bundle's."""
+    arguments = [str(bundle.path), bundle.graphs_checksum(), str(folder), way.value, str(threads)]
+    try:
+        ended = child.run("litert_executor.executor.trial", arguments)
+    except OSError as error:
+        raise _not_prepared(bundle, f"cannot be started ({error.strerror})") from None
+    said, log = (text.decode(errors="replace").strip().rpartition("\n")[2] for text in (ended.stdout, ended.stderr))
+    if ended.returncode == UNWRITABLE:
+        raise BundleError(
+            f"The graphs for {bundle.path} cannot be written to {folder}: {said}. Make room there, or set "
+            f"{storage.CACHE_VARIABLE} to another folder.",
+            path=bundle.path,
+        )
+    if -ended.returncode in _FAULTS:
+        return f"LiteRT crashes on its graphs ({signal.strsignal(-ended.returncode)}){IF_SHORT_OF_MEMORY}"
+    if ended.returncode not in (0, UNFIT) or not said:
+        raise _not_prepared(bundle, f"ended with status {ended.returncode}{log and f' ({log})'}")
+    return said if ended.returncode else Preparation.from_json(said)
+
+
+def _not_prepared(bundle: Bundle, fault: str) -> BundleError:
+    return BundleError(
+        f"The process that prepares {bundle.path} {fault}. Check that there is enough memory, and that "
+        f"sys.executable, {sys.executable!r}, is this program's Python.",
+        path=bundle.path,
+    )

@@ -1,6 +1,7 @@
 """What a bundle's own `decode` makes of a short text, to hold every other signature to."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +22,9 @@ from litert_executor.runtime.in_place_graph import InPlaceGraph, place_chain
 from litert_executor.runtime.weight_cache import BundleGraphs
 
 _TOKENS, _LEAD = 20, 6  # of the text, and of those before the first row that is compared
-# Errors as a share of the spread of a row's logits; another row's logits have about 1. With quantized weights a few rows
-# magnify any rounding, so there the limit is for three rows in four. Our own products round less than XNNPACK's, by
-# 0.14 for SmolLM2-135M.
+# Errors as a share of the spread of a row's logits; another row's logits have about 1. With quantized weights a few
+# rows magnify any rounding, so there the limit is for three rows in four. Our own products round less than XNNPACK's,
+# by 0.14 for SmolLM2-135M.
 _WORST_FLOAT, _QUANTIZED, _QUANTIZED_AND_FUSED = 2e-3, 0.2, 0.4
 
 
@@ -36,13 +37,13 @@ class Reference(NamedTuple):
     layout: CpuLayout
 
 
-def reference_of(bundle: Bundle, device: Device) -> Reference:
+def reference_of(bundle: Bundle, device: Device, folder: Path) -> Reference:
     ports, window = outline.signature_ports(bundle, contract.MAIN), bundle.local_window()
     name, drafter = cpu_layout.decode_name(ports) or "", admission.usable_drafter(bundle)
     graph = InPlaceGraph(device, bundle.mapped(contract.MAIN)[1], IN_MEMORY)
     graph.prepare([name])
     decode = graph.bind(name)
-    stages = Stages.without_rope(BundleGraphs(device, bundle, None), decode.inputs, window)
+    stages = Stages.without_rope(BundleGraphs(device, bundle, folder), decode.inputs, window)
     caches = [decode.inputs[contract.cache_name(*part)] for part in contract.cache_parts(decode.inputs)]
 
     def run(token: int, position: int) -> NDArray[np.float32]:
@@ -107,10 +108,10 @@ def _results(
     tokens, logits, lead = reference.tokens, reference.logits, min(_LEAD, len(reference.tokens) // 2)
     for rows in executor.prefill_lengths[1:]:
         executor.truncate(0)
-        executor.prefill_chunk(tokens[:lead], rows)
-        found = []
-        for token in tokens[executor.length : lead + 2]:
-            found.append(executor.prefill([token]))
+        _, last = executor.prefill_chunk(tokens[:lead], rows)
+        if last is not None:
+            yield f"the last row of a prefill of {rows} rows", last[None], logits[lead - 1 : lead]
+        found = [executor.prefill([token]) for token in tokens[executor.length : lead + 2]]
         yield f"a prefill of {rows} rows", np.stack(found), logits[lead + 2 - len(found) : lead + 2]
     for width in reversed(executor.widths):
         executor.truncate(min(lead, executor.length))

@@ -18,15 +18,15 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.conformance import Port
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.options import CPU_SHAPES
+from litert_executor.errors import AcceleratorError
 from litert_executor.executor.cpu_layout import CpuLayout
 from litert_executor.executor.executor import Executor
-from litert_executor.executor.preparation import UNFIT, UNWRITABLE, Preparation, Way
+from litert_executor.executor.preparation import IF_SHORT_OF_MEMORY, UNFIT, UNWRITABLE, Preparation, Way
 from litert_executor.executor.reference import compare, reference_of
 from litert_executor.runtime import outline, weight_cache
 from litert_executor.runtime.cpu.dataflow import PatternError
 from litert_executor.runtime.cpu.kernel import Recipe
 from litert_executor.runtime.device import Device, create_environment
-from litert_executor.runtime.host_memory import is_lack_of_memory
 from litert_executor.runtime.rewriting import deriving
 from litert_executor.runtime.rewriting.attention import Caches, cache_sizes
 from litert_executor.runtime.weight_cache import BundleGraphs
@@ -91,7 +91,7 @@ class _Trial:
 
 
 def _try(bundle: Bundle, folder: Path, way: Way, device: Device) -> Preparation:
-    reference = reference_of(bundle, device)
+    reference = reference_of(bundle, device, folder)
     found = _Trial(bundle, folder, reference.layout, device).prepare(way)
     graphs, layout = BundleGraphs(device, bundle, folder), found.layout
     kernels = found.load(graphs, folder)
@@ -100,23 +100,28 @@ def _try(bundle: Bundle, folder: Path, way: Way, device: Device) -> Preparation:
     return found
 
 
-def main(bundle: str, folder: str, way: str, threads: str) -> int:
+def main(path: str, checksum: str, folder: str, way: str, threads: str) -> int:
+    """Its last line on stdout is the result, or the reason against the way. Other failures end it with a traceback."""
     answer = os.fdopen(os.dup(1), "w")  # libraries print to stdout
     os.dup2(2, 1)
+    bundle, device = Bundle.open(path), Device.create(create_environment(), "cpu", int(threads))
+    if bundle.graphs_checksum() != checksum:
+        sys.exit("the file has been replaced since it was opened")
+    try:
+        status, said = 0, _try(bundle, Path(folder), Way(way), device).to_json()
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        status, said = UNWRITABLE, str(error.strerror)
+    except (MemoryError, ImportError):
+        raise
+    except Exception as error:  # a file that was altered can make any code fail in any way
+        status, said = UNFIT, str(error).partition("\n")[0].partition(". ")[0]
+        said = said if isinstance(error, PatternError) else f"{type(error).__name__}: {said}"
+        said += IF_SHORT_OF_MEMORY if isinstance(error, AcceleratorError) else ""
     with answer:
-        try:
-            device = Device.create(create_environment(), "cpu", int(threads))
-            answer.write(_try(Bundle.open(bundle), Path(folder), Way(way), device).to_json())
-        except Exception as error:  # a file that was altered can make any code fail in any way
-            if isinstance(error, MemoryError) or (isinstance(error, OSError) and is_lack_of_memory(error)):
-                raise
-            if isinstance(error, OSError) and error.errno in _NO_ROOM:
-                answer.write(str(error.strerror))
-                return UNWRITABLE
-            said = str(error).partition("\n")[0].partition(". ")[0]
-            answer.write(said if isinstance(error, PatternError) else f"{type(error).__name__}: {said}")
-            return UNFIT
-    return 0
+        answer.write(f"\n{said}")
+    return status
 
 
 if __name__ == "__main__":

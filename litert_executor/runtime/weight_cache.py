@@ -182,7 +182,7 @@ def _write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) -
 def _packed_weights(graph: Path, load: Callable[[str], Graph], names: Collection[str]) -> Path:
     """The file for these signatures, or all, which lies beside the graph. `load` takes the path of a weight cache."""
     entry, stem = graph.parent, graph.stem.partition("-")[0]
-    stem += f"_{storage.short_hash(repr([graph.name, sorted(names)]))}" if names else ""
+    stem += f"_{storage.short_hash(repr([graph.name, sorted(names)]))}"
     if path := sound_file(entry, stem, _PACKED_SUFFIX):
         return path
     # XNNPACK does not survive a failed write, so make sure of the room first.

@@ -39,6 +39,8 @@ def metadata_language(bundle: Bundle) -> Language:
     source = metadata.jinja_prompt_template.removesuffix("\n") or _template_of_affixes(metadata)
     markup = " ".join([source, metadata.start_token.token_str, *(stop.token_str for stop in metadata.stop_tokens)])
     tokenizer = _tokenizer(bundle, markup)
+    if any(token < 0 for given in (metadata.start_token, *metadata.stop_tokens) for token in given.token_ids.ids):
+        raise DamagedBundleError.of(bundle.path, "damaged: its metadata has a negative token id")
     if metadata.HasField("suppress_tokens"):
         _LOGGER.warning("The bundle's suppress_tokens are not applied. Use logit_bias to the same end.")
 

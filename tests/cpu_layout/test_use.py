@@ -1,5 +1,7 @@
 """All the rest of the product works on such a file, and what cannot is refused by name."""
 
+import concurrent.futures
+import errno
 import json
 import os
 import random
@@ -7,7 +9,9 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import urllib.request
+from unittest import mock
 
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -121,6 +125,39 @@ def test_graphs_are_derived_once_and_again_if_they_are_damaged(llama, cache, mon
     graph.write_bytes(graph.read_bytes()[:-99])
     with lx.load(llama.bundle) as llm:
         assert len(children) == 2 and llm.generate([5, 6], max_tokens=4).tokens == llama.answer([5, 6], 4)
+
+
+def test_loads_at_the_same_time_share_one_child_and_a_read_only_entry_needs_none(llama, cache, monkeypatch):
+    children, run = [], child.run
+    monkeypatch.setattr(child, "run", lambda *arguments: children.append(arguments) or run(*arguments))
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        list(threads.map(lambda _: lx.load(llama.bundle).close(), range(3)))
+    monkeypatch.setattr(tempfile, "TemporaryFile", mock.Mock(side_effect=OSError(errno.EROFS, "read-only")))
+    lx.load(llama.bundle).close()
+    assert len(children) == 1
+
+
+def test_fault_of_the_machine_is_not_held_against_the_bundle(llama, cache, monkeypatch):
+    faults = {
+        "LITERT_EXECUTOR_CACHE_GB must be": lambda patch: patch.setenv("LITERT_EXECUTOR_CACHE_GB", "5GB"),
+        "cannot be started": lambda patch: patch.setattr(sys, "executable", None),
+        "ended with status -9": lambda patch: patch.setattr(
+            child, "command", lambda *given: ["sh", "-c", "kill -9 $$"]
+        ),
+    }
+    for cause, make in faults.items():
+        with monkeypatch.context() as patch, pytest.raises(lx.Error, match=cause):
+            make(patch)
+            lx.load(llama.bundle)
+    with lx.load(llama.bundle) as llm:
+        assert llm.executor.takes_trees
+
+
+def test_prefill_near_the_end_of_its_own_cache_takes_the_lengths_that_fit(llama, monkeypatch):
+    monkeypatch.setattr(kernel, "obstacle", lambda: "there is no compiler")
+    with lx.load(llama.bundle) as llm:
+        llm.executor.prefill([5] * 113)
+        assert llm.executor.prefill_chunk([6] * 15) == (4, None)
 
 
 def test_bundle_runs_without_a_cache_folder_and_says_so(llama, cache, caplog):

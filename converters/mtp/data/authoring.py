@@ -70,7 +70,8 @@ class Authoring:
 
         def make(held_out: bool) -> Script:
             choices = reserved if held_out else others
-            return self.scripts.answering(rng.choice(choices), rng) if choices else self.scripts.own(rng, False)
+            # With too few prompts to reserve any, it still reads one, so that the batch's prompts are read together.
+            return self.scripts.answering(rng.choice(choices or others), rng, counts=bool(choices))
 
         return max(map(len, alike)) + ANSWER_ROOM, make
 

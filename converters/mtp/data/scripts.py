@@ -70,8 +70,15 @@ class Scripts:
             rng, recipes.AFTER_LONG if long else recipes.AFTER_SHORT, rng.choice(_ANSWER_TEMPERATURES)
         )
 
-    def answering(self, prompt: Sequence[int], rng: random.Random) -> Script:
-        """A script that answers a given prompt. A second greedy answer to it would only repeat the first."""
+    def answering(self, prompt: Sequence[int], rng: random.Random, *, counts: bool = True) -> Script:
+        """A script that answers a given prompt. A second greedy answer to it would only repeat the first.
+
+        Unless it `counts`, the prompt goes unanswered, and the model asks the next question itself.
+        """
+        if not counts:
+            yield from _forced([*prompt, *self._to_prompt])
+            yield from self._prompt(rng.choice(recipes.SHORT), rng)
+            yield from self._answers(rng, recipes.AFTER_SHORT, 0.0)
         temperature = _ANSWER_TEMPERATURES[-1] if tuple(prompt) in self._answered else 0.0
         self._answered.add(tuple(prompt))
         yield from _forced(prompt)

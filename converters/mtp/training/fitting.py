@@ -26,7 +26,7 @@ _TOKENS_A_CHAIN = 4
 _SAVE_SECONDS = 60.0
 _SCORED_TOKENS = 12_000  # of the held-out text
 _SCORED_CHAINS = 2000
-_KEPT_TEXTS = 384  # in memory, already projected: about 1 GB
+_KEPT_TOKENS = 200_000  # in memory, already projected: 2 GB at most
 
 
 class Fitting:
@@ -37,7 +37,7 @@ class Fitting:
         self._rate = _RATE if is_new else _LATER_RATE
         self._head, self._corpus, self._saved, self._device = head.to(device), corpus, saved, device
         self._chains = Chains(head, borrowed)
-        self._lesson = functools.lru_cache(_KEPT_TEXTS)(self._read)
+        self._lesson = functools.lru_cache(_KEPT_TOKENS // max(entry.length for entry in corpus.training))(self._read)
         self._optimizer = Soap(head.named_parameters(), _WEIGHT_DECAY)
         self.seconds = 0.0
         if saved.exists():

@@ -28,10 +28,11 @@ def writing_share(weights: int) -> float:
 
 
 def writing_rate(teacher: Teacher) -> float:
-    """Tokens a second, by one pass."""
-    teacher.begin(_TIMED_TEXTS, 1)
-    start = time.perf_counter()
-    teacher.logits(teacher.read([[token] for token in range(_TIMED_TEXTS)])).max().item()
+    """Tokens a second, by the second of two passes. A first one is slow, above all on a GPU."""
+    teacher.begin(_TIMED_TEXTS, 2)
+    for _ in range(2):
+        start = time.perf_counter()
+        teacher.logits(teacher.read([[token] for token in range(_TIMED_TEXTS)])).max().item()
     return _TIMED_TEXTS / (time.perf_counter() - start)
 
 

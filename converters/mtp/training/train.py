@@ -64,7 +64,8 @@ def _train(source: Source, job: Job, device: torch.device) -> None:
     fingerprint, borrowed, scripts = checkpoint.fingerprint, Borrowed.of(checkpoint), Scripts(checkpoint)
     longest = min(checkpoint.model.config.max_position_embeddings, _LONGEST_TEXT)
     prompts = _prompts(job.work / "inputs.json", scripts, longest - ANSWER_ROOM)
-    kept = job.start if job.start and not _misfit(job.start, checkpoint) else None
+    tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json().encode())
+    kept = job.start if job.start and _fits(job.start, checkpoint, tokenizer) else None
     reads, first = _claim(job, checkpoint, prompts, kept), job.work / "first-head.safetensors"
     donor = Donor.of(job.start) if job.start and not (kept or first.exists()) else None
     corpus, progress, weights = Corpus(job.work), _Progress(reports, job.minutes), forecast.weight_count(checkpoint)
@@ -82,7 +83,6 @@ def _train(source: Source, job: Job, device: torch.device) -> None:
             corpus, seconds, lambda now, tokens: progress.show(now, f"{tokens:,} tokens written"), reports
         )
         del teacher
-    tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json().encode())
     del checkpoint
     _check_enough(corpus, job)
     if not first.exists():
@@ -97,13 +97,14 @@ def _train(source: Source, job: Job, device: torch.device) -> None:
     fitting = Fitting(head, borrowed, corpus, job.work / "fitting.safetensors", device, is_new=job.start is None)
     score = _fit(fitting, corpus, 60 * job.minutes, progress, reports)
     reports.send(note=forecast.after(score, head, weights))
-    head.to_file(job.name, fingerprint).write(job.output)
+    head.to_file(job.name, fingerprint).spelled_by(tokenizer).write(job.output)
 
 
-def _misfit(head: HeadFile, checkpoint: Checkpoint) -> str | None:
+def _fits(head: HeadFile, checkpoint: Checkpoint, tokenizer: JsonTokenizer) -> bool:
     spec = checkpoint.spec
     caches = {at: (spec.layers[at].kv_heads, spec.layers[at].head_size) for at in readable_layers(checkpoint)}
-    return head.misfit(spec.hidden_size, spec.vocabulary_size, caches)
+    is_spelled_alike = head.spelling in (None, head.spelled_by(tokenizer).spelling)
+    return is_spelled_alike and not head.misfit(spec.hidden_size, spec.vocabulary_size, caches)
 
 
 def _check_enough(corpus: Corpus, job: Job) -> None:

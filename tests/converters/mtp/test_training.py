@@ -28,6 +28,7 @@ from converters.mtp.training.new_head import new_head
 from converters.mtp.training.reads import choose_reads
 from converters.mtp.training.score import Score
 from converters.mtp.training.soap import Soap
+from converters.mtp.training.train import _fits
 from litert_executor.text.tokenizer import JsonTokenizer
 from tests import heads, tiny
 from tests.command import COMMAND, refusal, run
@@ -140,6 +141,13 @@ def test_head_grafted_on_a_model_with_shuffled_channels_drafts_as_it_did(grouped
             head = grafted_head(donor, tokenizer, borrowed, reads, corpus)
         scores.append(Fitting(head, borrowed, corpus, tmp_path / "unsaved", heads.CPU).score().tokens_per_pass - 1)
     assert scores[1] > 0.7 * scores[0] > 0.07
+
+
+def test_head_is_kept_as_it_is_only_for_a_model_that_spells_its_tokens_alike(grouped):
+    checkpoint, tokenizers = heads.opened(grouped.checkpoint), (grouped.tokenizer, tiny.byte_fallback_tokenizer())
+    own, other = (JsonTokenizer(one.backend_tokenizer.to_str().encode()) for one in tokenizers)
+    head = HeadFile.read(grouped.head).spelled_by(own)
+    assert _fits(head, checkpoint, own) and not _fits(head, checkpoint, other)
 
 
 def test_token_is_spelled_in_another_tokenizer():
