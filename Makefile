@@ -9,7 +9,7 @@ QUICK := drafters text replies server engine conversations executor test_api.py 
 # Tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-chips test-exports lint bench
+.PHONY: demo test test-quick test-chips test-extended lint bench
 
 demo: .venv/.convert
 	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)" --max-tokens 200
@@ -23,8 +23,8 @@ test-quick: .venv/.dev
 test-chips: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m chips
 
-test-exports: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m exports
+test-extended: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m extended
 
 lint: .venv/.dev
 	$(BIN)/ruff check

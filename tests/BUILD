@@ -44,7 +44,7 @@ genrule(
     name = folder.replace(".", "top") + "_test",
     timeout = "eternal",
     srcs = ["main.py"],
-    args = ["tests/" + file for file in glob([("" if folder == "." else folder + "/**/") + "test_*.py"])] + ["-m 'not slow and not chips'"],
+    args = ["tests/" + file for file in glob([("" if folder == "." else folder + "/**/") + "test_*.py"])] + ["-m 'not slow and not chips and not extended'"],
     data = [":tiny_models"],
     env = {"TINY_MODELS": "$(rootpath :tiny_models)"},
     main = "main.py",

@@ -63,6 +63,7 @@ def test_wheel_runs_a_bundle_without_torch_and_an_install_needs_no_compiler(grou
     assert_generates(scripts, grouped.bundle, grouped, tmp_path, has_kernel=False)
 
 
+@pytest.mark.extended
 def test_git_url_with_the_convert_extra_trains_converts_and_generates(converted, source, scripts, tmp_path):
     model = converted["llama3"]
     run("git", "init", cwd=source)

@@ -23,6 +23,7 @@ TURNS = (
     "{% for message in messages %}<start_of_turn>{{ message.role }} {% for part in message.content %}{{ part.text }}"
     "{% endfor %}<end_of_turn>{% endfor %}{% if add_generation_prompt %}<start_of_turn>model {% endif %}"
 )
+USUAL = {"for Qualcomm", "SentencePiece"}  # the others are for `make test-extended`
 PIECES = families.sentencepiece_model(WORDS)
 
 
@@ -45,12 +46,23 @@ def exported(tmp_path_factory):
         "per-layer": (gemma4, {"single_token_embedder": True}),
     }
     common = {"split_cache": True, "quantization_recipe": "", "cache_length": 128, "prefill_lengths": [4]}
-    jobs = [[str(model), str(folder / name), json.dumps(common | more)] for name, (model, more) in exports.items()]
-    command.python(f"from benchmarks.litert_lm_export import main\nfor job in {jobs!r}: main(*job)")
-    return {name: Converted(model, folder / name / "model.litertlm") for name, (model, _) in exports.items()}
+
+    class Exported(dict):
+        def __missing__(self, wanted):
+            names = USUAL if wanted in USUAL else exports.keys() - USUAL
+            jobs = [
+                [str(exports[name][0]), str(folder / name), json.dumps(common | exports[name][1])] for name in names
+            ]
+            command.python(f"from benchmarks.litert_lm_export import main\nfor job in {jobs!r}: main(*job)")
+            self.update({name: Converted(exports[name][0], folder / name / "model.litertlm") for name in names})
+            return self[wanted]
+
+    return Exported()
 
 
-@pytest.mark.parametrize("name", ["for Qualcomm", "SentencePiece", "per-layer"])
+@pytest.mark.parametrize(
+    "name", ["for Qualcomm", "SentencePiece", pytest.param("per-layer", marks=pytest.mark.extended)]
+)
 def test_litert_lm_bundle_gives_transformers_logits_and_tokens(exported, name):
     model = exported[name]
     with lx.load(model.bundle) as llm:
@@ -164,6 +176,7 @@ def test_litert_lm_bundle_can_be_inspected_compiled_and_checked(exported, tmp_pa
     assert "cannot be changed" in command.refusal("convert", bundle, "--mtp", "none", "-o", tmp_path / "m.litertlm")
 
 
+@pytest.mark.extended
 def test_ring_buffers_are_refused_by_name(exported):
     with pytest.raises(lx.Error, match=r"ring-buffer caches.*32 of 128 slots.*litert-executor convert"):
         lx.load(exported["ring"].bundle)
@@ -178,11 +191,19 @@ def with_state(graph):
     [
         (lambda graphs: graphs.pop("tf_lite_aux"), "takes pos_emb_.*which we cannot fill.*litert-executor convert"),
         (lambda graphs: graphs.pop("tf_lite_embedder"), "no tf_lite_embedder"),
-        (lambda graphs: graphs.pop("tf_lite_per_layer_embedder"), "no tf_lite_per_layer_embedder"),
+        pytest.param(
+            lambda graphs: graphs.pop("tf_lite_per_layer_embedder"),
+            "no tf_lite_per_layer_embedder",
+            marks=pytest.mark.extended,
+        ),
         (lambda graphs: graphs["tf_lite_aux"].write_bytes(b"\xff" * 64), "tf_lite_aux section is not a graph"),
         (surgery.in_signatures("decode", with_state), "takes kv_cache_c_0, which is not in the contract"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(exported, tmp_path, change, cause):
     with pytest.raises(lx.Error, match=cause):
-        lx.load(surgery.as_from_other_exporter(exported["per-layer"].bundle, tmp_path, change))
+        lx.load(
+            surgery.as_from_other_exporter(
+                exported["per-layer" if "per_layer" in cause else "for Qualcomm"].bundle, tmp_path, change
+            )
+        )

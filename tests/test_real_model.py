@@ -44,7 +44,11 @@ def real_llm(real):
         yield model
 
 
-@pytest.mark.parametrize("text", [TEXTS[4], TEXTS[7], LONG], ids=["maths", "code", "long"])
+@pytest.mark.parametrize(
+    "text",
+    [TEXTS[4], *(pytest.param(text, marks=pytest.mark.extended) for text in (TEXTS[7], LONG))],
+    ids=["maths", "code", "long"],
+)
 def test_float_bundle_gives_transformers_tokens_with_every_drafter(real, real_llm, text):
     prompt = real.chat_tokens(text)
     expected = real.answer(prompt, 40)
@@ -70,7 +74,7 @@ def test_bundles_own_head_is_not_replaced_unasked(real, tmp_path):
     assert "Give --mtp" in command.refusal("convert", real.bundle, "-o", tmp_path / "m.litertlm")
 
 
-@pytest.mark.parametrize("speculating", [False, True])
+@pytest.mark.parametrize("speculating", [pytest.param(False, marks=pytest.mark.extended), True])
 def test_litert_lm_npu_executor_gives_our_greedy_text(real, real_llm, speculating):
     with npu_engine(real.bundle, enable_benchmark=True, enable_speculative_decoding=speculating) as engine:
         for text in (TEXTS[2], TEXTS[11]):
@@ -98,6 +102,7 @@ def test_default_bundle_mostly_picks_the_float_models_token_and_has_a_good_head(
     assert np.mean(agreed) > 0.9
 
 
+@pytest.mark.extended
 def test_default_bundle_has_one_text_whatever_the_drafter_the_threads_and_the_cache():
     with lx.load(NAME, threads=1) as one, lx.load(NAME, threads=2) as two:
         for text, options in ((TEXTS[7], {}), (TEXTS[0], {"temperature": 0.8, "seed": 3}), ("\n".join(TEXTS), {})):
@@ -142,6 +147,7 @@ def replies(api, real, backend, template=None):
         return [str(chat.send_message(question)) for question in QUESTIONS]
 
 
+@pytest.mark.extended
 def test_plugin_gives_litert_lm_text_over_several_turns(real):
     """LiteRT-LM never feeds the model the line break after a reply's stop token, so here the template writes none."""
     source = real.tokenizer.chat_template.replace("+ '\n'}}", "+ ('' if message['role'] == 'assistant' else '\n')}}")

@@ -9,7 +9,7 @@ import pytest
 from tests.command import ROOT
 from tests.tiny import Converted
 
-USUAL = ("llama", "gemma4", "int8", "generative")  # the others are for `make test-exports`
+USUAL = ("llama", "gemma4", "int8", "generative")  # the others are for `make test-extended`
 
 
 @pytest.fixture(scope="session")

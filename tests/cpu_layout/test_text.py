@@ -25,7 +25,7 @@ both_ways = pytest.mark.parametrize("fuses", [True, False], ids=["fused", "in pl
 
 def named(names):
     return pytest.mark.parametrize(
-        "name", [pytest.param(n, marks=() if n in USUAL else pytest.mark.exports) for n in names]
+        "name", [pytest.param(n, marks=() if n in USUAL else pytest.mark.extended) for n in names]
     )
 
 

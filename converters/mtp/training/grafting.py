@@ -40,7 +40,7 @@ class Donor:
 
     @classmethod
     def of(cls, head: HeadFile) -> "Donor":
-        need = f"The head given with --from is for a model of another shape or tokenizer, so it needs that model, {head.source},"
+        need = f"The head of --from is for another shape or tokenizer, so it needs that model, {head.source},"
         remedy = "Run the command where that name finds it, as a folder or on the hub, or leave --from out."
         try:
             checkpoint = Checkpoint.open(find_checkpoint(checkpoint_source(head.source)), _LONGEST_READ)
