@@ -1,10 +1,12 @@
-"""Tokens per pass of a head alone against the minutes that it was trained for, from nothing and from another head.
+"""Tokens per pass of a head alone against the minutes that it was trained for.
 
+Runs start from the head that ships for --model. The middle one is repeated from nothing.
 Each model writes its text once, and a shorter run takes the first batches of it. Minutes are one thread's processor
 time, so other work on the machine does not count. A stopped run resumes, and the heads stay in the folder.
 """
 
 import json
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -124,8 +126,9 @@ def main() -> None:
     )
     for model, longest, counts in arguments.course:
         (course := Course(model, arguments.folder)).write(float(longest))
-        for start in (arguments.model, _NOTHING):  # the head that ships for --model
-            for batches in map(int, counts.split(",")):
+        sizes = [int(count) for count in counts.split(",")]
+        for start, chosen in ((arguments.model, sizes), (_NOTHING, [statistics.median_low(sizes)])):
+            for batches in chosen:
                 rate = course.measure(path := course.train(batches, start), texts)
                 minutes, tokens, steps, foretold = json.loads(path.with_suffix(".json").read_text())
                 curves.setdefault((Path(model).name, Path(start).name), []).append((minutes, rate))
@@ -150,7 +153,7 @@ def _plot(curves: dict[tuple[str, str], list[tuple[float, float]]], path: Path) 
         list(dict.fromkeys(m for m, _ in curves)),
     )
     for (model, start), points in curves.items():
-        style = f"C{models.index(model)}o{'--' if start == _NOTHING else '-'}"
+        style = f"C{models.index(model)}{'x' if start == _NOTHING else 'o-'}"
         axes.semilogx(*zip(*points, strict=True), style, base=2, label=f"{model}, from {start}")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="Minutes of one core", ylabel="Tokens per pass, the head alone at width 4", ylim=(1, None))
