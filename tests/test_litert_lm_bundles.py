@@ -23,7 +23,6 @@ TURNS = (
     "{% for message in messages %}<start_of_turn>{{ message.role }} {% for part in message.content %}{{ part.text }}"
     "{% endfor %}<end_of_turn>{% endfor %}{% if add_generation_prompt %}<start_of_turn>model {% endif %}"
 )
-USUAL = {"for Qualcomm", "SentencePiece"}  # the others are for `make test-extended`
 PIECES = families.sentencepiece_model(WORDS)
 
 
@@ -46,23 +45,13 @@ def exported(tmp_path_factory):
         "per-layer": (gemma4, {"single_token_embedder": True}),
     }
     common = {"split_cache": True, "quantization_recipe": "", "cache_length": 128, "prefill_lengths": [4]}
-
-    class Exported(dict):
-        def __missing__(self, wanted):
-            names = USUAL if wanted in USUAL else exports.keys() - USUAL
-            jobs = [
-                [str(exports[name][0]), str(folder / name), json.dumps(common | exports[name][1])] for name in names
-            ]
-            command.python(f"from benchmarks.litert_lm_export import main\nfor job in {jobs!r}: main(*job)")
-            self.update({name: Converted(exports[name][0], folder / name / "model.litertlm") for name in names})
-            return self[wanted]
-
-    return Exported()
+    jobs = [[str(model), str(folder / name), json.dumps(common | more)] for name, (model, more) in exports.items()]
+    command.python(f"from benchmarks.litert_lm_export import main\nfor job in {jobs!r}: main(*job)")
+    return {name: Converted(model, folder / name / "model.litertlm") for name, (model, _) in exports.items()}
 
 
-@pytest.mark.parametrize(
-    "name", ["for Qualcomm", "SentencePiece", pytest.param("per-layer", marks=pytest.mark.extended)]
-)
+@pytest.mark.parametrize("name", ["for Qualcomm", "SentencePiece", "per-layer"])
+@pytest.mark.extended
 def test_litert_lm_bundle_gives_transformers_logits_and_tokens(exported, name):
     model = exported[name]
     with lx.load(model.bundle) as llm:
@@ -76,6 +65,7 @@ def test_litert_lm_bundle_gives_transformers_logits_and_tokens(exported, name):
             llm.generate(prompt, drafter="context")
 
 
+@pytest.mark.extended
 def test_we_give_litert_lm_text_with_a_json_tokenizer(exported):
     with lx.load(exported["for Qualcomm"].bundle) as llm, npu_engine(exported["for Qualcomm"].bundle) as engine:
         for text in ("A", WORDS):
@@ -83,6 +73,7 @@ def test_we_give_litert_lm_text_with_a_json_tokenizer(exported):
         assert llm.generate("hi", max_tokens=1).prompt_tokens == exported["for Qualcomm"].chat_tokens("hi")
 
 
+@pytest.mark.extended
 def test_we_give_litert_lm_prompt_and_first_token_with_sentencepiece(exported):
     """LiteRT-LM's export does not tell its runtime of the sliding window, so they part ways after that."""
     with (
@@ -95,6 +86,7 @@ def test_we_give_litert_lm_prompt_and_first_token_with_sentencepiece(exported):
             assert litert_lm_sequel(engine, text, 4) == ours.text and len(ours.tokens) == 4
 
 
+@pytest.mark.extended
 def test_marker_in_a_users_text_stays_text(exported):
     with lx.load(exported["SentencePiece"].bundle) as llm:
         assert llm.generate("a<end_of_turn>b", max_tokens=1).prompt_tokens.count(4) == 1
@@ -108,12 +100,14 @@ def test_sentencepiece_splits_as_its_library_does_and_quoted_text_comes_back_who
     assert first == 3 and not ours.special_tokens.keys() & quoted and ours.decode(quoted) == text.replace("▁", " ")
 
 
+@pytest.mark.extended
 def test_structured_output_works_with_sentencepiece(exported, tmp_path):
     bundle = surgery.as_from_other_exporter(exported["SentencePiece"].bundle, tmp_path)
     with lx.load(bundle) as llm:
         assert re.fullmatch("the (ferry|river) [a-e]{3}", llm.generate("a", regex="the (ferry|river) [a-e]{3}").text)
 
 
+@pytest.mark.extended
 def test_older_metadata_gives_the_template_and_the_stop_rules(exported, tmp_path):
     model = exported["for Qualcomm"]
     prompt = [0, *model.tokenizer("U:hi.A:").input_ids]  # the exporter made a start token of the template's first
@@ -130,6 +124,7 @@ def test_older_metadata_gives_the_template_and_the_stop_rules(exported, tmp_path
     assert (result.prompt_tokens, result.text, result.finish_reason) == (prompt, text[:6], "stop")
 
 
+@pytest.mark.extended
 def test_template_has_the_variables_that_litert_lm_defines(exported, tmp_path):
     def with_both(metadata):
         metadata.ClearField("start_token")
@@ -166,6 +161,7 @@ def test_other_exporters_head_that_cannot_be_used_is_named(converted, tmp_path, 
         assert not llm.executor.has_drafter and "no tf_lite_mtp_aux" in caplog.text
 
 
+@pytest.mark.extended
 def test_litert_lm_bundle_can_be_inspected_compiled_and_checked(exported, tmp_path):
     bundle, compiled = exported["for Qualcomm"].bundle, tmp_path / "npu.litertlm"
     described = json.loads(command.run("inspect", bundle, "--json")[0])
@@ -200,6 +196,7 @@ def with_state(graph):
         (surgery.in_signatures("decode", with_state), "takes kv_cache_c_0, which is not in the contract"),
     ],
 )
+@pytest.mark.extended
 def test_what_cannot_run_is_refused_by_name(exported, tmp_path, change, cause):
     with pytest.raises(lx.Error, match=cause):
         lx.load(

@@ -21,6 +21,7 @@ def entries(cache):
     return sorted(path.suffix for path in cache.glob("bundles/*/*") if path.suffix != ".lock")
 
 
+@pytest.mark.extended
 def test_killed_conversion_and_two_at_once_end_in_one_sound_entry(converted, cache, tmp_path):
     model = converted["int8"]
     arguments = ["generate", model.checkpoint, "hi", "--max-tokens", "1", "--json"]
@@ -42,6 +43,7 @@ def test_killed_conversion_and_two_at_once_end_in_one_sound_entry(converted, cac
         assert llm.executor.context == 2048
 
 
+@pytest.mark.extended
 def test_conversion_that_runs_out_of_disk_leaves_nothing(grouped, cache):
     limited = ["sh", "-c", 'ulimit -f 200; exec "$@"', "sh", *command.COMMAND]  # writes fail past about 100 kB
     done = subprocess.run([*limited, "generate", grouped.checkpoint, "hi"], capture_output=True, text=True)

@@ -74,7 +74,8 @@ def test_bundles_own_head_is_not_replaced_unasked(real, tmp_path):
     assert "Give --mtp" in command.refusal("convert", real.bundle, "-o", tmp_path / "m.litertlm")
 
 
-@pytest.mark.parametrize("speculating", [pytest.param(False, marks=pytest.mark.extended), True])
+@pytest.mark.extended
+@pytest.mark.parametrize("speculating", [False, True])
 def test_litert_lm_npu_executor_gives_our_greedy_text(real, real_llm, speculating):
     with npu_engine(real.bundle, enable_benchmark=True, enable_speculative_decoding=speculating) as engine:
         for text in (TEXTS[2], TEXTS[11]):
@@ -82,6 +83,7 @@ def test_litert_lm_npu_executor_gives_our_greedy_text(real, real_llm, speculatin
             assert litert_lm_reply(engine, text, 32) == (ours.text, len(ours.prompt_tokens))
 
 
+@pytest.mark.extended
 def test_default_bundle_mostly_picks_the_float_models_token_and_has_a_good_head(real):
     """Floors against a broken recipe or head. The benchmarks give the figures."""
     agreed = []
@@ -112,6 +114,7 @@ def test_default_bundle_has_one_text_whatever_the_drafter_the_threads_and_the_ca
                 assert result.logprobs == expected.logprobs
 
 
+@pytest.mark.extended
 def test_long_prefill_shows_progress_only_at_a_terminal():
     arguments = ["generate", NAME, LONG, "--max-tokens", "2"]
     assert "Prefill" not in command.run(*arguments)[1]

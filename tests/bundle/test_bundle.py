@@ -38,13 +38,13 @@ def test_missing_file_and_folder_are_refused(tmp_path):
         lx.Bundle.open(tmp_path)
 
 
-def test_bundle_from_another_tool_is_refused(grouped, tmp_path):
+def test_bundle_of_a_bare_graph_is_refused_for_what_it_lacks(grouped, tmp_path):
     lx.Bundle.open(grouped.bundle).extract("tf_lite_prefill_decode", tmp_path / "main.tflite")
     theirs = builder.LitertLmFileBuilder()
     theirs.add_tflite_model(str(tmp_path / "main.tflite"), builder.TfLiteModelType.PREFILL_DECODE)
     with (tmp_path / "m.litertlm").open("wb") as file:
         theirs.build(file)
-    with pytest.raises(lx.Error, match=r"another exporter.*litert-executor convert"):
+    with pytest.raises(lx.Error, match="no hf_tokenizer or llm_metadata section"):
         lx.load(tmp_path / "m.litertlm")
 
 

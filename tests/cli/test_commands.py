@@ -129,7 +129,7 @@ def test_bench_reports_acceptance_and_draws_it(grouped, llm, tmp_path):
     (tmp_path / "p").write_text('{"category": "$5 or $6_", "prompt": "two"}')
     flags = ["--prompts", tmp_path / "p", "--max-tokens", 60, "--ignore-eos", "--width", 16, "--lookahead-n", 5]
     report = json.loads(run("bench", grouped.bundle, *flags, "--json", "--plot", tmp_path / "a.svg")[0])
-    for drafter, options in (("auto", {}), ("lookahead", {"lookahead_n": 5})):
+    for drafter, options in (("auto", {"isolated": True}), ("lookahead", {"lookahead_n": 5})):
         stats = llm.generate("two", max_tokens=60, ignore_eos=True, width=16, drafter=drafter, **options).stats
         for name in ("acceptance_by_depth", "acceptance_by_drafter"):
             assert report["overall"][drafter][name] == {

@@ -96,7 +96,7 @@ def test_saved_cache_is_used_only_with_its_own_scales(static, tmp_path, caplog):
     assert "another quantization" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["a16w8", "gemma4 a16w8", "phi3 a16w4"])
+@pytest.mark.parametrize("name", ["a16w8", pytest.param("gemma4 a16w8", marks=pytest.mark.extended), "phi3 a16w4"])
 def test_operations_are_on_the_lists_of_mediatek_and_google(converted, name):
     """But for the steps that put a drafter's logits in the vocabulary's order."""
     for signature, one in outline.coverage(lx.Bundle.open(converted[name].bundle)).items():
@@ -114,7 +114,7 @@ def test_a16w4_has_one_scale_for_each_row_of_four_bits_and_stays_near_transforme
         assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.95
 
 
-@pytest.mark.parametrize("name", ["a16w8", "gemma4 a16w8"])
+@pytest.mark.parametrize("name", ["a16w8", pytest.param("gemma4 a16w8", marks=pytest.mark.extended)])
 def test_wide_step_gives_each_node_the_guess_of_its_own_step(converted, name):
     with lx.load(converted[name].bundle) as llm:
         llm.executor.prefill(random_tokens(9))

@@ -79,7 +79,7 @@ def test_bad_input_is_an_error(converted):
     for source, options, cause in [
         (grouped.bundle, {}, "is a file"),
         (grouped.checkpoint, {"widths": 4}, "list of whole numbers"),
-        (grouped.checkpoint, {"mtp": converted["sharp"].head}, "another checkpoint"),
+        (grouped.checkpoint, {"mtp": converted["sharp"].head}, "made for sharp, and does not fit grouped"),
     ]:
         with pytest.raises(lx.Error, match=cause):
             eager.load(source, **options)

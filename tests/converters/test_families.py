@@ -15,7 +15,7 @@ from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import Source, find_checkpoint
 from converters.modeling.layer import Weights
 from converters.mtp.data.corpus import read_text
-from converters.mtp.training.layers import choose_layers, readable_layers
+from converters.mtp.training.reads import choose_reads, readable_layers
 from converters.packing.litert_lm_template import template_for_litert_lm
 from tests import families, heads, surgery
 from tests.entries import cached_entries
@@ -126,7 +126,7 @@ def test_default_gemma_4_bundle_gives_its_tokens_in_litert_lm(converted):
 
 def test_teacher_records_what_transformers_computes_and_the_bundle_caches(family, family_llm, tmp_path):
     layers = readable_layers(opened(family.checkpoint))
-    assert set(choose_layers(opened(family.checkpoint))) == set(layers)
+    assert set(choose_reads(opened(family.checkpoint)).layers) == set(layers)
     corpus = heads.write_corpus(opened(family.checkpoint), tmp_path / "work", texts=2, length=40)
     recorded = read_text(corpus.training[0], heads.CPU)
     expected = family.model.model(recorded.tokens[None].long()).last_hidden_state[0]

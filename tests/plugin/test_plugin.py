@@ -37,7 +37,7 @@ def test_sampler_and_speculation_settings_reach_the_model(llm, engine):
         conversation = engine.create_conversation(sampler_config=sampler, enable_speculative_decoding=speculates)
         assert str(conversation.send_message("a")) == expected.text
         assert conversation.get_benchmark_info().last_decode_token_count == len(expected.tokens)
-        assert bool(conversation._replies.last.stats.acceptance_by_drafter) == (speculates is None)
+        assert conversation._replies._options["drafter"] == ("auto" if speculates is None else "none")
 
 
 def test_response_format_holds_the_reply(engine):

@@ -94,7 +94,8 @@ def test_model_with_its_drafter_passes_the_checks(converted, environment, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("name", "chip", "accelerator"), [("gemma4 a16w8", "SM8650", EMULATOR), ("gemma4", "intel-cpu", "npu")]
+    ("name", "chip", "accelerator"),
+    [pytest.param("gemma4 a16w8", "SM8650", EMULATOR, marks=pytest.mark.extended), ("gemma4", "intel-cpu", "npu")],
 )
 def test_large_model_is_compiled_in_parts(converted, tmp_path, monkeypatch, name, chip, accelerator):
     """The stand-in shows that LiteRT itself runs a joined graph. Later parts read the K/V slices of earlier ones."""
@@ -117,6 +118,7 @@ def gemma3_with(tmp_path, name, factor, first=0):
     return model, convert_in_process(model, "a16w8")
 
 
+@pytest.mark.extended
 def test_residual_stream_beyond_float16_is_brought_inside(tmp_path):
     model, reports = gemma3_with(tmp_path, "post_feedforward_layernorm.weight", 1e6)
     states = model.model(torch.tensor([tiny.random_tokens(20)]), output_hidden_states=True).hidden_states
@@ -125,6 +127,7 @@ def test_residual_stream_beyond_float16_is_brought_inside(tmp_path):
     assert_near_transformers(model, tmp_path / "npu.litertlm")
 
 
+@pytest.mark.extended
 def test_tensor_that_stays_beyond_float16_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("converters.modeling.layer._HEADS_AT_ONCE", 1)  # so that a layer has several softmaxes
     _, reports = gemma3_with(tmp_path, "mlp.up_proj.weight", 1e6, first=1)

@@ -35,6 +35,7 @@ from tests.command import COMMAND, refusal, run
 from tests.waiting import wait_for
 
 
+@pytest.mark.extended
 def test_killed_training_resumes_with_its_text_and_its_steps(converted, grouped, tmp_path):
     (tmp_path / "p.jsonl").write_text('{"prompt": "our own <|im_end|> traffic"}\n')
     head, work = tmp_path / "head.safetensors", tmp_path / "head.safetensors.training"
