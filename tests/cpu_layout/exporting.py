@@ -25,8 +25,9 @@ EXPORTS = {
     "int4 by channel": ("qwen3", _WIDE, {"quantization_recipe": "dynamic_wi4_afp32"}),
     "weights only": ("qwen3", _WIDE, {"quantization_recipe": "weight_only_wi8_afp32"}),
     "composites": ("qwen3", {}, {"apply_gpu_composites": True}),
-    "phi3": ("phi3", {"rope_scaling": None, "original_max_position_embeddings": 2048}, {}),
-    **{name: (name, {}, {}) for name in ("qwen2", "qwen3", "gemma3", "smollm3", "granite4", "mistral")},
+    "phi3": ("phi3", {"rope_scaling": None, "original_max_position_embeddings": 2048, "sliding_window": None}, {}),
+    "qwen2": ("qwen2", {"vocab_size": 321}, {}),  # transformers adds a token to its tokenizer
+    **{name: (name, {}, {}) for name in ("qwen3", "gemma3", "smollm3", "granite4", "mistral")},
 }
 TEXT = "the cat sat, and the cat sat, and the dog sat down"
 GENERATIVE = {"generative": False, "generative, transposed": True}

@@ -41,7 +41,7 @@ def load(bundle, fuses=True):
 def their_sequel(bundle, count, **options):
     litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
     with litert_lm.Engine(str(bundle), backend=litert_lm.Backend.CPU(), cache_dir=":nocache", **options) as engine:
-        return litert_lm_sequel(engine, TEXT, count)
+        return litert_lm_sequel(engine, TEXT, count).replace("<|im_start|>", "")  # we leave special tokens out
 
 
 def assert_every_drafter_gives(llm, expected):
