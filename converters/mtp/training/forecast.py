@@ -12,7 +12,7 @@ _SUGGESTED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TIMED_TEXTS = 24
 _LEAST_SHARE, _MOST_SHARE, _EVEN_WEIGHTS = 0.55, 0.85, 1.5e8
 # Tokens per pass after 16,000 tokens of text, and for each doubling: from nothing, and from a trained head.
-_CURVES = {False: (1.25, 0.13), True: (1.55, 0.08)}
+_CURVES = {False: (1.42, 0.1), True: (1.55, 0.08)}
 _MOST_TOKENS_PER_PASS = 2.2
 _PASS_COST, _STEPS = 1.3, 2.2  # of four rows over one, on a CPU; and the head's steps in such a pass
 _STEP_COST = 2.0  # of a weight of the head over one of the model, since small products are less efficient
@@ -57,6 +57,6 @@ def after(score: Score, head: Head, model_weights: int) -> str:
     speed = score.tokens_per_pass / (_PASS_COST + _STEPS * _STEP_COST * weights / model_weights)
     return (
         f"On text like the held-out, expect {score.tokens_per_pass:.2f} tokens a pass from the head alone at width 4: "
-        f"about {speed:.1f} times the speed of plain decoding on a CPU. The drafter 'auto' adds to that. "
-        "`litert-executor bench` measures it."
+        f"about {speed:.1f} times the speed of plain decoding, if four rows cost your CPU {_PASS_COST} times what one "
+        "does. Old CPUs may gain nothing. `litert-executor bench` measures it, and what the drafter 'auto' adds."
     )
