@@ -54,3 +54,9 @@ class ConversionError(Error):
     def __init__(self, message: str, *, source: str | None = None) -> None:
         super().__init__(message)
         self.source = source
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of an error's message, with the next if it ends in a colon."""
+    first, *rest = [line.strip() for line in (str(error).strip() or type(error).__name__).splitlines()]
+    return " ".join([first, *rest[:1]]) if first.endswith(":") else first

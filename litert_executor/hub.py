@@ -1,7 +1,6 @@
 """Finds a bundle on the Hugging Face hub. It is slow to import."""
 
 import contextlib
-import errno
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +8,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from litert_executor.errors import BundleError, Error, OptionError
+from litert_executor import storage
+from litert_executor.errors import BundleError, Error, OptionError, first_line
 
 _LOGGER = logging.getLogger(__name__)
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
@@ -83,9 +83,8 @@ def _explained(error: BaseException, name: str, revision: str | None, lacking: s
         return f"{absent}, and the hub has no repository of that name that you may see. Check the name."
     if status == 403:
         return f"The hub, or a proxy before it, forbids {name} (403). Check that your token may read it, and the proxy."
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+    if isinstance(error, OSError) and error.errno in storage.CANNOT_WRITE:
         return f"{name} cannot be stored in the hub's cache folder: {error.strerror}. Set HF_HOME to another folder."
     if huggingface_hub.is_offline_mode():
         return f"{absent}, and it could not be fetched, since HF_HUB_OFFLINE is set. Check the path, or unset that."
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    return f"{absent}, and the hub cannot be reached ({cause}). Check the path, or the network."
+    return f"{absent}, and the hub cannot be reached ({first_line(error)}). Check the path, or the network."

@@ -1,6 +1,7 @@
 """Files that are whole or absent: the cache folder, atomic writes and checksums."""
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from litert_executor.errors import Error
 
 CACHE_VARIABLE = "LITERT_EXECUTOR_CACHE"
+CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)  # the folder is full or read-only
 _BLOCK_BYTES = 1 << 18  # small enough to be hashed while it is still in the CPU's cache
 _SCRATCH_LOCK = ".lock"
 _CLAIMED = ".claimed"

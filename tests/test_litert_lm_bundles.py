@@ -187,11 +187,7 @@ def with_state(graph):
     [
         (lambda graphs: graphs.pop("tf_lite_aux"), "takes pos_emb_.*which we cannot fill.*litert-executor convert"),
         (lambda graphs: graphs.pop("tf_lite_embedder"), "no tf_lite_embedder"),
-        pytest.param(
-            lambda graphs: graphs.pop("tf_lite_per_layer_embedder"),
-            "no tf_lite_per_layer_embedder",
-            marks=pytest.mark.extended,
-        ),
+        (lambda graphs: graphs.pop("tf_lite_per_layer_embedder"), "no tf_lite_per_layer_embedder"),
         (lambda graphs: graphs["tf_lite_aux"].write_bytes(b"\xff" * 64), "tf_lite_aux section is not a graph"),
         (surgery.in_signatures("decode", with_state), "takes kv_cache_c_0, which is not in the contract"),
     ],

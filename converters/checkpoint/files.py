@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from litert_executor.errors import Error
+from litert_executor.errors import Error, first_line
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -43,9 +43,3 @@ def loading(what: str) -> Iterator[None]:
         raise
     except Exception as error:  # transformers, safetensors and tokenizers share no exception type
         raise Error(f"{what} cannot be loaded ({first_line(error)}). Check its files.") from None
-
-
-def first_line(error: BaseException) -> str:
-    """The first line of an error's message, with the next if it ends in a colon."""
-    first, *rest = [line.strip() for line in (str(error).strip() or type(error).__name__).splitlines()]
-    return " ".join([first, *rest[:1]]) if first.endswith(":") else first

@@ -57,7 +57,7 @@ class Geometry:
         """The geometry of a bundle, as far as a head must fit it."""
         decode = conformance.largest_decode(signature_ports(bundle, contract.MAIN))
         assert decode
-        keys = [decode.inputs[contract.cache_name(*part)].shape for part in contract.cache_parts(decode.inputs)[::2]]
+        keys = [port.shape for port in contract.caches_among(decode.inputs)[::2]]
         local = bundle.manifest().local_caches
         caches = tuple(CacheSize(shape[1], shape[3], layer in local) for layer, shape in enumerate(keys))
         return cls(decode.inputs[contract.EMBEDDINGS].shape[-1], decode.outputs[contract.LOGITS].shape[-1], caches)

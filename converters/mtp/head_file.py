@@ -159,7 +159,9 @@ def shipped_head(fingerprint: str) -> HeadFile | None:
 
 
 def _shipped_for(name: str) -> HeadFile | None:
-    return None if os.path.exists(name) else next((head for head in shipped_heads() if head.source == name), None)  # noqa: PTH110
+    """Each file is named for its model, so only that one is read."""
+    named = (HeadFile.read(path) for path in _SHIPPED.glob("*.safetensors") if name.endswith(f"/{path.stem}"))
+    return None if os.path.exists(name) else next((head for head in named if head.source == name), None)  # noqa: PTH110
 
 
 def shipped_heads() -> Iterator[HeadFile]:

@@ -4,7 +4,9 @@ import dataclasses
 import enum
 import itertools
 from collections.abc import Collection, Container, Mapping, Sequence
+from typing import TypeVar
 
+_Port = TypeVar("_Port")
 Shapes = Mapping[str, tuple[int, ...]]
 
 # Sections that hold a graph.
@@ -90,6 +92,11 @@ def cache_parts(inputs: Container[str]) -> list[tuple[str, int]]:
     """The kind and layer of each cache that a signature reads."""
     layers = itertools.takewhile(lambda layer: cache_name("k", layer) in inputs, itertools.count())
     return [(kind, layer) for layer in layers for kind in "kv"]
+
+
+def caches_among(inputs: Mapping[str, _Port]) -> list[_Port]:
+    """Each layer's keys, and then its values."""
+    return [inputs[cache_name(*part)] for part in cache_parts(inputs)]
 
 
 def is_cache(port: str) -> bool:

@@ -41,11 +41,10 @@ class CpuLayout(Layout):
         signatures = {shape: main.bind(name) for name, shape in self.shapes.items()}
         shape, decode = next(one for one in signatures.items() if one[0].role is Role.DECODE)
         stages = Stages.without_rope(graphs, decode.inputs, self.window)
-        caches = [decode.inputs[contract.cache_name(*part)] for part in contract.cache_parts(decode.inputs)]
-        axes = self.slot_axes if caches else ()
         if kernels:
             empty = KvBuffers([], [])
             return {one: _FusedPipeline(one, stages, bound, empty, empty, kernels) for one, bound in signatures.items()}
+        caches, axes = contract.caches_among(decode.inputs), self.slot_axes
         found = {
             one: _InPlacePipeline(one, stages, bound, KvBuffers(caches, axes), _Written(caches, axes), None)
             for one, bound in signatures.items()

@@ -44,7 +44,7 @@ def reference_of(bundle: Bundle, device: Device, folder: Path) -> Reference:
     graph.prepare([name])
     decode = graph.bind(name)
     stages = Stages.without_rope(BundleGraphs(device, bundle, folder), decode.inputs, window)
-    caches = [decode.inputs[contract.cache_name(*part)] for part in contract.cache_parts(decode.inputs)]
+    caches = contract.caches_among(decode.inputs)
 
     def run(token: int, position: int) -> NDArray[np.float32]:
         place_chain(decode.inputs, position, 1, window)

@@ -5,7 +5,6 @@ It derives what the way needs, runs every signature, and holds the logits to tho
 
 import contextlib
 import dataclasses
-import errno
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -32,7 +31,6 @@ from litert_executor.runtime.rewriting.attention import Caches, cache_sizes
 from litert_executor.runtime.weight_cache import BundleGraphs
 
 _CHAIN_WIDTHS = (4, 8)
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 class _Trial:
@@ -79,8 +77,7 @@ class _Trial:
         return {f"derived_{role.value}_{rows}": Shape(role, rows, self._slots) for rows in sizes if rows <= self._slots}
 
     def _caches(self) -> list[Port]:
-        ports = outline.signature_ports(self._bundle, contract.MAIN)[self._decode].inputs
-        return [ports[contract.cache_name(*part)] for part in contract.cache_parts(ports)]
+        return contract.caches_among(outline.signature_ports(self._bundle, contract.MAIN)[self._decode].inputs)
 
     @contextlib.contextmanager
     def _writing(self, section: str, way: Way) -> Iterator[BinaryIO]:
@@ -110,7 +107,7 @@ def main(path: str, checksum: str, folder: str, way: str, threads: str) -> int:
     try:
         status, said = 0, _try(bundle, Path(folder), Way(way), device).to_json()
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in storage.CANNOT_WRITE:
             raise
         status, said = UNWRITABLE, str(error.strerror)
     except (MemoryError, ImportError):

@@ -41,9 +41,9 @@ def entry_of(bundle: Bundle) -> Path:
 class BundleGraphs:
     """A bundle's graphs by section, each loaded when it is first asked for."""
 
-    def __init__(self, device: Device, bundle: Bundle, entry: Path | None) -> None:
-        """Without an `entry`, they are loaded into memory."""
-        self._device, self._bundle, self._entry = device, bundle, entry
+    def __init__(self, device: Device, bundle: Bundle, entry: Path) -> None:
+        self._device, self._bundle = device, bundle
+        self._entry: Path | None = entry  # until it proves unwritable
         self.loaded: dict[str, Bindable] = {}
 
     def __getitem__(self, section: str) -> Bindable:

@@ -38,6 +38,7 @@ def test_sampler_and_speculation_settings_reach_the_model(llm, engine):
         assert str(conversation.send_message("a")) == expected.text
         assert conversation.get_benchmark_info().last_decode_token_count == len(expected.tokens)
         assert conversation._replies._options["drafter"] == ("auto" if speculates is None else "none")
+        assert speculates is None or not conversation._replies.last.stats.acceptance_by_drafter
 
 
 def test_response_format_holds_the_reply(engine):
