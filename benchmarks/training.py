@@ -22,24 +22,18 @@ from benchmarks.exports import OURS, chosen_prompts, common_arguments, export
 from benchmarks.reporting import print_row
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import find_checkpoint
-from converters.mtp.data import recipes
 from converters.mtp.data.authoring import Authoring
 from converters.mtp.data.corpus import Corpus
-from converters.mtp.data.scripts import Scripts
-from converters.mtp.data.teacher import Teacher
-from converters.mtp.head import Head
 from converters.mtp.head_file import HeadFile, read_head
 from converters.mtp.training import forecast
-from converters.mtp.training.borrowed import Borrowed
 from converters.mtp.training.fitting import Fitting
-from converters.mtp.training.grafting import Donor, grafted_head
-from converters.mtp.training.new_head import new_head
+from converters.mtp.training.grafting import Donor
 from converters.mtp.training.reads import choose_reads
+from converters.mtp.training.subject import LONGEST_TEXT, Subject
 from converters.reports import Reports
 from litert_executor import storage
-from litert_executor.text.tokenizer import JsonTokenizer
 
-_CPU, _LONGEST = torch.device("cpu"), 4096
+_CPU = torch.device("cpu")
 _NOTHING = "nothing"
 
 
@@ -49,40 +43,33 @@ class Course:
     def __init__(self, model: str, folder: Path) -> None:
         self.model, self._bundles, self.folder = model, folder, folder / "training" / Path(model).name
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._checkpoint = Checkpoint.open(find_checkpoint(model), _LONGEST)
-        self._borrowed, self.reads = Borrowed.of(self._checkpoint), choose_reads(self._checkpoint)
-        self._tokenizer = JsonTokenizer(self._checkpoint.text.tokenizer_json().encode())
-        self._share = forecast.writing_share(forecast.weight_count(self._checkpoint))
+        self._checkpoint = Checkpoint.open(find_checkpoint(model), LONGEST_TEXT)
+        self._subject, self.reads = Subject(self._checkpoint, model), choose_reads(self._checkpoint)
+        self._share = forecast.writing_share(self._subject.weights)
 
     def write(self, minutes: float) -> None:
         if (corpus := Corpus(self.folder)).seconds < 0.9 * (seconds := 60 * minutes * self._share):
-            scripts = Scripts(self._checkpoint)
-            teacher = Teacher(self._checkpoint, scripts.framed(" ".join(recipes.SHORT))[:256], _CPU)
+            subject, reports = self._subject, Reports(sys.stderr)
+            teacher = subject.teacher(self._checkpoint, _CPU, reports)
             with mock.patch("time.monotonic", time.process_time):
-                authoring = Authoring(teacher, scripts, [], self.reads, _LONGEST)
-                authoring.fill(corpus, seconds, lambda *progress: None, Reports(sys.stderr))
+                authoring = Authoring(teacher, subject.scripts, [], self.reads, subject.longest)
+                authoring.fill(corpus, seconds, lambda *progress: None, reports)
 
     def train(self, batches: int, start: str) -> Path:
         """The head after that many batches of text. Beside it lie its minutes, tokens and steps."""
-        path = self.folder / f"{batches}-from-{Path(start).name}.safetensors"
+        path, subject = self.folder / f"{batches}-from-{Path(start).name}.safetensors", self._subject
         if path.exists():
             return path
         with storage.scratch_folder(path) as part, mock.patch("time.monotonic", time.process_time):
             for file in sorted(self.folder.glob("text-*"))[:batches]:
                 (part / file.name).symlink_to(file.absolute())
-            corpus, begun = Corpus(part), time.process_time()
-            fitting = Fitting(
-                head := self._first(corpus, start),
-                self._borrowed,
-                corpus,
-                part / "saved",
-                _CPU,
-                is_new=start == _NOTHING,
-            )
+            corpus, begun, is_new = Corpus(part), time.process_time(), start == _NOTHING
+            head = subject.first_head(None if is_new else Donor.of(read_head(start)), self.reads, corpus)
+            fitting = Fitting(head, subject.borrowed, corpus, part / "saved", _CPU, is_new=is_new)
             fitting.run(corpus.seconds * (1 - self._share) / self._share, lambda: None)
             figures = [(corpus.seconds + time.process_time() - begun) / 60, corpus.tokens, fitting.steps]
             path.with_suffix(".json").write_text(json.dumps([*figures, fitting.score().tokens_per_pass]))
-        head.to_file(self.model, self._checkpoint.fingerprint).spelled_by(self._tokenizer).write(path)
+        subject.stored(head).write(path)
         return path
 
     def recording_path(self, text: str) -> Path:
@@ -94,15 +81,10 @@ class Course:
                 for text in missing:
                     recording = replay.record(llm, llm.generate(text), self.reads)
                     safetensors.torch.save_file(recording, self.recording_path(text))
-        head = Head.from_file(HeadFile.read(head_file))
-        head.borrow_rows(self._borrowed.lm_head(head.tokens))
         recordings = [safetensors.torch.load_file(self.recording_path(text)) for text in texts]
-        return replay.tokens_per_pass(head, self._borrowed, recordings)
-
-    def _first(self, corpus: Corpus, start: str) -> Head:
-        if start == _NOTHING:
-            return new_head(self._borrowed, self.reads, corpus)
-        return grafted_head(Donor.of(read_head(start)), self._tokenizer, self._borrowed, self.reads, corpus)
+        return replay.tokens_per_pass(
+            self._subject.opened(HeadFile.read(head_file)), self._subject.borrowed, recordings
+        )
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from litert_executor.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _MAX_CHARACTERS_A_TOKEN = 256  # far above any real text's
-_THINKING_SWITCHES = ("enable_thinking", "thinking")  # the second is Granite 3's
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # the second is Granite 3's
 _END_MARK = "8231579460213"  # shows where the last message ends. Digits pass unchanged through a template's filters.
 
 
@@ -93,7 +93,7 @@ def _variables(template: ChatTemplate, options: PromptOptions) -> dict[str, Any]
             )
     if options.thinking is None:
         return variables
-    if switch := next(filter(template.reads, _THINKING_SWITCHES), None):
+    if switch := next(filter(template.reads, THINKING_SWITCHES), None):
         return variables | {switch: options.thinking}
     if options.thinking != bool(template.thoughts):
         fix = "Leave thinking out" if options.thinking else "Give thinking_budget=0, which ends a thought at once"

@@ -15,7 +15,7 @@ from converters.mtp.head_file import Reads
 from converters.reports import Reports
 
 ANSWER_ROOM = 128  # tokens, after a prompt that was given
-_SHORT, _LONG = 192, 832  # tokens in a text
+_SHORT, _LONG = 168, 808  # tokens in a text, after the template's opening
 _LENGTHS = (_SHORT, _LONG, _SHORT, _SHORT, _SHORT)  # of the batches in turn
 _CACHE_BYTES = 4 << 30
 _DISK_BYTES = 3 << 30  # for a batch and two copies of the training's state, at most
@@ -40,9 +40,9 @@ class Authoring:
                 return
             start = time.monotonic()
             torch.manual_seed(corpus.batches)
-            length, make = self._batch(corpus.batches)
+            length, own, make = self._batch(corpus.batches)
             share = min(left, seconds / len(_LENGTHS))  # so that a short run has both kinds of text too
-            affordable = share * corpus.tokens / corpus.seconds / length if corpus.tokens else _FIRST_TEXTS
+            affordable = share * corpus.tokens / corpus.seconds / own if corpus.tokens else _FIRST_TEXTS
             fitting = _CACHE_BYTES / (self.teacher.slot_bytes * length)
             texts = max(int(min(affordable, fitting, _MOST_TEXTS)), _FEWEST_TEXTS)
             batch = [make(corpus.will_hold_out(row)) for row in range(texts)]
@@ -55,12 +55,13 @@ class Authoring:
                 return
             corpus.add(tensors, time.monotonic() - start)
 
-    def _batch(self, number: int) -> tuple[int, Callable[[bool], Script]]:
-        """The length of a batch's texts, and what makes the script of one, given whether it is held out."""
+    def _batch(self, number: int) -> tuple[int, int, Callable[[bool], Script]]:
+        """The length of a batch's texts with and without the opening, and a script, given whether it is held out."""
         rng = random.Random(number)
         if not self.prompts or number % 2:
-            length = _LENGTHS[number % len(_LENGTHS)]
-            return min(length, self.longest), lambda held_out: self.scripts.own(rng, long=length == _LONG)
+            own, frames = _LENGTHS[number % len(_LENGTHS)], self.scripts.frames[number % len(self.scripts.frames)]
+            length = min(len(frames.opening) + own, self.longest)
+            return length, own, lambda held_out: self.scripts.own(rng, frames, long=own == _LONG)
 
         # Prompts of about one length go together, and each is as likely to come up as any other.
         size = _size_class(rng.choice(self.prompts))
@@ -73,7 +74,8 @@ class Authoring:
             # With too few prompts to reserve any, it still reads one, so that the batch's prompts are read together.
             return self.scripts.answering(rng.choice(choices or others), rng, counts=bool(choices))
 
-        return max(map(len, alike)) + ANSWER_ROOM, make
+        length = max(map(len, alike)) + ANSWER_ROOM
+        return length, max(length - len(self.scripts.frames[0].opening), ANSWER_ROOM), make
 
 
 def _size_class(prompt: Sequence[int]) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 from litert_executor import storage
 
 HELD_OUT = 24  # one text in this many is never trained on
+_FEWEST_OWN = 16  # tokens at a text's end that never count to its opening
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Text:
     top_tokens: Tensor  # [L, k], the likeliest to follow
     top_logits: Tensor  # [L, k], less the largest
     caches: Tensor  # [layers, keys and values, kv_heads, L, head_size]
+    opening: Tensor  # [], as in its entry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Entry:
     file: Path
     row: int
     length: int
+    opening: int  # the first tokens, which its whole batch has, such as a system prompt. They teach nothing.
+
+    @property
+    def own_tokens(self) -> int:
+        return self.length - self.opening
 
 
 class Corpus:
@@ -62,24 +69,27 @@ class Corpus:
 
     def predictions(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The `top_tokens` and `top_logits` of each batch."""
-        for file in dict.fromkeys(entry.file for entry in self.training):
+        for file, opening in {entry.file: entry.opening for entry in self.training}.items():
             with safetensors.safe_open(file, "pt") as content:
-                yield content.get_tensor("top_tokens").long(), content.get_tensor("top_logits").float()
+                tokens, logits = (content.get_tensor(name)[:, opening:] for name in ("top_tokens", "top_logits"))
+                yield tokens.long(), logits.float()
 
     def _index(self, file: Path) -> None:
         with safetensors.safe_open(file, "pt") as content:
-            texts, length = content.get_slice("tokens").get_shape()
-            self.answer_tokens += int(content.get_tensor("in_answer").sum())
+            tokens, in_answer = content.get_tensor("tokens"), content.get_tensor("in_answer")
             self.seconds += float(content.metadata()["seconds"])
+        is_common = ((tokens == tokens[0]) & ~in_answer).all(dim=0)[:-_FEWEST_OWN]
+        (texts, length), opening = tokens.shape, max(int(is_common.cumprod(dim=0).sum()), 1)  # the first is an outlier
         for row in range(texts):
-            (self.held_out if self.will_hold_out(0) else self.training).append(Entry(file, row, length))
+            (self.held_out if self.will_hold_out(0) else self.training).append(Entry(file, row, length, opening))
         self.batches += 1
-        self.tokens += texts * length
+        self.tokens += texts * (length - opening)
+        self.answer_tokens += int(in_answer.sum())
 
 
 def sample(entries: Sequence[Entry], tokens: int) -> Sequence[Entry]:
     """Texts from all over the corpus, with about that many tokens in all."""
-    return entries[:: 1 + sum(entry.length for entry in entries) // tokens]
+    return entries[:: 1 + sum(entry.own_tokens for entry in entries) // tokens]
 
 
 def read_text(entry: Entry, device: torch.device) -> Text:
@@ -87,6 +97,5 @@ def read_text(entry: Entry, device: torch.device) -> Text:
         return tensor.to(device, {torch.half: torch.float, torch.int32: torch.long}.get(tensor.dtype), copy=True)
 
     with safetensors.safe_open(entry.file, "pt") as content:
-        return Text(
-            **{field.name: widened(content.get_slice(field.name)[entry.row]) for field in dataclasses.fields(Text)}
-        )
+        tensors = {name: widened(content.get_slice(name)[entry.row]) for name in content.keys()}  # noqa: SIM118
+    return Text(**tensors, opening=torch.tensor(entry.opening, device=device))

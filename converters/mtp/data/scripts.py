@@ -5,14 +5,15 @@ import dataclasses
 import itertools
 import random
 import re
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
+from typing import NamedTuple
 
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.mtp.data import recipes
 from litert_executor.errors import Error
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.options import PromptOptions
-from litert_executor.text.prompt import encode_prompt
+from litert_executor.text.prompt import THINKING_SWITCHES, encode_prompt
 from litert_executor.text.tokenizer import JsonTokenizer
 
 _ANSWER_TOKENS = 144
@@ -37,6 +38,14 @@ class Draw:
 Script = Generator[int | Draw, int, None]
 
 
+class Frames(NamedTuple):
+    """The tokens that a chat template puts before a prompt, between it and its answer, and before the next prompt."""
+
+    opening: list[int]
+    to_answer: list[int]
+    to_prompt: list[int]
+
+
 class Scripts:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.stop_tokens: Collection[int] = checkpoint.text.stop_tokens()
@@ -44,9 +53,12 @@ class Scripts:
         self._answered: set[tuple[int, ...]] = set()
         source = checkpoint.text.chat_template
         self._template = ChatTemplate(source, checkpoint.text.special_tokens()) if source else None
-        opening, to_answer, to_prompt = _frames(self._template)
-        self._opening = self._tokenizer.encode(opening, add_start=self._template is None)
-        self._to_answer, self._to_prompt = self._encode(to_answer), self._encode(to_prompt)
+        # The template's own way first, and then the other one, if it has a switch for thinking.
+        ways = [{}, *(dict.fromkeys(THINKING_SWITCHES, thinks) for thinks in (False, True))]
+        self.frames = [
+            Frames(self._tokenizer.encode(opening, add_start=self._template is None), *map(self._encode, rest))
+            for opening, *rest in dict.fromkeys(_frames(self._template, variables) for variables in ways)
+        ]
 
     def framed(self, prompt: str) -> list[int]:
         """A conversation's tokens up to its first answer, just as `generate` would make them."""
@@ -62,12 +74,12 @@ class Scripts:
             prompts += [prompt] if passage else []
         return prompts
 
-    def own(self, rng: random.Random, long: bool) -> Script:
+    def own(self, rng: random.Random, frames: Frames, *, long: bool) -> Script:
         """The model writes both sides, without end."""
-        yield from _forced(self._opening)
-        yield from self._prompt(rng.choice(recipes.LONG if long else recipes.SHORT), rng)
+        yield from _forced(frames.opening)
+        yield from self._prompt(rng.choice(recipes.LONG if long else recipes.SHORT), rng, frames)
         yield from self._answers(
-            rng, recipes.AFTER_LONG if long else recipes.AFTER_SHORT, rng.choice(_ANSWER_TEMPERATURES)
+            rng, frames, recipes.AFTER_LONG if long else recipes.AFTER_SHORT, rng.choice(_ANSWER_TEMPERATURES)
         )
 
     def answering(self, prompt: Sequence[int], rng: random.Random, *, counts: bool = True) -> Script:
@@ -75,23 +87,24 @@ class Scripts:
 
         Unless it `counts`, the prompt goes unanswered, and the model asks the next question itself.
         """
+        frames = self.frames[0]
         if not counts:
-            yield from _forced([*prompt, *self._to_prompt])
-            yield from self._prompt(rng.choice(recipes.SHORT), rng)
-            yield from self._answers(rng, recipes.AFTER_SHORT, 0.0)
+            yield from _forced([*prompt, *frames.to_prompt])
+            yield from self._prompt(rng.choice(recipes.SHORT), rng, frames)
+            yield from self._answers(rng, frames, recipes.AFTER_SHORT, 0.0)
         temperature = _ANSWER_TEMPERATURES[-1] if tuple(prompt) in self._answered else 0.0
         self._answered.add(tuple(prompt))
         yield from _forced(prompt)
-        yield from self._answers(rng, recipes.AFTER_SHORT, temperature)
+        yield from self._answers(rng, frames, recipes.AFTER_SHORT, temperature)
 
-    def _answers(self, rng: random.Random, follow_ups: Sequence[str], temperature: float) -> Script:
+    def _answers(self, rng: random.Random, frames: Frames, follow_ups: Sequence[str], temperature: float) -> Script:
         while True:
             yield from self._written(_ANSWER_TOKENS, Draw(temperature, True, is_answer=True))
-            yield from _forced(self._to_prompt)
-            yield from self._prompt(rng.choice(follow_ups), rng)
+            yield from _forced(frames.to_prompt)
+            yield from self._prompt(rng.choice(follow_ups), rng, frames)
             temperature = rng.choice(_ANSWER_TEMPERATURES)
 
-    def _prompt(self, recipe: str, rng: random.Random) -> Script:
+    def _prompt(self, recipe: str, rng: random.Random, frames: Frames) -> Script:
         while "{" in recipe:
             recipe = re.sub(r"\{(\w+)\}", lambda found: rng.choice(recipes.WORDS[found[1]]), recipe)
         for text, count, insist in re.findall(r"([^<]*)(?:<(\d+)(\+?)>)?", recipe):
@@ -99,7 +112,7 @@ class Scripts:
             if count:
                 length = rng.randint(int(count) // 2, int(count)) if insist else int(count)
                 yield from self._written(length, Draw(_PROMPT_TEMPERATURE, may_stop=not insist))
-        yield from _forced(self._to_answer)
+        yield from _forced(frames.to_answer)
 
     def _written(self, length: int, draw: Draw) -> Script:
         """Ends at a stop token, which is not appended, or at the first end of a sentence after `length` tokens.
@@ -128,14 +141,14 @@ def _forced(tokens: Sequence[int]) -> Script:
         yield token
 
 
-def _frames(template: ChatTemplate | None) -> tuple[str, str, str]:
-    """What the chat template puts before a prompt, between it and its answer, and before the next prompt."""
+def _frames(template: ChatTemplate | None, variables: Mapping[str, bool]) -> tuple[str, str, str]:
     if template is None:
         return "", "\n", "\n\n"
     messages = [
         {"role": role, "content": mark} for role, mark in zip(("user", "assistant", "user"), _MARKS, strict=True)
     ]
-    first, whole = (re.split(f"[{''.join(_MARKS)}]", template.render(part)) for part in (messages[:1], messages))
+    texts = (template.render(part, variables=variables) for part in (messages[:1], messages))
+    first, whole = (re.split(f"[{''.join(_MARKS)}]", text) for text in texts)
     if (len(first), len(whole)) != (2, 4):
         raise Error("The model's chat template does not write each message once. Mend it in the checkpoint.")
     return first[0], first[1], whole[2]

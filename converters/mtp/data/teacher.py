@@ -1,6 +1,5 @@
 """The checkpoint as a teacher: many texts advance in step, so that each weight is read once for all of them."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.modeling.decoder import capped
+from converters.mtp.data.products import use_int8
 from converters.mtp.head_file import Reads
 
 _ATTENTION = "litert_executor_in_step"
@@ -18,19 +18,17 @@ _ATTENTION = "litert_executor_in_step"
 class Teacher:
     """Takes the checkpoint's model over.
 
-    On an x86 CPU its products become int8, one layer at a time. That is over twice as fast as float, in a quarter of
-    the memory. On other CPUs its weights stay in their files.
+    On a CPU its products become int8 where they can, one layer at a time. Otherwise its weights stay in their files.
     """
 
     def __init__(self, checkpoint: Checkpoint, sample: Sequence[int], device: torch.device) -> None:
         """`sample` is some ordinary text, which shows how large each channel gets."""
         model, self._spec, self._rope = checkpoint.model, checkpoint.spec, checkpoint.ropes[0]
-        if device.type == "cpu" and torch.backends.quantized.engine in ("x86", "fbgemm"):
-            _use_int8(checkpoint, sample)
+        self.why_float = use_int8(checkpoint, sample) if device.type == "cpu" else None  # on a CPU, if it is
         transformers.AttentionInterface.register(_ATTENTION, _attend)
         model.set_attn_implementation(_ATTENTION)
         self._model, self.device = model.to(device), device
-        self._position, self._alike = 0, True
+        self._position, self.are_alike = 0, True
         self._sizes = checkpoint.spec.layers  # one that shares a cache keeps a copy here
         self.caches: list[Tensor] = []  # for each layer: [keys and values, texts, kv_heads, slots, head_size]
 
@@ -39,17 +37,19 @@ class Teacher:
         return 4 * 2 * sum(size.kv_heads * size.head_size for size in self._sizes)
 
     def begin(self, texts: int, slots: int) -> None:
-        self.caches, self._position, self._alike = [], 0, True  # frees the old ones first
+        self.caches, self._position, self.are_alike = [], 0, True  # frees the old ones first
         for size in self._sizes:
             self.caches.append(torch.empty(2, texts, size.kv_heads, slots, size.head_size, device=self.device))
 
     @torch.inference_mode()
     def read(self, tokens: Sequence[Sequence[int]]) -> Tensor:
         """Appends T tokens to each text. Returns their hidden states, [texts, T, D], or [1, T, D] if all are alike."""
-        self._alike = self._alike and len(set(map(tuple, tokens))) == 1  # the template's opening is run once for all
+        self.are_alike = (
+            self.are_alike and len(set(map(tuple, tokens))) == 1
+        )  # the template's opening is run once for all
         begin, self._position = self._position, self._position + len(tokens[0])
         return self._model.model(
-            torch.tensor(tokens[:1] if self._alike else tokens, device=self.device),
+            torch.tensor(tokens[:1] if self.are_alike else tokens, device=self.device),
             position_ids=torch.arange(begin, self._position, device=self.device)[None],
             use_cache=False,
             caches=[cache[..., : self._position, :] for cache in self.caches],
@@ -92,51 +92,3 @@ def _attend(
     grouped = query.reshape(texts, key.shape[1], -1, head_size)
     mixed = nn.functional.scaled_dot_product_attention(grouped, keys[:texts], values[:texts], seen, scale=scaling)
     return mixed.reshape(texts, heads, rows, head_size).transpose(1, 2), None
-
-
-class _Int8Linear(nn.Module):
-    """A linear layer in int8.
-
-    Large input channels are evened out into the weights (SmoothQuant), and each row gets a scale of its own.
-    """
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, input_peaks: Tensor) -> None:
-        """It overwrites `weight`."""
-        super().__init__()
-        self._evening = (_peaks(weight, 0).clamp(min=1e-6) / input_peaks.clamp(min=1e-4)).sqrt()
-        self._bias = bias
-        scales = _peaks(weight.div_(self._evening), 1).clamp(min=1e-9) / 63  # a bit more, and AVX2's sums overflow
-        with warnings.catch_warnings(action="ignore"):  # deprecated in torch 2.13, with nothing as fast in its place
-            weight = torch.quantize_per_channel(
-                weight, scales, torch.zeros(len(scales), dtype=torch.long), 0, torch.qint8
-            )
-        self._packed = torch.ops.quantized.linear_prepack(weight, None)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        evened = inputs * self._evening
-        peaks = evened.abs().amax(-1, keepdim=True).clamp_(min=1e-9)
-        outputs = torch.ops.quantized.linear_dynamic(evened.div_(peaks), self._packed, False).mul_(peaks)
-        return outputs if self._bias is None else outputs + self._bias
-
-
-def _peaks(weight: Tensor, dim: int) -> Tensor:
-    """The largest magnitudes, without a copy of the weight."""
-    return torch.maximum(weight.amax(dim), -weight.amin(dim))
-
-
-@torch.no_grad()
-def _use_int8(checkpoint: Checkpoint, sample: Sequence[int]) -> None:
-    model = checkpoint.model
-    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    peaks: dict[nn.Module, Tensor] = {}
-
-    def record(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        rows = inputs[0][0].abs()
-        peaks[module] = (rows / rows.amax(-1, keepdim=True).clamp(min=1e-9)).square().mean(0).sqrt()
-
-    hooks = [linear.register_forward_pre_hook(record) for linear in linears.values()]
-    model(torch.tensor([sample]))
-    for hook in hooks:
-        hook.remove()
-    for name, linear in reversed(linears.items()):  # the LM head, the largest, while the others take no memory
-        model.set_submodule(name, _Int8Linear(checkpoint.weights[f"{name}.weight"].rows(), linear.bias, peaks[linear]))

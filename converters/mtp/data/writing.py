@@ -65,6 +65,7 @@ def write_texts(
     """
     teacher.begin(len(scripts), length)
     pens, steps, done = [_Pen(script, stop_tokens) for script in scripts], list[dict[str, Tensor]](), 0
+    written = 0  # without the opening
     while done < length and time.monotonic() < deadline:
         end = min(*(len(pen.tokens) for pen in pens), length, done + max(_MOST_ROWS // len(pens), 1))
         hidden_states = teacher.read([pen.tokens[done:end] for pen in pens])
@@ -84,7 +85,8 @@ def write_texts(
         for row, pen in enumerate(pens):
             if len(pen.tokens) == done:
                 pen.draw(top_tokens[row], top_logits[row], noise[row], stopping[row])
-        on_step(done * len(pens))
+        written += len(pens) * steps[-1]["top_tokens"].shape[1] * (not teacher.are_alike)
+        on_step(written)
     if done < _FEWEST_TOKENS:
         return {}
     return {name: torch.cat([step[name] for step in steps], dim=1) for name in steps[0]} | {

@@ -53,10 +53,11 @@ class Chains:
         return Lesson(**vars(text) | {"activations": activations}, embeddings=embeddings)
 
     def loss(self, texts: Sequence[Lesson], chains: int) -> Tensor:
-        """The sum over `chains` random starts in each text. The texts have one length."""
+        """The sum over `chains` random starts in each text. The texts have one length, and one opening."""
         batch = stacked(texts)
         weights = torch.where(batch.in_answer[:, 1:-DEPTH], 1.0, _PROMPT_SHARE)
-        starts = 1 + torch.multinomial(weights, min(chains, weights.shape[1]))
+        weights[:, : int(batch.opening[0]) - 1] = 0
+        starts = 1 + torch.multinomial(weights, min(chains, int(weights[0].count_nonzero())))
         steps = self.run(batch, starts, thinning=True, shifts=_gaps(*batch.tokens.shape).to(starts.device))
         return torch.stack([step.loss for step in steps]).sum()
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ _SAVE_SECONDS = 60.0
 _SCORED_TOKENS = 12_000  # of the held-out text
 _SCORED_CHAINS = 2000
 _KEPT_TOKENS = 200_000  # in memory, already projected: 2 GB at most
+_SHAPE = operator.attrgetter("length", "opening")
 
 
 class Fitting:
@@ -64,15 +66,15 @@ class Fitting:
     def score(self) -> Score:
         """How well the head drafts the held-out answers."""
         entries = sample(self._corpus.held_out, _SCORED_TOKENS)
-        every = 1 + sum(entry.length for entry in entries) // (2 * _SCORED_CHAINS)
+        every = 1 + sum(entry.own_tokens for entry in entries) // (2 * _SCORED_CHAINS)
         return Score(torch.cat([self._chains.ranks(self._lesson(entry), every) for entry in entries]))
 
     def step(self, rate_share: float) -> None:
         entries = _drawn(self._corpus.training, random.Random(self.steps))
         torch.manual_seed(self.steps)
-        for length, alike in itertools.groupby(entries, key=lambda entry: entry.length):
+        for (length, opening), alike in itertools.groupby(entries, key=_SHAPE):
             texts = [self._lesson(entry) for entry in alike]
-            (self._chains.loss(texts, length // _TOKENS_A_CHAIN) / _CHAINS).backward()
+            (self._chains.loss(texts, (length - opening) // _TOKENS_A_CHAIN) / _CHAINS).backward()
         torch.nn.utils.clip_grad_norm_(self._head.parameters(), 1.0, error_if_nonfinite=True)
         self._optimizer.step(self._rate * rate_share)
 
@@ -91,6 +93,6 @@ class Fitting:
 
 def _drawn(entries: Sequence[Entry], rng: random.Random) -> list[Entry]:
     drawn: list[Entry] = []
-    while sum(entry.length for entry in drawn) < _CHAINS * _TOKENS_A_CHAIN:
+    while sum(entry.own_tokens for entry in drawn) < _CHAINS * _TOKENS_A_CHAIN:
         drawn.append(rng.choice(entries))
-    return sorted(drawn, key=lambda entry: entry.length)
+    return sorted(drawn, key=_SHAPE)

@@ -3,7 +3,6 @@
 import math
 import time
 
-from converters.checkpoint.checkpoint import Checkpoint
 from converters.mtp.data.teacher import Teacher
 from converters.mtp.head import Head
 from converters.mtp.training.score import Score
@@ -16,10 +15,6 @@ _CURVES = {False: (1.42, 0.1), True: (1.55, 0.08)}
 _MOST_TOKENS_PER_PASS = 2.2
 _PASS_COST, _STEPS = 1.3, 2.2  # of four rows over one, on a CPU; and the head's steps in such a pass
 _STEP_COST = 2.0  # of a weight of the head over one of the model, since small products are less efficient
-
-
-def weight_count(checkpoint: Checkpoint) -> int:
-    return sum(weight.stored.numel() for weight in set(checkpoint.weights.values()))
 
 
 def writing_share(weights: int) -> float:

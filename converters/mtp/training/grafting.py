@@ -66,9 +66,7 @@ def grafted_head(donor: Donor, tokenizer: JsonTokenizer, borrowed: Borrowed, rea
         return old.narrowed(torch.cat([old_model.embeddings(tokens), states], dim=-1)).chunk(2, dim=-1)
 
     embeddings, states = new_head.standardised_inputs(head, borrowed, texts).chunk(2, dim=-1)
-    old_embeddings, old_states = old_inputs(
-        torch.cat([text.tokens[1:] for text in old_texts]), torch.cat([text.activations[1:] for text in old_texts])
-    )
+    old_embeddings, old_states = old_inputs(*new_head.own_tokens_and_states(old_texts))
     # The text has too few different tokens, so the head's whole vocabulary counts too.
     known = torch.tensor([translate(token)[-1] for token in head.tokens.tolist()])
     old_known, _ = old_inputs(known, torch.zeros(len(known), old.sizes.hidden_size))

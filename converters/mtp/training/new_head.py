@@ -44,7 +44,7 @@ def sizes_for(borrowed: Borrowed, reads: Reads, inner_size: int) -> HeadSizes:
 def scaled_head(
     sizes: HeadSizes, borrowed: Borrowed, corpus: Corpus, texts: Sequence[Text], favoured: Sequence[int] = ()
 ) -> Head:
-    """A head with its vocabulary and its scales. A text's first token is left out: its states are outliers."""
+    """A head with its vocabulary and its scales. A text's opening is left out."""
     torch.manual_seed(0)
     head = Head(sizes)
     head.tokens.copy_(_commonest(corpus, borrowed.spec.vocabulary_size, sizes.vocabulary, favoured))
@@ -68,7 +68,7 @@ def set_projections(head: Head, embedding_in: Tensor, state_in: Tensor, states: 
 
 def block_caches(texts: Sequence[Text]) -> list[Tensor]:
     """For the reading and the copying block: [keys and values, parts, kv_heads, tokens, head_size]."""
-    caches = torch.cat([text.caches[..., 1:, :] for text in texts], dim=-2)
+    caches = torch.cat([text.caches[..., text.opening :, :] for text in texts], dim=-2)
     return [torch.stack(list(parts), dim=1) for parts in by_block(caches.unbind())]
 
 
@@ -80,8 +80,14 @@ def standardised_embeddings(head: Head, borrowed: Borrowed, tokens: Tensor) -> T
     return borrowed.embeddings(tokens).sub_(head.input_mean.chunk(2)[0]).div_(head.input_spread.chunk(2)[0])
 
 
+def own_tokens_and_states(texts: Sequence[Text]) -> tuple[Tensor, Tensor]:
+    tokens = torch.cat([text.tokens[text.opening :] for text in texts])
+    return tokens, torch.cat([text.activations[text.opening :] for text in texts])
+
+
 def _inputs(borrowed: Borrowed, texts: Sequence[Text]) -> Tensor:
-    return torch.cat([torch.cat([borrowed.embeddings(text.tokens), text.activations], dim=-1)[1:] for text in texts])
+    tokens, states = own_tokens_and_states(texts)
+    return torch.cat([borrowed.embeddings(tokens), states], dim=-1)
 
 
 def _principal(rows: Tensor, count: int) -> Tensor:

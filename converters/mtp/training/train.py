@@ -10,20 +10,16 @@ import torch
 
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import Source
-from converters.mtp.data import recipes
 from converters.mtp.data.authoring import ANSWER_ROOM, Authoring
 from converters.mtp.data.corpus import Corpus
 from converters.mtp.data.scripts import Scripts
-from converters.mtp.data.teacher import Teacher
-from converters.mtp.head import Head
 from converters.mtp.head_file import HeadFile, Reads
 from converters.mtp.training import forecast
-from converters.mtp.training.borrowed import Borrowed
 from converters.mtp.training.fitting import Fitting
-from converters.mtp.training.grafting import Donor, grafted_head
-from converters.mtp.training.new_head import new_head
+from converters.mtp.training.grafting import Donor
 from converters.mtp.training.reads import choose_reads, readable_layers
 from converters.mtp.training.score import Score
+from converters.mtp.training.subject import LONGEST_TEXT, Subject
 from converters.reports import Reports
 from litert_executor import storage
 from litert_executor.errors import Error
@@ -31,7 +27,6 @@ from litert_executor.runtime.device import usable_cores
 from litert_executor.text.tokenizer import JsonTokenizer
 
 _WORK_VERSION = 2  # of the files in the work folder
-_LONGEST_TEXT = 4096
 _SCORINGS = 8
 
 
@@ -60,26 +55,24 @@ def train(source: Source, job: Job) -> None:
 
 
 def _train(source: Source, job: Job, device: torch.device) -> None:
-    checkpoint, reports = Checkpoint.open(source, _LONGEST_TEXT, whole=device.type == "cuda"), job.reports
-    fingerprint, borrowed, scripts = checkpoint.fingerprint, Borrowed.of(checkpoint), Scripts(checkpoint)
-    longest = min(checkpoint.model.config.max_position_embeddings, _LONGEST_TEXT)
-    prompts = _prompts(job.work / "inputs.json", scripts, longest - ANSWER_ROOM)
-    tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json().encode())
-    kept = job.start if job.start and _fits(job.start, checkpoint, tokenizer) else None
+    checkpoint, reports = Checkpoint.open(source, LONGEST_TEXT, whole=device.type == "cuda"), job.reports
+    subject = Subject(checkpoint, job.name)
+    prompts = _prompts(job.work / "inputs.json", subject.scripts, subject.longest - ANSWER_ROOM)
+    kept = job.start if job.start and _fits(job.start, checkpoint, subject.tokenizer) else None
     reads, first = _claim(job, checkpoint, prompts, kept), job.work / "first-head.safetensors"
     donor = Donor.of(job.start) if job.start and not (kept or first.exists()) else None
-    corpus, progress, weights = Corpus(job.work), _Progress(reports, job.minutes), forecast.weight_count(checkpoint)
+    corpus, progress = Corpus(job.work), _Progress(reports, job.minutes)
     going_on = f"Going on from the {corpus.tokens:,} tokens" if corpus.tokens else "Keeping the work"
     reports.send(
         note=f"Training on the {device.type.upper()}. {going_on} in {job.work}; a stopped run resumes from there."
     )
 
     if not first.exists():
-        teacher = Teacher(checkpoint, scripts.framed(" ".join(recipes.SHORT))[: min(longest, 256)], device)
-        seconds = 60 * job.minutes * forecast.writing_share(weights)
+        teacher = subject.teacher(checkpoint, device, reports)
+        seconds = 60 * job.minutes * forecast.writing_share(subject.weights)
         tokens = corpus.tokens + forecast.writing_rate(teacher) * max(seconds - corpus.seconds, 0)
         reports.send(note=forecast.before(tokens, seconds, has_start=job.start is not None))
-        Authoring(teacher, scripts, prompts, reads, longest).fill(
+        Authoring(teacher, subject.scripts, prompts, reads, subject.longest).fill(
             corpus, seconds, lambda now, tokens: progress.show(now, f"{tokens:,} tokens written"), reports
         )
         del teacher
@@ -87,17 +80,15 @@ def _train(source: Source, job: Job, device: torch.device) -> None:
     _check_enough(corpus, job)
     if not first.exists():
         reports.send(progress="fitting the head's projections")
-        made = grafted_head(donor, tokenizer, borrowed, reads, corpus) if donor else None
         with storage.replacing(first) as partial:
-            (kept or (made or new_head(borrowed, reads, corpus)).to_file(job.name, fingerprint)).write(partial)
+            (kept or subject.stored(subject.first_head(donor, reads, corpus))).write(partial)
         del donor
 
-    head = Head.from_file(HeadFile.read(first)).requires_grad_()
-    head.borrow_rows(borrowed.lm_head(head.tokens))
-    fitting = Fitting(head, borrowed, corpus, job.work / "fitting.safetensors", device, is_new=job.start is None)
+    head, saved = subject.opened(HeadFile.read(first)), job.work / "fitting.safetensors"
+    fitting = Fitting(head, subject.borrowed, corpus, saved, device, is_new=job.start is None)
     score = _fit(fitting, corpus, 60 * job.minutes, progress, reports)
-    reports.send(note=forecast.after(score, head, weights))
-    head.to_file(job.name, fingerprint).spelled_by(tokenizer).write(job.output)
+    reports.send(note=forecast.after(score, head, subject.weights))
+    subject.stored(head).write(job.output)
 
 
 def _fits(head: HeadFile, checkpoint: Checkpoint, tokenizer: JsonTokenizer) -> bool:

@@ -24,9 +24,8 @@ def as_text(model, tokens, reads):
     caches = torch.stack(
         [torch.cat([cached[layer].keys, cached[layer].values])[:, part] for layer, part in reads.places()]
     )
-    return Text(
-        torch.tensor(tokens), torch.ones(len(tokens), dtype=bool), states.last_hidden_state[0], *top[::-1], caches
-    )
+    in_answer, opening = torch.ones(len(tokens), dtype=bool), torch.tensor(1)
+    return Text(torch.tensor(tokens), in_answer, states.last_hidden_state[0], *top[::-1], caches, opening)
 
 
 def torch_chain(model, tokens, root):

@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import torch
 import litert_executor as lx
 from converters.checkpoint.source import find_checkpoint
 from converters.mtp import head_file
-from converters.mtp.data import recipes, teacher
+from converters.mtp.data import authoring, recipes, teacher
 from converters.mtp.data.authoring import Authoring
 from converters.mtp.data.corpus import Corpus, read_text
 from converters.mtp.data.scripts import Draw, Scripts
@@ -22,12 +23,14 @@ from converters.mtp.data.teacher import Teacher
 from converters.mtp.head import Head
 from converters.mtp.head_file import HeadFile, Reads
 from converters.mtp.training.borrowed import Borrowed
+from converters.mtp.training.chains import Chains
 from converters.mtp.training.fitting import Fitting
 from converters.mtp.training.grafting import Donor, _translator, grafted_head
 from converters.mtp.training.new_head import new_head
 from converters.mtp.training.reads import choose_reads
 from converters.mtp.training.score import Score
 from converters.mtp.training.soap import Soap
+from converters.mtp.training.subject import Subject
 from converters.mtp.training.train import _fits
 from litert_executor.text.tokenizer import JsonTokenizer
 from tests import heads, tiny
@@ -170,7 +173,7 @@ def test_score_is_that_of_the_best_tree_of_four_rows():
 
 @pytest.mark.parametrize("kind", ["grouped", "mistral"])
 def test_teacher_reads_many_tokens_a_pass_as_transformers_does(converted, kind, monkeypatch):
-    monkeypatch.setattr(teacher, "_use_int8", lambda *arguments: None)
+    monkeypatch.setattr(teacher, "use_int8", lambda *arguments: None)
     model, texts = converted[kind], [tiny.random_tokens(30, seed) for seed in range(2)]
     reader = Teacher(heads.opened(model.checkpoint, whole=False), texts[0], heads.CPU)
     reader.begin(2, 30)
@@ -231,6 +234,33 @@ def test_held_out_texts_answer_no_prompt_that_is_trained_on(grouped, tmp_path):
         for entries in (corpus.training, corpus.held_out)
     )
     assert held_out and len(trained) > 5 and not held_out & trained
+
+
+def test_long_system_prompt_leaves_room_for_answers_teaches_nothing_and_thinking_is_met_on_and_off(grouped, tmp_path):
+    folder, system = shutil.copytree(grouped.checkpoint, tmp_path / "checkpoint"), "be good " * 30
+    (folder / "chat_template.jinja").write_text(
+        f"{system}{{{{ 'quick' if enable_thinking is false else 'think' }}}}{grouped.tokenizer.chat_template}"
+    )
+    checkpoint, corpus = heads.opened(folder), Corpus(tmp_path)
+    subject, reads = Subject(checkpoint, "tiny"), heads.whole_layers(checkpoint)
+    openings = [frames.opening for frames in subject.scripts.frames]
+    assert [grouped.text(opening)[len(system) :][:5] for opening in openings] == ["think", "quick"]
+    teacher = subject.teacher(checkpoint, heads.CPU, None)
+
+    def stop_after_two_batches(seconds, tokens):
+        if corpus.batches == 2:
+            raise KeyboardInterrupt
+
+    with mock.patch.multiple(authoring, _FIRST_TEXTS=6, _MOST_TEXTS=6), pytest.raises(KeyboardInterrupt):
+        Authoring(teacher, subject.scripts, [], reads, 420).fill(corpus, 600, stop_after_two_batches, None)
+    first, last = (read_text(corpus.training[at], heads.CPU) for at in (0, -1))
+    assert [text.tokens[: text.opening].tolist() for text in (first, last)] == openings
+    assert corpus.tokens == 6 * (168 + 420 - len(openings[1])) and corpus.answer_tokens > 100
+
+    chains = Chains(subject.first_head(None, reads, corpus), subject.borrowed)
+    with mock.patch.object(chains, "run", wraps=chains.run) as run:
+        chains.loss([chains.lesson(first)], 1000)
+    assert run.call_args.args[1].min() == len(openings[0])
 
 
 def test_folder_in_the_way_is_left_alone(grouped, tmp_path):
