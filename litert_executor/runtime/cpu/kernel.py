@@ -19,8 +19,8 @@ from litert_executor.runtime.device import platform_name
 from litert_executor.runtime.host_memory import is_lack_of_memory
 
 ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
-_REVISION = 2  # raise it when the operations' rounding changes, so that no saved cache entry is used again
-OPERANDS_REVISION = 2  # raise it when their operands change, so that no derived graph is
+_REVISION = 3  # raise it when the operations' rounding changes, so that no saved cache entry is used again
+OPERANDS_REVISION = 3  # raise it when their operands change, so that no derived graph is
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK, _SPIN_ALONE = 5, 1000
@@ -105,6 +105,7 @@ class Kernels:
     def __init__(self, caches: Sequence[tuple[int, int]], context: int, threads: int, recipe: Recipe) -> None:
         """Each of `caches` is a layer's KV heads and head size."""
         self.caches, self.dtype = caches, np.dtype(np.float16 if recipe.is_half else np.float32)
+        self.skips_padding = recipe.has_linears
         self.arithmetic = storage.short_hash(f"{recipe.name} {variant()} {platform_name()}")  # all that it rounds by
         self._library, shapes = kernel_library(), _integers([size for cache in caches for size in cache])
         weakref.finalize(self, _destroy, made := list[tuple[str, ctypes.c_void_p]]()).atexit = False

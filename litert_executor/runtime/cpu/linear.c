@@ -27,6 +27,8 @@ enum {
   LANES = 8,
   PANEL = 2 * LANES,
   TILE = 6,  // rows that share one reading of a panel
+  CROSSED_TILE = 4,  // up to here, there are registers for multiplying half as often
+  LARGEST_STEPS = INT16_MAX - 128,  // of an input, to which a weight may be added
   BLOCK = 32,  // inputs that share a scale, at 4 bits
   BLOCK_BYTES = PANEL * (BLOCK / 2 + sizeof(uint16_t)),
   BLOCK_TILE = 4,  // rows, since unpacking takes registers too
@@ -47,6 +49,7 @@ typedef struct {
 
 typedef struct {
   _Alignas(32) float step;
+  int32_t crossed;  // at 8 bits: the sum of steps[i] * steps[i + 2], for the first two of every four
   _Alignas(32) int16_t steps[];  // [inputs], padded; or, at 4 bits, the row's blocks
 } Row;
 
@@ -113,7 +116,7 @@ INLINE void round_row(const Job *job, int index) {
   for (int lane = 0; lane < LANES; lane++) {
     square += squares[lane], sum += sums[lane], peak = peaks[lane] > peak ? peaks[lane] : peak;
   }
-  float step = peak / INT16_MAX > sum / LARGEST_SUM ? peak / INT16_MAX : sum / LARGEST_SUM;  // NaN goes on
+  float step = peak / LARGEST_STEPS > sum / LARGEST_SUM ? peak / LARGEST_STEPS : sum / LARGEST_SUM;  // NaN goes on
   if (job->plan.bits == 4) step = isfinite(step) ? 1 : NAN;  // each block has its own
   Row *row = row_at(job, index);
   row->step = job->plan.norms ? step / sqrtf(square / inputs + job->plan.epsilon) : step;
@@ -121,10 +124,14 @@ INLINE void round_row(const Job *job, int index) {
     for (int at = 0; at < inputs; at += BLOCK) round_block(job, from, at, (Block *)row->steps + at / BLOCK);
     return;
   }
+  __m128i crossed = _mm_setzero_si128();
   for (int at = 0; at < inputs; at += LANES) {
     const __m256i wide = _mm256_cvtps_epi32(load_input(job, from, at) * (1 / step));
-    *(__m128i *)(row->steps + at) = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+    const __m128i steps = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+    *(__m128i *)(row->steps + at) = steps;
+    crossed = _mm_add_epi32(crossed, _mm_madd_epi16(steps, _mm_srli_epi64(steps, 32)));
   }
+  row->crossed = _mm_cvtsi128_si32(_mm_add_epi32(crossed, _mm_srli_si128(crossed, 8)));
 }
 
 // A task is a tile of rows.
@@ -188,6 +195,47 @@ INLINE void multiply_tile(const Job *job, const char *weights, int first, const 
   *coming = ahead;
 }
 
+// Winograd (1968): (a + w) * (b + v) is a * v + b * w, apart from a * b and v * w, which are known beforehand. That is
+// as many instructions, but half as many multiply, and Zen 1, Zen 2 and Haswell have only one port for those.
+INLINE void add_crossed_products(__m256i *sums, const __m256i inputs[2], __m256i first, __m256i second) {
+  __m256i left, right;
+  __asm__("vpaddw %3, %6, %1; vpaddw %4, %5, %2; vpmaddwd %1, %2, %1; vpaddd %1, %0, %0"
+          : "+x"(*sums), "=&x"(left), "=&x"(right)
+          : "x"(inputs[0]), "x"(inputs[1]), "x"(first), "x"(second));
+}
+
+// The very sums of multiply_tile: they wrap on the way, and end in range.
+INLINE void multiply_crossed(const Job *job, const char *weights, int first, const int rows, __m256 (*result)[2],
+                             Ahead *coming) {
+  const size_t row_bytes = job->row_bytes;
+  Ahead ahead = *coming;
+  const char *steps = (char *)row_at(job, first)->steps;
+  __m256i sums[CROSSED_TILE][2];
+  UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = _mm256_setzero_si256();
+  for (const char *end = weights + job->depth * PANEL; weights < end; weights += 4 * PANEL, steps += 8) {
+    fetch(&ahead);
+    __m256i wide[4];
+    UNROLLED for (int part = 0; part < 4; part++) {
+      wide[part] = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)(weights + part * PANEL)));
+    }
+    UNROLLED for (int row = 0; row < rows; row++) {
+      const char *own = steps + row * row_bytes;
+      const __m256i inputs[] = {_mm256_broadcastd_epi32(_mm_loadu_si32(own)),
+                                _mm256_broadcastd_epi32(_mm_loadu_si32(own + 4))};
+      add_crossed_products(&sums[row][0], inputs, wide[0], wide[2]);
+      add_crossed_products(&sums[row][1], inputs, wide[1], wide[3]);
+    }
+  }
+  const __m256i_u *crossed = (const void *)(weights + 2 * PANEL * sizeof(float));
+  UNROLLED for (int row = 0; row < rows; row++) {
+    UNROLLED for (int half = 0; half < 2; half++) {
+      const __m256i known = _mm256_add_epi32(crossed[half], _mm256_set1_epi32(row_at(job, first + row)->crossed));
+      result[row][half] = _mm256_cvtepi32_ps(_mm256_sub_epi32(sums[row][half], known));
+    }
+  }
+  *coming = ahead;
+}
+
 // Half a block's products fit in 16 bits, so they are widened only once a block.
 INLINE void add_narrow_products(__m256i *sums, __m256i four, __m256i weights) {
   __m256i products;
@@ -238,7 +286,8 @@ INLINE void multiply_panel(const Job *job, int panel, int first, int rows, Ahead
   __m256 sums[TILE][2];
   UNROLLED for (int known = 1; known <= TILE; known++) {  // with a constant, the sums stay in registers
     if (rows != known) continue;
-    if (job->plan.bits == 8) multiply_tile(job, weights, first, known, sums, ahead);
+    if (job->plan.bits == 8 && known <= CROSSED_TILE) multiply_crossed(job, weights, first, known, sums, ahead);
+    if (job->plan.bits == 8 && known > CROSSED_TILE) multiply_tile(job, weights, first, known, sums, ahead);
     if (job->plan.bits == 4 && known <= BLOCK_TILE) multiply_blocks(job, weights, first, known, sums, ahead);
   }
   for (int row = 0; row < rows; row++) {
@@ -288,7 +337,7 @@ Status linear_run(Linear *linear, const Tensor operands[LINEAR_OPERANDS], int us
   job.row_bytes = sizeof(Row) + rounded_up(job.depth * sizeof(int16_t), sizeof(Row));
   job.tile = job.plan.bits == 4 ? BLOCK_TILE : TILE;
   job.weight_bytes = job.plan.bits == 4 ? job.depth / BLOCK * BLOCK_BYTES : job.depth * PANEL;
-  job.panel_bytes = job.weight_bytes + PANEL * 2 * sizeof(float);
+  job.panel_bytes = job.weight_bytes + PANEL * (2 * sizeof(float) + (job.plan.bits == 8) * sizeof(int32_t));
   job.panels = (job.plan.outputs - 1) / (job.plan.gates ? LANES : PANEL) + 1;
   job.panels_a_task = job.rows > FEW_ROWS ? most(TASK_BYTES / job.panel_bytes, 1) : 1;
   if (operands[WEIGHTS].bytes != job.panels * job.panel_bytes) return BAD_SHAPE;

@@ -24,7 +24,8 @@ typedef struct {
 } LinearPlan;
 
 // WEIGHTS is a run of panels of 16 channels. Each has its weights, and then 16 scales and 16 biases as floats.
-// At 8 bits the weights are int8 [inputs / 2, 16, 2], with the inputs padded to a multiple of 8.
+// At 8 bits the weights are int8 [inputs / 2, 16, 2], with the inputs padded to a multiple of 8. After the biases
+// come 16 int32 sums of weights[i] * weights[i + 2], for the first two of every four inputs.
 // At 4 bits each block of 32 inputs is bytes [4, 16, 4], and then 16 scales as float16. The four bytes of a channel
 // have four weights in their low halves and the next four in their high halves, each plus 8.
 enum { ROWS = LIKE_RESULT + 1, WEIGHTS, NORM, RESIDUAL, LINEAR_RESULT, LINEAR_OPERANDS };

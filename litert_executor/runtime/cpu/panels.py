@@ -59,10 +59,13 @@ def _panels(parts: Sequence[Product], channels: slice, share: int) -> NDArray[np
 
     weights, scales, biases = map(by_panel, zip(*parts, strict=True))
     if parts[0].bits == 4:
-        weights, scales = _blocks(weights.view(np.uint8), scales), np.ones_like(biases)
+        fields = [_blocks(weights.view(np.uint8), scales), np.ones_like(biases), biases]
     else:
-        weights = np.pad(weights, ((0, 0), (0, 0), (0, -weights.shape[2] % _LANES))).view(np.int16).swapaxes(1, 2)
-    return np.hstack([_bytes(weights), _bytes(scales.astype(np.float32)), _bytes(biases)])
+        pairs = np.pad(weights, ((0, 0), (0, 0), (0, -weights.shape[2] % _LANES))).view(np.int16)
+        first, second = (np.ascontiguousarray(pairs[..., at::2]).view(np.int8) for at in (0, 1))
+        crossed = np.multiply(first, second, dtype=np.int16).sum(axis=2, dtype=np.int32)
+        fields = [pairs.swapaxes(1, 2), scales.astype(np.float32), biases, crossed]
+    return np.hstack([_bytes(field) for field in fields])
 
 
 def _blocks(pairs: NDArray[np.uint8], scales: NDArray[np.float16]) -> NDArray[np.int8]:
