@@ -28,7 +28,7 @@ _ROOT_STEP_WORTH = 3.0  # against any other step's: it fills several rows, and n
 class Prices(NamedTuple):
     """What a pass and a step of the head cost, in any one unit."""
 
-    passes: Mapping[int, float]  # of each width that the next pass may have
+    passes: Mapping[int, float]  # of each number of rows that the next pass may have
     step: float  # of the head
 
 
@@ -93,10 +93,9 @@ class GrowingDrafter(Drafter):
                     break
                 limit = wider.pop(0)
             parent, free = len(rows) - 1, limit - len(rows)
-            acceptance, pushed_out = (
-                rows[-1].acceptance * trust,
-                -sorted(waiting)[free - 1][0] if len(waiting) >= free else 0.0,
-            )
+            acceptance = rows[-1].acceptance * trust
+            pushed_out = -sorted(waiting)[free - 1][0] if len(waiting) >= free else 0.0
+            pushed_out = max(pushed_out, _row_price(rows, prices.passes, limit))
             if acceptance > pushed_out:
                 children = self._children(len(sequence), budget, acceptance, pushed_out, step_price)
                 for token, probability in children.items():
@@ -192,9 +191,17 @@ class GrowingDrafter(Drafter):
 
 def _limits(costs: Mapping[int, float], budget: int) -> list[int]:
     """The sizes that a tree grows through. Where more rows are nearly free, as on an NPU, it aims at those at once."""
-    widths = sorted({width for width in costs if 1 < width < budget} | {budget})
+    widths = sorted({width for width in costs if 1 < width < budget and width + 1 not in costs} | {budget})
     first = max(index for index, width in enumerate(widths) if costs[width] <= _NEARLY_FREE * costs[widths[0]])
     return widths[first:]
+
+
+def _row_price(rows: Sequence[_Row], costs: Mapping[int, float], limit: int) -> float:
+    """The acceptance probability below which one more draft loses time, where a pass is priced row by row."""
+    if (count := len(rows)) == 1 or count + 1 not in costs or count not in costs:
+        return 0.0
+    slope = min((cost - costs[count]) / (size - count) for size, cost in costs.items() if count < size <= limit)
+    return slope * sum(row.acceptance for row in rows) / costs[count]
 
 
 def _wider_pays(rows: Sequence[_Row], costs: Mapping[int, float], wider: int) -> bool:

@@ -81,7 +81,7 @@ class Request:
 
     def accept(self, tree: DraftTree, width: int, scores: Scores) -> list[int]:
         """Draws tokens from a pass, and returns the rows to commit."""
-        self._speculator.pricing.record(width, self.meter.lap("buffers", in_graphs="graphs"))
+        self._speculator.pricing.record(len(tree), width, self.meter.lap("buffers", in_graphs="graphs"))
         path, tokens = accept(tree, scores, self.sampler, len(self.sequence.tokens))
         self.meter.lap("accept")
         drafters = [tree.sources[row][0] for row in path[1:]]

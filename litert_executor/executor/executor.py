@@ -63,6 +63,7 @@ class Executor:
         self.draft_width = min((pipelines[-1].rows for pipelines in self._drafting.values()), default=1)
         # Names the rounding, if a position's logits are the same bits in every shape of pass.
         self.arithmetic = kernels.arithmetic if kernels else None
+        self.skips_padding = bool(kernels and kernels.skips_padding)  # so that a pass costs only for the rows in use
         self.graph_seconds = 0.0  # spent inside LiteRT so far
 
     @property

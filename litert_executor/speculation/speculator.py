@@ -14,7 +14,7 @@ from litert_executor.speculation.guarded import GuardedDrafter
 from litert_executor.speculation.jump_forward import fit_to_grammar
 from litert_executor.speculation.options import SpeculationOptions
 from litert_executor.speculation.proposer import Proposer, Setup
-from litert_executor.speculation.widths import PassCosts, Pricing, choose_width
+from litert_executor.speculation.widths import PassCosts, Pricing, choose_width, holding
 
 _ENOUGH_FORCED = 3  # where a grammar forces this many tokens, the drafter is not asked
 _LEAD = 4  # tokens of the prompt that count to an answer, so that its opening can be matched too
@@ -32,6 +32,7 @@ class Speculator:
     ) -> None:
         self._name, self._width, self._sampler = options.drafter_name, options.width, sampler
         self._budget, self._takes_trees = options.width or executor.widths[-1], executor.takes_trees
+        self._widths = executor.widths
         self.pricing = pricing = Pricing(executor, costs, options.width)
         step = pricing.timed_step(executor.draft) if executor.has_drafter else None
         wide = WideStep(pricing.timed_step(executor.draft_nodes), rows) if (rows := executor.draft_width) > 1 else None
@@ -69,8 +70,8 @@ class Speculator:
         # A tree without probabilities stays whole where nothing is forced: lookahead's window is not for acceptance.
         if grammar and (forced or (tree.chances and len(tree) > 1)):
             tree = fit_to_grammar(tree, grammar, rows=self._budget, depth=depth)
-        width = self._width or choose_width(tree, self.pricing.prices.passes, must_draft=not self._proposer.may_skip)
-        return prune(tree, rows=width, depth=depth), width
+        rows = self._width or choose_width(tree, self.pricing.prices.passes, must_draft=not self._proposer.may_skip)
+        return prune(tree, rows=rows, depth=depth), holding(rows, self._widths)
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
         if self._proposer and self._has_proposed:

@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from litert_executor.drafters.growth import Prices
@@ -18,6 +18,8 @@ _SAMPLES = 5
 _LIFETIME = 400  # passes; a width that was timed in a busy moment then gets another try
 # Guesses on the low side, as shares of a one-row pass, so that what is untimed gets tried.
 _ROW_COST, _STEP_COST = 0.08, 0.05
+_SLOPE_SHARE = 0.7  # of what the last rows that were timed have cost, for each row beyond them
+_PARTLY_FILLED = (2, 3, 6)  # rows at which a pass is priced too, where its padding is free
 _NPU_ROW_COST = 0.002  # its passes wait for the weights
 
 
@@ -51,40 +53,61 @@ class PassCosts:
         known = {width: seconds for width in widths if (seconds := self._seconds(width, cost_class))}
         unit = min((seconds / guesses[width] for width, seconds in known.items()), default=1.0)
         step = self._seconds(STEP, cost_class) if known else None
-        return Prices({width: known.get(width, unit * guesses[width]) for width in widths}, step or unit * _STEP_COST)
+        passes = {width: known.get(width) or max(unit * guesses[width], _beyond(known, width)) for width in widths}
+        return Prices(passes, step or unit * _STEP_COST)
 
     def _seconds(self, width: int, cost_class: int) -> float | None:
         seconds, expiry = self._known.get((width, cost_class), (None, 0))
         return seconds if self._passes < expiry else None
 
 
+def _beyond(known: Mapping[int, float], width: int) -> float:
+    """The least that a width can be expected to cost, by the trend of the narrower ones. A try may cost many passes."""
+    narrower = [one for one in known if one < width]
+    if len(narrower) < 2:
+        return 0.0
+    first, last = min(narrower), max(narrower)
+    return known[last] + _SLOPE_SHARE * (width - last) * (known[last] - known[first]) / (last - first)
+
+
 class Pricing:
-    """One request's view of the costs: it times its passes and the head's steps, and prices its next pass."""
+    """One request's view of the costs: it times its passes and the head's steps, and prices its next pass.
+
+    Where padding is free, a pass is priced by the rows in use. On a slow CPU two or three often pay best.
+    """
 
     def __init__(self, executor: Executor, costs: PassCosts, fixed_width: int | None) -> None:
         self._executor, self._costs, self._is_fixed = executor, costs, fixed_width is not None
         self.prices = Prices({fixed_width or 1: 1.0}, _FIXED_STEP_PRICE)
+        partly_filled = [rows for rows in _PARTLY_FILLED if executor.skips_padding and rows < executor.widths[-1]]
+        self._sizes = sorted({*executor.widths, *partly_filled})
 
     def update(self) -> None:
         if not self._is_fixed:
-            self.prices = self._costs.prices(self._executor.widths, self._executor.cost_class)
+            self.prices = self._costs.prices(self._sizes, self._executor.cost_class)
 
-    def record(self, width: int, seconds: float) -> None:
-        self._costs.record(width, self._executor.cost_class, seconds)
+    def record(self, rows: int, width: int, seconds: float) -> None:
+        size = holding(rows, self._sizes) if self._executor.skips_padding else width
+        self._costs.record(size, self._executor.cost_class, seconds)
 
     def timed_step(self, step: Callable[..., _Result]) -> Callable[..., _Result]:
         def run(*arguments: Any) -> _Result:
             start = time.perf_counter()
             result = step(*arguments)
-            self.record(STEP, time.perf_counter() - start)
+            self._costs.record(STEP, self._executor.cost_class, time.perf_counter() - start)
             return result
 
         return run
 
 
+def holding(rows: int, widths: Iterable[int]) -> int:
+    """The narrowest of the widths that holds so many rows."""
+    return min(width for width in widths if width >= rows)
+
+
 def choose_width(tree: DraftTree, costs: Mapping[int, float], *, must_draft: bool) -> int:
     """The width with the most expected tokens for its cost. A tree without probabilities is verified whole."""
-    enough, probabilities = min(width for width in costs if width >= len(tree)), tree.chances
+    enough, probabilities = holding(len(tree), costs), tree.chances
     if probabilities is None or enough == 1:
         return enough
     candidates = [width for width in costs if width <= enough and (width > 1 or not must_draft)]

@@ -110,6 +110,12 @@ def test_head_that_misses_loses_trust_and_wins_it_back():
     assert first_chance_after(1) > 0.85
 
 
+@pytest.mark.parametrize(("third", "steps"), [(1.2, 3), (2.0, 1)])
+def test_head_takes_no_step_for_a_row_that_would_cost_more_than_it_gains(third, steps):
+    costs = {1: 1.0, 2: 1.1, 3: third, 4: 2 * third - 1.1}
+    assert len(propose({0: {1: 0.8}, 1: {2: 0.9}, 2: {3: 0.9}}, 4, costs)[1]) == steps
+
+
 def test_stop_token_takes_no_row():
     drafter = GrowingDrafter(TableHead({0: {1: 0.8, 2: 0.1}}), lambda: Prices({2: 1.0}, 0.02), None, {1}, memory=None)
     assert drafter.propose([0], 2).tokens == [0, 2]

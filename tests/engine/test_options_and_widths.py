@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import litert_executor as lx
+from litert_executor.drafters.growth import Prices
+from litert_executor.runtime.cpu import kernel
 from litert_executor.speculation.widths import PassCosts, choose_width
 from tests.tiny import random_tokens
 
@@ -141,3 +143,29 @@ def test_costs_ignore_a_slow_first_run_and_forget_a_busy_moment():
     for seconds in (2.0, 2.0, 90.0, 2.0):  # the machine has slowed down, and stalled once
         costs.record(1, 256, seconds)
     assert costs.prices([1, 4], 256).passes[1] == 2.0
+
+
+def test_untimed_width_is_priced_by_the_trend_of_the_narrower_ones():
+    costs = PassCosts()
+    for width, seconds in [(1, 1.0), (4, 2.5)] * 2:
+        costs.record(width, 0, seconds)
+    assert costs.prices([1, 4, 16], 0).passes[16] == pytest.approx(2.5 + 0.7 * 12 * 0.5)
+
+
+def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, products, monkeypatch):
+    """A second row is free here, and each further one costs as much as the first."""
+    asked, rows = set(), []
+
+    def prices(self, sizes, cost_class):
+        asked.update(sizes)
+        return Prices({size: max(size - 1, 1) for size in sizes}, 0.0)
+
+    monkeypatch.setattr(PassCosts, "prices", prices)
+    with lx.load(converted["int8"].bundle) as llm:
+        plain, score = llm.generate("a b", drafter="none", max_tokens=30, ignore_eos=True), llm.executor.score
+        monkeypatch.setattr(llm.executor, "score", lambda tree, width: rows.append(len(tree)) or score(tree, width))
+        result = llm.generate("a b", drafter="mtp", max_tokens=30, ignore_eos=True)
+        is_free = kernel.Recipe.of("int8").has_linears
+        assert asked - set(llm.executor.widths) == ({2, 3, 6} if is_free else set())
+    assert result.tokens == plain.tokens and set(result.stats.passes_by_width) <= {1, 4}
+    assert (max(rows) == 2) == is_free

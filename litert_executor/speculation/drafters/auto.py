@@ -8,6 +8,7 @@ from litert_executor.drafters.protocol import Drafter, Scores
 from litert_executor.drafters.tree import DraftTree
 from litert_executor.speculation.backoff import Backoff
 from litert_executor.speculation.proposer import Proposer, Setup
+from litert_executor.speculation.widths import holding
 
 _WAKING_MATCH = 4  # a match with earlier text of this many tokens ends a backoff
 # Drafting is off while sampled tokens average less than this probability: too few drafts would be accepted.
@@ -51,8 +52,7 @@ class _WithBackoff(Drafter):
         if self._seconds is not None:
             start, passes = time.perf_counter(), self._setup.prices().passes
             self._blend.observe(tree, scores, path)
-            width = min(width for width in passes if width >= len(tree))
-            cost = self._seconds + passes[width] + time.perf_counter() - start
+            cost = self._seconds + passes[holding(len(tree), passes)] + time.perf_counter() - start
             self._backoff.record(len(path), cost / passes[1])
 
     def _is_off(self, sequence: Sequence[int]) -> bool:
