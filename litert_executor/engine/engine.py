@@ -34,7 +34,7 @@ class Engine:
         self.cache = PrefixCache(executor, int(cache_megabytes * 1e6))
         self.scheduler = Scheduler(self.cache)
         self.on_prefill: Callable[[int, int], object] | None = None  # is told a chunk's tokens, and how many are left
-        self._costs, self._memory = PassCosts(executor.accelerator), Memory()
+        self._costs, self._memory = PassCosts(executor.accelerator, pays_by_row=executor.skips_padding), Memory()
         self._vocabulary: Vocabulary | None = None
         self._warned_of_greedy = False
 

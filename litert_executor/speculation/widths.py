@@ -1,6 +1,7 @@
 """Chooses the width of a pass, from its drafts' acceptance probabilities and from what passes cost on this device."""
 
 import collections
+import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,16 +19,19 @@ _SAMPLES = 5
 _LIFETIME = 400  # passes; a width that was timed in a busy moment then gets another try
 # Guesses on the low side, as shares of a one-row pass, so that what is untimed gets tried.
 _ROW_COST, _STEP_COST = 0.08, 0.05
-_SLOPE_SHARE = 0.7  # of what the last rows that were timed have cost, for each row beyond them
-_PARTLY_FILLED = (2, 3, 6)  # rows at which a pass is priced too, where its padding is free
+_PARTLY_FILLED = (2, 3)  # rows at which a pass is priced too, where its padding is free
 _NPU_ROW_COST = 0.002  # its passes wait for the weights
 
 
 class PassCosts:
     """The recent times of each width, for each of an executor's cost classes. They outlive a call."""
 
-    def __init__(self, accelerator: str = "cpu") -> None:
-        """An emulator's times say nothing of a chip's, so there the guesses stay."""
+    def __init__(self, accelerator: str = "cpu", *, pays_by_row: bool = False) -> None:
+        """An emulator's times say nothing of a chip's, so there the guesses stay.
+
+        Where a pass `pays_by_row`, a wide one may cost as much as eight narrow ones, which is too much for a mere try.
+        """
+        self._pays_by_row = pays_by_row
         self._row_cost = _NPU_ROW_COST if accelerator.startswith("npu") else _ROW_COST
         self._is_timed = not accelerator.startswith(EMULATOR)
         self._passes = 0
@@ -53,21 +57,15 @@ class PassCosts:
         known = {width: seconds for width in widths if (seconds := self._seconds(width, cost_class))}
         unit = min((seconds / guesses[width] for width, seconds in known.items()), default=1.0)
         step = self._seconds(STEP, cost_class) if known else None
-        passes = {width: known.get(width) or max(unit * guesses[width], _beyond(known, width)) for width in widths}
+        passes = {width: known.get(width, unit * guesses[width]) for width in widths}
+        for narrower, width in itertools.pairwise(widths if self._pays_by_row else ()):
+            if width not in known and narrower > max(_PARTLY_FILLED):
+                passes[width] = passes[narrower] * guesses[width] / guesses[narrower]
         return Prices(passes, step or unit * _STEP_COST)
 
     def _seconds(self, width: int, cost_class: int) -> float | None:
         seconds, expiry = self._known.get((width, cost_class), (None, 0))
         return seconds if self._passes < expiry else None
-
-
-def _beyond(known: Mapping[int, float], width: int) -> float:
-    """The least that a width can be expected to cost, by the trend of the narrower ones. A try may cost many passes."""
-    narrower = [one for one in known if one < width]
-    if len(narrower) < 2:
-        return 0.0
-    first, last = min(narrower), max(narrower)
-    return known[last] + _SLOPE_SHARE * (width - last) * (known[last] - known[first]) / (last - first)
 
 
 class Pricing:

@@ -145,11 +145,13 @@ def test_costs_ignore_a_slow_first_run_and_forget_a_busy_moment():
     assert costs.prices([1, 4], 256).passes[1] == 2.0
 
 
-def test_untimed_width_is_priced_by_the_trend_of_the_narrower_ones():
-    costs = PassCosts()
-    for width, seconds in [(1, 1.0), (4, 2.5)] * 2:
+@pytest.mark.parametrize("pays_by_row", [False, True])
+def test_untimed_width_looks_dearer_than_a_timed_one_of_four_rows_only_where_each_row_costs(pays_by_row):
+    costs = PassCosts(pays_by_row=pays_by_row)
+    for width, seconds in [(1, 1.0), (2, 9.0), (4, 2.5)] * 2:  # two rows were timed in a busy moment
         costs.record(width, 0, seconds)
-    assert costs.prices([1, 4, 16], 0).passes[16] == pytest.approx(2.5 + 0.7 * 12 * 0.5)
+    passes = costs.prices([1, 2, 3, 4, 8, 16], 0).passes
+    assert passes[3] < 1.5 and (passes[4] < passes[8] < passes[16]) == pays_by_row
 
 
 def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, products, monkeypatch):
@@ -166,6 +168,6 @@ def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, p
         monkeypatch.setattr(llm.executor, "score", lambda tree, width: rows.append(len(tree)) or score(tree, width))
         result = llm.generate("a b", drafter="mtp", max_tokens=30, ignore_eos=True)
         is_free = kernel.Recipe.of("int8").has_linears
-        assert asked - set(llm.executor.widths) == ({2, 3, 6} if is_free else set())
+        assert asked - set(llm.executor.widths) == ({2, 3} if is_free else set())
     assert result.tokens == plain.tokens and set(result.stats.passes_by_width) <= {1, 4}
     assert (max(rows) == 2) == is_free

@@ -103,6 +103,12 @@ def test_without_the_kernel_plain_graphs_run_and_that_is_said_once(grouped, monk
     assert "was not built. Install a C compiler" in notice and "twice as long" in notice
 
 
+def test_kernel_from_older_sources_is_not_used(monkeypatch):
+    assert kernel.obstacle() is None
+    monkeypatch.setattr(kernel, "OPERANDS_REVISION", kernel.OPERANDS_REVISION + 1)
+    assert "built from older sources" in kernel.obstacle()
+
+
 def _with_a_step_before_each_softmax(graph):
     for operator in list(graph.subgraph.operators):
         if kind_of(graph.model, operator) == surgery.OPERATOR.SOFTMAX:

@@ -1,6 +1,7 @@
 """The first half of training: fills the corpus with short and long conversations until its time is up."""
 
 import dataclasses
+import itertools
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -59,7 +60,8 @@ class Authoring:
         """The length of a batch's texts with and without the opening, and a script, given whether it is held out."""
         rng = random.Random(number)
         if not self.prompts or number % 2:
-            own, frames = _LENGTHS[number % len(_LENGTHS)], self.scripts.frames[number % len(self.scripts.frames)]
+            turn = number // (4 if self.prompts else 2)  # two batches in each of the template's ways
+            own, frames = _LENGTHS[number % len(_LENGTHS)], self.scripts.frames[turn % len(self.scripts.frames)]
             length = min(len(frames.opening) + own, self.longest)
             return length, own, lambda held_out: self.scripts.own(rng, frames, long=own == _LONG)
 
@@ -75,7 +77,8 @@ class Authoring:
             return self.scripts.answering(rng.choice(choices or others), rng, counts=bool(choices))
 
         length = max(map(len, alike)) + ANSWER_ROOM
-        return length, max(length - len(self.scripts.frames[0].opening), ANSWER_ROOM), make
+        common = itertools.takewhile(lambda tokens: len(set(tokens)) == 1, zip(*alike, strict=False))
+        return length, length - len(list(common)), make
 
 
 def _size_class(prompt: Sequence[int]) -> int:

@@ -42,6 +42,11 @@ class Entry:
     def own_tokens(self) -> int:
         return self.length - self.opening
 
+    @property
+    def size(self) -> int:
+        """What it counts for in a budget of tokens. A long opening takes memory all the same."""
+        return max(self.own_tokens, self.length // 4)
+
 
 class Corpus:
     """A file for each batch of texts. Files appear whole, so a kill loses only the batch that was being written."""
@@ -89,7 +94,7 @@ class Corpus:
 
 def sample(entries: Sequence[Entry], tokens: int) -> Sequence[Entry]:
     """Texts from all over the corpus, with about that many tokens in all."""
-    return entries[:: 1 + sum(entry.own_tokens for entry in entries) // tokens]
+    return entries[:: 1 + sum(entry.size for entry in entries) // tokens]
 
 
 def read_text(entry: Entry, device: torch.device) -> Text:

@@ -94,7 +94,7 @@ def _peaks(weight: Tensor, dim: int) -> Tensor:
 
 def obstacle() -> str | None:
     """Why the products cannot run here, if they cannot."""
-    return kernel.obstacle() or (None if kernel_library().rough_runs() else "this processor has no AVX2")
+    return kernel.obstacle() if torch.cpu.get_capabilities().get("avx2") else "this processor has no AVX2"
 
 
 @torch.no_grad()

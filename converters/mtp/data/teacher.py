@@ -11,6 +11,7 @@ from converters.checkpoint.checkpoint import Checkpoint
 from converters.modeling.decoder import capped
 from converters.mtp.data.products import use_int8
 from converters.mtp.head_file import Reads
+from converters.reports import Reports
 
 _ATTENTION = "litert_executor_in_step"
 
@@ -21,10 +22,13 @@ class Teacher:
     On a CPU its products become int8 where they can, one layer at a time. Otherwise its weights stay in their files.
     """
 
-    def __init__(self, checkpoint: Checkpoint, sample: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, sample: Sequence[int], device: torch.device, reports: Reports | None = None
+    ) -> None:
         """`sample` is some ordinary text, which shows how large each channel gets."""
         model, self._spec, self._rope = checkpoint.model, checkpoint.spec, checkpoint.ropes[0]
-        self.why_float = use_int8(checkpoint, sample) if device.type == "cpu" else None  # on a CPU, if it is
+        if device.type == "cpu" and (why_not := use_int8(checkpoint, sample)) and reports:
+            reports.send(warning=f"A model teaches in float, which is several times slower: {why_not}.")
         transformers.AttentionInterface.register(_ATTENTION, _attend)
         model.set_attn_implementation(_ATTENTION)
         self._model, self.device = model.to(device), device

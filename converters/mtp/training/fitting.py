@@ -93,6 +93,6 @@ class Fitting:
 
 def _drawn(entries: Sequence[Entry], rng: random.Random) -> list[Entry]:
     drawn: list[Entry] = []
-    while sum(entry.own_tokens for entry in drawn) < _CHAINS * _TOKENS_A_CHAIN:
+    while sum(entry.size for entry in drawn) < _CHAINS * _TOKENS_A_CHAIN:
         drawn.append(rng.choice(entries))
     return sorted(drawn, key=_SHAPE)

@@ -9,7 +9,7 @@ from converters.mtp.training.score import Score
 
 _SUGGESTED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TIMED_TEXTS = 24
-_LEAST_SHARE, _MOST_SHARE, _EVEN_WEIGHTS = 0.55, 0.85, 1.5e8
+_LEAST_SHARE, _MOST_SHARE, _EVEN_WEIGHTS = 0.55, 0.85, 6e8
 # Tokens per pass after 16,000 tokens of text, and for each doubling: from nothing, and from a trained head.
 _CURVES = {False: (1.42, 0.1), True: (1.55, 0.08)}
 _MOST_TOKENS_PER_PASS = 2.2

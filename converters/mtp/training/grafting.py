@@ -23,6 +23,7 @@ from converters.mtp.head_file import HeadFile, Reads
 from converters.mtp.training import new_head
 from converters.mtp.training.borrowed import Borrowed
 from converters.mtp.training.regression import regressed
+from converters.reports import Reports
 from litert_executor.errors import Error
 from litert_executor.loading import checkpoint_source
 from litert_executor.text.tokenizer import JsonTokenizer
@@ -37,9 +38,10 @@ class Donor:
 
     head: HeadFile
     checkpoint: Checkpoint
+    reports: Reports | None = None
 
     @classmethod
-    def of(cls, head: HeadFile) -> "Donor":
+    def of(cls, head: HeadFile, reports: Reports | None = None) -> "Donor":
         need = f"The head of --from is for another shape or tokenizer, so it needs that model, {head.source},"
         remedy = "Run the command where that name finds it, as a folder or on the hub, or leave --from out."
         try:
@@ -48,7 +50,7 @@ class Donor:
             raise Error(f"{need} which cannot be had. {remedy} The cause: {error}") from None
         if checkpoint.fingerprint != head.fingerprint:
             raise Error(f"{need} whose weights have changed since. {remedy}")
-        return cls(head, checkpoint)
+        return cls(head, checkpoint, reports)
 
 
 def grafted_head(donor: Donor, tokenizer: JsonTokenizer, borrowed: Borrowed, reads: Reads, corpus: Corpus) -> Head:
@@ -107,7 +109,7 @@ def _as_read_by(donor: Donor, texts: Sequence[Text], translate: Callable[[int], 
     """The texts with the donor's tokens, states and caches. Where a token becomes several, the last one counts."""
     pieces = [[translate(token) for token in text.tokens.tolist()] for text in texts]
     sample = [token for piece in pieces[0] for token in piece][:256]
-    teacher, read = Teacher(donor.checkpoint, sample, torch.device("cpu")), []
+    teacher, read = Teacher(donor.checkpoint, sample, torch.device("cpu"), donor.reports), []
     for text, own in zip(texts, pieces, strict=True):
         tokens, ends = list(itertools.chain(*own)), torch.tensor(list(map(len, own))).cumsum(dim=0) - 1
         teacher.begin(1, len(tokens))

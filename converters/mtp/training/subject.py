@@ -31,9 +31,7 @@ class Subject:
 
     def teacher(self, checkpoint: Checkpoint, device: torch.device, reports: Reports) -> Teacher:
         sample = self.scripts.framed(" ".join(recipes.SHORT))[: min(self.longest, _SAMPLE_TOKENS)]
-        if (teacher := Teacher(checkpoint, sample, device)).why_float:
-            reports.send(warning=f"The model writes in float, which is several times slower: {teacher.why_float}.")
-        return teacher
+        return Teacher(checkpoint, sample, device, reports)
 
     def first_head(self, donor: Donor | None, reads: Reads, corpus: Corpus) -> Head:
         if donor:

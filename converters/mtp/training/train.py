@@ -26,7 +26,7 @@ from litert_executor.errors import Error
 from litert_executor.runtime.device import usable_cores
 from litert_executor.text.tokenizer import JsonTokenizer
 
-_WORK_VERSION = 2  # of the files in the work folder
+_WORK_VERSION = 3  # of the files in the work folder
 _SCORINGS = 8
 
 
@@ -60,7 +60,7 @@ def _train(source: Source, job: Job, device: torch.device) -> None:
     prompts = _prompts(job.work / "inputs.json", subject.scripts, subject.longest - ANSWER_ROOM)
     kept = job.start if job.start and _fits(job.start, checkpoint, subject.tokenizer) else None
     reads, first = _claim(job, checkpoint, prompts, kept), job.work / "first-head.safetensors"
-    donor = Donor.of(job.start) if job.start and not (kept or first.exists()) else None
+    donor = Donor.of(job.start, reports) if job.start and not (kept or first.exists()) else None
     corpus, progress = Corpus(job.work), _Progress(reports, job.minutes)
     going_on = f"Going on from the {corpus.tokens:,} tokens" if corpus.tokens else "Keeping the work"
     reports.send(

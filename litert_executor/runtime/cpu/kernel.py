@@ -20,7 +20,7 @@ from litert_executor.runtime.host_memory import is_lack_of_memory
 
 ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
 _REVISION = 3  # raise it when the operations' rounding changes, so that no saved cache entry is used again
-OPERANDS_REVISION = 3  # raise it when their operands change, so that no derived graph is
+OPERANDS_REVISION = 3  # raise it, in operation.c too, when their operands change, so that no derived graph is
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK, _SPIN_ALONE = 5, 1000
@@ -86,6 +86,8 @@ class _Shared(ctypes.Structure):
 def obstacle() -> str | None:
     """Why the kernel cannot run here, and what would help, if it cannot."""
     try:
+        if not hasattr(kernel_library(), f"operands_revision_{OPERANDS_REVISION}"):
+            return "its kernel was built from older sources. Install litert-executor again"
         return None if variant() else "this processor has neither AVX2 nor NEON"
     except OSError as error:
         if is_lack_of_memory(error):

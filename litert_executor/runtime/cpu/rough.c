@@ -127,12 +127,11 @@ static TARGET void multiply_panel(const void *context, int panel, int thread) {
   }
 }
 
-int rough_runs(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
+// Needs AVX2, and at least one row.
 void rough_run(Pool *pool, const Rough *job) {
   pool_run(pool, round_row, job, job->rows);
   pool_run(pool, multiply_panel, job, job->panels);
 }
 #else
-int rough_runs(void) { return 0; }
+typedef int NothingHere;  // C forbids an empty file
 #endif

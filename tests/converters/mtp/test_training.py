@@ -247,15 +247,15 @@ def test_long_system_prompt_leaves_room_for_answers_teaches_nothing_and_thinking
     assert [grouped.text(opening)[len(system) :][:5] for opening in openings] == ["think", "quick"]
     teacher = subject.teacher(checkpoint, heads.CPU, None)
 
-    def stop_after_two_batches(seconds, tokens):
-        if corpus.batches == 2:
+    def stop_after_three_batches(seconds, tokens):
+        if corpus.batches == 3:
             raise KeyboardInterrupt
 
     with mock.patch.multiple(authoring, _FIRST_TEXTS=6, _MOST_TEXTS=6), pytest.raises(KeyboardInterrupt):
-        Authoring(teacher, subject.scripts, [], reads, 420).fill(corpus, 600, stop_after_two_batches, None)
+        Authoring(teacher, subject.scripts, [], reads, 420).fill(corpus, 600, stop_after_three_batches, None)
     first, last = (read_text(corpus.training[at], heads.CPU) for at in (0, -1))
     assert [text.tokens[: text.opening].tolist() for text in (first, last)] == openings
-    assert corpus.tokens == 6 * (168 + 420 - len(openings[1])) and corpus.answer_tokens > 100
+    assert corpus.tokens == 6 * (2 * 168 + 420 - len(openings[0])) and corpus.answer_tokens > 100
 
     chains = Chains(subject.first_head(None, reads, corpus), subject.borrowed)
     with mock.patch.object(chains, "run", wraps=chains.run) as run:
