@@ -1,12 +1,11 @@
 """Tokens per pass of a head alone against the minutes that it was trained for.
 
-Runs start from the head that ships for --model. The middle one is repeated from nothing.
+Runs start from the head that ships for --model. The shortest is repeated from nothing.
 Each model writes its text once, and a shorter run takes the first batches of it. Minutes are one thread's processor
 time, so other work on the machine does not count. A stopped run resumes, and the heads stay in the folder.
 """
 
 import json
-import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -109,7 +108,7 @@ def main() -> None:
     for model, longest, counts in arguments.course:
         (course := Course(model, arguments.folder)).write(float(longest))
         sizes = [int(count) for count in counts.split(",")]
-        for start, chosen in ((arguments.model, sizes), (_NOTHING, [statistics.median_low(sizes)])):
+        for start, chosen in ((arguments.model, sizes), (_NOTHING, [min(sizes)])):
             for batches in chosen:
                 rate = course.measure(path := course.train(batches, start), texts)
                 minutes, tokens, steps, foretold = json.loads(path.with_suffix(".json").read_text())
