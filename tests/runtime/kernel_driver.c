@@ -36,7 +36,7 @@ static int32_t obey(int command, const Tensor *blocks) {
     case CREATE:
       destroy();
       pool = pool_create(n[1], 20);
-      linear = linear_create(pool);
+      linear = linear_create(pool, n[0]);
       return !(attention = attention_create(pool, n[0], n[2], n[3], n[4], blocks[1].data));
     case BEGIN:
       return attention_begin(attention, n[0], n[1], blocks[1].data, n[2]);

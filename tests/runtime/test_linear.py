@@ -46,8 +46,8 @@ class Case:
         plan = LinearPlan(len(given), self.inputs, self.outputs, self.bits, self.norms, self.gates, self.adds, EPSILON)
         return [plan.packed(), [], given, packed_weights(self.parts), self.norm, added, np.full_like(added, np.nan)]
 
-    def run(self, driver, threads=2, rows=slice(None), used=2048):
-        driver.do(CREATE, [0, threads, True, 16, 1], [1, 2])
+    def run(self, driver, threads=2, rows=slice(None), used=2048, is_narrow=False):
+        driver.do(CREATE, [is_narrow, threads, True, 16, 1], [1, 2])
         return driver.do(MULTIPLY, [used], *self.operands(rows))[-1]
 
     def expected(self):
@@ -86,9 +86,13 @@ def test_rows_are_multiplied_and_padding_gives_zeros(driver, case, used):
 
 @settings(max_examples=40)
 @given(case=cases, row=st.integers(0, 39), threads=st.integers(1, 4))
-def test_a_row_has_the_same_bits_alone_as_among_others(driver, case, row, threads):
+def test_a_row_has_the_same_bits_alone_as_among_others_with_and_without_avx_512(driver, case, row, threads):
     row %= case.rows
-    assert case.run(driver, 1, [row]).tobytes() == case.run(driver, threads)[row].tobytes()
+    found = set()
+    for is_narrow in {False, len(driver.variants) > 1}:
+        found.add(case.run(driver, 1, [row], is_narrow=is_narrow).tobytes())
+        found.add(case.run(driver, threads, is_narrow=is_narrow)[row].tobytes())
+    assert len(found) == 1
 
 
 @pytest.mark.parametrize("inputs", [512, 8192, 65_536])

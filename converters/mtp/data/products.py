@@ -1,4 +1,4 @@
-"""The teacher's linear layers in 8 bits, with AVX2. They are most of what training a large model's head costs."""
+"""The teacher's linear layers in 8 bits, on x86. They are most of what training a large model's head costs."""
 
 import ctypes
 import weakref
@@ -24,7 +24,7 @@ _SPIN_MICROSECONDS = 5  # torch's threads need the same cores in between
 class _Job(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("inputs", "factors", "weights", "scales", "rounded", "results")),
-        *((name, ctypes.c_int32) for name in ("rows", "spans", "panels")),
+        *((name, ctypes.c_int32) for name in ("rows", "spans", "panels", "is_wide")),
     )
 
 
@@ -40,6 +40,8 @@ class Threads:
 
 class RoughProduct:
     """Rows times a matrix, to within about 3%. Every 128 inputs have their own scale, which contains outliers."""
+
+    is_wide = bool(torch.cpu.get_capabilities().get("avx512_bw"))
 
     def __init__(self, weight: Tensor, factors: Tensor, threads: Threads) -> None:
         """Inputs are multiplied by `factors` first."""
@@ -68,7 +70,7 @@ class RoughProduct:
         rounded = torch.empty(rows, spans, _SPAN_BYTES, dtype=torch.uint8)
         results = torch.empty(*inputs.shape[:-1], self._scales.numel())
         tensors = (inputs, self._factors, self._weights, self._scales, rounded, results)
-        job = _Job(*(tensor.data_ptr() for tensor in tensors), rows, spans, len(self._scales))
+        job = _Job(*(tensor.data_ptr() for tensor in tensors), rows, spans, len(self._scales), self.is_wide)
         kernel_library().rough_run(self._threads.pool, ctypes.byref(job))
         return results[..., : self._outputs]
 

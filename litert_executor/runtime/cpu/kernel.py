@@ -124,7 +124,7 @@ class Kernels:
         pool = create("pool", threads, _SPIN_ALONE if recipe.has_linears else _SPIN_BESIDE_XNNPACK)
         self._pointer = create("attention", pool, 0, recipe.is_half, context, len(caches), shapes)
         getters = (c_api.function(f"GetTensorBuffer{what}") for what in ("HostMemory", "PackedSize"))
-        linear = create("linear", pool) if recipe.has_linears else None
+        linear = create("linear", pool, 0) if recipe.has_linears else None
         self._shared = _Shared(self._pointer, linear, *(ctypes.cast(getter, ctypes.c_void_p) for getter in getters))
 
     def register(self, options: Handle) -> None:

@@ -8,6 +8,7 @@ struct Linear {
   Pool *pool;
   char *rounded;  // a Row for each row of the operation at hand
   size_t bytes;
+  int is_wide;  // whether it uses AVX-512
 };
 
 void linear_destroy(Linear *linear) {
@@ -20,6 +21,7 @@ void linear_destroy(Linear *linear) {
 #include <immintrin.h>
 
 #define TARGET __attribute__((target("avx2,fma,f16c")))
+#define WIDE_TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw")))
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define SPREAD _mm256_set1_ps
 
@@ -27,6 +29,7 @@ enum {
   LANES = 8,
   PANEL = 2 * LANES,
   TILE = 6,  // rows that share one reading of a panel
+  WIDE_TILE = 8,  // with AVX-512
   CROSSED_TILE = 4,  // up to here, there are registers for multiplying half as often
   LARGEST_STEPS = INT16_MAX - 128,  // of an input, to which a weight may be added
   BLOCK = 32,  // inputs that share a scale, at 4 bits
@@ -58,7 +61,7 @@ typedef struct {
   const Tensor *operands;
   char *rounded;
   size_t depth, row_bytes, weight_bytes, panel_bytes;
-  int tile, rows, panels, panels_a_task;
+  int is_wide, tile, rows, panels, panels_a_task;
 } Job;
 
 static Row *row_at(const Job *job, int row) { return (Row *)(job->rounded + row * job->row_bytes); }
@@ -195,6 +198,31 @@ INLINE void multiply_tile(const Job *job, const char *weights, int first, const 
   *coming = ahead;
 }
 
+// The very sums of multiply_tile. It cannot be inlined into code that must run without AVX-512.
+static WIDE_TARGET void multiply_wide(const Job *job, const char *weights, int first, int rows, __m256 (*result)[2],
+                                      Ahead *coming) {
+  const size_t row_bytes = job->row_bytes;
+  Ahead ahead = *coming;
+  const char *steps = (char *)row_at(job, first)->steps;
+  UNROLLED for (int known = 1; known <= WIDE_TILE; known++) {  // with a constant, the sums stay in registers
+    if (rows != known) continue;
+    __m512i sums[WIDE_TILE];
+    UNROLLED for (int row = 0; row < known; row++) sums[row] = _mm512_setzero_si512();
+    for (const char *end = weights + job->depth * PANEL; weights < end; weights += 4 * PANEL, steps += 8) {
+      fetch(&ahead);
+      UNROLLED for (int pair = 0; pair < 2; pair++) {
+        const __m512i all = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)(weights + 2 * pair * PANEL)));
+        UNROLLED for (int row = 0; row < known; row++) {
+          __m512i both = _mm512_broadcastd_epi32(_mm_loadu_si32(steps + row * row_bytes + 4 * pair));
+          __asm__("vpmaddwd %1, %2, %1; vpaddd %1, %0, %0" : "+v"(sums[row]), "+v"(both) : "v"(all));
+        }
+      }
+    }
+    UNROLLED for (int row = 0; row < known; row++) _mm512_storeu_ps(result[row], _mm512_cvtepi32_ps(sums[row]));
+  }
+  *coming = ahead;
+}
+
 // Winograd (1968): (a + w) * (b + v) is a * v + b * w, apart from a * b and v * w, which are known beforehand. That is
 // as many instructions, but half as many multiply, and Zen 1, Zen 2 and Haswell have only one port for those.
 INLINE void add_crossed_products(__m256i *sums, const __m256i inputs[2], __m256i first, __m256i second) {
@@ -283,9 +311,10 @@ INLINE void multiply_blocks(const Job *job, const char *weights, int first, cons
 INLINE void multiply_panel(const Job *job, int panel, int first, int rows, Ahead *ahead) {
   const char *weights = (char *)job->operands[WEIGHTS].data + panel * job->panel_bytes;
   const float *scales = (const float *)(weights + job->weight_bytes), *biases = scales + PANEL;
-  __m256 sums[TILE][2];
+  __m256 sums[WIDE_TILE][2];
+  if (job->is_wide) multiply_wide(job, weights, first, rows, sums, ahead);
   UNROLLED for (int known = 1; known <= TILE; known++) {  // with a constant, the sums stay in registers
-    if (rows != known) continue;
+    if (rows != known || job->is_wide) continue;
     if (job->plan.bits == 8 && known <= CROSSED_TILE) multiply_crossed(job, weights, first, known, sums, ahead);
     if (job->plan.bits == 8 && known > CROSSED_TILE) multiply_tile(job, weights, first, known, sums, ahead);
     if (job->plan.bits == 4 && known <= BLOCK_TILE) multiply_blocks(job, weights, first, known, sums, ahead);
@@ -335,7 +364,8 @@ Status linear_run(Linear *linear, const Tensor operands[LINEAR_OPERANDS], int us
   job.rows = least(job.plan.rows, used);
   job.depth = rounded_up(job.plan.inputs, LANES);
   job.row_bytes = sizeof(Row) + rounded_up(job.depth * sizeof(int16_t), sizeof(Row));
-  job.tile = job.plan.bits == 4 ? BLOCK_TILE : TILE;
+  job.is_wide = linear->is_wide && job.plan.bits == 8;
+  job.tile = job.plan.bits == 4 ? BLOCK_TILE : job.is_wide ? WIDE_TILE : TILE;
   job.weight_bytes = job.plan.bits == 4 ? job.depth / BLOCK * BLOCK_BYTES : job.depth * PANEL;
   job.panel_bytes = job.weight_bytes + PANEL * (2 * sizeof(float) + (job.plan.bits == 8) * sizeof(int32_t));
   job.panels = (job.plan.outputs - 1) / (job.plan.gates ? LANES : PANEL) + 1;
@@ -362,14 +392,17 @@ static int can_run(void) {
   return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+static int can_run_wide(void) { return __builtin_cpu_supports("avx512bw"); }
+
 int linear_pays(void) {
   unsigned a, b, c, d;
   const int has_avx_vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
-  return can_run() && !has_avx_vnni && !__builtin_cpu_supports("avx512f");
+  return can_run() && !has_avx_vnni && !__builtin_cpu_supports("avx512vnni");
 }
 
 #else
 static int can_run(void) { return 0; }
+static int can_run_wide(void) { return 0; }
 int linear_pays(void) { return 0; }
 
 Status linear_run(Linear *linear, const Tensor operands[LINEAR_OPERANDS], int used) {
@@ -377,8 +410,8 @@ Status linear_run(Linear *linear, const Tensor operands[LINEAR_OPERANDS], int us
 }
 #endif
 
-Linear *linear_create(Pool *pool) {
+Linear *linear_create(Pool *pool, int is_narrow) {
   Linear *linear = can_run() ? calloc(1, sizeof(Linear)) : NULL;
-  if (linear) linear->pool = pool;
+  if (linear) linear->pool = pool, linear->is_wide = !is_narrow && can_run_wide();
   return linear;
 }

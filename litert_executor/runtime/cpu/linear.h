@@ -33,8 +33,9 @@ enum { ROWS = LIKE_RESULT + 1, WEIGHTS, NORM, RESIDUAL, LINEAR_RESULT, LINEAR_OP
 // Whether this processor can run it, and has no instructions with which XNNPACK would be faster.
 int linear_pays(void);
 
-// Returns NULL without AVX2, or without memory.
-Linear *linear_create(Pool *pool);
+// Returns NULL without AVX2, or without memory. Unless it `is_narrow`, int8 uses AVX-512 where there is any,
+// which gives the same bits.
+Linear *linear_create(Pool *pool, int is_narrow);
 void linear_destroy(Linear *linear);
 
 // Rows from `used` on are padding, and their results are zeros.

@@ -11,12 +11,15 @@
 #include "tensor.h"
 
 #define TARGET __attribute__((target("avx2,fma")))
+#define WIDE_TARGET __attribute__((target("avx2,fma,avx512f,avx512bw")))
 #define INLINE static inline __attribute__((always_inline)) TARGET
+#define WIDE_INLINE static inline __attribute__((always_inline)) WIDE_TARGET
 
 enum {
   LANES = 8,
   PANEL = 2 * LANES,  // channels
   TILE = 6,           // rows that share one reading of a panel
+  WIDE_TILE = 8,      // with AVX-512
   SPAN = 128,         // inputs. Of every four, the first two go into one 16-bit sum, and the others into another.
   OFFSET = 64,        // that each weight has too much, which makes it unsigned
   INPUT_NORM = 251,   // of one sum's inputs. Rounding adds up to 4, and its weights' norm is at most 128.
@@ -36,6 +39,7 @@ typedef struct {
   Span *rounded;           // room for [rows, spans]
   float *results;          // [rows, panels * PANEL]
   int32_t rows, spans, panels;
+  int32_t is_wide;  // whether to use AVX-512, which gives the same bits
 } Rough;
 
 INLINE void round_span(const float *inputs, const float *factors, Span *span) {
@@ -127,10 +131,54 @@ static TARGET void multiply_panel(const void *context, int panel, int thread) {
   }
 }
 
+WIDE_INLINE void multiply_wide_tile(const Rough *job, size_t panel, size_t first, const int rows, Ahead *coming) {
+  const size_t spans = job->spans;
+  const __m512i_u *weights = (const void *)(job->weights + panel * spans * SPAN * PANEL);
+  __m512 totals[WIDE_TILE] = {0};
+  Ahead ahead = *coming;
+  for (const Span *span = job->rounded + first * spans, *end = span + spans; span < end; span++) {
+    __m512i sums[WIDE_TILE];
+    UNROLLED for (int row = 0; row < rows; row++) {
+      sums[row] = _mm512_broadcastd_epi32(_mm_loadu_si32(span[row * spans].starts));
+    }
+    for (int at = 0; at < SPAN; at += 4) {
+      const __m512i all = *weights++;
+      fetch(&ahead);
+      UNROLLED for (int row = 0; row < rows; row++) {
+        __m512i four = _mm512_broadcastd_epi32(_mm_loadu_si32(span[row * spans].steps + at));
+        __asm__("vpmaddubsw %1, %2, %1; vpaddw %1, %0, %0" : "+v"(sums[row]), "+v"(four) : "v"(all));
+      }
+    }
+    UNROLLED for (int row = 0; row < rows; row++) {
+      const __m512 whole = _mm512_cvtepi32_ps(_mm512_madd_epi16(sums[row], _mm512_set1_epi16(1)));
+      totals[row] = _mm512_fmadd_ps(whole, _mm512_set1_ps(span[row * spans].step), totals[row]);
+    }
+  }
+  UNROLLED for (int row = 0; row < rows; row++) {
+    const __m512 scales = _mm512_loadu_ps(job->scales + panel * PANEL);
+    _mm512_storeu_ps(job->results + ((first + row) * job->panels + panel) * PANEL, totals[row] * scales);
+  }
+  *coming = ahead;
+}
+
+static WIDE_TARGET void multiply_wide_panel(const void *context, int panel, int thread) {
+  const Rough job = *(const Rough *)context;
+  int tiles = (job.rows + WIDE_TILE - 1) / WIDE_TILE;
+  Ahead ahead = ahead_at((const char *)job.weights + (panel + 1ULL) * job.spans * SPAN * PANEL, tiles);
+  (void)thread;
+  for (int first = 0; tiles; tiles--) {
+    const int rows = (job.rows - first) / tiles;
+    UNROLLED for (int known = 1; known <= WIDE_TILE; known++) {
+      if (rows == known) multiply_wide_tile(&job, panel, first, known, &ahead);
+    }
+    first += rows;
+  }
+}
+
 // Needs AVX2, and at least one row.
 void rough_run(Pool *pool, const Rough *job) {
   pool_run(pool, round_row, job, job->rows);
-  pool_run(pool, multiply_panel, job, job->panels);
+  pool_run(pool, job->is_wide ? multiply_wide_panel : multiply_panel, job, job->panels);
 }
 #else
 typedef int NothingHere;  // C forbids an empty file

@@ -26,7 +26,10 @@ def test_rows_are_multiplied(rows, inputs, outputs):
     torch.manual_seed(inputs)
     given, weight, factors = torch.randn(1, rows, inputs), torch.randn(outputs, inputs), torch.rand(inputs) + 0.5
     sizes = (given * factors).norm(dim=-1, keepdim=True) * weight.norm(dim=-1) / inputs**0.5  # of a typical result
-    assert ((rough(given, weight, factors) - given * factors @ weight.T).abs() < 0.15 * sizes).all()
+    found = rough(given, weight, factors)
+    assert ((found - given * factors @ weight.T).abs() < 0.15 * sizes).all()
+    with mock.patch.object(RoughProduct, "is_wide", False):
+        assert rough(given, weight, factors).equal(found)
 
 
 @given(seed=st.integers(0, 999), density=st.floats(0.01, 1), evenness=st.sampled_from([0, 1]))
