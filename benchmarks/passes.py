@@ -1,12 +1,14 @@
-"""What each width of pass costs, on the CPU, with fused attention and in the bundle's plain graphs."""
+"""What each width of pass costs, on the CPU, with fused attention, with XNNPACK's products, and in plain graphs."""
 
 import statistics
 from pathlib import Path
+from unittest import mock
 
 import litert_executor as lx
 from benchmarks.exports import OURS, common_arguments, export
 from benchmarks.reporting import print_row
 from litert_executor.executor.npu_executor import PlainExecutor
+from litert_executor.runtime.cpu.kernel import Recipe
 from litert_executor.runtime.device import create_environment
 
 _ROUNDS = 15
@@ -22,6 +24,9 @@ def main() -> None:
     environment, bundles = create_environment(), [ours, *map(lx.Bundle.open, arguments.bundles)]
     executors = {bundle.manifest().quantize: lx.NpuExecutor(environment, bundle) for bundle in bundles}
     widths = executors["int8"].widths
+    if (recipe := Recipe.of("int8")).has_linears:
+        with mock.patch.object(Recipe, "of", return_value=recipe._replace(has_linears=False)):
+            executors["int8, XNNPACK's products"] = lx.NpuExecutor(environment, ours)
     executors["int8, plain graphs"] = PlainExecutor(environment, ours)
 
     print_row("ms a pass", "Cached tokens", *(f"Width {width}" for width in widths), heading=True)

@@ -30,6 +30,7 @@ class Authoring:
     prompts: Sequence[Sequence[int]]  # if there are any, every other batch answers them
     reads: Reads
     longest: int
+    seed: str = ""  # another one gives other text
 
     def fill(self, corpus: Corpus, seconds: float, on_progress: Callable[[float, int], None], reports: Reports) -> None:
         """Goes on until the corpus has taken `seconds` in all. `on_progress` gets the seconds and the tokens so far."""
@@ -40,8 +41,9 @@ class Authoring:
                 )
                 return
             start = time.monotonic()
-            torch.manual_seed(corpus.batches)
-            length, own, make = self._batch(corpus.batches)
+            rng = random.Random(f"{self.seed} {corpus.batches}")
+            torch.manual_seed(rng.getrandbits(32))
+            length, own, make = self._batch(corpus.batches, rng)
             share = min(left, seconds / len(_LENGTHS))  # so that a short run has both kinds of text too
             affordable = share * corpus.tokens / corpus.seconds / own if corpus.tokens else _FIRST_TEXTS
             fitting = _CACHE_BYTES / (self.teacher.slot_bytes * length)
@@ -56,9 +58,8 @@ class Authoring:
                 return
             corpus.add(tensors, time.monotonic() - start)
 
-    def _batch(self, number: int) -> tuple[int, int, Callable[[bool], Script]]:
+    def _batch(self, number: int, rng: random.Random) -> tuple[int, int, Callable[[bool], Script]]:
         """The length of a batch's texts with and without the opening, and a script, given whether it is held out."""
-        rng = random.Random(number)
         if not self.prompts or number % 2:
             turn = number // (4 if self.prompts else 2)  # two batches in each of the template's ways
             own, frames = _LENGTHS[number % len(_LENGTHS)], self.scripts.frames[turn % len(self.scripts.frames)]

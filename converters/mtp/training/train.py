@@ -71,8 +71,9 @@ def _train(source: Source, job: Job, device: torch.device) -> None:
         teacher = subject.teacher(checkpoint, device, reports)
         seconds = 60 * job.minutes * forecast.writing_share(subject.weights)
         tokens = corpus.tokens + forecast.writing_rate(teacher) * max(seconds - corpus.seconds, 0)
-        reports.send(note=forecast.before(tokens, seconds, has_start=job.start is not None))
-        Authoring(teacher, subject.scripts, prompts, reads, subject.longest).fill(
+        reports.send(note=forecast.before(tokens, seconds, has_start=job.start is not None, is_kept=kept is not None))
+        seed = kept.own_fingerprint if kept else ""  # or it would get the very text that it has learned
+        Authoring(teacher, subject.scripts, prompts, reads, subject.longest, seed).fill(
             corpus, seconds, lambda now, tokens: progress.show(now, f"{tokens:,} tokens written"), reports
         )
         del teacher

@@ -31,7 +31,7 @@ from converters.mtp.training.reads import choose_reads
 from converters.mtp.training.score import Score
 from converters.mtp.training.soap import Soap
 from converters.mtp.training.subject import Subject
-from converters.mtp.training.train import _fits
+from converters.mtp.training.train import Job, _fits, train
 from litert_executor.text.tokenizer import JsonTokenizer
 from tests import heads, tiny
 from tests.command import COMMAND, refusal, run
@@ -234,6 +234,20 @@ def test_held_out_texts_answer_no_prompt_that_is_trained_on(grouped, tmp_path):
         for entries in (corpus.training, corpus.held_out)
     )
     assert held_out and len(trained) > 5 and not held_out & trained
+
+
+def test_head_that_goes_on_gets_other_text_than_it_has_learned(grouped, tmp_path):
+    (tmp_path / "inputs.json").write_text('{"texts": [], "prompts": []}')
+
+    def first_texts(start):
+        job = Job("tiny", tmp_path / "head", tmp_path, 10, start, mock.Mock())
+        with mock.patch.object(Corpus, "add", side_effect=KeyboardInterrupt) as add, pytest.raises(KeyboardInterrupt):
+            train(find_checkpoint(grouped.checkpoint), job)
+        return {tuple(text) for text in add.call_args.args[0]["tokens"].tolist()}
+
+    with mock.patch.object(authoring, "_FIRST_TEXTS", 3), mock.patch("torch.set_flush_denormal"):
+        learned, again, later = map(first_texts, (None, None, HeadFile.read(grouped.head)))
+    assert learned == again and not learned & later
 
 
 def test_long_system_prompt_leaves_room_for_answers_teaches_nothing_and_thinking_is_met_on_and_off(grouped, tmp_path):
