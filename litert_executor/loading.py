@@ -45,7 +45,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_BUNDLE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)/(?P<file>.+\.litertlm)", re.ASCII)
 _BUNDLE_SUFFIX = ".litertlm"
 _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")  # an index may give shards any name
-_CONVERTER_REVISION = 6  # raise it when cached bundles should be converted anew, as for a new shipped head
+_CONVERTER_REVISION = 7  # raise it when cached bundles should be converted anew, as for a new shipped head
 
 
 def load(
