@@ -15,6 +15,7 @@ from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.loading import load
 from litert_executor.model import Model
 from litert_executor.sampling.logprobs import Logprob
+from litert_executor.text.tool_running import arun_tools, run_tools
 
 __version__ = "0.1.0"
 
@@ -37,6 +38,8 @@ __all__ = [
     "Scores",
     "Stats",
     "__version__",
+    "arun_tools",
     "convert",
     "load",
+    "run_tools",
 ]

@@ -1,6 +1,7 @@
 """A conversation with a model. Its history is text, which is rendered anew for each turn."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from litert_executor import checks
-from litert_executor.conversations.history import Messages, new_messages, turn_starts, without_oldest
+from litert_executor.conversations.history import new_messages, turn_starts, without_oldest
 from litert_executor.conversations.reply import Reply
 from litert_executor.conversations.saved import Saved
 from litert_executor.engine import readers
@@ -25,7 +26,7 @@ from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.sampling.processors import LogitsProcessor
 from litert_executor.text.calls.detection import call_format
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.messages import checked_messages
+from litert_executor.text.messages import Messages, checked_messages
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
 from litert_executor.text.tools import GivenTools, checked_tools
@@ -58,6 +59,7 @@ class Conversation:
         self._session = engine.exclusively(functools.partial(engine.cache.adopt, snapshot)) if snapshot else Session()
         self._lock = FairLock()
         self._shown: PromptOptions | None = None  # how the last reply's prompt was rendered
+        self._next_call = 0  # the number of the next call's id, which a history that has lost turns does not show
         self._newest: object = None  # the message of the one reply that may still add to the history
 
     @classmethod
@@ -167,8 +169,11 @@ class Conversation:
         def prepare() -> Reply:
             self.check_open()
             history = checked_messages(self.messages)
-            messages, tokens = self._fitted(history + new_messages(message), chosen)
-            form = reply_form(messages, tokens, chosen, self._engine.language, self.template)
+            whole = history + new_messages(message)
+            messages, tokens = self._fitted(whole, chosen)
+            form = reply_form(whole, tokens, chosen, self._engine.language, self.template)
+            if self.drop_oldest:
+                form = dataclasses.replace(form, first_call=max(form.first_call, self._next_call))
             request = self._engine.request(tokens, chosen, form, self._session, processors)
             reply = Reply(request, history, messages, self.template, chosen, form)
             self._newest, self._shown = (
@@ -188,6 +193,8 @@ class Conversation:
             if self._newest is not reply.message or not is_current:
                 raise Error("The conversation has moved on since this reply began, so it ends where it was left.")
             reply.add(piece)
+            if piece.result:
+                self._next_call = max(self._next_call, reply.form.first_call + len(piece.result.tool_calls))
             if not reply.is_listed:
                 self.messages, reply.is_listed = [*reply.prompt, reply.message], True
 

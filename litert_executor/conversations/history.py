@@ -5,9 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from litert_executor.errors import OptionError
-from litert_executor.text.messages import checked_messages
-
-Messages = list[dict[str, Any]]
+from litert_executor.text.messages import INSTRUCTIONS, Messages, checked_messages
 
 _REFILL = 0.75  # of the context. A drop means a whole new prefill, so it makes room for several turns.
 
@@ -33,13 +31,13 @@ def turn_starts(messages: Sequence[Mapping[str, Any]]) -> list[int]:
 
 
 def without_oldest(messages: Messages, count_tokens: Callable[[Messages], float], reply: int, context: int) -> Messages:
-    """Leaves room for a reply of that many tokens, as far as it can. The last turn stays, and so do system messages."""
+    """Leaves room for a reply of that many tokens, as far as it can. The last turn stays, and so do instructions."""
     starts, reply = turn_starts(messages), min(reply, context // 2)
     if len(starts) < 2 or count_tokens(messages) + reply <= context:
         return messages
 
     def from_turn(start: int) -> Messages:
-        return [message for index, message in enumerate(messages) if index >= start or message["role"] == "system"]
+        return [message for index, message in enumerate(messages) if index >= start or message["role"] in INSTRUCTIONS]
 
     def fits(start: int) -> bool:
         return count_tokens(from_turn(start)) + reply <= _REFILL * context

@@ -2,13 +2,12 @@
 
 import contextlib
 
-from litert_executor.conversations.history import Messages
 from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
 from litert_executor.errors import Error
 from litert_executor.text.calls.format import calling_message
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.messages import checked_messages
+from litert_executor.text.messages import Messages, checked_messages
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.reply_parser import ReplyForm
 

@@ -13,10 +13,10 @@ from litert_executor.engine.scheduler import Scheduler
 from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
 from litert_executor.executor.executor import Executor
-from litert_executor.sampling.grammar import Vocabulary
 from litert_executor.sampling.guide import Guide
 from litert_executor.sampling.processors import LogitsProcessor, Penalties
 from litert_executor.sampling.sampler import Sampler
+from litert_executor.sampling.vocabulary import Vocabulary
 from litert_executor.speculation.speculator import Speculator
 from litert_executor.speculation.widths import PassCosts
 from litert_executor.text.language import Language
@@ -78,9 +78,10 @@ class Engine:
 
         penalties = [Penalties(options, prompt)] if Penalties.are_in(options) else []
         is_guided = Guide.is_needed(options, options)
-        guide = Guide(options, options, form, self.language, self.vocabulary) if is_guided else None
+        guide = Guide(options, options, form, self.vocabulary()) if is_guided else None
         sampler = Sampler(options, executor.vocabulary_size, [*penalties, *processors], guide)
-        sequence = TokenSequence(prompt, options, form, self.language, executor.context)
+        answer_grammar = guide.answer_grammar if guide else ()
+        sequence = TokenSequence(prompt, options, form, self.language, executor.context, answer_grammar)
         # Plain quantized graphs round by shape. If no timing picks the shapes, earlier calls must not either.
         is_repeatable = self.is_quantized and (options.width is not None or options.drafter == "none")
         is_isolated = options.isolated or (is_repeatable and not executor.arithmetic)

@@ -12,8 +12,11 @@ from litert_executor.drafters.protocol import Proposes
 from litert_executor.errors import OptionError
 from litert_executor.sampling.options import SamplingOptions
 from litert_executor.speculation.options import SpeculationOptions
+from litert_executor.structured import outline
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.tools import GivenTools
+
+_MOST_STOPS, _LONGEST_STOP = 1000, 1000  # strings, and characters in each
 
 
 class Keywords(TypedDict, total=False):
@@ -43,6 +46,7 @@ class Keywords(TypedDict, total=False):
     json_schema: Mapping[str, Any] | str | type | None
     regex: str | None
     choices: Iterable[str] | None
+    hide_format: bool
     drafter: str | Proposes
     width: int | None
     isolated: bool
@@ -54,7 +58,7 @@ class Keywords(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class GenerateOptions(SpeculationOptions, SamplingOptions, PromptOptions):
-    max_tokens: int | None = option(128, "the most tokens to generate (default: 128)")
+    max_tokens: int | None = option(None, "the most tokens to generate (default: until the answer ends)")
     stop: Sequence[str] = option((), "end the text before this string; may be repeated")
     ignore_eos: bool = option(False, "treat the model's stop tokens as any other token")
     cancel: threading.Event | None = option(None, "once it is set, the call ends within one pass")
@@ -67,6 +71,13 @@ class GenerateOptions(SpeculationOptions, SamplingOptions, PromptOptions):
                 guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1, 0.8))
                 raise OptionError(f"There is no option {name}.{guess} The options are {', '.join(known)}.", option=name)
         return cls(**options)
+
+    def format_note(self) -> str:
+        if self.json_schema is not None:
+            return outline.schema_note(str(self.json_schema))
+        if self.choices is not None:
+            return outline.choices_note(self.choices)
+        return "" if self.regex is None else outline.regex_note(self.regex)
 
     def __post_init__(self) -> None:
         PromptOptions.__post_init__(self)
@@ -98,8 +109,14 @@ def _checked_stops(stop: object) -> tuple[str, ...]:
         return ()
     stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else (stop,)
     strings = tuple(one for one in stops if isinstance(one, str) and one)
+    if len(stops) > _MOST_STOPS or any(len(one) > _LONGEST_STOP for one in strings):
+        raise OptionError(
+            f"stop may have up to {_MOST_STOPS:,} strings, each of up to {_LONGEST_STOP:,} characters. Give fewer or "
+            "shorter ones.",
+            option="stop",
+        )
     if len(strings) != len(stops):
         raise OptionError(
-            f"stop must be a string or a list of strings, none of them empty, not {stop!r}.", option="stop"
+            f"stop must be a string or a list of strings, none of them empty, not {stop!r:.200}.", option="stop"
         )
     return strings

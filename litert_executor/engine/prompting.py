@@ -6,12 +6,15 @@ from typing import Any
 
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.text.calls.detection import call_format
+from litert_executor.text.calls.format import calls_made
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.language import Language
 from litert_executor.text.messages import checked_message
 from litert_executor.text.prompt import Prompt
+from litert_executor.text.quoting import Quoter
 from litert_executor.text.reply_parser import ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
+from litert_executor.text.tokenizer import Tokenizer
 
 _TAIL = 32  # tokens at the end of a prompt, enough for any marker
 
@@ -36,11 +39,31 @@ def reply_form(
     is_templated = template and not options.raw and (isinstance(prompt, str) or final is not None)
     joins = (options.continue_final_message or not is_templated) and any(map(tokenizer.has_text, tokens[-1:]))
     calls = call_format(template, language) if template and options.tools else None
-    form = ReplyForm(thoughts, phase, may_think, calls, joins_prompt=joins)
+    strays = {thoughts.opening.strip(), thoughts.closing} if known or tokenizer.has_marker(thoughts.closing) else set()
+    first_call = 0
+    if template and calls:
+        strays |= {*calls.markers, *Quoter(tokenizer, template).markers}
+        messages = [] if isinstance(prompt, str) else [checked_message(0, message) for message in prompt]
+        first_call = calls_made(messages[:-1] if options.continue_final_message else messages, calls.opening)
+    form = ReplyForm(
+        thoughts,
+        phase,
+        may_think,
+        calls,
+        joins_prompt=joins,
+        first_call=first_call,
+        stray_markers=_whole(strays, tokenizer),
+    )
     if options.continue_final_message and final and calls:
         (parser := ReplyParser(ReplyForm(thoughts, calls=calls), options.callable_tools)).add(final["content"])
         return dataclasses.replace(form, open_call=parser.open_call)
     return form
+
+
+def _whole(markers: set[str], tokenizer: Tokenizer) -> frozenset[str]:
+    """The markers that can show in a text. Where one begins with a token of its own, as Gemma's does, that counts."""
+    heads = {marker: marker[: marker.find(">") + 1] for marker in markers}
+    return frozenset(head if tokenizer.has_marker(head) else marker for marker, head in heads.items() if marker)
 
 
 def _final_message(prompt: Prompt) -> Mapping[str, Any] | None:

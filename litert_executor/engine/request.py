@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +14,11 @@ from litert_executor.engine.results import Piece, Result
 from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
 from litert_executor.engine.stats import Meter
+from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.executor.executor import Executor
 from litert_executor.sampling.sampler import Sampler
 from litert_executor.speculation.acceptance import accept
 from litert_executor.speculation.speculator import Speculator
-
-_LOGGER = logging.getLogger(__name__)
 
 
 class Request:
@@ -119,16 +117,20 @@ class Request:
         assert sequence.finish_reason
         prompt, answer = sequence.tokens[: self.prompt_length], sequence.tokens[self.prompt_length :]
         pieces, logprobs = [*self._given, last], self.sampler.logprobs
+        text = "".join(piece.text for piece in pieces)
+        content = "".join(piece.content for piece in pieces)
+        guide = self.sampler.guide
+        calls = [guide.checked_call(call) for call in sequence.parser.calls] if guide else []
         result = Result(
-            text := "".join(piece.text for piece in pieces),
+            text,
             answer,
             prompt,
             sequence.finish_reason,
             self.meter.stats(),
             logprobs and logprobs[: len(answer)],
-            sequence.calls(text),
+            calls or sequence.answer_as_calls(text),
             "".join(piece.reasoning for piece in pieces),
-            content := "".join(piece.content for piece in pieces),
+            content,
             self._parsed(content),
         )
         self._release_session()
@@ -136,13 +138,30 @@ class Request:
         self._give(dataclasses.replace(last, result=result))
 
     def _parsed(self, content: str) -> Any:
-        if self._schema_class and self.sequence.finish_reason == "stop" and not self.sequence.parser.calls:
-            try:
-                return self._schema_class.model_validate_json(content)
-            except ValueError as error:  # from a validator, which no schema can express
-                faults = "; ".join(fault["msg"] for fault in getattr(error, "errors", list)())
-                _LOGGER.warning("%s refuses the answer, so `parsed` is None: %s", self._schema_class.__name__, faults)
-        return None
+        """The answer as an instance of its class, or else the error that says why it is none."""
+        if not self._schema_class or self.sequence.parser.calls:
+            return None
+        name, reason = self._schema_class.__name__, self.sequence.finish_reason
+        length = len(self.sequence.tokens)
+        if reason == "length":
+            return OptionError(
+                f"The answer is no whole {name}: max_tokens={length - self.prompt_length} cut it short. "
+                "Raise that limit, or leave it out.",
+                option="max_tokens",
+            )
+        if reason == "context":
+            return ContextFullError(
+                f"The answer is no whole {name}: the context of {length - 1:,} tokens was full before its end. "
+                "Shorten the prompt, or load the model with a larger context.",
+                context=length - 1,
+            )
+        if reason == "cancelled":
+            return Error(f"The answer is no whole {name}, since the call was cancelled.")
+        try:
+            return self._schema_class.model_validate_json(content)
+        except ValueError as error:  # from a validator, which no schema can express
+            faults = "; ".join(fault["msg"] for fault in getattr(error, "errors", list)())
+            return Error(f"{name} refuses the answer: {faults}. `content` has its JSON.")
 
     def _release_session(self) -> None:
         self.session.is_busy = False

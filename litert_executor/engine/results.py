@@ -1,10 +1,12 @@
 """What a call gives back."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from litert_executor.engine.stats import Stats
+from litert_executor.errors import Error
 from litert_executor.sampling.logprobs import Logprob
 
 
@@ -19,7 +21,18 @@ class Result:
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each has "id", "name" and "arguments"
     reasoning: str = ""  # the thought, without its markers
     content: str = ""  # the text without the thought and the calls
-    parsed: Any = None  # the content as an instance of `json_schema`, if that is a pydantic class
+    _parsed: dataclasses.InitVar[Any] = None  # what `parsed` gives, or the error that it raises
+
+    def __post_init__(self, parsed: Any) -> None:
+        object.__setattr__(self, "_parsed", parsed)
+
+    @property
+    def parsed(self) -> Any:
+        """The content as an instance of `json_schema`, if that is a pydantic class. Raises if it is not one."""
+        outcome = vars(self)["_parsed"]
+        if isinstance(outcome, Error):
+            raise copy.copy(outcome)
+        return outcome
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +46,7 @@ class Piece:
     _: dataclasses.KW_ONLY
     reasoning: str = ""  # these two may lag behind `text`, since they hold back what may become a marker
     content: str = ""
-    end: int = dataclasses.field(
-        default=0, repr=False, compare=False
-    )  # the tokens so far, with the prompt. Not public.
+    # These are not public either. They are the state of the reply so far.
+    end: int = dataclasses.field(default=0, repr=False, compare=False)  # its tokens, with the prompt's
+    calls: Sequence[dict[str, Any]] = dataclasses.field(default=(), repr=False, compare=False)  # that are whole
+    open_call: str = dataclasses.field(default="", repr=False, compare=False)  # the text of one that is under way

@@ -6,15 +6,21 @@ from typing import Any
 
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece
-from litert_executor.text.detokenizer import Detokenizer
+from litert_executor.structured.grammar import States
 from litert_executor.text.language import Language
 from litert_executor.text.reply_parser import ReplyForm, ReplyParser
-from litert_executor.text.stop_strings import StopStrings
+from litert_executor.text.reply_text import ReplyText
 
 
 class TokenSequence:
     def __init__(
-        self, prompt: list[int], options: GenerateOptions, form: ReplyForm, language: Language, context: int
+        self,
+        prompt: list[int],
+        options: GenerateOptions,
+        form: ReplyForm,
+        language: Language,
+        context: int,
+        answer_grammar: States = (),
     ) -> None:
         self.tokens = list(prompt)
         self.finish_reason: str | None = None
@@ -24,18 +30,23 @@ class TokenSequence:
         # The last token is never cached, so a full cache has given one more than it holds.
         wanted = len(prompt) + (options.max_tokens or context + 1)
         self._limit, self._reason_at_limit = (wanted, "length") if wanted <= context + 1 else (context + 1, "context")
-        self._detokenizer = Detokenizer(
-            language.tokenizer, form.markers, keeps_first_space=options.is_structured or form.joins_prompt
-        )
+        self._form = form
+        self._names = options.callable_tools
         # A structured answer is all content, even where it has the form of a call.
-        self._form, self._names = form, options.callable_tools
-        self._is_all_answer = options.is_structured and not form.has_calls_beside_format
+        self._is_all_answer = options.is_structured and not (form.has_calls_beside_format and self._names)
         self.parser = ReplyParser(form, () if self._is_all_answer else self._names, is_exact=options.is_structured)
+        self._text = ReplyText(
+            language.tokenizer,
+            form,
+            stops=[*options.stop, *(() if options.ignore_eos or options.is_structured else language.stop_strings)],
+            keeps_first_space=options.is_structured or form.joins_prompt,
+            json_grammar=answer_grammar if self._is_all_answer and options.is_normalized else (),
+        )
         self.reasoning_tokens = 0
-        self._event, self._is_cancelled = options.cancel, False
-        self._stop_strings = StopStrings([*options.stop, *(() if options.ignore_eos else language.stop_strings)])
+        self._event = options.cancel
+        self._is_cancelled = False
         self._new_text = self._new_reasoning = self._new_content = ""
-        self._drafted_by: list[str | None] = []  # for each character of that, and of what stop strings hold back
+        self._drafted_by: list[str | None] = []  # for each character of the new text
 
     @property
     def room(self) -> int:
@@ -84,44 +95,47 @@ class TokenSequence:
 
     def take_piece(self) -> Piece:
         """The text that has become final since the last call."""
-        text, self._new_text = self._new_text, ""
-        drafted_by, self._drafted_by = self._drafted_by[: len(text)], self._drafted_by[len(text) :]
-        reasoning, content, self._new_reasoning, self._new_content = self._new_reasoning, self._new_content, "", ""
-        return Piece(text, None, drafted_by, reasoning=reasoning, content=content, end=len(self.tokens))
+        piece = Piece(
+            self._new_text,
+            None,
+            self._drafted_by,
+            reasoning=self._new_reasoning,
+            content=self._new_content,
+            end=len(self.tokens),
+            calls=tuple(self.parser.calls),
+            open_call=self.parser.open_call,
+        )
+        self._new_text = self._new_reasoning = self._new_content = ""
+        self._drafted_by = []
+        return piece
 
-    def calls(self, text: str) -> list[dict[str, Any]]:
-        """The tool calls in the whole text, once it has ended."""
+    def answer_as_calls(self, text: str) -> list[dict[str, Any]]:
+        """The calls that a structured answer has the form of, once it has ended."""
         if not (self._is_all_answer and self._names):
-            return self.parser.calls
-        (parser := ReplyParser(self._form, self._names)).add(text, is_last=True)
+            return []
+        parser = ReplyParser(self._form, self._names)
+        parser.add(text, is_last=True)
         return parser.calls
 
     def _emit(self, token: int, drafter: str | None) -> None:
         self.tokens.append(token)
         self.reasoning_tokens += self.parser.is_thinking
-        self._add_text(self._detokenizer.add(token), drafter)
-        if self._stop_strings.found:
-            self._release("", is_last=True)
+        text = self._text.add(token, is_in_call=self.parser.is_calling)
+        self._release(text, drafter, is_last=self._text.has_stopped)
+        if self._text.has_stopped:
             self.finish_reason = "stop"
         elif not self.room:
             self._finish(self._reason_at_limit)
 
-    def _add_text(self, text: str, drafter: str | None) -> None:
-        self._drafted_by += [drafter] * len(text)
-        if self.parser.is_calling:  # a stop string does not cut a call short
-            held, self._stop_strings.held = self._stop_strings.held, ""
-            self._release(held + text)
-        else:
-            self._release(self._stop_strings.add(text))
-
-    def _release(self, text: str, *, is_last: bool = False) -> None:
-        reasoning, content = self.parser.add(text, is_last=is_last)
+    def _release(self, text: str, drafter: str | None, *, is_last: bool, is_cut: bool = False) -> None:
+        reasoning, content = self.parser.add(text, is_last=is_last, is_cut=is_cut)
         self._new_text += text
         self._new_reasoning += reasoning
         self._new_content += content
+        self._drafted_by += [drafter] * len(text)
 
     def _finish(self, reason: str) -> None:
-        if reason != "cancelled":  # what the next token would have made a character is no text
-            self._add_text(self._detokenizer.finish(), None)
-        self._release(self._stop_strings.held, is_last=True)
-        self.finish_reason = "stop" if self._stop_strings.found else reason
+        # After a cancel, what the next token would have made a character is no text.
+        text = self._text.finish(drops_open_bytes=reason == "cancelled", is_in_call=self.parser.is_calling)
+        self.finish_reason = "stop" if self._text.has_stopped else reason
+        self._release(text, None, is_last=True, is_cut=self.finish_reason != "stop")

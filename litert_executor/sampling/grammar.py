@@ -1,128 +1,110 @@
-"""Holds a text to a grammar, through llguidance."""
+"""A grammar over tokens. It judges a token by its text, so any way to split a text into tokens will do."""
 
-import contextlib
-import json
-import logging
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+import dataclasses
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from litert_executor.errors import Error, OptionError
-from litert_executor.sampling import schema_faults
-from litert_executor.text.language import Language
-from litert_executor.text.tokenizer import Tokenizer
+from litert_executor.errors import OptionError
+from litert_executor.sampling.vocabulary import Vocabulary
+from litert_executor.structured.grammar import Match
+from litert_executor.structured.nodes import SchemaError
+from litert_executor.structured.patterns import PatternError
 
-_LOGGER = logging.getLogger(__name__)
-
-
-class Vocabulary:
-    """The tokenizer as llguidance takes it. It is slow to make, so keep it."""
-
-    def __init__(self, language: Language, size: int) -> None:
-        import llguidance  # not needed for free text
-
-        if not language.stop_tokens:
-            raise Error("This model has no stop token, so it could not end structured output. Set its eos_token_id.")
-        self.markers = {text: token for text, token in language.tokenizer.markers().items() if token < size}
-        self._marker_texts = {token: text for text, token in self.markers.items()}
-        try:
-            self.tokens = llguidance.LLTokenizer(_within(language.tokenizer, size), size, sorted(language.stop_tokens))
-        except ValueError as error:
-            raise Error(
-                f"llguidance cannot use this model's tokenizer ({error}), so its text cannot be structured."
-            ) from None
-
-    def bytes_of(self, token: int) -> bytes:
-        """A token's bytes, which may be part of a character."""
-        return self._marker_texts[token].encode() if token in self._marker_texts else self.tokens.decode_bytes([token])
+Logits = NDArray[np.float32]
+Pick = Callable[[Logits], int | None]  # draws a token, or gives None if all are forbidden
 
 
-def _within(tokenizer: Tokenizer, size: int) -> str:
-    """The tokenizer's JSON, less added tokens that the model has no rows for, such as Gemma 3's for images."""
-    if size not in tokenizer.special_tokens and not tokenizer.has_text(size):
-        return tokenizer.json_for_grammars()
-    description = json.loads(tokenizer.json_for_grammars())
-    description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < size]
-    if isinstance(pieces := description["model"]["vocab"], dict):
-        description["model"]["vocab"] = {piece: id_ for piece, id_ in pieces.items() if id_ < size}
-    return json.dumps(description)
-
-
+@dataclasses.dataclass(frozen=True)
 class Grammar:
-    """A logits processor that allows only what a grammar does."""
+    """How far a reply has got in a grammar. It never changes: `after` gives a new one."""
 
-    def __init__(self, source: dict[str, Any] | list[dict[str, Any]], option: str, vocabulary: Vocabulary) -> None:
-        """`source` is one of llguidance's grammars, or several, of which the first names the others."""
-        from llguidance import LLMatcher, LLParserLimits
+    match: Match
+    option: str  # that it comes from
+    vocabulary: Vocabulary
+    markers: Mapping[int, bytes]  # the special tokens that have text in this reply
+    ends_when_overruled: bool = False
 
-        self._what, self._tokens, self.bytes_of = option, vocabulary.tokens, vocabulary.bytes_of
-        self._stop_tokens = frozenset(self._tokens.eos_tokens)
-        text = json.dumps({"grammars": source if isinstance(source, list) else [source]})
-        self._matcher = LLMatcher(self._tokens, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        self._allowed(self._tokens.vocab_size)  # shows a grammar that no text fits
-        for warning in self._matcher.get_grammar_warnings():
-            _LOGGER.warning("In the %s: %s", self._what, warning)
+    def after_bytes(self, data: bytes) -> "Grammar | None":
+        """None if it does not allow these bytes next."""
+        match = self._step(self.match, data)
+        if match is None:
+            return None
+        return Grammar(match, self.option, self.vocabulary, self.markers, self.ends_when_overruled)
 
-    def restarted(self) -> Self:
-        self._matcher.reset()
-        return self
-
-    def accepts(self, text: str) -> bool:
-        """Whether this text may come next."""
-        tokens = self._tokenized(text)
-        return not tokens or self._matcher.validate_tokens(tokens) == len(tokens)
-
-    def after_text(self, text: str) -> Self:
-        """Advances past a text that was drawn before the grammar came into force."""
-        for token in self._tokenized(text):
-            self.advance(token)
-        return self
-
-    def _tokenized(self, text: str) -> list[int]:
-        return self._tokens.greedy_tokenize(text)
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether nothing but a stop token can follow."""
-        return self._matcher.is_stopped()
-
-    def apply(self, logits: NDArray[np.float32]) -> None:
-        np.copyto(logits, -np.inf, where=~self._allowed(len(logits)))
-
-    def advance(self, token: int) -> None:
-        if not self._matcher.is_stopped():
-            self._matcher.consume_token(token)
-        self._check()
-
-    def allowed_tokens(self) -> list[int]:
-        return np.flatnonzero(self._allowed(self._tokens.vocab_size)).tolist()
-
-    def forced(self) -> list[int]:
-        return [] if self.is_complete else self._matcher.compute_ff_tokens()
+    def after(self, token: int) -> "Grammar | None":
+        """None if it does not allow the token next, or that is a stop token."""
+        if token in self.vocabulary.stop_tokens:
+            return None
+        data = self._bytes_of(token)
+        if data:
+            return self.after_bytes(data)
+        # As in any other reply, a special token in the midst of free text adds nothing to it.
+        return self if token in self.vocabulary.tokenizer.special_tokens and self.match.is_in_text else None
 
     def allows(self, token: int) -> bool:
-        """Whether a token may be drafted next. A row for a stop token would gain nothing."""
-        return not (self.is_complete or token in self._stop_tokens) and self._matcher.validate_tokens([token]) == 1
+        return self.match.can_end if token in self.vocabulary.stop_tokens else self.after(token) is not None
 
-    @contextlib.contextmanager
-    def after(self, tokens: Sequence[int]) -> Iterator[None]:
-        """Advances past these tokens for the length of the block."""
-        if tokens:
-            self._matcher.consume_tokens(list(tokens))
-        yield
-        if tokens:
-            self._matcher.rollback(len(tokens))
-        self._check()
+    def hinted(self) -> list[int]:
+        """The tokens of the text that is forced next, in its usual spelling."""
+        text = self.match.hint()
+        has_marker = any(marker.decode() in text for marker in self.markers.values())
+        return self.vocabulary.tokens_of(text, raw=has_marker) if text else []
 
-    def _allowed(self, size: int) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
+    def redraw(self, logits: Logits, pick: Pick) -> int | None:
+        """Draws among the tokens that it allows, after it has overruled the model's own choice.
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = " ".join(self._matcher.get_error().split())[:400]
-            reason = reason if self._what == "regex" else schema_faults.explained(reason)
-            raise OptionError(f"The {self._what} cannot be used: {reason}. Correct or simplify it.", option=self._what)
+        Such a model is off its track, and its second choice is often to stall. So forced text comes in its usual
+        spelling, and blanks, escapes and exponents that the text can do without are the last resort.
+        """
+        if self.ends_when_overruled and self.match.can_end:
+            return min(self.vocabulary.stop_tokens)
+        hinted = self.hinted()
+        forced = hinted[0] if hinted and logits[hinted[0]] > -np.inf and self.allows(hinted[0]) else None
+        if forced is not None and len(hinted) > 1:  # the last might better be part of a longer token
+            return forced
+        token = self._draw_allowed(logits.copy(), pick, plainly=True)
+        if token is None:
+            token = forced
+        return self._draw_allowed(logits, pick, plainly=False) if token is None else token
+
+    def _draw_allowed(self, logits: Logits, pick: Pick, *, plainly: bool) -> int | None:
+        """Masks lazily: each token that fails takes with it all those that go wrong after the same start."""
+        kept = [*self.markers, *self.vocabulary.stop_tokens]
+        logits[np.setdiff1d(self.vocabulary.textless, kept)] = -np.inf
+        stops = list(self.vocabulary.stop_tokens)
+        stop_logits = logits[stops] if self.match.can_end else -np.inf  # a stop token may have text
+
+        def step(match: Match, byte: bytes) -> Match | None:
+            after = self._step(match, byte)
+            return after if after and (after.is_plain or not plainly) else None
+
+        while True:
+            logits[stops] = stop_logits
+            token = pick(logits)
+            if token is None or token in stops:
+                return token
+            data, match = self._bytes_of(token), self.match
+            for length in range(len(data)):
+                after = step(match, data[length : length + 1])
+                if after is None:
+                    break
+                match = after
+            else:
+                return token
+            logits[token] = -np.inf
+            for byte, tokens in self.vocabulary.branches(data[:length]):
+                if step(match, byte) is None:
+                    logits[tokens] = -np.inf
+
+    def _bytes_of(self, token: int) -> bytes:
+        return self.markers.get(token) or self.vocabulary.text_of(token)
+
+    def _step(self, match: Match, data: bytes) -> Match | None:
+        try:
+            return match.after(data)
+        except (PatternError, SchemaError, RecursionError) as error:
+            raise OptionError(
+                f"The {self.option} is too complex to follow any further ({error}). Simplify it.", option=self.option
+            ) from None

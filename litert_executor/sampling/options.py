@@ -1,13 +1,14 @@
 """The options that decide which token is drawn."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from litert_executor import checks
 from litert_executor.checks import option
 from litert_executor.errors import OptionError
-from litert_executor.sampling.grammar_source import checked_source, schema_text
+from litert_executor.structured.source import checked_source, schema_text
 
 MOST_ALTERNATIVES = 20
 _STRUCTURES = ("json_schema", "regex", "choices")
@@ -27,8 +28,10 @@ class SamplingOptions:
     )
     logprobs: int | None = option(None, "with --json, give each token's log-probability and its N likeliest rivals")
     seed: int | None = option(None, "makes sampling repeatable, with any drafter")
-    json_schema: Mapping[str, Any] | str | type | None = option(None, "hold the text to the JSON schema in this file")
-    regex: str | None = option(None, "hold the whole text to this regular expression")
+    json_schema: Mapping[str, Any] | str | type | None = option(
+        None, "constrain the text to the JSON schema in this file"
+    )
+    regex: str | None = option(None, "constrain the whole text to this regular expression")
     choices: Sequence[str] | None = option(None, "the text is one of these strings; may be repeated")
     schema_class: Any = dataclasses.field(default=None, init=False)  # the pydantic class that `json_schema` was
 
@@ -40,6 +43,14 @@ class SamplingOptions:
     @property
     def is_structured(self) -> bool:
         return bool(self.structure)
+
+    @property
+    def is_normalized(self) -> bool:
+        """Whether the answer is JSON that is to be given one form, on one line."""
+        if self.json_schema is None:
+            return False
+        guidance = json.loads(str(self.json_schema)).get("x-guidance")
+        return not (isinstance(guidance, dict) and guidance.get("whitespace_flexible"))
 
     def __post_init__(self) -> None:
         checks.store(
@@ -71,7 +82,7 @@ class SamplingOptions:
 def _checked_bias(bias: object) -> dict[int, float]:
     """Validates `logit_bias`. JSON has only strings as keys, so an id may be one."""
     if not isinstance(bias, Mapping):
-        raise OptionError(f"logit_bias must map token ids to numbers, not be {bias!r}.", option="logit_bias")
+        raise OptionError(f"logit_bias must map token ids to numbers, not be {bias!r:.200}.", option="logit_bias")
     ids = (int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in bias)
     return {
         checks.whole_number("A token id in logit_bias", token, 0): checks.real_number("A logit_bias", value, -100, 100)
@@ -82,7 +93,9 @@ def _checked_bias(bias: object) -> dict[int, float]:
 def _checked_choices(choices: object) -> tuple[str, ...]:
     listed = tuple(choices) if isinstance(choices, Iterable) and not isinstance(choices, str | bytes) else ()
     if not (listed and all(isinstance(one, str) and one for one in listed)):
-        raise OptionError(f"choices must be a list of strings, none of them empty, not {choices!r}.", option="choices")
+        raise OptionError(
+            f"choices must be a list of strings, none of them empty, not {choices!r:.200}.", option="choices"
+        )
     checked_source("choices", "".join(listed))
     return listed
 

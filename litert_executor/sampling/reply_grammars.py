@@ -1,115 +1,75 @@
 """The grammars of one reply: for its answer, for a tool call, and for the choice between those and a thought."""
 
-import json
-import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
 
-from litert_executor.errors import OptionError
-from litert_executor.sampling import schema_depth, schemas
-from litert_executor.sampling.grammar import Grammar, Vocabulary
+from litert_executor.errors import Error, OptionError
+from litert_executor.sampling.grammar import Grammar
 from litert_executor.sampling.options import SamplingOptions
-from litert_executor.text.calls.format import CallFormat
-from litert_executor.text.lark import SPACING, Lark, literal
+from litert_executor.sampling.vocabulary import Vocabulary
+from litert_executor.structured.characters import whole_text
+from litert_executor.structured.grammar import BLANKS, Match, State, States, blanks, end, literal
+from litert_executor.structured.patterns import Pattern, PatternError
+from litert_executor.structured.schema import read_schema
+from litert_executor.structured.strings import Strings
+from litert_executor.structured.syntax import JsonSyntax
+from litert_executor.structured.tool_schemas import ToolSchema
+from litert_executor.text.reply_parser import ReplyForm
 from litert_executor.text.tools import Tools
 
-_LOGGER = logging.getLogger(__name__)
-_ANY_ARGUMENTS = {"type": "object"}
-_ANY_TYPE = ["string", "number", "boolean", "null", "array", "object"]
+_FREE_TEXT = end(None)  # the rest of the token that ends a call or opens a thought
 
 
 class ReplyGrammars:
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        options: SamplingOptions,
-        calls: CallFormat | None,
-        tools: Tools,
-        *,
-        is_single: bool,
+        self, vocabulary: Vocabulary, options: SamplingOptions, form: ReplyForm, tools: Tools, *, is_single: bool
     ) -> None:
         """`tools` are those that may be called. `is_single` allows only one call in a list."""
-        self._is_single = is_single
-        self._vocabulary, self._options, self._calls = vocabulary, options, calls
-        self._schemas = {tool["function"]["name"]: _arguments(tool) for tool in tools}
+        if not vocabulary.stop_tokens:
+            raise Error("This model has no stop token, so it could not end structured output. Set its eos_token_id.")
+        self._vocabulary = vocabulary
+        self._options = options
+        self._form = form
+        spelled = vocabulary.tokenizer.special_tokens_in(form.markers)
+        self._markers = {token: text.encode() for token, text in spelled.items()}
+        self.tools = {tool["function"]["name"]: ToolSchema(tool["function"]) for tool in tools}
+        self.structured = _structured_answer(options)
+        self._call: Callable[[], States] | None = None
         self.call: Grammar | None = None  # of what follows a call's opening
-        if calls and tools:
-            try:
-                self.call = self._of_calls(self._schemas)
-            except OptionError:  # the model can still call a tool whose schema does not compile
-                self._schemas = {name: self._enforceable(name, schema) for name, schema in self._schemas.items()}
-                self.call = self._of_calls(self._schemas)
+        if form.calls and tools:
+            call = form.calls.grammar(list(self.tools.values()), is_single=is_single)
+            self._call = lambda: call(_FREE_TEXT)
+            self.call = self._grammar(self._call(), "tools")
 
-    def answer(self, *, may_call: bool, gap: bool = False, thought: str = "") -> Grammar:
-        """The structured answer, or else a call or the opening of a `thought`. A `gap` of line breaks may go first."""
-        options, lark, branches = self._options, Lark(self._vocabulary.markers), []
-        own = self._own_answer() if options.is_structured else None
-        if own and not (may_call or gap or thought):
-            return Grammar(own, options.structure, self._vocabulary)
-        branches += ["@answer"] if own else []
-        if may_call and self._calls:
-            branches.append(
-                f"{lark.marker(self._calls.opening)} {self._calls.rule(lark, self._schemas, is_single=self._is_single)}"
-            )
-        start = "/\\n{1,2}/? " * gap + f"({' | '.join(branches)})"
-        start += f" | {lark.marker(thought)}" if thought else ""
-        parts = [{"lark_grammar": lark.source(start)}, *([{"name": "answer", **own}] if own else [])]
-        return Grammar(parts, options.structure if own else "tools", self._vocabulary)
+    def answer(self, *, follows_thought: bool = False, may_think: bool = False) -> Grammar:
+        """The structured answer or a call, as the options allow, or else the opening of a thought."""
+        states: list[State] = list(self.structured)
+        if follows_thought and self._options.json_schema is None:
+            states = list(blanks(states, "\n\n", allowed="\n"))
+        if self._call and self._form.calls:
+            states += blanks(literal(self._form.calls.opening, self._call))
+        if may_think:
+            states += blanks(literal(self._form.thoughts.opening, _FREE_TEXT))
+        return self._grammar(states, self._options.structure or "tools")
 
-    def _own_answer(self) -> dict[str, Any]:
-        from llguidance import LLMatcher
-
-        if self._options.choices:
-            return {"lark_grammar": f"start: {' | '.join(map(literal, self._options.choices))}"}
-        if self._options.regex is not None:
-            return json.loads(LLMatcher.grammar_from_regex(self._options.regex))["grammars"][0]
-        schema = schemas.compilable(json.loads(str(self._options.json_schema)), keeps_unique_items=False)
-        own = schema.get("x-guidance", {})
-        return {"json_schema": schema | {"x-guidance": SPACING | own if isinstance(own, dict) else own}}
-
-    def _of_calls(self, arguments: Mapping[str, Any]) -> Grammar:
-        assert self._calls
-        lark = Lark(self._vocabulary.markers)
-        try:
-            source = lark.source(self._calls.rule(lark, arguments, is_single=self._is_single))
-        except (TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise OptionError(f"The tools cannot be used: a schema is malformed ({error}).", option="tools") from None
-        grammar = Grammar({"lark_grammar": source}, "tools", self._vocabulary)
-        if lark.unenforced:
-            _LOGGER.warning("In this model's tool calls, %s cannot be enforced.", ", ".join(sorted(lark.unenforced)))
-        return grammar
-
-    def _enforceable(self, name: str, schema: dict[str, Any]) -> dict[str, Any]:
-        """The schema, or else as much of it as compiles."""
-        if not (fault := self._fault(name, schema)):
-            return schema
-        lenient = schema | {"x-guidance": {"lenient": True, "coerce_one_of": True}}
-        if isinstance(listed := schema.get("properties"), dict):  # one that does not compile keeps only its type
-            lenient["properties"] = {
-                key: {"type": one.get("type", _ANY_TYPE) if isinstance(one, dict) else _ANY_TYPE}
-                if self._fault(name, lenient | {"properties": {key: one}, "required": []})
-                else one
-                for key, one in listed.items()
-            }
-        is_hopeless = bool(self._fault(name, lenient))
-        extent = "not held to" if is_hopeless else "held to only part of"
-        _LOGGER.warning("Calls of %s are %s its schema. %s", name, extent, fault)
-        return _ANY_ARGUMENTS if is_hopeless else lenient
-
-    def _fault(self, name: str, schema: dict[str, Any]) -> OptionError | None:
-        try:
-            self._of_calls({name: schema})
-        except OptionError as error:
-            return error
-        return None
+    def _grammar(self, states: States, option: str) -> Grammar:
+        # A number that is a whole answer is often followed by a sentence's period. Another digit would change it.
+        ends_when_overruled = option == "json_schema"
+        return Grammar(Match(states), option, self._vocabulary, self._markers, ends_when_overruled)
 
 
-def _arguments(tool: Mapping[str, Any]) -> dict[str, Any]:
+def _structured_answer(options: SamplingOptions) -> States:
+    if options.json_schema is not None:
+        schema = read_schema(str(options.json_schema), "The json_schema", "json_schema")
+        return blanks(JsonSyntax().value(schema.root_shapes, end(BLANKS)))
+    if options.choices is not None:
+        return whole_text(Strings(options.choices), end())
+    if options.regex is None:
+        return []
     try:
-        schema = schemas.arguments_schema(tool)
-        if schema_depth.depth(schema) <= schema_depth.MOST_LEVELS:
-            return schema
-    except (OptionError, RecursionError):
-        pass
-    _LOGGER.warning("Calls of %s are not held to its schema, which is too large or too deep.", tool["function"]["name"])
-    return _ANY_ARGUMENTS
+        states = whole_text(Strings(pattern=Pattern.of_regex(options.regex)), end())
+        fault = "" if states else "no text matches it"
+    except PatternError as error:
+        fault = str(error)
+    if fault:
+        raise OptionError(f"The regex cannot be used: {fault}. Correct or simplify it.", option="regex")
+    return states

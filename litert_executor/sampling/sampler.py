@@ -17,7 +17,7 @@ from litert_executor.sampling.processors import LogitsProcessor
 
 
 class Sampler:
-    """Applies penalties, the grammar, temperature, top-k, top-p and min-p, in the order that transformers does."""
+    """Applies penalties, temperature, top-k, top-p and min-p, in transformers' order. A guide may overrule the draw."""
 
     def __init__(
         self,
@@ -26,21 +26,22 @@ class Sampler:
         processors: Sequence[LogitsProcessor] = (),
         guide: Guide | None = None,
     ) -> None:
-        self._options, self._processors = options, [*processors, guide] if guide else list(processors)
+        self._options = options
+        self._processors = [*processors, guide] if guide else list(processors)
         seed = secrets.randbits(128) if options.seed is None else options.seed
         self.noise = Noise(seed, options.temperature, vocabulary_size) if options.temperature else None
-        self._guide = guide
+        self.guide = guide
         self.logprobs: list[Logprob] | None = None if options.logprobs is None else []  # of every draw
 
     @property
     def is_complete(self) -> bool:
         """Whether the grammar lets nothing more follow."""
-        return self._guide is not None and self._guide.is_complete
+        return self.guide is not None and self.guide.is_complete
 
     @property
     def grammar(self) -> Grammar | None:
-        """The one that the next draw is held to."""
-        return self._guide.grammar if self._guide else None
+        """The one that constrains the next draw."""
+        return self.guide.grammar if self.guide else None
 
     def draw(self, logits: NDArray[np.float32], position: int) -> int:
         """The token for a position. Call it for the positions of a text in order."""
@@ -61,14 +62,16 @@ class Sampler:
         return token
 
     def _pick_allowed(self, logits: NDArray[np.float32], position: int) -> int:
-        """Draws again, with the same noise, while the guide rejects the token."""
-        while logits[token := int(logits.argmax())] > -np.inf:
-            if self.noise:
-                token = self.noise.draw(self.weights(logits), position)
-            if not (self._guide and self._guide.rejects(token)):
-                return token
-            logits[token] = -np.inf
-        raise Error(f"The options forbid every token at position {position}. Loosen them.")
+        def pick(some: NDArray[np.float32]) -> int | None:
+            token = int(some.argmax())
+            if some[token] == -np.inf:
+                return None
+            return self.noise.draw(self.weights(some), position) if self.noise else token
+
+        token = self.guide.choose(logits, pick) if self.guide else pick(logits)
+        if token is None:
+            raise Error(f"The options forbid every token at position {position}. Loosen them.")
+        return token
 
     def weights(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         """Each token's probability, times some constant."""

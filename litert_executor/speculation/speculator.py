@@ -60,7 +60,7 @@ class Speculator:
             return DraftTree([tokens[-1]], [-1]), self._width or 1
         self.pricing.update()
         grammar = self._sampler.grammar
-        forced = grammar.forced() if grammar else []
+        forced = grammar.hinted() if grammar else []
         self._has_proposed = len(forced) < _ENOUGH_FORCED
         if self._has_proposed:
             tree = with_source(self._proposer.drafter.propose(tokens, self._budget), self._name)
@@ -69,7 +69,7 @@ class Speculator:
             tree = DraftTree([tokens[-1]], [-1], [1.0], sources=[()])
         # A tree without probabilities stays whole where nothing is forced: lookahead's window is not for acceptance.
         if grammar and (forced or (tree.chances and len(tree) > 1)):
-            tree = fit_to_grammar(tree, grammar, rows=self._budget, depth=depth)
+            tree = fit_to_grammar(tree, grammar, forced, rows=self._budget, depth=depth)
         rows = self._width or choose_width(tree, self.pricing.prices.passes, must_draft=not self._proposer.may_skip)
         return prune(tree, rows=rows, depth=depth), holding(rows, self._widths)
 

@@ -27,8 +27,13 @@ class ChatTemplate:
         self.source, self.variables, self._template = source, dict(variables), _compiled(source)
         self.thoughts = ThoughtFormat.named_in(source)
 
+    @property
+    def names(self) -> frozenset[str]:
+        """The variables that it reads."""
+        return _names(self.source)
+
     def reads(self, variable: str) -> bool:
-        return variable in _names(self.source)
+        return variable in self.names
 
     def render(
         self,

@@ -1,6 +1,6 @@
 """Turns tokens into text one at a time, never giving out half a character."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from litert_executor.text.tokenizer import Tokenizer
 
@@ -10,12 +10,15 @@ _REPLACEMENT = "\ufffd"  # what an unfinished character decodes to
 class Detokenizer:
     """Decodes only a short window, so a token's cost does not grow with the text."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = (), *, keeps_first_space: bool = False) -> None:
-        """Special tokens have no text, but for those in `markers`.
+    def __init__(
+        self, tokenizer: Tokenizer, spelled: Mapping[int, str] | None = None, *, keeps_first_space: bool = False
+    ) -> None:
+        """Special tokens have no text, but for those that are `spelled`.
 
         Some tokenizers drop a space at the start of a text, though a prompt or a grammar may call for it.
         """
-        self._tokenizer, self._spelled = tokenizer, tokenizer.special_tokens_in(markers)
+        self._tokenizer = tokenizer
+        self._spelled = spelled or {}
         self._settled: list[int] = []  # the last finished tokens: a token's leading space depends on having some
         self._settled_text = ""
         self._open: list[int] = []
@@ -30,7 +33,7 @@ class Detokenizer:
             return broken + self._spelled[token]
         if not self._tokenizer.has_text(token):
             return ""
-        self._open = [*self._open, token]  # a new list, so that a shallow copy can look ahead
+        self._open.append(token)
         text = self._open_text()
         whole = text.rstrip(_REPLACEMENT)
         new = whole[self._given :]

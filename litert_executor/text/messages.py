@@ -1,15 +1,16 @@
 """Checks chat messages, and brings each of OpenAI's forms to the plain one that templates take."""
 
+import collections
 import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from litert_executor.errors import OptionError
-from litert_executor.text.calls.detection import usual_format
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.thoughts import Phase, ThoughtSplitter
-from litert_executor.text.tokenizer import Tokenizer
+
+Messages = list[dict[str, Any]]
+INSTRUCTIONS = ("system", "developer")  # roles
 
 
 def checked_messages(messages: object) -> list[dict[str, Any]]:
@@ -41,52 +42,27 @@ def checked_message(index: int, message: object) -> dict[str, Any]:
     )
 
 
-def for_template(
-    messages: Iterable[Mapping[str, Any]], template: ChatTemplate, tokenizer: Tokenizer, *, has_tools: bool
-) -> list[dict[str, Any]]:
-    """Checked messages as the template takes them, with the text of special tokens quoted."""
-    plain, unanswered = [_plain(message, template, tokenizer) for message in messages], list[Any]()
+def plain_messages(messages: Iterable[Mapping[str, Any]], template: ChatTemplate) -> Messages:
+    """Checked messages as templates take them."""
+    plain = [_plain(message, template) for message in messages]
+    unanswered: collections.deque[Any] = collections.deque()
     for message in plain:
+        calls = message.get("tool_calls")
         if message["role"] == "tool" and unanswered:  # some templates need the id, and results come in order
-            message.setdefault("tool_call_id", unanswered.pop(0))
-        elif isinstance(calls := message.get("tool_calls"), list) and all(isinstance(one, dict) for one in calls):
-            unanswered = [call["id"] for call in calls if "id" in call]
-            if has_tools and "tool_calls" not in template.source:  # or the model would see results without calls
-                functions = [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
-                message["content"] += usual_format(template).written(functions)
+            message.setdefault("tool_call_id", unanswered.popleft())
+        elif isinstance(calls, list):
+            unanswered = collections.deque(call["id"] for call in calls if isinstance(call, dict) and "id" in call)
     return plain
 
 
-def _plain(message: Mapping[str, Any], template: ChatTemplate, tokenizer: Tokenizer) -> dict[str, Any]:
+def _plain(message: Mapping[str, Any], template: ChatTemplate) -> dict[str, Any]:
     # Templates test whether a message has a field, and clients send those that they do not use as null.
     plain = {key: value for key, value in message.items() if value is not None and (value or key != "tool_calls")}
     if plain["role"] == "developer" and "developer" not in template.source:
         plain["role"] = "system"
     if isinstance(plain.get("tool_calls"), list | tuple):
         plain["tool_calls"] = [_with_parsed_arguments(call) for call in plain["tool_calls"]]
-    plain, content, markers = quoted(plain, tokenizer), plain["content"], template.thoughts
-
-    # An assistant's thought keeps its markers, or the template could not tell it from the answer.
-    if markers and plain["role"] == "assistant" and tokenizer.quote(markers.closing) != markers.closing:
-        thought, answer = (splitter := ThoughtSplitter(markers, Phase.START)).add(content, is_last=True)
-        closing = markers.closing * (splitter.phase is Phase.ANSWER)
-        thought, answer = tokenizer.quote(thought), tokenizer.quote(answer)
-        if splitter.has_thought and closing and "reasoning_content" in template.source:
-            plain |= {"reasoning_content": thought.strip(), "content": answer.lstrip()}
-        elif splitter.has_thought:
-            plain["content"] = markers.opening + thought + closing + answer
     return plain
-
-
-def quoted(value: Any, tokenizer: Tokenizer) -> Any:
-    """A copy of any JSON in which the text of special tokens stays text."""
-    if isinstance(value, str):
-        return tokenizer.quote(value)
-    if isinstance(value, Mapping):
-        return {quoted(key, tokenizer): quoted(item, tokenizer) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [quoted(item, tokenizer) for item in value]
-    return value
 
 
 def _with_parsed_arguments(call: Any) -> Any:

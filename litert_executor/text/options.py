@@ -22,6 +22,11 @@ class PromptOptions:
     continue_final_message: bool = option(False, "go on with the last message, and open no new turn")
     tools: Tools | None = option(None, "show the model the tools in this JSON file")
     tool_choice: str = option("auto", "auto, none, required or the name of a tool (default: auto)")
+    hide_format: bool = option(False, "do not show the model the schema, regex or choices that its answer must fit")
+
+    def format_note(self) -> str:
+        """Tells the model the form that its answer must have, if there is one."""
+        return ""
 
     @property
     def callable_tools(self) -> list[str]:
@@ -34,6 +39,7 @@ class PromptOptions:
 
     def __post_init__(self) -> None:
         checks.switch("raw", self.raw)
+        checks.switch("hide_format", self.hide_format)
         checks.switch("continue_final_message", self.continue_final_message)
         if self.thinking is not None:
             checks.switch("thinking", self.thinking)
@@ -48,7 +54,7 @@ class PromptOptions:
         names = tool_names(self.tools or ())
         if self.tool_choice not in (choices := [*_TOOL_CHOICES[: 3 if names else 2], *names]):
             raise OptionError(
-                f"With these tools, tool_choice must be one of {', '.join(choices)}, not {self.tool_choice!r}.",
+                f"With these tools, tool_choice must be one of {', '.join(choices)}, not {self.tool_choice!r:.100}.",
                 option="tool_choice",
             )
 

@@ -1,21 +1,22 @@
 """Turns each form of prompt into token ids."""
 
 import contextlib
-import functools
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from litert_executor.drafters.tree import integers
-from litert_executor.errors import ContextFullError, Error, OptionError
+from litert_executor.errors import ContextFullError, OptionError
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.messages import checked_message, for_template, quoted
+from litert_executor.text.messages import Messages, checked_message
 from litert_executor.text.options import PromptOptions
+from litert_executor.text.rendering import THINKING_SWITCHES as THINKING_SWITCHES  # TEMP
+from litert_executor.text.rendering import rendered
 from litert_executor.text.tokenizer import Tokenizer
 
+_LOGGER = logging.getLogger(__name__)
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _MAX_CHARACTERS_A_TOKEN = 256  # far above any real text's
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # the second is Granite 3's
-_END_MARK = "8231579460213"  # shows where the last message ends. Digits pass unchanged through a template's filters.
 
 
 def encode_prompt(
@@ -42,63 +43,32 @@ def encode_prompt(
 
     messages = [checked_message(index, item) for index, item in enumerate(items)]
     check_size(sum(len(message["content"]) + 1 for message in messages), context)
-    text = _rendered(messages, tokenizer, template, options)
-    check_size(len(text), context)
-    return tokenizer.encode(text, add_start=False)
 
+    def encoded(some: Messages) -> list[int]:
+        text = rendered(some, tokenizer, template, options)
+        check_size(len(text), context)
+        return tokenizer.encode(text, add_start=False)
 
-def _rendered(
-    messages: list[dict[str, Any]], tokenizer: Tokenizer, template: ChatTemplate, options: PromptOptions
-) -> str:
-    try:
-        messages = for_template(messages, template, tokenizer, has_tools=bool(options.tools))
-        tools, variables = quoted([options.tools or None, _variables(template, options)], tokenizer)
-    except (RecursionError, TypeError):
-        raise OptionError(
-            "A message or a tool is nested too deeply, holds itself or is not JSON. Flatten it.", option="prompt"
-        ) from None
-    if options.continue_final_message:
-        messages[-1]["content"] += f"{_END_MARK} "
-    render = functools.partial(
-        template.render, messages, opens_reply=not options.continue_final_message, variables=variables
-    )
-    text = render(tools)
-    if tools:
-        without = None
-        with contextlib.suppress(Error):  # some templates cannot do without
-            without = render()
-        if text == without:
-            raise OptionError(
-                "This model's chat template does not show it any tools. Use a model that was made to call them.",
-                option="tools",
-            )
-    if not options.continue_final_message:
-        return text
-    before, is_shown, after = text.rpartition(_END_MARK)
-    if not is_shown:
-        raise OptionError(
-            "The chat template leaves out the end of the last message, so that cannot be continued.",
-            option="continue_final_message",
+    tokens = encoded(messages)
+    note = "" if options.hide_format else options.format_note()
+    if not note:
+        return tokens
+    if 2 * len(encode_sequel(note, tokenizer, raw=False, context=len(note))) > context - len(tokens):
+        _LOGGER.warning(
+            "The model is not shown the format of its answer, which would take over half of the context that is left. "
+            "The answer will fit it all the same."
         )
-    return before if after.startswith(" ") else before.rstrip()  # as far as the template trims it
+        return tokens
+    return encoded(_with_note(messages, note))
 
 
-def _variables(template: ChatTemplate, options: PromptOptions) -> dict[str, Any]:
-    variables = dict(options.template_options or {})
-    for name in variables:
-        if not template.reads(name):
-            raise OptionError(
-                f"This model's chat template has no variable {name}. Leave it out of template_options.",
-                option="template_options",
-            )
-    if options.thinking is None:
-        return variables
-    if switch := next(filter(template.reads, THINKING_SWITCHES), None):
-        return variables | {switch: options.thinking}
-    if options.thinking != bool(template.thoughts):
-        fix = "Leave thinking out" if options.thinking else "Give thinking_budget=0, which ends a thought at once"
-        raise OptionError(f"This model's chat template has no switch for thinking. {fix}.", option="thinking")
-    return variables
+def _with_note(messages: Messages, note: str) -> Messages:
+    """The note ends the user's last message, so the cached tokens before it stay of use."""
+    for index, message in reversed(list(enumerate(messages))):
+        if message["role"] == "user":
+            noted = message | {"content": f"{message['content']}\n\n{note}"}
+            return [*messages[:index], noted, *messages[index + 1 :]]
+    return [{"role": "system", "content": note}, *messages]
 
 
 def _refuse_what_needs_a_template(options: PromptOptions) -> None:

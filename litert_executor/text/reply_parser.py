@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from litert_executor.text.calls.format import Call, CallFormat, call_id
+from litert_executor.text.searching import MarkerFilter
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
 
 
@@ -18,6 +19,8 @@ class ReplyForm:
     calls: CallFormat | None = None
     open_call: str = ""  # the start of a call with which a continued message ends
     joins_prompt: bool = False  # whether it goes on from the prompt's text, so that a first space counts
+    first_call: int = 0  # the number in its first call's id
+    stray_markers: frozenset[str] = frozenset()  # that are left out of its content
     # The server has these two from OpenAI's API.
     has_one_call: bool = False  # whether it ends with its first call
     has_calls_beside_format: bool = False  # whether calls may take the place of a structured answer
@@ -32,9 +35,16 @@ class ReplyParser:
     """Drops the blanks around a thought or a call. With neither, the content is the text."""
 
     def __init__(self, form: ReplyForm, names: Collection[str], *, is_exact: bool = False) -> None:
-        """Only the tools of these `names` can be called. If the answer `is_exact`, only line breaks precede it."""
-        self._thoughts, self._format = ThoughtSplitter(form.thoughts, form.phase), form.calls if names else None
-        self._names, self._gap = names, "\n" if is_exact else None
+        """Only the tools of these `names` can be called.
+
+        If the answer `is_exact`, a grammar has allowed all of it: only line breaks precede it, and no marker is stray.
+        """
+        self._thoughts = ThoughtSplitter(form.thoughts, form.phase)
+        self._format = form.calls if names else None
+        self._names = names
+        self._gap = "\n" if is_exact else None
+        self._strays = MarkerFilter(frozenset() if is_exact else form.stray_markers)
+        self._first_call = form.first_call
         self.calls: list[dict[str, Any]] = []  # each has "id", "name" and "arguments"
         self._held = ""  # of the answer: what may be part of a call
         self._is_in_call = self._may_close = self._follows_call = False
@@ -59,10 +69,15 @@ class ReplyParser:
     def has_thought(self) -> bool:
         return self._thoughts.has_thought
 
-    def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
-        """Returns the reasoning and the content that have become certain."""
+    def add(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> tuple[str, str]:
+        """Returns the reasoning and the content that have become certain.
+
+        If a limit has cut the reply, a call that is under way stays in the content whole, so that it can be continued.
+        """
         thought, answer = self._thoughts.add(text, is_last=is_last)
-        content = self._split_calls(answer, is_last) if self._format else self._prose(answer)
+        content = self._split_calls(answer, is_last, is_cut) if self._format else self._prose(answer)
+        if is_last:
+            content += self._prose("", is_last=True)
         if is_last and not self._follows_call:
             content, self._blanks = content + self._blanks, ""
         return self._reasoning(thought), content
@@ -73,7 +88,11 @@ class ReplyParser:
         self._thought_blanks, self._has_reasoning = thought[len(certain) :], self._has_reasoning or bool(certain)
         return certain
 
-    def _prose(self, text: str) -> str:
+    def _prose(self, text: str, *, is_last: bool = False) -> str:
+        """`is_last` says that no marker can go on beyond this text."""
+        return self._trimmed(self._strays.add(text, is_last=is_last))
+
+    def _trimmed(self, text: str) -> str:
         if self._follows_call:
             if not (text := text.lstrip()):
                 return ""
@@ -85,7 +104,7 @@ class ReplyParser:
         self._blanks, self._has_content = text[len(certain) :], self._has_content or bool(certain)
         return certain
 
-    def _split_calls(self, new: str, is_last: bool) -> str:
+    def _split_calls(self, new: str, is_last: bool, is_cut: bool) -> str:
         assert self._format
         form, text, content = self._format, self._held + new, []
         while text:
@@ -96,7 +115,7 @@ class ReplyParser:
             elif not self._is_in_call:
                 begin, self._is_in_call = form.find(text, is_first=not (self._has_content or self.calls))
                 begin = len(text) if is_last and not self._is_in_call else begin
-                content.append(self._prose(text[:begin]))
+                content.append(self._prose(text[:begin], is_last=self._is_in_call))
                 text = text[begin:]
                 if not self._is_in_call:
                     break
@@ -107,7 +126,10 @@ class ReplyParser:
                 else:
                     content.append(self._prose(text[:end]))
                 text = text[end:]
-            elif is_last:  # it is malformed or cut short, so it stays text
+            elif is_cut:
+                content.append(self._trimmed(text))
+                text, self._is_in_call = "", False
+            elif is_last:  # it is malformed, so it stays text
                 content.append(self._prose(text[0]))
                 text, self._is_in_call = text[1:], False
             else:
@@ -117,6 +139,6 @@ class ReplyParser:
 
     def _add_calls(self, calls: list[Call]) -> None:
         for name, arguments in calls:
-            self.calls.append({"id": call_id(len(self.calls)), "name": name, "arguments": arguments})
+            self.calls.append({"id": call_id(self._first_call + len(self.calls)), "name": name, "arguments": arguments})
         self._may_close = self._follows_call = True
         self._blanks = ""

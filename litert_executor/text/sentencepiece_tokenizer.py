@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import sentencepiece
-import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 
 from litert_executor.text.tokenizer import Tokenizer
@@ -41,19 +40,8 @@ class SentencePieceTokenizer(Tokenizer):
     def has_text(self, token: int) -> bool:
         return token not in self.special_tokens and token < len(self._processor)
 
-    def json_for_grammars(self) -> str:
-        """A tokenizer with the same pieces. It splits forced text in its own way, which only costs a few drafts."""
-        pieces = self._model.pieces
-        silent = {*self.special_tokens, self._processor.unk_id()}
-        names = {token: f"<{self._secret}{token}>" for token in silent}
-        vocabulary = [(names.get(token, piece.piece), -1.0) for token, piece in enumerate(pieces)]
-        twin: Any = tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, self._processor.unk_id(), True))
-        twin.normalizer = tokenizers.normalizers.Replace(" ", "▁")
-        twin.decoder = tokenizers.decoders.Sequence(
-            [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
-        )
-        twin.add_special_tokens(list(names.values()))
-        return twin.to_str()
+    def _piece(self, token: int) -> str:
+        return self._model.pieces[token].piece
 
     def _encode(self, text: str, add_start: bool, *, aliased: bool) -> list[int]:
         if not aliased:

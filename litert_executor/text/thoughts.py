@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 
-from litert_executor.text.stop_strings import partial_start
+from litert_executor.text.searching import partial_start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +30,30 @@ class Phase(enum.Enum):
     ANSWER = enum.auto()
 
 
+class ThoughtSpan:
+    """Splits a stream of text as it was written: the thought with its markers and the blanks after it, and the rest."""
+
+    def __init__(self, markers: ThoughtFormat, phase: Phase) -> None:
+        self._splitter = ThoughtSplitter(markers, phase)
+        self._held = ""  # what may yet become the opening marker
+        self._has_answer = False
+
+    def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
+        if self._has_answer:
+            return "", text
+        _, answer = self._splitter.add(text, is_last=is_last)
+        text, self._held = self._held + text, ""
+        if self._splitter.has_thought:
+            answer = answer.lstrip()
+            self._has_answer = bool(answer)
+            return text[: len(text) - len(answer)], answer
+        self._has_answer = self._splitter.phase is Phase.ANSWER
+        self._held = "" if self._has_answer else text.lstrip()
+        return "", text.removesuffix(self._held)
+
+
 class ThoughtSplitter:
-    """Splits a stream of text into the thought and the rest. A marker later in the answer is only text."""
+    """Splits a stream of text into the thought and the rest. Only a thought at the start counts."""
 
     def __init__(self, markers: ThoughtFormat, phase: Phase) -> None:
         self._markers, self.phase, self.has_thought = markers, phase, phase is Phase.THOUGHT

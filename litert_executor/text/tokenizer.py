@@ -10,36 +10,46 @@ from typing import Any
 import tokenizers
 
 from litert_executor.errors import OptionError
+from litert_executor.text.searching import any_of
+
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level tokenizer spells a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = dict(enumerate((byte for byte in range(0x100) if byte not in _PRINTABLE), start=0x100))
 
 
 class Tokenizer:
     """What does not depend on the library that splits the text."""
 
-    def __init__(self, special_tokens: Mapping[int, str]) -> None:
+    def __init__(self, special_tokens: Mapping[int, str], added_markers: Iterable[str] = ()) -> None:
+        """`added_markers` are added tokens that are not special, but that a template may use as it does those."""
         self.special_tokens = special_tokens
-        self.start: int | None = (
-            None  # a token that goes before any text, as LiteRT-LM puts it, whatever the library says
-        )
+        self.added_markers = frozenset(added_markers)
+        self.start: int | None = None  # a token that goes before any text, as LiteRT-LM puts it
         self._special_ids = {text: token for token, text in special_tokens.items()}
-        self._texts = sorted(special_tokens.values(), key=len, reverse=True)
-        self._special_text = re.compile("|".join(map(re.escape, self._texts)) or "(?!)")
+        self._texts = [*self._special_ids, *self.added_markers]
+        self._numbers = {text: number for number, text in enumerate(self._texts)}
+        self._special_text = any_of(frozenset(self._special_ids))
         # Digits, since they pass unchanged through a template's filters and a tokenizer's normalizer.
         self._secret = str(secrets.randbits(128))
         self._quoted = re.compile(rf"{self._secret}-(\d+)-")
 
-    def quote(self, text: str) -> str:
-        """Hides the text of special tokens in such a way that `encode` spells it out as ordinary text."""
-        return self._special_text.sub(lambda match: f"{self._secret}-{self._texts.index(match[0])}-", text)
+    def quote(self, text: str, markers: frozenset[str] = frozenset()) -> str:
+        """Hides special tokens, and these of `added_markers`, so that `encode` spells them out as ordinary text."""
+        for pattern in (self._special_text, any_of(markers)):
+            text = pattern.sub(lambda match: f"{self._secret}-{self._numbers[match[0]]}-", text)
+        return text
+
+    def unquote(self, text: str) -> str:
+        return self._quoted.sub(lambda match: self._texts[int(match[1])], text)
 
     def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
         return {self._special_ids[found]: found for text in texts for found in self._special_text.findall(text)}
 
-    def markers(self) -> dict[str, int]:
-        """The tokens that `json_for_grammars` renames, by their text."""
-        return self._special_ids
-
-    def unquote(self, text: str) -> str:
-        return self._quoted.sub(lambda match: self._texts[int(match[1])], text)
+    def has_marker(self, text: str) -> bool:
+        """Whether a text is one special token, or one of `added_markers`."""
+        return text in self._numbers
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
         """Tokenizes a text. `add_start` adds what the tokenizer puts around any text, such as a start token."""
@@ -54,7 +64,7 @@ class Tokenizer:
             start, text, add_start = [self.start], text.removeprefix(self.spelling(self.start)), False
         if self._secret not in text:
             return start + self._encode(text, add_start, aliased=False)
-        text = self._special_text.sub(lambda match: self._alias(match[0]), text)
+        text = any_of(frozenset(self._texts)).sub(lambda match: self._alias(match[0]), text)
         return start + self._encode(self.unquote(text), add_start, aliased=True)
 
     def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:
@@ -67,8 +77,31 @@ class Tokenizer:
         """Whether a token has text: special tokens and the spare rows of a padded vocabulary have none."""
         raise NotImplementedError
 
-    def json_for_grammars(self) -> str:
-        """The tokenizer as JSON, with its special tokens renamed, or llguidance would take forced text for them."""
+    def bytes_of(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. A special token adds nothing."""
+        if not self.has_text(token):
+            return b""
+        lead, lead_text = self._lead
+        text = self.decode([*lead, token]).removeprefix(lead_text)
+        if "\ufffd" not in text:
+            return text.encode()
+        piece = self._piece(token)
+        byte = _BYTE_PIECE.fullmatch(piece)
+        if byte:
+            return bytes.fromhex(byte[1])
+        try:
+            return piece.translate(_UNPRINTABLE).encode("latin-1")
+        except UnicodeEncodeError:  # the token really has a replacement character
+            return text.encode()
+
+    @functools.cached_property
+    def _lead(self) -> tuple[list[int], str]:
+        """Tokens to decode another after, and their text. Some tokenizers drop the first token's space."""
+        tokens = self.encode("a", add_start=False)
+        return tokens, self.decode(tokens)
+
+    def _piece(self, token: int) -> str:
+        """A token as the vocabulary spells it."""
         raise NotImplementedError
 
     def _encode(self, text: str, add_start: bool, *, aliased: bool) -> list[int]:
@@ -81,7 +114,7 @@ class Tokenizer:
         raise NotImplementedError
 
     def _alias(self, special: str) -> str:
-        return f"{self._secret}+{self._texts.index(special)}+"
+        return f"{self._secret}+{self._numbers[special]}+"
 
 
 class JsonTokenizer(Tokenizer):
@@ -89,21 +122,18 @@ class JsonTokenizer(Tokenizer):
 
     def __init__(self, description: bytes) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_buffer(description)
-        self._special = {id_: t for id_, t in self._tokenizer.get_added_tokens_decoder().items() if t.special}
-        super().__init__({id_: token.content for id_, token in self._special.items()})
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        self._markers = {id_: token for id_, token in added if token.special or _BRACKETED.fullmatch(token.content)}
+        super().__init__(
+            {id_: token.content for id_, token in self._markers.items() if token.special},
+            [token.content for token in self._markers.values() if not token.special],
+        )
 
     def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=not with_special)
 
-    def markers(self) -> dict[str, int]:
-        """With any added token in angle brackets, which llguidance takes for a special one."""
-        added = self._tokenizer.get_added_tokens_decoder().items()
-        return {token.content: id_ for id_, token in added if token.special or re.fullmatch("<.*>", token.content)}
-
-    def json_for_grammars(self) -> str:
-        names = self.markers()
-        spelled = "|".join(re.escape(json.dumps(name, ensure_ascii=False)) for name in names) or "(?!)"
-        return re.sub(spelled, lambda name: f'"<{self._secret}{name[0][1:-1]}>"', self._tokenizer.to_str())
+    def _piece(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
 
     def has_text(self, token: int) -> bool:
         return token not in self.special_tokens and self._tokenizer.id_to_token(token) is not None
@@ -116,14 +146,17 @@ class JsonTokenizer(Tokenizer):
 
     @functools.cached_property
     def _aliased(self) -> tuple[Any, dict[int, int]]:
-        """A copy that knows special tokens only by their aliases, and the real id of each alias."""
-        tokenizer: Any = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        """A copy that knows special tokens and markers only by their aliases, and the real id of each alias."""
+        description = json.loads(self._tokenizer.to_str())
+        for token in description["added_tokens"]:
+            token["special"] = token["id"] in self._markers
+        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
         tokenizer.encode_special_tokens = True
         aliases = {
             id_: tokenizers.AddedToken(
-                self._alias(t.content), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+                self._alias(token.content), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
             )
-            for id_, t in self._special.items()
+            for id_, token in self._markers.items()
         }
         tokenizer.add_tokens(list(aliases.values()))
         return tokenizer, {tokenizer.token_to_id(alias.content): id_ for id_, alias in aliases.items()}

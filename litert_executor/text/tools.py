@@ -2,10 +2,11 @@
 
 import inspect
 import json
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from litert_executor.errors import OptionError
+from litert_executor.errors import OptionError, first_line
 
 Tools = Sequence[Mapping[str, Any]]  # each is {"type": "function", "function": {"name": ..., ...}}
 GivenTools = Sequence[Mapping[str, Any] | Callable[..., Any]]
@@ -45,12 +46,26 @@ def tool_names(tools: Tools) -> list[str]:
     return [tool["function"]["name"] for tool in tools]
 
 
+def arguments_adapter(function: Callable[..., Any]) -> Any:
+    """A pydantic TypeAdapter that turns JSON into a function's keyword arguments, without calling it."""
+    import pydantic  # slow to import
+
+    def arguments(**typed: Any) -> dict[str, Any]:
+        return typed
+
+    # By itself pydantic would look up postponed annotations in our module, not in the function's.
+    hints = typing.get_type_hints(function, include_extras=True)
+    arguments.__annotations__ = {name: hint for name, hint in hints.items() if name != "return"}
+    arguments.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return pydantic.TypeAdapter(arguments)
+
+
 def _definition(function: Callable[..., Any]) -> dict[str, Any]:
     """A function's definition, from its type annotations and its docstring."""
     import docstring_parser  # these are slow to import
     import pydantic
 
-    from litert_executor.text.pydantic_schemas import UntitledSchema
+    from litert_executor.structured.pydantic_schemas import UntitledSchema
 
     name = function.__name__
     if inspect.isbuiltin(function):
@@ -63,9 +78,9 @@ def _definition(function: Callable[..., Any]) -> dict[str, Any]:
                 option="tools",
             )
     try:
-        schema = pydantic.TypeAdapter(function).json_schema(schema_generator=UntitledSchema)
+        schema = arguments_adapter(function).json_schema(schema_generator=UntitledSchema)
     except (pydantic.PydanticUserError, NameError) as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise OptionError(f"The tool {name} has a type that JSON cannot hold: {reason}", option="tools") from None
     text, properties = docstring_parser.parse(inspect.getdoc(function) or ""), schema["properties"]
     for described in text.params:

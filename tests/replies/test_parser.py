@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from litert_executor.text.calls.detection import call_format
-from litert_executor.text.calls.format import call_id, calling_message
+from litert_executor.text.calls.format import Call, call_id, calling_message
 from litert_executor.text.calls.json_calls import JsonCalls
+from litert_executor.text.calls.streaming import CallStream
 from litert_executor.text.reply_parser import ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase
 from tests import chatty, tiny
@@ -126,3 +127,19 @@ def test_template_whose_calls_have_an_unknown_form_is_refused():
     language = chatty.language_of(chatty.tokenizer("text", source))
     with pytest.raises(lx.OptionError, match="form that cannot be read"):
         call_format(language.template, language)
+
+
+@settings(max_examples=30)
+@given(argument_sets=st.lists(st.dictionaries(KEYS, VALUES), min_size=1, max_size=3), step=st.integers(1, 9))
+def test_streamed_arguments_join_to_the_json_of_the_call(chat_template, argument_sets, step):
+    language = chatty.language_of(chatty.tokenizer("text", chat_template))
+    form = call_format(language.template, language)
+    text = form.written([Call("add", one) for one in argument_sets])
+    parser, stream, deltas = ReplyParser(ReplyForm(calls=form), ["add"]), CallStream(form), []
+    for begin in range(0, len(text), step):
+        parser.add(text[begin : begin + step])
+        deltas += stream.add(parser.calls, parser.open_call)
+    joined = ["".join(one.arguments for one in deltas if one.number == number) for number in range(len(argument_sets))]
+    assert joined == [json.dumps(one, ensure_ascii=False) for one in argument_sets]
+    assert [one.number for one in deltas if one.is_first] == list(range(len(argument_sets)))
+    assert [one.number for one in deltas] == sorted(one.number for one in deltas)

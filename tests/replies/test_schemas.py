@@ -1,19 +1,21 @@
+import dataclasses
 import datetime
 import decimal
 import enum
 import json
 import pathlib
+import pickle
+import re
+import threading
 import uuid
 from typing import Annotated, Literal
 
 import jsonschema
 import pydantic
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import typing_extensions
 
 import litert_executor as lx
-from litert_executor.sampling.unique_items import UniqueItems
 from tests import chatty
 from tests.chatty import wanting
 
@@ -95,31 +97,163 @@ def test_model_that_wants_to_repeat_an_item_finishes_with_another_or_none(roomy,
     assert written[0] == item
 
 
-def test_answer_that_is_cut_short_or_that_a_validator_refuses_is_not_parsed(roomy, caplog):
-    class Picky(pydantic.BaseModel, extra="forbid"):
+class Order(pydantic.BaseModel):
+    customer: str
+    quantity: int = 1
+
+
+def test_answer_goes_on_to_its_end_and_is_parsed(roomy, monkeypatch):
+    order = Order(customer="x" * 200)
+    with wanting(monkeypatch, chatty.tokenizer("special"), order.model_dump_json()):
+        result = roomy.generate("a", json_schema=Order, hide_format=True)
+    assert result.parsed == pickle.loads(pickle.dumps(result)).parsed == order
+
+
+def test_parsed_raises_and_names_what_cut_the_answer_or_refused_it(roomy):
+    class Picky(pydantic.BaseModel):
         @pydantic.model_validator(mode="after")
         def never(self):
             raise ValueError("not today")
 
-    assert roomy.generate("a", json_schema=Cat, max_tokens=2).parsed is None and not caplog.text
-    result = roomy.generate("a", json_schema=Picky)
-    assert (result.text, result.parsed, "not today" in caplog.text) == ("{}", None, True)
+    cancelled = threading.Event()
+    cancelled.set()
+    for result, error, cause in [
+        (roomy.generate("a", json_schema=Cat, max_tokens=2), lx.OptionError, "no whole Cat: max_tokens=2 cut"),
+        (roomy.generate([5] * (roomy.context - 1), json_schema=Cat), lx.ContextFullError, "context of 512 tokens"),
+        (roomy.generate("a", json_schema=Cat, cancel=cancelled), lx.Error, "cancelled"),
+        (roomy.generate("a", json_schema=Picky), lx.Error, "Picky refuses the answer.*not today"),
+    ]:
+        with pytest.raises(error, match=cause):
+            _ = result.parsed
 
 
-ITEMS = st.recursive(
-    st.sampled_from([None, True, False, 0, 1, 1.0, 10, "", "a", '",]', "\\"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("a:"), inner, max_size=2),
-    max_leaves=3,
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+class Label(typing_extensions.TypedDict):
+    x: int
+
+
+class Open(pydantic.BaseModel, extra="allow"):
+    x: int
+
+
+@pytest.mark.parametrize("kind", [pydantic.create_model("Plain", x=(int, ...)), Point, Label, Open, dict[str, int]])
+def test_class_has_only_its_fields_unless_it_allows_others(roomy, monkeypatch, kind):
+    record = pydantic.create_model("Record", inner=(kind, ...))
+    with wanting(monkeypatch, chatty.tokenizer("special"), '{"inner": {"x": 1, "y": 2}}'):
+        written = json.loads(roomy.generate([5], json_schema=record, hide_format=True).text)
+    assert list(written["inner"]) == (["x", "y"] if kind in (Open, dict[str, int]) else ["x"])
+
+
+@pytest.mark.parametrize(
+    ("schema", "reply", "text"),
+    [
+        ({"properties": {"city": {"type": "string"}}}, '{"city": "M\\u00fcnchen"}', None),
+        ({"enum": ["München 😀"]}, '"M\\u00FCnchen \\ud83d\\ude00"', None),
+        ({"pattern": "^München$", "maxLength": 7}, '"M\\u00fcnchen"', None),
+        ({"properties": {"html": {"type": "string"}}}, '{"html": "a <b>hi</b> z <think>"}', None),
+        ({"type": "string"}, '"a<|im_start|>b"', '"ab"'),
+        ({"enum": [1234567890123456789]}, "1234567890123456789", None),
+        ({"multipleOf": 0.01, "minimum": 0}, "0.07", None),
+        ({"exclusiveMinimum": 0, "maximum": 1}, "3e-05", None),
+        ({"format": "date"}, '"2028-02-29"', None),
+        ({"items": {"type": "integer"}}, "[\n  2.0,\n  30\n]", "[2, 30]"),
+        ({}, ' {"a":[2.0 ,"a,  b:c"]}', '{"a": [2.0, "a,  b:c"]}'),
+        ({"x-guidance": {"whitespace_flexible": True}}, '{"a":\n 1}', None),
+    ],
 )
+def test_reply_that_fits_keeps_its_value_and_comes_on_one_line(roomy, monkeypatch, schema, reply, text):
+    theirs = chatty.tokenizer("special")
+    theirs.add_tokens(["<b>", "</b>"])
+    with wanting(monkeypatch, theirs, reply):
+        result = chatty.speaking(roomy, theirs).generate([5], json_schema=schema)
+    assert (result.text, result.content, result.tokens) == (text or reply, text or reply, theirs(reply).input_ids)
 
 
-@given(st.fixed_dictionaries({"set": st.lists(ITEMS, max_size=4), "list": st.lists(ITEMS)}), st.integers(1, 9))
-def test_unique_items_agrees_with_a_validator(value, step):
-    schema = {"properties": {"set": {"anyOf": [{"$ref": "#/$defs/set"}]}}, "$defs": {"set": {"uniqueItems": True}}}
-    state, text = UniqueItems(schema), json.dumps(value).encode()
-    for begin in range(0, len(text), step):
-        state = state and state.after(text[begin : begin + step])
-    assert bool(state) == jsonschema.Draft202012Validator(schema).is_valid(value)
+@pytest.mark.parametrize(
+    ("schema", "reply", "value"),
+    [
+        ({"type": "integer"}, "102.", 102),
+        ({"type": "integer"}, "102 it is", 102),
+        ({"type": "integer"}, "3.7", 3),
+        ({"enum": [1234567890123456789]}, "1234567890123456768", 1234567890123456789),
+        ({"format": "date", "pattern": "^2026-02-2[89]"}, '"2026-02-29"', "2026-02-28"),
+    ],
+)
+def test_reply_that_nearly_fits_keeps_what_it_can(roomy, monkeypatch, schema, reply, value):
+    with wanting(monkeypatch, chatty.tokenizer("special"), reply):
+        assert roomy.generate([5], json_schema=schema).text == json.dumps(value)
+
+
+SET = {"type": "array", "items": {"enum": ["red", "green"]}, "uniqueItems": True}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#set", "$defs": {"a": SET | {"$anchor": "set"}}},
+        {"$ref": "set.json", "$defs": {"a": SET | {"$id": "set.json"}}},
+        {"$id": "http://a/b/", "$ref": "c#/$defs/x", "$defs": {"a": {"$id": "http://a/b/c", "$defs": {"x": SET}}}},
+        {
+            "$schema": "http://json-schema.org/draft-07/schema#",
+            "$ref": "#/definitions/a%25",
+            "definitions": {"a%": SET},
+        },
+        {"allOf": [{"uniqueItems": True}, SET | {"uniqueItems": False}]},
+    ],
+)
+def test_items_do_not_repeat_however_their_schema_is_reached(roomy, monkeypatch, schema):
+    with wanting(monkeypatch, chatty.tokenizer("special"), '["red", "red", "red"]'):
+        assert roomy.generate([5], json_schema=schema).text == '["red", "green"]'
+
+
+@pytest.mark.parametrize(
+    ("naming", "reference"),
+    [({"$id": "d{}#"}, "d{}"), ({"$id": "urn:d{}"}, "urn:d{}#"), ({"$anchor": "d{}"}, "#d{}"), ({}, "#/$defs/d{}")],
+)
+def test_chain_of_references_past_the_limit_is_refused_and_one_within_it_works(roomy, naming, reference):
+    def chain(length):
+        named = [{key: one.format(index) for key, one in naming.items()} for index in range(length + 1)]
+        links = [{"type": "array", "items": {"$ref": reference.format(index + 1)}} for index in range(length)]
+        parts = {f"d{index}": name | link for index, (name, link) in enumerate(zip(named, [*links, {}], strict=True))}
+        return {"$ref": reference.format(0), "$defs": parts}
+
+    with pytest.raises(lx.OptionError, match=r"4,002 levels deep.*limit is 1,000"):
+        roomy.stream([5], json_schema=chain(2000))
+    with pytest.raises(lx.OptionError, match="levels deep"):
+        roomy.stream("a", tools=[{"name": "f", "parameters": {"properties": {"a": chain(2000) | {"$id": "x"}}}}])
+    assert roomy.generate([5], json_schema=chain(400), max_tokens=1).text == "["
+
+
+@pytest.mark.parametrize("count", [2000, 100_000])
+def test_text_is_one_of_very_many_choices(roomy, caplog, count):
+    labels = [f"l{index}" for index in range(count)]
+    texts = {roomy.generate("a", choices=labels, temperature=9, seed=seed).text for seed in range(3)}
+    assert len(texts) > 1 and texts <= set(labels)
+    assert "not shown the format" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        ({"json_schema": {"type": "integer", "minimum": 1}}, "an integer (minimum 1)."),
+        ({"json_schema": Order}, '{"customer": string, "quantity": integer (optional)}'),
+        ({"json_schema": {"items": {"enum": ["a", 1], "description": "A tag"}}}, '["a" | 1 (A tag), ...]'),
+        ({"json_schema": {"items": {"$ref": "#"}}}, '{"items": {"$ref": "#"}}'),
+        ({"regex": "a+"}, "a+"),
+        ({"choices": ["é", "b", "c"]}, "é, b or c."),
+    ],
+)
+def test_model_is_shown_the_format_unless_the_prompt_is_raw_or_it_is_hidden(roomy, options, shown):
+    chat = roomy.conversation()
+    prompt = chat.send("Say.", max_tokens=1, **options).prompt_tokens
+    assert re.fullmatch(rf"u:Say\.\n\n.* {re.escape(shown)}<\|im_end\|>a:", roomy.detokenize(prompt))
+    assert (roomy.tokenize("Say.", **options), chat.messages[0]["content"]) == (prompt, "Say.")
+    assert roomy.tokenize("Say.", hide_format=True, **options) == roomy.tokenize("Say.")
+    assert roomy.detokenize(roomy.tokenize("Say.", raw=True, **options)) == "Say."
 
 
 @pytest.mark.parametrize(
@@ -155,7 +289,11 @@ def test_text_is_one_of_the_choices(roomy):
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"minimum": 2}]}}, "`oneOf`"),
         ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, "`pattern`"),
         ({"json_schema": {"allOf": [{"pattern": f"a{n}"} for n in range(300)]}}, "`allOf` has over 12"),
-        ({"json_schema": {"properties": {f"p{n}": {} for n in range(15_000)}}}, "2,000 optional `properties`"),
+        ({"json_schema": {"allOf": [{"anyOf": [{"minimum": n}, {"maximum": -n}]} for n in range(40)]}}, "combinations"),
+        ({"json_schema": {"$ref": "#"}}, "leads back to itself"),
+        ({"json_schema": {"type": "object", "required": ["a"], "properties": {"a": {"$ref": "#"}}}}, "no value fits"),
+        ({"json_schema": {"type": "str"}}, '`type` must be a JSON type, or a list of them, not "str"'),
+        ({"regex": "(a"}, "regex cannot be used"),
     ],
 )
 def test_bad_structure_is_refused(roomy, options, cause):

@@ -1,13 +1,16 @@
+import asyncio
+import datetime
 import enum
 import json
-import re
 from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 import transformers
 
 import litert_executor as lx
+from litert_executor.text.calls.detection import call_format
 from tests import chatty
 from tests.chatty import speaking, wanting
 from tests.conversations.test_conversation import user
@@ -114,7 +117,7 @@ def test_token_that_ends_an_opening_and_goes_on_wrongly_is_not_drawn(roomy, monk
         wrong, right = (llm.generate("?", tools=TOOLS, max_tokens=None) for _ in range(2))
     assert "oops" not in wrong.text and wrong.text.startswith("<tool_call")
     assert_valid(right)
-    assert right.text.startswith('<tool_call>{"name": "add')
+    assert right.text.startswith('<tool_call>{"name":')
 
 
 @every_marker
@@ -143,27 +146,73 @@ def test_gemma_stops_where_it_asks_for_the_results(roomy, monkeypatch):
     assert (result.content, len(result.tool_calls), result.finish_reason) == ("", 1, "stop")
 
 
+@every_format
+@every_marker
+def test_call_keeps_its_arguments_in_any_order_and_with_a_marker_in_a_string(roomy, monkeypatch, calls, markers):
+    theirs = chatty.tokenizer(markers, chatty.template(calls).replace(" | dictsort", ".items()"))
+    properties = {"unit": {"type": "string"}, "city": {"type": "string"}, "id": {"enum": [1234567890123456789]}}
+    tools = [{"name": "f", "parameters": {"properties": properties, "required": ["city"]}}]
+    language = chatty.language_of(theirs)
+    form = call_format(language.template, language)
+    arguments = {"id": 1234567890123456789, "city": f"end with {form.closing} please", "unit": form.opening}
+    with wanting(monkeypatch, theirs, written(theirs, calling(("f", arguments)))):
+        result = speaking(roomy, theirs).generate("?", tools=tools)
+    assert ([call["arguments"] for call in result.tool_calls], result.content) == ([arguments], "")
+
+
+@pytest.mark.parametrize(
+    "call", ['{"arguments": {"a": 1}, "name": "add"}', '{\n  "name": "add",\n  "arguments": {"a":1.0}\n}']
+)
+def test_call_may_be_spelled_in_any_way_and_its_integers_are_ints(roomy, monkeypatch, call):
+    with wanting(monkeypatch, chatty.tokenizer("special"), f"<tool_call>{call}</tool_call>"):
+        (made,) = roomy.generate("?", tools=TOOLS).tool_calls
+    assert json.dumps(made["arguments"]) == '{"a": 1}'
+
+
 @pytest.mark.parametrize("calls", ["tagged", "gemma4"])
-def test_tool_whose_schema_cannot_be_enforced_is_still_called_with_a_warning(roomy, monkeypatch, caplog, calls):
+@pytest.mark.parametrize(
+    ("rules", "right", "wrong", "keyword"),
+    [
+        ({"type": "integer", "not": {"const": 3}}, 4, 3, "not"),
+        ({"type": "string", "pattern": "^(?!x)"}, "y", "x", "pattern"),
+        ({"oneOf": [{"type": "integer"}, {"minimum": 2, "multipleOf": 0.01}]}, 2.07, 3, "oneOf"),
+    ],
+)
+def test_part_of_a_schema_that_no_grammar_enforces_is_checked(roomy, monkeypatch, calls, rules, right, wrong, keyword):
     theirs = chatty.tokenizer("special", chatty.template(calls))
-    tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "integer", "not": {"const": 3}}}}}]
-    with wanting(monkeypatch, theirs, *(written(theirs, calling(("f", {"a": one}))) for one in (4, "four"))):
-        right, wrong = (speaking(roomy, theirs).generate("?", tools=tools, max_tokens=None) for _ in range(2))
-    assert (
-        right.tool_calls[0]["arguments"],
-        "four" in wrong.text,
-        bool(re.search(r"`not`|calls, not cannot", caplog.text)),
-    ) == ({"a": 4}, False, True)
+    llm, tool = speaking(roomy, theirs), {"name": "f", "parameters": {"properties": {"a": rules}}}
+    with wanting(monkeypatch, theirs, *(written(theirs, calling(("f", {"a": one}))) for one in (right, wrong, wrong))):
+        assert llm.generate("?", tools=[tool]).tool_calls[0]["arguments"] == {"a": right}
+        with pytest.raises(lx.Error, match=f"called f with .*{wrong}.*does not fit its schema.*`{keyword}`"):
+            llm.generate("?", tools=[tool])
+        assert llm.generate("?", tools=[tool | {"strict": False}]).tool_calls[0]["arguments"] == {"a": wrong}
+    with pytest.raises(lx.OptionError, match=f"the tool f cannot be used.*`{keyword}`"):
+        llm.stream("?", tools=[tool | {"strict": True}])
 
 
-def test_property_that_does_not_compile_loses_only_its_own_rules(roomy, monkeypatch, caplog):
-    theirs, properties = chatty.tokenizer("special"), {"a": {"const": 1}, "b": {"type": "string", "pattern": "(?!x)"}}
+def test_bare_call_that_no_grammar_saw_begin_is_checked(roomy, monkeypatch):
+    theirs = chatty.tokenizer("text", chatty.template("llama"))
+    with wanting(monkeypatch, theirs, '{"parameters": {"a": 77}, "name": "add"}'), pytest.raises(lx.Error, match="77"):
+        speaking(roomy, theirs).generate("?", tools=TOOLS)
+
+
+def test_malformed_keyword_is_left_out_with_a_warning_and_the_others_hold(roomy, monkeypatch, caplog):
+    theirs, properties = chatty.tokenizer("special"), {"a": {"const": 1}, "b": {"type": "str"}}
     tools = [{"name": "f", "parameters": {"properties": properties, "required": ["a"]}}]
-    with wanting(
-        monkeypatch, theirs, *(written(theirs, calling(("f", one))) for one in ({"a": 1, "b": "y"}, {"z": 2}))
-    ):
-        right, wrong = (roomy.generate("?", tools=tools, max_tokens=None).tool_calls[0]["arguments"] for _ in range(2))
-    assert (right, wrong["a"], "only part" in caplog.text) == ({"a": 1, "b": "y"}, 1, True)
+    with wanting(monkeypatch, theirs, written(theirs, calling(("f", {"b": "y", "a": 2})))):
+        assert roomy.generate("?", tools=tools).tool_calls[0]["arguments"] == {"a": 1, "b": "y"}
+    assert "`type` must be a JSON type" in caplog.text
+
+
+@pytest.mark.parametrize("source", [chatty.template(), chatty.template().replace("message.tool_calls or ", "")])
+@pytest.mark.parametrize("drop_oldest", [False, True])
+def test_calls_of_one_conversation_have_ids_of_their_own(roomy, monkeypatch, source, drop_oldest):
+    theirs, ids = chatty.tokenizer("special", source), []
+    chat = speaking(roomy, theirs).conversation(tools=TOOLS, drop_oldest=drop_oldest)
+    with wanting(monkeypatch, theirs, *['<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'] * 3):
+        for _ in range(3):
+            ids += [call["id"] for call in chat.send("?" * (250 if drop_oldest else 1)).tool_calls]
+    assert ids == ["call00000", "call00001", "call00002"]
 
 
 @every_format
@@ -221,6 +270,49 @@ def test_typed_function_can_be_called_with_what_the_model_wrote(roomy):
 
     (call,) = roomy.generate("?", tools=[scale], tool_choice="scale", thinking=False).tool_calls
     assert scale(**call["arguments"]) in [(Unit.METRE, 1), (Unit.METRE, 2)]
+
+
+class Place(pydantic.BaseModel):
+    city: str
+
+
+def test_run_tools_gives_arguments_their_annotated_types_and_makes_the_next_messages(roomy, monkeypatch):
+    seen = []
+
+    def due(day: datetime.date, unit: Unit, place: "Place", tags: frozenset[int] = frozenset([7])):
+        seen.append((day, unit, place, tags))
+        return {"next": day + datetime.timedelta(1), "place": place}
+
+    theirs, arguments = chatty.tokenizer("special"), {"day": "2026-12-31", "unit": "m", "place": {"city": "Oslo"}}
+    chat = roomy.conversation(tools=[due])
+    with wanting(monkeypatch, theirs, written(theirs, calling(("due", arguments))), "Done."):
+        answers = lx.run_tools([due], chat.send("?").tool_calls)
+        prompt = roomy.detokenize(chat.send(answers).prompt_tokens)
+    assert seen == [(datetime.date(2026, 12, 31), Unit.METRE, Place(city="Oslo"), {7})]
+    assert prompt.endswith('t:{"next": "2027-01-01", "place": {"city": "Oslo"}}<|im_end|>a:')
+    assert answers[0]["tool_call_id"] == "call00000"
+
+
+def test_model_is_told_of_arguments_that_do_not_validate_and_a_tools_own_error_is_the_callers():
+    def visit(day: datetime.date):
+        return Place(city=day)
+
+    async def wait(seconds: float):
+        return "waited"
+
+    def call(name, **arguments):
+        return [{"id": "1", "name": name, "arguments": arguments}]
+
+    assert (
+        "not run" in (content := lx.run_tools([visit], call("visit", day="soon"))[0]["content"]) and "day:" in content
+    )
+    with pytest.raises(pydantic.ValidationError, match="city"):
+        lx.run_tools([visit], call("visit", day="2026-12-31"))
+    assert asyncio.run(lx.arun_tools([wait], call("wait", seconds=1)))[0]["content"] == "waited"
+    with pytest.raises(lx.OptionError, match="arun_tools"):
+        lx.run_tools([wait], call("wait", seconds=1))
+    with pytest.raises(lx.OptionError, match="is called other"):
+        lx.run_tools([visit], call("other"))
 
 
 def _untyped(a):

@@ -9,11 +9,15 @@ from litert_executor.text.calls.format import CallFormat, call_id, calling_messa
 from litert_executor.text.calls.json_calls import OBJECT, JsonCalls
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.language import Language
+from litert_executor.text.tokenizer import Tokenizer
 
 _PROBE = "probe_7f3a"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "."}}, "required": ["a"]}
 _TOOLS = [{"type": "function", "function": {"name": "tool", "description": ".", "parameters": _PARAMETERS}}]
 # For templates that take calls back only as text. The first whose opening the template names counts, or else the last.
+_PHI = JsonCalls(
+    "<|tool_call|>", "<|/tool_call|>", is_list=True, is_the_templates=False
+)  # only its tokenizer has these
 _USUAL = (
     JsonCalls("<|tool_call|>", is_list=True, is_the_templates=False),  # Granite 3
     JsonCalls("<tool_call>", "</tool_call>", is_the_templates=False),
@@ -21,23 +25,42 @@ _USUAL = (
 
 
 def call_format(template: ChatTemplate, language: Language) -> CallFormat:
-    return _detected(template, tuple(map(language.tokenizer.spelling, language.stop_tokens)))
+    stops = tuple(map(language.tokenizer.spelling, language.stop_tokens))
+    return _detected(template, stops) or _usual_format(template, language.tokenizer)
 
 
-def usual_format(template: ChatTemplate) -> JsonCalls:
+def format_for_history(template: ChatTemplate, tokenizer: Tokenizer) -> CallFormat:
+    """The form of the calls in an assistant's past messages. Where that cannot be read, it is the most common one."""
+    return _detected_if_readable(template) or _usual_format(template, tokenizer)
+
+
+def _usual_format(template: ChatTemplate, tokenizer: Tokenizer) -> JsonCalls:
     """The form for a template that writes no calls."""
+    if tokenizer.has_marker(_PHI.closing):
+        return _PHI
     return next((one for one in _USUAL if one.opening in template.source), _USUAL[-1])
 
 
 @functools.lru_cache(maxsize=8)
-def _detected(template: ChatTemplate, stops: tuple[str, ...]) -> CallFormat:
+def _detected_if_readable(template: ChatTemplate) -> CallFormat | None:
+    try:
+        return _detected(template, (str(template.variables.get("eos_token", "")),))
+    except OptionError:
+        return None
+
+
+@functools.lru_cache(maxsize=8)
+def _detected(template: ChatTemplate, stops: tuple[str, ...]) -> CallFormat | None:
+    """None if the template writes no calls."""
+    if "tool_calls" not in template.source:
+        return None
     call = {"id": call_id(0), "name": _PROBE, "arguments": {"a": 1}}
     with_call, with_text = (
         template.render([{"role": "user", "content": "?"}, reply], _TOOLS, opens_reply=False)
         for reply in (calling_message("", [call]), {"role": "assistant", "content": _PROBE})
     )
     if _PROBE not in with_call:
-        return usual_format(template)
+        return None
     before, _, after = with_text.partition(_PROBE)
     written = with_call[len(os.path.commonprefix([before, with_call])) :].removesuffix(after)  # noqa: RUF071
     for stop in filter(None, stops):

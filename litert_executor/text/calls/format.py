@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
+import re
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from litert_executor.text.lark import Lark
-from litert_executor.text.stop_strings import partial_start
+from litert_executor.structured.grammar import States, Then
+from litert_executor.structured.tool_schemas import ToolSchema
+from litert_executor.text.searching import partial_start
 
-Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
-# A grammar lets 1e999 through, and JSON has no infinity to give it back as.
+_ID = re.compile(r"call(\d{5})")
+# JSON has no infinity to give 1e999 back as.
 JSON = json.JSONDecoder(parse_float=lambda text: max(min(float(text), sys.float_info.max), -sys.float_info.max))
 
 
@@ -37,7 +39,7 @@ class CallFormat:
         return (begin, True) if begin >= 0 else (partial_start(text, [self.opening]), False)
 
     def opened(self, text: str, names: Collection[str], *, is_first: bool) -> str | None:
-        """If a call has opened in the text: what `rule` has to match of it so far."""
+        """If a call has opened in the text: what `grammar` has to match of it so far."""
         _, is_open, rest = text.partition(self.opening)
         return rest if is_open else None
 
@@ -45,13 +47,46 @@ class CallFormat:
         """Reads from where `find` pointed, up to the closing. Returns the calls and their end, or None if it cannot."""
         raise NotImplementedError
 
-    def rule(self, lark: Lark, schemas: Schemas, *, is_single: bool) -> str:
+    def read_unfinished(self, text: str) -> list[Call]:
+        """As `read`, for calls that are still being written. The last one's last value may be cut short."""
+        raise NotImplementedError
+
+    def written(self, calls: Sequence[Call]) -> str:
+        """Calls as the model writes them, for a template that will not."""
+        raise NotImplementedError
+
+    def grammar(self, tools: Sequence[ToolSchema], *, is_single: bool) -> Callable[[Then], States]:
         """The grammar of all that follows the opening. `is_single` allows no second call before the closing."""
         raise NotImplementedError
 
 
+def unfinished_json(text: str) -> Any:
+    """What the start of some JSON holds so far. None if that is nothing, or it is not JSON."""
+    import pydantic_core  # slow to import
+
+    try:
+        return pydantic_core.from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        return None
+
+
 def call_id(index: int) -> str:
     return f"call{index:05}"  # some templates want nine letters and digits
+
+
+def calls_made(messages: Sequence[Mapping[str, Any]], opening: str) -> int:
+    """A number for the next call's id that no call in these messages has, even one that is there only as text."""
+    count = results = highest = 0
+    for message in messages:
+        listed = message.get("tool_calls")
+        listed = [call for call in listed if isinstance(call, Mapping)] if isinstance(listed, list | tuple) else []
+        count += len(listed)
+        results += message["role"] == "tool"
+        if message["role"] == "assistant" and opening:
+            count += message["content"].count(opening)
+        ids = (_ID.fullmatch(str(id_)) for id_ in [message.get("tool_call_id"), *(call.get("id") for call in listed)])
+        highest = max([highest, *(int(match[1]) + 1 for match in ids if match)])
+    return max(count, results, highest)
 
 
 def calling_message(content: str, calls: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,16 +1,23 @@
 """Calls as Gemma 4 and FunctionGemma write them: call:name{key:value}, with bare keys and a marker for quotes."""
 
 import dataclasses
+import json
 import re
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
-from litert_executor.text.calls.format import JSON, Call, CallFormat, Schemas
-from litert_executor.text.calls.gemma_grammar import ValueRules
-from litert_executor.text.lark import Lark, literal
+from litert_executor.structured.characters import StringSyntax, characters
+from litert_executor.structured.grammar import States, Then, blanks, literal
+from litert_executor.structured.syntax import Done, JsonSyntax
+from litert_executor.structured.tool_schemas import ToolSchema
+from litert_executor.structured.values import Frame, Goal, Word
+from litert_executor.text.calls.format import JSON, Call, CallFormat
+from litert_executor.text.searching import partial_start
 
 _HEAD = re.compile(r"\s*call:([^{]+)(?=\{)")
 # A key may hold a colon, so it ends at the one that a value follows. Each quote begins with "<".
 _KEY = re.compile(r"[^{}]+?(?=:\s*(?:[<{\[\d-]|(?:true|false|null|None|True|False)\s*[,}]))")
+_BARE_KEY = re.compile(r"[^\s{}<,:](?:[^\n{}<,:]|:(?![\s\[\d:-]|true|false|null|None|True|False))*")
 _BLANKS, _WORD = re.compile(r"\s*"), re.compile(r"[\w.+-]+")
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}  # which the templates print
 
@@ -32,9 +39,33 @@ class GemmaCalls(CallFormat):
         except (ValueError, RecursionError):
             return None
 
-    def rule(self, lark: Lark, schemas: Schemas, *, is_single: bool) -> str:
-        calls = (f"{literal(name)} {ValueRules(lark, self.quote, one).value(one)}" for name, one in schemas.items())
-        return f'"call:" {lark.rule(" | ".join(calls))} {lark.marker(self.closing)}'
+    def read_unfinished(self, text: str) -> list[Call]:
+        head = _HEAD.match(text, len(self.opening))
+        if not head:
+            return []
+        reader = _Reader(text[: partial_start(text, [self.quote])], head.end(), self.quote, is_lenient=True)
+        return [Call(head[1].strip(), reader.value())]
+
+    def written(self, calls: Sequence[Call]) -> str:
+        return "".join(f"{self.opening}call:{name}{self._spelled(one)}{self.closing}" for name, one in calls)
+
+    def grammar(self, tools: Sequence[ToolSchema], *, is_single: bool) -> Callable[[Then], States]:
+        syntax = _Syntax(self.quote)
+
+        def call(tool: ToolSchema, then: Then) -> States:
+            def closing() -> States:
+                return blanks(literal(self.closing, then))
+
+            return literal(f"call:{tool.name}", lambda: blanks(syntax.value(tool.shapes, closing)))
+
+        return lambda then: blanks([state for tool in tools for state in call(tool, then)])
+
+    def _spelled(self, value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{self._spelled(one)}" for key, one in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(self._spelled, value)) + "]"
+        return self.quote + value + self.quote if isinstance(value, str) else json.dumps(value)
 
 
 FORMATS = (
@@ -43,11 +74,43 @@ FORMATS = (
 )
 
 
-class _Reader:
-    """Raises ValueError on a value that is malformed or unfinished."""
+class _Syntax(JsonSyntax):
+    WORDS: ClassVar[Mapping[str, Word]] = {
+        **JsonSyntax.WORDS,
+        **{python: JsonSyntax.WORDS[usual] for python, usual in _PYTHON_WORDS.items()},
+    }
+    SPACE = ""
 
-    def __init__(self, text: str, at: int, quote: str) -> None:
-        self._text, self.at, self._quote = text, at, quote
+    def __init__(self, quote: str) -> None:
+        self._quote = quote
+
+    def string(self, goals: Sequence[Goal], done: Done, guess: Callable[[str], str] = lambda text: "") -> States:
+        def ending(text: str, met: Sequence[Goal]) -> States:
+            return literal(self._quote, lambda: done(text, met))
+
+        syntax = StringSyntax(ending, is_spellable=lambda text: not text.endswith(self._quote), guess=guess)
+        return literal(self._quote, lambda: characters(syntax, goals))
+
+    def key(self, frame: Frame, done: Done) -> States:
+        def is_bare(text: str) -> bool:
+            """Whether the reader will find the end of a key that begins so. Any other key needs quotes."""
+            return bool(_BARE_KEY.fullmatch(text))
+
+        def ending(text: str, met: Sequence[Goal]) -> States:
+            return done(text, met) if text and not text.endswith((" ", ":")) else []
+
+        bare = StringSyntax(ending, is_spellable=is_bare, guess=frame.likely_key)
+        return [*characters(bare, frame.key_goals), *self.string(frame.key_goals, done)]
+
+
+class _Reader:
+    """Raises ValueError on a value that is malformed or unfinished. If it `is_lenient`, it gives what came before."""
+
+    def __init__(self, text: str, at: int, quote: str, *, is_lenient: bool = False) -> None:
+        self.at = at
+        self._text = text
+        self._quote = quote
+        self._is_lenient = is_lenient
 
     def value(self) -> Any:
         if self._takes(self._quote):
@@ -67,16 +130,22 @@ class _Reader:
 
     def _until(self, end: str, read: Any) -> list[Any]:
         items: list[Any] = []
-        while not self._takes(end):
-            if items and not self._takes(","):
-                raise ValueError
-            items.append(read())
+        try:
+            while not self._takes(end):
+                if items and not self._takes(","):
+                    raise ValueError
+                items.append(read())
+        except ValueError:
+            if not self._is_lenient:
+                raise
+            self.at = len(self._text)
         return items
 
     def _string(self) -> str:
-        begin, end = self.at, self._text.index(self._quote, self.at)
-        self.at = end + len(self._quote)
-        return self._text[begin:end]
+        text = self._text + self._quote if self._is_lenient else self._text
+        begin, end = self.at, text.index(self._quote, self.at)
+        self.at = min(end + len(self._quote), len(self._text))
+        return text[begin:end]
 
     def _takes(self, mark: str) -> bool:
         self._match(_BLANKS)

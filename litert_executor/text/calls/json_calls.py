@@ -2,18 +2,24 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from litert_executor.text.calls.format import JSON, Call, CallFormat, Schemas
-from litert_executor.text.lark import BLANKS, Lark, literal
+from litert_executor.structured.grammar import States, Then, blanks, literal
+from litert_executor.structured.nodes import Node, closed_object, constant
+from litert_executor.structured.shapes import Shapes
+from litert_executor.structured.syntax import JsonSyntax
+from litert_executor.structured.tool_schemas import ToolSchema
+from litert_executor.text.calls.format import JSON, Call, CallFormat, unfinished_json
 
 _KEYS = ("name", "arguments", "parameters", "id", "type", "function")
 OBJECT = re.compile(rf'\{{\s*"(?:{"|".join(_KEYS)})"')
 _UNFINISHED = re.compile(r'\{\s*(?:"[a-z]{0,10})?\Z')
-_NAMED = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name"\s*:\s*"([^"]*)"')
+_ID = Node({"type": {"string"}, "pattern": "^[a-zA-Z0-9]{9}$"})  # as Mistral's models write one
+_NAMED = re.compile(r'\{\s*(?:"type"\s*:\s*"function",\s*)?"name"\s*:\s*"([^"]*)"')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +41,7 @@ class JsonCalls(CallFormat):
         if not self.opening or (is_first and not (self.is_the_templates or self.is_list)):
             for bare in _NAMED.finditer(text):
                 if bare[1] in names and not (self.opening and text[: bare.start()].strip()):
-                    return f'{{"name": "{bare[1]}"{text[bare.end() :]}'
+                    return text[bare.start() :]
         return super().opened(text, names, is_first=is_first) if self.opening else None
 
     def read(self, text: str) -> tuple[list[Call], int] | None:
@@ -48,26 +54,42 @@ class JsonCalls(CallFormat):
         calls = [_call(one) for one in (found if isinstance(found, list) else [found])]
         return [call for call in calls if call and all(calls)], end
 
-    def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """Calls as the model writes them, for a template that does not."""
-        texts = [
-            json.dumps({key: call.get(key) for key in ("name", "arguments")}, ensure_ascii=False) for call in calls
-        ]
+    def read_unfinished(self, text: str) -> list[Call]:
+        found = unfinished_json(text.removeprefix(self.opening))
+        objects = found if isinstance(found, list) else [found]
+        is_named = isinstance(objects and objects[-1], dict) and "name" in list(objects[-1])[:-1]  # another key follows
+        calls = map(_call, objects if is_named else objects[:-1])
+        return list(filter(None, itertools.takewhile(bool, calls)))
+
+    def written(self, calls: Sequence[Call]) -> str:
+        texts = [json.dumps({"name": name, self.arguments_key: one}, ensure_ascii=False) for name, one in calls]
         if self.is_list:
             return f"{self.opening}[{', '.join(texts)}]{self.closing}"
-        return "\n".join(f"{self.opening}\n{text}\n{self.closing}" for text in texts)
+        return "\n".join(f"{self.opening}\n{text}\n{self.closing}".strip() for text in texts)
 
-    def rule(self, lark: Lark, schemas: Schemas, *, is_single: bool) -> str:
-        heads = {
-            f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": ': schema
-            for name, schema in schemas.items()
-        }
-        call = lark.rule(" | ".join(f"{literal(head)} {lark.json(schema)}" for head, schema in heads.items()))
+    def grammar(self, tools: Sequence[ToolSchema], *, is_single: bool) -> Callable[[Then], States]:
+        whole = Node({"anyOf": [self._call_node(tool) for tool in tools]})
         if self.is_list:
-            call = lark.rule(f'{call} (", \\"id\\": \\"" /[a-zA-Z0-9]{{9}}/ "\\"")? "}}"')
-        more = "" if is_single else f'(", " {call})*'
-        body = f'"[" {call} {more} "]"' if self.is_list else f'{call} "}}"'
-        return f"{BLANKS}? {body} " + (f"{BLANKS}? {lark.marker(self.closing)}" if self.closing else "")
+            whole = Node({"type": {"array"}, "items": whole, "minItems": 1} | ({"maxItems": 1} if is_single else {}))
+        shapes = Shapes().possible([whole])
+        usual_gap = "\n" if self.closing and not self.is_list else ""
+
+        def states(then: Then) -> States:
+            def closing() -> States:
+                return blanks(literal(self.closing, then), usual_gap) if self.closing else then()
+
+            return blanks(JsonSyntax().value(shapes, closing), usual_gap)
+
+        return states
+
+    def _call_node(self, tool: ToolSchema) -> Node:
+        """A call is itself an object with a schema, so its keys may come in any order too."""
+        properties = {"name": constant(tool.name), self.arguments_key: tool.root}
+        if self.is_list:
+            properties["id"] = _ID
+        if not (self.opening and self.is_the_templates):
+            properties["type"] = constant("function")
+        return closed_object(properties, ["name", self.arguments_key] if tool.needs_arguments else ["name"])
 
 
 def _call(found: Any) -> Call | None:

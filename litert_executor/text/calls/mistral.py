@@ -1,10 +1,17 @@
 """Calls as Mistral's newer models write them: [TOOL_CALLS]name[CALL_ID]id[ARGS]{...}, perhaps without the id."""
 
 import dataclasses
+import json
 import re
+from collections.abc import Callable, Sequence
 
-from litert_executor.text.calls.format import JSON, Call, CallFormat, Schemas
-from litert_executor.text.lark import Lark, literal
+from litert_executor.structured.characters import whole_text
+from litert_executor.structured.grammar import States, Then, blanks, literal
+from litert_executor.structured.patterns import Pattern
+from litert_executor.structured.strings import Strings
+from litert_executor.structured.syntax import JsonSyntax
+from litert_executor.structured.tool_schemas import ToolSchema
+from litert_executor.text.calls.format import JSON, Call, CallFormat, call_id, unfinished_json
 
 OPENING, ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _HEAD = re.compile(r"\[TOOL_CALLS\]\s*([^\[]+)(?:\[CALL_ID\][^\[]*)?\[ARGS\]\s*(?=\{)")
@@ -27,6 +34,27 @@ class MistralCalls(CallFormat):
             return None
         return [Call(head[1].strip(), arguments)], end
 
-    def rule(self, lark: Lark, schemas: Schemas, *, is_single: bool) -> str:
-        between = f"{lark.marker(ID)} /[a-zA-Z0-9]{{9}}/ " * self.has_ids + lark.marker(ARGUMENTS)
-        return lark.rule(" | ".join(f"{literal(name)} {between} {lark.json(one)}" for name, one in schemas.items()))
+    def read_unfinished(self, text: str) -> list[Call]:
+        head = _HEAD.match(text)
+        return [Call(head[1].strip(), unfinished_json(text[head.end() :]) or {})] if head else []
+
+    def written(self, calls: Sequence[Call]) -> str:
+        texts = []
+        for index, (name, arguments) in enumerate(calls):
+            id_part = ID + call_id(index) if self.has_ids else ""
+            texts.append(f"{OPENING}{name}{id_part}{ARGUMENTS}{json.dumps(arguments, ensure_ascii=False)}")
+        return "".join(texts)
+
+    def grammar(self, tools: Sequence[ToolSchema], *, is_single: bool) -> Callable[[Then], States]:
+        ids = Strings(pattern=Pattern.of_regex("[a-zA-Z0-9]{9}"))
+
+        def call(tool: ToolSchema, then: Then) -> States:
+            def arguments() -> States:
+                return literal(ARGUMENTS, lambda: blanks(JsonSyntax().value(tool.shapes, then)))
+
+            def after_name() -> States:
+                return literal(ID, lambda: whole_text(ids, arguments)) if self.has_ids else arguments()
+
+            return literal(tool.name, after_name)
+
+        return lambda then: blanks([state for tool in tools for state in call(tool, then)])

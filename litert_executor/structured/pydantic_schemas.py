@@ -11,6 +11,16 @@ class ParsableSchema(GenerateJsonSchema):
         written = super().decimal_schema(schema)
         return written.get("anyOf", [written])[0]
 
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        written = super().model_schema(schema)
+        return written if schema.get("root_model") else _closed(written)
+
+    def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+        return _closed(super().dataclass_schema(schema))
+
+    def typed_dict_schema(self, schema: Any) -> dict[str, Any]:
+        return _closed(super().typed_dict_schema(schema))
+
 
 class UntitledSchema(ParsableSchema):
     """For a tool, whose schema the model reads: titles would only repeat the names."""
@@ -27,3 +37,12 @@ class UntitledSchema(ParsableSchema):
             if parameter.get("title") == "":
                 del parameter["title"]
         return written
+
+
+def _closed(written: dict[str, Any]) -> dict[str, Any]:
+    """A class has only its fields, unless it says that it allows others. pydantic would drop any others unread."""
+    return (
+        written | {"additionalProperties": written.get("additionalProperties", False)}
+        if "properties" in written
+        else written
+    )

@@ -5,8 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from litert_executor.errors import OptionError
-from litert_executor.sampling import schema_depth
+from litert_executor.errors import OptionError, first_line
 
 _MOST_CHARACTERS = 1 << 20
 
@@ -24,26 +23,20 @@ def schema_text(schema: object) -> str:
                 f"not {type(content).__name__}.",
                 option="json_schema",
             )
-        text = checked_source("json_schema", json.dumps(dict(content), allow_nan=False, ensure_ascii=False))
-        if (depth := schema_depth.depth(json.loads(text, parse_int=_check_exact))) > schema_depth.MOST_LEVELS:
-            raise OptionError(
-                f"json_schema is nested {depth:,} levels deep, counting what each $ref leads to, and the limit is "
-                f"{schema_depth.MOST_LEVELS:,}. Shorten its chains of references.",
-                option="json_schema",
-            )
-        return text
-    except (TypeError, ValueError, RecursionError) as error:
+        return checked_source("json_schema", json.dumps(dict(content), allow_nan=False, ensure_ascii=False))
+    except RecursionError:
+        raise OptionError("json_schema is nested too deeply. Flatten it.", option="json_schema") from None
+    except (TypeError, ValueError) as error:
         raise OptionError(f"json_schema is not valid JSON ({error}). Correct it.", option="json_schema") from None
 
 
 def _of_class(model: Any) -> object:
-    from litert_executor.text.pydantic_schemas import ParsableSchema  # slow to import
+    from litert_executor.structured.pydantic_schemas import ParsableSchema  # slow to import
 
     try:
         return model.model_json_schema(schema_generator=ParsableSchema)
     except (TypeError, RuntimeError) as error:  # pydantic's errors are of either kind, by its release
-        reason = str(error).partition("\n")[0]
-        raise OptionError(f"{model.__name__} has no JSON schema: {reason}", option="json_schema") from None
+        raise OptionError(f"{model.__name__} has no JSON schema: {first_line(error)}", option="json_schema") from None
 
 
 def _unwrapped(content: object) -> object:
@@ -54,15 +47,6 @@ def _unwrapped(content: object) -> object:
         case {"schema": inner, **rest} if rest.keys() <= {"name", "description", "strict", "type"}:
             return inner if rest.get("type", "json_schema") == "json_schema" else content
     return content
-
-
-def _check_exact(digits: str) -> None:
-    """Refuses a large integer. llguidance 1.9 holds numbers as doubles, so it would write a neighbour of this one."""
-    if abs(int(digits)) > 2**53:
-        raise OptionError(
-            f"json_schema holds {digits}, but only integers up to 2**53 are exact. Use a string, or a smaller bound.",
-            option="json_schema",
-        )
 
 
 def checked_source(name: str, text: object) -> str:

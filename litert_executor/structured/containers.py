@@ -1,0 +1,212 @@
+"""Sets of arrays and of objects. They allow a member only if the whole can still be finished after it.
+
+`members` are those that have been written. `rivals` are the taken values that agree with them so far.
+"""
+
+import functools
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Protocol
+
+from litert_executor.structured.nodes import NOTHING, Node
+from litert_executor.structured.strings import Strings
+from litert_executor.structured.values import Container, Goal, Key, Members, Shape, Value
+
+
+class ShapeSource(Protocol):
+    def possible(self, nodes: Iterable[Node]) -> Sequence[Shape]: ...
+
+
+class Containers:
+    is_array: bool
+    is_unique = False
+    required: Collection[str] = ()
+
+    def __init__(self, nodes: Sequence[Node], shapes: ShapeSource, fewest: str, most: str) -> None:
+        """Its values fit all the `nodes`. `fewest` and `most` are the keywords for their sizes."""
+        self._nodes = nodes
+        self._shapes = shapes
+        self._fewest = max((node.get(fewest, 0) for node in nodes), default=0)
+        self._most = min((node.get(most, math.inf) for node in nodes), default=math.inf)
+
+    def member_nodes(self, key: Key) -> list[Node]:
+        """The schemas that a member must fit."""
+        raise NotImplementedError
+
+    def needs(self) -> Iterator[list[Node]]:
+        """It has a value if each of these conjunctions has one."""
+        raise NotImplementedError
+
+    def parts(self) -> Iterator[list[Node]]:
+        """The conjunctions that its members must fit, as far as those can be listed."""
+        raise NotImplementedError
+
+    def contains(self, value: Value) -> bool:
+        if not (isinstance(value, Container) and value.is_array == self.is_array):
+            return False
+        members = dict(value.members)
+        if self.is_unique and len(set(members.values())) < len(members):
+            return False
+        if len(members) > self._most or not self.may_close(members, ()):
+            return False
+        return all(any(shape.contains(one) for shape in self._member_shapes(key)) for key, one in members.items())
+
+    def has_value(self, taken: Collection[Value]) -> bool:
+        return self._can_finish({}, self.rivals_among(taken))
+
+    def rivals_among(self, taken: Collection[Value]) -> list[Members]:
+        return [dict(one.members) for one in taken if isinstance(one, Container) and one.is_array == self.is_array]
+
+    def may_close(self, members: Members, rivals: Sequence[Members]) -> bool:
+        is_repeat = any(len(rival) == len(members) for rival in rivals)
+        return len(members) >= self._fewest and all(key in members for key in self.required) and not is_repeat
+
+    def member_goals(self, members: Members, key: Key, rivals: Sequence[Members]) -> list[Goal]:
+        """What the next member may be."""
+        taken = set(members.values() if self.is_unique else ())
+        by_value: dict[Value, list[Members]] = {}
+        for rival in rivals:
+            if key in rival:
+                by_value.setdefault(rival[key], []).append(rival)
+        taken |= {value for value, same in by_value.items() if not self._can_finish({**members, key: value}, same)}
+        return self._goals(members, key, frozenset(taken))
+
+    def _goals(self, members: Members, key: Key, taken: frozenset[Value]) -> list[Goal]:
+        if not self._has_room(members, key):
+            return []
+        return [Goal(shape, taken) for shape in self._member_shapes(key) if shape.has_value(taken)]
+
+    def _has_room(self, members: Members, key: Key) -> bool:
+        return len(members) < self._most
+
+    def _member_shapes(self, key: Key) -> Sequence[Shape]:
+        return self._shapes.possible(self.member_nodes(key))
+
+    def _can_finish(self, members: Members, rivals: Sequence[Members]) -> bool:
+        return not rivals or self.may_close(members, rivals) or self._can_grow(members, rivals)
+
+    def _can_grow(self, members: Members, rivals: Sequence[Members]) -> bool:
+        raise NotImplementedError
+
+    def _can_add(self, members: Members, key: Key, rivals: Sequence[Members]) -> bool:
+        """Whether `member_goals` has any. A value that no rival has settles that without looking further ahead."""
+        seen = {rival[key] for rival in rivals if key in rival} | set(members.values() if self.is_unique else ())
+        return bool(self._goals(members, key, frozenset(seen)) or self.member_goals(members, key, rivals))
+
+
+class Arrays(Containers):
+    is_array = True
+
+    def __init__(self, nodes: Sequence[Node], shapes: ShapeSource) -> None:
+        super().__init__(nodes, shapes, "minItems", "maxItems")
+        self.is_unique = any(node.get("uniqueItems") for node in nodes)
+        self._prefix_length = max((len(node.get("prefixItems", ())) for node in nodes), default=0)
+
+    def member_nodes(self, key: Key) -> list[Node]:
+        assert isinstance(key, int)
+        found = []
+        for node in self._nodes:
+            prefix = node.get("prefixItems", ())
+            found.append(prefix[key] if key < len(prefix) else node.get("items"))
+        return list(filter(None, found))
+
+    def needs(self) -> Iterator[list[Node]]:
+        if self._fewest > self._most:
+            yield [NOTHING]
+        yield from map(self.member_nodes, range(min(self._fewest, self._prefix_length + 1)))
+
+    def parts(self) -> Iterator[list[Node]]:
+        return map(self.member_nodes, range(self._prefix_length + 1))
+
+    def _can_grow(self, members: Members, rivals: Sequence[Members]) -> bool:
+        return self._can_add(members, len(members), rivals)
+
+
+class Objects(Containers):
+    is_array = False
+
+    def __init__(self, nodes: Sequence[Node], shapes: ShapeSource) -> None:
+        super().__init__(nodes, shapes, "minProperties", "maxProperties")
+        self.required = dict.fromkeys(name for node in nodes for name in node.get("required", ()))
+        listed = [name for node in nodes for name in node.get("properties", ())]
+        self.names = sorted(dict.fromkeys([*listed, *self.required]), key=lambda name: name not in self.required)
+        self._name_nodes = [node["propertyNames"] for node in nodes if node.get("propertyNames")]
+
+    def member_nodes(self, key: Key) -> list[Node]:
+        assert isinstance(key, str)
+        if self._name_nodes and not any(shape.contains(key) for shape in self._shapes.possible(self._name_nodes)):
+            return [NOTHING]
+        found = []
+        for node in self._nodes:
+            own = [value for names, value in node.get("patternProperties", ()) if self._fits(key, names)]
+            if key in node.get("properties", ()):
+                own.append(node["properties"][key])
+            found += own or [node.get("additionalProperties")]
+        return list(filter(None, found))
+
+    def needs(self) -> Iterator[list[Node]]:
+        if max(self._fewest, len(self.required)) > self._most:
+            yield [NOTHING]
+        if self._fewest > len(self.required) and self._fewest > self._most_keys():
+            yield [NOTHING]
+        yield from map(self.member_nodes, self.required)
+
+    def parts(self) -> Iterator[list[Node]]:
+        yield from map(self.member_nodes, self.names)
+        yield list(filter(None, (node.get("additionalProperties") for node in self._nodes)))
+        yield from ([value] for node in self._nodes for _, value in node.get("patternProperties", ()))
+
+    def key_goals(self, members: Members, rivals: Sequence[Members]) -> list[Goal]:
+        """What the next key may be. Keys come in any order, and none twice."""
+        missing = [key for key in self.required if key not in members]
+        rival_keys = {key for rival in rivals for key in rival} - members.keys()
+        blocked = frozenset([*members, *(key for key in rival_keys if not self._can_add(members, key, rivals))])
+        if len(members) + len(missing) >= self._most:
+            goals = [Goal(Strings(missing), blocked)]
+        else:
+            goals = [Goal(self._listed_keys, blocked)]
+            goals += [Goal(shape, blocked | self._forbidden_names) for shape in self._other_keys]
+        return [goal for goal in goals if goal.shape.has_value(goal.taken)]
+
+    def _has_room(self, members: Members, key: Key) -> bool:
+        if key in members:
+            return False
+        if key in self.required or self._most == math.inf:
+            return True
+        return len({*members, *self.required}) < self._most
+
+    def _can_grow(self, members: Members, rivals: Sequence[Members]) -> bool:
+        for key in self.required:
+            if key not in members:  # every way to finish has this key, so it may as well come next
+                return self._can_add(members, key, rivals)
+        return bool(self.key_goals(members, rivals))
+
+    def _fits(self, key: str, names: Node) -> bool:
+        return any(shape.contains(key) for shape in self._shapes.possible([names]))
+
+    def _most_keys(self) -> float:
+        closed = [node for node in self._nodes if node.get("additionalProperties") is NOTHING]
+        if all(node.get("patternProperties") for node in closed):
+            return math.inf
+        return sum(NOTHING not in self.member_nodes(name) for name in self.names)
+
+    @functools.cached_property
+    def _forbidden_names(self) -> frozenset[str]:
+        return frozenset(name for name in self.names if not self._member_shapes(name))
+
+    @functools.cached_property
+    def _listed_keys(self) -> Strings:
+        return Strings(set(self.names) - self._forbidden_names)
+
+    @functools.cached_property
+    def _other_keys(self) -> list[Strings]:
+        """Where a node allows no additional properties, a key that it does not list must match one of its patterns."""
+        conditions = list(self._name_nodes)
+        for node in self._nodes:
+            others = node.get("additionalProperties")
+            if others and not self._shapes.possible([others]):
+                patterns = [
+                    names for names, value in node.get("patternProperties", ()) if self._shapes.possible([value])
+                ]
+                conditions.append(Node({"anyOf": patterns}))
+        return [shape for shape in self._shapes.possible(conditions) if isinstance(shape, Strings)]

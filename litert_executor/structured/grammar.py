@@ -1,0 +1,191 @@
+"""Matches text against a grammar, a character at a time. No state is ever changed, so a draft tree can branch freely.
+
+A grammar is a set of states, any of which may go on. Each is given `then`, which makes the states that follow it.
+"""
+
+import codecs
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+
+from litert_executor.structured.strings import LAST_POINT
+
+States = Sequence["State"]
+Then = Callable[[], States]
+BLANKS = " \t\n\r"
+_MOST_BLANKS = 128  # in a row, so that a model cannot get lost in them
+_LONGEST_HINT = 64  # characters
+_FIRST_POINTS = {2: 0x80, 3: 0x800, 4: 0x10000}  # by the length of a character in UTF-8
+
+
+class State:
+    def step(self, character: str) -> States:
+        """The states after one more character. There are none if it is not allowed."""
+        raise NotImplementedError
+
+    def takes_any(self, low: int, high: int) -> bool:
+        """Whether a code point from `low` to `high`, all beyond ASCII, may come next. A token can end inside one."""
+        return False
+
+    def hint(self) -> str:
+        """The text that is likely to come next."""
+        return ""
+
+    def normal_form(self, character: str) -> str | None:
+        """What `Normalizer` is to write for the character that led here, if this state has a say in that."""
+        return None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has been reached without needless blanks, escapes or exponents."""
+        return True
+
+
+@dataclasses.dataclass(slots=True)
+class End(State):
+    """The grammar is met. The last token may go on beyond it, with `rest`."""
+
+    allowed: str | None = ""  # the characters that it may go on with; None for any
+    rest: str = ""
+
+    def step(self, character: str) -> States:
+        is_allowed = self.allowed is None or character in self.allowed
+        return [End(self.allowed, self.rest + character)] if is_allowed else []
+
+    def takes_any(self, low: int, high: int) -> bool:
+        return self.allowed is None
+
+    def normal_form(self, character: str) -> str | None:
+        return "" if self.rest else None
+
+
+def end(allowed: str | None = "") -> Then:
+    return lambda: [End(allowed)]
+
+
+@dataclasses.dataclass(slots=True)
+class _Literal(State):
+    text: str
+    then: Then
+
+    def step(self, character: str) -> States:
+        return literal(self.text[1:], self.then) if character == self.text[0] else []
+
+    def takes_any(self, low: int, high: int) -> bool:
+        return low <= ord(self.text[0]) <= high
+
+    def hint(self) -> str:
+        return self.text
+
+
+def literal(text: str, then: Then) -> States:
+    return [_Literal(text, then)] if text else then()
+
+
+@dataclasses.dataclass(slots=True)
+class _Blanks(State):
+    following: States
+    usual: str
+    allowed: str
+    written: str = ""
+
+    def step(self, character: str) -> States:
+        if character not in self.allowed or len(self.written) == _MOST_BLANKS:
+            return []
+        return [_Blanks(self.following, self.usual, self.allowed, self.written + character), *self.following]
+
+    def normal_form(self, character: str) -> str | None:
+        return "" if self.written else character + self.usual
+
+    @property
+    def is_plain(self) -> bool:
+        return self.usual.startswith(self.written)
+
+
+def blanks(following: States, usual: str = "", allowed: str = BLANKS) -> States:
+    """Any blanks, or none, before the `following` states. Models most often write the `usual` ones."""
+    return [_Blanks(following, usual, allowed), *following] if following else []
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Match:
+    """How far some bytes have got in a grammar."""
+
+    states: States
+    unfinished: bytes = b""  # the first bytes of a character
+    last: str = ""  # the last character
+    is_indented: bool = False  # whether the text is spread over indented lines, whose blanks cannot be predicted
+
+    def after(self, data: bytes) -> "Match | None":
+        """None if the grammar does not allow these bytes next."""
+        data = self.unfinished + data
+        try:
+            text, used = codecs.utf_8_decode(data, "strict", False)
+        except UnicodeDecodeError:
+            return None
+        states, last, is_indented = self.states, self.last, self.is_indented
+        for character in text:
+            states = [after for state in states for after in state.step(character)]
+            if not states:
+                return None
+            is_indented |= last == "\n" and character in " \t"
+            last = character
+        unfinished = data[used:]
+        if unfinished:
+            low, high = _points_beginning(unfinished)
+            if low > high or not any(state.takes_any(low, high) for state in states):
+                return None
+        return Match(states, unfinished, last, is_indented)
+
+    @property
+    def can_end(self) -> bool:
+        return not self.unfinished and any(isinstance(state, End) for state in self.states)
+
+    @property
+    def is_in_text(self) -> bool:
+        """Whether it is inside a string that may go on with any letter."""
+        return not self.unfinished and all(self.after(letter.encode()) for letter in "aZé")
+
+    @property
+    def rest(self) -> str | None:
+        """Once the grammar has ended: the text that went on beyond it."""
+        ends = [state for state in self.states if isinstance(state, End)]
+        return ends[0].rest if ends and len(ends) == len(self.states) else None
+
+    @property
+    def is_plain(self) -> bool:
+        runs = [state for state in self.states if isinstance(state, _Blanks)]
+        return any(state.is_plain for state in runs or self.states)
+
+    def hint(self) -> str:
+        """The text that is forced next, in its usual spelling, with keys in the schema's order."""
+        text = ""
+        match: Match | None = self
+        while match and len(text) < _LONGEST_HINT:
+            more = match._next_hint()[:_LONGEST_HINT]
+            match = match.after(more.encode()) if more else None
+            text += more if match else ""
+        return text
+
+    def _next_hint(self) -> str:
+        if self.unfinished:
+            return ""
+        for state in self.states:
+            if isinstance(state, _Blanks):
+                if self.is_indented and self.last not in ':"' and (not state.written or "\n" in state.written):
+                    return ""
+                if state.usual and not state.written:
+                    return state.usual
+        hints = [state.hint() for state in self.states if not isinstance(state, _Blanks)]
+        return os.path.commonprefix(hints)  # noqa: RUF071
+
+
+def _points_beginning(data: bytes) -> tuple[int, int]:
+    """The first and the last code point whose UTF-8 begins with these bytes."""
+    length = 2 if data[0] < 0xE0 else 3 if data[0] < 0xF0 else 4
+    bits = data[0] & (0x7F >> length)
+    for byte in data[1:]:
+        bits = bits << 6 | byte & 0x3F
+    missing = 6 * (length - len(data))
+    last = 0xD7FF if data[0] == 0xED else LAST_POINT  # surrogates are no characters
+    return max(bits << missing, _FIRST_POINTS[length]), min((bits + 1 << missing) - 1, last)

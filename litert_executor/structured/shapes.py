@@ -1,0 +1,182 @@
+"""Turns a schema's nodes into shapes: sets of values of one type, with every `allOf` and `anyOf` multiplied out."""
+
+import collections
+import graphlib
+import math
+from collections.abc import Collection, Iterable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from litert_executor.structured.containers import Arrays, Containers, Objects
+from litert_executor.structured.nodes import Node, SchemaError
+from litert_executor.structured.numbers import LARGEST, Numbers, exact
+from litert_executor.structured.patterns import StringPattern
+from litert_executor.structured.strings import Strings
+from litert_executor.structured.values import Shape, Value, Word
+
+Conjunction = frozenset[Node]  # a value fits the own rules of all
+TYPES = frozenset(["string", "number", "integer", "boolean", "null", "array", "object"])
+_MOST_PATTERNS = 12  # on one string. With more, llguidance 1.9 takes minutes to give up.
+_MOST_COMBINATIONS = 100_000
+
+
+class Words:
+    """A set of true, false and null."""
+
+    def __init__(self, words: Iterable[Word]) -> None:
+        self._words = set(words)
+
+    def contains(self, value: Value) -> bool:
+        return value in self._words
+
+    def has_value(self, taken: Collection[Value]) -> bool:
+        return any(word not in taken for word in self._words)
+
+
+class Shapes:
+    """Makes each shape once, when it is first needed, so a schema may be recursive."""
+
+    def __init__(self) -> None:
+        self._alternatives: dict[Node, list[Conjunction]] = {}
+        self._by_conjunction: dict[Conjunction, list[Shape]] = {}
+        self._possible: dict[frozenset[Node], list[Shape]] = {}
+        self._has_values: dict[Shape, bool] = {}  # of containers
+        self._combinations = 0
+
+    def possible(self, nodes: Iterable[Node]) -> Sequence[Shape]:
+        """The shapes whose values are those that fit all the nodes. None is empty."""
+        key = frozenset(nodes)
+        if key not in self._possible:
+            shapes = self._shapes(key)
+            self._find_empty(shapes)
+            self._possible[key] = [shape for shape in shapes if self._has_values.get(shape, True)]
+        return self._possible[key]
+
+    def prepare(self, root: Node) -> None:
+        """Makes all the shapes that can be listed, so that a schema's faults show before any pass."""
+        waiting = list(self.possible([root]))
+        seen = set(waiting)
+        while waiting:
+            shape = waiting.pop()
+            for part in shape.parts() if isinstance(shape, Containers) else ():
+                new = set(self.possible(part)) - seen
+                seen |= new
+                waiting += new
+
+    def _shapes(self, nodes: Iterable[Node]) -> list[Shape]:
+        """As `possible`, but with containers that may be empty."""
+        found = []
+        for conjunction in self._product([self._alternatives_of(node) for node in nodes]):
+            if conjunction not in self._by_conjunction:
+                self._by_conjunction[conjunction] = self._made(sorted(conjunction, key=lambda node: node.number))
+            found += self._by_conjunction[conjunction]
+        return found
+
+    def _alternatives_of(self, start: Node) -> list[Conjunction]:
+        """A value fits the node if it fits any of these. References may go deeper than Python can recurse."""
+        parts: dict[Node, list[Node]] = {}
+        waiting = [start]
+        while waiting:
+            node = waiting.pop()
+            if node not in parts and node not in self._alternatives:
+                parts[node] = [part for union in node.unions() for part in union]
+                waiting += parts[node]
+        try:
+            order = list(graphlib.TopologicalSorter(parts).static_order()) if parts else []
+        except graphlib.CycleError:
+            raise SchemaError("a `$ref` cannot be followed: it leads back to itself") from None
+        for node in filter(parts.__contains__, order):
+            own = [frozenset([node] if node.has_own_rules else [])]
+            unions = [[one for part in union for one in self._alternatives[part]] for union in node.unions()]
+            self._alternatives[node] = self._product([own, *unions])
+        return self._alternatives[start]
+
+    def _product(self, unions: Sequence[Sequence[Conjunction]]) -> list[Conjunction]:
+        product: list[Conjunction] = [frozenset()]
+        for union in unions:
+            self._combinations += max(len(product) * len(union) - 1, 0)
+            self._check_size()
+            product = list(dict.fromkeys(one | other for one in product for other in union))
+        return product
+
+    def _check_size(self) -> None:
+        if self._combinations + len(self._by_conjunction) > _MOST_COMBINATIONS:
+            raise SchemaError(f"its `anyOf`, `oneOf` and `allOf` make over {_MOST_COMBINATIONS:,} combinations")
+
+    def _made(self, nodes: Sequence[Node]) -> list[Shape]:
+        self._check_size()
+        types = TYPES.intersection(*_each(nodes, "type"))
+        enums = _each(nodes, "enum")
+        constants = frozenset.intersection(*enums) if enums else None
+        words = [Word.NULL] * ("null" in types) + [Word.TRUE, Word.FALSE] * ("boolean" in types)
+        scalars: list[Shape] = [Words(word for word in words if constants is None or word in constants)]
+        if "string" in types:
+            scalars.append(_strings(nodes, constants))
+        if "integer" in types:  # a node that allows numbers also names integers
+            scalars.append(_numbers(nodes, constants, is_integer="number" not in types))
+        shapes = [shape for shape in scalars if shape.has_value(())]
+        if "array" in types and constants is None:
+            shapes.append(Arrays(nodes, self))
+        if "object" in types and constants is None:
+            shapes.append(Objects(nodes, self))
+        return shapes
+
+    def _find_empty(self, shapes: Sequence[Shape]) -> None:
+        """Finds which containers have a value. One that needs itself, directly or not, has none."""
+        needs: dict[Shape, list[list[Shape]]] = {}
+        needed_by = collections.defaultdict(list)
+        waiting = list(shapes)
+        while waiting:
+            shape = waiting.pop()
+            if isinstance(shape, Containers) and shape not in needs and shape not in self._has_values:
+                needs[shape] = [self._shapes(nodes) for nodes in shape.needs()]
+                for part in (part for need in needs[shape] for part in need):
+                    needed_by[part].append(shape)
+                    waiting.append(part)
+
+        self._has_values |= dict.fromkeys(needs, False)
+        waiting = list(needs)
+        while waiting:
+            shape = waiting.pop()
+            unmet = needs[shape]
+            while unmet and any(self._has_values.get(part, True) for part in unmet[-1]):
+                unmet.pop()
+            if not unmet and not self._has_values[shape]:
+                self._has_values[shape] = True
+                waiting += needed_by[shape]
+
+
+def _each(nodes: Sequence[Node], keyword: str) -> list[Any]:
+    return [node[keyword] for node in nodes if keyword in node.keywords]
+
+
+def _strings(nodes: Sequence[Node], constants: Collection[Value] | None) -> Strings:
+    shortest = max(_each(nodes, "minLength"), default=0)
+    longest = min(_each(nodes, "maxLength"), default=math.inf)
+    rules = [{keyword: rule} for keyword in ("pattern", "format") for rule in dict.fromkeys(_each(nodes, keyword))]
+    if len(rules) > _MOST_PATTERNS:
+        raise SchemaError(f"an `allOf` has over {_MOST_PATTERNS} patterns")
+    lengths = {"minLength": shortest} | ({} if longest == math.inf else {"maxLength": longest})
+    pattern = StringPattern({"allOf": rules} | lengths) if rules else None
+    strings = None if constants is None else [one for one in constants if isinstance(one, str)]
+    return Strings(strings, pattern, shortest, longest)
+
+
+def _numbers(nodes: Sequence[Node], constants: Collection[Value] | None, *, is_integer: bool) -> Numbers:
+    lows = [*map(exact, _each(nodes, "minimum"))]
+    lows += [_just_above(bound, is_integer) for bound in _each(nodes, "exclusiveMinimum")]
+    highs = [*map(exact, _each(nodes, "maximum"))]
+    highs += [-_just_above(-bound, is_integer) for bound in _each(nodes, "exclusiveMaximum")]
+    steps = [*map(exact, _each(nodes, "multipleOf")), *[Fraction(1)] * is_integer]
+    step = None
+    if steps:
+        step = Fraction(math.lcm(*(one.numerator for one in steps)), math.gcd(*(one.denominator for one in steps)))
+    numbers = None if constants is None else [one for one in constants if isinstance(one, Fraction)]
+    return Numbers(max([-LARGEST, *lows]), min([LARGEST, *highs]), step, numbers)
+
+
+def _just_above(bound: float, is_integer: bool) -> Fraction:
+    """The least number above a bound that a parser can tell from it."""
+    if is_integer or abs(bound) >= 2**53:
+        return Fraction(math.floor(bound) + 1)
+    return exact(math.nextafter(bound, math.inf))

@@ -1,0 +1,106 @@
+"""The schema of a tool's arguments, and the check of a finished call against it."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import referencing
+
+from litert_executor.errors import Error, first_line
+from litert_executor.structured.grammar import end
+from litert_executor.structured.nodes import Node
+from litert_executor.structured.normalizer import Normalizer
+from litert_executor.structured.numbers import exact
+from litert_executor.structured.schema import has_listed_items, read_schema
+from litert_executor.structured.source import checked_source
+from litert_executor.structured.syntax import JsonSyntax
+from litert_executor.structured.values import Shape
+
+_LOGGER = logging.getLogger(__name__)
+_LONGEST_QUOTE = 2000  # characters of a call that an error repeats
+
+
+class ToolSchema:
+    """What a grammar cannot enforce of it is checked once the call is whole."""
+
+    def __init__(self, function: Mapping[str, Any]) -> None:
+        self.name = function["name"]
+        self._is_checked = function.get("strict") is not False
+        is_strict = function.get("strict") is True
+        text = checked_source("tools", json.dumps(_arguments_schema(function), ensure_ascii=False))
+        title = f"The schema of the tool {self.name:.100}"
+        self._schema = read_schema(text, title, "tools", is_checked_afterwards=not is_strict)
+        if self._schema.malformed:
+            _LOGGER.warning("%s has a part that means nothing, and is left out: %s.", title, self._schema.malformed[0])
+
+    @property
+    def root(self) -> Node:
+        return self._schema.root
+
+    @property
+    def shapes(self) -> Sequence[Shape]:
+        return self._schema.root_shapes
+
+    @property
+    def needs_arguments(self) -> bool:
+        return not self._schema.contains({})
+
+    def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments, with each integer as an int. Raises if they do not fit."""
+        try:
+            fault = self._fault(arguments) if self._is_checked else None
+        except RecursionError:
+            fault = "they are nested too deeply to check"
+        if fault:
+            raise Error(
+                f"The model called {self.name} with {json.dumps(arguments, ensure_ascii=False):.{_LONGEST_QUOTE}}, "
+                f"which does not fit its schema: {fault}. Try again, or simplify the schema. "
+                'A tool with "strict": false gets such calls as they are.'
+            )
+        text = json.dumps(arguments)
+        if ".0" not in text:
+            return arguments
+        return json.loads(Normalizer(JsonSyntax().value(self.shapes, end())).add(text))
+
+    def _fault(self, arguments: Mapping[str, Any]) -> str | None:
+        fits = self._schema.contains(arguments)
+        if fits and not self._schema.unenforced:
+            return None
+        try:
+            fault = next(_validator(self._schema.document).iter_errors(arguments), None)
+        except Exception as error:  # jsonschema takes a schema to be valid, and fails in any way on one that is not
+            cause = "a `pattern` is not in Python's syntax" if isinstance(error, re.error) else "it is malformed"
+            return f"they cannot be checked, since {cause} ({first_line(error)})"
+        if fault:
+            return f"{fault.message:.{_LONGEST_QUOTE}} (`{fault.validator}`, at {fault.json_path})"
+        return None if fits else "a string does not have its `format` or `pattern`"
+
+
+def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool's arguments are an object, and only those that it lists, unless it says that there may be others."""
+    given = function.get("parameters")
+    schema = dict(given if isinstance(given, dict) else {}) | {"type": "object"}
+    listed = schema.get("properties")
+    required = schema.get("required", [])
+    is_plain = not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "if", "dependentSchemas"}
+    if is_plain and isinstance(listed, dict) and isinstance(required, list):
+        lists_required = all(isinstance(name, str) and name in listed for name in required)
+        schema.setdefault("additionalProperties", not lists_required)
+    return schema
+
+
+def _validator(document: Mapping[str, Any]) -> Any:
+    import jsonschema  # slow to import
+
+    def multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Exception]:
+        """jsonschema 4 divides floats, and so takes 0.07 for no multiple of 0.01."""
+        if validator.is_type(value, "number") and exact(value) % exact(step):
+            yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+    default = jsonschema.Draft201909Validator if has_listed_items(document) else jsonschema.Draft202012Validator
+    kind = jsonschema.validators.extend(
+        jsonschema.validators.validator_for(document, default), {"multipleOf": multiple_of}
+    )
+    return kind(document, registry=referencing.Registry())  # without a registry, it would fetch remote references
