@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from litert_executor.cli.progress import PrefillBar
+from litert_executor.engine.engine import Engine
+from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
 from litert_executor.loading import load_engine
 from litert_executor.model import Model
 from litert_executor.prompt_files import read_json, read_text
@@ -76,6 +78,10 @@ def given_options(arguments: argparse.Namespace, options: Any) -> dict[str, Any]
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a bundle, a checkpoint folder or a hub name")
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="the most tokens in a prompt and its answer (default: the model's)"
+    )
+    parser.add_argument("--quantize", metavar="KIND", help="how to quantize a checkpoint, as in convert")
     add_device(parser)
 
 
@@ -89,9 +95,21 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def engine_of(arguments: argparse.Namespace, cache_megabytes: float = DEFAULT_MEGABYTES) -> Engine:
+    """Loads the model that the flags of `add_model` name."""
+    converting = {"context": arguments.context, "quantize": arguments.quantize}
+    return load_engine(
+        arguments.model,
+        arguments.accelerator,
+        arguments.threads,
+        dispatch_library=arguments.dispatch_library,
+        converting={name: value for name, value in converting.items() if value is not None},
+        cache_megabytes=cache_megabytes,
+    )
+
+
 def load_model(arguments: argparse.Namespace, *, shows_prefill: bool = True) -> Model:
-    accelerator, threads = arguments.accelerator, arguments.threads
-    engine = load_engine(arguments.model, accelerator, threads, dispatch_library=arguments.dispatch_library)
+    engine = engine_of(arguments)
     engine.on_prefill = PrefillBar() if shows_prefill else None
     return Model(engine)
 

@@ -10,7 +10,7 @@ from litert_executor import checks
 from litert_executor.cli import flags
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
 from litert_executor.errors import Error
-from litert_executor.loading import load_engine
+from litert_executor.server import store
 
 _KEY_VARIABLE = "LITERT_EXECUTOR_API_KEY"
 
@@ -29,7 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=DEFAULT_MEGABYTES,
         metavar="X",
-        help="the most memory for the cache entries of recent and waiting requests (default: %(default)s)",
+        help="the most memory for the cached tokens of recent and waiting requests (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--store-mb",
+        type=float,
+        default=store.DEFAULT_MEGABYTES,
+        metavar="X",
+        help="the most memory for the responses that later requests refer to (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--share-prefixes",
+        action="store_true",
+        help="reuse any caller's cached tokens, even within a message: faster, but callers can guess others' prompts",
     )
     parser.add_argument(
         "--share-drafts", action="store_true", help="draft from all callers' answers: faster, but timing can show them"
@@ -43,14 +55,22 @@ def run(arguments: argparse.Namespace) -> None:
 
     key = os.environ.get(_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
     rules = access.Rules.of(key, [arguments.host, *arguments.allow_host], arguments.allow_origin)
+    for flag, megabytes in [("--prefix-cache-mb", arguments.prefix_cache_mb), ("--store-mb", arguments.store_mb)]:
+        checks.real_number(flag, megabytes, 0, 1e9)
     with listening.bound(arguments.host, checks.whole_number("--port", arguments.port, 0, 65535)) as socket:
-        device = arguments.accelerator, arguments.threads, None, arguments.dispatch_library
-        engine = load_engine(arguments.model, *device, cache_megabytes=arguments.prefix_cache_mb)
+        engine = flags.engine_of(arguments, arguments.prefix_cache_mb)
         name = Path(arguments.model).stem if Path(arguments.model).is_file() else engine.manifest.source
         if not (key or listening.is_loopback(socket)):
             print(f"Anyone who can reach this address can use the model. Set {_KEY_VARIABLE}.", file=sys.stderr)
         try:
-            application = app.application(engine, name, rules, shares_drafts=arguments.share_drafts)
+            application = app.application(
+                engine,
+                name,
+                rules,
+                shares_drafts=arguments.share_drafts,
+                shares_prefixes=arguments.share_prefixes,
+                store_megabytes=arguments.store_mb,
+            )
             listening.serve(application, socket, f"Serving {name} at")
         finally:
             engine.close()

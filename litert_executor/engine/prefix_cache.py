@@ -22,6 +22,8 @@ class PrefixCache:
 
     A session that is swapped out keeps a snapshot of its entries, which is faster than a new prefill. Snapshots stay
     within `limit` bytes: the least recently used go first, and those of unfinished requests last.
+
+    Tokens beyond a session's `reuse_limit` are neither compared nor restored, so its timing does not depend on them.
     """
 
     def __init__(self, executor: Executor, limit: int) -> None:
@@ -88,39 +90,45 @@ class PrefixCache:
         executor, session, start = self._executor, request.session, time.perf_counter()
         owner, self._active = self._owner(), None
         tokens = request.sequence.tokens[: request.needed]
-        found = self._best_snapshot(request, tokens)  # first, since the swap may evict it
+        held = shared_length(executor.tokens, tokens[: session.reuse_limit(owner)])
+        found = self._best_snapshot(request, tokens, held)  # first, since the swap may evict it
         session.is_busy = True
         if is_swap := bool(owner and owner is not session and owner.is_open):
             assert owner
             self._swap_out(owner, incoming=session)
-        self._owner = _nobody
+        if found or owner is not session:
+            self._owner = _nobody
         if found:
             self._restore(found)
-        self._owner = weakref.ref(session)  # its snapshot stays, so that the next one need copy only what is new
+            held = len(found.tokens)
         if is_swap:
             self.swap_seconds += (time.perf_counter() - start - self.swap_seconds) * (0.25 if self.swap_seconds else 1)
 
-        executor.truncate(self._reusable(request, tokens))
+        executor.truncate(self._reusable(request, tokens, held))
+        # Only now is all that the executor holds its own. Its snapshot stays, so that the next copies only what is new.
+        self._owner = weakref.ref(session)
         if request.cached is None:
             request.meter.reused_tokens = executor.length
         self._mark(request)
         request.meter.restart()
 
-    def _best_snapshot(self, request: Request, tokens: list[int]) -> Snapshot | None:
-        """A resumed request's own. Otherwise the one with most of its tokens, if the executor has fewer."""
+    def _best_snapshot(self, request: Request, tokens: list[int], held: int) -> Snapshot | None:
+        """A resumed request's own. Otherwise the one with most of its tokens, if that is over the executor's `held`."""
         own = request.session.snapshot
         if own and len(own.tokens) == request.cached and own.tokens == tokens[: request.cached]:
             return own
-        best, most = None, shared_length(self._executor.tokens, tokens)
+        best, most = None, held
         for session in self._sessions:
-            if (snapshot := session.snapshot) and (length := shared_length(snapshot.tokens, tokens)) > most:
+            snapshot = session.snapshot
+            allowed = tokens[: request.session.reuse_limit(session)]
+            length = shared_length(snapshot.tokens, allowed) if snapshot else 0
+            if length > most:
                 best, most = snapshot, length
         return best.cut(most) if best else None
 
-    def _reusable(self, request: Request, tokens: list[int]) -> int:
-        """How many of the executor's entries the request can keep. A draw needs the pass that gave the last one."""
+    def _reusable(self, request: Request, tokens: list[int], length: int) -> int:
+        """How many of `length` cached tokens the request can keep. A draw needs the pass that gave the last one."""
         executor = self._executor
-        length = shared_length(executor.tokens, tokens)
         if length == request.cached == executor.length and (length < len(tokens) or executor.can_draft):
             return length  # it is where it was
         length = min(length, len(tokens) - 1)

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,8 +16,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from litert_executor.engine.engine import Engine
-from litert_executor.errors import Error
-from litert_executor.server import access, wire
+from litert_executor.server import access, store, wire
+from litert_executor.server.body import BodyReader, parsed
 from litert_executor.server.chat import ChatCompletion
 from litert_executor.server.completions import Completion
 from litert_executor.server.errors import ApiError
@@ -27,14 +26,22 @@ from litert_executor.server.generation import Generator
 from litert_executor.server.responses import ModelResponse
 
 _LOGGER = logging.getLogger(__name__)
-MOST_BODY_BYTES = 8 << 20
 MOST_REQUESTS = 64  # that run or wait
-_BODY_SECONDS = 60  # so that a client that sends nothing does not hold its place for ever
 _EXCHANGES = {"/v1/chat/completions": ChatCompletion, "/v1/completions": Completion, "/v1/responses": ModelResponse}
 
 
-def application(engine: Engine, name: str, rules: access.Rules, *, shares_drafts: bool = False) -> ASGIApp:
-    generator, places = Generator(engine, name, shares_drafts=shares_drafts), asyncio.Semaphore(MOST_REQUESTS)
+def application(
+    engine: Engine,
+    name: str,
+    rules: access.Rules,
+    *,
+    shares_drafts: bool = False,
+    shares_prefixes: bool = False,
+    store_megabytes: float = store.DEFAULT_MEGABYTES,
+) -> ASGIApp:
+    responses = store.ResponseStore(int(store_megabytes * 1e6))
+    generator = Generator(engine, name, responses, shares_drafts=shares_drafts, shares_prefixes=shares_prefixes)
+    places, bodies = asyncio.Semaphore(MOST_REQUESTS), BodyReader()
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "litert-executor"}
     model["max_model_len"] = engine.executor.context
 
@@ -47,7 +54,9 @@ def application(engine: Engine, name: str, rules: access.Rules, *, shares_drafts
         message = f"{error.detail}: {request.method} {request.url.path}. The API is at {', '.join(_EXCHANGES)}."
         return ApiError(error.status_code, message).response()
 
-    routes = [Route(path, _Endpoint(kind, generator, places), methods=["POST"]) for path, kind in _EXCHANGES.items()]
+    routes = [
+        Route(path, _Endpoint(kind, generator, places, bodies), methods=["POST"]) for path, kind in _EXCHANGES.items()
+    ]
     routes += [
         Route(access.HEALTH, wire.json_response({"status": "ok"}), methods=["GET"]),
         Route("/v1/models", wire.json_response({"object": "list", "data": [model]}), methods=["GET"]),
@@ -60,80 +69,78 @@ def application(engine: Engine, name: str, rules: access.Rules, *, shares_drafts
 
 
 class _Endpoint:
-    def __init__(self, kind: type[Exchange], generator: Generator, places: asyncio.Semaphore) -> None:
-        self._kind, self._generator, self._places = kind, generator, places
+    def __init__(
+        self, kind: type[Exchange], generator: Generator, places: asyncio.Semaphore, bodies: BodyReader
+    ) -> None:
+        self._kind, self._generator = kind, generator
+        self._places, self._bodies = places, bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._places.locked():
-                raise ApiError(429, f"{MOST_REQUESTS} requests are open already. Try again later.", code="queue_full")
-            async with self._places:
-                body = await _body(Request(scope, receive))
-                tasks = [asyncio.ensure_future(one) for one in (self._answer(body, scope, send), receive())]
-                try:  # after the body, `receive` returns only when the client has left
-                    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    for task in tasks:
-                        task.cancel()
-                    await asyncio.wait(tasks)
+            async with contextlib.AsyncExitStack() as held:
+                self._check_room()
+                async with self._bodies.reading(Request(scope, receive)) as body:
+                    self._check_room()  # a place is taken only now, so that slow senders keep nobody out
+                    await held.enter_async_context(self._places)
+                    exchange = await asyncio.to_thread(self._exchange, body)
+                if isinstance(exchange, ApiError):
+                    raise exchange
+                await _until_disconnect(_answer(exchange, scope, send), receive)
         except ApiError as error:
             await error.response()(scope, receive, send)
         except ClientDisconnect:
             pass
 
-    async def _answer(self, body: bytes, scope: Scope, send: Send) -> None:
+    def _check_room(self) -> None:
+        if self._places.locked():
+            raise ApiError(429, f"{MOST_REQUESTS} requests are open already. Try again later.", code="queue_full")
+
+    def _exchange(self, body: bytearray) -> Exchange | ApiError:
+        """Returns a refusal without its traceback, whose frames would keep the parsed request until a collection."""
         try:
-            exchange = await asyncio.to_thread(self._kind, _parsed(body), self._generator)
-            if exchange.streams:
-                async with contextlib.aclosing(self._events(exchange)) as events:
-                    headers = {"Cache-Control": "no-cache"}
-                    await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(send)
-                return
-            response = wire.json_response(await exchange.whole())
+            return self._kind(parsed(body), self._generator)
         except Exception as error:
-            response = self._api_error(error).response()
-        await response(scope, asyncio.Future, send)
-
-    async def _events(self, exchange: Exchange) -> AsyncGenerator[bytes, None]:
-        try:
-            async with contextlib.aclosing(exchange.events()) as events:
-                async for event in events:
-                    yield wire.event(event)
-        except Exception as error:  # the status has gone out already
-            yield wire.event(exchange.error_event(self._api_error(error)))
-        else:
-            yield exchange.ENDING
-
-    def _api_error(self, error: Exception) -> ApiError:
-        if isinstance(error, ApiError):
-            return error
-        if isinstance(error, Error):
-            return ApiError.of(error, self._kind.FIELDS)
-        # Its message could quote the prompt, so the log gets only its kind and its place.
-        _LOGGER.error("A request failed.", exc_info=(type(error), Exception(type(error).__name__), error.__traceback__))
-        return ApiError(500, f"The server failed with {type(error).__name__}. Its log says where.")
+            return _api_error(error).detached()
 
 
-async def _body(request: Request) -> bytes:
-    too_large, body = ApiError(413, f"The request has over {MOST_BODY_BYTES >> 20} MB. Shorten it."), bytearray()
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-        raise too_large
+async def _until_disconnect(answer: Awaitable[None], receive: Receive) -> None:
+    """After the body, `receive` returns only when the client has left."""
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(answer), asyncio.ensure_future(receive())]
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > MOST_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"The request did not arrive within {_BODY_SECONDS} seconds.") from None
-    return bytes(body)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
-def _parsed(body: bytes) -> dict[str, Any]:
+async def _answer(exchange: Exchange, scope: Scope, send: Send) -> None:
+    if exchange.streams:
+        async with contextlib.aclosing(_events(exchange)) as events:
+            headers = {"Cache-Control": "no-cache"}
+            await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(send)
+        return
     try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"The request is not JSON: {getattr(error, 'msg', type(error).__name__)}.") from None
-    if not isinstance(fields, dict):
-        raise ApiError(400, "The request must be a JSON object.")
-    return fields
+        response = wire.json_response(await exchange.whole())
+    except Exception as error:
+        response = _api_error(error).response()
+    await response(scope, asyncio.Future, send)
+
+
+async def _events(exchange: Exchange) -> AsyncGenerator[bytes, None]:
+    try:
+        async with contextlib.aclosing(exchange.events()) as events:
+            async for event in events:
+                yield wire.event(event)
+    except Exception as error:  # the status has gone out already
+        yield wire.event(exchange.error_event(_api_error(error)))
+    else:
+        yield exchange.ENDING
+
+
+def _api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    # Its message could quote the prompt, so the log gets only its kind and its place.
+    _LOGGER.error("A request failed.", exc_info=(type(error), Exception(type(error).__name__), error.__traceback__))
+    return ApiError(500, f"The server failed with {type(error).__name__}. Its log says where.")

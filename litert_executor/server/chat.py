@@ -3,11 +3,18 @@
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, ClassVar
 
-from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
 from litert_executor.server.errors import ApiError
 from litert_executor.server.exchange import Exchange, Json, finish_reason, named_calls
-from litert_executor.server.fields import Fields, format_options, sampling_options, thinking_options, tool_options
+from litert_executor.server.fields import (
+    VERBOSITIES,
+    Fields,
+    format_options,
+    sampling_options,
+    thinking_options,
+    tool_options,
+)
+from litert_executor.server.generation import Generation
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -15,20 +22,20 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 class ChatCompletion(Exchange):
     FIELDS: ClassVar[Mapping[str, str]] = {
         "prompt": "messages",
+        "max_tokens": "max_completion_tokens",
         "json_schema": "response_format",
         "logprobs": "top_logprobs",
         "thinking": "reasoning_effort",
         "template_options": "chat_template_kwargs",
     }
 
-    def _read(self, fields: Fields) -> Request:
+    def _read(self, fields: Fields) -> Generation:
         messages = [_message(index, message) for index, message in enumerate(fields.required("messages", list))]
         if not messages:
             raise fields.invalid("messages", "must not be empty")
-        options = sampling_options(fields) | thinking_options(
-            fields, fields.take("reasoning_effort", str), "reasoning_effort"
-        )
-        options["max_tokens"] = fields.take("max_completion_tokens", default=fields.take("max_tokens"))
+        options = sampling_options(fields)
+        options |= thinking_options(fields, fields.take("reasoning_effort"), "reasoning_effort", self._generator)
+        options["max_tokens"] = fields.limit("max_completion_tokens", fields.limit("max_tokens"))
         options["continue_final_message"] = fields.take("continue_final_message", bool, False)
         alternatives = fields.take("top_logprobs", int, 0)
         if fields.take("logprobs", bool, False):
@@ -42,11 +49,11 @@ class ChatCompletion(Exchange):
         wanted.finish()
         options = tool_options(fields, fields.take("tools", list, []), options)
         has_one_call = not fields.take("parallel_tool_calls", bool, True)
-        fields.only("n", 1)
-        fields.only("modalities", ["text"])
-        fields.only("verbosity", "medium")
+        fields.one_of("n", 1)
+        fields.one_of("modalities", ["text"])
+        fields.one_of("verbosity", *VERBOSITIES)
         fields.finish()
-        return self._generator.request(messages, options, has_one_call=has_one_call)
+        return self._generator.start(messages, options, self._scope, has_one_call=has_one_call)
 
     def _answer(self, piece: Piece, result: Result) -> Json:
         message = {"role": "assistant", "content": result.content or (None if result.tool_calls else "")}

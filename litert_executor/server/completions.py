@@ -4,10 +4,10 @@ import itertools
 from collections.abc import AsyncGenerator, Mapping
 from typing import ClassVar
 
-from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
 from litert_executor.server.exchange import Exchange, Json, finish_reason
 from litert_executor.server.fields import Fields, sampling_options
+from litert_executor.server.generation import Generation
 
 _MAX_TOKENS = 16  # OpenAI's default
 
@@ -15,19 +15,19 @@ _MAX_TOKENS = 16  # OpenAI's default
 class Completion(Exchange):
     FIELDS: ClassVar[Mapping[str, str]] = {"prompt": "prompt"}
 
-    def _read(self, fields: Fields) -> Request:
+    def _read(self, fields: Fields) -> Generation:
         prompt = fields.required("prompt")
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
             (prompt,) = prompt
         if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(type(one) is int for one in prompt))):
             raise fields.invalid("prompt", "must be one string or one array of token ids", "unsupported_value")
         options = sampling_options(fields) | {"raw": True, "logprobs": fields.take("logprobs", int)}
-        options["max_tokens"] = fields.take("max_tokens", default=_MAX_TOKENS)
+        options["max_tokens"] = fields.limit("max_tokens", _MAX_TOKENS)
         for name, default in {"n": 1, "best_of": 1, "echo": False, "suffix": ""}.items():
-            fields.only(name, default)
+            fields.one_of(name, default)
         fields.finish()
         self._offset = len(prompt) if isinstance(prompt, str) else 0  # in characters, of the next token
-        return self._generator.request(prompt, options)
+        return self._generator.start(prompt, options, self._scope)
 
     def _answer(self, piece: Piece, result: Result) -> Json:
         return self._chunk(piece) | {"usage": self._usage(result)}

@@ -5,19 +5,20 @@ import json
 import secrets
 import string
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any, ClassVar
 
 from litert_executor.engine import readers
-from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
+from litert_executor.errors import Error
 from litert_executor.sampling.logprobs import Logprob
 from litert_executor.server import wire
 from litert_executor.server.errors import ApiError
 from litert_executor.server.fields import Fields
-from litert_executor.server.generation import Generator
+from litert_executor.server.generation import Generation, Generator
 
 Json = dict[str, Any]
+_SCOPE = ("user", "safety_identifier", "prompt_cache_key")  # requests share cached tokens only if all are equal
 _LEAST_LOGPROB = -9999.0  # OpenAI's, for a token that has no probability
 
 
@@ -28,12 +29,21 @@ class Exchange:
     ENDING: ClassVar[bytes] = wire.DONE
 
     def __init__(self, given: Json, generator: Generator) -> None:
-        self._generator, self._created, fields = generator, int(time.time()), Fields(given)
+        self._generator = generator
+        self._id = secrets.token_hex(12)
+        self._created = int(time.time())
+        self._logged = 0
+        self._field_names = self._names_in(given)
+
+        fields = Fields(given)
+        self._scope = [fields.take(name) for name in _SCOPE]
         self.streams: bool = fields.take("stream", bool, False)
-        self._streams_usage: bool = (streaming := fields.inner("stream_options")).take("include_usage", bool, False)
-        streaming.finish("include_obfuscation")
-        self._id, self._logged = secrets.token_hex(12), 0
-        self._request = self._read(fields)
+        streaming = fields.inner("stream_options")
+        self._streams_usage: bool = streaming.take("include_usage", bool, False)
+        streaming.finish("include_obfuscation", "reasoning_summary_delivery")
+        with self._in_the_clients_words():
+            self._generation = self._read(fields)
+        self._request = self._generation.request
 
     async def whole(self) -> Json:
         (piece,) = [piece async for piece in self._pieces()]
@@ -46,14 +56,35 @@ class Exchange:
     def error_event(self, error: ApiError) -> Json:
         return error.body()
 
-    def _read(self, fields: Fields) -> Request:
+    def _read(self, fields: Fields) -> Generation:
         raise NotImplementedError
 
     def _answer(self, piece: Piece, result: Result) -> Json:
         raise NotImplementedError
 
-    def _pieces(self) -> AsyncGenerator[Piece, None]:
-        return readers.async_pieces(self._generator.engine, self._request, streams=self.streams)
+    def _names_in(self, given: Json) -> dict[str, str]:
+        """The field that the client sent for each of our options, so that an error names no other."""
+        sent = {name: name for name, value in given.items() if value is not None}
+        renamed = {option: path for option, path in self.FIELDS.items() if path.partition(".")[0] in sent}
+        if "chat_template_kwargs" in sent:
+            renamed = {"thinking": "chat_template_kwargs"} | renamed
+        return sent | renamed
+
+    @contextlib.contextmanager
+    def _in_the_clients_words(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise ApiError.of(error, self._field_names) from None
+
+    async def _pieces(self) -> AsyncGenerator[Piece, None]:
+        pieces = readers.async_pieces(self._generator.engine, self._request, streams=self.streams)
+        with self._in_the_clients_words():
+            async with contextlib.aclosing(pieces):
+                async for piece in pieces:
+                    if piece.result:
+                        self._generation.sharing.note_reply(piece.result)
+                    yield piece
 
     def _reading(self) -> contextlib.aclosing[AsyncGenerator[Piece, None]]:
         return contextlib.aclosing(self._pieces())

@@ -1,16 +1,20 @@
 """Reads a request's fields. One that would change the answer and is not supported is refused by its name."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from litert_executor.server.errors import ApiError
+from litert_executor.server.generation import Generator
 
 _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "stop")
-_OUR_OWN = ("top_k", "min_p", "repetition_penalty", "ignore_eos")  # as other local servers have them
+_OUR_OWN = ("min_p", "repetition_penalty", "ignore_eos")  # as other local servers have them
 _WITHOUT_EFFECT = {
-    *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
+    *("model", "metadata", "client_metadata", "store", "service_tier"),
+    *("prompt_cache_retention", "prompt_cache_options", "prediction"),
 }
+VERBOSITIES = ("medium", "low", "high")  # a hint, which only OpenAI's own models are trained to follow
+_NO_LIMIT = -1  # as vLLM and llama.cpp take it
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _KINDS = {bool: "true or false", str: "a string", list: "an array", dict: "an object", int: "a whole number"}
 
@@ -37,10 +41,18 @@ class Fields:
     def inner(self, name: str) -> "Fields":
         return Fields(self.take(name, dict, {}), f"{self._path}{name}.")
 
-    def only(self, name: str, *values: Any) -> None:
+    def one_of(self, name: str, *values: Any) -> Any:
         """Takes a field of which only these values, the default first, are supported."""
-        if self.take(name, default=values[0]) not in values:
-            raise self.invalid(name, "is supported only with its default value", "unsupported_value")
+        value = self.take(name, default=values[0])
+        if value not in values:
+            listed = " or ".join(json.dumps(one) for one in values if one is not None)
+            raise self.invalid(name, f"must be {listed}, or left out", "unsupported_value")
+        return value
+
+    def limit(self, name: str, default: int | None = None) -> Any:
+        """Takes a count, and gives None for one that stands for no limit."""
+        value = self.take(name, default=default)
+        return None if value == _NO_LIMIT else value
 
     def invalid(self, name: str, fault: str, code: str | None = None) -> ApiError:
         return ApiError(400, f"{self._path}{name} {fault}.", param=self._path + name, code=code)
@@ -56,18 +68,32 @@ def sampling_options(fields: Fields) -> dict[str, Any]:
     options = {name: value for name in (*_SAMPLING, *_OUR_OWN) if (value := fields.take(name)) is not None}
     if (seed := fields.take("seed", int)) is not None:
         options["seed"] = seed % 2**64 if seed < 0 else seed
-    return {"temperature": 1.0} | options
+    return {"temperature": 1.0, "top_k": fields.limit("top_k")} | options
 
 
-def thinking_options(fields: Fields, effort: Any, param: str) -> dict[str, Any]:
-    """A small model has no levels of effort: "none" switches its thinking off, and any other on."""
-    if effort not in (None, *_EFFORTS):
-        raise ApiError(400, f"The effort of reasoning must be one of {', '.join(_EFFORTS)}.", param=param)
-    return {
-        "thinking": None if effort is None else effort != "none",
-        "thinking_budget": fields.take("thinking_budget"),
-        "template_options": fields.take("chat_template_kwargs", dict),
-    }
+def thinking_options(fields: Fields, effort: Any, param: str, model: Generator) -> dict[str, Any]:
+    """A small model has no levels of effort: "none" switches its thinking off, and any other on if it can think."""
+    is_number = type(effort) is int  # Codex sends one for a custom level
+    if not is_number and effort not in (None, *_EFFORTS):
+        raise ApiError(400, f"{param} must be one of {', '.join(_EFFORTS)}.", param=param)
+    thinking = None if effort is None else effort not in ("none", 0)
+
+    variables = dict(fields.take("chat_template_kwargs", dict, {}))
+    switch = Fields({"enable_thinking": variables.pop("enable_thinking", None)}, "chat_template_kwargs.")
+    enabled = switch.take("enable_thinking", bool)
+    if enabled is not None:
+        if thinking not in (None, enabled):
+            raise switch.invalid("enable_thinking", f"and {param} disagree. Send one of them")
+        if enabled and not model.can_think:
+            raise switch.invalid("enable_thinking", "is true, but this model does not think. Leave it out")
+        thinking = enabled
+
+    budget = fields.take("thinking_budget")
+    if not model.has_thinking_switch:
+        if thinking is False and model.can_think:
+            budget = 0  # which closes the thought at once
+        thinking = True if thinking and model.can_think else None
+    return {"thinking": thinking, "thinking_budget": budget, "template_options": variables}
 
 
 def format_options(kind: Any, schema: Any, param: str) -> dict[str, Any]:
@@ -82,7 +108,9 @@ def tool_options(fields: Fields, tools: list[Any], options: dict[str, Any]) -> d
     """Adds the tools to `options`. A format holds only text, so it has nothing to hold where a call is required."""
     for tool in tools:
         if not (isinstance(tool, dict) and tool.get("type") == "function"):
-            raise fields.invalid("tools", "may hold only tools of the type function", "unsupported_value")
+            kind = tool.get("type") if isinstance(tool, dict) else None
+            fault = f"has one of the type {kind!r:.40}, but only functions are supported. Leave that tool out"
+            raise fields.invalid("tools", fault, "unsupported_value")
         if isinstance(tool.get("function"), dict) and tool["function"].get("parameters") is None:
             tool["function"]["parameters"] = {"type": "object", "properties": {}}  # as at OpenAI, it then has none
     match fields.take("tool_choice", default="auto"):

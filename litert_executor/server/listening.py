@@ -5,19 +5,19 @@ import signal
 import socket
 import sys
 
-import uvicorn
 from starlette.types import ASGIApp
 
 from litert_executor.errors import Error
+from litert_executor.server.connections import Server
 
-_GRACE_SECONDS = 30  # that open requests get after SIGTERM
+_BACKLOG = 2048  # connections that wait to be accepted
 
 
 def bound(host: str, port: int) -> socket.socket:
     """A socket on that address. Make it before the model loads, so that a port in use is refused at once."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", error)
         raise Error(f"Cannot listen on {host!r}, port {port}: {reason}. Choose another --host or --port.") from None
@@ -32,11 +32,8 @@ def is_loopback(listener: socket.socket) -> bool:
 def serve(application: ASGIApp, listener: socket.socket, greeting: str) -> None:
     """Returns after SIGTERM or Ctrl-C, once the open requests have ended."""
     host, port, *_ = listener.getsockname()
-    config = uvicorn.Config(
-        application, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=_GRACE_SECONDS
-    )
-    server = uvicorn.Server(config)
+    server = Server(application, listener)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it has finished
         signal.signal(number, server.handle_exit)
     print(f"{greeting} http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
-    server.run([listener])
+    server.run()

@@ -1,21 +1,35 @@
-"""POST /v1/responses. It is stateless: nothing is stored, so each request brings its whole input."""
+"""POST /v1/responses"""
 
 import itertools
+import re
 import secrets
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from typing import Any, ClassVar
 
-from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
+from litert_executor.server import limits
 from litert_executor.server.errors import ApiError
 from litert_executor.server.exchange import Exchange, Json, named_calls
-from litert_executor.server.fields import Fields, format_options, sampling_options, thinking_options, tool_options
-from litert_executor.server.response_input import messages_of
+from litert_executor.server.fields import (
+    VERBOSITIES,
+    Fields,
+    format_options,
+    sampling_options,
+    thinking_options,
+    tool_options,
+)
+from litert_executor.server.generation import Generation
+from litert_executor.server.response_input import input_items, stored_messages, with_items
+from litert_executor.server.response_tools import ResponseTools
 
 _LOGPROBS = "message.output_text.logprobs"
-_INCLUDED = (_LOGPROBS, "reasoning.encrypted_content")  # the second is needless: thoughts are given in the clear
+# The others add to items that are never in our output, or encrypt thoughts, which we give in the clear.
+_INCLUDED = re.compile(
+    rf"{_LOGPROBS}|reasoning\.encrypted_content|message\.input_image\.image_url|\w+_call(_output)?\.[\w.]+"
+)
 _ECHOED: Json = {"instructions": None, "max_output_tokens": None, "metadata": {}, "temperature": 1.0, "top_p": 1.0}
 _ECHOED |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": [], "text": {"format": {"type": "text"}}}
+_ECHOED |= {"previous_response_id": None, "truncation": "disabled"}
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}  # by the type of their item
 
 
@@ -30,29 +44,60 @@ class ModelResponse(Exchange):
     }
     ENDING: ClassVar[bytes] = b""
 
-    def _read(self, fields: Fields) -> Request:
+    def _read(self, fields: Fields) -> Generation:
         self._echo = {name: fields.peek(name, default) for name, default in _ECHOED.items()}
         self._output: list[Json] = []
         self._numbers = itertools.count()
-        messages = messages_of(fields.required("input"), fields.take("instructions", str))
-        reasoning, text, included = fields.inner("reasoning"), fields.inner("text"), fields.take("include", list, [])
-        options = sampling_options(fields) | thinking_options(fields, reasoning.take("effort", str), "reasoning.effort")
-        options["max_tokens"] = fields.take("max_output_tokens")
+        self._stores: bool = fields.take("store", bool, True)
+        self._tools = ResponseTools(fields.take("tools", list, []))
+
+        store = self._generator.store
+        instructions = fields.take("instructions", str)
+        opening = [{"role": "system", "content": instructions}] if instructions else []
+        history = stored_messages(fields.take("previous_response_id", str), store)
+        items = input_items(fields.take("input", default=[]) if history else fields.required("input"), store)
+        messages = with_items(history, items)
+        if not messages:
+            raise fields.invalid("input", "must not be empty")
+        if len(messages) > limits.MOST_MESSAGES:
+            raise limits.too_large("input", f"{limits.MOST_MESSAGES:,} messages with those of previous_response_id")
+
+        options = self._options(fields)
+        has_one_call = not fields.take("parallel_tool_calls", bool, True)
+        drops_oldest = fields.one_of("truncation", "disabled", "auto") == "auto"
+        fields.one_of("background", False)
+        fields.take("max_tool_calls", int)  # it counts only the calls of OpenAI's built-in tools
+        fields.finish()
+        generation = self._generator.start(
+            opening + messages, options, self._scope, has_one_call=has_one_call, drops_oldest=drops_oldest
+        )
+        self._history = generation.prompt[len(opening) :]  # as at OpenAI, instructions are not carried over
+        return generation
+
+    def _options(self, fields: Fields) -> Json:
+        reasoning = fields.inner("reasoning")
+        options = sampling_options(fields)
+        options |= thinking_options(fields, reasoning.take("effort"), "reasoning.effort", self._generator)
+        options["max_tokens"] = fields.limit("max_output_tokens")
+        reasoning.finish("summary", "generate_summary", "context", "mode")
+
+        included = fields.take("include", list, [])
+        if not all(isinstance(one, str) and _INCLUDED.fullmatch(one) for one in included):
+            raise fields.invalid(
+                "include", f"has an unknown value. Only {_LOGPROBS} adds anything", "unsupported_value"
+            )
         options["logprobs"] = fields.take("top_logprobs", int, 0 if _LOGPROBS in included else None)
+
+        text = fields.inner("text")
         wanted = text.inner("format")
         options |= format_options(wanted.take("type", default="text"), wanted.take("schema"), "text.format")
-        options = tool_options(fields, list(map(_as_chat_tool, fields.take("tools", list, []))), options)
-        has_one_call = not fields.take("parallel_tool_calls", bool, True)
-        if any(one not in _INCLUDED for one in included):
-            raise fields.invalid("include", f"may hold only {' and '.join(_INCLUDED)}", "unsupported_value")
-        reasoning.only("summary", "auto")
-        text.only("verbosity", "medium")
-        fields.only("truncation", "disabled")
-        fields.only("background", False)
         wanted.finish("name", "description", "strict")
-        for read in (reasoning, text, fields):
-            read.finish()
-        return self._generator.request(messages, options, has_one_call=has_one_call)
+        text.one_of("verbosity", *VERBOSITIES)
+        text.finish()
+        return tool_options(fields, self._tools.definitions, options)
+
+    def _names_in(self, given: Json) -> dict[str, str]:
+        return super()._names_in(given) | {"prompt": "input"}  # which previous_response_id makes optional
 
     def _answer(self, piece: Piece, result: Result) -> Json:
         *_, last = self._events_of(piece)
@@ -82,13 +127,18 @@ class ModelResponse(Exchange):
         status = "completed" if result.finish_reason == "stop" else "incomplete"
         yield from self._end_item(status)
         for id_, call in named_calls(result):
-            item = {"type": "function_call", "call_id": id_, "name": call["name"], "arguments": ""}
+            item = {"type": "function_call", "call_id": id_, "arguments": ""} | self._tools.named(call["name"])
             yield self._begin_item("fc", item)
             yield self._item_event("function_call_arguments.delta", delta=call["arguments"])
             self._output[-1] |= {"arguments": call["arguments"], "status": "completed"}
-            yield self._item_event("function_call_arguments.done", **call)
+            yield self._item_event("function_call_arguments.done", name=item["name"], arguments=call["arguments"])
             yield self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+        self._stores = self._stores and self._store()
         yield self._event(status, response=self._response(status) | {"usage": self._usage(result)})
+
+    def _store(self) -> bool:
+        messages = with_items(self._history, self._output)
+        return self._generator.store.add(f"resp_{self._id}", messages, self._output)
 
     def _extend(self, kind: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
         is_message = kind == "message"
@@ -129,17 +179,9 @@ class ModelResponse(Exchange):
         head = self._head("resp_", "response")
         head["created_at"] = head.pop("created")
         cause = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        state = {"status": status, "incomplete_details": cause, "error": None, "output": self._output, "store": False}
-        return head | self._echo | state
+        state = {"status": status, "incomplete_details": cause, "error": None, "output": self._output}
+        return head | self._echo | state | {"store": self._stores}
 
     def _usage(self, result: Result) -> Json:
         usage = super()._usage(result)
         return {name.replace("prompt", "input").replace("completion", "output"): one for name, one in usage.items()}
-
-
-def _as_chat_tool(tool: Any) -> Any:
-    """Chat templates take a function's definition within the tool, where this API has it flat."""
-    if not (isinstance(tool, dict) and tool.get("type") == "function"):
-        return tool
-    function = {name: tool[name] for name in ("name", "description", "parameters") if tool.get(name) is not None}
-    return {"type": "function", "function": function}

@@ -1,28 +1,44 @@
 import contextlib
+import http.client
+import json
 import threading
 
 import openai
 import pytest
-import uvicorn
 
 import litert_executor as lx
-from litert_executor.server import access, app, listening
+from litert_executor.server import access, app, connections, listening
 from tests.waiting import wait_for
 
 
 @contextlib.contextmanager
-def serving(llm, key=None, hosts=(), origins=()):
+def serving(llm, key=None, hosts=(), origins=(), **settings):
     """The real server on loopback, in a thread, so that a test can steer its model. Gives its address."""
-    application = app.application(llm._engine, "chatty", access.Rules.of(key, hosts, origins))
-    server = uvicorn.Server(uvicorn.Config(application, log_config=None, lifespan="off", timeout_graceful_shutdown=5))
+    application = app.application(llm._engine, "chatty", access.Rules.of(key, hosts, origins), **settings)
     with listening.bound("127.0.0.1", 0) as listener:
-        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        server = connections.Server(application, listener)
+        thread = threading.Thread(target=server.run)
+        thread.start()
         try:
             wait_for(lambda: server.started)
             yield listener.getsockname()
         finally:
             server.should_exit = True
             thread.join()
+
+
+def sent(address, method, path, body=None, **headers):
+    connection = http.client.HTTPConnection(*address, timeout=60)
+    named = {name.replace("_", "-"): value for name, value in headers.items()}
+    connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, named)
+    return connection
+
+
+def posted(address, route, body):
+    """The status and the JSON of the answer."""
+    with contextlib.closing(sent(address, "POST", f"/v1/{route}", body)) as connection:
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
 
 
 def client_of(address, key="none"):
@@ -57,3 +73,19 @@ def wants(monkeypatch, chatty_model):
     from tests.chatty import wanting
 
     return lambda *replies: wanting(monkeypatch, chatty_model.tokenizer, *replies)
+
+
+@pytest.fixture
+def held(served, monkeypatch):
+    """Makes each pass wait for `go_on`. `requests` are those that have been made."""
+
+    class Held:
+        go_on, requests, passes = threading.Event(), [], []
+
+    step, request = served._engine.step, served._engine.request
+    monkeypatch.setattr(served._engine, "step", lambda one: (Held.passes.append(one), Held.go_on.wait(60), step(one)))
+    monkeypatch.setattr(
+        served._engine, "request", lambda *given: Held.requests.append(request(*given)) or Held.requests[-1]
+    )
+    yield Held
+    Held.go_on.set()

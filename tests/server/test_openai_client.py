@@ -228,9 +228,9 @@ IMAGE = {"type": "image_url", "image_url": {"url": "a.png"}}
         ("completions", {"suffix": "a"}, "suffix"),
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("responses", {"tools": [{"type": "web_search"}]}, "tools"),
-        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
-        ("responses", {"truncation": "auto"}, "truncation"),
-        ("responses", {"text": {"verbosity": "low"}}, "text.verbosity"),
+        ("responses", {"input": [{"type": "web_search_call", "id": "a"}]}, "input[0]"),
+        ("responses", {"truncation": "middle"}, "truncation"),
+        ("responses", {"text": {"verbosity": "loud"}}, "text.verbosity"),
     ],
 )
 def test_field_that_is_wrong_or_not_supported_is_refused_by_name(client, path, fields, param):

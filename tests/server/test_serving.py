@@ -2,34 +2,25 @@
 
 import concurrent.futures
 import contextlib
-import http.client
 import json
 import os
 import re
 import signal
 import socket
 import subprocess
-import threading
 
 import openai
 import pytest
 
-from litert_executor.server import app
+from litert_executor.server import app, limits
 from tests import command
 from tests.conversations.test_conversation import user
-from tests.server.conftest import client_of, serving
+from tests.server.conftest import client_of, sent, serving
 from tests.server.test_openai_client import ASK
 from tests.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
 ENDLESS = ASK | {"max_tokens": None, "ignore_eos": True}
-
-
-def sent(address, method, path, body=None, **headers):
-    connection = http.client.HTTPConnection(*address, timeout=60)
-    named = {name.replace("_", "-"): value for name, value in headers.items()}
-    connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, named)
-    return connection
 
 
 def answer(*request, **headers):
@@ -39,22 +30,6 @@ def answer(*request, **headers):
     if response.status >= 400 and request[1] != "OPTIONS":
         assert json.loads(content)["error"].keys() == {"message", "type", "param", "code"}
     return response
-
-
-@pytest.fixture
-def held(served, monkeypatch):
-    """Makes each pass wait for `go_on`. `requests` are those that have been made."""
-
-    class Held:
-        go_on, requests, passes = threading.Event(), [], []
-
-    step, request = served._engine.step, served._engine.request
-    monkeypatch.setattr(served._engine, "step", lambda one: (Held.passes.append(one), Held.go_on.wait(60), step(one)))
-    monkeypatch.setattr(
-        served._engine, "request", lambda *given: Held.requests.append(request(*given)) or Held.requests[-1]
-    )
-    yield Held
-    Held.go_on.set()
 
 
 @pytest.mark.parametrize(
@@ -76,7 +51,7 @@ def held(served, monkeypatch):
         ("POST", CHAT, b"\xff", {}, 400),
         ("POST", CHAT, b"[" * 100_000, {}, 400),
         ("POST", CHAT, ASK | {"messages": [user("\ud800")], "\ud800": 1}, {}, 400),
-        ("POST", CHAT, None, {"Content_Length": str(app.MOST_BODY_BYTES + 1)}, 413),
+        ("POST", CHAT, None, {"Content_Length": str(limits.MOST_BODY_BYTES + 1)}, 413),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -85,7 +60,7 @@ def test_status_and_shape_of_the_answer(address, method, path, body, headers, st
 
 
 def test_body_without_a_length_is_limited_too(address, monkeypatch):
-    monkeypatch.setattr(app, "MOST_BODY_BYTES", 100)
+    monkeypatch.setattr(limits, "MOST_BODY_BYTES", 100)
     assert answer(address, "POST", CHAT, iter([b" " * 60] * 2)).status == 413
 
 
