@@ -29,7 +29,7 @@ def main() -> None:
     with _server(bundle) as (process, port), lx.load(bundle) as llm:
         seconds, same, whole, tokens = [0.0, 0.0], 0, 0, 0
         for round_ in range(-1, _ROUNDS):  # the first only warms up
-            # A number goes first, so that neither side finds more than the template's opening in its cache.
+            # A number goes first, so that the library finds no more than the template's opening in its cache.
             prompts = [f"{round_ * _CLIENTS + n}. {texts[(round_ * 5 + n * 15) % len(texts)]}" for n in range(_CLIENTS)]
             start, served = time.perf_counter(), _served(port, prompts, _MAX_TOKENS)
             middle, alone = time.perf_counter(), [_alone(llm, text, drops=_drops(n)) for n, text in enumerate(prompts)]

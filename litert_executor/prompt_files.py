@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from litert_executor.errors import Error
 
 STDIN = "-"
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _MAX_BYTES = 64 << 20
-_NOT_TEXT = "is neither UTF-8, nor UTF-16 or UTF-32 with a byte order mark"
+_NOT_TEXT = "is neither UTF-8, nor UTF-16 with a byte order mark"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,24 +41,35 @@ def read_text(name: str) -> str:
         raise Error(f"{label} is larger than {_MAX_BYTES >> 20} MB. Give a smaller file.")
 
     try:
-        text = data.decode(_encoding(data))
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise Error(f"{label} {_NOT_TEXT}: see line {line}. Save it as UTF-8.") from None
     if "\0" in text:
-        raise Error(f"{label} holds NUL bytes, so it {_NOT_TEXT}. Save it as UTF-8.")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise Error(f"{label} holds NUL bytes, as UTF-32 does, so it {_NOT_TEXT}. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def stdin_lines() -> Iterator[str]:
     """Yields stdin's lines as they come, since a program at the other end may be waiting for a reply."""
     if sys.stdin:
         stream: Any = sys.stdin.buffer
-        text = io.TextIOWrapper(stream, _encoding(stream.peek()), errors="surrogateescape")
-        for number, line in enumerate(iter(lambda: text.readline(_MAX_BYTES), ""), start=1):
+        # webencodings' own stream decoder waits for three bytes, and a first line may have two.
+        _, encoding = webencodings.decode(stream.peek(), "utf-8")
+        text = io.TextIOWrapper(stream, encoding.name, errors="surrogateescape")
+        for number, line in enumerate(_lines(text), start=1):
+            if len(line) > _MAX_BYTES:
+                raise Error(f"Line {number} of standard input is longer than {_MAX_BYTES >> 20} MB. Shorten it.")
             if line.strip() and ("\0" in line or not _is_text(line)):
                 raise Error(f"Line {number} of standard input {_NOT_TEXT}. Send it as UTF-8.")
             yield line.lstrip("\ufeff").removesuffix("\n")
+
+
+def _lines(text: io.TextIOWrapper) -> Iterator[str]:
+    try:
+        yield from iter(lambda: text.readline(_MAX_BYTES + 1), "")
+    except UnicodeDecodeError:  # in UTF-16, not every bad byte can be escaped
+        raise Error(f"Standard input {_NOT_TEXT}. Send it as UTF-8.") from None
 
 
 def read_json(name: str) -> Any:
@@ -64,13 +77,6 @@ def read_json(name: str) -> Any:
         return json.loads(read_text(name))
     except (ValueError, RecursionError) as error:
         raise Error(f"{name} is not JSON ({error}). Correct it.") from None
-
-
-def _encoding(data: bytes) -> str:
-    """The one that a byte order mark names. Without a mark it is UTF-8: a guess could misread the text."""
-    from charset_normalizer.utils import identify_sig_or_bom  # slow to import
-
-    return identify_sig_or_bom(data)[0] or "utf-8"
 
 
 def read_prompts(name: str) -> list[BenchPrompt]:

@@ -25,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--drafter", dest="only", metavar="NAME", help="compare only this drafter with none")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     parser.add_argument("--plot", metavar="FILE", help="also draw them, as .png, .svg or .pdf")
-    flags.add_options(parser, GenerateOptions, leave_out={"drafter", "logprobs"})
+    parser.add_argument(
+        "--max-tokens", type=int, default=128, metavar="N", help="the most tokens in an answer (default: %(default)s)"
+    )
+    flags.add_options(parser, GenerateOptions, leave_out={"drafter", "logprobs", "max_tokens"})
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,84 +1,157 @@
-"""Talk with a model, one line a turn."""
+"""Talk with a model."""
 
 import argparse
 import contextlib
+import itertools
+import signal
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
-from litert_executor import checks, storage
 from litert_executor.cli import flags
+from litert_executor.cli.chat_files import ChatFiles
 from litert_executor.cli.generate import show
 from litert_executor.conversations.conversation import Conversation
 from litert_executor.conversations.history import turn_starts
 from litert_executor.engine.options import GenerateOptions
-from litert_executor.errors import Error
+from litert_executor.engine.results import Piece
+from litert_executor.errors import ContextFullError, Error
 from litert_executor.prompt_files import stdin_lines
 
-_HELP = "/rewind takes back the last turn, /save FILE saves, and /quit or Ctrl-D ends. Ctrl-C cuts a reply short."
+_COMMANDS = {
+    "/help": "show this list",
+    "/rewind": "take back the last turn",
+    "/clear": "start over, with the same system prompt",
+    "/save FILE": "save the conversation",
+    "/quit": "end the chat",
+}
+_KEYS = {
+    "Enter": "send the message",
+    "Alt-Enter": "start a new line; pasted lines stay one message",
+    "Up, Ctrl-R": "recall or search earlier messages",
+    "Tab": "complete a command",
+    "Ctrl-C": "cut a reply short, or clear what is typed",
+    "Ctrl-D": "end the chat",
+}
+_GREETING = "Enter sends a message, Alt-Enter starts a new line, and Ctrl-D ends. /help lists the commands."
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGHUP", "SIGTERM") if hasattr(signal, name)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = _HELP
+    parser.epilog = _GREETING
     flags.add_model(parser)
     opening = parser.add_mutually_exclusive_group()
     opening.add_argument("--system", metavar="TEXT", help="the system prompt")
     opening.add_argument("--restore", metavar="FILE", help="go on with a saved conversation")
-    parser.add_argument("--save", metavar="FILE", help="save the conversation there at the end")
+    parser.add_argument("--save", metavar="FILE", help="save after every turn, to a new file or that of --restore")
     parser.add_argument("--drop-oldest", action="store_true", help="let the oldest turns go when the context is full")
     parser.add_argument("--show-drafts", action="store_true", help="colour each token by the drafter that proposed it")
-    parser.add_argument(
-        "--max-tokens", type=int, default=512, metavar="N", help="the most tokens in a reply (default: %(default)s)"
-    )
     flags.add_options(
-        parser,
-        GenerateOptions,
-        leave_out={"max_tokens", "raw", "logprobs", "tools", "tool_choice", "continue_final_message"},
+        parser, GenerateOptions, leave_out={"raw", "logprobs", "tools", "tool_choice", "continue_final_message"}
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = flags.given_options(arguments, GenerateOptions)
     GenerateOptions.of(options)  # before a conversion, not after
-    if arguments.save is not None:
-        storage.check_writable(checks.path("--save", arguments.save))
+    files = ChatFiles(arguments.save, arguments.restore)
     at_terminal = bool(sys.stdin and sys.stdin.isatty())
-    with flags.load_model(arguments) as model:
-        chat = model.conversation(arguments.system) if arguments.restore is None else model.restore(arguments.restore)
-        chat.drop_oldest |= arguments.drop_oldest
+    _exit_on_signals()
+    with contextlib.ExitStack() as stack:
+        if at_terminal:
+            from litert_executor.cli import chat_editor  # slow to import
+
+            stack.enter_context(chat_editor.keyboard())
+        model = stack.enter_context(flags.load_model(arguments))
+        if arguments.restore is None:
+            conversation = model.conversation(arguments.system)
+        else:
+            conversation = model.restore(arguments.restore)
+        conversation.drop_oldest |= arguments.drop_oldest
         model.stream([0], **options)  # checks them against the bundle, and runs nothing
+
+        files.start(conversation)
+        stack.callback(files.finish, conversation)
+        chat = _Chat(conversation, files, options, arguments.show_drafts)
+        if at_terminal:
+            print(_GREETING, file=sys.stderr)
+            earlier = [conversation.messages[start]["content"] for start in turn_starts(conversation.messages)]
+            entries = chat_editor.typed_messages(earlier, [usage.split()[0] for usage in _COMMANDS])
+        else:
+            entries = stdin_lines()
+        for entry in entries:
+            if entry.strip() == "/quit":
+                break
+            with _survived() if at_terminal else contextlib.nullcontext():
+                chat.obey(entry)
+
+
+class _Chat:
+    def __init__(
+        self, conversation: Conversation, files: ChatFiles, options: dict[str, Any], show_drafts: bool
+    ) -> None:
+        self._conversation, self._files = conversation, files
+        self._options, self._show_drafts = options, show_drafts
+
+    def obey(self, entry: str) -> None:
+        """Runs a command, or answers a message. Several lines are always a message."""
+        words = entry.strip().split(maxsplit=1)
+        match [entry] if "\n" in entry.strip() else words:
+            case []:
+                pass
+            case ["/help"]:
+                for name, effect in (_COMMANDS | _KEYS).items():
+                    print(f"  {name:<13}{effect}", file=sys.stderr)
+            case ["/rewind"]:
+                self._conversation.rewind()
+                self._files.update(self._conversation)
+                print("Took back the last turn.", file=sys.stderr)
+            case ["/clear"]:
+                self._clear()
+            case ["/save"]:
+                raise Error("/save needs the name of a file.")
+            case ["/save", name]:
+                self._files.save_as(self._conversation, name)
+            case _:
+                self._answer(entry)
+
+    def _clear(self) -> None:
+        opening = itertools.takewhile(lambda one: one["role"] in ("system", "developer"), self._conversation.messages)
+        self._files.archive(self._conversation)
+        self._conversation.messages = list(opening)
+        self._files.update(self._conversation)
+        print("Started a new conversation.", file=sys.stderr)
+
+    def _answer(self, message: str) -> None:
+        turns = len(turn_starts(self._conversation.messages)) + 1
         try:
-            for line in _typed_lines() if at_terminal else stdin_lines():
-                if line.strip() == "/quit":
-                    break
-                with _survived() if at_terminal else contextlib.nullcontext():
-                    _obey(chat, line, options, arguments.show_drafts)
-        finally:
-            if arguments.save is not None:
-                _save(chat, arguments.save)
+            show(self._saving(self._conversation.stream(message, **self._options)), self._show_drafts)
+        except ContextFullError as error:
+            raise Error(_full_context(error, can_drop=turns > 1 and not self._conversation.drop_oldest)) from None
+        except KeyboardInterrupt:
+            self._files.update(self._conversation)
+            raise
+        dropped = turns - len(turn_starts(self._conversation.messages))
+        if dropped:
+            print(f"The context was full, so the oldest {dropped} turn(s) went.", file=sys.stderr)
+
+    def _saving(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """Saves before the last piece, so that a reply that has been seen to end is in the file."""
+        for piece in pieces:
+            try:
+                if piece.result:
+                    self._files.update(self._conversation)
+            finally:
+                yield piece
 
 
-def _obey(chat: Conversation, line: str, options: dict[str, Any], show_drafts: bool) -> None:
-    match line.strip().split(maxsplit=1):
-        case []:
-            pass
-        case ["/rewind"]:
-            chat.rewind()
-            print("Took back the last turn.", file=sys.stderr)
-        case ["/save"]:
-            raise Error("/save needs the name of a file.")
-        case ["/save", name]:
-            _save(chat, name)
-        case _:
-            turns = len(turn_starts(chat.messages)) + 1
-            show(chat.stream(line, **options), show_drafts)
-            if dropped := turns - len(turn_starts(chat.messages)):
-                print(f"The context was full, so the oldest {dropped} turn(s) went.", file=sys.stderr)
-
-
-def _save(chat: Conversation, name: str) -> None:
-    chat.save(name)
-    print(f"Saved the conversation to {name}.", file=sys.stderr)
+def _full_context(error: ContextFullError, *, can_drop: bool) -> str:
+    size = f"has {error.tokens:,} tokens" if error.tokens else "is far too long"
+    fix = "Use /rewind or /clear, or start with --drop-oldest" if can_drop else "Shorten it"
+    return (
+        f"The context is full: with this message the conversation {size}, and the context holds {error.context:,}. "
+        f"{fix}, or give a larger --context."
+    )
 
 
 @contextlib.contextmanager
@@ -91,11 +164,14 @@ def _survived() -> Iterator[None]:
         print()
 
 
-def _typed_lines() -> Iterator[str]:
-    print(_HELP, file=sys.stderr)
-    while True:
-        print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline()):
-            print(file=sys.stderr)
-            return
-        yield line.decode(sys.stdin.encoding, "surrogateescape").rstrip("\r\n")
+def _exit_on_signals() -> None:
+    """Lets a chat be saved, and the terminal be reset, when that is closed or the process is told to end."""
+
+    def leave(number: int, frame: object) -> NoReturn:
+        for ending in _ENDING_SIGNALS:  # a closed terminal sends SIGHUP, and then its shell does
+            signal.signal(ending, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    for ending in _ENDING_SIGNALS:
+        if signal.getsignal(ending) == signal.SIG_DFL:  # not under nohup
+            signal.signal(ending, leave)

@@ -1,7 +1,9 @@
 """Colours a stream's text by the drafter that proposed each token."""
 
 import itertools
+import sys
 
+from litert_executor.cli.terminal import write_coloured
 from litert_executor.engine.results import Piece
 
 _CODES = {"mtp": 32, "context": 36, "recycled": 35, "lookahead": 33, "grammar": 34}  # ANSI colours
@@ -12,16 +14,18 @@ class Colours:
     def __init__(self) -> None:
         self._used: set[str] = set()
 
-    def of(self, piece: Piece) -> str:
-        runs = itertools.groupby(zip(piece.text, piece.drafted_by, strict=False), key=lambda pair: pair[1])
-        return "".join(self._coloured("".join(character for character, _ in run), name) for name, run in runs)
+    def write(self, piece: Piece) -> None:
+        characters = zip(piece.text, piece.drafted_by, strict=False)
+        for drafter, run in itertools.groupby(characters, key=lambda pair: pair[1]):
+            text = "".join(character for character, _ in run)
+            if drafter is None:
+                sys.stdout.write(text)
+            else:
+                self._used.add(drafter)
+                write_coloured(sys.stdout, text, _CODES.get(drafter, _OTHER))
 
-    def legend(self) -> str:
-        names = ", ".join(self._coloured(name, name) for name in sorted(self._used))
-        return f"Drafted by {names}. Plain text was not drafted." if names else "No text came from drafts."
-
-    def _coloured(self, text: str, drafter: str | None) -> str:
-        if drafter is None:
-            return text
-        self._used.add(drafter)
-        return f"\x1b[{_CODES.get(drafter, _OTHER)}m{text}\x1b[0m"
+    def write_legend(self) -> None:
+        for index, drafter in enumerate(sorted(self._used)):
+            sys.stderr.write(", " if index else "Drafted by ")
+            write_coloured(sys.stderr, drafter, _CODES.get(drafter, _OTHER))
+        print(". Plain text was not drafted." if self._used else "No text came from drafts.", file=sys.stderr)

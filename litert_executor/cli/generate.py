@@ -43,11 +43,15 @@ def run(arguments: argparse.Namespace) -> None:
 def show(pieces: Iterable[Piece], show_drafts: bool) -> None:
     colours = Colours() if show_drafts else None
     for piece in pieces:
-        print(colours.of(piece) if colours else piece.text, end="\n" if piece.result else "", flush=True)
+        if colours:
+            colours.write(piece)
+        else:
+            sys.stdout.write(piece.text)
+        print(end="\n" if piece.result else "", flush=True)
         if piece.result:
             print(_summary(piece.result), file=sys.stderr)
     if colours:
-        print(colours.legend(), file=sys.stderr)
+        colours.write_legend()
 
 
 def _prompt(text: str | None, file: str | None, messages: str | None) -> Prompt:

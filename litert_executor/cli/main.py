@@ -11,6 +11,7 @@ from pathlib import Path
 from litert_executor import __version__
 from litert_executor.cli import bench, cache, chat, check, compile, convert, generate, inspect, serve, train_drafter
 from litert_executor.cli.quiet import silence_libraries
+from litert_executor.cli.terminal import filter_output
 from litert_executor.errors import Error
 
 _PROGRAM = "litert-executor"
@@ -32,14 +33,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in ("stdout", "stderr"):
         if getattr(sys, stream) is None:  # it was closed before we started
             setattr(sys, stream, Path(os.devnull).open("w"))  # noqa: SIM115 - it lasts as long as the process
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale, as prompts are read
+    filter_output()
     arguments = _parse(argv)
     if getattr(arguments, "accelerator", "cpu") != "cpu" and not arguments.verbose:
         silence_libraries()
+        filter_output()  # on the new streams
     logging.basicConfig(format=f"{_PROGRAM}: %(message)s")
     if arguments.verbose:
         logging.getLogger("litert_executor").setLevel(logging.DEBUG)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale, as prompts are read
     try:
         status = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()

@@ -41,7 +41,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if checks.real_number("--minutes", arguments.minutes, 0) == 0:
         raise Error("--minutes must be above 0.")
-    output, source = checks.path("--output", arguments.output), checkpoint_source(arguments.source)
+    output = checks.path("--output", arguments.output)
+    try:
+        _train(arguments, output)
+    except KeyboardInterrupt:
+        print(f"\nStopped. {_what_is_kept(output)}", end="", file=sys.stderr)
+        raise
+
+
+def _what_is_kept(output: Path) -> str:
+    work = _work_path(output)
+    head = f"{output} is as it was" if output.exists() else f"{output} was not written"
+    if _has_work(work):
+        return f"{head}. The work so far is kept in {work}: the same command goes on from there."
+    return f"{head}. No work is kept, since none had been saved yet: the same command starts anew."
+
+
+def _work_path(output: Path) -> Path:
+    return output.absolute().with_name(f"{output.name}.training")
+
+
+def _has_work(work: Path) -> bool:
+    return any(work.glob("*.safetensors"))
+
+
+def _train(arguments: argparse.Namespace, output: Path) -> None:
+    source = checkpoint_source(arguments.source)
     prompts = []
     if arguments.prompts is not None:
         checks.not_replaced(Path(arguments.prompts), output)
@@ -75,7 +100,7 @@ def _work_folder(output: Path) -> Iterator[Path]:
 
     It outlives a run that fails or is killed, if there is anything in it to go on from.
     """
-    work = output.absolute().with_name(f"{output.name}.training")
+    work = _work_path(output)
     lock = filelock.FileLock(work / "training.lock", timeout=0)
     try:
         work.mkdir(exist_ok=True)
@@ -92,6 +117,6 @@ def _work_folder(output: Path) -> Iterator[Path]:
         yield work
         finished = True
     finally:
-        if finished or not any(work.glob("*.safetensors")):
+        if finished or not _has_work(work):
             shutil.rmtree(work, ignore_errors=True)
         lock.release()

@@ -70,7 +70,9 @@ def with_items(history: Sequence[Json], items: Sequence[Any]) -> list[Json]:
             case {"type": "message", "role": role, "content": content} if role in ROLES:
                 messages.append({"role": role, "content": _text(content, param)})
             case {"type": "reasoning"}:
-                assistants(unless="content")["reasoning_content"] = _text(item.get("content") or [], param)
+                message = assistants(unless="content")
+                thoughts = [message.get("reasoning_content", ""), _text(item.get("content") or [], param)]
+                message["reasoning_content"] = "\n".join(filter(None, thoughts))
             case {"type": "function_call", "call_id": str(id_), "name": str(name), "arguments": str(arguments)}:
                 function = {"name": full_name(item.get("namespace"), name), "arguments": arguments}
                 call = {"id": id_, "type": "function", "function": function}

@@ -1,8 +1,11 @@
-import os
-import pty
+import select
+import shutil
 import subprocess
+from pathlib import Path
 
-from tests.command import COMMAND, run
+import pytest
+
+from tests.command import COMMAND, refusal, run
 from tests.conversations.test_conversation import user
 
 FLAGS = ["--regex", "[A-Z]{4}"]
@@ -27,16 +30,60 @@ def test_full_context_ends_a_piped_chat_but_what_was_said_is_saved(grouped, llm,
     assert len(out.split()) == 9 and "oldest" in err
 
 
-def test_error_at_a_terminal_does_not_end_the_chat(grouped, llm, tmp_path):
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"x" * 200 + f"\n/rewind\nhi\n/save {tmp_path}/c\n\x04".encode())
-    done = subprocess.run([*COMMAND, "chat", grouped.bundle, *FLAGS], stdin=terminal, capture_output=True, check=True)
-    os.close(keyboard)
-    os.close(terminal)
-    assert done.stderr.count(b"error: ") == 2
-    assert llm.restore(tmp_path / "c").messages[:1] == [user("hi")]
+def test_reply_has_no_limit_by_default(converted):
+    bundle = converted["chatty"].bundle
+    assert "the context is full" in run("chat", bundle, "--ignore-eos", stdin=b"a")[1]
+    assert "512" not in run("chat", "--help")[0]
 
 
-def test_help_gives_chats_own_default_length():
-    text = " ".join(run("chat", "--help")[0].split())
-    assert "(default: 512)" in text and "(default: 128)" not in text
+def test_program_gets_each_reply_before_it_sends_the_next_line_and_finds_it_saved(grouped, llm, tmp_path):
+    arguments = [*COMMAND, "chat", grouped.bundle, "--save", tmp_path / "c", *FLAGS]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as chat:
+        try:
+            for turns in (1, 2):
+                chat.stdin.write(b"a\n")
+                assert select.select([chat.stdout], [], [], 60)[0]
+                assert len(chat.stdout.readline()) == 5
+                assert len(llm.restore(tmp_path / "c").messages) == 2 * turns
+        finally:
+            chat.kill()
+
+
+@pytest.mark.parametrize("kind", ["bundle", "link to the bundle", "saved chat", "notes"])
+def test_neither_way_to_save_replaces_a_file(grouped, llm, tmp_path, kind):
+    bundle = Path(shutil.copy(grouped.bundle, tmp_path / "m.litertlm"))
+    path = bundle if kind == "bundle" else tmp_path / "file"
+    if kind == "link to the bundle":
+        path.symlink_to(bundle)
+    elif kind == "saved chat":
+        llm.conversation(messages=[user("old")]).save(path)
+    elif kind == "notes":
+        path.write_text("notes")
+    before = path.read_bytes()
+    assert f"--save would replace {path}" in refusal("chat", bundle, "--save", path, *FLAGS, stdin=b"hi")
+    assert f"/save would replace {path}" in refusal("chat", bundle, stdin=f"/save {path}".encode())
+    assert path.read_bytes() == before
+
+
+def test_restored_chat_goes_on_in_its_file_and_survives_a_failure(grouped, llm, tmp_path):
+    path = tmp_path / "c"
+    run("chat", grouped.bundle, "--save", path, *FLAGS, stdin=f"a\n/save {path}\n".encode())
+    again = ["chat", grouped.bundle, "--restore", path, "--save", path, *FLAGS]
+    before = path.stat()
+    assert "--drop-oldest" in refusal(*again, stdin=b"x" * 200)
+    assert path.stat().st_mtime_ns == before.st_mtime_ns
+    run(*again, stdin=b"b")
+    restored = llm.restore(path)
+    assert restored.messages[::2] == [user("a"), user("b")]
+    assert restored.send("c", max_tokens=1).stats.reused_tokens > len(grouped.chat_tokens("a"))
+
+
+def test_clear_keeps_the_system_prompt_and_loses_no_saved_turn(grouped, llm, tmp_path):
+    (tmp_path / "c-1.chat").write_text("notes")
+    lines = f"a\n/save {tmp_path}/own\n/clear\nb\n/save {tmp_path}/own\n".encode()
+    _, err = run("chat", grouped.bundle, "--system", "s", "--save", tmp_path / "c.chat", *FLAGS, stdin=lines, status=2)
+    texts = [
+        [one["content"] for one in llm.restore(tmp_path / name).messages[:-1]] for name in ("c.chat", "c-2.chat", "own")
+    ]
+    assert texts == [["s", "b"], ["s", "a"], ["s", "a"]]
+    assert "c-2.chat" in err and (tmp_path / "c-1.chat").read_text() == "notes"

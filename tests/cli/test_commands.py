@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import subprocess
 
 import pytest
@@ -7,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from tests.command import COMMAND, refusal, run
 from tests.tiny import STORED
+from tests.waiting import wait_for
 
 
 def test_generate_streams_text_to_stdout_and_one_line_of_figures_to_stderr(grouped):
@@ -183,3 +185,24 @@ def test_schema_file_bias_and_logprobs_are_flags(grouped, llm, tmp_path):
     flags = ["--json-schema", tmp_path / "s.json", "--logit-bias", f"{first}=100", "--logprobs", 2, "--json"]
     result = json.loads(run("generate", grouped.bundle, "a", *flags)[0])
     assert (json.loads(result["text"]), [len(one["top"]) for one in result["logprobs"]]) == ("é", [2] * 4)
+
+
+@pytest.mark.parametrize("command", [["generate", "a"], ["chat"], ["serve", "--port", "0"], ["bench"]], ids=str)
+@pytest.mark.parametrize(("flag", "value"), [("context", "-5"), ("quantize", "int3")])
+def test_context_and_quantize_reach_the_loader(grouped, command, flag, value):
+    err = refusal(command[0], grouped.checkpoint, *command[1:], f"--{flag}={value}")
+    assert flag in err and value in err and "unrecognized" not in err
+
+
+@pytest.mark.parametrize("has_work", [False, True])
+def test_ctrl_c_in_train_drafter_says_what_is_kept(grouped, tmp_path, has_work):
+    work = tmp_path / "head.training"
+    arguments = [*COMMAND, "train-drafter", grouped.checkpoint, "-o", tmp_path / "head"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as training:
+        wait_for((work / "inputs.json").exists)
+        if has_work:
+            (work / "text.safetensors").touch()
+        training.send_signal(signal.SIGINT)
+        _, err = training.communicate(timeout=60)
+    assert (training.returncode, work.exists()) == (130, has_work)
+    assert (f"is kept in {work}" if has_work else "No work is kept") in err

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from litert_executor.prompt_files import read_prompts, read_text
+from tests.command import run
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
 
 
 @given(
@@ -26,6 +27,7 @@ def test_file_reads_as_the_clean_one_in_any_encoding(tmp_path_factory, text, enc
     [
         (b"one\ncaf\xe9 au lait", "line 2. Save it as UTF-8"),
         (b"\xff\xfea", "neither UTF-8"),
+        ("Say it".encode("utf-32"), "UTF-32"),
         (b"a" * 99 + b"\0", "NUL"),
     ],
 )
@@ -39,8 +41,17 @@ def test_file_that_is_not_unicode_text_is_refused(tmp_path, data, cause):
 @pytest.mark.parametrize("text", ["Say it again", "一二三\n", "Привет, мир", "今日は天気がいいですね。"])
 def test_utf_16_without_a_mark_is_refused_by_name(tmp_path, text, encoding):
     (tmp_path / "p").write_bytes(text.encode(encoding))
-    with pytest.raises(lx.Error, match="UTF-16 or UTF-32 with a byte order mark"):
+    with pytest.raises(lx.Error, match="UTF-16 with a byte order mark"):
         read_text(str(tmp_path / "p"))
+
+
+@pytest.mark.parametrize("text", ["+/v8 is a prompt", "+/v+"])
+def test_utf_8_that_begins_as_the_mark_of_utf_7_is_that_text(grouped, llm, tmp_path, text):
+    (tmp_path / "p").write_text(text)
+    out, _ = run("generate", grouped.bundle, "--prompt-file", tmp_path / "p", "--max-tokens", 1, "--json")
+    assert json.loads(out)["prompt_tokens"] == grouped.chat_tokens(text)
+    run("chat", grouped.bundle, "--save", tmp_path / "c", "--max-tokens", 1, stdin=text.encode())
+    assert llm.restore(tmp_path / "c").messages[0]["content"] == text
 
 
 def test_prompts_are_the_first_turns(tmp_path):

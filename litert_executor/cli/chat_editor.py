@@ -1,0 +1,101 @@
+"""The line editor of a chat at a terminal."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session, get_app_session
+from prompt_toolkit.filters import is_searching
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+from prompt_toolkit.utils import is_dumb_terminal
+
+from litert_executor.cli.terminal import unfiltered
+
+
+@contextlib.contextmanager
+def keyboard() -> Iterator[None]:
+    """Keeps what is typed or pasted for the editor, even while the model loads or replies.
+
+    Left to itself, the terminal would cut a line at 4,095 bytes, and not mark where a paste begins and ends.
+    """
+    screen = next((stream for stream in (sys.stderr, sys.stdout) if stream.isatty()), sys.stderr)
+    output = create_output(unfiltered(screen))
+    with create_app_session(output=output), _without_line_buffer():
+        _mark_pastes()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # the terminal has been closed
+                output.disable_bracketed_paste()
+                output.flush()
+
+
+def typed_messages(earlier: Iterable[str], commands: Sequence[str]) -> Iterator[str]:
+    """Yields each message until Ctrl-D. The history starts with `earlier`, and is never written to a file."""
+    session: PromptSession[str] = PromptSession(
+        [("bold", "> ")],
+        multiline=True,
+        prompt_continuation="  ",
+        key_bindings=_keys(commands),
+        enable_suspend=True,
+    )
+    for text in earlier:
+        session.history.append_string(text)
+    while True:
+        try:
+            text = session.prompt()
+        except KeyboardInterrupt:
+            if not session.default_buffer.text:
+                print("Ctrl-D or /quit ends the chat.", file=sys.stderr)
+            continue
+        except EOFError:
+            return
+        _mark_pastes()  # which the editor turns off as it returns
+        yield text
+
+
+def _keys(commands: Sequence[str]) -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=~is_searching)
+    def send(event: KeyPressEvent) -> None:
+        event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter", filter=~is_searching)
+    def start_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("tab", filter=~is_searching)
+    def complete(event: KeyPressEvent) -> None:
+        """prompt_toolkit's own completion runs later, so a quick Enter would send the text without it."""
+        typed = event.current_buffer.text
+        matches = [name for name in commands if name.startswith(typed)]
+        event.current_buffer.insert_text(matches[0].removeprefix(typed) if len(matches) == 1 else "\t")
+
+    return keys
+
+
+def _mark_pastes() -> None:
+    output = get_app_session().output
+    if not is_dumb_terminal():
+        output.enable_bracketed_paste()
+        output.flush()
+
+
+@contextlib.contextmanager
+def _without_line_buffer() -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    import termios
+    import tty
+
+    before = termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin, termios.TCSANOW)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # the terminal has been closed
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
