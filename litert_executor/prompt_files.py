@@ -17,6 +17,7 @@ STDIN = "-"
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _MAX_BYTES = 64 << 20
 _NOT_TEXT = "is neither UTF-8, nor UTF-16 with a byte order mark"
+_STRICT_JSON = "JSON has no comments, no code fences and no comma before a closing bracket"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +74,13 @@ def _lines(text: io.TextIOWrapper) -> Iterator[str]:
 
 
 def read_json(name: str) -> Any:
+    text = read_text(name)
+    if not text.strip():
+        raise Error(f"{name} is empty. Put JSON in it.")
     try:
-        return json.loads(read_text(name))
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise Error(f"{name} is not JSON ({error}). Correct it.") from None
+        raise Error(f"{name} is not JSON ({error}). Correct it: {_STRICT_JSON}.") from None
 
 
 def read_prompts(name: str) -> list[BenchPrompt]:
@@ -89,7 +93,9 @@ def read_prompts(name: str) -> list[BenchPrompt]:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
-            raise Error(f"Line {number} of {name} is not JSON ({reason}). Put one object on each line.") from None
+            raise Error(
+                f"Line {number} of {name} is not JSON ({reason}). Put one object on each line: {_STRICT_JSON}."
+            ) from None
         match row:
             case {"turns": [str(text), *_]} | {"prompt": str(text)} if _is_text(text) and _is_text(
                 category := row.get("category", "all")

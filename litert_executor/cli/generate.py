@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import unicodedata
 from collections.abc import Iterable
 
 from litert_executor.cli import flags
@@ -13,6 +14,7 @@ from litert_executor.prompt_files import STDIN, read_json, read_text
 from litert_executor.text.messages import checked_messages
 from litert_executor.text.prompt import Prompt
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ENDINGS = {"length": " Ended by --max-tokens.", "context": " Ended because the context is full."}
 
 
@@ -58,13 +60,24 @@ def _prompt(text: str | None, file: str | None, messages: str | None) -> Prompt:
     if [text, file, messages].count(None) != 2:
         raise Error("Give exactly one prompt: as an argument, with --prompt-file or --messages, or as - to read stdin.")
     if messages is not None:
-        return checked_messages(read_json(messages))
+        return _messages(messages)
     if text is None or text == STDIN:
         # A file's last line end is the editor's, not the prompt's.
         text = read_text(STDIN if file is None else file).removesuffix("\n")
     if not text:
         raise Error("The prompt is empty. Give some text.")
     return text
+
+
+def _messages(file: str) -> Prompt:
+    """A template may have roles of its own. It would take a misspelled one for such a role, or drop its message."""
+    messages = checked_messages(read_json(file))
+    for number, message in enumerate(messages, start=1):
+        role = message["role"]
+        meant = unicodedata.normalize("NFKC", role).strip(" .").lower()
+        if role not in _ROLES and meant in ("", *_ROLES):
+            raise Error(f"Message {number} of {file} has the role {role!r}. Write it as {meant or 'user'!r}.")
+    return messages
 
 
 def _summary(result: Result) -> str:

@@ -45,7 +45,7 @@ class ChatCompletion(Exchange):
         wanted = fields.inner("response_format")
         schema = (named := wanted.inner("json_schema")).take("schema")
         named.finish("name", "description", "strict")
-        options |= format_options(wanted.take("type", default="text"), schema, "response_format")
+        options |= format_options(fields, wanted.take("type", default="text"), schema, "response_format")
         wanted.finish()
         options = tool_options(fields, fields.take("tools", list, []), options)
         has_one_call = not fields.take("parallel_tool_calls", bool, True)

@@ -96,11 +96,14 @@ def thinking_options(fields: Fields, effort: Any, param: str, model: Generator) 
     return {"thinking": thinking, "thinking_budget": budget, "template_options": variables}
 
 
-def format_options(kind: Any, schema: Any, param: str) -> dict[str, Any]:
+def format_options(fields: Fields, kind: Any, schema: Any, param: str) -> dict[str, Any]:
+    options = {"hide_format": True} if fields.take("hide_format", bool) else {}
     if kind == "json_schema" and isinstance(schema, dict):
-        return {"json_schema": schema}
-    if kind in ("text", "json_object"):
-        return {"json_schema": {"type": "object"}} if kind == "json_object" else {}
+        return options | {"json_schema": schema}
+    if kind == "json_object":
+        return options | {"json_schema": {"type": "object"}}
+    if kind == "text":
+        return options
     raise ApiError(400, f"{param} must have the type text or json_object, or json_schema and a schema.", param=param)
 
 

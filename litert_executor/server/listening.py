@@ -1,6 +1,7 @@
 """The socket, and uvicorn on it until a signal comes."""
 
 import ipaddress
+import logging
 import signal
 import socket
 import sys
@@ -9,6 +10,7 @@ from starlette.types import ASGIApp
 
 from litert_executor.errors import Error
 from litert_executor.server.connections import Server
+from litert_executor.server.logs import RepeatFilter
 
 _BACKLOG = 2048  # connections that wait to be accepted
 
@@ -32,6 +34,8 @@ def is_loopback(listener: socket.socket) -> bool:
 def serve(application: ASGIApp, listener: socket.socket, greeting: str) -> None:
     """Returns after SIGTERM or Ctrl-C, once the open requests have ended."""
     host, port, *_ = listener.getsockname()
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(RepeatFilter())
     server = Server(application, listener)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again when it has finished
         signal.signal(number, server.handle_exit)

@@ -90,7 +90,7 @@ class ModelResponse(Exchange):
 
         text = fields.inner("text")
         wanted = text.inner("format")
-        options |= format_options(wanted.take("type", default="text"), wanted.take("schema"), "text.format")
+        options |= format_options(fields, wanted.take("type", default="text"), wanted.take("schema"), "text.format")
         wanted.finish("name", "description", "strict")
         text.one_of("verbosity", *VERBOSITIES)
         text.finish()

@@ -113,7 +113,9 @@ class ChatPrompt:
 
     def _boundary(self, count: int, record: Record) -> int:
         """How many of the prompt's tokens follow from its first `count` messages alone."""
-        key = count, record.schema == self.record.schema
+        # The schema is shown after the user's last message, and must not be compared with another one.
+        has_last_turn = all(message["role"] != "user" for message in self._messages[count:])
+        key = count, has_last_turn and record.schema == self.record.schema
         if key not in self._boundaries:
             self._boundaries[key] = shared_length(self._tokens, self._rendering(*key))
         return self._boundaries[key]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from litert_executor.prompt_files import read_prompts, read_text
-from tests.command import run
+from tests.command import refusal, run
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
 
@@ -65,3 +65,16 @@ def test_bad_line_is_named_by_its_number(tmp_path, line):
     (tmp_path / "p").write_text(f'{{"turns": ["a"]}}\n\n{line}\n')
     with pytest.raises(lx.Error, match="Line 3"):
         read_prompts(str(tmp_path / "p"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ('[{"role": "user", "content": "a"},]', "no comma before a closing bracket"),
+        ('[{"role": "User ", "content": "a"}]', "Write it as 'user'"),
+    ],
+)
+def test_messages_file_that_would_be_misread_is_refused(grouped, tmp_path, content, cause):
+    (tmp_path / "m").write_text(content)
+    assert cause in refusal("generate", grouped.bundle, "--messages", tmp_path / "m")

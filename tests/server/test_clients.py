@@ -182,3 +182,8 @@ def test_truncation_auto_drops_the_oldest_turns_of_a_prompt_that_does_not_fit(cl
     assert was_shown(served, chatty_model, [{"role": "system", "content": "s"}, *turns[2:]])
     client.responses.create(**RESPONSE, input=turns[:3], truncation="auto")
     assert was_shown(served, chatty_model, turns[:3])
+
+
+def test_hide_format_keeps_the_schema_out_of_the_prompt(client, chatty_model):
+    hidden = {"response_format": {"type": "json_object"}, "extra_body": {"hide_format": True}}
+    assert client.chat.completions.create(**ASK, **hidden).usage.prompt_tokens == len(chatty_model.chat_tokens("hi"))

@@ -155,3 +155,12 @@ def test_80_clients_with_7_mb_each_add_little_memory(chatty_model, tmp_path):
             statuses, sizes = zip(*pool.map(refused, range(80)), strict=True)
     assert set(statuses) == {400}
     assert max(sizes) - before < 150e6
+
+
+def test_warning_that_every_request_causes_is_logged_once(chatty_model, tmp_path):
+    tools = [
+        {"type": "function", "function": {"name": "a", "parameters": {"type": "object", "not": {"required": ["b"]}}}}
+    ]
+    with started(chatty_model.bundle, tmp_path / "log") as (address, _):
+        assert [posted(address, CHAT, ASK | {"tools": tools})[0] for _ in range(5)] == [200] * 5
+    assert len((tmp_path / "log").read_text().splitlines()) == 2

@@ -193,3 +193,18 @@ def test_drafts_do_not_come_from_the_answers_of_others(chatty_model, wants):
             with wants("abcdefghijklmnop"):
                 answers.append(ask(address, chat(user("hi"), max_tokens=50)))
     assert all(one["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] < 4 for one in answers)
+
+
+def test_schema_cannot_be_guessed_and_leaves_the_system_prompt_reusable(served, chatty_model):
+    def extraction(text, pin):
+        wanted = {"type": "json_schema", "json_schema": {"schema": {"const": pin}}}
+        return chat(system("Be brief."), user(text), response_format=wanted)
+
+    counts = []
+    for guess in GUESSES:
+        with serving(served) as address:
+            ask(address, extraction("a", PIN))
+            counts.append(cached(address, extraction("a", guess)))
+            other_text = cached(address, extraction("b", PIN))
+    assert counts == counts[:1] * len(GUESSES)
+    assert other_text == len(chatty_model.tokenizer.apply_chat_template([system("Be brief.")], return_dict=False))
