@@ -158,9 +158,12 @@ def test_80_clients_with_7_mb_each_add_little_memory(chatty_model, tmp_path):
 
 
 def test_warning_that_every_request_causes_is_logged_once(chatty_model, tmp_path):
-    tools = [
-        {"type": "function", "function": {"name": "a", "parameters": {"type": "object", "not": {"required": ["b"]}}}}
-    ]
+    unenforceable = {"name": "a", "parameters": {"type": "object", "not": {"required": ["b"]}}}
+    too_long_to_show = {"type": "json_schema", "json_schema": {"schema": {"const": "x" * 400}}}
+    request = ASK | {"tools": [{"type": "function", "function": unenforceable}], "response_format": too_long_to_show}
+    logs = []
     with started(chatty_model.bundle, tmp_path / "log") as (address, _):
-        assert [posted(address, CHAT, ASK | {"tools": tools})[0] for _ in range(5)] == [200] * 5
-    assert len((tmp_path / "log").read_text().splitlines()) == 2
+        for _ in range(3):
+            assert posted(address, CHAT, request)[0] == 200
+            logs.append((tmp_path / "log").read_text())
+    assert "litert-executor: " in logs[0] and logs[-1] == logs[0]
