@@ -17,6 +17,7 @@ from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece
 from litert_executor.errors import ContextFullError, Error
 from litert_executor.prompt_files import stdin_lines
+from litert_executor.text.messages import INSTRUCTIONS
 
 _COMMANDS = {
     "/help": "show this list",
@@ -116,7 +117,7 @@ class _Chat:
                 self._answer(entry)
 
     def _clear(self) -> None:
-        opening = itertools.takewhile(lambda one: one["role"] in ("system", "developer"), self._conversation.messages)
+        opening = itertools.takewhile(lambda one: one["role"] in INSTRUCTIONS, self._conversation.messages)
         self._files.archive(self._conversation)
         self._conversation.messages = list(opening)
         self._files.update(self._conversation)

@@ -46,6 +46,7 @@ class Request:
         self.cached: int | None = None  # how many of its tokens were cached after its last pass
         self.prompt_length = len(sequence.tokens)
         self._given: list[Piece] = []
+        self._calls: list[dict[str, Any]] = []  # that have been checked
 
     @property
     def needed(self) -> int:
@@ -102,7 +103,13 @@ class Request:
             self.sequence.cancel()
             self._release_session()
 
+    def _check_new_calls(self) -> None:
+        """No reader is told that a call is whole before it is known to fit its tool."""
+        if self.sampler.guide:
+            self._calls += map(self.sampler.guide.checked_call, self.sequence.parser.calls[len(self._calls) :])
+
     def _give_text(self) -> None:
+        self._check_new_calls()
         if self.is_streamed and not self.sequence.finish_reason and (piece := self.sequence.take_piece()).text:
             self._given.append(piece)
             self._give(piece)
@@ -119,8 +126,7 @@ class Request:
         pieces, logprobs = [*self._given, last], self.sampler.logprobs
         text = "".join(piece.text for piece in pieces)
         content = "".join(piece.content for piece in pieces)
-        guide = self.sampler.guide
-        calls = [guide.checked_call(call) for call in sequence.parser.calls] if guide else []
+        self._check_new_calls()
         result = Result(
             text,
             answer,
@@ -128,7 +134,7 @@ class Request:
             sequence.finish_reason,
             self.meter.stats(),
             logprobs and logprobs[: len(answer)],
-            calls or sequence.answer_as_calls(text),
+            self._calls or sequence.answer_as_calls(text),
             "".join(piece.reasoning for piece in pieces),
             content,
             self._parsed(content),

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from litert_executor.engine.results import Piece, Result
 from litert_executor.server.errors import ApiError
-from litert_executor.server.exchange import Exchange, Json, finish_reason, named_calls
+from litert_executor.server.exchange import Exchange, Json, finish_reason
 from litert_executor.server.fields import (
     VERBOSITIES,
     Fields,
@@ -15,6 +15,7 @@ from litert_executor.server.fields import (
     tool_options,
 )
 from litert_executor.server.generation import Generation
+from litert_executor.text.calls.streaming import CallDelta
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -56,8 +57,10 @@ class ChatCompletion(Exchange):
         return self._generator.start(messages, options, self._scope, has_one_call=has_one_call)
 
     def _answer(self, piece: Piece, result: Result) -> Json:
-        message = {"role": "assistant", "content": result.content or (None if result.tool_calls else "")}
-        message |= {"refusal": None} | _extras(piece, result)
+        message: Json = {"role": "assistant", "content": result.content or (None if result.tool_calls else "")}
+        message |= {"refusal": None} | _reasoning(piece)
+        if result.tool_calls:
+            message["tool_calls"] = list(map(self._call, self._split(piece)[1]))
         choice = {"index": 0, "message": message, "finish_reason": finish_reason(result)} | self._logprobs(piece)
         return self._head("chatcmpl-", "chat.completion") | {"choices": [choice], "usage": self._usage(result)}
 
@@ -70,9 +73,10 @@ class ChatCompletion(Exchange):
         yield chunk({"role": "assistant", "content": ""})
         async with self._reading() as pieces:
             async for piece in pieces:
-                delta: Json = ({"content": piece.content} if piece.content else {}) | _extras(piece, piece.result)
-                for index, call in enumerate(delta.get("tool_calls", ())):
-                    call["index"] = index
+                content, calls = self._split(piece)
+                delta: Json = ({"content": content} if content else {}) | _reasoning(piece)
+                if calls:
+                    delta["tool_calls"] = [{"index": call.number} | self._call(call) for call in calls]
                 if delta:
                     yield chunk(delta, **self._logprobs(piece))
         assert piece.result
@@ -80,16 +84,19 @@ class ChatCompletion(Exchange):
         if self._streams_usage:
             yield head | {"choices": [], "usage": self._usage(piece.result)}
 
+    def _call(self, call: CallDelta) -> Json:
+        if not call.is_first:
+            return {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"id": self._call_ids[call.number], "type": "function", "function": function}
+
     def _logprobs(self, piece: Piece) -> Json:
         new = self._new_logprobs(piece)
         return {"logprobs": None if new is None else {"content": self._listed(new), "refusal": None}}
 
 
-def _extras(piece: Piece, result: Result | None) -> Json:
-    extras: Json = {"reasoning_content": piece.reasoning} if piece.reasoning else {}
-    if result and result.tool_calls:
-        extras["tool_calls"] = [{"id": id_, "type": "function", "function": call} for id_, call in named_calls(result)]
-    return extras
+def _reasoning(piece: Piece) -> Json:
+    return {"reasoning_content": piece.reasoning} if piece.reasoning else {}
 
 
 def _message(index: int, message: Any) -> Any:

@@ -1,7 +1,7 @@
 """What the three APIs share: one request, and the figures of its answer."""
 
+import collections
 import contextlib
-import json
 import secrets
 import string
 import time
@@ -16,6 +16,7 @@ from litert_executor.server import wire
 from litert_executor.server.errors import ApiError
 from litert_executor.server.fields import Fields
 from litert_executor.server.generation import Generation, Generator
+from litert_executor.text.calls.streaming import CallDelta, CallStream
 
 Json = dict[str, Any]
 _SCOPE = ("user", "safety_identifier", "prompt_cache_key")  # requests share cached tokens only if all are equal
@@ -44,6 +45,8 @@ class Exchange:
         with self._in_the_clients_words():
             self._generation = self._read(fields)
         self._request = self._generation.request
+        self._calls = CallStream(self._generation.calls) if self._generation.calls else None
+        self._call_ids: dict[int, str] = collections.defaultdict(_new_call_id)  # by the calls' numbers
 
     async def whole(self) -> Json:
         (piece,) = [piece async for piece in self._pieces()]
@@ -89,6 +92,15 @@ class Exchange:
     def _reading(self) -> contextlib.aclosing[AsyncGenerator[Piece, None]]:
         return contextlib.aclosing(self._pieces())
 
+    def _split(self, piece: Piece) -> tuple[str, list[CallDelta]]:
+        """What a piece adds to the content, and to the calls."""
+        if not self._calls:
+            return piece.content, []
+        if piece.result and not self.streams:
+            return piece.content, self._calls.add(piece.result.tool_calls, "")
+        content = self._calls.without_open_call(piece.content)
+        return content, self._calls.add(piece.calls, piece.open_call)
+
     def _head(self, prefix: str, kind: str) -> Json:
         return {"id": prefix + self._id, "object": kind, "created": self._created, "model": self._generator.name}
 
@@ -129,12 +141,6 @@ def finish_reason(result: Result) -> str:
     return "length" if result.finish_reason != "stop" else "tool_calls" if result.tool_calls else "stop"
 
 
-def named_calls(result: Result) -> list[tuple[str, Json]]:
-    """Each call with an id that no other turn has. Mistral's templates want nine letters and digits."""
-    return [
-        (
-            "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9)),
-            {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)},
-        )
-        for call in result.tool_calls
-    ]
+def _new_call_id() -> str:
+    """One that no other turn has. Mistral's templates want nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

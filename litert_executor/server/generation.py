@@ -16,8 +16,11 @@ from litert_executor.errors import ContextFullError
 from litert_executor.server import limits
 from litert_executor.server.sharing import ChatPrompt, RawPrompt, Record
 from litert_executor.server.store import ResponseStore
+from litert_executor.text.calls.format import CallFormat
 from litert_executor.text.messages import checked_message
-from litert_executor.text.prompt import THINKING_SWITCHES, Prompt, encode_prompt
+from litert_executor.text.prompt import Prompt, encode_prompt
+from litert_executor.text.rendering import THINKING_SWITCHES
+from litert_executor.text.thoughts import Phase
 
 _KEPT_SESSIONS = 32  # of the last requests, as far as the prefix cache's limit lets
 
@@ -27,6 +30,7 @@ class Generation:
     request: Request
     prompt: Any  # as the model is shown it: without the turns that were dropped
     sharing: ChatPrompt | RawPrompt
+    calls: CallFormat | None  # if there are tools
 
 
 class Generator:
@@ -65,6 +69,8 @@ class Generator:
         tokens = engine.executor.checked_prompt(self._encode(prompt, chosen))
         form = reply_form(prompt, tokens, chosen, language, language.template)
         form = dataclasses.replace(form, has_one_call=has_one_call, has_calls_beside_format=True)
+        if chosen.raw:  # a completion has only text, so a stop string counts anywhere in it
+            form = dataclasses.replace(form, phase=Phase.ANSWER)
         if chosen.logprobs is not None:
             engine.vocabulary()  # for the tokens' bytes
 
@@ -79,7 +85,7 @@ class Generator:
             self._records.append(sharing.record)
         if not self._shares_prefixes:
             request.session.limit_reuse(sharing.reuse_limits(earlier))
-        return Generation(request, prompt, sharing)
+        return Generation(request, prompt, sharing, form.calls)
 
     def _encode(self, prompt: Prompt, options: GenerateOptions) -> list[int]:
         language, context = self.engine.language, self.engine.executor.context

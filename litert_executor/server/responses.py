@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from litert_executor.engine.results import Piece, Result
 from litert_executor.server import limits
 from litert_executor.server.errors import ApiError
-from litert_executor.server.exchange import Exchange, Json, named_calls
+from litert_executor.server.exchange import Exchange, Json
 from litert_executor.server.fields import (
     VERBOSITIES,
     Fields,
@@ -21,6 +21,7 @@ from litert_executor.server.fields import (
 from litert_executor.server.generation import Generation
 from litert_executor.server.response_input import input_items, stored_messages, with_items
 from litert_executor.server.response_tools import ResponseTools
+from litert_executor.text.calls.streaming import CallDelta
 
 _LOGPROBS = "message.output_text.logprobs"
 # The others add to items that are never in our output, or encrypt thoughts, which we give in the clear.
@@ -118,21 +119,20 @@ class ModelResponse(Exchange):
     def _events_of(self, piece: Piece) -> Iterator[Json]:
         """Adds a piece to the output. Each event must be sent before the next is asked for, as they share its parts."""
         result = piece.result
+        content, calls = self._split(piece)
+        for call in [call for call in calls if not call.is_first]:  # it was open before this piece's text
+            yield from self._extend_call(call)
         if piece.reasoning:
             yield from self._extend("reasoning", piece.reasoning, [])
-        if piece.content or (result and not result.content and not result.tool_calls):
-            yield from self._extend("message", piece.content, self._listed(self._new_logprobs(piece) or []))
+        if content or (result and not result.content and not result.tool_calls):
+            yield from self._extend("message", content, self._listed(self._new_logprobs(piece) or []))
+        for call in [call for call in calls if call.is_first]:
+            yield from self._extend_call(call)
         if not result:
             return
         status = "completed" if result.finish_reason == "stop" else "incomplete"
-        yield from self._end_item(status)
-        for id_, call in named_calls(result):
-            item = {"type": "function_call", "call_id": id_, "arguments": ""} | self._tools.named(call["name"])
-            yield self._begin_item("fc", item)
-            yield self._item_event("function_call_arguments.delta", delta=call["arguments"])
-            self._output[-1] |= {"arguments": call["arguments"], "status": "completed"}
-            yield self._item_event("function_call_arguments.done", name=item["name"], arguments=call["arguments"])
-            yield self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+        ends_in_whole_call = self._output[-1]["type"] == "function_call" and not self._is_call_open()
+        yield from self._end_item("completed" if ends_in_whole_call else status)
         self._stores = self._stores and self._store()
         yield self._event(status, response=self._response(status) | {"usage": self._usage(result)})
 
@@ -157,16 +157,32 @@ class ModelResponse(Exchange):
         more = {"logprobs": logprobs} if is_message else {}
         yield self._item_event(f"{part['type']}.delta", content_index=0, delta=text, **more)
 
+    def _extend_call(self, call: CallDelta) -> Iterator[Json]:
+        if call.is_first:
+            yield from self._end_item("completed")
+            item = {"type": "function_call", "call_id": self._call_ids[call.number], "arguments": ""}
+            yield self._begin_item("fc", item | self._tools.named(call.name))
+        if call.arguments:
+            self._output[-1]["arguments"] += call.arguments
+            yield self._item_event("function_call_arguments.delta", delta=call.arguments)
+
+    def _is_call_open(self) -> bool:
+        return bool(self._calls and self._calls.has_open_call)
+
     def _begin_item(self, prefix: str, item: Json) -> Json:
         self._output.append({"id": f"{prefix}_{secrets.token_hex(12)}", "status": "in_progress"} | item)
         return self._event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
 
     def _end_item(self, status: str) -> Iterator[Json]:
         for item in self._output[-1:]:
-            (part,), item["status"] = item["content"], status
-            whole = {name: part[name] for name in ("text", "logprobs") if name in part}
-            yield self._item_event(f"{part['type']}.done", content_index=0, **whole)
-            yield self._item_event("content_part.done", content_index=0, part=part)
+            item["status"] = status
+            if item["type"] == "function_call":
+                yield self._item_event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+            else:
+                (part,) = item["content"]
+                whole = {name: part[name] for name in ("text", "logprobs") if name in part}
+                yield self._item_event(f"{part['type']}.done", content_index=0, **whole)
+                yield self._item_event("content_part.done", content_index=0, part=part)
             yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _item_event(self, name: str, /, **content: Any) -> Json:

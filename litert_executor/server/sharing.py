@@ -18,11 +18,11 @@ from litert_executor.engine.results import Result
 from litert_executor.engine.session import Session
 from litert_executor.engine.snapshot import shared_length
 from litert_executor.errors import Error
+from litert_executor.text.messages import INSTRUCTIONS
 from litert_executor.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 Encode = Callable[[Sequence[Message], GenerateOptions], list[int]]
-_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclasses.dataclass
@@ -62,13 +62,13 @@ class ChatPrompt:
 
         root = _digest(b"chat", [scope, options.tools or None, options.template_options or None, options.thinking])
         digests = list(itertools.accumulate(map(_without_empty_fields, messages), _digest, initial=root))
-        system_ends = [end for end, message in enumerate(messages, 1) if message["role"] in _SYSTEM_ROLES]
+        system_ends = [end for end, message in enumerate(messages, 1) if message["role"] in INSTRUCTIONS]
         self.record = Record(
             Session(),
             digests,
             len(tokens),
             system_end=max(system_ends, default=0),
-            schema=_digest(b"", options.json_schema),
+            schema=_digest(b"", None if options.hide_format else options.json_schema),
         )
 
     def reuse_limits(self, earlier: Sequence[Record]) -> dict[Session, int]:
@@ -128,7 +128,7 @@ class ChatPrompt:
         if messages:
             with contextlib.suppress(Error):
                 tokens = self._encode(messages, options)
-                is_system = messages[-1]["role"] in _SYSTEM_ROLES
+                is_system = messages[-1]["role"] in INSTRUCTIONS
                 if not is_system or messages[-1]["content"].strip() in self._tokenizer.decode(tokens):
                     return tokens
         try:  # some templates show tools and system messages only within a user's turn
