@@ -1,4 +1,4 @@
-"""Holds structured output to the JSON Schema Test Suite: which schemas are refused, and which values get through."""
+"""Compares structured output with the JSON Schema Test Suite: which schemas are refused, and which values get through."""
 
 import argparse
 import collections
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="the suite's tests/draft2020-12")
     arguments, counts, slowest = parser.parse_args(), collections.Counter[str](), 0.0
     with lx.load(arguments.bundle) as llm:
-        llm.stream([0], regex="a")  # builds the vocabulary
+        llm.stream([0], json_schema={"pattern": "a"})  # imports what the first schema needs
         for path in sorted(arguments.folder.glob("*.json")):
             for group in json.loads(path.read_bytes()):
                 start, schema = time.perf_counter(), group["schema"]
@@ -40,8 +40,8 @@ def main() -> None:
                 for case in group["tests"]:
                     outcome = "allowed" if _allows(llm, schema, case["data"]) else "forbidden"
                     counts[kind := f"{'valid' if case['valid'] else 'invalid'} values {outcome}"] += 1
-                    if kind == "invalid values allowed":
-                        print(f"{path.stem}: {group['description']}: {case['description']}")
+                    if kind in ("invalid values allowed", "valid values forbidden"):
+                        print(f"{kind}: {path.stem}: {group['description']}: {case['description']}")
     print_row("Schemas and values", "Count", heading=True)
     for kind, count in sorted(counts.items()):
         print_row(kind, str(count))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _UTF8_RANGES = ((0x80, 0x7FF), (0x800, 0xD7FF), (0xE000, 0xFFFF), (0x10000, 0x10FFFF))  # each has one length in bytes
+_UNICODE_CLASSES = {r"\w": r"[\p{L}\p{N}_]", r"\W": r"[^\p{L}\p{N}_]", r"\D": r"\P{Nd}"}  # as Python has them
 _LONGEST_REASON = 300  # characters
 
 
@@ -122,6 +123,11 @@ class StringPattern(Pattern):
 
     def _ascii_spelling(self, point: int) -> bytes:
         return _ASCII_IN_JSON[point]
+
+
+def with_unicode_classes(pattern: str) -> str:
+    """In a schema llguidance 1.9 takes \\w for ASCII alone, so it would change a München that pydantic takes."""
+    return re.sub(r"\\.", lambda escape: _UNICODE_CLASSES.get(escape[0], escape[0]), pattern, flags=re.DOTALL)
 
 
 def _quoted(text: str) -> str:

@@ -13,7 +13,7 @@ from referencing import jsonschema as dialects
 
 from litert_executor.errors import OptionError
 from litert_executor.structured.nodes import NOTHING, Node, SchemaError, constant
-from litert_executor.structured.patterns import PatternError, StringPattern
+from litert_executor.structured.patterns import PatternError, StringPattern, with_unicode_classes
 from litert_executor.structured.shapes import TYPES, Shapes
 from litert_executor.structured.values import frozen
 
@@ -184,7 +184,7 @@ class Schema:
         if "enum" in given:
             ours |= _enum(given["enum"])
         if "pattern" in given and self._compiles(given["pattern"]):
-            ours["pattern"] = given["pattern"]
+            ours["pattern"] = with_unicode_classes(given["pattern"])
         more = [*_format(given.get("format", "")), *([constant(given["const"])] if "const" in given else [])]
         if "$ref" in given:
             target = self._target(given["$ref"], resolver)
@@ -229,7 +229,7 @@ class Schema:
 
     def _compiles(self, pattern: str) -> bool:
         try:
-            StringPattern({"pattern": pattern})
+            StringPattern({"pattern": with_unicode_classes(pattern)})
         except PatternError as error:
             self.unenforced.append(f"a `pattern` is not in Rust's syntax: {error}")
             return False
@@ -290,7 +290,7 @@ def _format(name: str) -> Iterator[Node]:
 
 
 def _matching(pattern: str) -> Node:
-    return Node({"type": {"string"}, "pattern": pattern})
+    return Node({"type": {"string"}, "pattern": with_unicode_classes(pattern)})
 
 
 def _looks_around(branch: Any) -> bool:
