@@ -142,12 +142,14 @@ class Numbers:
         first, last = max(begin, low), min(end, high)
         candidates: Iterable[Fraction]
         if self._constants is not None:
-            least, most = (first, last) if sign > 0 else (-last, -first)
-            indices = range(bisect.bisect_left(self._constants, least), bisect.bisect_right(self._constants, most))
+            bottom, top = (first, last) if sign > 0 else (-last, -first)
+            indices = range(bisect.bisect_left(self._constants, bottom), bisect.bisect_right(self._constants, top))
             candidates = (sign * self._constants[index] for index in indices)
         elif self._step:
-            multiples = range(math.ceil(first / self._step), math.floor(last / self._step) + 1)
-            candidates = (count * self._step for count in multiples)
+            fewest, most = math.ceil(first / self._step), math.floor(last / self._step)
+            if most - fewest > len(taken):
+                return True
+            candidates = (count * self._step for count in range(fewest, most + 1))
         elif first < last:
             return True
         else:

@@ -2,10 +2,9 @@
 
 import functools
 import json
-import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, AnyStr
 
 _UTF8_RANGES = ((0x80, 0x7FF), (0x800, 0xD7FF), (0xE000, 0xFFFF), (0x10000, 0x10FFFF))  # each has one length in bytes
 _UNICODE_CLASSES = {r"\w": r"[\p{L}\p{N}_]", r"\W": r"[^\p{L}\p{N}_]", r"\D": r"\P{Nd}"}  # as Python has them
@@ -19,12 +18,15 @@ class PatternError(Exception):
 class Pattern:
     """Matches whole texts. It remembers the last text that it read, so use it from one thread at a time."""
 
+    _OPENING = b""
+
     def __init__(self, grammar: str) -> None:
         """`grammar` is in llguidance's form."""
         from llguidance import LLMatcher, LLParserLimits  # not needed for free text
 
         self._matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         self._consumed = b""
+        self._text, self._bytes = "", self._OPENING  # the last text that was encoded, and its bytes
         self._is_empty = "Unsatisfiable schema" in self._matcher.get_error()
         self._next_bytes(b"")
 
@@ -41,7 +43,9 @@ class Pattern:
         """Whether some match begins with `text`, and goes on with a code point from `low` to `high`."""
         prefix = self._encoded(text)
         next_bytes = self._next_bytes(prefix)
-        for point in range(low, min(high, 0x7F) + 1):
+        if not next_bytes:
+            return False
+        for point in reversed(range(low, min(high, 0x7F) + 1)):  # letters first, since they need no escape
             spelling = self._ascii_spelling(point)
             if next_bytes >> spelling[0] & 1 and (len(spelling) == 1 or self._seek(prefix + spelling)):
                 return True
@@ -59,6 +63,13 @@ class Pattern:
         return self._matcher.compute_ff_bytes().decode(errors="ignore")
 
     def _encoded(self, text: str) -> bytes:
+        """A text has nearly all in common with the last one, so only its end is encoded."""
+        shared = _shared_start(text, self._text)
+        kept = len(self._bytes) - len(self._spelled(self._text[shared:]))
+        self._text, self._bytes = text, self._bytes[:kept] + self._spelled(text[shared:])
+        return self._bytes
+
+    def _spelled(self, text: str) -> bytes:
         return text.encode(errors="surrogatepass")
 
     def _ascii_spelling(self, point: int) -> bytes:
@@ -89,7 +100,7 @@ class Pattern:
         if self._is_empty:
             return False
         if not prefix.startswith(self._consumed):
-            shared = len(os.path.commonprefix([prefix, self._consumed]))  # noqa: RUF071
+            shared = _shared_start(prefix, self._consumed)
             self._matcher.rollback(len(self._consumed) - shared)
             self._consumed = self._consumed[:shared]
         rest = prefix[len(self._consumed) :]
@@ -109,17 +120,19 @@ class StringPattern(Pattern):
     llguidance reads each in one fixed JSON spelling, whichever the model wrote.
     """
 
+    _OPENING = b'"'
+
     def __init__(self, schema: Mapping[str, Any]) -> None:
         super().__init__(json.dumps({"grammars": [{"json_schema": {"type": "string", **schema}}]}))
 
     def matches(self, text: str) -> bool:
-        return self._seek(self._encoded(text) + b'"')
+        return bool(self._next_bytes(self._encoded(text)) >> ord('"') & 1)
 
     def forced(self, text: str) -> str:
         return re.split(r'["\\]', super().forced(text))[0]
 
-    def _encoded(self, text: str) -> bytes:
-        return super()._encoded(_quoted(text)[:-1])
+    def _spelled(self, text: str) -> bytes:
+        return super()._spelled(_quoted(text)[1:-1])
 
     def _ascii_spelling(self, point: int) -> bytes:
         return _ASCII_IN_JSON[point]
@@ -128,6 +141,14 @@ class StringPattern(Pattern):
 def with_unicode_classes(pattern: str) -> str:
     """In a schema llguidance 1.9 takes \\w for ASCII alone, so it would change a München that pydantic takes."""
     return re.sub(r"\\.", lambda escape: _UNICODE_CLASSES.get(escape[0], escape[0]), pattern, flags=re.DOTALL)
+
+
+def _shared_start(one: AnyStr, other: AnyStr) -> int:
+    """The length of a start that both have. It looks from the end, and may give up twice what it must."""
+    length, step = min(len(one), len(other)), 1
+    while not one.startswith(other[:length]):
+        length, step = max(length - step, 0), 2 * step
+    return length
 
 
 def _quoted(text: str) -> str:

@@ -13,7 +13,7 @@ from referencing import jsonschema as dialects
 
 from litert_executor.errors import OptionError
 from litert_executor.structured.nodes import NOTHING, Node, SchemaError, constant
-from litert_executor.structured.patterns import PatternError, StringPattern, with_unicode_classes
+from litert_executor.structured.patterns import PatternError, with_unicode_classes
 from litert_executor.structured.shapes import TYPES, Shapes
 from litert_executor.structured.values import frozen
 
@@ -229,9 +229,9 @@ class Schema:
 
     def _compiles(self, pattern: str) -> bool:
         try:
-            StringPattern({"pattern": with_unicode_classes(pattern)})
+            self._shapes.pattern([{"pattern": with_unicode_classes(pattern)}])
         except PatternError as error:
-            self.unenforced.append(f"a `pattern` is not in Rust's syntax: {error}")
+            self.unenforced.append(f"a `pattern` is too large, or not in Rust's syntax: {error}")
             return False
         return True
 

@@ -2,8 +2,9 @@
 
 import collections
 import graphlib
+import json
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -17,7 +18,9 @@ from litert_executor.structured.values import Shape, Value, Word
 Conjunction = frozenset[Node]  # a value fits the own rules of all
 TYPES = frozenset(["string", "number", "integer", "boolean", "null", "array", "object"])
 _MOST_PATTERNS = 12  # on one string. With more, llguidance 1.9 takes minutes to give up.
-_MOST_COMBINATIONS = 100_000
+_MOST_COMBINATIONS = 100_000  # subschemas, counting each once for every combination that it is in
+_MOST_AUTOMATA = 1000  # each takes milliseconds to compile
+_ENDLESS = 1 << 24  # characters, which no reply reaches
 
 
 class Words:
@@ -41,6 +44,7 @@ class Shapes:
         self._by_conjunction: dict[Conjunction, list[Shape]] = {}
         self._possible: dict[frozenset[Node], list[Shape]] = {}
         self._has_values: dict[Shape, bool] = {}  # of containers
+        self._patterns: dict[str, StringPattern] = {}
         self._combinations = 0
 
     def possible(self, nodes: Iterable[Node]) -> Sequence[Shape]:
@@ -62,6 +66,15 @@ class Shapes:
                 new = set(self.possible(part)) - seen
                 seen |= new
                 waiting += new
+
+    def pattern(self, rules: Sequence[Mapping[str, Any]]) -> StringPattern:
+        """The automaton of the strings that fit all of these schemas."""
+        key = json.dumps(rules)
+        if key not in self._patterns:
+            if len(self._patterns) == _MOST_AUTOMATA:
+                raise SchemaError(f"its strings have over {_MOST_AUTOMATA:,} different `pattern`s and lengths")
+            self._patterns[key] = StringPattern({"allOf": rules})
+        return self._patterns[key]
 
     def _shapes(self, nodes: Iterable[Node]) -> list[Shape]:
         """As `possible`, but with containers that may be empty."""
@@ -94,24 +107,24 @@ class Shapes:
     def _product(self, unions: Sequence[Sequence[Conjunction]]) -> list[Conjunction]:
         product: list[Conjunction] = [frozenset()]
         for union in unions:
-            self._combinations += max(len(product) * len(union) - 1, 0)
-            self._check_size()
+            self._count(max(len(product) * len(union) - 1, 0))
             product = list(dict.fromkeys(one | other for one in product for other in union))
         return product
 
-    def _check_size(self) -> None:
-        if self._combinations + len(self._by_conjunction) > _MOST_COMBINATIONS:
+    def _count(self, combinations: int) -> None:
+        self._combinations += combinations
+        if self._combinations > _MOST_COMBINATIONS:
             raise SchemaError(f"its `anyOf`, `oneOf` and `allOf` make over {_MOST_COMBINATIONS:,} combinations")
 
     def _made(self, nodes: Sequence[Node]) -> list[Shape]:
-        self._check_size()
+        self._count(len(nodes))
         types = TYPES.intersection(*_each(nodes, "type"))
         enums = _each(nodes, "enum")
         constants = frozenset.intersection(*enums) if enums else None
         words = [Word.NULL] * ("null" in types) + [Word.TRUE, Word.FALSE] * ("boolean" in types)
         scalars: list[Shape] = [Words(word for word in words if constants is None or word in constants)]
         if "string" in types:
-            scalars.append(_strings(nodes, constants))
+            scalars.append(self._strings(nodes, constants))
         if "integer" in types:  # a node that allows numbers also names integers
             scalars.append(_numbers(nodes, constants, is_integer="number" not in types))
         shapes = [shape for shape in scalars if shape.has_value(())]
@@ -120,6 +133,17 @@ class Shapes:
         if "object" in types and constants is None:
             shapes.append(Objects(nodes, self))
         return shapes
+
+    def _strings(self, nodes: Sequence[Node], constants: Collection[Value] | None) -> Strings:
+        shortest = max(_each(nodes, "minLength"), default=0)
+        longest = min((length for length in _each(nodes, "maxLength") if length < _ENDLESS), default=math.inf)
+        rules = [{keyword: one} for keyword in ("pattern", "format") for one in dict.fromkeys(_each(nodes, keyword))]
+        if len(rules) > _MOST_PATTERNS:
+            raise SchemaError(f"an `allOf` has over {_MOST_PATTERNS} patterns")
+        lengths = [{"minLength": shortest}] * (shortest > 0) + [{"maxLength": longest}] * (longest < math.inf)
+        pattern = self.pattern(rules + lengths) if rules else None
+        strings = None if constants is None else [one for one in constants if isinstance(one, str)]
+        return Strings(strings, pattern, shortest, longest)
 
     def _find_empty(self, shapes: Sequence[Shape]) -> None:
         """Finds which containers have a value. One that needs itself, directly or not, has none."""
@@ -148,18 +172,6 @@ class Shapes:
 
 def _each(nodes: Sequence[Node], keyword: str) -> list[Any]:
     return [node[keyword] for node in nodes if keyword in node.keywords]
-
-
-def _strings(nodes: Sequence[Node], constants: Collection[Value] | None) -> Strings:
-    shortest = max(_each(nodes, "minLength"), default=0)
-    longest = min(_each(nodes, "maxLength"), default=math.inf)
-    rules = [{keyword: rule} for keyword in ("pattern", "format") for rule in dict.fromkeys(_each(nodes, keyword))]
-    if len(rules) > _MOST_PATTERNS:
-        raise SchemaError(f"an `allOf` has over {_MOST_PATTERNS} patterns")
-    lengths = {"minLength": shortest} | ({} if longest == math.inf else {"maxLength": longest})
-    pattern = StringPattern({"allOf": rules} | lengths) if rules else None
-    strings = None if constants is None else [one for one in constants if isinstance(one, str)]
-    return Strings(strings, pattern, shortest, longest)
 
 
 def _numbers(nodes: Sequence[Node], constants: Collection[Value] | None, *, is_integer: bool) -> Numbers:

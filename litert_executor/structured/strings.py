@@ -4,7 +4,7 @@ import bisect
 import math
 import os
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from litert_executor.structured.patterns import Pattern
 
@@ -25,7 +25,8 @@ class Strings:
         self._longest = longest
         self._constants: list[str] | None = None
         if constants is not None:
-            self._constants = sorted(filter(self.contains, set(constants)))
+            self._constant_set = set(filter(self.contains, constants))
+            self._constants = sorted(self._constant_set)
 
     @property
     def is_free(self) -> bool:
@@ -36,7 +37,7 @@ class Strings:
         if not isinstance(value, str):
             return False
         if self._constants is not None:
-            return self._first_from(value) == value
+            return value in self._constant_set
         if self._pattern:
             return self._pattern.matches(value)
         return self._shortest <= len(value) <= self._longest
@@ -47,7 +48,9 @@ class Strings:
 
     def continues(self, text: str, low: int, high: int, taken: Collection[object]) -> bool:
         """Whether a string that is not `taken` begins with `text`, and then has a code point from `low` to `high`."""
-        if not taken:
+        if self._constants is not None:
+            return any(one not in taken for one in self._constants_after(text, low, high))
+        if not taken or (self.is_free and self._longest == math.inf):
             return self._has_next(text, low, high)
         waiting = [(text, low, high, [one for one in taken if isinstance(one, str)])]
         while waiting:  # follows the taken strings, until one of ours parts from them all
@@ -73,14 +76,12 @@ class Strings:
         return os.path.commonprefix(first_and_last)[len(text) :]  # noqa: RUF071
 
     def _has_next(self, text: str, low: int, high: int) -> bool:
-        if self._constants is not None:
-            found = self._first_from(text + chr(low))
-            return found is not None and found.startswith(text) and ord(found[len(text)]) <= high
         if self._pattern:
             return self._pattern.has_next(text, low, high)
         return len(text) < self._longest and self._shortest <= self._longest
 
-    def _first_from(self, text: str) -> str | None:
+    def _constants_after(self, text: str, low: int, high: int) -> Iterator[str]:
         assert self._constants is not None
-        index = bisect.bisect_left(self._constants, text)
-        return self._constants[index] if index < len(self._constants) else None
+        begin = bisect.bisect_left(self._constants, text + chr(low))
+        end = bisect.bisect_right(self._constants, text + chr(high), begin, key=lambda one: one[: len(text) + 1])
+        return map(self._constants.__getitem__, range(begin, end))
