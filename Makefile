@@ -5,16 +5,21 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 KERNEL := $(wildcard litert_executor/runtime/cpu/*.[ch])
 QUICK := drafters text replies server engine conversations executor test_api.py test_guest.py
+# These run again on the newest LiteRT.
+RUNTIME := runtime executor npu plugin engine/test_lossless.py test_guest.py
+EXPORTER := .venv/exporter/.installed
+NEWEST := .venv/newest/.installed
+packages_of = $$($(1)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
 # Tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-chips test-extended lint bench
+.PHONY: demo test test-quick test-newest test-chips test-extended fuzz lint bench
 
 demo: .venv/.convert
-	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)" --max-tokens 200
+	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)"
 
-test: .venv/.dev
+test: .venv/.dev $(EXPORTER)
 	$(PYTEST)
 
 test-quick: .venv/.dev
@@ -23,8 +28,11 @@ test-quick: .venv/.dev
 test-chips: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m chips
 
-test-extended: .venv/.dev
+test-extended: .venv/.dev $(EXPORTER)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m extended
+
+fuzz: .venv/.fuzz
+	$(BIN)/python -m tests.fuzz
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -33,7 +41,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	$(CC) -std=c11 -O3 -Wall -Wextra -Werror -shared -fPIC -o /dev/null $(filter %.c,$(KERNEL))
 
-bench: .venv/.dev
+bench: .venv/.dev $(EXPORTER)
 	$(BIN)/python -m benchmarks.decoding --model "$(MODEL)" --peers LiteRT-LM
 
 $(BIN)/pip:
@@ -47,3 +55,14 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml $(KERNEL) | $(BIN)/pip
 	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin,qualcomm,serve]"
 	@touch $@ .venv/.convert
+
+.venv/.fuzz: .venv/.dev
+	$(BIN)/pip install -e ".[fuzz]"
+	@touch $@
+
+# An environment that has the releases of requirements/NAME.txt, and sees every other package in .venv.
+.venv/%/.installed: requirements/%.txt .venv/.dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$(call packages_of,$(BIN))')" > "$(call packages_of,$(@D)/bin)/outer.pth"
+	$(@D)/bin/python -m pip install --no-warn-conflicts -r $<
+	@touch $@

@@ -13,16 +13,17 @@ from typing import Any
 from ai_edge_litert.aot.aot_compile import aot_compile
 
 from converters.packing import parts
+from converters.packing.float16_range import largest_activation
 from converters.packing.pack import pack, unpack
 from converters.reports import Reports
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.options import STATIC
 from litert_executor.errors import Error
 from litert_executor.executor.admission import admit
-from litert_executor.runtime import chips, intel, outline
+from litert_executor.runtime import chip_limits, chips, intel, outline
 from litert_executor.runtime.qualcomm import compiler, sdk
 
-_QUALCOMM_MASK_BYTES = 1 << 20
 _PART_BYTES = {chips.QUALCOMM.name: 400e6}  # its compiler takes about three times the weights, for each signature
 # OpenVINO's CPU device would otherwise round to bfloat16, and quantize activations, where the processor can.
 _STAND_IN_FLAGS = {
@@ -41,10 +42,19 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
         raise Error(f"{bundle.path} is compiled for {manifest.soc} already. Give the bundle that it was compiled from.")
     kept = [name for name in bundle.graphs() if name not in contract.MTP_GRAPHS]
     kept += contract.MTP_GRAPHS if admit(bundle) else ()
-    libraries = _qualcomm_libraries(bundle, chip, output.parent, reports) if chip.vendor is chips.QUALCOMM else None
-    if not libraries:
+    chip_limits.check_bundle(bundle, chip)
+    libraries = None
+    if chip.vendor is chips.QUALCOMM:
+        sdk.check_chip(chip, manifest.quantize)
+        libraries = sdk.compiler_libraries(output.parent / "sdk")
+    else:
         _check_sdk(chip)
-    graphs, traffic = unpack(bundle, kept, output.parent), dict[str, collections.Counter[str]]()
+    graphs = unpack(bundle, kept, output.parent)
+    if chip.vendor is chips.QUALCOMM and manifest.quantize not in STATIC:
+        reports.send(progress="measuring the activations")
+        _check_fits_float16(bundle, graphs, chip)
+
+    traffic: dict[str, collections.Counter[str]] = {}
     for section in (section for section in contract.ACCELERATED if section in graphs):
         for counts in _compile_section(bundle, section, graphs[section], chip, libraries, bool(shared_from), reports):
             for name, count in counts.items():
@@ -82,27 +92,16 @@ def _compile_section(
     return traffic
 
 
-def _qualcomm_libraries(bundle: Bundle, chip: chips.Chip, scratch: Path, reports: Reports) -> Path:
-    sdk.check_chip(chip, bundle.manifest().quantize)
-    libraries = sdk.compiler_libraries(scratch / "sdk")
-    if warning := _qualcomm_warning(bundle):
-        reports.send(warning=warning)
-    return libraries
-
-
-def _qualcomm_warning(bundle: Bundle) -> str | None:
-    """Users have reported that these chips add a mask of over 1 MiB, in 16 bits, to the wrong rows of the scores."""
-    sizes, ports = outline.mask_sizes(bundle, contract.MAIN), outline.signature_ports(bundle, contract.MAIN)
-    name = max(sizes, key=sizes.__getitem__)
-    if 2 * sizes[name] <= _QUALCOMM_MASK_BYTES or not (shape := ports[name].shape()):
-        return None
-    per_row = 2 * sizes[name] // shape.rows
-    fitting = [rows for rows in (4, 8, 16, 32, 64) if rows * per_row <= _QUALCOMM_MASK_BYTES]
-    remedy = f"--prefill-lengths {fitting[-1]} and no wider --widths" if fitting else "a smaller --context"
-    return (
-        f"The attention mask of {name} takes {2 * sizes[name] / 2**20:.1f} MiB. Above 1 MiB, Qualcomm chips have been "
-        f"reported to give garbage. Convert with --quantize a16w8 and {remedy}, or run `check` on the chip."
-    )
+def _check_fits_float16(bundle: Bundle, graphs: dict[str, Path], chip: chips.Chip) -> None:
+    peak = largest_activation(bundle, graphs)
+    if peak > chip_limits.FLOAT16_MAX:
+        remedy = "Use the CPU of that chip."
+        if sdk.has_int16_attention(chip):
+            remedy = "Convert the checkpoint with --quantize a16w8, whose graphs keep inside that range."
+        raise Error(
+            f"A tensor of {bundle.path} reaches {peak:,.0f}, and {chip.name} computes in float16, which ends at "
+            f"{chip_limits.FLOAT16_MAX:,.0f}. {remedy}"
+        )
 
 
 def _check_sdk(chip: chips.Chip) -> None:

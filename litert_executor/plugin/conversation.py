@@ -1,9 +1,11 @@
 """`litert_lm`'s conversation, over ours."""
 
+import copy
 import functools
+import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import litert_lm
 
@@ -12,15 +14,18 @@ from litert_executor.conversations.history import Messages
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.fair_lock import FairLock
+from litert_executor.engine.results import Piece
 from litert_executor.plugin.messages import from_litert_lm, to_litert_lm, tool_message
 from litert_executor.plugin.penalties import LiteRtLmPenalties
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types
 from litert_executor.plugin.replies import Replies
+from litert_executor.plugin.tool_choice import tool_options
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.messages import quoted
 from litert_executor.text.tools import checked_tools
 
 _LOGGER = logging.getLogger(__name__)
+_MAX_TOOL_ROUNDS = 25  # for one message, as in LiteRT-LM
 
 
 class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
@@ -89,6 +94,18 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
             self._engine.language.tokenizer.encode(reply["content"], add_start=False)
         )
 
+    @as_runtime_errors()
+    def clone(self) -> Self:
+        """A copy that goes its own way, and needs no new prefill."""
+        twin = copy.copy(self)
+        twin._chat = self._lock.run(self._chat.fork)
+        twin._replies = self._replies.clone()
+        twin._lock = FairLock()
+        twin.messages = list(self.messages)
+        twin.tools = list(self.tools)
+        twin.extra_context = dict(self.extra_context)
+        return twin
+
     def get_benchmark_info(self) -> Any:
         return self._replies.benchmark_info()
 
@@ -113,6 +130,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         max_output_tokens: int | None = None,
         thinking_config: Any = None,
         response_format: Any = None,
+        tool_choice: Any = None,
         continue_final_message: bool = False,  # ours alone
     ) -> Iterator[Any]:
         """The model's reply, and its further replies to whatever tools it called."""
@@ -128,31 +146,52 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
             suppressed = list((suppress_tokens_config and suppress_tokens_config.suppress_tokens) or ())
             self._engine.executor.check_vocabulary(suppressed, "suppress_tokens")
             configs = repetition_penalty_config, no_repeat_ngram_config, suppressed
-            calls_tools = self.automatic_tool_calling and self._tools
-            while messages:
-                options = self._replies.options(
-                    len(self._chat.encoded(self._chat.messages + messages)), max_output_tokens
-                )
-                if not calls_tools or messages[0]["role"] == "tool":  # as in LiteRT-LM, a format leaves room for calls
-                    options |= _structure(response_format)
-                options |= self._thinking(thinking_config or self.thinking_config)
-                options["continue_final_message"], continue_final_message = continue_final_message, False
-                reply = self._chat.begin(
-                    messages, self._chat.checked(options), [LiteRtLmPenalties(*configs)] if any(configs) else []
-                )
-                pieces = readers.pieces(self._engine, reply.request, streams=streams)
-                for piece in self._replies.followed(map(functools.partial(self._chat.record, reply), pieces)):
+            every_reply = _structure(response_format) | self._thinking(thinking_config or self.thinking_config)
+            first_reply = tool_options(tool_choice, self._definitions)
+            first_reply["continue_final_message"] = continue_final_message
+
+            for tool_rounds in itertools.count():
+                options = every_reply | (first_reply if tool_rounds == 0 else {})
+                penalties = [LiteRtLmPenalties(*configs)] if any(configs) else []
+                for piece in self._reply(messages, options, max_output_tokens, penalties, streams=streams):
                     if not piece.result and (piece.content or piece.reasoning):
                         yield to_litert_lm(piece.content, thought=piece.reasoning)
                 assert piece.result
-                if piece.result.reasoning and not self._keeps_thoughts:
-                    reply.message["content"] = piece.result.content
                 calls = piece.result.tool_calls
-                messages = self._responses(calls) if calls_tools and not self._replies.is_cancelled else []
+                messages = self._responses(calls, tool_rounds)
                 if piece.content or piece.reasoning or not streams or (calls and not messages):
                     yield to_litert_lm(piece.content, () if messages else calls, piece.reasoning)
+                if not messages:
+                    return
 
-    def _responses(self, calls: Sequence[Mapping[str, Any]]) -> Messages:
+    def _reply(
+        self,
+        messages: Messages,
+        options: Mapping[str, Any],
+        max_tokens: int | None,
+        penalties: Sequence[LiteRtLmPenalties],
+        *,
+        streams: bool,
+    ) -> Iterator[Piece]:
+        """One reply of the model, which goes into the history."""
+        prompt = self._chat.encoded(self._chat.messages + messages, self._chat.checked(options))
+        chosen = self._chat.checked({**self._replies.options(len(prompt), max_tokens), **options})
+        reply = self._chat.begin(messages, chosen, penalties)
+        pieces = readers.pieces(self._engine, reply.request, streams=streams)
+        for piece in self._replies.followed(map(functools.partial(self._chat.record, reply), pieces)):
+            if piece.result and piece.result.reasoning and not self._keeps_thoughts:
+                reply.message["content"] = piece.result.content
+            yield piece
+
+    def _responses(self, calls: Sequence[Mapping[str, Any]], earlier_rounds: int) -> Messages:
+        """What the tools answer, if we are to call them."""
+        if not (calls and self.automatic_tool_calling) or self._replies.is_cancelled:
+            return []
+        if earlier_rounds == _MAX_TOOL_ROUNDS:
+            raise PluginError(
+                f"Exceeded recurring tool call limit of {_MAX_TOOL_ROUNDS}: the model keeps calling tools. "
+                "With automatic_tool_calling=False you decide when to stop."
+            )
         handler, responses = self.tool_event_handler, []
         for call in calls:
             if not handler or handler.approve_tool_call(to_litert_lm("", [call])["tool_calls"][0]):

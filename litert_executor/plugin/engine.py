@@ -8,6 +8,8 @@ import litert_lm
 
 from litert_executor import checks, storage
 from litert_executor.drafters.tree import integers
+from litert_executor.engine import engine as ours
+from litert_executor.errors import OptionError
 from litert_executor.loading import load_engine
 from litert_executor.plugin.conversation import Conversation
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
@@ -39,26 +41,16 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         limits = {"max_num_tokens": max_num_tokens, "max_num_images": max_num_images}
         super().__init__(model_path=model_path, backend=backend, cache_dir=cache_dir, **limits, **settings)
         self._refuse_what_we_lack()
+        self._speculates = _speculates(self.speculative_decoding_config, self.enable_speculative_decoding, default=True)
         if max_num_tokens is not None:
             checks.whole_number("max_num_tokens", max_num_tokens, 1)
         if cache_dir is not None:
             _LOGGER.warning("cache_dir is not used: set %s to move our cache folder.", storage.CACHE_VARIABLE)
 
         start = time.perf_counter()
-        dispatch, threads = getattr(backend, "litert_dispatch_lib_dir", None), getattr(backend, "thread_count", None)
-        accelerator = (
-            "cpu" if dispatch == "" else backend.get_name()
-        )  # LiteRT-LM's way to ask for the CPU, and it says so
-        self._engine = load_engine(model_path, accelerator, threads, dispatch_library=dispatch or None)
-        self._load_seconds, held = time.perf_counter() - start, self._engine.executor.context
-        self._context = max_num_tokens or held
-        if self._context > held:
-            _LOGGER.warning(
-                "max_num_tokens is %s, but this bundle holds %s. Convert it with a larger --context.",
-                self._context,
-                held,
-            )
-            self._context = held
+        self._engine = _loaded(model_path, backend, max_num_tokens)
+        self._load_seconds = time.perf_counter() - start
+        self._context = max_num_tokens or self._engine.executor.context
 
     @as_runtime_errors()
     def create_conversation(
@@ -68,12 +60,16 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         max_output_tokens: int | None = None,
         lora_config: Any = None,
         enable_speculative_decoding: bool | None = None,
+        speculative_decoding_config: Any = None,
+        visual_token_budget: int | None = None,
         system_message: str | None = None,
         filter_channel_content_from_kv_cache: bool | None = None,
         constrained_decoding_config: Any = None,  # a response_format needs no setting up here
         **settings: Any,
     ) -> Conversation:
-        replies = self._replies(sampler_config, max_output_tokens, lora_config, enable_speculative_decoding)
+        refuse("takes no images", visual_token_budget=visual_token_budget)
+        speculates = _speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
+        replies = self._replies(sampler_config, max_output_tokens, lora_config, speculates)
         settings |= {"sampler_config": sampler_config, "max_output_tokens": max_output_tokens}
         return Conversation(self._engine, replies, system_message, not filter_channel_content_from_kv_cache, **settings)
 
@@ -86,8 +82,10 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         max_output_tokens: int | None = None,
         lora_config: Any = None,
         enable_speculative_decoding: bool | None = None,
+        speculative_decoding_config: Any = None,
     ) -> Session:
-        replies = self._replies(sampler_config, max_output_tokens, lora_config, enable_speculative_decoding)
+        speculates = _speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
+        replies = self._replies(sampler_config, max_output_tokens, lora_config, speculates)
         return Session(self._engine, replies)
 
     @property
@@ -118,18 +116,48 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _replies(self, sampler: Any, max_tokens: int | None, lora: Any, speculates: bool | None) -> Replies:
+    def _replies(self, sampler: Any, max_tokens: int | None, lora: Any, speculates: bool) -> Replies:
         self._engine.executor.check_open()
         check_types(lora_config=(lora, litert_lm.LoraConfig))
         refuse("has no LoRA", lora_config=lora and (lora.lora_path or lora.audio_lora_path))
-        speculates = self.enable_speculative_decoding is not False if speculates is None else speculates
         return Replies(sampler, max_tokens, speculates, self._context, self._load_seconds)
 
     def _refuse_what_we_lack(self) -> None:
         ranks = self.lora_rank_config
         refuse("takes no images", vision_backend=self.vision_backend, max_num_images=self.max_num_images)
+        refuse("takes no images", max_vision_tokens_per_image=self.max_vision_tokens_per_image)
         refuse("takes no audio", audio_backend=self.audio_backend)
         refuse("has no LoRA", lora_rank_config=ranks and (ranks.lora_rank or ranks.audio_lora_rank))
         refuse("keeps activations as the bundle has them", activation_data_type=self.activation_data_type)
         refuse("has no ring buffers", use_ringbuffers_local_attention=self.use_ringbuffers_local_attention)
         refuse("runs on XNNPACK", enable_ynnpack=self.enable_ynnpack)
+        refuse("chooses its own signatures", selected_signatures=self.selected_signatures is not None)
+        refuse("has no debugger", enable_debugger=self.enable_debugger)
+        steps_per_sync = getattr(self.backend, "gpu_decode_steps_per_sync", None)
+        refuse("waits for the GPU after every pass", gpu_decode_steps_per_sync=steps_per_sync not in (None, 1))
+
+
+def _loaded(model: Any, backend: Any, max_num_tokens: int | None) -> ours.Engine:
+    """An engine whose context holds at least `max_num_tokens`."""
+    dispatch = getattr(backend, "litert_dispatch_lib_dir", None)
+    accelerator = "cpu" if dispatch == "" else backend.get_name()  # an empty folder asks LiteRT-LM for its simulation
+    threads = getattr(backend, "thread_count", None)
+    context = max_num_tokens and max(max_num_tokens, MIN_CONTEXT)
+    try:
+        return load_engine(
+            model, accelerator, threads, dispatch_library=dispatch or None, converting={"context": context}
+        )
+    except OptionError as error:
+        if error.option != "context":
+            raise
+        raise PluginError(f"max_num_tokens={max_num_tokens} cannot be used. {error}") from None
+
+
+def _speculates(config: Any, is_enabled: bool | None, *, default: bool) -> bool:
+    """As in LiteRT-LM, a config's mode goes before the older switch, and both before the engine's."""
+    check_types(speculative_decoding_config=(config, litert_lm.SpeculativeDecodingConfig))
+    if config is not None:
+        refuse("accepts only drafts that leave the text as it is", lenience=config.lenience)
+        if config.mode is not None:
+            return config.mode != litert_lm.SpeculativeDecodingMode.OFF
+    return default if is_enabled is None else is_enabled

@@ -1,9 +1,10 @@
 """What a session and a conversation share: their options, their cancelling and their figures."""
 
+import copy
 import dataclasses
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import litert_lm
 
@@ -43,6 +44,12 @@ class Replies:
             "max_tokens": min(checks.whole_number("max_output_tokens", wanted, 1), room),
             "cancel": self._cancel,
         }
+
+    def clone(self) -> Self:
+        """The same options and figures. Cancelling one does not reach the other."""
+        twin = copy.copy(self)
+        twin.begin()
+        return twin
 
     def begin(self) -> None:
         """Starts a new exchange. An earlier `cancel` does not reach the replies from now on."""

@@ -1,7 +1,9 @@
 """`litert_lm`'s session: raw text in, text out."""
 
+import copy
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import litert_lm
 
@@ -59,6 +61,20 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         scores = [[one.logprob for one in text] for text in scored]
         lengths = list(map(len, targets)) if store_token_lengths else []
         return litert_lm.Responses(list(target_text), list(map(sum, scores)), lengths, scores)
+
+    @as_runtime_errors()
+    def clone(self) -> Self:
+        """A copy that goes its own way, and needs no new prefill."""
+        self._check_open()
+        engine = self._engine
+        twin = copy.copy(self)
+        twin._replies = self._replies.clone()
+        snapshot = engine.exclusively(functools.partial(engine.cache.snapshot, self._session))
+        if snapshot:
+            twin._session = engine.exclusively(functools.partial(engine.cache.adopt, snapshot))
+        else:
+            twin._session = EngineSession()
+        return twin
 
     def get_benchmark_info(self) -> Any:
         return self._replies.benchmark_info()

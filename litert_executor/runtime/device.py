@@ -26,6 +26,7 @@ class Device:
     threads: int
     shares_with_cpu: bool = False  # whether operations that the accelerator did not take may run on the CPU
     on_cpu: bool = False  # whether all of them do
+    is_stand_in: bool = False  # whether the NPU is OpenVINO's CPU device
 
     @classmethod
     def create(cls, environment: Any, accelerator: str, threads: int | None) -> "Device":

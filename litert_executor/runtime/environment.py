@@ -16,6 +16,9 @@ from litert_executor.runtime.logs import least_severity
 EMULATOR = "npu-emulator"  # Qualcomm's. It runs beside LiteRT, which has only the CPU's graphs then.
 ACCELERATORS = {"cpu": 1, "gpu": 2, "npu": 4, EMULATOR: 1}  # as bits of a LiteRtHwAcceleratorSet
 NPUS = ("npu", EMULATOR)  # these take a compiled bundle
+IS_LITERT_2_3 = ai_edge_litert.__version__.startswith("2.3.")  # the converter's packages take no later one
+# LiteRT ignores options under a name that it does not know, and 2.4 renamed these.
+_CPU_OPTIONS = "xnnpack" if IS_LITERT_2_3 else "cpu_options"
 _DISPATCH_FOLDER, _RUNTIME_FOLDER, _REGISTERED, _SEVERITY = 1, 22, 24, 25  # LiteRtEnvOptionTag
 _INTEGER, _STRING = 2, 8  # LiteRtAnyType
 _HANDLES: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[str, Handle]] = weakref.WeakKeyDictionary()
@@ -52,7 +55,7 @@ def compile_options(accelerators: Collection[str], threads: int, weight_cache: s
     """LiteRT's options for a graph. Only the named `signatures` are prepared."""
     cache = f'weight_cache_file_path = "{weight_cache}"' if weight_cache else ""
     settings = {  # in TOML, of which LiteRT 2.3 knows no escapes
-        "xnnpack": f"num_threads = {threads}\n{cache}",
+        _CPU_OPTIONS: f"num_threads = {threads}\n{cache}",
         "runtime_options_string": f"selected_signature_keys = {json.dumps(signatures, ensure_ascii=False)}",
     }
     if "gpu" in accelerators:

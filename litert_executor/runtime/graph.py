@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import math
 import mmap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,16 +14,17 @@ from litert_executor.runtime import c_api, host_memory
 from litert_executor.runtime.buffer import Buffer, buffer_of
 from litert_executor.runtime.c_api import Handle, TensorType
 from litert_executor.runtime.device import Device
-from litert_executor.runtime.environment import compile_options, environment_handle
+from litert_executor.runtime.environment import IS_LITERT_2_3, compile_options, environment_handle
 from litert_executor.runtime.logs import compile_for_cpu
 
 IN_MEMORY = ":memory"  # XNNPACK's name for a weight cache that has no file
+# LiteRT 2.4 may hand a graph to the driver only when it first runs.
+_NPU_ADVICE = "Check the NPU's driver, and that the bundle was compiled for this chip with the SDK that is installed."
 _NOT_COMPILED = {
     "cpu": "LiteRT could not load a graph. Check that there is enough memory.",
     "gpu": "LiteRT could not put a graph on the GPU, and we do not fall back. It found no GPU with a working driver, "
     "or one that lacks an operation. Install the driver, or ask for 'cpu'.",
-    "npu": "LiteRT could not put a graph on the NPU, and we do not fall back. Check the NPU's driver, and that the "
-    "bundle was compiled for this chip with the SDK that is installed.",
+    "npu": f"LiteRT could not put a graph on the NPU, and we do not fall back. {_NPU_ADVICE}",
 }
 
 
@@ -96,17 +98,15 @@ class Graph:
         self.prepare()
         group_of = {port: group for group in groups for port in group}
         sides = [self._shared(name, side, group_of) for side in ("Input", "Output")]
-        arguments: list[object] = [*self._compiled, self._index(name)]
-        for side in sides:
-            addresses = [handle.address for handle, _ in side.values()]
-            arguments += ctypes.c_size_t(len(side)), (ctypes.c_void_p * len(side))(*addresses)
+        arguments = self._run_arguments(name, [[handle for handle, _ in side.values()] for side in sides])
+        advice = _NPU_ADVICE if self._accelerator == "npu" else "Check that there is enough memory."
         # `run` must not hold `self`: that cycle would keep a closed model until the garbage collector comes.
         run_model, accelerator = c_api.function("RunCompiledModel"), self._device.accelerator
 
         def run(buffers: object = sides) -> None:  # they must last as long as their addresses
             if status := run_model(*arguments):
                 raise AcceleratorError(
-                    f"LiteRT could not run {name} (status {status}). Check that there is enough memory.",
+                    f"LiteRT could not run {name} (status {status}). {advice}",
                     accelerator=accelerator,
                 )
 
@@ -146,6 +146,26 @@ class Graph:
         create = compile_for_cpu if self._accelerator == "cpu" else functools.partial(c_api.get, "CreateCompiledModel")
         pointer = create(self._environment, self._model, options)
         self._compiled.append(Handle("CompiledModel", pointer, self._model, options, operations))
+        if self._device.is_stand_in and self._accelerator == "npu" and not IS_LITERT_2_3:
+            self._run_on_host_buffers(names[0])
+
+    def _run_on_host_buffers(self, name: str) -> None:
+        """Runs a signature on zeros, with no buffer of the accelerator's.
+
+        Intel's dispatch library in LiteRT 2.4 learns its device at the first run, and until then allocates on the NPU.
+        """
+        sides = [
+            [_host_buffer(tensor) for tensor in self._side(name, side).values()] for side in ("Input", "Output")
+        ]
+        c_api.call("RunCompiledModel", *self._run_arguments(name, sides))
+
+    def _run_arguments(self, name: str, sides: Iterable[Sequence[Handle]]) -> list[object]:
+        """For LiteRtRunCompiledModel. `sides` are the buffers of the inputs and those of the outputs."""
+        arguments: list[object] = [*self._compiled, self._index(name)]
+        for handles in sides:
+            addresses = [handle.address for handle in handles]
+            arguments += ctypes.c_size_t(len(handles)), (ctypes.c_void_p * len(handles))(*addresses)
+        return arguments
 
     def _index(self, name: str) -> ctypes.c_size_t:
         return ctypes.c_size_t(list(self._signatures).index(name))
@@ -191,6 +211,11 @@ class Graph:
                 f"LiteRT could not make a buffer for {name} ({error}). Check the free memory.",
                 accelerator=self._device.accelerator,
             ) from error
+
+
+def _host_buffer(tensor: TensorType) -> Handle:
+    size = math.prod(tensor.shape) * tensor.dtype.itemsize
+    return host_memory.evenly_spaced(tensor, size, 1)[0]
 
 
 def _text(name: str, *arguments: object) -> str:

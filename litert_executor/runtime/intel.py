@@ -3,24 +3,36 @@
 import ctypes
 import functools
 import importlib.util
-import logging
 import os
+import re
 from pathlib import Path
+
+import ai_edge_litert
 
 from litert_executor.errors import AcceleratorError
 
-CHIPS = {"4000": "intel-lnl", "5010": "intel-ptl"}  # by architecture
-_LOGGER = logging.getLogger(__name__)
+CHIPS = {"4000": "intel-lnl", "5010": "intel-ptl", "5020": "intel-wcl"}  # by architecture
+_LINKED_LIBRARY = re.compile(rb"libopenvino\.so\.(\d\d)(\d)(\d)")  # 2631 stands for 2026.3.1
 _ISA_VARIABLE, _WITHOUT_BFLOAT16 = "ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI"
 
 
 def check_openvino() -> Path:
-    """The folder of its libraries."""
-    if not ((spec := importlib.util.find_spec("openvino")) and spec.origin):
+    """The folder of its libraries. LiteRT's own load with only the one release that they are linked against."""
+    spec = importlib.util.find_spec("openvino")
+    if not (spec and spec.origin):
         raise AcceleratorError(
             "Intel's SDK, OpenVINO, is missing. Install litert-executor with its [intel] extra.", accelerator="npu"
         )
-    return Path(spec.origin).with_name("libs")
+    libraries = Path(spec.origin).with_name("libs")
+    linked = _linked_library()
+    if linked and not (libraries / linked[0].decode()).exists():
+        release = "20" + b".".join(linked.groups()).decode()
+        raise AcceleratorError(
+            f"ai-edge-litert {ai_edge_litert.__version__} is linked against OpenVINO {release}, and another release "
+            f"is installed. Run `pip install openvino=={release}`.",
+            accelerator="npu",
+        )
+    return libraries
 
 
 def npu_architecture() -> str | None:
@@ -42,10 +54,18 @@ def keep_cpu_in_float32() -> None:
         if is_ours:  # torch and child processes would obey it too
             del os.environ[_ISA_VARIABLE]
     if precision not in ("f32", None):
-        _LOGGER.warning(
-            "The stand-in rounds to %s here, so its results differ from the CPU's. Start the program with %s=%s.",
-            *(precision, _ISA_VARIABLE, _WITHOUT_BFLOAT16),
+        raise AcceleratorError(
+            f"The stand-in computes in float32, but OpenVINO's CPU device has been set up for {precision} in this "
+            f"process. Start the program with {_ISA_VARIABLE}={_WITHOUT_BFLOAT16}.",
+            accelerator="npu",
         )
+
+
+@functools.cache
+def _linked_library() -> re.Match[bytes] | None:
+    """The name under which LiteRT's dispatch library asks for OpenVINO. Only on Linux does it have a version."""
+    dispatch = next(Path(ai_edge_litert.__file__).parent.glob("vendors/intel_openvino/dispatch/*.so"), None)
+    return _LINKED_LIBRARY.search(dispatch.read_bytes()) if dispatch else None
 
 
 def _property(device: str, name: str) -> str | None:

@@ -11,9 +11,9 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
 from litert_executor.bundle.other_exporters import REMEDY
 from litert_executor.errors import AcceleratorError, Error
-from litert_executor.runtime import chips, intel, outline
+from litert_executor.runtime import chip_limits, chips, intel, outline
 from litert_executor.runtime.device import STAND_IN_NOTE, Device
-from litert_executor.runtime.environment import EMULATOR
+from litert_executor.runtime.environment import EMULATOR, NPUS
 from litert_executor.runtime.qualcomm import sdk
 from litert_executor.runtime.vulkan import has_only_emulated_gpus
 
@@ -39,6 +39,7 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
         )
     if bundle.manifest().soc == chips.STAND_IN:
         intel.keep_cpu_in_float32()
+        device = dataclasses.replace(device, is_stand_in=True)
     left = {name: one.left for name, one in coverage.items() if one.left}
     label = label_of(bundle, device.accelerator)
     if not left:
@@ -67,6 +68,8 @@ def check_machine(device: Device, bundle: Bundle) -> None:
             f"fall back. Ask for 'cpu', or for the {device.accelerator.upper()} use a bundle of ours. {REMEDY}",
             accelerator=device.accelerator,
         )
+    if soc is not None and device.accelerator in NPUS:
+        chip_limits.check_bundle(bundle, chips.Chip.named(soc))
     if device.accelerator == EMULATOR:
         _check_emulator(bundle)
         return

@@ -7,11 +7,16 @@ from pathlib import Path
 from litert_executor.bundle.options import STATIC
 from litert_executor.errors import AcceleratorError
 from litert_executor.runtime import chips
+from litert_executor.runtime.environment import IS_LITERT_2_3
 
 _WHEEL = "onnxruntime_qnn"
 _EXTRA = "Install litert-executor with its [qualcomm] extra, on x86-64 Linux."
 _WITHOUT_INT16_ATTENTION = {"SA8295": 68, "SM8450": 69, "SM8475": 69}  # with the version of their Hexagon
 _NOT_COMPILING = {"SM8350"}
+
+
+def has_int16_attention(chip: chips.Chip) -> bool:
+    return chip.model not in _WITHOUT_INT16_ATTENTION
 
 
 def check_chip(chip: chips.Chip, quantize: str) -> None:
@@ -34,6 +39,12 @@ def compiler_libraries(scratch: Path) -> Path:
     if importlib.util.find_spec(chips.QUALCOMM.sdk):
         return Path(importlib.import_module(chips.QUALCOMM.sdk).path_to_sdk_libs())
     wheel, folder = wheel_folder("Compiling for a Qualcomm chip"), scratch / "libraries"
+    if not IS_LITERT_2_3:
+        raise AcceleratorError(
+            "From ai-edge-litert 2.4 on, the compiler plugin needs a later QAIRT than onnxruntime-qnn 2.7 has. Install "
+            f"litert-executor with its [qualcomm] extra, which takes ai-edge-litert 2.3, or {chips.QUALCOMM.package}.",
+            accelerator="npu",
+        )
     links = {folder / library.name: library for library in wheel.glob("lib*.so")}
     # LiteRT 2.3's plugin is linked against a back end that the wheel lacks. It never calls that one.
     links[folder / "libQnnLpai.so"] = wheel / "libQnnSaver.so"
