@@ -35,6 +35,7 @@ from litert_executor.runtime.weight_cache import entry_of
 from litert_executor.text.language import Language
 
 _FAR = 0.5  # nats
+_CLOSER_RECIPES = {"int4": "int8", "int8": "none", "a16w4": "a16w8", "a16w8": "none"}
 _WHOLE_TOLERANCE = 2e-2  # each layer has been checked more closely, but their errors add up
 
 
@@ -47,10 +48,10 @@ class Job:
 
 
 def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> None:
-    reports, checkpoint = job.reports, Checkpoint.open(source, options.context)
-    geometry, manifest = checkpoint.geometry, checkpoint.manifest(name, options.quantize)
+    reports, checkpoint = job.reports, Checkpoint.to_convert(source, options)
+    geometry, manifest = checkpoint.geometry, checkpoint.manifest(name, options)
     head = load_head(job.head, manifest, geometry, shipped=options.mtp is None)
-    sections = text_sections(checkpoint.text, checkpoint.family, geometry, options.context)
+    sections = text_sections(checkpoint.text, checkpoint.family, geometry, options.graph_context)
     for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options)]:
         reports.send(warning=warning)
 
@@ -67,11 +68,14 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
         reports.step("exporting the decoder", f", layer {index + 1} of {len(checkpoint.spec.layers)}")
 
     samples = _calibration_texts(checkpoint, options.quantize, job)
-    write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], on_layer)
-    manifest, graphs = _with_head(sections, manifest, graphs, head, job, new=[contract.MAIN])
+    fits_float16 = write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], on_layer)
+    manifest = dataclasses.replace(manifest, float32_cache=not fits_float16)
+    manifest, graphs = _with_head(
+        sections, manifest, graphs, head, job, new=[contract.MAIN], allow_inaccurate=options.allow_inaccurate
+    )
 
     reports.step("comparing it with the float model")
-    _compare(graphs, reference, options.quantize, reports)
+    _compare(graphs, reference, options, reports)
     _pack(sections, manifest, graphs, head, job)
 
 
@@ -118,9 +122,14 @@ def _pack(
 
 def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
     geometry, text = checkpoint.geometry, checkpoint.text
-    if obstacle := litert_lm_obstacle(options.context, max(geometry.head_sizes)):
+    if options.context and options.context > checkpoint.model_context:
+        yield (
+            f"--context is {options.context:,}, but the model was made for {checkpoint.model_context:,} positions. "
+            "Beyond them its text is poor, as it is in transformers."
+        )
+    if obstacle := litert_lm_obstacle(options.graph_context, max(geometry.head_sizes), checkpoint.longrope):
         yield f"This bundle will give wrong text in LiteRT-LM: {obstacle}. It runs as usual here."
-    if options.widths[0] > (geometry.window or options.context):
+    if options.widths[0] > (geometry.window or options.graph_context):
         yield "The narrowest width is above the sliding window, so LiteRT-LM must not speculate with this bundle."
     if source := text.chat_template:
         yield from template_caveats(source, text.special_tokens())
@@ -151,6 +160,7 @@ def _with_head(
     head: HeadFile | Assistant | None,
     job: Job,
     new: list[str],
+    allow_inaccurate: bool = False,
 ) -> tuple[Manifest, dict[str, Path]]:
     """Adds the drafter's graphs. For an NPU, it calibrates them with the `new` ones, which were just made."""
     tokens = head.weights["tokens"].tolist() if isinstance(head, HeadFile) else None
@@ -166,13 +176,15 @@ def _with_head(
         job.reports.step("calibrating")
         language = Language.of(tokenizer_json(sections[contract.TOKENIZER]), manifest, ())
         prompts = job.prompts or [prompt.text for prompt in read_prompts(str(BUILT_IN))]
-        manifest = quantize_statically(graphs, new, manifest, language, prompts, job.reports)
+        manifest = quantize_statically(
+            graphs, new, manifest, language, prompts, job.reports, allow_inaccurate=allow_inaccurate
+        )
     return manifest, graphs
 
 
-def _compare(graphs: dict[str, Path], reference: Reference, quantize: str, reports: Reports) -> None:
+def _compare(graphs: dict[str, Path], reference: Reference, options: ConvertOptions, reports: Reports) -> None:
     logits = logits_of(graphs, reference)
-    if quantize == "none":
+    if options.quantize == "none":
         check_near(
             logits, reference.logits, "The bundle's logits differ from transformers'", tolerance=_WHOLE_TOLERANCE
         )
@@ -186,5 +198,11 @@ def _compare(graphs: dict[str, Path], reference: Reference, quantize: str, repor
     )
     if distance.divergence < _FAR:
         reports.send(note=figures)
+    elif options.allow_inaccurate:
+        reports.send(warning=f"{figures} That is far, so expect poor text.")
     else:
-        reports.send(warning=f"{figures} That is far, so expect poor text. Use a --quantize with more bits.")
+        raise Error(
+            f"{figures} From {_FAR} on the text is poor, so no {options.quantize} bundle was written. Use --quantize "
+            f"{_CLOSER_RECIPES[options.quantize]}, or convert with --allow-inaccurate (allow_inaccurate=True) to have "
+            "it anyway."
+        )

@@ -27,6 +27,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.engine.engine import Engine
+from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.executor import Executor
 from litert_executor.loading import checkpoint_source
 from litert_executor.model import Model
@@ -38,7 +39,7 @@ __all__ = ["load"]
 def load(
     checkpoint: str | os.PathLike[str],
     *,
-    context: int = ConvertOptions.context,
+    context: int | None = None,
     widths: Iterable[int] = (),
     prefill_lengths: Iterable[int] = (),
     cache_sizes: Iterable[int] = (),
@@ -49,18 +50,19 @@ def load(
     options = ConvertOptions("none", context, widths, prefill_lengths, cache_sizes, head_path)  # type: ignore[arg-type]
     source = checkpoint_source(checkpoint)
     found = find_checkpoint(source, lambda: print(f"Fetching {source}.", file=sys.stderr))
-    loaded = Checkpoint.open(found, options.context)
-    manifest = loaded.manifest(Path(source).name, options.quantize)
+    loaded = Checkpoint.open(found, options.graph_context)
+    manifest = loaded.manifest(Path(source).name, options)
     head = load_head(find_head(options.mtp), manifest, loaded.geometry, shipped=options.mtp is None)
 
     graphs, tokens = _graphs(loaded, options), None
     if isinstance(head, HeadFile):
         graphs[contract.MTP_DRAFTER], tokens = _drafter(head, loaded, options), head.weights["tokens"].tolist()
     elif head:
-        name = functools.partial(contract.drafter_signature, 1, context=options.context, reduced=False)
+        name = functools.partial(contract.drafter_signature, 1, context=options.graph_context, reduced=False)
         graphs[contract.MTP_DRAFTER] = _small({name(n): (head, head.sample_inputs(1, n)) for n in options.cache_sizes})
-        graphs[contract.MTP_AUX] = _small(head.aux(options.context))
-    executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=tokens)
+        graphs[contract.MTP_AUX] = _small(head.aux(options.graph_context))
+    settings = ContextSettings.of(manifest, None, is_fused=False)
+    executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=tokens, settings=settings)
     language = Language.of(loaded.text.tokenizer_json().encode(), manifest, loaded.text.stop_tokens())
     return Model(Engine(executor, language, manifest))
 
@@ -80,11 +82,11 @@ def _graphs(loaded: Checkpoint, options: ConvertOptions) -> dict[str, TorchGraph
             outputs[contract.ACTIVATIONS] = torch.zeros(1, scored, geometry.hidden_size)
         if shape.role is not Role.CHUNK:
             del inputs[contract.LAST_TOKEN_POS]
-        name = contract.main_signature(shape, context=options.context, first_width=options.widths[0])
+        name = contract.main_signature(shape, context=options.graph_context, first_width=options.widths[0])
         main.add(name, run, inputs, outputs)
 
-    aux = stage_graphs.placing_stages(loaded.ropes, geometry.window, Role.DECODE, 1, options.context)
-    aux["rope"] = aux["rope"][0], {contract.INPUT_POS: torch.zeros(options.context, dtype=torch.int32)}
+    aux = stage_graphs.placing_stages(loaded.ropes, geometry.window, Role.DECODE, 1, options.graph_context)
+    aux["rope"] = aux["rope"][0], {contract.INPUT_POS: torch.zeros(options.graph_context, dtype=torch.int32)}
     graphs = {contract.MAIN: main, contract.AUX: _small(aux)}
     embedders = {contract.EMBEDDER: _Embedder(loaded.weights[EMBEDDING], spec.embedding_factor, (-1,))}
     if geometry.per_layer:
@@ -120,7 +122,7 @@ def _main_pass(loaded: Checkpoint) -> Module:
 
 
 def _drafter(stored: HeadFile, loaded: Checkpoint, options: ConvertOptions) -> TorchGraph:
-    head, context = Head.from_file(stored), options.context
+    head, context = Head.from_file(stored), options.graph_context
     head.borrow_rows(loaded.weights[LM_HEAD].rows(head.tokens) * loaded.spec.logit_factor)
     inputs = {
         contract.drafter_signature(1, slots, context=context, reduced=True): mtp_export.sample_inputs(head, 1, slots)

@@ -22,6 +22,9 @@ from converters.quantize.rounding import in_int8
 from converters.quantize.smoothing import centred_head, smooth_layer
 from litert_executor.bundle.options import STATIC, ConvertOptions
 
+# The peaks of a layer's keys or values that a float16 cache holds well. Other texts may peak several times higher.
+_LEAST_PEAK, _MOST_PEAK = 2.0**-10, 2.0**13
+
 
 def write_main(
     checkpoint: Checkpoint,
@@ -30,8 +33,11 @@ def write_main(
     options: ConvertOptions,
     path: Path,
     on_layer: Callable[[int], None],
-) -> None:
-    """Writes the main model's graph. `texts` are to calibrate on. Without any, weights are rounded as they are."""
+) -> bool:
+    """Writes the main model's graph, and returns whether its keys and values fit a float16 cache.
+
+    `texts` are to calibrate on. Without any, weights are rounded as they are.
+    """
     spec, quantize = checkpoint.spec, options.quantize
     for_npu = quantize in STATIC
     scale = float16.stream_scale(reference.hidden) if for_npu else 1.0
@@ -43,11 +49,13 @@ def write_main(
     checked = begin_pass(checkpoint, dataclasses.replace(opening, for_npu=for_npu), reference.tokens)
     check_near(checked.hidden, reference.hidden[0], "The embeddings differ from transformers'")
 
+    peaks: list[float] = []
     for index, layer in enumerate(spec.layers):
         on_layer(index)
         tensors = arranging.layer_weights(spec, checkpoint.ropes, index, checkpoint.read)
         if texts:
-            calibration.advance(layer, tensors, inputs := recipe.inputs_to_watch(spec, index, quantize))
+            inputs = recipe.inputs_to_watch(spec, index, quantize)
+            peaks.append(calibration.advance(layer, tensors, inputs))
         if texts and not for_npu:  # activations of 16 bits need none, and it costs the weights some precision
             smooth_layer(tensors, inputs)
         if scale != 1:
@@ -55,7 +63,8 @@ def write_main(
         if for_npu and "down" + BIAS in tensors:
             tensors[DOWN_OFFSET] = tensors.pop("down" + BIAS)
         checked.hidden, expected = (states * scale for states in reference.hidden[index : index + 2])
-        checked.advance(functools.partial(run_layer, layer, weights(tensors)))
+        slices = checked.advance(functools.partial(run_layer, layer, weights(tensors)))
+        peaks += [float(part.abs().max()) for part in slices.values()]
         check_near(checked.hidden, expected, f"Layer {index}'s results differ from transformers'")
         parts = recipe.quantized_layer(tensors, inputs, quantize) if texts else recipe.plainly(tensors, quantize)
         graph.add_layer(layer, tensors, parts)
@@ -63,6 +72,7 @@ def write_main(
 
     _add_head(graph, checkpoint, reference, calibration.hidden, quantize)
     graph.write(options, path)
+    return all(peak == 0 or _LEAST_PEAK <= peak <= _MOST_PEAK for peak in peaks)
 
 
 def _add_head(

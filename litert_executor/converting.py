@@ -20,13 +20,14 @@ def convert(
     output: _Path,
     *,
     quantize: str = ConvertOptions.quantize,
-    context: int = ConvertOptions.context,
+    context: int | None = None,
     revision: str | None = None,
     widths: Iterable[int] = (),
     prefill_lengths: Iterable[int] = (),
     cache_sizes: Iterable[int] = (),
     mtp: _Path | None = None,
     calibration: _Path | None = None,
+    allow_inaccurate: bool = False,
 ) -> Path:
     """Converts a checkpoint or a LoRA, by its folder or its hub name, and returns the path of the bundle.
 
@@ -34,6 +35,7 @@ def convert(
     """
     options = {"quantize": quantize, "context": context, "revision": revision, "mtp": mtp, "calibration": calibration}
     options |= {"widths": widths, "prefill_lengths": prefill_lengths, "cache_sizes": cache_sizes}
+    options |= {"allow_inaccurate": allow_inaccurate}
     # A bundle's options cannot be changed, so it matters which were asked for.
     given = {name: value for name, value in options.items() if repr(value) != repr(getattr(ConvertOptions, name))}
     return convert_with(source, output, given)

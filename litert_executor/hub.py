@@ -1,7 +1,9 @@
-"""Finds a bundle on the Hugging Face hub. It is slow to import."""
+"""Finds bundles and commits on the Hugging Face hub, or in its cache. It is slow to import."""
 
 import contextlib
 import logging
+import queue
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,21 +11,63 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from litert_executor import storage
+from litert_executor.conversion import ADAPTER_CONFIG
 from litert_executor.errors import BundleError, Error, OptionError, first_line
 
 _LOGGER = logging.getLogger(__name__)
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 _SUFFIX = ".litertlm"
 _LACKING = "no such file. Give the repository's name alone to see its bundles."
+CONFIGS = ("config.json", ADAPTER_CONFIG)  # a checkpoint or a LoRA has one of them
+_PATIENCE = 3.0  # seconds that the hub has to answer, where there is a cached copy to go on with
+
+
+def current_commit(name: str, revision: str | None, files: Sequence[str] = CONFIGS) -> str | None:
+    """The commit that the hub serves the first of these files from. None if it does not say so quickly.
+
+    A mirror's page of a repository may name a commit that it does not hold, so a file is asked for.
+    """
+    answers = queue.SimpleQueue[str | None]()
+    # A timeout does not bound the look-up of the host's name, so the wait is for a thread.
+    threading.Thread(target=lambda: answers.put(_commit_serving(name, revision, files)), daemon=True).start()
+    try:
+        return answers.get(timeout=_PATIENCE)
+    except queue.Empty:
+        return None
+
+
+def _commit_serving(name: str, revision: str | None, files: Sequence[str]) -> str | None:
+    with contextlib.suppress(Exception):  # whatever is wrong with the hub, the cached copy is still good
+        for file in files:
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                url = huggingface_hub.hf_hub_url(name, file, revision=revision)
+                return huggingface_hub.get_hf_file_metadata(url, timeout=_PATIENCE).commit_hash
+    return None
+
+
+def cached_snapshot(name: str, revision: str | None, needed: Sequence[str] = ()) -> Path | None:
+    """The folder of what was fetched earlier, unless it is known to lack a file that fits a `needed` pattern."""
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, local_files_only=True, allow_patterns=list(needed)
+        )
+    except (errors.LocalEntryNotFoundError, ValueError):
+        return None
+    return Path(folder)
 
 
 def bundle_in(name: str, revision: str | None) -> str | None:
     """The file of a repository's one bundle. None if the repository is a checkpoint or a LoRA, or has no bundle."""
+    files = _cached_files(name, revision)
+    has_cached_model = len(_bundles(files)) == 1 or _has_weights(files)
     try:
         with explaining(name, revision, lacking=_LACKING):
-            files = [one.rfilename for one in huggingface_hub.model_info(name, revision=revision).siblings or ()]
+            listing = huggingface_hub.model_info(
+                name, revision=revision, timeout=_PATIENCE if has_cached_model else None
+            )
+        files = [one.rfilename for one in listing.siblings or ()]
     except Error as error:
-        if len(_bundles(files := _cached_files(name, revision))) != 1:
+        if len(_bundles(files)) != 1:
             raise
         _LOGGER.warning("%s Meanwhile its %s is used, which was fetched earlier.", error, *_bundles(files))
     if len(bundles := _bundles(files)) > 1:
@@ -33,6 +77,10 @@ def bundle_in(name: str, revision: str | None) -> str | None:
 
 
 def download_bundle(name: str, file: str, revision: str | None) -> Path:
+    """The file of the hub's current commit or, if the hub does not answer quickly, the cached one."""
+    folder = cached_snapshot(name, revision)
+    if folder and (folder / file).is_file() and current_commit(name, revision, [file]) in (None, folder.name):
+        return folder / file
     try:
         with explaining(name, revision, lacking=_LACKING):
             return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
@@ -42,15 +90,16 @@ def download_bundle(name: str, file: str, revision: str | None) -> Path:
 
 
 def _bundles(files: Sequence[str]) -> list[str]:
-    is_checkpoint = any(file.endswith(".safetensors") and "/" not in file for file in files)
-    return [] if is_checkpoint else sorted(file for file in files if file.endswith(_SUFFIX))
+    return [] if _has_weights(files) else sorted(file for file in files if file.endswith(_SUFFIX))
+
+
+def _has_weights(files: Sequence[str]) -> bool:
+    return any(file.endswith(".safetensors") and "/" not in file for file in files)
 
 
 def _cached_files(name: str, revision: str | None) -> list[str]:
-    with contextlib.suppress(errors.LocalEntryNotFoundError, ValueError):
-        folder = huggingface_hub.snapshot_download(name, revision=revision, local_files_only=True)
-        return [path.relative_to(folder).as_posix() for path in Path(folder).rglob("*")]
-    return []
+    folder = cached_snapshot(name, revision)
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")] if folder else []
 
 
 @contextlib.contextmanager

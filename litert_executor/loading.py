@@ -1,6 +1,7 @@
 """From whatever names a model to a loaded one. A checkpoint is converted once, and its bundle cached."""
 
 import contextlib
+import difflib
 import functools
 import json
 import logging
@@ -14,7 +15,7 @@ import filelock
 
 from litert_executor import cache, checks, storage
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.bundle.options import ConvertOptions
+from litert_executor.bundle.options import STATIC, ConvertOptions
 from litert_executor.conversion import (
     ADAPTER_CONFIG,
     NAMED_TEMPLATES,
@@ -25,8 +26,10 @@ from litert_executor.conversion import (
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
 from litert_executor.errors import BundleError, ConversionError, DamagedBundleError, Error, OptionError
+from litert_executor.executor.context import checked_context
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.model import Model
+from litert_executor.runtime.cpu import kernel
 from litert_executor.runtime.device import (
     Device,
     check_device_options,
@@ -41,11 +44,12 @@ from litert_executor.text.language import Language
 from litert_executor.text.metadata_language import metadata_language
 
 _LOGGER = logging.getLogger(__name__)
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIX = re.compile(r"\.[a-z]+")  # a hub name's dot is one of a version
 _HUB_BUNDLE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)/(?P<file>.+\.litertlm)", re.ASCII)
 _BUNDLE_SUFFIX = ".litertlm"
 _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")  # an index may give shards any name
-_CONVERTER_REVISION = 7  # raise it when cached bundles should be converted anew, as for a new shipped head
+_CONVERTER_REVISION = 8  # raise it when cached bundles should be converted anew, as for a new shipped head
 
 
 def load(
@@ -62,7 +66,9 @@ def load(
     """Loads a bundle, a checkpoint or a LoRA, by its path or its hub name.
 
     `threads` is by default every core that the process may use. An `environment` is borrowed, and never closed.
-    `context`, `quantize` and `revision` are `convert`'s, and a bundle takes only `revision`, on the hub.
+    `context` is the most tokens that a text may have: by default, on the CPU, the `--context` that the bundle was
+    converted with, or else the model's own length, up to 32,768.
+    `quantize` and `revision` are `convert`'s, and a bundle takes only `revision`, on the hub.
     `prefix_cache_mb` limits the cache entries that conversations and waiting streams keep while others use the model.
     """
     options = {"context": context, "quantize": quantize, "revision": revision}
@@ -83,23 +89,29 @@ def load_engine(
 ) -> Engine:
     """Loads a model's engine.
 
-    `dispatch_library` is a vendor's folder, and `converting` has fields of `ConvertOptions`.
+    `dispatch_library` is a vendor's folder, and `converting` has `load`'s `context`, `quantize` and `revision`.
     """
     check_device_options(accelerator, threads)  # before a conversion, not after
     checks.real_number("prefix_cache_mb", cache_megabytes, 0, 1e9)
     if environment is not None:
         Device.create(environment, accelerator, threads)
     path, dispatch = checks.path("The model", model), dispatch_folder(dispatch_library, accelerator)
+    given = {name: value for name, value in (converting or {}).items() if value is not None}
+    context = checked_context(given.pop("context", None))
+    options = ConvertOptions(**given)
+    if context and not _will_fuse(accelerator, options):  # then a checkpoint needs graphs of that size
+        options = ConvertOptions(**given, context=context)
 
     def engine_of(bundle: Bundle) -> Engine:
         with explaining_lack_of_memory(bundle.path, accelerator):
             language = language_of(bundle)
-        executor = NpuExecutor(environment or create_environment(dispatch), bundle, accelerator, threads)
+        executor = NpuExecutor(
+            environment or create_environment(dispatch), bundle, accelerator, threads, context=context
+        )
         return Engine(executor, language, bundle.manifest(), cache_megabytes)
 
-    options, given = ConvertOptions(**converting or {}), {*(converting or ())}
     if (on_hub := _hub_bundle(model, options)) or is_bundle(path):
-        if fixed := given - {"revision"} if on_hub else given:
+        if fixed := given.keys() - {"revision"} if on_hub else given.keys():
             raise OptionError(
                 f"{model} is a bundle, whose {min(fixed)} is fixed. Leave that out, or load its checkpoint.",
                 option=min(fixed),
@@ -117,10 +129,33 @@ def load_engine(
     convert = functools.partial(convert_checkpoint, source, cached, options)
     with _in_use(cached.parent):
         try:
-            return engine_of(_made_once(source, cached, convert))
+            return engine_of(_made_once(source, cached, convert, again=_is_outdated(cached, source, options)))
         except DamagedBundleError:
             _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
             return engine_of(_made_once(source, cached, convert, again=True))
+
+
+def _will_fuse(accelerator: str, options: ConvertOptions) -> bool:
+    """Whether a checkpoint's bundle will run with fused attention, which takes any context."""
+    return accelerator == "cpu" and options.quantize not in STATIC and not kernel.obstacle()
+
+
+def _is_outdated(cached: Path, source: str, options: ConvertOptions) -> bool:
+    """Whether the hub has other commits than those that a cached bundle was converted from."""
+    try:
+        manifest = Bundle.open(cached).manifest()
+    except Error:  # it is absent or damaged, and will be converted in any case
+        return False
+    origins = [] if Path(source).is_absolute() else [(source, options.revision, manifest.revision)]
+    if manifest.base:
+        origins.append((manifest.base["name"], manifest.base["revision"], manifest.base["commit"]))
+    for name, revision, commit in origins:
+        if commit and revision != commit:  # a commit cannot move
+            from litert_executor import hub
+
+            if hub.current_commit(name, revision) not in (None, commit):
+                return True
+    return False
 
 
 def _hub_bundle(model: str | os.PathLike[str], options: ConvertOptions) -> tuple[str, str] | None:
@@ -129,7 +164,7 @@ def _hub_bundle(model: str | os.PathLike[str], options: ConvertOptions) -> tuple
         return None
     if named := _HUB_BUNDLE.fullmatch(model):
         return None if os.path.exists(model.partition("/")[0]) else (named["repository"], named["file"])  # noqa: PTH110
-    if not _HUB_NAME.fullmatch(model) or is_bundle(Path(model)) or os.path.isfile(_cache_path(model, options)):  # noqa: PTH113
+    if not _is_hub_name(model) or is_bundle(Path(model)) or os.path.isfile(_cache_path(model, options)):  # noqa: PTH113
         return None
     from litert_executor import hub
 
@@ -193,9 +228,23 @@ def checkpoint_source(model: str | os.PathLike[str], revision: str | None = None
         return str(path.resolve())
     if os.path.exists(path):  # noqa: PTH110
         raise OptionError(f"{path} is a file. Give a checkpoint's folder, or its hub name.", option="model")
-    if not (isinstance(model, str) and _HUB_NAME.fullmatch(model)):
-        raise OptionError(f"{path} does not exist, and is not a hub name. Check the path.", option="model")
+    if not (isinstance(model, str) and _is_hub_name(model)):
+        raise OptionError(f"There is no such file or folder: {path}. {_hint(path)}", option="model")
     return model
+
+
+def _is_hub_name(name: str) -> bool:
+    """Whether a name that is no file is an owner and a repository, and not a mistyped file in a folder here."""
+    if not _HUB_NAME.fullmatch(name):
+        return False
+    return not (_FILE_SUFFIX.fullmatch(Path(name).suffix) and os.path.isdir(Path(name).parent))  # noqa: PTH112
+
+
+def _hint(missing: Path) -> str:
+    with contextlib.suppress(OSError):
+        for name in difflib.get_close_matches(missing.name, [one.name for one in missing.parent.iterdir()], 1, 0.8):
+            return f"Did you mean {missing.with_name(name)}?"
+    return "Check the path, or give a hub name as OWNER/NAME."
 
 
 def is_bundle(path: Path) -> bool:
@@ -239,6 +288,7 @@ def _made_once(source: str, cached: Path, make: Callable[[], None], again: bool 
     try:
         if again or not cached.is_file():
             cached.parent.parent.mkdir(parents=True, exist_ok=True)
+            unwanted = _identity(cached) if again else None
             lock = cache.conversion_lock(cached.parent)
             try:
                 lock.acquire(timeout=0)
@@ -246,7 +296,7 @@ def _made_once(source: str, cached: Path, make: Callable[[], None], again: bool 
                 _LOGGER.warning("Waiting for another process that is converting %s.", source)
                 lock.acquire()
             try:
-                if again or not cached.is_file():
+                if _identity(cached) in (None, unwanted):  # otherwise another process has made it meanwhile
                     cached.parent.mkdir(exist_ok=True)
                     make()
                 for stale in set(cached.parent.glob(f"*{_BUNDLE_SUFFIX}")) - {cached}:
@@ -265,3 +315,11 @@ def _made_once(source: str, cached: Path, make: Callable[[], None], again: bool 
         return Bundle.open(cached)
     except Error as error:  # whatever it looks like now, it was our own bundle
         raise DamagedBundleError.of(cached, "damaged") from error
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """A value that changes when the file is replaced. None if there is no file."""
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns

@@ -16,12 +16,18 @@ _UNMERGEABLE = (
     "trainable_token_indices",
     "use_qalora",
 )
+_MLX_KEYS = {"fine_tune_type", "lora_parameters", "lora_layers"}  # mlx-lm's config has the same file name as PEFT's
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # ways to start an adapter
 
 
 def base_of(folder: Path) -> tuple[str, str | None]:
     """The folder or hub name of the adapter's base, and its revision if it states one."""
     config = read_json(path := folder / ADAPTER_CONFIG)
+    if "peft_type" not in config and config.keys() & _MLX_KEYS:
+        raise Error(
+            f"{folder} is an MLX adapter, and only PEFT's are read. Merge it with `mlx_lm.fuse`, adding `--dequantize` "
+            "if its base is quantized, and convert what that saves."
+        )
     remedy = "Merge it with PEFT's `merge_and_unload`, and convert what that saves."
     if config.get("peft_type") != "LORA":
         raise Error(f"{path} sets peft_type to {config.get('peft_type')!r}, and only LORA is supported. {remedy}")

@@ -9,31 +9,35 @@ import transformers
 from torch import Tensor
 
 from converters.checkpoint import model as models
+from converters.checkpoint.files import loading
 from converters.checkpoint.source import Source
 from converters.checkpoint.text import Text
 from converters.checkpoint.weights import EMBEDDING, Weight, fingerprint_of, merged, read_weights
 from converters.modeling.families import Family, family_of
 from converters.modeling.geometry import Geometry
-from converters.modeling.rope import Rope, ropes_of
+from converters.modeling.rope import Rope, longrope_of, ropes_of
 from converters.modeling.spec import ModelSpec
-from litert_executor.bundle.manifest import Manifest
+from litert_executor.bundle.manifest import LongRope, Manifest
+from litert_executor.bundle.options import MAX_CONTEXT, MAX_DEFAULT_CONTEXT, MIN_CONTEXT, STATIC, ConvertOptions
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     source: Source
     family: Family
-    context: int  # the longest text that `spec` and `ropes` are right for
+    context: int  # the slots of the plain graphs
     spec: ModelSpec
-    ropes: tuple[Rope, ...]
+    ropes: tuple[Rope, ...]  # a longrope has the frequencies of a text that fills the context
+    longrope: LongRope | None
     weights: dict[str, Weight]
     model: Any  # the family's class for text, which computes in float32
     text: Text
 
     @classmethod
-    def open(cls, source: Source, context: int, *, whole: bool = False) -> "Checkpoint":
+    def open(cls, source: Source, context: int, *, whole: bool = False, grows: bool = False) -> "Checkpoint":
         """Reads and checks a checkpoint.
 
+        With `grows`, `spec` is also right for texts that are longer than `context`.
         Only with `whole` does `model` hold a copy of the weights, which makes it quick to run many times.
         """
         outer = models.read_config(source.folder)
@@ -41,7 +45,10 @@ class Checkpoint:
         is_multimodal = config is not outer
         if is_multimodal and not family.multimodal_caps_logits:
             config.final_logit_softcapping = None
-        if context > _short_rope_limit(config):
+        with loading(f"The checkpoint in {source.folder}"):
+            spec = family.describe(config).within(MAX_CONTEXT if grows else context)
+            longrope = longrope_of(config, spec.layers[0].head_size)
+        if longrope and context > longrope["length"]:
             config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
 
         weights = read_weights(source.folder, is_tied=outer.tie_word_embeddings, is_multimodal=is_multimodal)
@@ -54,8 +61,14 @@ class Checkpoint:
 
         if (settings := source.generation_config()) is None:
             settings = transformers.GenerationConfig.from_model_config(outer).to_dict()
-        spec, text = family.describe(config).within(context), Text.load(source, settings.get("eos_token_id"))
-        return cls(source, family, context, spec, ropes_of(model.model.rotary_emb, spec), weights, model, text)
+        text = Text.load(source, settings.get("eos_token_id"))
+        ropes = ropes_of(model.model.rotary_emb, spec)
+        return cls(source, family, context, spec, ropes, longrope, weights, model, text)
+
+    @classmethod
+    def to_convert(cls, source: Source, options: ConvertOptions) -> "Checkpoint":
+        """A bundle for an NPU always runs its plain graphs, so its context cannot grow."""
+        return cls.open(source, options.graph_context, grows=options.quantize not in STATIC)
 
     @functools.cached_property
     def geometry(self) -> Geometry:
@@ -68,34 +81,32 @@ class Checkpoint:
     def read(self, name: str) -> Tensor | None:
         return self.weights[name].rows() if name in self.weights else None
 
-    def manifest(self, name: str, quantize: str) -> Manifest:
+    @property
+    def model_context(self) -> int:
+        """The length that the model was made for."""
+        return self.model.config.max_position_embeddings
+
+    def manifest(self, name: str, options: ConvertOptions) -> Manifest:
         local = [layer for layer, cache in enumerate(self.geometry.caches) if cache.is_local]
-        texts = self.text.chat_template, self.text.special_tokens()
-        return Manifest(name, self.fingerprint, quantize, *texts, local_caches=local, revision=self.source.revision)
+        own_context = max(min(self.model_context, MAX_DEFAULT_CONTEXT), MIN_CONTEXT)
+        return Manifest(
+            name,
+            self.fingerprint,
+            options.quantize,
+            self.text.chat_template,
+            self.text.special_tokens(),
+            local_caches=local,
+            revision=self.source.revision,
+            base=self.source.base,
+            model_context=self.model_context,
+            default_context=options.context or own_context,
+            longrope=self.longrope,
+        )
 
     def caveats(self) -> Iterator[str]:
         """Warnings of each way in which its text will differ from what a user of transformers expects."""
         config = self.model.config
-        if self.context > config.max_position_embeddings:
-            yield (
-                f"The context is {self.context:,}, but the model was made for {config.max_position_embeddings:,} "
-                "positions. Expect poor text beyond them."
-            )
-        if self.context > (limit := _short_rope_limit(config)):
-            yield (
-                f"With a context above {limit:,}, this model's rope has its factors for long texts at every position. "
-                f"transformers takes others up to there, so shorter texts differ from its. --context {limit} does not."
-            )
         if ignored := self.source.ignored_settings():
             yield f"The checkpoint's generation_config.json sets {', '.join(ignored)}, which is not applied."
         if unused := [name for name in self.family.unused if getattr(config, name, None)]:
             yield f"The checkpoint's config.json sets {', '.join(unused)}, which neither transformers nor we apply."
-
-
-def _short_rope_limit(config: Any) -> float:
-    """The longest context for longrope's short factors.
-
-    Beyond it, longrope changes all frequencies, which a cache of fixed keys cannot follow.
-    """
-    rope = config.rope_parameters
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")

@@ -15,6 +15,8 @@ from converters.checkpoint.weights import Weight
 from litert_executor.errors import Error
 
 _OLD_BUFFER = r"rotary_emb\.inv_freq"
+# What quantizers store beside a weight, or in its place: FP8 and NVFP4, GPTQ and AWQ, MLX, bitsandbytes.
+_QUANTIZER_TENSOR = re.compile(r"[._](scale(_inv|_2)?|scales|qweight|qzeros|weight_packed|absmax|SCB)$")
 
 
 def read_config(folder: Path) -> Any:
@@ -46,6 +48,12 @@ def fitting(model: Any, weights: Mapping[str, Weight], where: Path) -> dict[str,
         "unexpected": {name for name in weights.keys() - shapes.keys() if not re.search(harmless, name)},
         "mismatched": {name for name in weights.keys() & shapes.keys() if weights[name].stored.shape != shapes[name]},
     }
+    if extra := sorted(filter(_QUANTIZER_TENSOR.search, faults["unexpected"])):
+        kinds = {str(weight.stored.dtype).removeprefix("torch.") for weight in weights.values()}
+        raise Error(
+            f"The checkpoint in {where} is already quantized: it has tensors such as {extra[0]}, and weights in "
+            f"{', '.join(sorted(kinds))}. Convert its float original."
+        )
     if found := [f"{len(names)} are {kind}, the first being {min(names)}" for kind, names in faults.items() if names]:
         raise Error(
             f"The weights in {where} do not fit the language model of its config.json: {'; '.join(found)}. "

@@ -1,7 +1,6 @@
 """Finds a checkpoint and refuses what we cannot convert, before torch is imported or any weight is downloaded."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from converters.checkpoint import adapter, hub
 from converters.checkpoint.files import read_json, weight_files
 from converters.modeling.families import Family, family_of, gemma4
+from litert_executor.bundle.manifest import HubBase
 from litert_executor.conversion import ADAPTER_CONFIG, CHECKPOINT_FILES
 from litert_executor.errors import Error
 
@@ -27,6 +27,7 @@ class Source:
     folder: Path  # with the config and the weights
     adapter: Path | None = None  # a LoRA to merge into them
     revision: str | None = None  # the commit of what was named, if it came from the hub
+    base: HubBase | None = None  # an adapter's, if that came from the hub
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -54,10 +55,12 @@ def find_checkpoint(name: str, on_download: Callable[[], None] = lambda: None, r
     if (folder / ADAPTER_CONFIG).is_file() and not _is_merged(folder, fetch):
         base_name, base_revision = adapter.base_of(folder)
         try:
-            base = _checked(*_with_configs(base_name, base_revision), check_config, on_download)
+            base_folder, fetch_base = _with_configs(base_name, base_revision)
+            base_folder = _checked(base_folder, fetch_base, check_config, on_download)
         except Error as error:
             raise Error(f"The adapter {name} needs its base, {base_name}. {error}") from None
-        source = Source(base, adapter.with_weights(fetch(CHECKPOINT_FILES) if fetch else folder))
+        base = HubBase(name=base_name, revision=base_revision, commit=base_folder.name) if fetch_base else None
+        source = Source(base_folder, adapter.with_weights(fetch(CHECKPOINT_FILES) if fetch else folder), base=base)
     else:
         source = Source(_checked(folder, fetch, check_config, on_download))
     if not _has_tokenizer(source.tokenizer_folder):
@@ -77,18 +80,15 @@ def check_config(config: dict[str, Any]) -> None:
     _check_options(config, family_of(config.get("model_type")))
 
 
-_Fetch = Callable[[tuple[str, ...]], Path]
-
-
-def _with_configs(name: str, revision: str | None) -> tuple[Path, _Fetch | None]:
+def _with_configs(name: str, revision: str | None) -> tuple[Path, hub.Fetch | None]:
     """A folder that has at least the configs and, for a hub name, a function that fetches more of the same commit."""
     if Path(name).is_dir():
         return Path(name), None
-    fetch = functools.partial(hub.download, name, hub.commit_of(name, revision))
-    return fetch(hub.CONFIGS), fetch
+    fetch = hub.fetcher(name, revision)
+    return fetch(hub.SETTINGS), fetch
 
 
-def _is_merged(folder: Path, fetch: _Fetch | None) -> bool:
+def _is_merged(folder: Path, fetch: hub.Fetch | None) -> bool:
     """Whether a folder has full weights. Some trainers leave the adapter's config beside the merged weights."""
     if not (folder / "config.json").is_file():
         return False
@@ -96,14 +96,30 @@ def _is_merged(folder: Path, fetch: _Fetch | None) -> bool:
 
 
 def _checked(
-    folder: Path, fetch: _Fetch | None, check: Callable[[dict[str, Any]], None], on_download: Callable[[], None]
+    folder: Path, fetch: hub.Fetch | None, check: Callable[[dict[str, Any]], None], on_download: Callable[[], None]
 ) -> Path:
     check(read_json(folder / "config.json"))
+    _check_not_quantized(folder)
     if fetch:
         on_download()
         folder = fetch(CHECKPOINT_FILES)
     weight_files(folder)
     return folder
+
+
+def _check_not_quantized(folder: Path) -> None:
+    """NVIDIA's Model Optimizer may declare its quantization beside config.json, and not in it."""
+    if not (folder / hub.QUANTIZATION_CONFIG).is_file():
+        return
+    settings = read_json(folder / hub.QUANTIZATION_CONFIG).get("quantization")
+    algorithm = (
+        settings.get("quant_algo") or settings.get("kv_cache_quant_algo") if isinstance(settings, dict) else None
+    )
+    if algorithm:
+        raise Error(
+            f"The checkpoint is already quantized: its {hub.QUANTIZATION_CONFIG} declares {algorithm}. "
+            "Convert its float original."
+        )
 
 
 def _has_tokenizer(folder: Path) -> bool:

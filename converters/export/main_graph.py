@@ -125,7 +125,7 @@ class MainGraph:
         outputs = {(name := contract.slice_name(*part)): name for part in self._geometry.cache_parts()}
         if shape.role is not Role.PREFILL:
             outputs |= {name: _LAST + name if shape.role is Role.CHUNK else name for name in _SCORES}
-        name = contract.main_signature(shape, context=options.context, first_width=options.widths[0])
+        name = contract.main_signature(shape, context=options.graph_context, first_width=options.widths[0])
         dropped = () if shape.role is Role.CHUNK else (contract.LAST_TOKEN_POS,)
         return Specialization(name, shape.rows, shape.slots, outputs, dropped)
 
@@ -157,7 +157,7 @@ def _add_unused_inputs(main: Any, options: ConvertOptions, geometry: Geometry) -
 
     LiteRT-LM 0.18 speculates only with a model that takes per-layer embeddings, so its signatures get a stub.
     """
-    context, first_width = options.context, options.widths[0]
+    context, first_width = options.graph_context, options.widths[0]
     rows_by_signature = {
         contract.main_signature(Shape(role, rows, context), context=context, first_width=first_width): rows
         for role, rows in geometry.litert_lm_passes(options)

@@ -68,11 +68,13 @@ def export_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometr
     passes = geometry.litert_lm_passes(options)
     signatures: Signatures = {}
     for role, rows in passes:
-        stages = placing_stages(ropes, geometry.window, role, rows, options.context)
+        stages = placing_stages(ropes, geometry.window, role, rows, options.graph_context)
         signatures |= {name(stage, role, rows): signature for stage, signature in stages.items()}
     model = lower_together(signatures, path.with_suffix(".lowered"))
     for role, rows in passes:
-        _add_cache_update(SignatureEditor.new(model, name("cache_update", role, rows)), geometry, rows, options.context)
+        _add_cache_update(
+            SignatureEditor.new(model, name("cache_update", role, rows)), geometry, rows, options.graph_context
+        )
     write_tflite(model, path)
 
 

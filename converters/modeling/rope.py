@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from converters.modeling.families import FULL, SLIDING
 from converters.modeling.spec import ModelSpec
 from litert_executor.bundle import contract
+from litert_executor.bundle.manifest import LongRope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,19 @@ def ropes_of(rotary: Any, spec: ModelSpec) -> tuple[Rope, ...]:
         for is_local, prefix in prefixes.items()
         if is_local in sizes
     )
+
+
+def longrope_of(config: Any, head_size: int) -> LongRope | None:
+    """Both sets of frequencies, if transformers' config of the text model has a longrope."""
+    if config.rope_parameters.get("rope_type") != "longrope":
+        return None
+    length = config.rope_parameters["original_max_position_embeddings"]
+
+    def frequencies(text_length: int) -> list[float]:
+        turning, gain = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=text_length)
+        return Rope.of(turning, gain, head_size).frequencies.tolist()
+
+    return LongRope(length=length, short=frequencies(length), long=frequencies(length + 1))
 
 
 def angles_at(frequencies: Sequence[Tensor], positions: Tensor) -> dict[str, Tensor]:

@@ -51,12 +51,15 @@ class Calibration:
         """Each text's hidden states [T, hidden_size], after the layers so far."""
         return [one.hidden[0] for one in self._passes]
 
-    def advance(self, layer: LayerSpec, tensors: Tensors, inputs: dict[str, Inputs]) -> None:
-        """Runs the next layer. `inputs` are to note what the linear layers of those names are given."""
+    def advance(self, layer: LayerSpec, tensors: Tensors, inputs: dict[str, Inputs]) -> float:
+        """Runs the next layer, and returns the largest magnitude among its keys and values.
+
+        `inputs` are to note what the linear layers of those names are given.
+        """
 
         def watch(name: str, rows: Tensor) -> None:
             if name in inputs:
                 inputs[name].note(rows[0])
 
-        for one in self._passes:
-            one.advance(functools.partial(run_layer, layer, Weights(tensors, self._epsilon, watch=watch)))
+        run = functools.partial(run_layer, layer, Weights(tensors, self._epsilon, watch=watch))
+        return max((float(part.abs().max()) for one in self._passes for part in one.advance(run).values()), default=0)

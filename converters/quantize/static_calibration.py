@@ -14,6 +14,7 @@ from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.drafters.tree import DraftTree
+from litert_executor.errors import Error
 from litert_executor.executor.executor import Executor
 from litert_executor.runtime.device import Device, create_environment
 from litert_executor.runtime.graph import Graph
@@ -34,6 +35,8 @@ def quantize_statically(
     language: Language,
     prompts: Sequence[str],
     reports: Reports,
+    *,
+    allow_inaccurate: bool,
 ) -> Manifest:
     """Rewrites those of the accelerated graphs that are among `sections`. Any other is static already."""
     device = Device.create(create_environment(), "cpu", None)
@@ -48,8 +51,9 @@ def quantize_statically(
             )
             _answer(executor, tokens[: min(_LONGEST, executor.context // 2)])
 
-    for warning in filter(None, (graph.overflow() for graph in watched.values())):
-        reports.send(warning=warning)
+    for section, graph in watched.items():
+        if overflow := graph.overflow():
+            _report_overflow(overflow, section, reports, allow_inaccurate=allow_inaccurate)
     scales = {
         name: {key: _HEADROOM * max(peak, 1e-6) / np.iinfo(np.int16).max for key, peak in graph.peaks().items()}
         for name, graph in watched.items()
@@ -68,6 +72,18 @@ def quantize_statically(
         with rewrite_tflite(graphs[name]) as model:
             make_static(model, own | cache, products=True)
     return manifest
+
+
+def _report_overflow(overflow: str, section: str, reports: Reports, *, allow_inaccurate: bool) -> None:
+    if section != contract.MAIN:
+        reports.send(warning=f"{overflow} On an NPU its drafts will be rejected, which costs only speed.")
+    elif allow_inaccurate:
+        reports.send(warning=f"{overflow} Expect wrong text on an NPU, and run `check` there.")
+    else:
+        raise Error(
+            f"{overflow} An NPU would give wrong text, so no bundle was written. Use --quantize int8 on the CPU or "
+            "the GPU, or convert with --allow-inaccurate (allow_inaccurate=True) to have it anyway."
+        )
 
 
 def _packed(graph: Path) -> str:

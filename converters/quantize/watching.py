@@ -63,14 +63,13 @@ class WatchedGraph(Graph):
         return found
 
     def overflow(self) -> str | None:
-        """A warning that names the first tensor that did not fit in float16."""
+        """A sentence that names the first tensor that did not fit in float16."""
         for probes in self._probes.values():
             if len(beyond := np.flatnonzero(probes.peaks > LARGEST)):
                 return (
                     f"In {'the main model' if self._section == contract.MAIN else 'the MTP drafter'}, {len(beyond)} "
                     f"float tensors leave the range of float16, ±{LARGEST:,.0f}. The first is "
-                    f"{probes.places[beyond[0]]}, which reaches {probes.peaks[beyond[0]]:,.0f}. Expect wrong text on "
-                    "an NPU, and run `check` there."
+                    f"{probes.places[beyond[0]]}, which reaches {probes.peaks[beyond[0]]:,.0f}."
                 )
         return None
 

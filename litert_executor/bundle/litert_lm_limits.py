@@ -2,13 +2,20 @@
 
 from collections.abc import Collection
 
+from litert_executor.bundle.manifest import LongRope
 
-def litert_lm_obstacle(context: int, head_size: int) -> str | None:
+
+def litert_lm_obstacle(context: int, head_size: int, longrope: LongRope | None = None) -> str | None:
     """Why LiteRT-LM would give wrong text from a bundle, if it would."""
     if context % 64:
         return f"its masks need a context that is a multiple of 64, not {context:,}"
     if context <= head_size:
         return f"its cache update needs a context above the head size, {head_size}"
+    if longrope and context > longrope["length"]:
+        return (
+            f"it cannot switch a longrope, so texts of up to {longrope['length']:,} tokens get the factors of longer "
+            f"ones, unless --context is at most {longrope['length']}"
+        )
     return None
 
 

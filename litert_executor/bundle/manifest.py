@@ -4,11 +4,28 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypedDict
 
 from litert_executor.errors import BundleError
 
 FORMAT_VERSION = 2
 _STORED_AS = {"from_other_exporter": "is_foreign"}
+
+
+class LongRope(TypedDict):
+    """A rope with other frequencies, at every position, once the text has more than `length` tokens."""
+
+    length: int
+    short: list[float]  # [head_size]
+    long: list[float]
+
+
+class HubBase(TypedDict):
+    """The checkpoint on the hub that a LoRA was merged into."""
+
+    name: str
+    revision: str | None  # as the adapter's config has it
+    commit: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +49,12 @@ class Manifest:
     traffic: dict[str, dict[str, int]] | None = None  # the bytes that each signature moves and spills, by its compiler
     # If its compiled signatures share weights: the "path" from its folder to its source, and that one's "checksum".
     shared_from: dict[str, str] | None = None
+    base: HubBase | None = None
+    # The length that the model was made for. Without it, the rope and window may be wrong beyond the graphs' slots.
+    model_context: int | None = None
+    default_context: int | None = None  # for `load`; without it, the graphs' slots
+    longrope: LongRope | None = None
+    float32_cache: bool = False  # whether its keys or values are out of float16's range
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:

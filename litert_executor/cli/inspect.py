@@ -12,7 +12,13 @@ from litert_executor.errors import Error
 from litert_executor.loading import language_of
 from litert_executor.runtime.description import describe
 
-_LABELS = {"foreign": "other exporter", "runs_in_stock": "runs in LiteRT-LM", "stock_obstacle": "why not"}
+_LABELS = {
+    "foreign": "other exporter",
+    "runs_in_stock": "runs in LiteRT-LM",
+    "stock_obstacle": "why not",
+    "cpu_context": "context on CPU",
+    "model_context": "model's context",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,6 +22,7 @@ from litert_executor.text.tools import Tools
 _LOGGER = logging.getLogger(__name__)
 _FORMAT = TensorFormat("litert_executor_conversation", 1, "saved conversation", "save")
 _AXES = {"k": (1, 0, 2), "v": (1, 2, 0)}  # from a snapshot's to those of a bundle's cache
+_ROPE_MARKS = "has_long_rope"  # the tensor of a longrope's marks, which follow the layers' keys and values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,10 @@ class Saved:
         }
         fields |= {"messages": self.messages, "tools": self.tools, "drop_oldest": self.drop_oldest}
         tensors = {"tokens": np.array(snapshot.tokens, np.int32)}
-        for index, part in enumerate(snapshot.entries()):
+        entries = snapshot.entries()
+        if len(entries) % 2:
+            tensors[_ROPE_MARKS] = entries.pop()
+        for index, part in enumerate(entries):
             kind = "kv"[index % 2]
             tensors[contract.cache_name(kind, index // 2)] = part.transpose(_AXES[kind])
         _FORMAT.write(path, fields, tensors)
@@ -62,7 +66,9 @@ class Saved:
         if not len(tensors["tokens"]):
             return saved
         is_coded_alike = (fields["quantize"], fields.get("cache_scales")) == (manifest.quantize, manifest.cache_scales)
-        if not is_coded_alike or not np.allclose(fields["rope"], traits["rope"], 1e-3, 1e-7):
+        ropes = fields["rope"], traits["rope"]
+        is_rope_alike = len(ropes[0]) == len(ropes[1]) and np.allclose(*ropes, rtol=1e-3, atol=1e-7)
+        if not (is_coded_alike and is_rope_alike):
             _LOGGER.warning(
                 "The conversation in %s was saved with another quantization or rope, so its next turn prefills anew.",
                 path,
@@ -81,6 +87,8 @@ class Saved:
             tensors[contract.cache_name(kind, layer)].transpose(np.argsort(_AXES[kind]))
             for kind, layer in contract.cache_parts(tensors)
         ]
+        if _ROPE_MARKS in tensors:
+            entries.append(tensors[_ROPE_MARKS])
         in_whole_chunks = fields["in_whole_chunks"] if fields["prefill_shapes"] == traits["prefill_shapes"] else 0
         return dataclasses.replace(saved, snapshot=Snapshot.of(tokens, entries, like, in_whole_chunks))
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.drafters.protocol import Scores
+from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.draft_pipeline import DraftPipeline
 from litert_executor.executor.kv_cache import BufferCache, FusedCache, KvBuffers, KvCache
 from litert_executor.executor.layout import Layout
@@ -35,7 +36,9 @@ class CpuLayout(Layout):
     def takes_trees(self) -> bool:
         return self.is_fused
 
-    def pipelines(self, graphs: Graphs, kernels: Kernels | None, *, every: bool = False) -> dict[Shape, Pipeline]:
+    def pipelines(
+        self, graphs: Graphs, kernels: Kernels | None, settings: ContextSettings, *, every: bool = False
+    ) -> dict[Shape, Pipeline]:
         main = graphs[contract.MAIN]
         main.prepare(self.shapes)
         signatures = {shape: main.bind(name) for name, shape in self.shapes.items()}
@@ -54,7 +57,7 @@ class CpuLayout(Layout):
         return dict(found)
 
     def draft_pipelines(
-        self, graphs: Graphs, decodes: Mapping[int, Pipeline], mtp_tokens: Sequence[int] | None
+        self, graphs: Graphs, decodes: Mapping[int, Pipeline], mtp_tokens: Sequence[int] | None, context: int
     ) -> dict[int, list[DraftPipeline]]:
         assert self.drafter
         graph = graphs[contract.MTP_DRAFTER]

@@ -18,24 +18,20 @@ from litert_executor.runtime.graph import Graphs, Signature
 class _LogitTokens:
     """The token that each of the drafter's logits stands for. One past the vocabulary is any other token."""
 
-    def __init__(self, reduced_vocabulary: Sequence[int], vocabulary_size: int, context: int) -> None:
+    def __init__(self, reduced_vocabulary: Sequence[int], vocabulary_size: int) -> None:
         self.other = len(reduced_vocabulary)
-        self._tokens = np.array([*reduced_vocabulary, vocabulary_size, *[0] * context])
-        # Of the logits that stand for one token, one gathers the probability of all.
-        self._gatherers = np.arange(len(self._tokens))
-        self._gatherer_of = {token: index for index, token in enumerate(reduced_vocabulary)}
-        self._placed, self._cuts = 0, 0
+        self._fixed = np.array([*reduced_vocabulary, vocabulary_size])
+        # Of the logits that stand for one token, one gathers the probability of all: for each token, which one.
+        self._gatherer_of = np.full(vocabulary_size + 1, len(self._fixed), np.int32)
+        self._gatherer_of[self._fixed] = np.arange(len(self._fixed))
 
-    def follow(self, cache: KvCache) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """The tokens and their gatherers, up to the last cached slot. As a rule the text has only grown."""
-        first_slot, (cuts, self._cuts) = self.other + 1, (self._cuts, -1)  # after an interrupt, all is placed anew
-        if cuts != cache.cuts:
-            self._gatherer_of = {token: index for token, index in self._gatherer_of.items() if index < first_slot}
-            self._placed = 0
-        for index, token in enumerate(cache.tokens[self._placed :], start=first_slot + self._placed):
-            self._tokens[index], self._gatherers[index] = token, self._gatherer_of.setdefault(token, index)
-        self._placed, self._cuts = len(cache.tokens), cache.cuts
-        return self._tokens[: first_slot + self._placed], self._gatherers[: first_slot + self._placed]
+    def with_copies(self, cached: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The token and the gatherer of each logit, where the head copies from these cached tokens."""
+        copies, first_copy = np.array(cached, np.intp), len(self._fixed)
+        unknown = np.flatnonzero(self._gatherer_of[copies] >= first_copy)[::-1]  # so that a token's first slot wins
+        self._gatherer_of[copies[unknown]] = first_copy + unknown
+        gatherers = np.concatenate([np.arange(first_copy), self._gatherer_of[copies]])
+        return np.concatenate([self._fixed, copies]), gatherers
 
 
 class DraftPipeline:
@@ -83,12 +79,14 @@ class DraftPipeline:
 class _OurHead(DraftPipeline):
     """A step of one of our heads.
 
-    It has a reduced vocabulary, copies from the cache, and takes the main model's rope and global mask.
+    It has a reduced vocabulary, copies from the cache, and takes the main model's rope and global mask. With more
+    cached tokens than its graph has slots, it attends to them all, and copies from the latest.
     """
 
     def __init__(self, drafter: Signature, decode: Pipeline, logit_tokens: _LogitTokens) -> None:
         super().__init__(drafter, decode)
         self._logit_tokens = logit_tokens
+        self._slots = decode.shape.slots
         self._gatherers = np.zeros(0, np.intp)
 
     def place(self, cache: KvCache) -> None:
@@ -98,8 +96,8 @@ class _OurHead(DraftPipeline):
         for name in (contract.COS, contract.SIN):
             inputs[name].write(angles[name])
         with inputs[contract.MASK].editing() as mask:
-            fill_mask(mask[0, 0], [-1], length)
-        self._tokens, self._gatherers = self._logit_tokens.follow(cache)
+            fill_mask(mask[0, 0], [-1], min(length, self._slots))
+        self._tokens, self._gatherers = self._logit_tokens.with_copies(cache.tokens[-self._slots :])
 
     def _guess(self, logits: NDArray[np.float32], hidden_state: NDArray[np.float32]) -> Guess:
         weights = _softmax(logits)
@@ -113,11 +111,11 @@ class _Assistant(DraftPipeline):
     It scores the whole vocabulary, and its rope and masks come from graphs of its own, as in LiteRT-LM.
     """
 
-    def __init__(self, drafter: Signature, decode: Pipeline, aux: Sequence[Signature]) -> None:
+    def __init__(self, drafter: Signature, decode: Pipeline, aux: Sequence[Signature], context: int) -> None:
         super().__init__(drafter, decode)
         self._aux = [stage for stage in aux if stage.outputs.keys() & drafter.inputs.keys()]
         if masks := [stage for stage in aux if contract.LOCAL_MASK in stage.outputs]:
-            self._window = sliding_window(masks)  # it need not be the main model's
+            self._window = sliding_window(masks, context)  # it need not be the main model's
         self._tokens = np.arange(drafter.outputs[contract.LOGITS].shape[-1])
 
     def place(self, cache: KvCache) -> None:
@@ -129,7 +127,7 @@ class _Assistant(DraftPipeline):
 
 
 def bind_draft_pipelines(
-    graphs: Graphs, decodes: Mapping[int, Pipeline], reduced_vocabulary: Sequence[int] | None
+    graphs: Graphs, decodes: Mapping[int, Pipeline], reduced_vocabulary: Sequence[int] | None, context: int
 ) -> dict[int, list[DraftPipeline]]:
     """The drafter's pipelines by cache size, as `decodes` is.
 
@@ -140,9 +138,9 @@ def bind_draft_pipelines(
     make: Callable[[Signature, Pipeline], DraftPipeline]
     if reduced_vocabulary is None:
         aux = [graphs[contract.MTP_AUX].bind(stage) for stage in contract.MTP_STAGES]
-        make, scores = functools.partial(_Assistant, aux=aux), contract.LOGITS
+        make, scores = functools.partial(_Assistant, aux=aux, context=context), contract.LOGITS
     else:
-        logit_tokens = _LogitTokens(reduced_vocabulary, decodes[max(decodes)].vocabulary_size, max(decodes))
+        logit_tokens = _LogitTokens(reduced_vocabulary, decodes[max(decodes)].vocabulary_size)
         make, scores = functools.partial(_OurHead, logit_tokens=logit_tokens), contract.DRAFT_LOGITS
     graph.prepare(names := [name for name, outputs in graph.output_names().items() if scores in outputs])
     for name in sorted(names, key=lambda name: graph.input_shapes(name)[contract.ACTIVATIONS]):

@@ -14,9 +14,11 @@ from litert_executor.drafters.protocol import Scores
 from litert_executor.drafters.tree import DraftTree, integers
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.executor.chunks import first_chunk
+from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.draft_pipeline import DraftPipeline
 from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.layout import Layout
+from litert_executor.executor.longrope import RopeSwitch
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.runtime.cpu.kernel import Kernels
 from litert_executor.runtime.graph import Graphs
@@ -39,11 +41,17 @@ class Executor:
         mtp_tokens: Sequence[int] | None,
         kernels: Kernels | None = None,
         layout: Layout = Layout(),  # noqa: B008 - it has no state
+        settings: ContextSettings = ContextSettings(),  # noqa: B008 - it is frozen
     ) -> None:
         """`mtp_tokens` is the head's reduced vocabulary, if it has one. `kernels` are those of fused graphs."""
-        self.layout, pipelines = layout, layout.pipelines(graphs, kernels)
+        self.layout, pipelines = layout, layout.pipelines(graphs, kernels, settings)
         decodes = {s.slots: p for s, p in pipelines.items() if s.role is Role.DECODE}
-        self._drafting = layout.draft_pipelines(graphs, decodes, mtp_tokens) if has_head else {}  # by slots
+        decode = decodes[max(decodes)]
+        self._settings = settings
+        self.context = settings.size(decode.shape.slots)
+        self._rope_switch = decode.stages.rope if isinstance(decode.stages.rope, RopeSwitch) else None
+        # By slots.
+        self._drafting = layout.draft_pipelines(graphs, decodes, mtp_tokens, self.context) if has_head else {}
 
         # By rows and slots. The decode signature is both the narrowest verify pass and the shortest prefill.
         self._verifying = {(s.rows, s.slots): p for s, p in pipelines.items() if s.role in (Role.DECODE, Role.VERIFY)}
@@ -55,10 +63,10 @@ class Executor:
         self.hidden_state: NDArray[np.float32] | None = None  # of the last cached token, if a pass has just given them
 
         self.accelerator = accelerator
-        self.cache_sizes, self.context = tuple(self._cache.sizes), self._cache.sizes[-1]
+        self.cache_sizes = tuple(self._cache.sizes)  # of the graphs
         self.prefill_lengths = tuple(sorted({rows for rows, _ in self._prefilling}))
         self.widths = tuple(sorted({rows for rows, _ in self._verifying}))
-        self.vocabulary_size = self._verifying[1, self.context].vocabulary_size
+        self.vocabulary_size = decode.vocabulary_size
         self.has_drafter, self.takes_trees = bool(self._drafting), layout.takes_trees
         self.draft_width = min((pipelines[-1].rows for pipelines in self._drafting.values()), default=1)
         # Names the rounding, if a position's logits are the same bits in every shape of pass.
@@ -87,13 +95,20 @@ class Executor:
 
     @property
     def slots(self) -> int:
-        """The size of the cache in use."""
+        """The cache size whose signatures are in use."""
         return self._cache.slots
 
     @property
     def cost_class(self) -> int:
         """A class of cache lengths in which passes of one width cost about the same."""
         return (self.length // _CHEAP_TOKENS).bit_length() if self.arithmetic else self.slots
+
+    @property
+    def max_depth(self) -> int:
+        """The deepest row that the next tree should have: within the context, and short of a longrope's switch."""
+        switch = self._rope_switch
+        end = min(switch.length, self.context) if switch and self.length < switch.length else self.context
+        return end - self.length - 1
 
     @property
     def unchanged(self) -> int:
@@ -119,6 +134,10 @@ class Executor:
 
         The pass has these `rows`, or by default those that make the whole prefill cheapest.
         """
+        self._select_rope(self.length + len(tokens))
+        return self._run_chunk(tokens, rows)
+
+    def _run_chunk(self, tokens: Sequence[int], rows: int | None = None) -> tuple[int, NDArray[np.float32] | None]:
         self._verified = self.hidden_state = None
         # The prefill of LiteRT-LM's exporter scores nothing, so it leaves the last token to decode.
         count = len(tokens) - (not self._prefill_scores)
@@ -156,7 +175,7 @@ class Executor:
             )
         if (needed := self.length + max(tree.depths) + 1) > self.context:
             raise ContextFullError(
-                f"The tree needs {needed:,} slots, but this bundle holds {self.context:,}. "
+                f"The tree needs {needed:,} slots, but the context holds {self.context:,}. "
                 "Prune its deepest rows, or truncate the cache.",
                 tokens=needed,
                 context=self.context,
@@ -166,12 +185,41 @@ class Executor:
     def score(self, tree: DraftTree, width: int) -> Scores:
         """`verify` without its checks and its copy. The scores last until the next pass."""
         self.check_open()
+        switch = self._rope_switch
+        if switch and self.length < switch.length <= self.length + max(tree.depths):
+            return self._score_across(switch, tree, width)
+        return self._score(tree, width, self.length + 1)
+
+    def _score_across(self, switch: RopeSwitch, tree: DraftTree, width: int) -> Scores:
+        """Scores a tree whose deeper rows pass the longrope's switch, once with each set of frequencies."""
+        short = self._score(tree, width, switch.length).copy()
+        scores = self._score(tree, width, switch.length + 1).copy()
+        is_short = self.length + np.array(tree.depths) < switch.length
+        scores.logits[is_short] = short.logits[is_short]
+        scores.activations[is_short] = short.activations[is_short]
+        return scores
+
+    def _score(self, tree: DraftTree, width: int, text_length: int) -> Scores:
         self._verified = None
+        self._select_rope(text_length)
         pipeline, length = self._verifying[width, self.slots], self.length
         positions = [length + depth for depth in tree.depths]
         self.graph_seconds += pipeline.run(tree.tokens, tree.parents, positions, length)
         self._verified = tree, pipeline
         return pipeline.scores(len(tree))
+
+    def _select_rope(self, text_length: int) -> None:
+        """For a longrope: takes the frequencies of a text of this length, and prefills again what has the others."""
+        if not self._rope_switch:
+            return
+        reusable = self._rope_switch.reusable(self.length, text_length)
+        stale = self._cache.tokens[reusable:]
+        if stale:
+            self.truncate(reusable)
+        self._rope_switch.select(reusable, text_length)
+        while stale:
+            count, _ = self._run_chunk(stale)
+            stale = stale[count:]
 
     def commit(self, rows: Iterable[int]) -> None:
         """Caches rows of the tree that was just verified. They are one path down from the root."""
@@ -218,30 +266,45 @@ class Executor:
         self._cache.truncate(length)
 
     def empty_entries(self) -> list[NDArray[Any]]:
-        """Each layer's keys and then its values, all [0, kv_heads, head_size], in the cache's own type."""
-        return self._cache.empty_entries()
+        """Each layer's keys and then its values, all [0, kv_heads, head_size], in the cache's own type.
+
+        A longrope adds its marks as one more.
+        """
+        marks = [self._rope_switch.marks[:0]] if self._rope_switch else []
+        return [*self._cache.empty_entries(), *marks]
 
     def read_entries(self, begin: int, entries: Sequence[NDArray[Any]]) -> None:
         """Fills `entries` with those of the cached tokens from `begin` on."""
+        if self._rope_switch:
+            *entries, marks = entries
+            marks[...] = self._rope_switch.marks[begin : begin + len(marks)]
         self._cache.read(begin, entries)
 
     def restore(
         self,
         tokens: Sequence[int],
         keep: int,
-        blocks: Iterable[Sequence[NDArray[Any]]],
+        blocks: Sequence[Sequence[NDArray[Any]]],
         in_whole_chunks: int,
         hidden_state: NDArray[np.float32] | None,
     ) -> None:
         """Makes the cache hold `tokens`. It has the first `keep` of them already, and `blocks` have the rest."""
         self._verified, self.in_whole_chunks, self.hidden_state = None, 0, None
+        if self._rope_switch and blocks:
+            self._cache.truncate(keep)  # first, so that an interrupt leaves no token with another's mark
+            marks = np.concatenate([entries[-1] for entries in blocks])
+            self._rope_switch.marks[keep : len(tokens)] = marks[: len(tokens) - keep]
+            blocks = [entries[:-1] for entries in blocks]
         self._cache.replace(tokens, keep, blocks)
         whole = len(tokens) - len(tokens) % self.prefill_lengths[-1]
         self.in_whole_chunks, self.hidden_state = min(in_whole_chunks, whole), hidden_state
 
     def traits(self) -> dict[str, Any]:
         """What cache entries depend on beside the weights, as JSON: the rope, and what decides their rounding."""
-        sines = self._verifying[1, self.context].stages.angles([1]).get(contract.SIN, np.zeros((1, 1, 0)))[0, 0]
+        if self._rope_switch:
+            sines = np.sin(self._rope_switch.frequencies.ravel())
+        else:
+            sines = self._verifying[1, self.slots].stages.angles([1]).get(contract.SIN, np.zeros((1, 1, 0)))[0, 0]
         shapes = [self.prefill_lengths[-1], *self._cache.sizes]
         return {"rope": sines.tolist(), "prefill_shapes": shapes, "arithmetic": self.arithmetic}
 
@@ -286,8 +349,7 @@ class Executor:
         if (needed := cached + len(tokens)) > self.context:
             raise ContextFullError(
                 f"The prompt has {len(tokens):,} tokens{f' after {cached:,} cached ones' if cached else ''}, "
-                f"but this bundle's context holds {self.context:,}. "
-                f"Shorten it, or convert with --context {1 << needed.bit_length()}.",
+                f"but the context holds {self.context:,}. {self._settings.advice(needed, self.cache_sizes[-1])}",
                 tokens=needed,
                 context=self.context,
             )

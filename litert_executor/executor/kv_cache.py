@@ -99,7 +99,8 @@ class KvCache:
         del self.tokens[length:]  # no pass sees the slots beyond
 
     def _fit(self, length: int) -> None:
-        self.slots = next(size for size in self.sizes if size >= length)
+        # Fused attention goes beyond the largest size, with that size's signatures.
+        self.slots = next((size for size in self.sizes if size >= length), self.sizes[-1])
 
     def _keep(self, slices: KvBuffers, rows: Sequence[int]) -> None:
         raise NotImplementedError

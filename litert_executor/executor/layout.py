@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from litert_executor.bundle.contract import Shape
+from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pipelines
 from litert_executor.executor.kv_cache import BufferCache, FusedCache, KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
@@ -18,13 +19,15 @@ class Layout:
         """Otherwise a pass verifies only a chain."""
         return True
 
-    def pipelines(self, graphs: Graphs, kernels: Kernels | None, *, every: bool = False) -> dict[Shape, Pipeline]:
-        return bind_pipelines(graphs, kernels, every=every)
+    def pipelines(
+        self, graphs: Graphs, kernels: Kernels | None, settings: ContextSettings, *, every: bool = False
+    ) -> dict[Shape, Pipeline]:
+        return bind_pipelines(graphs, kernels, settings, every=every)
 
     def draft_pipelines(
-        self, graphs: Graphs, decodes: Mapping[int, Pipeline], mtp_tokens: Sequence[int] | None
+        self, graphs: Graphs, decodes: Mapping[int, Pipeline], mtp_tokens: Sequence[int] | None, context: int
     ) -> dict[int, list[DraftPipeline]]:
-        return bind_draft_pipelines(graphs, decodes, mtp_tokens)
+        return bind_draft_pipelines(graphs, decodes, mtp_tokens, context)
 
     def cache(self, decodes: Mapping[int, Pipeline], kernels: Kernels | None) -> KvCache:
         if kernels:

@@ -10,6 +10,7 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
 from litert_executor.errors import AcceleratorError, Error, OptionError
 from litert_executor.executor.admission import admit
+from litert_executor.executor.context import ContextSettings, checked_context
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.preparation import prepared
 from litert_executor.runtime.buffer import DeviceBuffer
@@ -34,7 +35,16 @@ class NpuExecutor(Executor):
 
     _FUSES = True
 
-    def __init__(self, environment: Any, bundle: Bundle, accelerator: str = "cpu", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        environment: Any,
+        bundle: Bundle,
+        accelerator: str = "cpu",
+        threads: int | None = None,
+        *,
+        context: int | None = None,
+    ) -> None:
+        self._requested = checked_context(context)
         self._device = Device.create(environment, accelerator, threads)
         if not isinstance(bundle, Bundle):
             raise OptionError(f"bundle must be a Bundle, not {bundle!r}. Use Bundle.open(path).", option="bundle")
@@ -48,10 +58,15 @@ class NpuExecutor(Executor):
                     self._set_up_prepared(bundle)
                 else:
                     self._set_up(device, bundle, label, has_head)
+        self._settings.warn_if_beyond_model()
+
+    def _context_settings(self, bundle: Bundle, kernels: Kernels | None) -> ContextSettings:
+        return ContextSettings.of(bundle.manifest(), self._requested, is_fused=kernels is not None)
 
     def _set_up(self, device: Device, bundle: Bundle, label: str, has_head: bool) -> None:
         kernels, tokens = self._fuse(bundle), bundle.manifest().mtp_tokens
-        super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=tokens, kernels=kernels)
+        settings = self._context_settings(bundle, kernels)
+        super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=tokens, kernels=kernels, settings=settings)
         if device.accelerator not in ("cpu", EMULATOR):
             self._warm_up(device)
         for section in bundle.graphs() - self.graphs.loaded.keys():
@@ -61,7 +76,15 @@ class NpuExecutor(Executor):
         with prepared(bundle, self.graphs, self._device.threads, fuses=self._FUSES) as (found, folder):
             kernels, layout = found.load(self.graphs, folder), found.layout
             has_head = bool(layout.drafter)
-            super().__init__(self.graphs, "cpu", has_head=has_head, mtp_tokens=None, kernels=kernels, layout=layout)
+            super().__init__(
+                self.graphs,
+                "cpu",
+                has_head=has_head,
+                mtp_tokens=None,
+                kernels=kernels,
+                layout=layout,
+                settings=self._context_settings(bundle, kernels),
+            )
 
     def close(self) -> None:
         """Frees the graphs and the cache. The environment stays open."""
@@ -82,7 +105,10 @@ class NpuExecutor(Executor):
             return None
         try:
             if not (obstacle := kernel.obstacle()):
-                return self.graphs.fuse(Recipe.of(bundle.manifest().quantize), dict.fromkeys(bundle.accelerated()))
+                recipe = Recipe.of(bundle.manifest().quantize)
+                if bundle.manifest().float32_cache:
+                    recipe = recipe._replace(is_half=False)
+                return self.graphs.fuse(recipe, dict.fromkeys(bundle.accelerated()))
         except NotFusableError as error:
             obstacle = f"{error}. Convert the checkpoint again"
         _warn_of_plain_attention(obstacle)
@@ -105,7 +131,14 @@ class NpuExecutor(Executor):
             signature.run()
 
 
-class PlainExecutor(NpuExecutor):
+class GraphSizedExecutor(NpuExecutor):
+    """Keeps to the slots and the rope of the bundle's graphs, which are what `check` examines."""
+
+    def _context_settings(self, bundle: Bundle, kernels: Kernels | None) -> ContextSettings:
+        return ContextSettings(self._requested)
+
+
+class PlainExecutor(GraphSizedExecutor):
     """Runs the bundle's own graphs even on the CPU, and prepares every signature of the main model."""
 
     _FUSES = False
@@ -126,7 +159,8 @@ def is_for_fusing(bundle: Bundle, accelerator: str) -> bool:
 @functools.cache
 def _warn_of_plain_attention(obstacle: str) -> None:
     _LOGGER.warning(
-        "Attention tuned for the CPU cannot be used: %s. The bundle's plain graphs run instead. With a long text they "
-        "take about twice as long and more memory, and once quantized their text can vary from run to run.",
+        "Attention tuned for the CPU cannot be used: %s. The bundle's plain graphs run instead. The context is at "
+        "most their size, a long text takes about twice as long and more memory, and once quantized their text can "
+        "vary from run to run.",
         obstacle,
     )

@@ -1,6 +1,7 @@
 """One shape of pass, from token ids to scores. Prefill, decode and verify are all this."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.drafters.protocol import Scores
+from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.kv_cache import KvBuffers
+from litert_executor.executor.longrope import RopeSwitch
 from litert_executor.executor.masks import fill_mask, narrow_mask
 from litert_executor.executor.stages import Stages, timed_run
 from litert_executor.runtime.cpu.kernel import Kernels
@@ -32,7 +35,7 @@ class Pipeline:
     @property
     def most_cached(self) -> int:
         """The most tokens that the signature can run after."""
-        return self.shape.slots
+        return sys.maxsize if self.kernels else self.shape.slots
 
     def run(self, tokens: Sequence[int], parents: Sequence[int], positions: Sequence[int], length: int) -> float:
         """Runs a tree against the first `length` slots of the cache. Returns the seconds spent inside the graphs."""
@@ -74,14 +77,20 @@ class Pipeline:
                 narrow_mask(mask[0, 0], positions, self.stages.window)
 
 
-def bind_pipelines(graphs: Graphs, kernels: Kernels | None, *, every: bool = False) -> dict[Shape, Pipeline]:
+def bind_pipelines(
+    graphs: Graphs, kernels: Kernels | None, settings: ContextSettings, *, every: bool = False
+) -> dict[Shape, Pipeline]:
     """A pipeline for each signature of the main model that an executor runs, or for `every` one."""
     main = graphs[contract.MAIN]
     inputs = {name: main.input_shapes(name) for name in main.output_names()}
     names = {contract.shape_of(inputs[name], outputs): name for name, outputs in main.output_names().items()}
     names = {shape: names[shape] for shape in (names if every else contract.shapes_to_run(names))}
     decode = Shape(Role.DECODE, 1, max(shape.slots for shape in names))
-    stages = Stages.bind(graphs, inputs[names[decode]], decode.slots)  # first: a process's first compile locks stderr
+    context = settings.size(decode.slots)
+    stages = Stages.bind(graphs, inputs[names[decode]], context)  # first: a process's first compile locks stderr
+    # The rope graph has only the frequencies of a text that fills the slots.
+    if settings.longrope and max(context, decode.slots) > settings.longrope["length"]:
+        stages = dataclasses.replace(stages, rope=RopeSwitch(settings.longrope, context))
     main.prepare(names.values())
     parts = [] if kernels else contract.cache_parts(inputs[names[decode]])
     read, written = ([spell(*part) for part in parts] for spell in (contract.cache_name, contract.slice_name))

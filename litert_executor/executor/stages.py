@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.bundle import contract
+from litert_executor.executor.longrope import RopeSwitch
 from litert_executor.runtime.buffer import Buffer
 from litert_executor.runtime.graph import Bindable, Graphs, Signature
 
@@ -38,18 +39,19 @@ class Embedder:
 class Rope:
     """Runs the bundle's own rope graph once over each position that a text reaches, so a pass only looks rows up."""
 
-    def __init__(self, signature: Signature, context: int) -> None:
+    def __init__(self, signature: Signature) -> None:
         self._signature, self._known = signature, 0
         self._step = signature.inputs[contract.INPUT_POS].shape[0]
-        self._tables = {  # [positions, 1, head_size]. Pages that are never written take no memory.
-            name: np.empty((context + self._step, *buffer.shape[2:]), np.float32)
-            for name, buffer in signature.outputs.items()
+        self._tables = {  # [positions, 1, head_size]. They grow with the text.
+            name: np.empty((self._step, *buffer.shape[2:]), np.float32) for name, buffer in signature.outputs.items()
         }
 
     def at(self, positions: Sequence[int]) -> dict[str, NDArray[np.float32]]:
         """The cosines and sines of these positions, by the name of the main model's input."""
         while self._known <= max(positions):
             for name, rows in run_at(self._signature, self._known).items():
+                if len(self._tables[name]) == self._known:
+                    self._tables[name] = np.concatenate([self._tables[name]] * 2)
                 self._tables[name][self._known : self._known + self._step] = rows[0]
             self._known += self._step
         return {name: table.take(positions, axis=0) for name, table in self._tables.items()}
@@ -58,12 +60,12 @@ class Rope:
 @dataclasses.dataclass(frozen=True)
 class Stages:
     embedders: dict[str, Embedder]  # by the main model's input that each fills
-    rope: Rope | None  # unless the main model makes its own
+    rope: Rope | RopeSwitch | None  # unless the main model makes its own
     window: int | None  # how many positions before its own a row sees in sliding layers
 
     @classmethod
     def bind(cls, graphs: Graphs, inputs: contract.Shapes, context: int) -> "Stages":
-        """Binds the small graphs. `inputs` are those of a signature of the main model."""
+        """Binds the small graphs, for texts of up to `context` tokens. `inputs` are a main signature's."""
         embedders = {contract.EMBEDDINGS: Embedder(graphs[contract.EMBEDDER])}
         if contract.has_per_layer_embeddings(inputs):
             embedders[contract.PER_LAYER_EMBEDDINGS] = Embedder(graphs[contract.PER_LAYER_EMBEDDER])
@@ -74,8 +76,8 @@ class Stages:
         )
         rope = max(ropes, key=lambda name: aux.input_shapes(name)[contract.INPUT_POS])
         aux.prepare([rope, *masks])
-        window = sliding_window([aux.bind(name) for name in masks]) if contract.LOCAL_MASK in inputs else None
-        return cls(embedders, Rope(aux.bind(rope), context), window)
+        window = sliding_window([aux.bind(name) for name in masks], context) if contract.LOCAL_MASK in inputs else None
+        return cls(embedders, Rope(aux.bind(rope)), window)
 
     @classmethod
     def without_rope(cls, graphs: Graphs, inputs: Container[str], window: int | None) -> "Stages":
@@ -114,8 +116,16 @@ def timed_run(signature: Signature) -> float:
     return time.perf_counter() - start
 
 
-def sliding_window(masks: Sequence[Signature]) -> int:
-    """The slots of a full cache that the bundle's own mask graph shows to the next row."""
+def sliding_window(masks: Sequence[Signature], context: int) -> int:
+    """How many earlier positions the bundle's own mask graph shows to a row, in texts of up to `context` tokens.
+
+    The window may be longer than the mask. So the row moves away from the cache until the first slots are hidden.
+    """
     by_slots = {int(np.diff(mask.outputs[contract.LOCAL_MASK].shape)[-1]): mask for mask in masks}
     slots = max(by_slots)
-    return int((run_at(by_slots[slots], slots)[contract.LOCAL_MASK][0, 0, 0, :slots] > _SEEN).sum())
+    for position in range(slots, context + slots, slots):
+        mask = run_at(by_slots[slots], position)[contract.LOCAL_MASK][0, 0, 0, :slots]
+        hidden = int((mask <= _SEEN).sum())
+        if hidden:
+            break
+    return position - hidden

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
+from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.regression import sketches
@@ -34,7 +35,7 @@ class Rig:
 
     def __init__(self, executor: PlainExecutor, bundle: Bundle, tokens: list[int]) -> None:
         self.executor, self.tokens = executor, tokens[: executor.context]
-        self.pipelines = list(executor.layout.pipelines(executor.graphs, None, every=True).values())
+        self.pipelines = list(executor.layout.pipelines(executor.graphs, None, ContextSettings(), every=True).values())
         self._ports = {
             name: port
             for one in outline.signature_ports(bundle, contract.MAIN).values()

@@ -11,7 +11,7 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.errors import Error
 from litert_executor.executor.admission import admit
-from litert_executor.executor.npu_executor import NpuExecutor, PlainExecutor, is_for_fusing
+from litert_executor.executor.npu_executor import GraphSizedExecutor, PlainExecutor, is_for_fusing
 from litert_executor.loading import language_of, runnable
 from litert_executor.regression import calls, dumps, signatures, structure, wiring
 from litert_executor.regression.golden import Golden
@@ -103,7 +103,7 @@ def _check_build(
         cases += _run(executor, bundle, golden, options)
     fuses = is_for_fusing(bundle, options.accelerator) and options.wants("fused attention")
     if fuses and not any(case.failure for case in cases):
-        with NpuExecutor(environment, bundle, options.accelerator, options.threads) as fused:
+        with GraphSizedExecutor(environment, bundle, options.accelerator, options.threads) as fused:
             tolerance = _tolerance(bundle, fused.accelerator, golden, golden.accelerator, options)
             cases += calls.check_fused(fused, golden, tolerance, head_of(bundle))
     report = Report(named, executor.accelerator, cases)

@@ -8,6 +8,8 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.conformance import Port
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.litert_lm_limits import litert_lm_obstacle
+from litert_executor.bundle.manifest import Manifest
+from litert_executor.bundle.options import STATIC
 from litert_executor.runtime import chips, outline
 
 
@@ -53,6 +55,8 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "soc": manifest.soc,
         "stand_in": manifest.soc == chips.STAND_IN if manifest.soc else None,
         "context": context,
+        "cpu_context": _cpu_context(manifest, context),
+        "model_context": manifest.model_context,
         "cache_sizes": sorted({shape.slots for shape in shapes.values()}),
         "prefill_lengths": rows_of(Role.CHUNK) or rows_of(Role.PREFILL),
         "widths": rows_of(Role.DECODE, Role.VERIFY),
@@ -63,6 +67,12 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "stock_obstacle": obstacle,
         "sections": sections,
     }
+
+
+def _cpu_context(manifest: Manifest, slots: int) -> int:
+    """The context that `load` gives by default on the CPU. A bundle for an NPU runs its plain graphs there too."""
+    default = manifest.default_context or slots
+    return min(default, slots) if manifest.quantize in STATIC else default
 
 
 def _shapes(bundle: Bundle, main: Mapping[str, conformance.Ports]) -> dict[str, Shape]:
@@ -80,7 +90,7 @@ def _obstacle(bundle: Bundle, decode: conformance.Ports | None, context: int) ->
     if bundle.manifest().soc == chips.STAND_IN:
         return "it is compiled for the stand-in, and LiteRT-LM's simulation takes only bundles that are not compiled"
     sizes = [port.shape[-1] for name, port in decode.inputs.items() if name in contract.ROPES] if decode else []
-    return litert_lm_obstacle(context, max(sizes, default=0))
+    return litert_lm_obstacle(context, max(sizes, default=0), bundle.manifest().longrope)
 
 
 def _tensors(ports: dict[str, Port]) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,8 @@ from typing import Any
 from converters.modeling.spec import ModelSpec
 from litert_executor.errors import Error
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+UNSWITCHED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # longrope is implemented only for a model's one rope
+ROPE_TYPES = (*UNSWITCHED_ROPE_TYPES, "longrope")
 SILU = ("silu", "swish")
 FULL, SLIDING = "full_attention", "sliding_attention"
 # Options that change a model's arithmetic, with the values that we implement. The first stands for an absent one.

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from converters.modeling.families import Family, qwen2
+from converters.modeling.families import UNSWITCHED_ROPE_TYPES, Family, qwen2
 from converters.modeling.spec import ModelSpec
 
 
@@ -21,7 +21,11 @@ def describe(config: Any) -> ModelSpec:
 FAMILY = Family(
     dict.fromkeys(("gemma3_text", "gemma3"), "Gemma3ForCausalLM"),
     describe,
-    {"hidden_activation": ("gelu_pytorch_tanh",), "use_bidirectional_attention": (None, False)},
+    {
+        "hidden_activation": ("gelu_pytorch_tanh",),
+        "use_bidirectional_attention": (None, False),
+        "rope_type": UNSWITCHED_ROPE_TYPES,
+    },
     multimodal_caps_logits=False,
     unused=("attn_logit_softcapping",),
     litert_lm_type="gemma3",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from converters.modeling.families import ROPE_TYPES, SLIDING, Family
+from converters.modeling.families import SLIDING, UNSWITCHED_ROPE_TYPES, Family
 from converters.modeling.spec import LayerSpec, ModelSpec
 from litert_executor.errors import Error
 
@@ -51,7 +51,7 @@ FAMILY = Family(
         "hidden_activation": ("gelu_pytorch_tanh",),
         "use_bidirectional_attention": (None, "vision"),
         "enable_moe_block": (False, None),
-        "rope_type": (*ROPE_TYPES, "proportional"),
+        "rope_type": (*UNSWITCHED_ROPE_TYPES, "proportional"),
     },
     litert_lm_type="gemma4",
 )

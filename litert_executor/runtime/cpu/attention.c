@@ -6,6 +6,7 @@
 #include "attention.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -19,10 +20,12 @@ enum {
   MOST_HEADS = 1024,
   MOST_CHANNELS = 1024,
   MOST_SLOTS = 1 << 24,
+  FIRST_SLOTS = 4096,  // that a new cache has addresses for
   SCORES_STRIDE = SEGMENT + MOST_ROWS + BLOCK + 16,  // a tree's rows lie in later slots than their positions
   HUGE_PAGE = 2 << 20,
 };
 static const float MASKED = -3e4f;  // as in the bundle's masks
+static const float LARGEST_HALF = 65504;
 
 // sums[row, column] (+)= left[row, k] * right[k, column], for k in order and one panel of columns.
 typedef struct {
@@ -47,7 +50,7 @@ typedef struct {
   void (*weigh)(float *scores, int count, Partial *partial);
   void (*merge)(Partial *whole, const Partial *part, int size);
   void (*rotate)(float *to, const float *from, const float *cos, const float *sin, int size);
-  void (*narrow)(char *to, const float *from, int size);
+  int (*narrow)(char *to, const float *from, int size);
 } Variant;
 
 #if defined(__x86_64__)
@@ -122,7 +125,7 @@ struct Attention {
   int threads, is_half, context, cache_count;
   size_t number_bytes, segment_bytes;
   char *memory, *mapping;  // the first is aligned to a huge page, within the second
-  size_t usable, mapped;
+  size_t usable, reserved;  // from `memory` on: the bytes with memory behind them, and those with addresses
   Scratch *scratches;
   char *partials;  // of every segment, where tasks share a query's keys
   size_t partials_bytes;
@@ -139,6 +142,7 @@ typedef struct {
   Plan plan;
   int queries, batches, first_segment, segments;
   size_t partial_bytes;
+  atomic_int *overflows;  // set if a key or a value does not fit the cache's type
 } Job;
 
 // The positions that a query sees in one segment. The last is that of `row`, unless it is cached.
@@ -189,10 +193,10 @@ static void write_rows(const void *context, int task, int thread) {
   char *numbers = (char *)(a->is_half ? floats + MOST_CHANNELS : floats);
   for (int row = first; row < least(first + BLOCK, a->count); row++) {
     load_head(job, floats, KEYS, &job->plan.keys, head, row);
-    if (a->is_half) a->variant->narrow(numbers, floats, size);
+    if (a->is_half && !a->variant->narrow(numbers, floats, size)) *job->overflows = 1;
     copy_key(a, key_at(a, job->cache, head, a->length + row), BLOCK, numbers, 1, size);
     load_head(job, floats, VALUES, &job->plan.values, head, row);
-    if (a->is_half) a->variant->narrow(numbers, floats, size);
+    if (a->is_half && !a->variant->narrow(numbers, floats, size)) *job->overflows = 1;
     memcpy(value_at(a, job->cache, head, a->length + row), numbers, size * a->number_bytes);
   }
 }
@@ -374,16 +378,19 @@ static void score_slots(const void *context, int head, int thread) {
   const size_t slots = job->operands[RESULT].bytes / sizeof(float) / job->cache->kv_heads / job->queries;
   float *results = (float *)job->operands[RESULT].data + head * job->queries * slots;
   load_queries(job, scratch, head, 0);
-  for (int first = 0; first < a->length; first += SEGMENT) {
-    const int count = least(SEGMENT, a->length - first);
+  const int begin = (size_t)a->length > slots ? a->length - (int)slots : 0;  // the result has the latest that fit
+  for (int first = begin / BLOCK * BLOCK, count; first < a->length; first += count) {
+    count = least(SEGMENT, a->length - first);
+    const int skipped = most(begin - first, 0);
     Ahead later = {a->memory, 0};
     score(job, head, scratch->queries, job->queries, scratch->scores, first, first + rounded_up(count, BLOCK), &later);
     for (int query = 0; query < job->queries; query++) {
-      memcpy(results + query * slots + first, scratch->scores + query * SCORES_STRIDE, count * sizeof(float));
+      const float *scores = scratch->scores + query * SCORES_STRIDE + skipped;
+      memcpy(results + query * slots + (first + skipped - begin), scores, (count - skipped) * sizeof(float));
     }
   }
   for (int query = 0; query < job->queries; query++) {
-    fill(results + query * slots + a->length, results + (query + 1) * slots, MASKED);
+    fill(results + query * slots + (a->length - begin), results + (query + 1) * slots, MASKED);
   }
 }
 
@@ -418,7 +425,7 @@ static int is_sound(const Attention *a, const Plan *plan, const Tensor *operands
   if (plan->mode == WRITES_ROWS && !holds(&operands[VALUES], &plan->values, kv_heads, rows, size)) return 0;
   const size_t floats = operands[RESULT].bytes / sizeof(float);
   if (plan->mode != SCORES_CACHE) return floats == (size_t)rows * heads * size;
-  return rows == 1 && plan->group <= TILE && floats / heads >= (size_t)a->length;
+  return rows == 1 && plan->group <= TILE && floats >= (size_t)heads;
 }
 
 // `work` is counted in products, or in numbers moved. A thread wakes in about the time of 200,000.
@@ -431,7 +438,8 @@ static void share(const Attention *a, Task *task, const Job *job, int tasks, siz
 }
 
 Status attention_run(Attention *a, const Tensor operands[OPERANDS]) {
-  Job job = {.attention = a, .operands = operands};
+  atomic_int overflows = 0;
+  Job job = {.attention = a, .operands = operands, .overflows = &overflows};
   if (operands[PLAN].bytes != sizeof(Plan)) return BAD_SHAPE;
   memcpy(&job.plan, operands[PLAN].data, sizeof(Plan));
   if (!is_sound(a, &job.plan, operands)) return BAD_SHAPE;
@@ -452,6 +460,7 @@ Status attention_run(Attention *a, const Tensor operands[OPERANDS]) {
     return OK;
   }
   if (job.plan.mode == WRITES_ROWS) share(a, write_rows, &job, kv_heads * ((a->count + BLOCK - 1) / BLOCK), work);
+  if (overflows) return OUT_OF_RANGE;
   if (kv_heads * job.batches >= 6 * a->threads) {
     share(a, attend_batch, &job, kv_heads * job.batches, work);
   } else {
@@ -475,13 +484,49 @@ static size_t bytes_for(const Attention *a, size_t slots) {
   return rounded_up(rounded_up(slots, SEGMENT) / SEGMENT * a->segment_bytes + BLOCK * sizeof(float), HUGE_PAGE);
 }
 
+static void *map(size_t bytes, int protection) {
+  void *address = mmap(NULL, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return address == MAP_FAILED ? NULL : address;
+}
+
+// Puts memory behind addresses that were only reserved.
+static Status back(char *from, size_t bytes) {
+  if (bytes && mprotect(from, bytes, PROT_READ | PROT_WRITE)) return NO_MEMORY;
+#ifdef MADV_HUGEPAGE
+  madvise(from, bytes, MADV_HUGEPAGE);
+#endif
+  return OK;
+}
+
+static void release(char *from, size_t bytes) {
+  mmap(from, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+}
+
+// Moves the cache to a range of addresses of this size. Each page is freed once it has moved, so memory does not peak.
+static Status reserve(Attention *a, size_t bytes) {
+  char *mapping = map(bytes + HUGE_PAGE, PROT_NONE), *memory = (char *)rounded_up((size_t)mapping, HUGE_PAGE);
+  if (!mapping) return NO_MEMORY;
+  if (back(memory, a->usable)) {
+    munmap(mapping, bytes + HUGE_PAGE);
+    return NO_MEMORY;
+  }
+  for (size_t at = 0; at < a->usable; at += HUGE_PAGE) {
+    memcpy(memory + at, a->memory + at, HUGE_PAGE);
+    release(a->memory + at, HUGE_PAGE);
+  }
+  if (a->mapping) munmap(a->mapping, a->reserved + HUGE_PAGE);
+  a->mapping = mapping;
+  a->memory = memory;
+  a->reserved = bytes;
+  return OK;
+}
+
 static Status make_room(Attention *a, int slots) {
   const size_t bytes = bytes_for(a, slots);
   if (bytes <= a->usable) return OK;
-  if (mprotect(a->memory + a->usable, bytes - a->usable, PROT_READ | PROT_WRITE)) return NO_MEMORY;
-#ifdef MADV_HUGEPAGE
-  madvise(a->memory + a->usable, bytes - a->usable, MADV_HUGEPAGE);
-#endif
+  // Addresses count against RLIMIT_AS, so where twice as many cannot be had, those that are needed will do.
+  if (bytes > a->reserved && reserve(a, 2 * bytes) && reserve(a, bytes)) return NO_MEMORY;
+  if (back(a->memory + a->usable, bytes - a->usable)) return NO_MEMORY;
   a->usable = bytes;
   return OK;
 }
@@ -490,7 +535,7 @@ void attention_truncate(Attention *a, int length) {
   const size_t bytes = bytes_for(a, most(length, 0));
   a->count = 0;
   if (bytes >= a->usable) return;
-  mmap(a->memory + bytes, a->usable - bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  release(a->memory + bytes, a->usable - bytes);
   a->usable = bytes;
 }
 
@@ -556,11 +601,6 @@ const char *attention_variant(int index) {
   return variant ? variant->name : NULL;
 }
 
-static void *map(size_t bytes, int protection) {
-  void *address = mmap(NULL, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return address == MAP_FAILED ? NULL : address;
-}
-
 Attention *attention_create(Pool *pool, int variant, int is_half, int context, int count, const CacheShape *caches) {
   if (!variant_at(variant)) return NULL;
   if (!is_within(context, 1, MOST_SLOTS) || !is_within(count, 1, 1024)) return NULL;
@@ -580,18 +620,14 @@ Attention *attention_create(Pool *pool, int variant, int is_half, int context, i
     a->caches[index] = (Cache){caches[index].kv_heads, caches[index].head_size, a->segment_bytes};
     a->segment_bytes += 2 * SEGMENT * a->number_bytes * caches[index].kv_heads * caches[index].head_size;
   }
-  // Addresses alone, for the whole context and a tree beyond it. make_room puts memory behind them.
-  a->mapped = bytes_for(a, context + MOST_ROWS) + HUGE_PAGE;
-  a->mapping = map(a->mapped, PROT_NONE);
-  a->memory = (char *)rounded_up((size_t)a->mapping, HUGE_PAGE);
   a->scratches = map(a->threads * sizeof(Scratch), PROT_READ | PROT_WRITE);
-  if (a->mapping && a->scratches) return a;
+  if (a->scratches && reserve(a, bytes_for(a, FIRST_SLOTS)) == OK) return a;
   attention_destroy(a);
   return NULL;
 }
 
 void attention_destroy(Attention *a) {
-  if (a->mapping) munmap(a->mapping, a->mapped);
+  if (a->mapping) munmap(a->mapping, a->reserved + HUGE_PAGE);
   if (a->scratches) munmap(a->scratches, a->threads * sizeof(Scratch));
   free(a->partials);
   free(a);

@@ -25,7 +25,7 @@ typedef enum {
   READS_CACHE,   // a drafter's step, which has no keys of its own
   WRITES_ROWS,   // puts the pass's keys and values in the slots after the cached ones, and attends to both
   READS_ROWS,    // attends to both, as an earlier layer has written them
-  SCORES_CACHE,  // gives the scores [kv_heads, group, slots] of one row, with no softmax
+  SCORES_CACHE,  // gives the scores [kv_heads, group, slots] of one row for the latest slots, with no softmax
 } Mode;
 
 // What one operation in a graph does. Its result is [rows, kv_heads * group, head_size], but for SCORES_CACHE.
@@ -43,7 +43,8 @@ enum { QUERIES = LIKE_RESULT + 1, KEYS, VALUES, COS, SIN, RESULT, OPERANDS };
 // The name of a set of vector instructions that this processor has, the best at 0. NULL past the last.
 const char *attention_variant(int index);
 
-// `is_half` makes the cache float16. Returns NULL if a size is out of range, or there is no memory.
+// `is_half` makes the cache float16. It takes memory and addresses as it grows, up to `context` slots. Returns NULL if a
+// size is out of range, or there is no memory.
 Attention *attention_create(Pool *pool, int variant, int is_half, int context, int count, const CacheShape *caches);
 void attention_destroy(Attention *attention);
 
@@ -51,6 +52,7 @@ void attention_destroy(Attention *attention);
 // `window` positions before its own.
 Status attention_begin(Attention *attention, int length, int count, const int32_t *parents, int window);
 
+// Returns OUT_OF_RANGE if a float16 cache cannot hold a key or a value.
 Status attention_run(Attention *attention, const Tensor operands[OPERANDS]);
 
 // Moves the given rows of the last tree that was written, which rise, to the slots that follow `length`.

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from litert_executor.bundle import contract
+from litert_executor.bundle.options import MAX_CONTEXT
 from litert_executor.runtime.c_api import Handle
 from litert_executor.runtime.cpu.kernel import Kernels, Recipe
 from litert_executor.runtime.device import Device
@@ -33,7 +34,7 @@ class FusedGraph(Graph):
         inputs = max(map(self.input_shapes, self._plain), key=lambda shapes: shapes[contract.cache_name("k", 0)])
         keys = [inputs[contract.cache_name(*part)] for part in contract.cache_parts(inputs)[::2]]
         caches = [(kv_heads, head_size) for _, kv_heads, _, head_size in keys]
-        return Kernels(caches, keys[0][2], threads, recipe)
+        return Kernels(caches, max(keys[0][2], MAX_CONTEXT), threads, recipe)
 
     def output_names(self) -> dict[str, list[str]]:
         return {name: outputs for name, (_, _, outputs) in self._plain.items()}

@@ -20,13 +20,16 @@ from litert_executor.runtime.host_memory import is_lack_of_memory
 
 ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
 _REVISION = 3  # raise it when the operations' rounding changes, so that no saved cache entry is used again
-OPERANDS_REVISION = 3  # raise it, in operation.c too, when their operands change, so that no derived graph is
+OPERANDS_REVISION = 4  # raise it, in operation.c too, when their operands change, so that no derived graph is
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK, _SPIN_ALONE = 5, 1000
 _FAULTS = {
     1: "An operation of the CPU was given tensors that do not fit each other. Convert the bundle again.",
     2: "There is no memory left for a pass or for the KV cache. Shorten the text, or free some memory.",
+    3: "A key or a value is beyond the range of the float16 KV cache, ±65,504, so the text cannot go on. Convert the "
+    "checkpoint again with a --calibration file that has such prompts, or with --quantize none: the cache is then "
+    "float32.",
 }
 
 
@@ -105,17 +108,18 @@ class Kernels:
     """The KV cache and the threads that a model's operations share. Use it from one thread at a time."""
 
     def __init__(self, caches: Sequence[tuple[int, int]], context: int, threads: int, recipe: Recipe) -> None:
-        """Each of `caches` is a layer's KV heads and head size."""
+        """Each of `caches` is a layer's KV heads and head size. `context` is only a limit: the cache grows with use."""
         self.caches, self.dtype = caches, np.dtype(np.float16 if recipe.is_half else np.float32)
         self.skips_padding = recipe.has_linears
-        self.arithmetic = storage.short_hash(f"{recipe.name} {variant()} {platform_name()}")  # all that it rounds by
+        # All that it rounds by.
+        self.arithmetic = storage.short_hash(f"{recipe.name} {self.dtype} {variant()} {platform_name()}")
         self._library, shapes = kernel_library(), _integers([size for cache in caches for size in cache])
         weakref.finalize(self, _destroy, made := list[tuple[str, ctypes.c_void_p]]()).atexit = False
 
         def create(kind: str, *arguments: object) -> ctypes.c_void_p:
             if not (address := getattr(self._library, f"{kind}_create")(*arguments)):
                 raise AcceleratorError(
-                    f"A KV cache of {context:,} slots and {threads} threads cannot be set up. Free memory.",
+                    f"There is too little memory for a KV cache and {threads} threads. Free some, or use fewer.",
                     accelerator="cpu",
                 )
             made.append((kind, ctypes.c_void_p(address)))

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-typedef enum { OK, BAD_SHAPE, NO_MEMORY } Status;
+typedef enum { OK, BAD_SHAPE, NO_MEMORY, OUT_OF_RANGE } Status;
 
 typedef struct {
   void *data;

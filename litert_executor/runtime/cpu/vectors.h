@@ -111,12 +111,16 @@ static TARGET void NAMED(rotate)(float *restrict to, const float *from, const fl
   for (int at = half; at < size; at++) to[at] = from[at] * cos[at] + from[at - half] * sin[at];
 }
 
-// Rounds to float16, in whole vectors. What is out of its range gets the nearest number, not infinity.
-static TARGET void NAMED(narrow)(char *to, const float *from, int size) {
+// Rounds to float16, in whole vectors, and returns whether all were in its range. The others are clamped all the same:
+// an infinity left in a slot would spoil later passes, which multiply hidden slots by a weight of 0.
+static TARGET int NAMED(narrow)(char *to, const float *from, int size) {
+  int fits = 1;
+  for (int at = 0; at < size; at++) fits &= fabsf(from[at]) <= LARGEST_HALF;
   for (int at = 0; at < size; at += LANES) {
-    const Floats raised = MAX(SPREAD(-65504), AT(from + at)), negated = MAX(SPREAD(-65504), -raised);
+    const Floats raised = MAX(AT(from + at), SPREAD(-LARGEST_HALF)), negated = MAX(-raised, SPREAD(-LARGEST_HALF));
     STORE_HALVES(to + 2 * at, -negated);
   }
+  return fits;
 }
 
 static const Variant NAMED(variant) = {
