@@ -1,4 +1,12 @@
-exports_files(["pyproject.toml"])
+filegroup(
+    name = "project_files",
+    srcs = ["pyproject.toml"] + glob([
+        "*.md",
+        "docs/**",
+        "examples/*.py",
+    ]),
+    visibility = ["//tests:__pkg__"],
+)
 
 py_binary(
     name = "litert-executor",

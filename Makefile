@@ -2,11 +2,11 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Write a Python function that checks whether a word is a palindrome, and show how to call it.
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+PYTEST := python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 KERNEL := $(wildcard litert_executor/runtime/cpu/*.[ch])
-QUICK := drafters text replies server engine conversations executor test_api.py test_guest.py
-# These run again on the newest LiteRT.
-RUNTIME := runtime executor npu plugin engine/test_lossless.py test_guest.py
+QUICK := drafters text structured replies server engine conversations executor test_api.py test_guest.py
+# What depends on LiteRT's release, but for Qualcomm's compiler, which does not run on the newest.
+ON_NEWEST := $(addprefix runtime/test_,dispatch.py fused_graphs.py logs.py weight_cache.py) executor npu test_guest.py
 EXPORTER := .venv/exporter/.installed
 NEWEST := .venv/newest/.installed
 packages_of = $$($(1)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
@@ -20,10 +20,13 @@ demo: .venv/.convert
 	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)"
 
 test: .venv/.dev $(EXPORTER)
-	$(PYTEST)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 test-quick: .venv/.dev
-	$(PYTEST) -m "not slow and not thorough" $(addprefix tests/,$(QUICK))
+	$(BIN)/$(PYTEST) -m "not slow and not thorough" $(wildcard $(addprefix tests/,$(QUICK)))
+
+test-newest: $(NEWEST)
+	.venv/newest/bin/$(PYTEST) -k "not SM8650" $(addprefix tests/,$(ON_NEWEST)) $(ARGS)
 
 test-chips: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m chips

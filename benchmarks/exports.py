@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.litert_lm_export import exporter_python
 from converters.checkpoint.source import find_checkpoint
 from litert_executor import storage
 from litert_executor.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
@@ -80,18 +81,20 @@ def export(name: str, model: str, folder: Path, again: bool = False, context: in
         checkpoint = str(_checkpoint(model, folder))
         shutil.rmtree(home, ignore_errors=True)
         home.mkdir(parents=True)
+        python = Path(sys.executable)
         if name in (OURS, OURS_INT4):
             command = ["litert_executor", "convert", checkpoint, "-o", str(bundle), "--context", str(context)]
             command += ["--quantize", "int4"] if name == OURS_INT4 else []
         elif name in GGUF_TYPES:
             command = ["benchmarks.llama_export", checkpoint, str(bundle), GGUF_TYPES[name]]
         elif name == OPENVINO:
+            python = openvino_python(folder)
             command = ["optimum.commands.optimum_cli", "export", "openvino", "--model", checkpoint, str(bundle)]
             command += ["--task", "text-generation-with-past", "--weight-format", "int8"]
         else:
+            python = exporter_python()
             settings = EVERY_LITERT_LM_RECIPE[name] | {"cache_length": context}
             command = ["benchmarks.litert_lm_export", checkpoint, str(home), json.dumps(settings)]
-        python = openvino_python(folder) if name == OPENVINO else sys.executable
         print(f"Converting for {name}; see {home / 'log.txt'}", file=sys.stderr)
         with (home / "log.txt").open("w") as log:
             start = time.perf_counter()

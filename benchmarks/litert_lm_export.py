@@ -1,8 +1,19 @@
-"""Runs LiteRT-LM's exporter: `python -m benchmarks.litert_lm_export MODEL FOLDER OPTIONS_JSON`."""
+"""Runs LiteRT-LM's exporter: `python -m benchmarks.litert_lm_export MODEL FOLDER OPTIONS_JSON`, in its own Python."""
 
 import json
 import sys
+from pathlib import Path
 from unittest import mock
+
+_ENVIRONMENT = Path(".venv", "exporter")
+
+
+def exporter_python() -> Path:
+    """The Python of the exporter's environment, which has the older transformers that it needs."""
+    python = Path(__file__).parent.parent / _ENVIRONMENT / "bin" / "python"
+    if not python.exists():
+        raise FileNotFoundError(f"LiteRT-LM's exporter has no environment. Run `make {_ENVIRONMENT}/.installed`.")
+    return python
 
 
 def main(model: str, folder: str, options: str) -> None:

@@ -1,7 +1,15 @@
 py_library(
     name = "litert_executor",
     srcs = glob(["**/*.py"]),
-    data = glob(["**/*.jsonl"]) + [":runtime/cpu/_kernels.abi3.so"],
+    data = glob(
+        ["**"],
+        exclude = [
+            "BUILD",
+            "**/*.py",
+            "**/__pycache__/**",
+            "runtime/cpu/*",
+        ],
+    ) + [":runtime/cpu/_kernels.abi3.so"],
     imports = [".."],
     visibility = ["//visibility:public"],
 )

@@ -4,11 +4,14 @@ py_library(
     name = "sources",
     testonly = True,
     srcs = glob(["**/*.py"]),
-    data = glob([
-        "data/*",
-        "**/*.c",
-    ]) + [
-        "//:pyproject.toml",
+    data = glob(
+        ["**"],
+        exclude = [
+            "**/*.py",
+            "**/__pycache__/**",
+        ],
+    ) + [
+        "//:project_files",
         "//bazel:regression_test",
         "//litert_executor:kernel_sources",
     ],
@@ -39,21 +42,31 @@ genrule(
     tools = [":catalogue"],
 )
 
-# A target for each folder, and one for the files beside them. Slow tests need the network or a git checkout.
+TEST_FILES = glob(
+    ["**/test_*.py"],
+    exclude = ["cpu_layout/*"],  # all of its tests are slow
+)
+
+# The folder of each, where "top" stands for this one.
+FOLDERS = {file: file.partition("/")[0] if "/" in file else "top" for file in TEST_FILES}
+
+# A target for each folder. Slow tests need the network or a git checkout.
 [py_test(
-    name = folder.replace(".", "top") + "_test",
+    name = folder + "_test",
     timeout = "eternal",
     srcs = ["main.py"],
-    args = ["tests/" + file for file in glob([("" if folder == "." else folder + "/**/") + "test_*.py"])] + ["-m 'not slow and not chips and not extended'"],
+    args = ["tests/" + file for file in TEST_FILES if FOLDERS[file] == folder] + [
+        "-m 'not slow and not chips and not extended'",
+        "--numprocesses=auto",
+        "--maxprocesses=4",
+        "--dist=loadfile",
+    ],
     data = [":tiny_models"],
     env = {"TINY_MODELS": "$(rootpath :tiny_models)"},
     main = "main.py",
-    tags = ["cpu:2"],
+    tags = ["exclusive"],  # its workers take every core
     deps = [":sources"],
-) for folder in ["."] + [path.partition("/")[0] for path in glob(
-    ["*/__init__.py"],
-    exclude = ["cpu_layout/*"],  # all of its tests are slow
-)]]
+) for folder in depset(FOLDERS.values()).to_list()]
 
 # Some of those again, which need no conversion.
 py_test(

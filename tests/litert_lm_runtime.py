@@ -8,6 +8,11 @@ def npu_engine(bundle, **options):
     return litert_lm.Engine(str(bundle), backend=litert_lm.Backend.NPU(litert_dispatch_lib_dir=""), **options)
 
 
+def speculation(is_on):
+    mode = litert_lm.SpeculativeDecodingMode.ON if is_on else litert_lm.SpeculativeDecodingMode.OFF
+    return litert_lm.SpeculativeDecodingConfig(mode)
+
+
 def litert_lm_reply(engine, message, max_tokens):
     """The reply, and the number of tokens in the prompt if the engine counts them."""
     greedy = litert_lm.SamplerConfig(top_k=1)

@@ -140,13 +140,28 @@ def test_descriptors_signals_environment_and_module_names_are_left_alone(grouped
 
         before, os.dup2 = state(), None
         with lx.load(bundle) as llm:
-            llm.conversation().send("hi", regex="[a-z]{9}")
+            llm.conversation().send("hi", regex="[a-z]{9}", max_tokens=20)
             assert state()[1:] == before[1:]  # LiteRT has its own files open
         assert state() == before
         import converters, drafters
         print(drafters.OWN, converters.OWN)
     """
     assert app(script, grouped.bundle, cwd=tmp_path) == ("True True\n", "")
+
+
+def test_model_starts_the_threads_that_were_asked_for(grouped):
+    """LiteRT would say nothing if it did not know our options, and run on one thread."""
+    script = """
+        from litert_executor.executor.npu_executor import PlainExecutor
+        from litert_executor.runtime.device import create_environment
+
+        for threads in (1, 4):
+            before = len(os.listdir("/proc/self/task"))
+            executor = PlainExecutor(create_environment(), lx.Bundle.open(bundle), "cpu", threads)
+            started = len(os.listdir("/proc/self/task")) - before
+        print(started)
+    """
+    assert int(app(script, grouped.bundle)[0]) >= 3
 
 
 def test_released_imports_of_the_drafters_give_the_same_classes():

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
+from benchmarks.litert_lm_export import exporter_python
 from litert_executor.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from tests import command, families, surgery
 from tests.litert_lm_runtime import litert_lm_reply, litert_lm_sequel, npu_engine
@@ -46,7 +48,9 @@ def exported(tmp_path_factory):
     }
     common = {"split_cache": True, "quantization_recipe": "", "cache_length": 128, "prefill_lengths": [4]}
     jobs = [[str(model), str(folder / name), json.dumps(common | more)] for name, (model, more) in exports.items()]
-    command.python(f"from benchmarks.litert_lm_export import main\nfor job in {jobs!r}: main(*job)")
+    script = f"from benchmarks.litert_lm_export import main\nfor job in {jobs!r}: main(*job)"
+    done = subprocess.run([exporter_python(), "-c", script], capture_output=True, text=True, cwd=command.ROOT)
+    assert not done.returncode, done.stderr[-3000:]
     return {name: Converted(model, folder / name / "model.litertlm") for name, (model, _) in exports.items()}
 
 
@@ -80,7 +84,7 @@ def test_we_give_litert_lm_prompt_and_first_token_with_sentencepiece(exported):
         lx.load(exported["SentencePiece"].bundle) as llm,
         npu_engine(exported["SentencePiece"].bundle, enable_benchmark=True) as engine,
     ):
-        assert litert_lm_reply(engine, "the old ferry", 1)[1] == len(llm.generate("the old ferry").prompt_tokens)
+        assert litert_lm_reply(engine, "the old ferry", 1)[1] == len(llm.generate("the old ferry", max_tokens=1).prompt_tokens)
         for text in ("a", "the", "w"):
             ours = llm.generate(text, raw=True, max_tokens=4)
             assert litert_lm_sequel(engine, text, 4) == ours.text and len(ours.tokens) == 4

@@ -146,14 +146,22 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
             suppressed = list((suppress_tokens_config and suppress_tokens_config.suppress_tokens) or ())
             self._engine.executor.check_vocabulary(suppressed, "suppress_tokens")
             configs = repetition_penalty_config, no_repeat_ngram_config, suppressed
-            every_reply = _structure(response_format) | self._thinking(thinking_config or self.thinking_config)
+            structure = _structure(response_format)
+            every_reply = self._thinking(thinking_config or self.thinking_config)
             first_reply = tool_options(tool_choice, self._definitions)
             first_reply["continue_final_message"] = continue_final_message
 
+            def run_reply(messages: Messages, options: Mapping[str, Any]) -> Iterator[Piece]:
+                penalties = [LiteRtLmPenalties(*configs)] if any(configs) else []
+                return self._reply(messages, options, max_output_tokens, penalties, streams=streams)
+
             for tool_rounds in itertools.count():
                 options = every_reply | (first_reply if tool_rounds == 0 else {})
-                penalties = [LiteRtLmPenalties(*configs)] if any(configs) else []
-                for piece in self._reply(messages, options, max_output_tokens, penalties, streams=streams):
+                calling: list[Piece] = []
+                if structure and self._may_call_first(messages, options):
+                    calling = self._kept_if_it_calls(run_reply(messages, options))
+                    options["tool_choice"] = "none"
+                for piece in calling or run_reply(messages, options | structure):
                     if not piece.result and (piece.content or piece.reasoning):
                         yield to_litert_lm(piece.content, thought=piece.reasoning)
                 assert piece.result
@@ -163,6 +171,23 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                     yield to_litert_lm(piece.content, () if messages else calls, piece.reasoning)
                 if not messages:
                     return
+
+    def _may_call_first(self, messages: Messages, options: Mapping[str, Any]) -> bool:
+        """Whether a reply may call tools in place of keeping to a format. As in LiteRT-LM, the next then keeps to it."""
+        chosen = self._chat.checked(options)
+        if chosen.must_call:
+            return True
+        return bool(self.automatic_tool_calling and chosen.callable_tools) and messages[0]["role"] != "tool"
+
+    def _kept_if_it_calls(self, reply: Iterator[Piece]) -> list[Piece]:
+        """The pieces of a reply that calls a tool. Any other reply is taken out of the history again."""
+        history = self._chat.messages
+        pieces = list(reply)
+        result = pieces[-1].result
+        if result and result.tool_calls:
+            return pieces
+        self._chat.messages = history
+        return []
 
     def _reply(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 import litert_lm
 
 from litert_executor import checks, storage
+from litert_executor.bundle.options import MIN_CONTEXT
 from litert_executor.drafters.tree import integers
 from litert_executor.engine import engine as ours
 from litert_executor.errors import OptionError

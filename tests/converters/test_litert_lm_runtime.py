@@ -4,7 +4,7 @@ import pytest
 
 import litert_executor as lx
 from litert_executor.bundle.options import ConvertOptions
-from tests.litert_lm_runtime import litert_lm_reply, npu_engine
+from tests.litert_lm_runtime import litert_lm_reply, npu_engine, speculation
 
 
 @pytest.mark.parametrize("kind", ["grouped", "llama3"])
@@ -12,7 +12,7 @@ from tests.litert_lm_runtime import litert_lm_reply, npu_engine
 def test_litert_lm_npu_executor_gives_our_greedy_text(converted, kind, speculating):
     """Only replies of whole characters are compared: the two runtimes print broken bytes differently."""
     model = converted[kind]
-    settings = {"enable_benchmark": True, "enable_speculative_decoding": speculating}
+    settings = {"enable_benchmark": True, "speculative_decoding_config": speculation(speculating)}
     with lx.load(model.bundle) as llm, npu_engine(model.bundle, **settings) as engine:
         for padding in ("", "and a second chunk of the prompt "):
             results = (

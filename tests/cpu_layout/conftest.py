@@ -1,11 +1,11 @@
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import filelock
 import pytest
 
+from benchmarks.litert_lm_export import exporter_python
 from tests.command import ROOT
 from tests.tiny import Converted
 
@@ -26,7 +26,7 @@ def exports(tmp_path_factory):
                 one for one in (USUAL if name in USUAL else [name]) if not (folder / one / "model.litertlm").exists()
             ]
             if missing:
-                command = [sys.executable, "-m", "tests.cpu_layout.exporting", folder, *missing]
+                command = [exporter_python(), "-m", "tests.cpu_layout.exporting", folder, *missing]
                 done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
                 assert not done.returncode, done.stderr[-3000:]
         return Converted(folder / name / "checkpoint", folder / name / "model.litertlm")

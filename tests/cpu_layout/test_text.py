@@ -13,7 +13,7 @@ from tests.cpu_layout import changes
 from tests.cpu_layout.conftest import USUAL
 from tests.cpu_layout.exporting import EXPORTS, GENERATIVE, TEXT
 from tests.families import WINDOW
-from tests.litert_lm_runtime import litert_lm_sequel
+from tests.litert_lm_runtime import litert_lm_sequel, speculation
 from tests.scripted import make_drafter
 from tests.tiny import CONTEXT, random_tokens
 
@@ -132,7 +132,7 @@ def with_drafter(exports, tmp_path_factory):
 def test_own_drafter_is_used_as_litert_lm_uses_it_and_under_sampling_too(exports, with_drafter, caplog, fuses):
     model, tokens = exports("gemma4").model, random_tokens(21)
     whole = transformers.DynamicCache()  # without the config, it keeps all of a sliding layer too
-    states = model.model(torch.tensor([tokens[:-1]]), past_key_values=whole, use_cache=True)
+    states = model.model(torch.tensor([tokens[:-1]]), cache=whole, use_cache=True)
     layers = states.past_key_values.layers
     caches = {f"kv_cache_k_{at}": layers[at].keys for at in (1, 2)} | {
         f"kv_cache_v_{at}": layers[at].values.mT for at in (1, 2)
@@ -148,7 +148,7 @@ def test_own_drafter_is_used_as_litert_lm_uses_it_and_under_sampling_too(exports
         guess = llm.executor.draft(tokens[-1], None)
         np.testing.assert_allclose(guess.probabilities, expected["logits"][0, 0].softmax(0), atol=1e-3)
         assert_every_drafter_gives(llm, text := their_sequel(with_drafter, 24))
-        assert their_sequel(with_drafter, 24, enable_speculative_decoding=True).startswith(text)
+        assert their_sequel(with_drafter, 24, speculative_decoding_config=speculation(True)).startswith(text)
         plain, drafted = (
             llm.generate(TEXT, temperature=0.9, seed=1, max_tokens=20, drafter=name) for name in ("none", "mtp")
         )

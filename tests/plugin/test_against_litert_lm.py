@@ -1,7 +1,10 @@
 """Each script runs on LiteRT-LM and on the plugin, with the same float bundle, and must see the same."""
 
+import inspect
+
 import litert_lm as exported
 import pytest
+from scipy.special import log_softmax
 
 from litert_executor import plugin
 from tests.litert_lm_runtime import npu_engine
@@ -79,22 +82,36 @@ def test_penalties_are_litert_lm(grouped, name, config):
 
 
 @pytest.mark.parametrize("opening", ["ab", "2509"], ids=["cut short", "stop token"])
-def test_session_gives_the_same_text_and_scores(grouped, opening):
+def test_session_gives_the_same_text(grouped, opening):
     def script(litert_lm, engine, template):
         with engine.create_session(sampler_config=litert_lm.SamplerConfig(top_k=1), max_output_tokens=4) as session:
             session.run_prefill([opening[:1], opening[1:]])
             first = session.run_decode()
             session.run_prefill(["x"])
             second = "".join(chunk.texts[0] for chunk in session.run_decode_async())
-            session.run_prefill(["y"])
-            scored = session.run_text_scoring(["cde"], store_token_lengths=True)
         facts = engine.bos_token_id, engine.eos_token_ids, engine.tokenize("a<|im_end|>"), engine.detokenize([70, 1])
-        return (first, second.replace("\ufffd", ""), scored.texts, scored.token_lengths, facts), [
-            *scored.scores,
-            *scored.token_scores[0],
-        ]
+        return first, second.replace("\ufffd", ""), facts
 
-    (theirs, their_scores), (ours, our_scores) = both(grouped, script)
+    theirs, ours = both(grouped, script)
     assert ours == theirs
-    assert our_scores == pytest.approx(their_scores, abs=1e-3)
     assert (len(grouped.answer(grouped.tokenizer(opening).input_ids, 4)) < 4) == (opening == "2509")
+
+
+def test_text_scores_are_transformers(grouped):
+    """LiteRT-LM 0.20's NPU executor fails to score a text, so it cannot be the reference."""
+    with plugin.Engine(grouped.bundle) as engine, engine.create_session() as session:
+        session.run_prefill(["ab"])
+        scored = session.run_text_scoring(["cde"], store_token_lengths=True)
+    prompt, target = (grouped.tokenizer(text).input_ids for text in ("ab", "cde"))
+    expected = [log_softmax(grouped.logits(prompt + target[:index]))[token] for index, token in enumerate(target)]
+    assert (scored.texts, scored.token_lengths) == (["cde"], [len(target)])
+    assert [*scored.scores, *scored.token_scores[0]] == pytest.approx([sum(expected), *expected], abs=1e-3)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(plugin.Engine, exported.Engine), (plugin.Session, exported.Session)])
+def test_every_method_takes_the_arguments_of_litert_lm(ours, theirs):
+    for name, method in inspect.getmembers(theirs, inspect.isfunction):
+        if not name.startswith("_"):
+            own = inspect.signature(getattr(ours, name)).parameters
+            passed_on = inspect.signature(exported.AbstractConversation).parameters if "settings" in own else {}
+            assert inspect.signature(method).parameters.keys() <= {*own, *passed_on}, name

@@ -9,9 +9,12 @@ from litert_executor import plugin
 from litert_executor.engine.fair_lock import FairLock
 from tests.chatty import wanting
 from tests.scripted import say
-from tests.tiny import CONTEXT, WITH_TOOLS
+from tests.tiny import CONTEXT, STORED, WITH_TOOLS
 
 CALL = '<c>{"name": "add", "arguments": {"a": 1}}</c>'
+LOCKING = '<c>{"name": "lock", "arguments": {"on": true}}</c>'
+LETTERS = plugin.ResponseFormat.regex("[A-Z]{9}")
+OFF, ON, ADAPTIVE = (plugin.SpeculativeDecodingConfig(mode) for mode in plugin.SpeculativeDecodingMode)
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +25,20 @@ def engine(grouped):
 
 def add(a: int):
     return {"is": a + 1}
+
+
+def lock(on: bool): ...
+
+
+def light(on: bool): ...
+
+
+def function_named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+def allowed(mode, *names):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(function_named, names))}}
 
 
 def test_classes_implement_litert_lm_interfaces(engine):
@@ -39,6 +56,101 @@ def test_sampler_and_speculation_settings_reach_the_model(llm, engine):
         assert conversation.get_benchmark_info().last_decode_token_count == len(expected.tokens)
         assert conversation._replies._options["drafter"] == ("auto" if speculates is None else "none")
         assert speculates is None or not conversation._replies.last.stats.acceptance_by_drafter
+
+
+@pytest.mark.parametrize(
+    ("of_engine", "of_conversation", "drafts"),
+    [
+        ({}, {}, True),
+        ({"speculative_decoding_config": OFF}, {}, False),
+        ({"speculative_decoding_config": OFF}, {"speculative_decoding_config": ADAPTIVE}, True),
+        ({"speculative_decoding_config": OFF}, {"enable_speculative_decoding": True}, True),
+        ({"speculative_decoding_config": OFF}, {"speculative_decoding_config": plugin.SpeculativeDecodingConfig()}, False),
+        ({"speculative_decoding_config": ON, "enable_speculative_decoding": False}, {}, True),
+        ({"speculative_decoding_config": ON}, {"speculative_decoding_config": OFF}, False),
+        ({}, {"speculative_decoding_config": OFF, "enable_speculative_decoding": True}, False),
+    ],
+)
+def test_speculation_follows_the_nearest_setting_and_a_mode_before_the_switch(grouped, of_engine, of_conversation, drafts):
+    forced = "the same words"  # which a grammar's drafts give in a few passes
+    with plugin.Engine(grouped.bundle, **of_engine) as engine:
+        conversation = engine.create_conversation(**of_conversation)
+        assert str(conversation.send_message("a", response_format=plugin.ResponseFormat.regex(forced))) == forced
+        assert (max(conversation._replies.last.stats.passes_by_width) > 1) == drafts
+        assert engine.create_session(**of_conversation)._replies._options == conversation._replies._options
+
+
+def test_cloned_conversation_goes_its_own_way_without_a_new_prefill(engine):
+    def reply(conversation, text):
+        return str(conversation.send_message(text, response_format=LETTERS))
+
+    original, fresh = engine.create_conversation(), engine.create_conversation()
+    reply(original, "a")
+    count = original.token_count
+    clone = original.clone()
+    reply(original, "b")
+    original.close()
+    assert clone.token_count == count
+    answer = reply(clone, "c")
+    assert clone.get_benchmark_info().last_prefill_token_count <= clone.token_count - count
+    reply(fresh, "a")
+    assert (answer, clone.token_count) == (reply(fresh, "c"), fresh.token_count)
+
+
+def test_cloned_session_goes_its_own_way(grouped, engine):
+    original = engine.create_session(max_output_tokens=4)
+    original.run_prefill(["ab"])
+    clone = original.clone()
+    original.run_prefill(["other"])
+    original.close()
+    assert clone.run_decode().texts == [grouped.text(grouped.answer(grouped.tokenizer("ab").input_ids, 4))]
+    with pytest.raises(RuntimeError, match="closed"):
+        original.clone()
+
+
+@pytest.mark.parametrize(
+    ("choice", "wanted", "called"),
+    [
+        ("auto", LOCKING, ["lock"]),
+        ("none", LOCKING, []),
+        ("required", "No.", ["lock", "light"]),
+        (function_named("light"), LOCKING, ["light"]),
+        (allowed("required", "light"), "No.", ["light"]),
+        (allowed("auto", "light"), "No.", []),
+        (allowed("auto", "light"), LOCKING, ["light"]),
+    ],
+)
+def test_tool_choice_decides_what_may_be_called(converted, monkeypatch, choice, wanted, called):
+    model = converted["chatty"]
+    tools = [lock, light]
+    with plugin.Engine(model.bundle) as engine, wanting(monkeypatch, model.tokenizer, wanted):
+        conversation = engine.create_conversation(tools=tools, automatic_tool_calling=False, chat_template=WITH_TOOLS)
+        calls = conversation.send_message("?", tool_choice=choice, max_output_tokens=120).tool_calls
+    assert {call.name for call in calls} <= set(called) and bool(calls) == bool(called)
+
+
+def test_tool_choice_leaves_the_reply_to_a_tools_response_free(grouped, engine, monkeypatch):
+    with wanting(monkeypatch, grouped.tokenizer, CALL, "Two."):
+        conversation = engine.create_conversation(tools=[add], chat_template=WITH_TOOLS)
+        assert str(conversation.send_message("?", tool_choice="required")) == "Two."
+
+
+@pytest.mark.parametrize("first", [CALL, "No call."])
+def test_response_format_holds_whether_or_not_a_tool_is_called(grouped, engine, monkeypatch, first):
+    with wanting(monkeypatch, grouped.tokenizer, first, "Two."):
+        conversation = engine.create_conversation(tools=[add], chat_template=WITH_TOOLS)
+        text = "".join(map(str, conversation.send_message_async("?", response_format=LETTERS)))
+    assert re.fullmatch("[A-Z]{9}", text)
+    history = conversation._chat.messages
+    assert (len(history), history[-1]["content"]) == (4 if first == CALL else 2, text)
+
+
+def test_model_that_keeps_calling_tools_is_stopped(grouped, engine, monkeypatch):
+    say(monkeypatch, grouped.tokenizer, *[CALL] * 26)
+    recent = WITH_TOOLS.replace("in messages", "in messages[-2:]")  # so that the context does not fill
+    conversation = engine.create_conversation(tools=[add], chat_template=recent)
+    with pytest.raises(RuntimeError, match="tool call limit of 25"):
+        conversation.send_message("?")
 
 
 def test_response_format_holds_the_reply(engine):
@@ -93,7 +205,8 @@ def test_calls_are_handed_over_when_they_are_not_automatic(grouped, engine, monk
     say(monkeypatch, grouped.tokenizer, CALL, "Two.")
     conversation = engine.create_conversation(tools=[add], automatic_tool_calling=False, chat_template=WITH_TOOLS)
     (reply,) = conversation.send_message_async("?")
-    assert (str(reply), reply.tool_calls) == ("", [plugin.ToolCall("add", {"a": 1}, "call00000")])
+    (call,) = reply.tool_calls
+    assert (str(reply), call.name, call.arguments) == ("", "add", {"a": 1}) and call.id
     assert (
         str(conversation.send_message(plugin.Message.tool(plugin.Contents.of(plugin.Content.ToolResponse("add", 2)))))
         == "Two."
@@ -132,6 +245,21 @@ def test_max_num_tokens_limits_the_context(grouped, caplog):
     assert "cache_dir is not used" in caplog.text
 
 
+def test_max_num_tokens_may_pass_the_size_of_the_graphs(grouped):
+    text = "a b c " * 40
+    prompt = grouped.tokenizer(text).input_ids
+    with plugin.Engine(grouped.bundle, max_num_tokens=3 * CONTEXT) as engine:
+        session = engine.create_session(max_output_tokens=6)
+        session.run_prefill([text])
+        assert session.run_decode().texts == [grouped.text(grouped.answer(prompt, 6))]
+    assert len(prompt) > CONTEXT
+
+
+def test_max_num_tokens_that_the_bundle_cannot_hold_is_refused():
+    with pytest.raises(RuntimeError, match=r"max_num_tokens=100 cannot be used.*holds at most 48"):
+        plugin.Engine(STORED / "format_1.litertlm", max_num_tokens=100)
+
+
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
@@ -141,6 +269,12 @@ def test_max_num_tokens_limits_the_context(grouped, caplog):
         ({"activation_data_type": plugin.ActivationDataType.FLOAT16}, "activation_data_type"),
         ({"backend": plugin.Backend.NPU(litert_dispatch_lib_dir=".")}, "not compiled for an NPU"),
         ({"max_num_tokens": 0}, "max_num_tokens"),
+        ({"speculative_decoding_config": plugin.SpeculativeDecodingConfig(lenience=0.1)}, "lenience"),
+        ({"speculative_decoding_config": True}, "must be a SpeculativeDecodingConfig"),
+        ({"max_vision_tokens_per_image": 70}, "images, so max_vision_tokens_per_image"),
+        ({"selected_signatures": ["decode"]}, "selected_signatures"),
+        ({"enable_debugger": True}, "enable_debugger"),
+        ({"backend": plugin.Backend.GPU(gpu_decode_steps_per_sync=4)}, "gpu_decode_steps_per_sync"),
     ],
 )
 def test_engine_refuses_by_name_what_it_cannot_do(grouped, settings, name):
@@ -163,6 +297,10 @@ def test_engine_refuses_by_name_what_it_cannot_do(grouped, settings, name):
             lambda e: e.create_conversation(chat_template="{{ messages.__class__.__mro__[1] }}").send_message("a"),
             "unsafe",
         ),
+        (lambda e: e.create_conversation(visual_token_budget=70), "visual_token_budget"),
+        (lambda e: e.create_session(speculative_decoding_config=plugin.SpeculativeDecodingConfig(None, 1)), "lenience"),
+        (lambda e: e.create_conversation().send_message("a", tool_choice="add"), "tool_choice must be"),
+        (lambda e: e.create_conversation().send_message("a", tool_choice=function_named("add")), "names none"),
         (lambda e: e.create_conversation(max_output_tokens=0), "max_output_tokens must be"),
         (lambda e: e.create_conversation(sampler_config={"top_k": 3}), "must be a SamplerConfig"),
         (lambda e: e.create_conversation(tools=[{"name": "f"}]), "functions or Tool objects"),

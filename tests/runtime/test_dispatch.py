@@ -1,5 +1,6 @@
 """The executor through LiteRT's real Intel compiler plugin and dispatch library, on the stand-in."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -38,13 +39,22 @@ def test_every_drafter_gives_transformers_tokens_through_every_cache_size(on_npu
     assert (result.tokens, result.stats.accelerator) == (expected, STAND_IN)
 
 
-def test_stand_in_computes_in_float32_or_warns_and_leaves_the_variables_alone(compiled, monkeypatch, caplog):
+def test_stand_in_computes_in_float32_or_refuses_and_leaves_the_variables_alone(compiled, monkeypatch, caplog):
     before = dict(os.environ)
     lx.load(compiled.bundle, "npu").close()
     assert (intel._property("CPU", "INFERENCE_PRECISION_HINT"), caplog.text, dict(os.environ)) == ("f32", "", before)
     monkeypatch.setattr(intel, "_property", lambda device, name: "bf16")  # as if the app had started OpenVINO
-    lx.load(compiled.bundle, "npu").close()
-    assert "rounds to bf16" in caplog.text
+    with pytest.raises(lx.Error, match=r"set up for bf16.*ONEDNN_MAX_CPU_ISA"):
+        lx.load(compiled.bundle, "npu")
+
+
+def test_other_release_of_openvino_is_refused_with_the_one_to_install(grouped, compiled, tmp_path):
+    (tmp_path / "openvino" / "libs").mkdir(parents=True)
+    (tmp_path / "openvino" / "__init__.py").touch()
+    with_other = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    fix = f"pip install openvino=={importlib.metadata.version('openvino')}"
+    assert fix in command.refusal("generate", compiled.bundle, "a", "--accelerator", "npu", env=with_other)
+    assert fix in command.refusal("compile", grouped.bundle, "--soc", "intel-cpu", "-o", tmp_path / "m", env=with_other)
 
 
 def test_no_operation_is_left_off_the_npu(on_npu):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import tempfile
 
@@ -12,7 +13,6 @@ import torch
 
 import litert_executor as lx
 from converters.packing import compilation
-from converters.packing.compilation import _qualcomm_warning
 from converters.reports import Reports
 from litert_executor.regression.suite import CHECKS, CheckOptions, check_bundle
 from litert_executor.runtime import outline
@@ -30,8 +30,7 @@ def shared(converted, tmp_path_factory):
     """The source, its build with shared weights, and the report."""
     folder = tmp_path_factory.mktemp("shared")
     source, compiled = shutil.copy(converted["grouped a16w8"].bundle, folder), folder / "npu.litertlm"
-    out, err = command.run("compile", source, "--soc", "SM8650", "-o", compiled, "--json")
-    assert "MiB" not in err
+    out, _ = command.run("compile", source, "--soc", "SM8650", "-o", compiled, "--json")
     return source, compiled, json.loads(out)
 
 
@@ -156,14 +155,59 @@ def test_missing_libraries_name_the_extra(monkeypatch, tmp_path):
         sdk.compiler_libraries(tmp_path)
 
 
-def test_large_mask_gets_a_warning_and_a_shorter_prefill(converted, monkeypatch):
-    """Only the recipes for an NPU do not repeat it for each of a KV head's three query heads."""
+def test_litert_whose_plugin_needs_a_later_sdk_names_the_extra(monkeypatch, tmp_path):
+    monkeypatch.setattr(sdk, "IS_LITERT_2_3", False)
+    with pytest.raises(lx.Error, match=r"needs a later QAIRT.*\[qualcomm\] extra"):
+        sdk.compiler_libraries(tmp_path)
+
+
+def test_only_the_recipes_for_an_npu_do_not_repeat_the_mask_for_a_kv_heads_three_query_heads(converted):
     repeated, broadcast = (lx.Bundle.open(converted[name].bundle) for name in ("grouped", "a16w8"))
     assert outline.mask_sizes(repeated, surgery.MAIN)["chunk_16"] == 3 * 16 * 128
     assert outline.mask_sizes(broadcast, surgery.MAIN)["chunk_16"] == 16 * (128 + 16)
-    assert _qualcomm_warning(broadcast) is None
-    monkeypatch.setattr("converters.packing.compilation._QUALCOMM_MASK_BYTES", 2 * 8 * (128 + 32))
-    assert "--prefill-lengths 8" in _qualcomm_warning(broadcast)
+
+
+def refused_for(chip, bundle, folder):
+    output = folder / "npu.litertlm"
+    message = command.refusal("compile", bundle, "--soc", chip, "-o", output)
+    assert not output.exists() and "compiling" not in message
+    return message
+
+
+def assert_refused_at_load(bundle, folder, cause):
+    """As a bundle that an earlier release compiled: nothing that is checked depends on the compiled pieces."""
+    compiled = surgery.changed(bundle, folder, lambda graphs: None, soc="qualcomm-sm8850")
+    for accelerator in ("npu", EMULATOR):
+        with pytest.raises(lx.Error, match=cause):
+            lx.load(compiled, accelerator)
+
+
+def test_mask_beyond_a_mebibyte_is_refused_with_a_prefill_length_that_fits(grouped, tmp_path):
+    model = tiny.Converted(grouped.checkpoint, tmp_path / "long.litertlm")
+    convert_in_process(model, "none", (8192, (4,), (64,), (8192,)))
+    message = refused_for("SM8650", model.bundle, tmp_path)
+    assert "above 1 MiB" in message
+    assert "--prefill-lengths 16" in message  # 2 bytes x 3 heads x 8,192 slots, of which 21 rows fit
+    assert_refused_at_load(model.bundle, tmp_path, "above 1 MiB")
+
+
+@pytest.mark.parametrize("name", ["format_1", "format_2"])
+def test_bundle_from_before_the_mask_fitted_float16_is_refused(tmp_path, name):
+    bundle, cause = tiny.STORED / f"{name}.litertlm", r"mask holds -1e\+09. Convert the checkpoint again"
+    assert re.search(cause, refused_for("SM8850", bundle, tmp_path))
+    assert_refused_at_load(bundle, tmp_path, cause)
+
+
+def test_float_bundle_whose_norms_would_overflow_float16_is_refused(grouped, tmp_path):
+    factor = np.float32(1e4)
+    assert (factor * grouped.model.get_input_embeddings().weight.abs().amax(dim=1).min()) ** 2 > 65504
+
+    def enlarge(graph):
+        surgery.after_output(graph, "embeddings", surgery.OPERATOR.MUL, np.array([factor]))
+
+    bundle = surgery.changed(grouped.bundle, tmp_path, surgery.in_signatures("", enlarge, "tf_lite_embedder"))
+    assert re.search("computes in float16.*--quantize a16w8", refused_for("SM8850", bundle, tmp_path))
+    assert "Use the CPU of that chip" in refused_for("SM8450", bundle, tmp_path)
 
 
 @pytest.mark.chips
