@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ from litert_executor.runtime.device import (
     dispatch_folder,
 )
 from litert_executor.runtime.environment import EMULATOR, NPUS
-from litert_executor.runtime.host_memory import explaining_lack_of_memory
+from litert_executor.runtime.host_memory import explaining_lack_of_memory, require_memory
 from litert_executor.runtime.placement import not_compiled
 from litert_executor.runtime.qualcomm import sdk
 from litert_executor.text.language import Language
@@ -49,6 +49,7 @@ _FILE_SUFFIX = re.compile(r"\.[a-z]+")  # a hub name's dot is one of a version
 _HUB_BUNDLE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)/(?P<file>.+\.litertlm)", re.ASCII)
 _BUNDLE_SUFFIX = ".litertlm"
 _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")  # an index may give shards any name
+_TOKENIZER_GROWTH = 20  # the bytes of memory that a tokenizer takes for each byte of its description, while it is built
 _CONVERTER_REVISION = 8  # raise it when cached bundles should be converted anew, as for a new shipped head
 
 
@@ -99,19 +100,31 @@ def load_engine(
     given = {name: value for name, value in (converting or {}).items() if value is not None}
     context = checked_context(given.pop("context", None))
     options = ConvertOptions(**given)
-    if context and not _will_fuse(accelerator, options):  # then a checkpoint needs graphs of that size
-        options = ConvertOptions(**given, context=context)
 
     def engine_of(bundle: Bundle) -> Engine:
-        with explaining_lack_of_memory(bundle.path, accelerator):
-            language = language_of(bundle)
+        language = language_of(bundle)
         executor = NpuExecutor(
             environment or create_environment(dispatch), bundle, accelerator, threads, context=context
         )
         return Engine(executor, language, bundle.manifest(), cache_megabytes)
 
+    with explaining_lack_of_memory(path, accelerator):
+        if context and not _will_fuse(accelerator, options):  # then a checkpoint needs graphs of that size
+            options = ConvertOptions(**given, context=context)
+        return _with_bundle(model, options, given.keys(), accelerator, engine_of)
+
+
+def _with_bundle(
+    model: str | os.PathLike[str],
+    options: ConvertOptions,
+    given: Set[str],
+    accelerator: str,
+    engine_of: Callable[[Bundle], Engine],
+) -> Engine:
+    """Finds, fetches or converts a model's bundle, and loads it. `given` are the options that the caller set."""
+    path = Path(model)
     if (on_hub := _hub_bundle(model, options)) or is_bundle(path):
-        if fixed := given.keys() - {"revision"} if on_hub else given.keys():
+        if fixed := given - {"revision"} if on_hub else given:
             raise OptionError(
                 f"{model} is a bundle, whose {min(fixed)} is fixed. Leave that out, or load its checkpoint.",
                 option=min(fixed),
@@ -211,6 +224,7 @@ def runnable(bundle: Bundle, accelerator: str) -> Iterator[Bundle]:
 
 
 def language_of(bundle: Bundle) -> Language:
+    require_memory(_TOKENIZER_GROWTH * bundle.tokenizer_size())
     manifest = bundle.manifest()
     if manifest.from_other_exporter:
         return metadata_language(bundle)

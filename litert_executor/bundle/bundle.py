@@ -19,6 +19,7 @@ from litert_executor.bundle.manifest import Manifest
 from litert_executor.errors import BundleError, DamagedBundleError
 
 _GRAPHS = (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER, *contract.MTP_GRAPHS)
+_MOST_COMPRESSION = 20  # of a tokenizer; another exporter's section has no checksum, and may state any size
 _TEXTS = (contract.METADATA, contract.EXECUTOR_METADATA, contract.TOKENIZER, contract.SENTENCEPIECE)
 
 
@@ -123,6 +124,13 @@ class Bundle:
 
     def tokenizer_json(self) -> bytes:
         return tokenizer_json(self.read(contract.TOKENIZER))
+
+    def tokenizer_size(self) -> int:
+        """The bytes of the tokenizer's description, uncompressed."""
+        if contract.SENTENCEPIECE in self.sections:
+            return self.sections[contract.SENTENCEPIECE].size
+        section = self.read(contract.TOKENIZER)
+        return min(int.from_bytes(section[:8], "little"), _MOST_COMPRESSION * len(section))
 
     def read(self, name: str) -> bytes:
         content = io.BytesIO()

@@ -61,7 +61,8 @@ class ContextSettings:
         """What to do about a prompt of `needed` tokens that does not fit."""
         longest = min(self.model_context or MAX_CONTEXT, MAX_CONTEXT)
         if needed > longest:
-            return f"Shorten it: {'the model was made for' if longest < MAX_CONTEXT else 'no context is above'} {longest:,}."
+            limit = "the model was made for" if longest < MAX_CONTEXT else "no context is above"
+            return f"Shorten it: {limit} {longest:,}."
         enough = min(1 << needed.bit_length(), longest)
         if self.obstacle and needed > slots:
             return f"Shorten it, or convert with --context {enough}."

@@ -19,7 +19,7 @@ from litert_executor.runtime.cpu.fused_graph import NotFusableError
 from litert_executor.runtime.cpu.kernel import Kernels, Recipe
 from litert_executor.runtime.device import Device
 from litert_executor.runtime.environment import EMULATOR
-from litert_executor.runtime.host_memory import explaining_lack_of_memory
+from litert_executor.runtime.host_memory import explaining_lack_of_memory, require_memory
 from litert_executor.runtime.placement import place
 from litert_executor.runtime.weight_cache import BundleGraphs, entry_of
 
@@ -58,6 +58,7 @@ class NpuExecutor(Executor):
                     self._set_up_prepared(bundle)
                 else:
                     self._set_up(device, bundle, label, has_head)
+            require_memory()
         self._settings.warn_if_beyond_model()
 
     def _context_settings(self, bundle: Bundle, kernels: Kernels | None) -> ContextSettings:

@@ -16,6 +16,7 @@ from litert_executor.runtime.c_api import Handle, TensorType
 
 READ, WRITE, READ_WRITE = range(3)  # LiteRtTensorBufferLockMode
 _ALIGNMENT = 64
+_HEADROOM = 48 << 20  # for the small allocations of one step of a load, or of the first passes
 
 
 def host_address(handle: Handle) -> int | None:
@@ -58,24 +59,36 @@ def release_pages(address: int, size: int) -> bool:
     return sys.platform == "linux" and _madvise()(address, size, mmap.MADV_DONTNEED) == 0
 
 
+def require_memory(allocated: int = 0, mapped: int = 0) -> None:
+    """Raises OSError unless the process's limits leave room for these bytes of heap and of mapped files, and some more.
+
+    Call it before a step in which a native library allocates. LiteRT, tokenizers and the C library's thread-local
+    storage all end the process when an allocation fails. The trial mappings are never touched, so they cost nothing.
+    """
+    if sys.platform == "linux":
+        with mmap.mmap(-1, allocated + _HEADROOM, access=mmap.ACCESS_COPY):
+            mmap.mmap(-1, mapped or 1, flags=mmap.MAP_PRIVATE, prot=0).close()
+
+
 @contextlib.contextmanager
-def explaining_lack_of_memory(bundle: Path, accelerator: str) -> Iterator[None]:
-    """Names memory as the cause when a block that loads a bundle runs out of it."""
+def explaining_lack_of_memory(model: Path, accelerator: str) -> Iterator[None]:
+    """Names memory as the cause when a block that loads a model runs out of it, or would."""
     try:
+        require_memory()
         yield
-    except (MemoryError, OSError) as error:
-        if isinstance(error, OSError) and not is_lack_of_memory(error):
+    except (MemoryError, OSError, ImportError) as error:
+        if not isinstance(error, MemoryError) and not is_lack_of_memory(error):
             raise
         raise AcceleratorError(
-            f"There is too little memory to load {bundle}. Free some, or convert the model with --quantize int4 or a "
-            "smaller --context.",
+            f"There is too little memory to load {model}. Free some, raise the process's limit (ulimit -v), use fewer "
+            "threads, or convert the model with --quantize int4.",
             accelerator=accelerator,
         ) from None
 
 
-def is_lack_of_memory(error: OSError) -> bool:
+def is_lack_of_memory(error: OSError | ImportError) -> bool:
     """The dynamic loader gives no error number."""
-    return error.errno == errno.ENOMEM or "failed to map segment" in str(error)
+    return getattr(error, "errno", None) == errno.ENOMEM or "failed to map segment" in str(error)
 
 
 @functools.cache

@@ -24,11 +24,12 @@ from litert_executor.runtime.cpu.kernel import OPERANDS_REVISION, Kernels, Recip
 from litert_executor.runtime.device import Device, platform_name
 from litert_executor.runtime.environment import EMULATOR
 from litert_executor.runtime.graph import IN_MEMORY, Bindable, Graph
-from litert_executor.runtime.host_memory import is_lack_of_memory
+from litert_executor.runtime.host_memory import is_lack_of_memory, require_memory
 
 _LOGGER = logging.getLogger(__name__)
 _GRAPH_SUFFIX, _PACKED_SUFFIX = ".tflite", ".xnnpack"
 _LARGE = (contract.EMBEDDER, contract.PER_LAYER_EMBEDDER, *contract.ACCELERATED)
+_THREAD_BYTES = 9 << 20  # of addresses: the usual stack, and a kernel's scratch
 _Maker = Callable[[Device, Path | bytes, str], Graph]
 
 
@@ -87,6 +88,7 @@ class BundleGraphs:
             graph = FusedGraph(device.for_stages() if recipe.has_linears else device, source, weight_cache)
             kernels[:] = kernels or [graph.new_kernels(device.threads, recipe)]
             graph.kernels = kernels[0]
+            require_memory()  # to compile it, now that the KV cache has its share
             return graph
 
         self.loaded |= {section: self._load(section, recipe, make, file) for section, file in files.items()}
@@ -103,6 +105,8 @@ class BundleGraphs:
         bundle, device = self._bundle, self._device if section in contract.ACCELERATED else self._device.for_stages()
         is_on_cpu = section in contract.ACCELERATED and device.accelerator == "cpu"
         is_packed = is_on_cpu and not (recipe and recipe.has_linears)  # by XNNPACK
+        size = derived.stat().st_size if derived else bundle.sections[section].size
+        require_memory(mapped=size * (2 if is_packed else 1) + (device.threads - 1) * _THREAD_BYTES)
         if entry := section in _LARGE and self._entry:
             try:
                 before = _open_entry(entry)
