@@ -84,7 +84,9 @@ def test_we_give_litert_lm_prompt_and_first_token_with_sentencepiece(exported):
         lx.load(exported["SentencePiece"].bundle) as llm,
         npu_engine(exported["SentencePiece"].bundle, enable_benchmark=True) as engine,
     ):
-        assert litert_lm_reply(engine, "the old ferry", 1)[1] == len(llm.generate("the old ferry", max_tokens=1).prompt_tokens)
+        assert litert_lm_reply(engine, "the old ferry", 1)[1] == len(
+            llm.generate("the old ferry", max_tokens=1).prompt_tokens
+        )
         for text in ("a", "the", "w"):
             ours = llm.generate(text, raw=True, max_tokens=4)
             assert litert_lm_sequel(engine, text, 4) == ours.text and len(ours.tokens) == 4

@@ -154,9 +154,7 @@ class Graph:
 
         Intel's dispatch library in LiteRT 2.4 learns its device at the first run, and until then allocates on the NPU.
         """
-        sides = [
-            [_host_buffer(tensor) for tensor in self._side(name, side).values()] for side in ("Input", "Output")
-        ]
+        sides = [[_host_buffer(tensor) for tensor in self._side(name, side).values()] for side in ("Input", "Output")]
         c_api.call("RunCompiledModel", *self._run_arguments(name, sides))
 
     def _run_arguments(self, name: str, sides: Iterable[Sequence[Handle]]) -> list[object]:

@@ -65,13 +65,19 @@ def test_sampler_and_speculation_settings_reach_the_model(llm, engine):
         ({"speculative_decoding_config": OFF}, {}, False),
         ({"speculative_decoding_config": OFF}, {"speculative_decoding_config": ADAPTIVE}, True),
         ({"speculative_decoding_config": OFF}, {"enable_speculative_decoding": True}, True),
-        ({"speculative_decoding_config": OFF}, {"speculative_decoding_config": plugin.SpeculativeDecodingConfig()}, False),
+        (
+            {"speculative_decoding_config": OFF},
+            {"speculative_decoding_config": plugin.SpeculativeDecodingConfig()},
+            False,
+        ),
         ({"speculative_decoding_config": ON, "enable_speculative_decoding": False}, {}, True),
         ({"speculative_decoding_config": ON}, {"speculative_decoding_config": OFF}, False),
         ({}, {"speculative_decoding_config": OFF, "enable_speculative_decoding": True}, False),
     ],
 )
-def test_speculation_follows_the_nearest_setting_and_a_mode_before_the_switch(grouped, of_engine, of_conversation, drafts):
+def test_speculation_follows_the_nearest_setting_and_a_mode_before_the_switch(
+    grouped, of_engine, of_conversation, drafts
+):
     forced = "the same words"  # which a grammar's drafts give in a few passes
     with plugin.Engine(grouped.bundle, **of_engine) as engine:
         conversation = engine.create_conversation(**of_conversation)
