@@ -173,7 +173,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
                     return
 
     def _may_call_first(self, messages: Messages, options: Mapping[str, Any]) -> bool:
-        """Whether a reply may call tools in place of keeping to a format. As in LiteRT-LM, the next then keeps to it."""
+        """Whether a reply may call tools and leave a format to the next one, as in LiteRT-LM."""
         chosen = self._chat.checked(options)
         if chosen.must_call:
             return True
