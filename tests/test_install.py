@@ -38,6 +38,7 @@ def scripts(tmp_path):
 def assert_generates(scripts, bundle, model, cwd, has_kernel=True):
     done = run(scripts / "litert-executor", "generate", bundle, "hi", "--max-tokens", 12, "--json", cwd=cwd)
     assert json.loads(done.stdout)["tokens"] == model.answer(model.chat_tokens("hi"), 12)
+    assert "weight cache" not in done.stderr
     assert done.stderr.count("Attention tuned for the CPU cannot be used: its kernel was not built") == (not has_kernel)
 
 
@@ -46,6 +47,7 @@ def test_wheel_runs_a_bundle_without_torch_and_an_install_needs_no_compiler(grou
     run(scripts / "pip", "install", *(tmp_path / "dist").glob("*.whl"), cwd=tmp_path)
     assert list(scripts.parent.rglob("converters/mtp/heads/*.safetensors"))
     run(scripts / "python", "-c", "import torch", cwd=tmp_path, status=1)
+    assert "Version: 2.4." in run(scripts / "pip", "show", "ai-edge-litert", cwd=tmp_path).stdout
     assert_generates(scripts, grouped.bundle, grouped, tmp_path)
     program = scripts / "litert-executor"
     assert "[convert] extra" in run(program, "generate", grouped.checkpoint, "hi", cwd=tmp_path, status=2).stderr

@@ -12,11 +12,11 @@ import ai_edge_litert
 from litert_executor.runtime import c_api
 from litert_executor.runtime.c_api import Handle
 from litert_executor.runtime.logs import least_severity
+from litert_executor.runtime.version import IS_LITERT_2_3
 
 EMULATOR = "npu-emulator"  # Qualcomm's. It runs beside LiteRT, which has only the CPU's graphs then.
 ACCELERATORS = {"cpu": 1, "gpu": 2, "npu": 4, EMULATOR: 1}  # as bits of a LiteRtHwAcceleratorSet
 NPUS = ("npu", EMULATOR)  # these take a compiled bundle
-IS_LITERT_2_3 = ai_edge_litert.__version__.startswith("2.3.")  # the converter's packages take no later one
 # LiteRT ignores options under a name that it does not know, and 2.4 renamed these.
 _CPU_OPTIONS = "xnnpack" if IS_LITERT_2_3 else "cpu_options"
 _DISPATCH_FOLDER, _RUNTIME_FOLDER, _REGISTERED, _SEVERITY = 1, 22, 24, 25  # LiteRtEnvOptionTag

@@ -14,8 +14,9 @@ from litert_executor.runtime import c_api, host_memory
 from litert_executor.runtime.buffer import Buffer, buffer_of
 from litert_executor.runtime.c_api import Handle, TensorType
 from litert_executor.runtime.device import Device
-from litert_executor.runtime.environment import IS_LITERT_2_3, compile_options, environment_handle
-from litert_executor.runtime.logs import compile_for_cpu
+from litert_executor.runtime.environment import compile_options, environment_handle
+from litert_executor.runtime.logs import compile_quietly
+from litert_executor.runtime.version import IS_LITERT_2_3
 
 IN_MEMORY = ":memory"  # XNNPACK's name for a weight cache that has no file
 # LiteRT 2.4 may hand a graph to the driver only when it first runs.
@@ -143,8 +144,7 @@ class Graph:
     def _compile(self, names: list[str]) -> None:
         options = compile_options(self._device.hardware(), self._device.threads, self._weight_cache, names)
         operations = self.add_operations(options)
-        create = compile_for_cpu if self._accelerator == "cpu" else functools.partial(c_api.get, "CreateCompiledModel")
-        pointer = create(self._environment, self._model, options)
+        pointer = compile_quietly(self._accelerator, self._environment, self._model, options)
         self._compiled.append(Handle("CompiledModel", pointer, self._model, options, operations))
         if self._device.is_stand_in and self._accelerator == "npu" and not IS_LITERT_2_3:
             self._run_on_host_buffers(names[0])

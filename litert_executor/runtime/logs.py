@@ -3,14 +3,15 @@
 import contextlib
 import ctypes
 import logging
-import threading
 
 from litert_executor.runtime import c_api
 from litert_executor.runtime.cpu.library import kernel_library
+from litert_executor.runtime.version import IS_LITERT_2_3
 
 _LOGGER = logging.getLogger(__name__)
 _INFO, _SILENT = 1, 4  # LiteRtLogSeverity
-_HAS_ANNOUNCED_XNNPACK = threading.Event()
+# Each prints one line whatever the severity, when it first compiles: XNNPACK, and Intel's dispatch library in 2.4.
+_UNANNOUNCED = {"cpu"} if IS_LITERT_2_3 else {"cpu", "npu"}
 
 
 def least_severity() -> int:
@@ -18,17 +19,17 @@ def least_severity() -> int:
     return _INFO if _LOGGER.isEnabledFor(logging.DEBUG) else _SILENT
 
 
-def compile_for_cpu(environment: object, model: object, options: object) -> ctypes.c_void_p:
-    """LiteRtCreateCompiledModel, less the line with which LiteRT 2.3 announces XNNPACK once, whatever the severity.
+def compile_quietly(accelerator: str, environment: object, model: object, options: object) -> ctypes.c_void_p:
+    """LiteRtCreateCompiledModel, less the line with which the accelerator announces itself.
 
     Where our kernel was not built, that line shows.
     """
-    if least_severity() == _SILENT and not _HAS_ANNOUNCED_XNNPACK.is_set():
+    if least_severity() == _SILENT and accelerator in _UNANNOUNCED:
         with contextlib.suppress(OSError):
             create, compiled = c_api.function("CreateCompiledModel"), ctypes.c_void_p()
             status = kernel_library().call_unheard(create, environment, model, options, ctypes.byref(compiled))
             if status:
                 raise c_api.CallError(f"LiteRtCreateCompiledModel returned status {status}")
-            _HAS_ANNOUNCED_XNNPACK.set()
+            _UNANNOUNCED.discard(accelerator)
             return compiled
     return c_api.get("CreateCompiledModel", environment, model, options)

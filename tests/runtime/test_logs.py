@@ -16,6 +16,11 @@ def test_app_that_never_closes_its_model_prints_only_its_own_lines(grouped):
     assert (done.stdout, done.stderr) == ("", "bye\n")
 
 
+def test_app_sees_no_line_of_the_dispatch_library_however_often_it_loads(converted):
+    app = "import sys, litert_executor as lx\nfor _ in range(2): lx.load(sys.argv[1], 'npu').close()"
+    assert command.python(app, converted["a16w8 compiled"].bundle) == ""
+
+
 def test_verbose_shows_litert_lines(grouped):
     _, err = command.run("generate", grouped.bundle, "hi", "--max-tokens", 2, "--verbose")
     assert "XNNPACK" in err

@@ -7,7 +7,7 @@ from pathlib import Path
 from litert_executor.bundle.options import STATIC
 from litert_executor.errors import AcceleratorError
 from litert_executor.runtime import chips
-from litert_executor.runtime.environment import IS_LITERT_2_3
+from litert_executor.runtime.version import IS_LITERT_2_3
 
 _WHEEL = "onnxruntime_qnn"
 _EXTRA = "Install litert-executor with its [qualcomm] extra, on x86-64 Linux."
