@@ -76,7 +76,7 @@ def _by_command(model, quantize):
     command.run("convert", model.checkpoint, "-o", model.bundle, *flags)
 
 
-def convert_in_process(model, quantize, shapes=None):
+def convert_in_process(model, quantize, shapes=None, allow_inaccurate=False):
     """Quicker than the command: it imports nothing anew, and makes fewer shapes. Returns what it reported."""
     sizes = (
         tiny.CACHE_SIZES
@@ -84,7 +84,7 @@ def convert_in_process(model, quantize, shapes=None):
         else tiny.CACHE_SIZES[1 if model.checkpoint.name.startswith("gemma") else 2 :]
     )
     shapes = shapes or (_FOR_EMULATOR if quantize in STATIC else (tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes))
-    options = ConvertOptions(quantize, *shapes, mtp=str(model.head or "none"))
+    options = ConvertOptions(quantize, *shapes, mtp=str(model.head or "none"), allow_inaccurate=allow_inaccurate)
     (scratch := model.bundle.with_suffix(".scratch")).mkdir(exist_ok=True)
     job = Job(scratch / "output", find_head(options.mtp), [], Reports(reports := io.StringIO()))
     convert(Source(model.checkpoint), model.checkpoint.name, options, job)

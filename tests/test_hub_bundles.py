@@ -91,7 +91,7 @@ def test_repository_that_is_also_a_checkpoint_stays_a_checkpoint(hub):
     assert not [path for path in hub.paths if path.endswith(".litertlm")]
 
 
-def test_bundle_on_the_hub_takes_a_revision_and_no_other_option(hub, monkeypatch):
+def test_bundle_on_the_hub_takes_a_revision_and_no_quantization(hub, monkeypatch):
     for name in os.environ.keys() - hub.environment.keys():
         monkeypatch.delenv(name)
     for name, value in hub.environment.items():
@@ -100,9 +100,9 @@ def test_bundle_on_the_hub_takes_a_revision_and_no_other_option(hub, monkeypatch
 import litert_executor as lx
 lx.load("owner/one", revision="v2")
 try:
-    lx.load("owner/several/a.litertlm", context=64)
+    lx.load("owner/several/a.litertlm", quantize="int4")
 except lx.OptionError as error:
     print(error.option)
 """
-    assert "context" in command.python(script)
+    assert "quantize" in command.python(script)
     assert next(path for path in hub.paths if "resolve" in path) == "/owner/one/resolve/v2/model.litertlm"

@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import filelock
 import pytest
 
 import litert_executor as lx
-from litert_executor import loading, storage
+from litert_executor import hub, loading, storage
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.cache import in_use
 from tests import command
@@ -56,6 +58,7 @@ def test_conversion_that_runs_out_of_disk_leaves_nothing(grouped, cache):
 def conversions(grouped, cache, monkeypatch):
     """Stands a finished bundle in for the converter, and lists what it was asked for."""
     sources = []
+    monkeypatch.setattr(hub, "bundle_in", lambda name, revision: None)
 
     def copy(source, output, options):
         sources.append(source if options == ConvertOptions() else options)
@@ -90,10 +93,22 @@ def test_hub_name_is_converted_once(conversions):
 
 
 def test_each_choice_of_options_is_converted_once_and_all_are_kept(conversions):
-    choices = [{"context": 512}, {"quantize": "int4"}, {"revision": "v1"}, {"revision": "v2"}]
+    choices = [{"quantize": "int4"}, {"revision": "v1"}, {"revision": "v2"}]
     for options in choices * 2:
         lx.load("some/model", **options).close()
     assert conversions == [ConvertOptions(**options) for options in choices]
+
+
+def test_one_conversion_serves_every_context_where_attention_is_fused(conversions):
+    for context in (64, 4096):
+        with lx.load("some/model", context=context) as llm:
+            assert llm.context == context
+    assert conversions == ["some/model"]
+
+
+def test_plain_graphs_are_converted_for_the_context(conversions):
+    lx.load("some/model", context=64, quantize="a16w8").close()
+    assert conversions == [ConvertOptions("a16w8", 64)]
 
 
 def test_adapter_is_converted_again_when_its_base_changes(grouped, conversions, tmp_path):
@@ -108,7 +123,7 @@ def test_adapter_is_converted_again_when_its_base_changes(grouped, conversions, 
 
 def test_option_that_cannot_apply_is_refused(grouped, conversions, tmp_path):
     for model, options, cause in [
-        (grouped.bundle, {"context": 64}, "whose context is fixed"),
+        (grouped.bundle, {"quantize": "int4"}, "whose quantize is fixed"),
         (grouped.checkpoint, {"revision": "main"}, "only a hub name has revisions"),
         ("some/model", {"revision": ""}, "a branch, a tag or a commit"),
         ("some/model", {"quantize": "q4"}, "one of none"),
@@ -116,7 +131,7 @@ def test_option_that_cannot_apply_is_refused(grouped, conversions, tmp_path):
     ]:
         with pytest.raises(lx.Error, match=cause):
             lx.load(model, **options)
-        with pytest.raises(lx.Error, match=cause.replace("whose context is fixed", "cannot be changed")):
+        with pytest.raises(lx.Error, match=cause.replace("whose quantize is fixed", "cannot be changed")):
             lx.convert(model, tmp_path / "m.litertlm", **options)
     assert not conversions
 
@@ -191,3 +206,33 @@ def test_mistyped_path_says_so_and_leaves_no_entry(cache, monkeypatch):
     with pytest.raises(lx.Error, match="no file or folder modles/smol"):
         lx.load("modles/smol")
     assert not list(cache.glob("bundles/*/"))
+
+
+@pytest.mark.parametrize("name", ["smol.litertlmm", "models/smol.litertlmm", "smol.litert"])
+def test_mistyped_bundle_is_no_such_file_and_no_hub_name(tmp_path, name):
+    (tmp_path / "models").mkdir()
+    meant = Path(name).with_suffix(".litertlm")
+    (tmp_path / meant).touch()
+    message = command.refusal("generate", name, "hi", cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert f"no such file or folder: {name}. Did you mean {meant}?" in message and "hub" not in message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("name", ["int8", "grouped"])
+def test_first_load_under_any_limit_on_addresses_works_or_names_memory(converted, name):
+    script = """
+import os, resource, sys
+import litert_executor as lx
+for spare in [1 << 30, *range(0, 160 << 20, 1 << 20)]:
+    if not (process := os.fork()):
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + spare
+        resource.setrlimit(resource.RLIMIT_AS, (size, size))
+        try:
+            lx.load(sys.argv[1], threads=2).generate("hi", max_tokens=2)
+            print("ran", flush=True)
+        except lx.AcceleratorError as error:
+            print("memory" if "too little memory" in str(error) else error, flush=True)
+        os._exit(0)
+    assert not os.waitpid(process, 0)[1], spare
+"""
+    assert set(command.python(script, converted[name].bundle).splitlines()) == {"ran", "memory"}

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from converters import eager
-from converters.checkpoint.checkpoint import Checkpoint
-from converters.checkpoint.source import Source, find_checkpoint
+from converters.checkpoint.source import find_checkpoint
 from converters.modeling.layer import Weights
 from converters.mtp.data.corpus import read_text
 from converters.mtp.training.reads import choose_reads, readable_layers
@@ -182,6 +181,7 @@ def test_other_settings_give_transformers_tokens_with_a_head_of_ours(tmp_path, n
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": {FULL: {"rope_type": "dynamic"}, SLIDING: {}}}, "rope_type to 'dynamic'"),
         ("gemma3", {"rope_parameters": {FULL: {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),
+        ("gemma3", {"rope_parameters": {FULL: {"rope_type": "longrope"}, SLIDING: {}}}, "rope_type to 'longrope'"),
         ("gemma4", {"enable_moe_block": True}, "enable_moe_block"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"text_config": {"enable_moe_block": True}}, "enable_moe_block"),
@@ -195,12 +195,21 @@ def test_option_that_is_not_implemented_is_refused_by_name(tmp_path, name, chang
         find_checkpoint(str(tmp_path), lambda: None)
 
 
-def test_longrope_beyond_its_original_length_gives_transformers_logits_there_and_warns(converted):
-    model, tokens = converted["phi3"], random_tokens(CONTEXT + 10)
+@pytest.mark.parametrize("drafter", EVERY_DRAFTER)
+def test_every_drafter_gives_transformers_tokens_beyond_the_plain_graphs(family, drafter):
+    prompt = random_tokens(3 * CONTEXT // 2) * 2
+    expected = family.greedy(prompt, 30)
+    chosen = make_drafter(drafter, prompt + expected)
+    with lx.load(family.bundle, threads=1, context=4 * CONTEXT) as llm:
+        assert llm.generate(prompt, max_tokens=30, drafter=chosen, ignore_eos=True).tokens == expected
+
+
+def test_longrope_gives_transformers_logits_on_both_sides_of_its_switch_in_plain_graphs(converted):
+    model = converted["phi3"]
     with eager.load(model.checkpoint, context=2 * CONTEXT) as llm:
-        np.testing.assert_allclose(llm.executor.prefill(tokens), model.logits(tokens), atol=1e-3)
-    assert not list(opened(model.checkpoint).caveats())
-    assert "--context 128 does not" in next(Checkpoint.open(Source(model.checkpoint), 2 * CONTEXT).caveats())
+        for tokens in map(random_tokens, (CONTEXT + 1, CONTEXT)):
+            llm.executor.truncate(0)
+            np.testing.assert_allclose(llm.executor.prefill(tokens), model.logits(tokens), atol=1e-3)
 
 
 def test_phi_3_with_the_auto_map_of_its_published_checkpoints_runs_as_transformers_own_class(converted, tmp_path):

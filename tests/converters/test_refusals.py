@@ -5,13 +5,14 @@ import types
 import psutil
 import pytest
 import safetensors.torch
+import torch
 import transformers
 
 import litert_executor as lx
 from converters import resources
 from converters.checkpoint.source import Source
 from tests.command import refusal
-from tests.tiny import opened
+from tests.tiny import SHAPE_FLAGS, opened, save_checkpoint
 
 
 @pytest.fixture
@@ -141,7 +142,7 @@ def test_damaged_weights_are_refused(checkpoint):
     weights = safetensors.torch.load(shard.read_bytes())
     safetensors.torch.save_file({name: weight / 0 for name, weight in weights.items()}, shard, {"format": "pt"})
     with pytest.raises(lx.Error, match="NaN or infinity"):
-        opened(checkpoint).manifest("", "none")
+        opened(checkpoint).fingerprint  # noqa: B018 - it reads the weights
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(lx.Error, match="cannot be loaded"):
         opened(checkpoint)
@@ -173,3 +174,37 @@ def test_output_may_not_replace_a_shard_of_any_name(checkpoint):
     index.write_text(index.read_text().replace(shard.name, "first.safetensors"))
     renamed = shard.rename(checkpoint / "first.safetensors")
     assert "part of the checkpoint" in refusal("convert", checkpoint, "-o", renamed)
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_fp8_weights_are_named_though_config_json_is_silent(tmp_path, is_declared):
+    folder = save_checkpoint(tmp_path / "fp8", "sharp")
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        scale = weights[name].abs().max() / 448
+        weights |= {name: (weights[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    if is_declared:
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    message = refused_conversion(folder, tmp_path)
+    assert "already quantized" in message and ("declares FP8" if is_declared else "float8_e4m3fn") in message
+
+
+def test_mlx_adapter_is_named(checkpoint, tmp_path):
+    (folder := tmp_path / "adapters").mkdir()
+    config = {"model": str(checkpoint), "fine_tune_type": "lora", "lora_parameters": {"rank": 8, "scale": 20.0}}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    message = refused_conversion(folder, tmp_path)
+    assert "is an MLX adapter" in message and "mlx_lm.fuse" in message
+
+
+@pytest.mark.extended
+def test_bundle_that_is_far_from_float_is_refused_unless_that_is_allowed(tmp_path):
+    folder = save_checkpoint(tmp_path / "sharp", "sharp")
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights["lm_head.weight"] *= 300  # every rounding error then changes the likeliest token outright
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    message = refused_conversion(folder, tmp_path, *SHAPE_FLAGS)
+    assert "Use --quantize none, or convert with --allow-inaccurate" in message
+    with lx.load(lx.convert(folder, tmp_path / "m.litertlm", context=128, allow_inaccurate=True)) as llm:
+        assert llm.generate([5], max_tokens=1).finish_reason

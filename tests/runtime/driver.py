@@ -3,7 +3,7 @@
 import numpy as np
 
 VARIANT, CREATE, BEGIN, RUN, KEEP, COPY, TRUNCATE, MULTIPLY = range(8)
-BAD_SHAPE = 1
+BAD_SHAPE, OUT_OF_RANGE = 1, 3
 
 
 class Driver:

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from litert_executor.runtime.cpu.kernel import Mode, Plan, View
-from tests.runtime.driver import BAD_SHAPE, BEGIN, COPY, CREATE, KEEP, RUN, TRUNCATE
+from tests.runtime.driver import BAD_SHAPE, BEGIN, COPY, CREATE, KEEP, OUT_OF_RANGE, RUN, TRUNCATE
 
 CONTEXT = 1000
 
@@ -171,11 +171,33 @@ def test_slots_that_no_row_sees_do_not_matter(driver, litter):
     assert case.run(driver).tobytes() == clean.tobytes()
 
 
-def test_value_beyond_float16_is_cached_as_the_nearest(driver):
-    case = Case(length=0, parents=(-1,))
-    case.qkv[0, -1, :2] = 1e6, -1e6
+@pytest.mark.parametrize("number", [1e6, -66_000, np.nan])
+@pytest.mark.parametrize("head", [-3, -1], ids=["key", "value"])
+def test_key_or_value_beyond_float16_fails_its_pass_and_no_later_one(driver, head, number):
+    sound, spoilt = Case(rotates=False), Case(rotates=False)
+    spoilt.qkv[1, head, -1] = number
+    for variant in range(len(driver.variants)):
+        sound.load(driver, variant)
+        before = sound.run(driver)
+        assert driver.ask(RUN, *spoilt.operands(Mode.WRITES_ROWS, slice(None)))[0] == OUT_OF_RANGE
+        assert sound.run(driver).tobytes() == before.tobytes()
+
+
+@pytest.mark.parametrize("slots", [1, 37, 256, 299])
+def test_scores_are_those_of_the_latest_slots_that_the_result_holds(driver, slots):
+    case = Case(parents=(-1,))
     case.load(driver, 0)
-    assert case.run(driver)[0, -1, :2].tolist() == [65504, -65504]
+    found = case.run(driver, Mode.SCORES_CACHE, (case.heads, slots))
+    keys = case.cached[0, -slots:].astype(np.float64).repeat(case.group, axis=1)
+    np.testing.assert_allclose(found, np.einsum("hc,shc->hs", case.new()[0][0], keys), atol=1e-5)
+
+
+def test_cache_keeps_its_slots_when_it_outgrows_its_addresses(driver):
+    rows = np.random.default_rng(0).normal(size=(2, 20_000, 2, 64)).astype(np.float32)
+    driver.do(CREATE, [0, 1, False, 20_000, 1], [2, 64])
+    for begin in range(0, 20_000, 2_500):
+        driver.do(COPY, [0, begin, 2_500, True], *rows[:, begin : begin + 2_500])
+    assert np.array_equal(driver.do(COPY, [0, 0, 20_000, False], *np.zeros_like(rows))[1:], rows)
 
 
 def test_truncated_cache_keeps_its_first_slots_and_grows_again(driver):

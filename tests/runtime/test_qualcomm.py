@@ -109,13 +109,13 @@ def test_large_model_is_compiled_in_parts(converted, tmp_path, monkeypatch, name
         assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.98
 
 
-def gemma3_with(tmp_path, name, factor, first=0):
+def gemma3_with(tmp_path, name, factor, first=0, allow_inaccurate=False):
     """From the `first` layer on, the weights of that name are so many times as large."""
     model = tiny.Converted(families.save_checkpoint(tmp_path / "model", "gemma3"), tmp_path / "m.litertlm")
     for one in model.model.model.layers[first:]:
         one.get_parameter(name).mul_(factor)
     model.model.save_pretrained(model.checkpoint)
-    return model, convert_in_process(model, "a16w8")
+    return model, convert_in_process(model, "a16w8", allow_inaccurate=allow_inaccurate)
 
 
 @pytest.mark.extended
@@ -130,8 +130,10 @@ def test_residual_stream_beyond_float16_is_brought_inside(tmp_path):
 @pytest.mark.extended
 def test_tensor_that_stays_beyond_float16_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("converters.modeling.layer._HEADS_AT_ONCE", 1)  # so that a layer has several softmaxes
-    _, reports = gemma3_with(tmp_path, "mlp.up_proj.weight", 1e6, first=1)
-    assert "The first is the result of a FULLY_CONNECTED after the softmax of layer 1," in reports
+    place = "The first is the result of a FULLY_CONNECTED after the softmax of layer 1,"
+    with pytest.raises(lx.Error, match=f"{place}.*--allow-inaccurate"):
+        gemma3_with(tmp_path, "mlp.up_proj.weight", 1e6, first=1)
+    assert place in gemma3_with(tmp_path, "mlp.up_proj.weight", 1e6, first=1, allow_inaccurate=True)[1]
 
 
 def test_what_cannot_work_is_refused_before_the_work(converted, shared, tmp_path):
