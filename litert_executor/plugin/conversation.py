@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import litert_lm
@@ -157,11 +157,14 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
 
             for tool_rounds in itertools.count():
                 options = every_reply | (first_reply if tool_rounds == 0 else {})
-                calling: list[Piece] = []
-                if structure and self._may_call_first(messages, options):
+                if not structure or self._chat.checked(options).must_call:  # then a format is for the next reply
+                    pieces: Iterable[Piece] = run_reply(messages, options)
+                elif self._may_call_first(messages, options):
                     calling = self._kept_if_it_calls(run_reply(messages, options))
-                    options["tool_choice"] = "none"
-                for piece in calling or run_reply(messages, options | structure):
+                    pieces = calling or run_reply(messages, options | structure | {"tool_choice": "none"})
+                else:
+                    pieces = run_reply(messages, options | structure)
+                for piece in pieces:
                     if not piece.result and (piece.content or piece.reasoning):
                         yield to_litert_lm(piece.content, thought=piece.reasoning)
                 assert piece.result
@@ -174,10 +177,8 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
 
     def _may_call_first(self, messages: Messages, options: Mapping[str, Any]) -> bool:
         """Whether a reply may call tools and leave a format to the next one, as in LiteRT-LM."""
-        chosen = self._chat.checked(options)
-        if chosen.must_call:
-            return True
-        return bool(self.automatic_tool_calling and chosen.callable_tools) and messages[0]["role"] != "tool"
+        has_tools = bool(self._chat.checked(options).callable_tools)
+        return has_tools and self.automatic_tool_calling and messages[0]["role"] != "tool"
 
     def _kept_if_it_calls(self, reply: Iterator[Piece]) -> list[Piece]:
         """The pieces of a reply that calls a tool. Any other reply is taken out of the history again."""
