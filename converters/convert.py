@@ -52,7 +52,8 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     geometry, manifest = checkpoint.geometry, checkpoint.manifest(name, options)
     head = load_head(job.head, manifest, geometry, shipped=options.mtp is None)
     sections = text_sections(checkpoint.text, checkpoint.family, geometry, options.graph_context)
-    for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options)]:
+    manifest = dataclasses.replace(manifest, litert_lm_caveats=list(_litert_lm_caveats(checkpoint, options)))
+    for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options), *manifest.litert_lm_caveats]:
         reports.send(warning=warning)
 
     reports.step("running it in transformers")
@@ -129,14 +130,18 @@ def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
         )
     if obstacle := litert_lm_obstacle(options.graph_context, max(geometry.head_sizes), checkpoint.longrope):
         yield f"This bundle will give wrong text in LiteRT-LM: {obstacle}. It runs as usual here."
-    if options.widths[0] > (geometry.window or options.graph_context):
-        yield "The narrowest width is above the sliding window, so LiteRT-LM must not speculate with this bundle."
-    if source := text.chat_template:
-        yield from template_caveats(source, text.special_tokens())
-    if source and text.rendered([{"role": "user", "content": "Hello"}], opens_reply=True) is None:
+    if text.chat_template and text.rendered([{"role": "user", "content": "Hello"}], opens_reply=True) is None:
         yield "The chat template refuses a plain message, so the conversion is calibrated and checked on raw text."
     if options.quantize in IN_FOUR_BITS:
         yield from recipe.int4_caveats(checkpoint.spec, options.quantize)
+
+
+def _litert_lm_caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
+    """Those that `inspect` cannot tell from the graphs, so the manifest keeps them."""
+    if options.widths[0] > (checkpoint.geometry.window or options.graph_context):
+        yield "The narrowest width is above the sliding window, so LiteRT-LM must not speculate with this bundle."
+    if source := checkpoint.text.chat_template:
+        yield from template_caveats(source, checkpoint.text.special_tokens())
 
 
 def _calibration_texts(checkpoint: Checkpoint, quantize: str, job: Job) -> list[list[int]]:

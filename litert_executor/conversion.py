@@ -21,6 +21,7 @@ from litert_executor.errors import ConversionError, OptionError
 _LOGGER = logging.getLogger(__name__)
 CHECKPOINT_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", "adapter_model.safetensors")
 ADAPTER_CONFIG, NAMED_TEMPLATES = "adapter_config.json", "additional_chat_templates"
+CONFIGS = ("config.json", ADAPTER_CONFIG)  # a checkpoint or a LoRA has one of them
 _CONVERTER_PACKAGES = ("torch", "litert_torch", "transformers")
 
 

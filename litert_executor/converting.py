@@ -33,7 +33,13 @@ def convert(
 
     The options are those of `litert-executor convert`. With `mtp`, `source` may be a bundle, whose head is changed.
     """
-    options = {"quantize": quantize, "context": context, "revision": revision, "mtp": mtp, "calibration": calibration}
+    options: dict[str, Any] = {
+        "quantize": quantize,
+        "context": context,
+        "revision": revision,
+        "mtp": mtp,
+        "calibration": calibration,
+    }
     options |= {"widths": widths, "prefill_lengths": prefill_lengths, "cache_sizes": cache_sizes}
     options |= {"allow_inaccurate": allow_inaccurate}
     # A bundle's options cannot be changed, so it matters which were asked for.

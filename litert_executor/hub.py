@@ -11,18 +11,16 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from litert_executor import storage
-from litert_executor.conversion import ADAPTER_CONFIG
 from litert_executor.errors import BundleError, Error, OptionError, first_line
 
 _LOGGER = logging.getLogger(__name__)
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 _SUFFIX = ".litertlm"
 _LACKING = "no such file. Give the repository's name alone to see its bundles."
-CONFIGS = ("config.json", ADAPTER_CONFIG)  # a checkpoint or a LoRA has one of them
 _PATIENCE = 3.0  # seconds that the hub has to answer, where there is a cached copy to go on with
 
 
-def current_commit(name: str, revision: str | None, files: Sequence[str] = CONFIGS) -> str | None:
+def current_commit(name: str, revision: str | None, files: Sequence[str]) -> str | None:
     """The commit that the hub serves the first of these files from. None if it does not say so quickly.
 
     A mirror's page of a repository may name a commit that it does not hold, so a file is asked for.

@@ -18,6 +18,7 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC, ConvertOptions
 from litert_executor.conversion import (
     ADAPTER_CONFIG,
+    CONFIGS,
     NAMED_TEMPLATES,
     compile_bundle,
     convert_checkpoint,
@@ -166,7 +167,7 @@ def _is_outdated(cached: Path, source: str, options: ConvertOptions) -> bool:
         if commit and revision != commit:  # a commit cannot move
             from litert_executor import hub
 
-            if hub.current_commit(name, revision) not in (None, commit):
+            if hub.current_commit(name, revision, CONFIGS) not in (None, commit):
                 return True
     return False
 

@@ -9,9 +9,9 @@ from huggingface_hub import try_to_load_from_cache
 
 from converters.checkpoint import adapter
 from converters.checkpoint.files import weight_files
-from litert_executor.conversion import ADAPTER_CONFIG, NAMED_TEMPLATES
+from litert_executor.conversion import ADAPTER_CONFIG, CONFIGS, NAMED_TEMPLATES
 from litert_executor.errors import Error
-from litert_executor.hub import CONFIGS, cached_snapshot, current_commit, explaining
+from litert_executor.hub import cached_snapshot, current_commit, explaining
 
 QUANTIZATION_CONFIG = "hf_quant_config.json"
 SETTINGS = (*CONFIGS, QUANTIZATION_CONFIG)  # enough to refuse a checkpoint by
@@ -30,7 +30,7 @@ Fetch = Callable[[Iterable[str]], Path]  # gives the folder of the files that fi
 def fetcher(name: str, revision: str | None) -> Fetch:
     """Fetches from the hub's current commit or, if the hub does not answer quickly, from the cached one."""
     folder = cached_snapshot(name, revision)
-    if not (folder and _has_model(folder)) or current_commit(name, revision):
+    if not (folder and _has_model(folder)) or current_commit(name, revision, CONFIGS):
         return functools.partial(_download, name, _commit_of(name, revision))
     if cached_snapshot(name, revision, _NEEDED):
         return lambda patterns: folder

@@ -55,6 +55,7 @@ class Manifest:
     default_context: int | None = None  # for `load`; without it, the graphs' slots
     longrope: LongRope | None = None
     float32_cache: bool = False  # whether its keys or values are out of float16's range
+    litert_lm_caveats: Sequence[str] = ()  # what its chat template or its widths keep from working there
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:

@@ -16,6 +16,7 @@ _LABELS = {
     "foreign": "other exporter",
     "runs_in_stock": "runs in LiteRT-LM",
     "stock_obstacle": "why not",
+    "stock_caveats": "in LiteRT-LM",
     "cpu_context": "context on CPU",
     "model_context": "model's context",
 }

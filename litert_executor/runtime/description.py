@@ -65,12 +65,15 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "mtp": bundle.has_head,
         "runs_in_stock": obstacle is None,
         "stock_obstacle": obstacle,
+        "stock_caveats": list(manifest.litert_lm_caveats),
         "sections": sections,
     }
 
 
-def _cpu_context(manifest: Manifest, slots: int) -> int:
+def _cpu_context(manifest: Manifest, slots: int) -> int | None:
     """The context that `load` gives by default on the CPU. A bundle for an NPU runs its plain graphs there too."""
+    if manifest.soc:
+        return None
     default = manifest.default_context or slots
     return min(default, slots) if manifest.quantize in STATIC else default
 

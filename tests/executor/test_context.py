@@ -90,7 +90,8 @@ def test_short_model_keeps_to_its_own_length_and_its_longrope_is_named_for_liter
             assert llm.context == (context or 512)
             prompt = random_tokens(20)
             assert llm.generate(prompt, max_tokens=20, ignore_eos=True).tokens == model.greedy(prompt, 20)
-    command.run("check", model.bundle)
+    command.run("check", model.bundle, "--record", tmp_path / "golden")
+    assert "cannot switch a longrope" in command.run("inspect", model.bundle)[0]
 
 
 @pytest.mark.parametrize("context", [16, 40, 300])
@@ -176,10 +177,8 @@ def test_texts_on_both_sides_of_the_switch_share_a_prefix_and_take_turns(phi):
     model, llm = phi
     prompts = [random_tokens(300)[:length] for length in (300, 100, SWITCH - 3, 200)]
     streams = [llm.stream(prompt, max_tokens=8, drafter="none", ignore_eos=True) for prompt in prompts]
-    found = [[] for _ in prompts]
-    for pieces in itertools.zip_longest(*streams):
-        for tokens, piece in zip(found, pieces, strict=True):
-            tokens += piece.tokens if piece else []
+    turns = list(itertools.zip_longest(*streams))
+    found = [[piece for piece in pieces if piece][-1].result.tokens for pieces in zip(*turns, strict=True)]
     assert found == [greedy_without_cache(model, prompt, 8) for prompt in prompts]
 
 

@@ -56,6 +56,13 @@ def test_drafts_equal_forward_at_every_depth_after_a_tree(converted, environment
         assert_same_chain(executor, tokens[-1], transformers_chain(model, model.head, tokens))
 
 
+def test_drafts_equal_forward_beyond_the_plain_graphs(converted):
+    model, tokens = converted["gemma4"], random_tokens(3 * CONTEXT)
+    with lx.load(model.bundle, context=4 * CONTEXT) as llm:
+        llm.executor.prefill(tokens[:-1])
+        assert_same_chain(llm.executor, tokens[-1], transformers_chain(model, model.head, tokens))
+
+
 def test_assistant_with_a_plain_lm_head_and_a_window_of_its_own(converted, tmp_path):
     model, tokens = converted["gemma4"], random_tokens(30)
     assistant = families.save_assistant(tmp_path, ordered=False, sliding_window=3)
