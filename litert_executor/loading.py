@@ -244,7 +244,7 @@ def checkpoint_source(model: str | os.PathLike[str], revision: str | None = None
     if os.path.exists(path):  # noqa: PTH110
         raise OptionError(f"{path} is a file. Give a checkpoint's folder, or its hub name.", option="model")
     if not (isinstance(model, str) and _is_hub_name(model)):
-        raise OptionError(f"There is no such file or folder: {path}. {_hint(path)}", option="model")
+        raise OptionError(f"{path} does not exist: there is no such file or folder. {_hint(path)}", option="model")
     return model
 
 

@@ -214,7 +214,10 @@ def test_mistyped_bundle_is_no_such_file_and_no_hub_name(tmp_path, name):
     meant = Path(name).with_suffix(".litertlm")
     (tmp_path / meant).touch()
     message = command.refusal("generate", name, "hi", cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"})
-    assert f"no such file or folder: {name}. Did you mean {meant}?" in message and "hub" not in message
+    assert (
+        f"{name} does not exist: there is no such file or folder. Did you mean {meant}?" in message
+        and "hub" not in message
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

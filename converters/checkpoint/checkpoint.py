@@ -45,16 +45,16 @@ class Checkpoint:
         is_multimodal = config is not outer
         if is_multimodal and not family.multimodal_caps_logits:
             config.final_logit_softcapping = None
-        with loading(f"The checkpoint in {source.folder}"):
-            spec = family.describe(config).within(MAX_CONTEXT if grows else context)
-            longrope = longrope_of(config, spec.layers[0].head_size)
-        if longrope and context > longrope["length"]:
-            config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
 
         weights = read_weights(source.folder, is_tied=outer.tie_word_embeddings, is_multimodal=is_multimodal)
         if source.adapter:
             weights = merged(weights, source.adapter, is_multimodal=is_multimodal)
             config.vocab_size = len(weights[EMBEDDING].stored) if EMBEDDING in weights else 0  # it may add tokens
+        with loading(f"The checkpoint in {source.folder}"):
+            spec = family.describe(config).within(MAX_CONTEXT if grows else context)
+            longrope = longrope_of(config, spec.layers[0].head_size)
+        if longrope and context > longrope["length"]:
+            config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
         model = models.empty_model(family.classes[outer.model_type], config, source.folder)
         weights = models.fitting(model, weights, source.adapter or source.folder)
         (models.load_whole if whole else models.load_streamed)(model, weights)

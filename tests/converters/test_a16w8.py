@@ -135,7 +135,7 @@ def test_first_tokens_outliers_cost_the_other_tokens_no_precision(tmp_path):
     first.self_attn.o_proj.weight[0] = first.self_attn.v_proj.weight[:, 0] = 0
     first.mlp.gate_proj.weight[0] = first.mlp.up_proj.weight[0] = 30 * (torch.arange(48) == 0)
     model.model.save_pretrained(model.checkpoint)
-    convert_in_process(model, "a16w8")
+    convert_in_process(model, "a16w8", allow_inaccurate=True)  # the outlier is beyond float16, but this is the CPU
     with lx.load(model.bundle) as llm:
         tokens = [0, *random_tokens(20)]
         assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.995

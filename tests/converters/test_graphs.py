@@ -118,7 +118,7 @@ def converting(tmp_path, monkeypatch):
     """Converts a checkpoint that is open already, up to its main model."""
 
     def run(checkpoint):
-        monkeypatch.setattr(Checkpoint, "open", lambda *arguments: checkpoint)
+        monkeypatch.setattr(Checkpoint, "to_convert", lambda *arguments: checkpoint)
         monkeypatch.setattr(convert, "export_aux", lambda *arguments: None)
         job = convert.Job(tmp_path / "output", None, [], Reports(io.StringIO()))
         convert.convert(Source(tmp_path), "", ConvertOptions(context=64), job)
