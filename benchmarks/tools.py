@@ -67,7 +67,7 @@ def _picked_in_float(name: str, prompts: Sequence[list[int]]) -> list[str | None
     for prompt in tqdm(prompts, "transformers"):
         cache, new, tokens = copy.deepcopy(start), prompt[shared:], list[int]()
         while len(tokens) < _NAME_TOKENS and not (found := re.search(r'"name": "(\w+)"', tokenizer.decode(tokens))):
-            new = [int(model(torch.tensor([new]), past_key_values=cache, logits_to_keep=1).logits.argmax())]
+            new = [int(model(torch.tensor([new]), cache=cache, logits_to_keep=1).logits.argmax())]
             tokens += new
         picked.append(found[1] if found else None)
     return picked

@@ -7,17 +7,20 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
+from litert_executor import storage
+
 
 def command(module: str, arguments: Sequence[str]) -> list[str]:
     return [sys.executable or "", "-P", "-m", module, *arguments]  # -P keeps an app's own folders off the path
 
 
 def environment() -> dict[str, str]:
-    """Makes sure that the child finds our packages, even if the app's PYTHONPATH offers others of their names."""
+    """Gives the child our cache folder, and our packages even if the app's PYTHONPATH has others of their names."""
     home, inherited = str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")
+    variables = {**os.environ, storage.CACHE_VARIABLE: str(storage.cache_folder())}
     if not inherited and home == sysconfig.get_path("purelib"):
-        return dict(os.environ)
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [home, inherited]))}
+        return variables
+    return {**variables, "PYTHONPATH": os.pathsep.join(filter(None, [home, inherited]))}
 
 
 def run(module: str, arguments: Sequence[str]) -> subprocess.CompletedProcess[bytes]:

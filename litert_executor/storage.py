@@ -1,6 +1,7 @@
 """Files that are whole or absent: the cache folder, atomic writes and checksums."""
 
 import contextlib
+import contextvars
 import errno
 import os
 import shutil
@@ -23,11 +24,23 @@ CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)  # the fo
 _BLOCK_BYTES = 1 << 18  # small enough to be hashed while it is still in the CPU's cache
 _SCRATCH_LOCK = ".lock"
 _CLAIMED = ".claimed"
+_CHOSEN_CACHE: contextvars.ContextVar[Path | None] = contextvars.ContextVar("chosen_cache", default=None)
 
 
 def cache_folder() -> Path:
-    folder = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("litert-executor", appauthor=False)
+    folder = _CHOSEN_CACHE.get() or os.environ.get(CACHE_VARIABLE)
+    folder = folder or platformdirs.user_cache_dir("litert-executor", appauthor=False)
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown user
+
+
+@contextlib.contextmanager
+def using_cache_folder(folder: Path) -> Iterator[None]:
+    """Makes `folder` the cache folder during the block, for this thread alone."""
+    token = _CHOSEN_CACHE.set(folder)
+    try:
+        yield
+    finally:
+        _CHOSEN_CACHE.reset(token)
 
 
 @contextlib.contextmanager

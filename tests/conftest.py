@@ -6,6 +6,7 @@ import platform
 import shutil
 from pathlib import Path
 
+import filelock
 import hypothesis
 import pytest
 
@@ -85,7 +86,9 @@ def converted(tmp_path_factory, _private_cache):
     own = tmp_path_factory.getbasetemp()
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "tiny"
     if archive := os.environ.get("TINY_MODELS"):  # from Bazel
-        shutil.unpack_archive(archive, folder)
+        with filelock.FileLock(f"{folder}.lock"):
+            if not folder.exists():  # another worker may have unpacked it
+                shutil.unpack_archive(archive, folder)
     return Catalogue(folder)
 
 

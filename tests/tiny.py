@@ -153,7 +153,7 @@ class Converted:
         """The prompts have one length."""
         steps, cache = [torch.tensor(prompts)], transformers.DynamicCache()
         for _ in range(count):
-            steps.append(self.model(steps[-1], past_key_values=cache, logits_to_keep=1).logits.argmax(-1))
+            steps.append(self.model(steps[-1], cache=cache, logits_to_keep=1).logits.argmax(-1))
         return torch.cat(steps[1:], dim=1).tolist()
 
     def answer(self, prompt, count):

@@ -48,6 +48,7 @@ class NpuExecutor(Executor):
         self._device = Device.create(environment, accelerator, threads)
         if not isinstance(bundle, Bundle):
             raise OptionError(f"bundle must be a Bundle, not {bundle!r}. Use Bundle.open(path).", option="bundle")
+        self.bundle = bundle
         self._process = os.getpid()
         with explaining_lack_of_memory(bundle.path, accelerator):
             has_head = admit(bundle)

@@ -1,7 +1,10 @@
 """`litert_lm`'s engine, over any model that `load` takes."""
 
-import logging
+import contextlib
+import tempfile
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import litert_lm
@@ -11,6 +14,7 @@ from litert_executor.bundle.options import MIN_CONTEXT
 from litert_executor.drafters.tree import integers
 from litert_executor.engine import engine as ours
 from litert_executor.errors import OptionError
+from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.loading import load_engine
 from litert_executor.plugin.conversation import Conversation
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
@@ -18,7 +22,7 @@ from litert_executor.plugin.replies import Replies
 from litert_executor.plugin.session import Session
 from litert_executor.text.prompt import check_size
 
-_LOGGER = logging.getLogger(__name__)
+_NO_CACHE = (":nocache", ":memory")  # LiteRT-LM's values of cache_dir that name no folder
 
 
 class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
@@ -45,11 +49,10 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         self._speculates = _speculates(self.speculative_decoding_config, self.enable_speculative_decoding, default=True)
         if max_num_tokens is not None:
             checks.whole_number("max_num_tokens", max_num_tokens, 1)
-        if cache_dir is not None:
-            _LOGGER.warning("cache_dir is not used: set %s to move our cache folder.", storage.CACHE_VARIABLE)
 
         start = time.perf_counter()
-        self._engine = _loaded(model_path, backend, max_num_tokens)
+        with _caching_in(cache_dir):
+            self._engine = _loaded(model_path, backend, max_num_tokens)
         self._load_seconds = time.perf_counter() - start
         self._context = max_num_tokens or self._engine.executor.context
 
@@ -78,7 +81,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
     def create_session(
         self,
         *,
-        apply_prompt_template: bool = True,  # means the metadata's prefixes, which a bundle with a Jinja template lacks
+        apply_prompt_template: bool = True,
         sampler_config: Any = None,
         max_output_tokens: int | None = None,
         lora_config: Any = None,
@@ -87,7 +90,12 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
     ) -> Session:
         speculates = _speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
         replies = self._replies(sampler_config, max_output_tokens, lora_config, speculates)
-        return Session(self._engine, replies)
+        if not apply_prompt_template:
+            return Session(self._engine, replies)
+        executor = self._engine.executor
+        assert isinstance(executor, NpuExecutor)
+        affixes = executor.bundle.metadata().prompt_templates  # as in LiteRT-LM, a Jinja template does not count
+        return Session(self._engine, replies, affixes.user.prefix, affixes.user.suffix + affixes.model.prefix)
 
     @property
     def bos_token_id(self) -> int | None:
@@ -136,6 +144,18 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         refuse("has no debugger", enable_debugger=self.enable_debugger)
         steps_per_sync = getattr(self.backend, "gpu_decode_steps_per_sync", None)
         refuse("waits for the GPU after every pass", gpu_decode_steps_per_sync=steps_per_sync not in (None, 1))
+
+
+@contextlib.contextmanager
+def _caching_in(cache_dir: str | None) -> Iterator[None]:
+    """Chooses the cache folder for a load. A loaded model no longer needs its files."""
+    with contextlib.ExitStack() as stack:
+        if cache_dir in _NO_CACHE:
+            temporary = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            stack.enter_context(storage.using_cache_folder(Path(temporary)))
+        elif cache_dir:
+            stack.enter_context(storage.using_cache_folder(checks.path("cache_dir", cache_dir)))
+        yield
 
 
 def _loaded(model: Any, backend: Any, max_num_tokens: int | None) -> ours.Engine:

@@ -19,11 +19,15 @@ from litert_executor.text.prompt import check_size, encode_sequel
 class Session(litert_lm.AbstractSession):  # type: ignore[misc]
     """Made by `Engine.create_session`. As in LiteRT-LM, it holds tokens, and a reply's stop token stays among them."""
 
-    def __init__(self, engine: Engine, replies: Replies) -> None:
+    def __init__(self, engine: Engine, replies: Replies, turn_opening: str = "", turn_closing: str = "") -> None:
+        """The opening and the closing go around all that is prefilled between two replies."""
         super().__init__()
         self._engine, self._replies = engine, replies
         self._session = EngineSession()
         self._tokens: list[int] = []
+        self._turn_opening = turn_opening
+        self._turn_closing = turn_closing
+        self._is_in_turn = False
 
     @as_runtime_errors()
     def run_prefill(self, contents: Sequence[str]) -> None:
@@ -31,7 +35,8 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         if not (isinstance(contents, list | tuple) and contents and all(isinstance(text, str) for text in contents)):
             raise PluginError("run_prefill takes a list of one or more strings.")
         tokens = list(self._tokens or self._engine.language.tokenizer.encode("", add_start=True))
-        for text in contents:
+        opening = "" if self._is_in_turn else self._turn_opening
+        for text in (opening + contents[0], *contents[1:]):
             tokens += self._encoded(text)
         self._replies.begin()
         options = GenerateOptions.of(self._replies.options(len(tokens), max_tokens=1))
@@ -39,6 +44,7 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
             self._engine, self._engine.request(tokens, options, session=self._session)
         )
         self._tokens = tokens
+        self._is_in_turn = True
 
     @as_runtime_errors()
     def run_decode(self) -> Any:
@@ -91,6 +97,9 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
 
     def _decode(self, *, streams: bool) -> Iterator[str]:
         with as_runtime_errors():
+            if self._is_in_turn:
+                self._tokens = self._tokens + self._encoded(self._turn_closing)
+                self._is_in_turn = False
             prompt = self._prompt()
             options = GenerateOptions.of(self._replies.options(len(prompt)))
             request = self._engine.request(prompt, options, session=self._session)

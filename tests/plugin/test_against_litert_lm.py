@@ -1,5 +1,6 @@
 """Each script runs on LiteRT-LM and on the plugin, with the same float bundle, and must see the same."""
 
+import dataclasses
 import inspect
 
 import litert_lm as exported
@@ -7,6 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 from litert_executor import plugin
+from tests import surgery
 from tests.litert_lm_runtime import npu_engine
 from tests.tiny import CHATML
 
@@ -95,6 +97,29 @@ def test_session_gives_the_same_text(grouped, opening):
     theirs, ours = both(grouped, script)
     assert ours == theirs
     assert (len(grouped.answer(grouped.tokenizer(opening).input_ids, 4)) < 4) == (opening == "2509")
+
+
+@pytest.mark.parametrize("applies", [True, False])
+def test_session_applies_the_prefixes_and_suffixes_of_the_metadata(grouped, tmp_path, applies):
+    def with_affixes(metadata):
+        metadata.ClearField("jinja_prompt_template")
+        affixes = metadata.prompt_templates
+        affixes.user.prefix, affixes.user.suffix, affixes.model.prefix = "U:", ".", "A:"
+
+    def script(litert_lm, engine, template):
+        greedy, texts = litert_lm.SamplerConfig(top_k=1), []
+        with engine.create_session(
+            apply_prompt_template=applies, sampler_config=greedy, max_output_tokens=6
+        ) as session:
+            for turn in (["ab", "c"], ["x"]):
+                for text in turn:
+                    session.run_prefill([text])
+                texts.append(session.run_decode().texts[0].replace("\ufffd", ""))
+        return texts
+
+    bundle = surgery.as_from_other_exporter(grouped.bundle, tmp_path, metadata=with_affixes)
+    theirs, ours = both(dataclasses.replace(grouped, bundle=bundle), script)
+    assert ours == theirs and all(ours)
 
 
 def test_text_scores_are_transformers(grouped):

@@ -1,6 +1,7 @@
 import concurrent.futures
 import json
 import re
+import tempfile
 
 import pytest
 
@@ -241,14 +242,25 @@ def test_cancel_ends_only_the_reply_at_hand(engine):
     assert len(str(conversation.send_message("a", response_format=letters))) == 20
 
 
-def test_max_num_tokens_limits_the_context(grouped, caplog):
-    with plugin.Engine(grouped.bundle, max_num_tokens=30, cache_dir="/nowhere") as engine:
+def test_max_num_tokens_limits_the_context(grouped):
+    with plugin.Engine(grouped.bundle, max_num_tokens=30) as engine:
         conversation = engine.create_conversation()
         conversation.send_message("a", suppress_tokens_config=plugin.SuppressTokensConfig([1]))
         assert conversation.token_count == 30
         with pytest.raises(RuntimeError, match="Max number of tokens reached"):
             conversation.send_message("a")
-    assert "cache_dir is not used" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["own", ":nocache", ":memory"])
+def test_cache_dir_takes_the_place_of_the_cache_folder(grouped, cache, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with plugin.Engine(grouped.bundle, cache_dir=name) as engine:
+        reply = engine.create_conversation(max_output_tokens=5).send_message("hi")
+    assert str(reply) == grouped.text(grouped.answer(grouped.chat_tokens("hi"), 5))
+    assert [path.name for path in tmp_path.iterdir()] == (["own"] if name == "own" else [])
+    lx.load(grouped.bundle).close()
+    assert list(cache.rglob("*.tflite"))
 
 
 def test_max_num_tokens_may_pass_the_size_of_the_graphs(grouped):
