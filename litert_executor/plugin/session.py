@@ -1,7 +1,9 @@
 """`litert_lm`'s session: raw text in, text out."""
 
+import copy
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import litert_lm
 
@@ -17,11 +19,15 @@ from litert_executor.text.prompt import check_size, encode_sequel
 class Session(litert_lm.AbstractSession):  # type: ignore[misc]
     """Made by `Engine.create_session`. As in LiteRT-LM, it holds tokens, and a reply's stop token stays among them."""
 
-    def __init__(self, engine: Engine, replies: Replies) -> None:
+    def __init__(self, engine: Engine, replies: Replies, turn_opening: str = "", turn_closing: str = "") -> None:
+        """The opening and the closing go around all that is prefilled between two replies."""
         super().__init__()
         self._engine, self._replies = engine, replies
         self._session = EngineSession()
         self._tokens: list[int] = []
+        self._turn_opening = turn_opening
+        self._turn_closing = turn_closing
+        self._is_in_turn = False
 
     @as_runtime_errors()
     def run_prefill(self, contents: Sequence[str]) -> None:
@@ -29,7 +35,8 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         if not (isinstance(contents, list | tuple) and contents and all(isinstance(text, str) for text in contents)):
             raise PluginError("run_prefill takes a list of one or more strings.")
         tokens = list(self._tokens or self._engine.language.tokenizer.encode("", add_start=True))
-        for text in contents:
+        opening = "" if self._is_in_turn else self._turn_opening
+        for text in (opening + contents[0], *contents[1:]):
             tokens += self._encoded(text)
         self._replies.begin()
         options = GenerateOptions.of(self._replies.options(len(tokens), max_tokens=1))
@@ -37,6 +44,7 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
             self._engine, self._engine.request(tokens, options, session=self._session)
         )
         self._tokens = tokens
+        self._is_in_turn = True
 
     @as_runtime_errors()
     def run_decode(self) -> Any:
@@ -60,6 +68,20 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         lengths = list(map(len, targets)) if store_token_lengths else []
         return litert_lm.Responses(list(target_text), list(map(sum, scores)), lengths, scores)
 
+    @as_runtime_errors()
+    def clone(self) -> Self:
+        """A copy that goes its own way, and needs no new prefill."""
+        self._check_open()
+        engine = self._engine
+        twin = copy.copy(self)
+        twin._replies = self._replies.clone()
+        snapshot = engine.exclusively(functools.partial(engine.cache.snapshot, self._session))
+        if snapshot:
+            twin._session = engine.exclusively(functools.partial(engine.cache.adopt, snapshot))
+        else:
+            twin._session = EngineSession()
+        return twin
+
     def get_benchmark_info(self) -> Any:
         return self._replies.benchmark_info()
 
@@ -75,6 +97,9 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
 
     def _decode(self, *, streams: bool) -> Iterator[str]:
         with as_runtime_errors():
+            if self._is_in_turn:
+                self._tokens = self._tokens + self._encoded(self._turn_closing)
+                self._is_in_turn = False
             prompt = self._prompt()
             options = GenerateOptions.of(self._replies.options(len(prompt)))
             request = self._engine.request(prompt, options, session=self._session)
