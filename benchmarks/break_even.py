@@ -24,7 +24,12 @@ def main() -> None:
     for seed, prompt in enumerate(tqdm(chosen_prompts(arguments.prompts, arguments.limit), "Decoding")):
         streams = {
             drafter: llm.stream(
-                prompt.text, drafter=drafter, temperature=arguments.temperature, seed=seed, isolated=True
+                prompt.text,
+                drafter=drafter,
+                temperature=arguments.temperature,
+                seed=seed,
+                isolated=True,
+                max_tokens=128,
             )
             for drafter, llm in models.items()
         }

@@ -84,9 +84,8 @@ def _structure(bundle: Path) -> None:
     with lx.load(bundle) as llm:
         for note in _NOTES * _REPEATS:
             for case, options in cases.items():
-                stats[case].append(
-                    llm.generate(f"{note}\n\nGive this person's details as JSON.", isolated=True, **options).stats
-                )
+                prompt = f"{note}\n\nGive this person's details as JSON."
+                stats[case].append(llm.generate(prompt, isolated=True, max_tokens=128, **options).stats)
     print()
     print_row("Decoding", "Tokens/s", "Tokens per pass", heading=True)
     for case, (_, *warm) in stats.items():

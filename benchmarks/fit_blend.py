@@ -36,7 +36,7 @@ def main() -> None:
     llm = lx.load(export(OURS, arguments.model, arguments.folder).bundle)
     with mock.patch.object(GrowingDrafter, "observe", note):
         for prompt in tqdm(chosen_prompts(arguments.prompts, arguments.limit), "Decoding"):
-            llm.generate(prompt.text, width=4)
+            llm.generate(prompt.text, width=4, max_tokens=128)
 
     without = [({k: v for k, v in hints.items() if k != "head"} | blend.NO_HINTS, token) for hints, token in examples]
     print(f"# From {len(examples):,} rows.")

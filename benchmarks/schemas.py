@@ -1,4 +1,4 @@
-"""Compares structured output with the JSON Schema Test Suite: which schemas are refused, and which values get through."""
+"""Runs the JSON Schema Test Suite: which schemas are refused, and which values get through."""
 
 import argparse
 import collections

@@ -25,11 +25,10 @@ def main() -> None:
     parser.set_defaults(model="ibm-granite/granite-4.0-350m")
     arguments, counts, prompts = parser.parse_args(), collections.Counter[str](), []
     cases = [(tool, number, text.strip()) for tool, (number, texts) in REQUESTS.items() for text in texts.split("|")]
-    tools = {tool.__name__: tool for tool in REQUESTS}
     schemas = {one["function"]["name"]: one["function"]["parameters"] for one in checked_tools(list(REQUESTS))}
     with lx.load(export(OURS, arguments.model, arguments.folder).bundle) as llm:
         for tool, number, text in tqdm(cases, "Ours"):
-            result = (chat := llm.conversation(tools=list(REQUESTS))).send(text)
+            result = (chat := llm.conversation(tools=list(REQUESTS))).send(text, max_tokens=128)
             prompts.append(result.prompt_tokens)
             calls = result.tool_calls
             counts["opened"] += result.text.count("<tool_call>")
@@ -39,7 +38,7 @@ def main() -> None:
             counts["right"] += [call["name"] for call in calls[:1]] == [tool.__name__]
             if calls:
                 counts.update(tokens=result.stats.decode_tokens, passes=result.stats.decode_passes)
-                answer = chat.send([{"role": "tool", "content": tools[c["name"]](**c["arguments"])} for c in calls])
+                answer = chat.send(lx.run_tools(list(REQUESTS), calls), max_tokens=128)
                 if calls[0]["name"] == tool.__name__:
                     counts["shown"] += str(number) in llm.detokenize(answer.prompt_tokens[len(result.prompt_tokens) :])
                     counts["quoted"] += str(number) in answer.content

@@ -45,7 +45,7 @@ def _counted(llm: lx.Model, moved: Mapping[str, int], texts: Sequence[str], draf
         charged("draft_nodes", lambda nodes: steps[len(nodes) > 1]),
     ):
         for text in tqdm(texts, drafter):
-            counts["tokens"] += llm.generate(text, drafter=drafter).stats.decode_tokens
+            counts["tokens"] += llm.generate(text, drafter=drafter, max_tokens=128).stats.decode_tokens
     return counts
 
 

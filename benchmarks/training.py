@@ -78,7 +78,7 @@ class Course:
         if missing := [text for text in texts if not self.recording_path(text).exists()]:
             with lx.load(export(OURS, self.model, self._bundles).bundle) as llm:
                 for text in missing:
-                    recording = replay.record(llm, llm.generate(text), self.reads)
+                    recording = replay.record(llm, llm.generate(text, max_tokens=128), self.reads)
                     safetensors.torch.save_file(recording, self.recording_path(text))
         recordings = [safetensors.torch.load_file(self.recording_path(text)) for text in texts]
         return replay.tokens_per_pass(

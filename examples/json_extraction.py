@@ -23,5 +23,5 @@ SCHEMA = {
 with lx.load(sys.argv[1]) as llm:
     result = llm.generate(f"{NOTE}\n\nGive the destination, the pier and whether it takes cars.", json_schema=SCHEMA)
 if result.finish_reason != "stop":
-    sys.exit("The record was cut short. Raise max_tokens.")
+    sys.exit("The context was full before the record's end.")
 print(json.dumps(json.loads(result.text), indent=2))

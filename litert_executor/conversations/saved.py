@@ -9,7 +9,6 @@ import numpy as np
 
 from litert_executor import storage
 from litert_executor.bundle import contract
-from litert_executor.conversations.history import Messages
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions
@@ -17,6 +16,7 @@ from litert_executor.engine.session import Session
 from litert_executor.engine.snapshot import Snapshot
 from litert_executor.errors import Error
 from litert_executor.tensor_file import TensorFormat
+from litert_executor.text.messages import Messages
 from litert_executor.text.tools import Tools
 
 _LOGGER = logging.getLogger(__name__)

@@ -10,7 +10,6 @@ from typing import Any, Self
 import litert_lm
 
 from litert_executor.conversations import conversation as ours
-from litert_executor.conversations.history import Messages
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.fair_lock import FairLock
@@ -21,7 +20,8 @@ from litert_executor.plugin.refusals import PluginError, as_runtime_errors, chec
 from litert_executor.plugin.replies import Replies
 from litert_executor.plugin.tool_choice import tool_options
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.messages import quoted
+from litert_executor.text.messages import Messages
+from litert_executor.text.quoting import quoted
 from litert_executor.text.tools import checked_tools
 
 _LOGGER = logging.getLogger(__name__)
@@ -244,7 +244,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         own = self._engine.language.template
         variables = {
             **(own.variables if own else self._engine.manifest.special_tokens),
-            **quoted(self.extra_context, self._engine.language.tokenizer),
+            **quoted(self.extra_context, self._engine.language.tokenizer.quote),
         }
         if thinking := thinking or self.thinking_config:
             variables["enable_thinking"] = thinking.enable_thinking
@@ -254,7 +254,7 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         return ChatTemplate(source, variables) if source else None
 
 
-def _structure(response_format: Any) -> dict[str, str]:
+def _structure(response_format: Any) -> dict[str, Any]:
     kinds = litert_lm.ResponseFormat.Type
     if response_format is None or response_format.type == kinds.NONE:
         return {}
@@ -262,4 +262,5 @@ def _structure(response_format: Any) -> dict[str, str]:
         raise PluginError(
             f"There is no response_format of type {response_format.type!r}. Use ResponseFormat.json or .regex."
         )
-    return {"regex" if response_format.type == kinds.REGEX else "json_schema": response_format.schema_or_pattern}
+    option = "regex" if response_format.type == kinds.REGEX else "json_schema"
+    return {option: response_format.schema_or_pattern, "hide_format": True}  # so that the prompt is LiteRT-LM's

@@ -6,9 +6,8 @@ from typing import Any
 
 import litert_lm
 
-from litert_executor.conversations.history import Messages
 from litert_executor.plugin.refusals import PluginError, refuse
-from litert_executor.text.messages import checked_messages
+from litert_executor.text.messages import Messages, checked_messages
 
 _THOUGHT = "thought"  # the channel that our bundles declare
 

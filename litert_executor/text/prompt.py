@@ -10,7 +10,6 @@ from litert_executor.errors import ContextFullError, OptionError
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.messages import Messages, checked_message
 from litert_executor.text.options import PromptOptions
-from litert_executor.text.rendering import THINKING_SWITCHES as THINKING_SWITCHES  # TEMP
 from litert_executor.text.rendering import rendered
 from litert_executor.text.tokenizer import Tokenizer
 

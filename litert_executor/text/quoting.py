@@ -1,7 +1,7 @@
 """Keeps the text in messages from turning into a template's markers."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from litert_executor.errors import OptionError
@@ -10,6 +10,17 @@ from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.searching import any_of
 from litert_executor.text.thoughts import Phase, ThoughtSplitter
 from litert_executor.text.tokenizer import Tokenizer
+
+
+def quoted(value: Any, quote: Callable[[str], str]) -> Any:
+    """A copy of any JSON, with all its text quoted."""
+    if isinstance(value, str):
+        return quote(value)
+    if isinstance(value, Mapping):
+        return {quoted(key, quote): quoted(item, quote) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [quoted(item, quote) for item in value]
+    return value
 
 
 class Quoter:
@@ -27,20 +38,10 @@ class Quoter:
     def text(self, text: str) -> str:
         return self._tokenizer.quote(text, self.markers)
 
-    def json(self, value: Any) -> Any:
-        """A copy of any JSON, with all its text quoted."""
-        if isinstance(value, str):
-            return self.text(value)
-        if isinstance(value, Mapping):
-            return {self.json(key): self.json(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.json(item) for item in value]
-        return value
-
     def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """A quoted copy. An assistant's own thought and calls keep their markers."""
-        quoted = self.json(message)
-        return quoted | self._reply(message["content"]) if message["role"] == "assistant" else quoted
+        copy = quoted(message, self.text)
+        return copy | self._reply(message["content"]) if message["role"] == "assistant" else copy
 
     def _reply(self, content: str) -> dict[str, str]:
         markers = self._template.thoughts

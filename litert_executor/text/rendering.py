@@ -11,7 +11,7 @@ from litert_executor.text.adapting import adapted
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.messages import Messages, plain_messages
 from litert_executor.text.options import PromptOptions
-from litert_executor.text.quoting import Quoter
+from litert_executor.text.quoting import Quoter, quoted
 from litert_executor.text.tokenizer import Tokenizer
 from litert_executor.text.tools import Tools
 
@@ -27,7 +27,7 @@ def rendered(messages: Messages, tokenizer: Tokenizer, template: ChatTemplate, o
     quoter = Quoter(tokenizer, template)
     try:
         messages = [quoter.message(message) for message in plain_messages(messages, template)]
-        tools, variables = quoter.json([options.tools or None, _variables(template, options)])
+        tools, variables = quoted([options.tools or None, _variables(template, options)], quoter.text)
     except (RecursionError, TypeError):
         raise OptionError(
             "A message or a tool is nested too deeply, holds itself or is not JSON. Flatten it.", option="prompt"

@@ -13,7 +13,8 @@ from converters.mtp.data import recipes
 from litert_executor.errors import Error
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.options import PromptOptions
-from litert_executor.text.prompt import THINKING_SWITCHES, encode_prompt
+from litert_executor.text.prompt import encode_prompt
+from litert_executor.text.rendering import THINKING_SWITCHES
 from litert_executor.text.tokenizer import JsonTokenizer
 
 _ANSWER_TOKENS = 144
