@@ -16,12 +16,14 @@ from litert_executor.runtime import chips, outline
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 # Above this, Qualcomm's chips add a mask to the wrong rows: https://github.com/google-ai-edge/litert-torch/issues/1184
 _QUALCOMM_MASK_BYTES = 1 << 20
+# A mask beyond float16 turns to garbage on these. Bundles that were compiled for other chips stay as they are.
+_HEXAGON_V81 = ("qualcomm-sm8845", "qualcomm-sm8850")
 _BYTES_PER_VALUE = 2  # on a chip
 _ROW_COUNTS = (64, 32, 16, 8, 4)
 
 
 def check_bundle(bundle: Bundle, chip: chips.Chip) -> None:
-    if chip.name != chips.STAND_IN:  # which computes in float32
+    if chip.name in _HEXAGON_V81:
         _check_mask_value(bundle, chip)
     if chip.vendor is chips.QUALCOMM:
         _check_mask_size(bundle, chip)
