@@ -38,6 +38,7 @@ def _bundle_impl(ctx):
         "--calibration": ctx.file.calibration and ctx.file.calibration.path,
     }
     arguments += ["%s=%s" % flag for flag in flags.items() if flag[1]]
+    arguments += ["--allow-inaccurate"] if ctx.attr.allow_inaccurate else []
     inputs = ctx.files.checkpoint + ctx.files.mtp + ctx.files.calibration
     _run(ctx, "LiteRtConvert", arguments, inputs, converted, needs_network = bool(ctx.attr.hub_name))
     if ctx.attr.soc:
@@ -61,6 +62,7 @@ litert_lm_bundle = rule(
         "widths": attr.int_list(),
         "prefill_lengths": attr.int_list(),
         "cache_sizes": attr.int_list(),
+        "allow_inaccurate": attr.bool(),
         "soc": attr.string(),
         "_tool": attr.label(default = Label("//:litert-executor"), executable = True, cfg = "exec"),
     },

@@ -17,7 +17,7 @@ from litert_executor.model import Model
 from litert_executor.sampling.logprobs import Logprob
 from litert_executor.text.tool_running import arun_tools, run_tools
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AcceleratorError",

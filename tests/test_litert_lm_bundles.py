@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 import sentencepiece
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -206,3 +207,13 @@ def test_what_cannot_run_is_refused_by_name(exported, tmp_path, change, cause):
                 exported["per-layer" if "per_layer" in cause else "for Qualcomm"].bundle, tmp_path, change
             )
         )
+
+
+def test_tokens_that_the_metadata_suppresses_are_never_drawn(grouped, tmp_path):
+    suppressed = grouped.greedy([5], 3)
+    bundle = surgery.as_from_other_exporter(
+        grouped.bundle, tmp_path, metadata=lambda metadata: metadata.suppress_tokens.ids.extend(suppressed)
+    )
+    expected = grouped.model.generate(torch.tensor([[5]]), max_new_tokens=8, suppress_tokens=suppressed)[0, 1:]
+    with lx.load(bundle) as llm:
+        assert llm.generate([5], max_tokens=8).tokens == expected.tolist()

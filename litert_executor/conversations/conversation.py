@@ -214,7 +214,7 @@ class Conversation:
         if len(tokens := self.encoded(messages, options)) > context:
             has_past = len(turn_starts(messages)) > 1
             raise ContextFullError(
-                f"The context is full: with this message the conversation has {len(tokens):,} tokens, and the bundle "
+                f"The context is full: with this message the conversation has {len(tokens):,} tokens, and the context "
                 f"holds {context:,}. "
                 + ("Rewind it, or let its oldest turns go with drop_oldest." if has_past else "Shorten it."),
                 tokens=len(tokens),

@@ -14,7 +14,7 @@ from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
 from litert_executor.executor.executor import Executor
 from litert_executor.sampling.guide import Guide
-from litert_executor.sampling.processors import LogitsProcessor, Penalties
+from litert_executor.sampling.processors import LogitsProcessor, Penalties, Suppression
 from litert_executor.sampling.sampler import Sampler
 from litert_executor.sampling.vocabulary import Vocabulary
 from litert_executor.speculation.speculator import Speculator
@@ -76,10 +76,12 @@ class Engine:
         prompt = executor.checked_prompt(tokens)
         self._warn_if_greedy(options)
 
-        penalties = [Penalties(options, prompt)] if Penalties.are_in(options) else []
+        own: list[LogitsProcessor] = [Penalties(options, prompt)] if Penalties.are_in(options) else []
+        if self.language.suppressed_tokens:
+            own.append(Suppression(self.language.suppressed_tokens, executor.vocabulary_size))
         is_guided = Guide.is_needed(options, options)
         guide = Guide(options, options, form, self.vocabulary()) if is_guided else None
-        sampler = Sampler(options, executor.vocabulary_size, [*penalties, *processors], guide)
+        sampler = Sampler(options, executor.vocabulary_size, [*own, *processors], guide)
         answer_grammar = guide.answer_grammar if guide else ()
         sequence = TokenSequence(prompt, options, form, self.language, executor.context, answer_grammar)
         # Plain quantized graphs round by shape. If no timing picks the shapes, earlier calls must not either.

@@ -35,6 +35,7 @@ class Request:
     ) -> None:
         self.sequence, self.sampler, self._speculator, self._schema_class = sequence, sampler, speculator, schema_class
         self.session, self._owns_session = session or Session(), session is None
+        self._executor = executor
         self.meter = Meter(executor.accelerator, lambda: executor.graph_seconds)
         self.pieces: collections.deque[Piece] = collections.deque()  # that the reader has yet to take
         self.on_piece: Callable[[], object] | None = None
@@ -74,7 +75,8 @@ class Request:
         self._give_text()
 
     def propose(self) -> tuple[DraftTree, int]:
-        proposal = self._speculator.propose(self.sequence.tokens, depth=self.sequence.room - 1)
+        depth = min(self.sequence.room - 1, self._executor.max_depth)
+        proposal = self._speculator.propose(self.sequence.tokens, depth=depth)
         self.meter.lap("draft", in_graphs="draft_graphs")
         return proposal
 

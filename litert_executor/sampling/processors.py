@@ -52,6 +52,19 @@ class Penalties:
         self._offsets[self._places[token]] += self._options.frequency_penalty
 
 
+class Suppression:
+    """Forbids some tokens. Ids that the model does not have are never drawn anyway."""
+
+    def __init__(self, tokens: Sequence[int], vocabulary_size: int) -> None:
+        self._tokens = np.array([token for token in tokens if 0 <= token < vocabulary_size], np.intp)
+
+    def apply(self, logits: NDArray[np.float32]) -> None:
+        logits[self._tokens] = -np.inf
+
+    def advance(self, token: int) -> None:
+        pass
+
+
 def repeated(logits: NDArray[np.float32], penalty: float) -> NDArray[np.float64]:
     wide = logits.astype(np.float64)
     with np.errstate(over="ignore"):

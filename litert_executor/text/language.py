@@ -15,6 +15,7 @@ class Language:
     stop_tokens: frozenset[int]
     stop_strings: tuple[str, ...] = ()
     template_opening: str = ""  # Jinja that goes before a template that a program for LiteRT-LM gives
+    suppressed_tokens: tuple[int, ...] = ()  # that are never drawn
 
     @classmethod
     def of(cls, tokenizer_json: bytes, manifest: Manifest, stop_tokens: Iterable[int]) -> "Language":

@@ -1,7 +1,6 @@
 """The tokenizer, template and stop rules of a bundle from another exporter, as its LiteRT-LM metadata gives them."""
 
 import json
-import logging
 from typing import Any
 
 from litert_executor.bundle import contract
@@ -11,7 +10,6 @@ from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.language import Language
 from litert_executor.text.tokenizer import JsonTokenizer, Tokenizer
 
-_LOGGER = logging.getLogger(__name__)
 _PROBE = "probe0"
 # LiteRT-LM hands each message's content over as a list of parts, and a template that was written for it may need that.
 _AS_PARTS = """\
@@ -41,8 +39,6 @@ def metadata_language(bundle: Bundle) -> Language:
     tokenizer = _tokenizer(bundle, markup)
     if any(token < 0 for given in (metadata.start_token, *metadata.stop_tokens) for token in given.token_ids.ids):
         raise DamagedBundleError.of(bundle.path, "damaged: its metadata has a negative token id")
-    if metadata.HasField("suppress_tokens"):
-        _LOGGER.warning("The bundle's suppress_tokens are not applied. Use logit_bias to the same end.")
 
     stop_tokens, stop_strings = [], []
     for tokens in (_tokens(stop, tokenizer) for stop in metadata.stop_tokens):
@@ -58,7 +54,9 @@ def metadata_language(bundle: Bundle) -> Language:
     opening = _AFTER_START if start and bundle.has_cpu_layout else ""
     if source and start:
         source = opening + source if opening else _WITH_START.format(source=source)
-    return Language(tokenizer, _template(source, variables), frozenset(stop_tokens), tuple(stop_strings), opening)
+    template = _template(source, variables)
+    suppressed = tuple(metadata.suppress_tokens.ids)
+    return Language(tokenizer, template, frozenset(stop_tokens), tuple(stop_strings), opening, suppressed)
 
 
 def _tokenizer(bundle: Bundle, markup: str) -> Tokenizer:

@@ -99,8 +99,7 @@ def check_size(characters: int, context: int) -> None:
     """Refuses a text that is so far beyond the context that tokenizing it would be slow, and in vain."""
     if characters > context * _MAX_CHARACTERS_A_TOKEN:
         raise ContextFullError(
-            f"The prompt has {characters:,} characters, but this bundle's context holds {context:,} tokens. "
-            "Shorten it.",
+            f"The prompt has {characters:,} characters, but the context holds {context:,} tokens. Shorten it.",
             context=context,
         )
 
