@@ -14,7 +14,6 @@ from litert_executor.text.prompt import Prompt
 from litert_executor.text.quoting import Quoter
 from litert_executor.text.reply_parser import ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
-from litert_executor.text.tokenizer import Tokenizer
 
 _TAIL = 32  # tokens at the end of a prompt, enough for any marker
 
@@ -39,12 +38,15 @@ def reply_form(
     is_templated = template and not options.raw and (isinstance(prompt, str) or final is not None)
     joins = (options.continue_final_message or not is_templated) and any(map(tokenizer.has_text, tokens[-1:]))
     calls = call_format(template, language) if template and options.tools else None
-    strays = {thoughts.opening.strip(), thoughts.closing} if known or tokenizer.has_marker(thoughts.closing) else set()
+    has_thoughts = known or tokenizer.has_marker(thoughts.closing)
+    markers = {thoughts.opening.strip(), thoughts.closing} if has_thoughts else set()
     first_call = 0
     if template and calls:
-        strays |= {*calls.markers, *Quoter(tokenizer, template).markers}
+        markers |= {*filter(None, calls.markers), *Quoter(tokenizer, template).markers}
         messages = [] if isinstance(prompt, str) else [checked_message(0, message) for message in prompt]
         first_call = calls_made(messages[:-1] if options.continue_final_message else messages, calls.opening)
+    stray_tokens = frozenset(filter(tokenizer.has_marker, {_first_tag(marker) for marker in markers}))
+    stray_markers = frozenset(marker for marker in markers if _first_tag(marker) not in stray_tokens)
     form = ReplyForm(
         thoughts,
         phase,
@@ -52,7 +54,8 @@ def reply_form(
         calls,
         joins_prompt=joins,
         first_call=first_call,
-        stray_markers=_whole(strays, tokenizer),
+        stray_tokens=stray_tokens,
+        stray_markers=stray_markers,
     )
     if options.continue_final_message and final and calls:
         (parser := ReplyParser(ReplyForm(thoughts, calls=calls), options.callable_tools)).add(final["content"])
@@ -60,10 +63,9 @@ def reply_form(
     return form
 
 
-def _whole(markers: set[str], tokenizer: Tokenizer) -> frozenset[str]:
-    """The markers that can show in a text. Where one begins with a token of its own, as Gemma's does, that counts."""
-    heads = {marker: marker[: marker.find(">") + 1] for marker in markers}
-    return frozenset(head if tokenizer.has_marker(head) else marker for marker, head in heads.items() if marker)
+def _first_tag(marker: str) -> str:
+    """Gemma opens a thought with a token and then a word."""
+    return marker[: marker.find(">") + 1] or marker
 
 
 def _final_message(prompt: Prompt) -> Mapping[str, Any] | None:

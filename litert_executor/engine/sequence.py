@@ -31,6 +31,7 @@ class TokenSequence:
         wanted = len(prompt) + (options.max_tokens or context + 1)
         self._limit, self._reason_at_limit = (wanted, "length") if wanted <= context + 1 else (context + 1, "context")
         self._form = form
+        self._marker_of = language.tokenizer.marker_of
         self._names = options.callable_tools
         # A structured answer is all content, even where it has the form of a call.
         self._is_all_answer = options.is_structured and not (form.has_calls_beside_format and self._names)
@@ -121,14 +122,14 @@ class TokenSequence:
         self.tokens.append(token)
         self.reasoning_tokens += self.parser.is_thinking
         text = self._text.add(token, is_in_call=self.parser.is_calling)
-        self._release(text, drafter, is_last=self._text.has_stopped)
+        self._release(text, drafter, self._marker_of(token), is_last=self._text.has_stopped)
         if self._text.has_stopped:
             self.finish_reason = "stop"
         elif not self.room:
             self._finish(self._reason_at_limit)
 
-    def _release(self, text: str, drafter: str | None, *, is_last: bool, is_cut: bool = False) -> None:
-        reasoning, content = self.parser.add(text, is_last=is_last, is_cut=is_cut)
+    def _release(self, text: str, drafter: str | None, token: str = "", *, is_last: bool, is_cut: bool = False) -> None:
+        reasoning, content = self.parser.add(text, token, is_last=is_last, is_cut=is_cut)
         self._new_text += text
         self._new_reasoning += reasoning
         self._new_content += content

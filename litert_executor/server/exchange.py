@@ -16,7 +16,7 @@ from litert_executor.server import wire
 from litert_executor.server.errors import ApiError
 from litert_executor.server.fields import Fields
 from litert_executor.server.generation import Generation, Generator
-from litert_executor.text.calls.streaming import CallDelta, CallStream
+from litert_executor.text.calls.streaming import CallDelta
 
 Json = dict[str, Any]
 _SCOPE = ("user", "safety_identifier", "prompt_cache_key")  # requests share cached tokens only if all are equal
@@ -45,7 +45,7 @@ class Exchange:
         with self._in_the_clients_words():
             self._generation = self._read(fields)
         self._request = self._generation.request
-        self._calls = CallStream(self._generation.calls) if self._generation.calls else None
+        self._calls = self._generation.calls
         self._call_ids: dict[int, str] = collections.defaultdict(_new_call_id)  # by the calls' numbers
 
     async def whole(self) -> Json:

@@ -16,7 +16,7 @@ from litert_executor.errors import ContextFullError
 from litert_executor.server import limits
 from litert_executor.server.sharing import ChatPrompt, RawPrompt, Record
 from litert_executor.server.store import ResponseStore
-from litert_executor.text.calls.format import CallFormat
+from litert_executor.text.calls.streaming import CallStream
 from litert_executor.text.messages import checked_message
 from litert_executor.text.prompt import Prompt, encode_prompt
 from litert_executor.text.rendering import THINKING_SWITCHES
@@ -30,7 +30,7 @@ class Generation:
     request: Request
     prompt: Any  # as the model is shown it: without the turns that were dropped
     sharing: ChatPrompt | RawPrompt
-    calls: CallFormat | None  # if there are tools
+    calls: CallStream | None  # if there are tools
 
 
 class Generator:
@@ -85,7 +85,8 @@ class Generator:
             self._records.append(sharing.record)
         if not self._shares_prefixes:
             request.session.limit_reuse(sharing.reuse_limits(earlier))
-        return Generation(request, prompt, sharing, form.calls)
+        calls = CallStream(form.calls, chosen.callable_tools) if form.calls else None
+        return Generation(request, prompt, sharing, calls)
 
     def _encode(self, prompt: Prompt, options: GenerateOptions) -> list[int]:
         language, context = self.engine.language, self.engine.executor.context

@@ -9,8 +9,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from litert_executor.structured.nodes import NOTHING, Node
-from litert_executor.structured.strings import Strings
+from litert_executor.structured.strings import Remainder, Strings
 from litert_executor.structured.values import Container, Goal, Key, Members, Shape, Value
+
+_STRING = Node({"type": {"string"}})
 
 
 class ShapeSource(Protocol):
@@ -128,13 +130,16 @@ class Objects(Containers):
     def __init__(self, nodes: Sequence[Node], shapes: ShapeSource) -> None:
         super().__init__(nodes, shapes, "minProperties", "maxProperties")
         self.required = dict.fromkeys(name for node in nodes for name in node.get("required", ()))
-        listed = [name for node in nodes for name in node.get("properties", ())]
-        self.names = sorted(dict.fromkeys([*listed, *self.required]), key=lambda name: name not in self.required)
         self._name_nodes = [node["propertyNames"] for node in nodes if node.get("propertyNames")]
+        key_shapes = self._key_shapes(self._name_nodes)
+        self._has_listed_keys_only = all(shape.constants is not None for shape in key_shapes)
+        listed = [name for node in nodes for name in node.get("properties", ())]
+        listed += [*self.required, *(name for shape in key_shapes for name in shape.constants or ())]
+        self.names = sorted(dict.fromkeys(listed), key=lambda name: name not in self.required)
 
     def member_nodes(self, key: Key) -> list[Node]:
         assert isinstance(key, str)
-        if self._name_nodes and not any(shape.contains(key) for shape in self._shapes.possible(self._name_nodes)):
+        if self._name_nodes and not any(shape.contains(key) for shape in self._key_shapes(self._name_nodes)):
             return [NOTHING]
         found = []
         for node in self._nodes:
@@ -181,12 +186,15 @@ class Objects(Containers):
                 return self._can_add(members, key, rivals)
         return bool(self.key_goals(members, rivals))
 
+    def _key_shapes(self, nodes: Sequence[Node]) -> list[Strings]:
+        return [shape for shape in self._shapes.possible([_STRING, *nodes]) if isinstance(shape, Strings)]
+
     def _fits(self, key: str, names: Node) -> bool:
         return any(shape.contains(key) for shape in self._shapes.possible([names]))
 
     def _most_keys(self) -> float:
         closed = [node for node in self._nodes if node.get("additionalProperties") is NOTHING]
-        if all(node.get("patternProperties") for node in closed):
+        if not self._has_listed_keys_only and all(node.get("patternProperties") for node in closed):
             return math.inf
         return sum(NOTHING not in self.member_nodes(name) for name in self.names)
 
@@ -199,7 +207,7 @@ class Objects(Containers):
         return Strings(set(self.names) - self._forbidden_names)
 
     @functools.cached_property
-    def _other_keys(self) -> list[Strings]:
+    def _other_keys(self) -> list[Strings | Remainder]:
         """Where a node allows no additional properties, a key that it does not list must match one of its patterns."""
         conditions = list(self._name_nodes)
         for node in self._nodes:
@@ -209,4 +217,8 @@ class Objects(Containers):
                     names for names, value in node.get("patternProperties", ()) if self._shapes.possible([value])
                 ]
                 conditions.append(Node({"anyOf": patterns}))
-        return [shape for shape in self._shapes.possible(conditions) if isinstance(shape, Strings)]
+        pairs = [pair for node in self._nodes for pair in node.get("patternProperties", ())]
+        banned = [
+            one for names, value in pairs if not self._shapes.possible([value]) for one in self._key_shapes([names])
+        ]
+        return [Remainder(shape, banned) if banned else shape for shape in self._key_shapes(conditions)]

@@ -103,7 +103,9 @@ class Numbers:
         end = begin + Fraction(1, 10 ** len(fraction))
         may_lengthen = numeral.fraction is None and numeral.whole != "0"
         for exponent in self._exponents(numeral):
-            if exponent == 0 or is_scientific or (exponent > 0 and may_lengthen):
+            # Any digits are a multiple of the step once the exponent is large enough, so that would rescue them all.
+            is_rescued = is_scientific and not (exponent > 0 and self._step)
+            if exponent == 0 or is_rescued or (exponent > 0 and may_lengthen):
                 scale = Fraction(10) ** exponent
                 if self._has_magnitude(numeral.sign, begin * scale, end * scale, taken):
                     return True

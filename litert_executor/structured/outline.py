@@ -21,7 +21,8 @@ class _NoOutlineError(Exception):
 
 
 def choices_note(choices: Sequence[str]) -> str:
-    *others, last = choices
+    is_ambiguous = any("," in choice or " or " in choice for choice in choices)
+    *others, last = map(_json, choices) if is_ambiguous else choices
     return f"Answer with {', '.join(others)} or {last}." if others else f"Answer with {last}."
 
 
@@ -31,12 +32,13 @@ def regex_note(regex: str) -> str:
 
 @functools.lru_cache(maxsize=4)
 def schema_note(schema: str) -> str:
+    root = read_schema(schema, "The json_schema", "json_schema").root
     try:
-        outline = _outline(read_schema(schema, "The json_schema", "json_schema").root, 0, len(schema) + 100)
+        outline = _outline(root, 0, len(schema) + 100)
     except _NoOutlineError:
         return f"Answer in JSON that fits this schema: {schema}"
     kind, space, remarks = outline.partition(" ")
-    if kind in _SCALARS and not remarks.startswith("|"):
+    if kind in _SCALARS and root.source.get("type") == kind:
         return f"Answer with only {_SCALARS[kind]}{space}{remarks}."
     return "Answer in JSON." if outline in ("any", "object") else f"Answer in JSON of this form: {outline}"
 
@@ -55,11 +57,14 @@ def _outline(node: Node, depth: int, longest: int) -> str:
         return text
 
     given = node.source
+    types = [given["type"]] if isinstance(given.get("type"), str) else given.get("type", [])
     branches = node.get("anyOf") or node.get("oneOf")
     members = [
         (f"{_json(name)}: ", part, "" if name in node.get("required", ()) else " (optional)")
         for name, part in node.get("properties", {}).items()
     ]
+    unlisted = [name for name in node.get("required", ()) if name not in node.get("properties", ())]
+    members += [] if branches else [(f"{_json(name)}: ", Node(), "") for name in unlisted]
     others = node.get("additionalProperties")
     members += [("any key: ", others, "")] if others and others.keywords else []
     members = [member for member in members if member[1] is not NOTHING]
@@ -70,9 +75,11 @@ def _outline(node: Node, depth: int, longest: int) -> str:
     if "const" in given or "enum" in given:
         forms.append(" | ".join(map(_json, [given["const"]] if "const" in given else given["enum"])))
     elif members or items:
-        forms.append(f"{{{joined(members, ', ')}}}" if members else f"[{joined(items, ', ')}]")
-    elif "type" in given:
-        forms.append(given["type"] if isinstance(given["type"], str) else " | ".join(given["type"]))
+        detailed = {"object": f"{{{joined(members, ', ')}}}"} if members else {}
+        detailed |= {"array": f"[{joined(items, ', ')}]"} if items else {}
+        forms.append(" | ".join(detailed.get(kind, kind) for kind in types or detailed))
+    else:
+        forms.append(" | ".join(types))
     forms.append(joined([("", part, "") for part in branches or ()], " | "))
     remarks = [f"{key} {given[key]}" for key in _REMARKS if key in given]
     remarks += [str(given["description"])] if given.get("description") else []

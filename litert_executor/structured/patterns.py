@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, AnyStr
 
 _UTF8_RANGES = ((0x80, 0x7FF), (0x800, 0xD7FF), (0xE000, 0xFFFF), (0x10000, 0x10FFFF))  # each has one length in bytes
-_UNICODE_CLASSES = {r"\w": r"[\p{L}\p{N}_]", r"\W": r"[^\p{L}\p{N}_]", r"\D": r"\P{Nd}"}  # as Python has them
+_PYTHON_CLASSES = {r"\w": r"[\p{L}\p{N}_]", r"\W": r"[^\p{L}\p{N}_]", r"\D": r"\P{Nd}"}
 _LONGEST_REASON = 300  # characters
 
 
@@ -138,9 +138,9 @@ class StringPattern(Pattern):
         return _ASCII_IN_JSON[point]
 
 
-def with_unicode_classes(pattern: str) -> str:
-    """In a schema llguidance 1.9 takes \\w for ASCII alone, so it would change a München that pydantic takes."""
-    return re.sub(r"\\.", lambda escape: _UNICODE_CLASSES.get(escape[0], escape[0]), pattern, flags=re.DOTALL)
+def with_classes(pattern: str, classes: Mapping[str, str] = _PYTHON_CLASSES) -> str:
+    """Spells out classes such as \\w, which in a schema llguidance 1.9 takes for ASCII alone."""
+    return re.sub(r"\\.", lambda escape: classes.get(escape[0], escape[0]), pattern, flags=re.DOTALL)
 
 
 def _shared_start(one: AnyStr, other: AnyStr) -> int:

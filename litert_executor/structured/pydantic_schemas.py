@@ -4,12 +4,37 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from litert_executor.structured.patterns import with_classes
+
+_WORD = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}"
+_RUST_CLASSES = {r"\w": f"[{_WORD}]", r"\W": f"[^{_WORD}]"}
+
 
 class ParsableSchema(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
         """Only a number. pydantic also offers a string, though it could not parse just any."""
         written = super().decimal_schema(schema)
         return written.get("anyOf", [written])[0]
+
+    def str_schema(self, schema: Any) -> dict[str, Any]:
+        """pydantic's \\w is Rust's, which has the vowel signs of Indic scripts. In other schemas it is Python's."""
+        written = super().str_schema(schema)
+        if "pattern" in written:
+            written["pattern"] = with_classes(written["pattern"], _RUST_CLASSES)
+        return written
+
+    def datetime_schema(self, schema: Any) -> dict[str, Any]:
+        return _zoned(super().datetime_schema(schema), schema.get("tz_constraint"))
+
+    def time_schema(self, schema: Any) -> dict[str, Any]:
+        return _zoned(super().time_schema(schema), schema.get("tz_constraint"))
+
+    def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
+        """A tag with a default is optional in its own class, but the union cannot be parsed without it."""
+        written = super().tagged_union_schema(schema)
+        if "discriminator" in written:
+            written["required"] = [written["discriminator"]["propertyName"]]
+        return written
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
         written = super().model_schema(schema)
@@ -37,6 +62,13 @@ class UntitledSchema(ParsableSchema):
             if parameter.get("title") == "":
                 del parameter["title"]
         return written
+
+
+def _zoned(written: dict[str, Any], zone: object) -> dict[str, Any]:
+    """The standard formats need a time zone. To force one on a local time would change it."""
+    if zone not in (None, "naive"):
+        return written
+    return written | {"format": f"iso-{written['format']}"} | ({"pattern": r"^([\d-]+[T ])?[\d:.]+$"} if zone else {})
 
 
 def _closed(written: dict[str, Any]) -> dict[str, Any]:

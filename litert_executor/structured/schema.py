@@ -13,7 +13,7 @@ from referencing import jsonschema as dialects
 
 from litert_executor.errors import OptionError
 from litert_executor.structured.nodes import NOTHING, Node, SchemaError, constant
-from litert_executor.structured.patterns import PatternError, with_unicode_classes
+from litert_executor.structured.patterns import PatternError, with_classes
 from litert_executor.structured.shapes import TYPES, Shapes
 from litert_executor.structured.values import frozen
 
@@ -28,6 +28,9 @@ _UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-
 # llguidance 1.9 gives every year a 29 February.
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
 _REAL_DAY = rf"^(\d{{4}}-(0[13-9]|1|02-[01]|02-2[0-8])|{_LEAP_YEAR}-02-29)"
+_DAY = r"\d{4}-((0[13578]|1[02])-31|(0[13-9]|1[0-2])-30|(0[1-9]|1[0-2])-(0[1-9]|[12]\d))"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)?"
+_WITH_ANY_ZONE = {"iso-date-time": f"^{_DAY}[T ]{_TIME}$", "iso-time": f"^{_TIME}$"}  # or with none
 _LOOK_AROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _OLD_DIALECTS = (dialects.DRAFT3, dialects.DRAFT4, dialects.DRAFT6, dialects.DRAFT7)  # a `$ref` hides its siblings
 
@@ -102,7 +105,8 @@ class Schema:
         Unless values are checked afterwards, a branch of an `anyOf` whose pattern has look-around is never taken.
         pydantic writes one for a Decimal, beside a number.
         """
-        self.document = document
+        self.document = document  # less its malformed keywords
+        self.enforced_patterns: set[str] = set()
         self.unenforced: list[str] = []  # why each valid part was left out
         self.malformed: list[str] = []  # and each part that has no meaning
         self._shapes = Shapes()
@@ -184,20 +188,19 @@ class Schema:
         if "enum" in given:
             ours |= _enum(given["enum"])
         if "pattern" in given and self._compiles(given["pattern"]):
-            ours["pattern"] = with_unicode_classes(given["pattern"])
+            ours["pattern"] = with_classes(given["pattern"])
         more = [*_format(given.get("format", "")), *([constant(given["const"])] if "const" in given else [])]
         if "$ref" in given:
-            target = self._target(given["$ref"], resolver)
+            target = self._target(part, resolver)
             children.append(target)
             more.append(target)
         if more:
             ours["allOf"] = [*ours.get("allOf", ()), *more]
 
-    def _checked_keywords(self, part: dict[str, Any]) -> dict[str, Any]:
+    def _checked_keywords(self, written: dict[str, Any]) -> dict[str, Any]:
         """The keywords that can be enforced, as draft 2020-12 spells them."""
-        if "$ref" in part and self._dialect in _OLD_DIALECTS:
-            part = {"$ref": part["$ref"]}
-        part = _in_newest_draft(part)
+        has_only_reference = "$ref" in written and self._dialect in _OLD_DIALECTS
+        part = _in_newest_draft({"$ref": written["$ref"]} if has_only_reference else written)
         self.unenforced += [f"it has `{key}`, which cannot be enforced" for key in _NOT_ENFORCED if key in part]
         checked = {}
         for keyword in filter(_FORMS.__contains__, part):
@@ -206,6 +209,7 @@ class Schema:
                 checked[keyword] = part[keyword]
             else:
                 self.malformed.append(f"`{keyword}` must be {form}, not {json.dumps(part[keyword]):.60}")
+                written.pop(keyword, None)
         return checked
 
     def _within(self, subschema: Any, resolver: Any) -> Any:
@@ -215,7 +219,8 @@ class Schema:
         except (AttributeError, TypeError, ValueError):
             return resolver
 
-    def _target(self, reference: str, resolver: Any) -> Node:
+    def _target(self, part: dict[str, Any], resolver: Any) -> Node:
+        reference = part["$ref"]
         try:
             found = resolver.lookup(reference)
             if _is_schema(found.contents):
@@ -225,14 +230,16 @@ class Schema:
         cause = "is no schema in this document" if resolver else "cannot be looked up in a malformed document"
         hint = "" if reference.startswith("#") else ", and other documents are not fetched"
         self.malformed.append(f"a `$ref` cannot be followed: {reference:.200} {cause}{hint}")
+        del part["$ref"]
         return Node()
 
     def _compiles(self, pattern: str) -> bool:
         try:
-            self._shapes.pattern([{"pattern": with_unicode_classes(pattern)}])
+            self._shapes.pattern([{"pattern": with_classes(pattern)}])
         except PatternError as error:
             self.unenforced.append(f"a `pattern` is too large, or not in Rust's syntax: {error}")
             return False
+        self.enforced_patterns.add(pattern)
         return True
 
     def _are_disjoint(self, node: Node) -> bool:
@@ -249,7 +256,8 @@ class Schema:
 
 def has_listed_items(document: Mapping[str, Any]) -> bool:
     """Whether it must be of an older draft. Draft 2020-12 calls such a list `prefixItems`."""
-    return '"items": [' in json.dumps(document)
+    text = json.dumps(document)
+    return bool(re.search(r'"items": \[(\{|true|false)', text)) and '"prefixItems"' not in text
 
 
 def _dialect_of(document: Mapping[str, Any]) -> referencing.Specification[Any]:
@@ -283,14 +291,16 @@ def _format(name: str) -> Iterator[Node]:
     """The rules of a format. One that is not known only annotates, as the specification has it."""
     if name in _FORMATS:
         yield Node({"format": name})
-    if name in ("date", "date-time"):
+    if name in _WITH_ANY_ZONE:
+        yield Node({"pattern": _WITH_ANY_ZONE[name]})
+    if name in ("date", "date-time", "iso-date-time"):
         yield Node({"pattern": _REAL_DAY})
     if re.fullmatch("uuid[1-8]", name):
         yield Node({"pattern": _UUID.format(name[-1])})
 
 
 def _matching(pattern: str) -> Node:
-    return Node({"type": {"string"}, "pattern": with_unicode_classes(pattern)})
+    return Node({"type": {"string"}, "pattern": with_classes(pattern)})
 
 
 def _looks_around(branch: Any) -> bool:

@@ -85,6 +85,7 @@ class _Number(State):
     goals: Sequence[Goal]
     done: Done
     text: str = ""
+    is_integer: bool = False  # whether it could be nothing else when its point came
 
     def step(self, character: str) -> States:
         text = self.text + character
@@ -96,11 +97,11 @@ class _Number(State):
         met = [goal for goal in self.goals if goal.is_met_by(value)]
         if not growing:
             return []
-        return [_Number(growing, self.done, text), *(self.done(value, met) if met else ())]
+        is_integer = all(goal.shape.is_integer for goal in growing) if character == "." else self.is_integer
+        return [_Number(growing, self.done, text, is_integer), *(self.done(value, met) if met else ())]
 
     def normal_form(self, character: str) -> str | None:
-        is_in_fraction = "." in self.text and "e" not in self.text.lower()
-        return "" if is_in_fraction and all(goal.shape.is_integer for goal in self.goals) else None
+        return "" if self.is_integer and "e" not in self.text.lower() else None
 
     def hint(self) -> str:
         """The shortest exponent, for a number that cannot do without one."""

@@ -13,7 +13,7 @@ from litert_executor.structured.grammar import end
 from litert_executor.structured.nodes import Node
 from litert_executor.structured.normalizer import Normalizer
 from litert_executor.structured.numbers import exact
-from litert_executor.structured.schema import has_listed_items, read_schema
+from litert_executor.structured.schema import Schema, has_listed_items, read_schema
 from litert_executor.structured.source import checked_source
 from litert_executor.structured.syntax import JsonSyntax
 from litert_executor.structured.values import Shape
@@ -60,7 +60,7 @@ class ToolSchema:
                 'A tool with "strict": false gets such calls as they are.'
             )
         text = json.dumps(arguments)
-        if ".0" not in text:
+        if ".0" not in text or not self._schema.contains(arguments):
             return arguments
         return json.loads(Normalizer(JsonSyntax().value(self.shapes, end())).add(text))
 
@@ -69,7 +69,7 @@ class ToolSchema:
         if fits and not self._schema.unenforced:
             return None
         try:
-            fault = next(_validator(self._schema.document).iter_errors(arguments), None)
+            fault = next(_validator(self._schema).iter_errors(arguments), None)
         except Exception as error:  # jsonschema takes a schema to be valid, and fails in any way on one that is not
             cause = "a `pattern` is not in Python's syntax" if isinstance(error, re.error) else "it is malformed"
             return f"they cannot be checked, since {cause} ({first_line(error)})"
@@ -91,16 +91,29 @@ def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _validator(document: Mapping[str, Any]) -> Any:
+def _validator(schema: Schema) -> Any:
     import jsonschema  # slow to import
 
-    def multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Exception]:
+    def multiple_of(validator: Any, step: float, value: Any, part: Any) -> Iterator[Exception]:
         """jsonschema 4 divides floats, and so takes 0.07 for no multiple of 0.01."""
         if validator.is_type(value, "number") and exact(value) % exact(step):
             yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
+    def pattern(validator: Any, regex: str, value: Any, part: Any) -> Iterator[Exception]:
+        """One that the grammar has enforced need not be in Python's syntax."""
+        if regex not in schema.enforced_patterns or _compiles_in_python(regex):
+            yield from jsonschema.Draft202012Validator.VALIDATORS["pattern"](validator, regex, value, part)
+
+    document = schema.document
     default = jsonschema.Draft201909Validator if has_listed_items(document) else jsonschema.Draft202012Validator
-    kind = jsonschema.validators.extend(
-        jsonschema.validators.validator_for(document, default), {"multipleOf": multiple_of}
-    )
+    kind = jsonschema.validators.validator_for(document, default)
+    kind = jsonschema.validators.extend(kind, {"multipleOf": multiple_of, "pattern": pattern})
     return kind(document, registry=referencing.Registry())  # without a registry, it would fetch remote references
+
+
+def _compiles_in_python(regex: str) -> bool:
+    try:
+        re.compile(regex)
+    except re.error:
+        return False
+    return True

@@ -85,10 +85,14 @@ class Frame:
         each = (goal.shape.key_goals(self.members, rivals) for goal, rivals in self.rivals.items())
         return list(dict.fromkeys(goal for goals in each for goal in goals))
 
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The keys that an object's schemas list."""
+        return [name for goal in self.rivals for name in goal.shape.names]
+
     def likely_key(self, start: str) -> str:
         """The next key that begins so, in the schema's order, with required keys first."""
-        names = (name for goal in self.rivals for name in goal.shape.names)
-        return next((name for name in names if name.startswith(start) and name not in self.members), "")
+        return next((name for name in self.names if name.startswith(start) and name not in self.members), "")
 
     def slot(self, key: Key) -> "Slot":
         parts = {goal: goal.shape.member_goals(self.members, key, rivals) for goal, rivals in self.rivals.items()}

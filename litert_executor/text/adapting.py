@@ -39,13 +39,22 @@ def adapted(messages: Messages, render: Callable[[Messages], str], calls: CallFo
             fewer = [one for one in enough if one is not rewrite]
             enough = fewer if lost(fewer) == [] else enough
         return _rewritten(messages, enough)
-    if missing and len(missing) < len(probes):
+    if missing and _shows_any_text(render):
         raise OptionError(
             f"The model's chat template leaves out message {missing[0]}, whose role is "
-            f"{messages[missing[0]]['role']:.40}. Put its text into a message that the template shows.",
+            f"{messages[missing[0]]['role']:.40}. Give it a role that the template knows, such as user.",
             option="prompt",
         )
     return messages  # a refusal comes again in the template's own words
+
+
+def _shows_any_text(render: Callable[[Messages], str]) -> bool:
+    """A template that shows not even a user's plain message has been written not to."""
+    probe = _PROBE.format(0)
+    try:
+        return probe in render([{"role": "user", "content": probe}])
+    except OptionError:
+        return True
 
 
 def _rewritten(messages: Messages, rewrites: Sequence[Rewrite]) -> Messages:

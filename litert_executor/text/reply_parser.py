@@ -20,7 +20,9 @@ class ReplyForm:
     open_call: str = ""  # the start of a call with which a continued message ends
     joins_prompt: bool = False  # whether it goes on from the prompt's text, so that a first space counts
     first_call: int = 0  # the number in its first call's id
-    stray_markers: frozenset[str] = frozenset()  # that are left out of its content
+    # What is left out of its content: markers that are tokens of their own, and those that the model can only spell.
+    stray_tokens: frozenset[str] = frozenset()
+    stray_markers: frozenset[str] = frozenset()
     # The server has these two from OpenAI's API.
     has_one_call: bool = False  # whether it ends with its first call
     has_calls_beside_format: bool = False  # whether calls may take the place of a structured answer
@@ -44,6 +46,8 @@ class ReplyParser:
         self._names = names
         self._gap = "\n" if is_exact else None
         self._strays = MarkerFilter(frozenset() if is_exact else form.stray_markers)
+        self._stray_tokens = frozenset() if is_exact else form.stray_tokens
+        self._stray_token = ""
         self._first_call = form.first_call
         self.calls: list[dict[str, Any]] = []  # each has "id", "name" and "arguments"
         self._held = ""  # of the answer: what may be part of a call
@@ -69,11 +73,13 @@ class ReplyParser:
     def has_thought(self) -> bool:
         return self._thoughts.has_thought
 
-    def add(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> tuple[str, str]:
+    def add(self, text: str, token: str = "", *, is_last: bool = False, is_cut: bool = False) -> tuple[str, str]:
         """Returns the reasoning and the content that have become certain.
 
-        If a limit has cut the reply, a call that is under way stays in the content whole, so that it can be continued.
+        `token` is the text of the newest token. If a limit has cut the reply, a call that is under way stays in the
+        content whole, so that it can be continued.
         """
+        self._stray_token = token if token in self._stray_tokens else ""
         thought, answer = self._thoughts.add(text, is_last=is_last)
         content = self._split_calls(answer, is_last, is_cut) if self._format else self._prose(answer)
         if is_last:
@@ -90,7 +96,7 @@ class ReplyParser:
 
     def _prose(self, text: str, *, is_last: bool = False) -> str:
         """`is_last` says that no marker can go on beyond this text."""
-        return self._trimmed(self._strays.add(text, is_last=is_last))
+        return self._trimmed(self._strays.add(text.removesuffix(self._stray_token), is_last=is_last))
 
     def _trimmed(self, text: str) -> str:
         if self._follows_call:

@@ -22,10 +22,11 @@ _UNPRINTABLE = dict(enumerate((byte for byte in range(0x100) if byte not in _PRI
 class Tokenizer:
     """What does not depend on the library that splits the text."""
 
-    def __init__(self, special_tokens: Mapping[int, str], added_markers: Iterable[str] = ()) -> None:
+    def __init__(self, special_tokens: Mapping[int, str], added_markers: Mapping[int, str] | None = None) -> None:
         """`added_markers` are added tokens that are not special, but that a template may use as it does those."""
         self.special_tokens = special_tokens
-        self.added_markers = frozenset(added_markers)
+        self._marker_texts = {**special_tokens, **(added_markers or {})}
+        self.added_markers = frozenset((added_markers or {}).values())
         self.start: int | None = None  # a token that goes before any text, as LiteRT-LM puts it
         self._special_ids = {text: token for token, text in special_tokens.items()}
         self._texts = [*self._special_ids, *self.added_markers]
@@ -46,6 +47,10 @@ class Tokenizer:
 
     def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
         return {self._special_ids[found]: found for text in texts for found in self._special_text.findall(text)}
+
+    def marker_of(self, token: int) -> str:
+        """The text of a special token, or of one of `added_markers`. Empty for any other."""
+        return self._marker_texts.get(token, "")
 
     def has_marker(self, text: str) -> bool:
         """Whether a text is one special token, or one of `added_markers`."""
@@ -126,7 +131,7 @@ class JsonTokenizer(Tokenizer):
         self._markers = {id_: token for id_, token in added if token.special or _BRACKETED.fullmatch(token.content)}
         super().__init__(
             {id_: token.content for id_, token in self._markers.items() if token.special},
-            [token.content for token in self._markers.values() if not token.special],
+            {id_: token.content for id_, token in self._markers.items() if not token.special},
         )
 
     def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:

@@ -63,6 +63,16 @@ def _called(function: Callable[..., Any], call: Mapping[str, Any]) -> Any:
 def _message(call: Mapping[str, Any], result: Any) -> dict[str, Any]:
     import pydantic_core
 
-    plain = pydantic_core.to_jsonable_python(result, fallback=str, bytes_mode="base64")
+    def listed(value: Any) -> Any:
+        if hasattr(value, "tolist"):  # an array or a tensor
+            return value.tolist()
+        if inspect.iscoroutine(value):
+            value.close()
+        fix = "Use `await arun_tools`" if inspect.isawaitable(value) else "Return text, plain data or a pydantic model"
+        raise OptionError(
+            f"The tool {call['name']} returned a {type(value).__name__}, which JSON cannot hold. {fix}.", option="tools"
+        )
+
+    plain = pydantic_core.to_jsonable_python(result, fallback=listed, bytes_mode="base64")
     content = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
     return {"role": "tool", "tool_call_id": call["id"], "name": call["name"], "content": content}

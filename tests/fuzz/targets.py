@@ -48,11 +48,12 @@ def calls(data):
     pieces = _pieces(text, sum(step) % 7 + 1)
     assert _parsed(reply, pieces) == _parsed(reply, [text])
 
-    parser, stream, streamed = ReplyParser(reply, ["f"]), CallStream(form), {}
+    parser, stream, streamed = ReplyParser(reply, ["f"]), CallStream(form, ["f"]), {}
     for piece in pieces:
         parser.add(piece)
         for delta in stream.add(parser.calls, parser.open_call):
             streamed[delta.number] = streamed.get(delta.number, "") + delta.arguments
+            assert delta.name == "f"
     grammar = Match(form.grammar([_ANY_ARGUMENTS], is_single=False)(end()))
     match = grammar.after(text.removeprefix(form.opening).encode()) if text.startswith(form.opening) else None
     if match and match.can_end:

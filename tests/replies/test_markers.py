@@ -56,7 +56,6 @@ def test_other_marker_in_a_reply_stays_text_and_an_ordinary_added_token_stays_a_
     [
         ("One.</think>Two.", "", "One.Two."),
         ("<think>One.</think>Two.</think>", "One.", "Two."),
-        ("One </</think>think>", "", "One </ think>"),
         ("One <think>two</think>.", "", "One two."),
         ("One.</tool_call> Two <", "", "One. Two <"),
         ('<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call></tool_call>One.', "", "One."),
@@ -71,6 +70,17 @@ def test_marker_out_of_place_is_in_the_text_but_not_in_the_content(
     result = pieces[-1].result
     assert (result.text, result.reasoning, result.content) == (reply, reasoning, content)
     assert "".join(piece.content for piece in pieces) == content
+
+
+def test_text_around_a_marker_never_joins_to_another(roomy, monkeypatch):
+    theirs = chatty.tokenizer("text")
+    with wanting(monkeypatch, theirs, "One </</think>think>"):
+        assert speaking(roomy, theirs).generate("?").content == "One </ think>"
+
+
+def test_marker_that_has_a_token_and_is_spelled_out_is_text(roomy, monkeypatch):
+    with wanting(monkeypatch, chatty.tokenizer("text"), "Close it with </think> here."):
+        assert roomy.generate("?").content == "Close it with </think> here."
 
 
 def test_tag_that_is_no_marker_of_this_model_stays_in_the_content(llm, grouped, monkeypatch):

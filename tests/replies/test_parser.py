@@ -135,7 +135,7 @@ def test_streamed_arguments_join_to_the_json_of_the_call(chat_template, argument
     language = chatty.language_of(chatty.tokenizer("text", chat_template))
     form = call_format(language.template, language)
     text = form.written([Call("add", one) for one in argument_sets])
-    parser, stream, deltas = ReplyParser(ReplyForm(calls=form), ["add"]), CallStream(form), []
+    parser, stream, deltas = ReplyParser(ReplyForm(calls=form), ["add"]), CallStream(form, ["add"]), []
     for begin in range(0, len(text), step):
         parser.add(text[begin : begin + step])
         deltas += stream.add(parser.calls, parser.open_call)

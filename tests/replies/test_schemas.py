@@ -156,6 +156,7 @@ def test_class_has_only_its_fields_unless_it_allows_others(roomy, monkeypatch, k
         ({"pattern": "^München$", "maxLength": 7}, '"M\\u00fcnchen"', None),
         ({"properties": {"html": {"type": "string"}}}, '{"html": "a <b>hi</b> z <think>"}', None),
         ({"type": "string"}, '"a<|im_start|>b"', '"ab"'),
+        ({"items": {"anyOf": [{"type": "integer"}, {"enum": [0.5, 1.5]}]}}, "[1.0, 2.0]", "[1.0, 2]"),
         ({"enum": [1234567890123456789]}, "1234567890123456789", None),
         ({"multipleOf": 0.01, "minimum": 0}, "0.07", None),
         ({"exclusiveMinimum": 0, "maximum": 1}, "3e-05", None),
@@ -179,6 +180,7 @@ def test_reply_that_fits_keeps_its_value_and_comes_on_one_line(roomy, monkeypatc
         ({"type": "integer"}, "102.", 102),
         ({"type": "integer"}, "102 it is", 102),
         ({"type": "integer"}, "3.7", 3),
+        ({"type": "number", "multipleOf": 0.01}, "3.14159", 3.14),
         ({"enum": [1234567890123456789]}, "1234567890123456768", 1234567890123456789),
         ({"format": "date", "pattern": "^2026-02-2[89]"}, '"2026-02-29"', "2026-02-28"),
     ],
@@ -186,6 +188,37 @@ def test_reply_that_fits_keeps_its_value_and_comes_on_one_line(roomy, monkeypatc
 def test_reply_that_nearly_fits_keeps_what_it_can(roomy, monkeypatch, schema, reply, value):
     with wanting(monkeypatch, chatty.tokenizer("special"), reply):
         assert roomy.generate([5], json_schema=schema).text == json.dumps(value)
+
+
+class Tagged(pydantic.BaseModel):
+    kind: Literal["tagged"] = "tagged"
+
+
+class Other(pydantic.BaseModel):
+    kind: Literal["other"] = "other"
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted", "expected"),
+    [
+        (Annotated[str, pydantic.Field(pattern=r"^\w+$")], "हिन्दी", "हिन्दी"),
+        (datetime.datetime, "2031-05-01T10:00:00", datetime.datetime(2031, 5, 1, 10)),
+        (pydantic.NaiveDatetime, "2031-05-01T10:00:00.000000000Z", datetime.datetime(2031, 5, 1, 10)),
+        (datetime.time, "10:30", datetime.time(10, 30)),
+        (Annotated[Tagged | Other, pydantic.Field(discriminator="kind")], {"kind": "other"}, Other()),
+    ],
+)
+def test_class_gets_the_value_that_pydantic_would_take(roomy, monkeypatch, kind, wanted, expected):
+    record = pydantic.create_model("Record", x=(kind, ...))
+    with wanting(monkeypatch, chatty.tokenizer("special"), json.dumps({"x": wanted}, ensure_ascii=False)):
+        assert roomy.generate([5], json_schema=record).parsed.x == expected
+
+
+@pytest.mark.parametrize("names", [{}, {"maxLength": 3}, {"enum": ["a", "_id"]}])
+def test_key_that_a_pattern_forbids_is_never_begun(roomy, monkeypatch, names):
+    schema = {"type": "object", "patternProperties": {"^_": False}, "propertyNames": names}
+    with wanting(monkeypatch, chatty.tokenizer("special"), '{"a": 1, "_id": 2}'):
+        assert not roomy.generate([5], json_schema=schema, max_tokens=14).text.startswith('{"a": 1, "_')
 
 
 SET = {"type": "array", "items": {"enum": ["red", "green"]}, "uniqueItems": True}
@@ -243,6 +276,9 @@ def test_text_is_one_of_very_many_choices(roomy, caplog, count):
         ({"json_schema": Order}, '{"customer": string, "quantity": integer (optional)}'),
         ({"json_schema": {"items": {"enum": ["a", 1], "description": "A tag"}}}, '["a" | 1 (A tag), ...]'),
         ({"json_schema": {"items": {"$ref": "#"}}}, '{"items": {"$ref": "#"}}'),
+        ({"json_schema": {"type": ["object", "null"], "required": ["a"]}}, '{"a": any} | null'),
+        ({"json_schema": {"type": ["integer", "string"]}}, "integer | string"),
+        ({"choices": ["a, b", "c"]}, '"a, b" or "c".'),
         ({"regex": "a+"}, "a+"),
         ({"choices": ["é", "b", "c"]}, "é, b or c."),
     ],
@@ -290,6 +326,7 @@ def test_text_is_one_of_the_choices(roomy):
         ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, "`pattern`"),
         ({"json_schema": {"allOf": [{"pattern": f"a{n}"} for n in range(300)]}}, "`allOf` has over 12"),
         ({"json_schema": {"allOf": [{"anyOf": [{"minimum": n}, {"maximum": -n}]} for n in range(40)]}}, "combinations"),
+        ({"json_schema": {"type": "object", "propertyNames": {"enum": ["a"]}, "minProperties": 2}}, "no value fits"),
         ({"json_schema": {"$ref": "#"}}, "leads back to itself"),
         ({"json_schema": {"type": "object", "required": ["a"], "properties": {"a": {"$ref": "#"}}}}, "no value fits"),
         ({"json_schema": {"type": "str"}}, '`type` must be a JSON type, or a list of them, not "str"'),

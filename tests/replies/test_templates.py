@@ -60,6 +60,11 @@ def test_template_that_leaves_a_message_out_whatever_is_done_is_an_error(roomy):
         )
 
 
+def test_only_message_is_never_left_out(roomy):
+    with pytest.raises(lx.OptionError, match="leaves out message 0, whose role is human"):
+        shown(roomy, SHOWING.replace("messages", "messages if m.role == 'user'"), [user("a") | {"role": "human"}])
+
+
 @pytest.mark.parametrize(
     "source",
     [

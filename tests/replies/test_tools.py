@@ -5,6 +5,7 @@ import json
 from typing import Literal
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 import transformers
@@ -188,6 +189,46 @@ def test_part_of_a_schema_that_no_grammar_enforces_is_checked(roomy, monkeypatch
         assert llm.generate("?", tools=[tool | {"strict": False}]).tool_calls[0]["arguments"] == {"a": wrong}
     with pytest.raises(lx.OptionError, match=f"the tool f cannot be used.*`{keyword}`"):
         llm.stream("?", tools=[tool | {"strict": True}])
+
+
+@pytest.mark.parametrize(
+    ("rules", "value"),
+    [
+        ({"type": "str"}, "a"),
+        ({"$ref": "#/gone"}, "a"),
+        ({"pattern": r"^\p{L}+$"}, "é"),
+        ({"prefixItems": [{"const": 1}], "items": False, "default": {"items": [{}]}}, [1]),
+        ({"anyOf": [{"type": "integer"}, {"enum": [1.5]}]}, 1.0),
+    ],
+)
+def test_valid_call_passes_the_check_whatever_else_its_schema_has(roomy, monkeypatch, rules, value):
+    theirs = chatty.tokenizer("special")
+    tools = [{"name": "f", "parameters": {"properties": {"a": rules, "b": {"not": {"const": 1}}}}}]
+    with wanting(monkeypatch, theirs, written(theirs, calling(("f", {"a": value})))):
+        assert roomy.generate("?", tools=tools).tool_calls[0]["arguments"] == {"a": value}
+
+
+@pytest.mark.parametrize("key", ["city, state", "size <cm>", "slot:1", "a{b}"])
+def test_gemma_can_write_any_key(roomy, monkeypatch, key):
+    theirs = chatty.tokenizer("special", chatty.template("gemma4"))
+    tools = [{"name": "f", "parameters": {"properties": {key: {"const": 1}}, "required": [key]}}]
+    with wanting(monkeypatch, theirs, written(theirs, calling(("f", {key: 1})))):
+        assert speaking(roomy, theirs).generate("?", tools=tools).tool_calls[0]["arguments"] == {key: 1}
+
+
+def test_result_of_a_tool_is_whole_or_an_error():
+    def many():
+        return np.arange(2000)
+
+    def wrapped():
+        return asyncio.sleep(0)
+
+    def call(name):
+        return [{"id": "1", "name": name, "arguments": {}}]
+
+    assert json.loads(lx.run_tools([many], call("many"))[0]["content"]) == list(range(2000))
+    with pytest.raises(lx.OptionError, match=r"returned a coroutine.*arun_tools"):
+        lx.run_tools([wrapped], call("wrapped"))
 
 
 def test_bare_call_that_no_grammar_saw_begin_is_checked(roomy, monkeypatch):

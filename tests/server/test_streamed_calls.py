@@ -58,6 +58,19 @@ def test_call_that_a_limit_cuts_is_not_sent_again_as_text(scripted):
     assert ("".join(delta.content or "" for delta in deltas), chunks[-1].choices[0].finish_reason) == ("So.", "length")
 
 
+def test_json_that_names_no_tool_is_streamed_as_content(served, monkeypatch):
+    theirs, text = chatty.tokenizer("text", chatty.template("llama")), '{"name": "Rex", "type": "dog"}'
+    reply = text + '\n{"name": "f", "parameters": {"text": "a"}}'
+    with (
+        serving(speaking(served, theirs)) as address,
+        client_of(address) as client,
+        wanting(monkeypatch, theirs, reply),client.chat.completions.stream(**QUESTION, tools=TOOLS) as stream
+    ):
+        message = stream.get_final_completion().choices[0].message
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls]
+    assert (message.content, calls) == (text, [("f", '{"text": "a"}')])
+
+
 @pytest.mark.parametrize("streams", [False, True])
 def test_call_that_breaks_its_schema_is_an_error_for_the_client(client, wants, streams):
     parameters = {"type": "object", "properties": {"a": {"not": {"const": 3}}}}

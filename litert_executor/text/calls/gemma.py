@@ -92,15 +92,23 @@ class _Syntax(JsonSyntax):
         return literal(self._quote, lambda: characters(syntax, goals))
 
     def key(self, frame: Frame, done: Done) -> States:
+        readable = [name for name in frame.names if self._is_readable(name)]
+        unreadable = set(frame.names).difference(readable)
+
         def is_bare(text: str) -> bool:
             """Whether the reader will find the end of a key that begins so. Any other key needs quotes."""
-            return bool(_BARE_KEY.fullmatch(text))
+            return bool(_BARE_KEY.fullmatch(text)) or any(name.startswith(text) for name in readable)
 
         def ending(text: str, met: Sequence[Goal]) -> States:
-            return done(text, met) if text and not text.endswith((" ", ":")) else []
+            return done(text, met) if self._is_readable(text) else []
 
         bare = StringSyntax(ending, is_spellable=is_bare, guess=frame.likely_key)
-        return [*characters(bare, frame.key_goals), *self.string(frame.key_goals, done)]
+        goals = [Goal(goal.shape, goal.taken | unreadable) for goal in frame.key_goals]
+        return [*characters(bare, goals), *self.string(frame.key_goals, done)]
+
+    def _is_readable(self, key: str) -> bool:
+        found = _KEY.match(f"{key}:0")
+        return bool(found and found[0] == key.strip() == key and not key.startswith(self._quote))
 
 
 class _Reader:

@@ -2,7 +2,7 @@
 
 import json
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from litert_executor.text.calls.format import Call, CallFormat
@@ -21,8 +21,10 @@ class CallDelta(NamedTuple):
 class CallStream:
     """Whatever form the model writes its calls in, a call's deltas join to `json.dumps` of its arguments."""
 
-    def __init__(self, form: CallFormat) -> None:
+    def __init__(self, form: CallFormat, names: Collection[str]) -> None:
+        """JSON that names none of these tools is no call."""
         self._form = form
+        self._names = names
         self._sent: list[str] = []  # of each call's arguments
         self._whole = 0  # calls that have gone out to their end
         self._read = ""  # the open call, as it was last read
@@ -44,7 +46,10 @@ class CallStream:
             self._read = ""
         if len(open_call) > len(self._read) * (1 + _GROWTH):
             self._read = open_call
-            known += _certain(self._form.read_unfinished(open_call))
+            unfinished = self._form.read_unfinished(open_call)
+            is_constrained = self._form.opened(open_call, self._names, is_first=True) is not None
+            if is_constrained and all(call.name in self._names for call in unfinished):
+                known += _certain(unfinished)
         deltas = []
         for number, (name, text) in enumerate(known, start=self._whole):
             is_first = number == len(self._sent)
