@@ -75,10 +75,18 @@ def bundle_in(name: str, revision: str | None) -> str | None:
 
 
 def download_bundle(name: str, file: str, revision: str | None) -> Path:
-    """The file of the hub's current commit or, if the hub does not answer quickly, the cached one."""
+    """The file of the hub's current commit or, if that cannot be had, the cached one."""
     folder = cached_snapshot(name, revision)
-    if folder and (folder / file).is_file() and current_commit(name, revision, [file]) in (None, folder.name):
-        return folder / file
+    if folder and (folder / file).is_file():
+        commit = current_commit(name, revision, [file])
+        if commit in (None, folder.name):
+            return folder / file
+        try:  # by its commit first, since the client moves its branch before it has the file
+            with explaining(name, commit, lacking=_LACKING):
+                huggingface_hub.hf_hub_download(name, file, revision=commit)
+        except Error as error:
+            _LOGGER.warning("%s has changed, but the %s that was fetched earlier is used. %s", name, file, error)
+            return folder / file
     try:
         with explaining(name, revision, lacking=_LACKING):
             return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))

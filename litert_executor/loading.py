@@ -143,10 +143,20 @@ def _with_bundle(
     convert = functools.partial(convert_checkpoint, source, cached, options)
     with _in_use(cached.parent):
         try:
-            return engine_of(_made_once(source, cached, convert, again=_is_outdated(cached, source, options)))
+            if _is_outdated(cached, source, options):
+                _update(source, cached, convert)
+            return engine_of(_made_once(source, cached, convert))
         except DamagedBundleError:
             _LOGGER.warning("The cached bundle %s is damaged, and will be converted again.", cached)
             return engine_of(_made_once(source, cached, convert, again=True))
+
+
+def _update(source: str, cached: Path, convert: Callable[[], None]) -> None:
+    """Converts the hub's new commit. If that fails, the app keeps the model that it had."""
+    try:
+        _made_once(source, cached, convert, again=True)
+    except ConversionError as error:
+        _LOGGER.warning("%s has changed on the hub, but its earlier conversion is used. %s", source, error)
 
 
 def _will_fuse(accelerator: str, options: ConvertOptions) -> bool:

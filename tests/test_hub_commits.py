@@ -24,6 +24,7 @@ class Hub(http.server.ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.heads, self.is_silent, self.closing = {}, {}, False, threading.Event()
+        self.blocked = set()  # commits whose files a proxy forbids
         plain = {key: value for key, value in os.environ.items() if not key.upper().startswith(("HF_", "HUGGING"))}
         own = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home)}
         self.environment = plain | own | {"no_proxy": "*", "NO_PROXY": "*"}
@@ -54,6 +55,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(b"", "", 404)
         commit = asked["revision"] if asked["revision"] in hub.commits else hub.heads[asked["name"]]
         files = hub.commits[commit]
+        if self.command == "GET" and not asked["api"] and commit in hub.blocked:
+            return self.answer(b"", commit, 403)
         if not asked["api"]:
             return self.answer(files.get(asked["file"], b""), commit, 200 if asked["file"] in files else 404)
         if asked["verb"] == "tree":
@@ -161,3 +164,16 @@ def test_checkpoint_converts_from_a_partial_download_unless_that_would_change_it
     hub.download("owner/model", "*.jinja")
     hub.is_silent = True
     assert hub.generate("owner/model")[0][0] == first_token(folder)
+
+
+@pytest.mark.parametrize("kind", ["bundle", "checkpoint"])
+def test_update_that_cannot_be_fetched_leaves_the_model_that_worked(hub, grouped, tmp_path, kind):
+    folder = tiny.save_checkpoint(tmp_path / "model", "grouped") if kind == "checkpoint" else tmp_path / "model"
+    folder.mkdir(exist_ok=True)
+    changing = folder / "config.json" if kind == "checkpoint" else shutil.copy(grouped.bundle, folder / "m.litertlm")
+    hub.push("owner/model", folder)
+    tokens, _ = hub.generate("owner/model")
+    changing.write_bytes(changing.read_bytes() + b" ")
+    hub.push("owner/model", folder)
+    hub.blocked.add(hub.heads["owner/model"])
+    assert hub.generate("owner/model") == hub.generate("owner/model", HF_HUB_OFFLINE="1") == (tokens, False)

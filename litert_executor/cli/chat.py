@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import re
 import signal
 import sys
 from collections.abc import Iterable, Iterator
@@ -84,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
             if entry.strip() == "/quit":
                 break
             with _survived() if at_terminal else contextlib.nullcontext():
-                chat.obey(entry)
+                chat.obey(entry, at_terminal=at_terminal)
 
 
 class _Chat:
@@ -94,7 +95,7 @@ class _Chat:
         self._conversation, self._files = conversation, files
         self._options, self._show_drafts = options, show_drafts
 
-    def obey(self, entry: str) -> None:
+    def obey(self, entry: str, *, at_terminal: bool) -> None:
         """Runs a command, or answers a message. Several lines are always a message."""
         words = entry.strip().split(maxsplit=1)
         match [entry] if "\n" in entry.strip() else words:
@@ -113,6 +114,8 @@ class _Chat:
                 raise Error("/save needs the name of a file.")
             case ["/save", name]:
                 self._files.save_as(self._conversation, name)
+            case [word, *rest] if at_terminal and (word in _COMMANDS or (not rest and re.fullmatch("/[a-z]+", word))):
+                raise Error(f"There is no command {entry.strip():.40}. /help lists them.")
             case _:
                 self._answer(entry)
 
@@ -126,7 +129,7 @@ class _Chat:
     def _answer(self, message: str) -> None:
         turns = len(turn_starts(self._conversation.messages)) + 1
         try:
-            show(self._saving(self._conversation.stream(message, **self._options)), self._show_drafts)
+            show(self._saving(self._conversation.stream(message, **self._options), turns), self._show_drafts)
         except ContextFullError as error:
             raise Error(_full_context(error, can_drop=turns > 1 and not self._conversation.drop_oldest)) from None
         except KeyboardInterrupt:
@@ -136,13 +139,18 @@ class _Chat:
         if dropped:
             print(f"The context was full, so the oldest {dropped} turn(s) went.", file=sys.stderr)
 
-    def _saving(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        """Saves before the last piece, so that a reply that has been seen to end is in the file."""
-        for piece in pieces:
+    def _saving(self, pieces: Iterable[Piece], turns: int) -> Iterator[Piece]:
+        """Saves before the last piece, so that a reply that has been seen to end is in the file.
+
+        With the first piece the history has `turns`, unless the oldest have gone.
+        """
+        for number, piece in enumerate(pieces):
             try:
+                if number == 0 and len(turn_starts(self._conversation.messages)) < turns:
+                    self._files.keep_copy()
                 if piece.result:
                     self._files.update(self._conversation)
-            finally:
+            finally:  # the piece is in the history, so it is shown even if the save fails
                 yield piece
 
 

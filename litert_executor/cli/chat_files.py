@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -40,18 +41,28 @@ class ChatFiles:
             self._saved = repr(chat.messages)
 
     def finish(self, chat: Conversation) -> None:
-        """Adds the KV cache. A restored chat that has not changed is left as it is."""
+        """Adds the KV cache. A restored chat that has not changed is left as it is, and an empty one makes no file."""
         is_unchanged = not self._has_changed and repr(chat.messages) == self._saved
-        if self._target and not (is_unchanged and _real(self._target) in self._own):
+        if self._target and not (is_unchanged and (_real(self._target) in self._own or not chat.messages)):
             self._save(chat, self._target, "--save")
 
     def archive(self, chat: Conversation) -> None:
         """Goes before /clear. The chat so far gets a file beside the target, and its other files are left alone."""
         target = self._target
         if target and turn_starts(chat.messages):
-            names = (target.with_name(f"{target.stem}-{number}{target.suffix}") for number in itertools.count(1))
-            self._save(chat, next(name for name in names if not os.path.lexists(name)), "/clear")
+            self._write(chat, target, "--save", with_cache=True)
+            self.keep_copy()
         self._own = {path: version for path, version in self._own.items() if target and path == _real(target)}
+
+    def keep_copy(self) -> None:
+        """Goes before turns leave the target. The copy lies beside it, and has its mode."""
+        target = self._target
+        if target and _version(target):
+            names = (target.with_name(f"{target.stem}-{number}{target.suffix}") for number in itertools.count(1))
+            name = next(name for name in names if not os.path.lexists(name))
+            with storage.explaining_failure(name), storage.replacing(name) as partial:
+                shutil.copy(target, partial)
+            print(f"Saved the conversation so far to {name}.", file=sys.stderr)
 
     def _save(self, chat: Conversation, path: Path, source: str) -> None:
         self._write(chat, path, source, with_cache=True)

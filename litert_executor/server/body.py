@@ -13,7 +13,7 @@ from litert_executor.server.errors import ApiError
 
 _SECONDS = 60  # for a whole body
 _PAUSE_SECONDS = 10  # between two of its parts
-_SMALL_BYTES = 1 << 18
+_SMALL_BYTES = 1 << 20  # a body that fills the default context is smaller, so it never waits for a slow client
 _MOST_LARGE = 2  # bodies in memory at once. The others wait in their clients.
 
 

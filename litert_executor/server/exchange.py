@@ -98,8 +98,10 @@ class Exchange:
             return piece.content, []
         if piece.result and not self.streams:
             return piece.content, self._calls.add(piece.result.tool_calls, "")
-        content = self._calls.without_open_call(piece.content)
-        return content, self._calls.add(piece.calls, piece.open_call)
+        deltas = self._calls.add(piece.calls, piece.open_call, is_last=piece.result is not None)
+        if piece.result and self._calls.has_open_call:  # a limit has cut it short, so the content has it too
+            return piece.content.removesuffix(piece.open_call).rstrip(), deltas
+        return piece.content, deltas
 
     def _head(self, prefix: str, kind: str) -> Json:
         return {"id": prefix + self._id, "object": kind, "created": self._created, "model": self._generator.name}

@@ -84,8 +84,6 @@ def thinking_options(fields: Fields, effort: Any, param: str, model: Generator) 
     if enabled is not None:
         if thinking not in (None, enabled):
             raise switch.invalid("enable_thinking", f"and {param} disagree. Send one of them")
-        if enabled and not model.can_think:
-            raise switch.invalid("enable_thinking", "is true, but this model does not think. Leave it out")
         thinking = enabled
 
     budget = fields.take("thinking_budget")

@@ -14,7 +14,8 @@ MOST_TOOLS = 512
 _MOST_FIELDS = 128
 _MOST_LEVELS = 256
 _MOST_BRACKETS = 500_000  # each may open an array or an object, which takes 20 times its bytes once it is parsed
-_LONG_TEXT = 1 << 19  # characters. The tokenizer needs about 100 bytes for each.
+_LONG_TEXT = 1 << 17  # characters. The tokenizer needs about 100 bytes for each, and holds the GIL.
+_MOST_CHARACTERS_A_TOKEN = 32  # of the context
 _PIECE = 1 << 15  # characters
 
 
@@ -63,15 +64,18 @@ def check_text(prompt: object, tokenizer: Tokenizer, context: int) -> None:
     characters = sum(map(len, texts))
     if characters <= _LONG_TEXT:
         return
+    too_long = ContextFullError(
+        f"The prompt has {characters:,} characters, but the context holds {context:,} tokens. Shorten it.",
+        context=context,
+    )
+    if characters > _MOST_CHARACTERS_A_TOKEN * context:
+        raise too_long
     text = "".join(texts)
     tokens = 0
     for start in range(0, characters, _PIECE):
         tokens += len(tokenizer.encode(text[start : start + _PIECE], add_start=False))
         if tokens > 4 * context:  # with a margin, as a template may leave out past thoughts
-            raise ContextFullError(
-                f"The prompt has {characters:,} characters, but the context holds {context:,} tokens. Shorten it.",
-                context=context,
-            )
+            raise too_long
 
 
 def _excess(field: object, limit: _Limit) -> str | None:

@@ -33,7 +33,7 @@ class Record:
     digests: list[bytes]  # of its scope, and then with each further message
     prompt_tokens: int
     prompt_size: int = 0  # of a raw prompt, in characters or token ids
-    system_end: int = 0  # the number of messages up to its last system message
+    system_end: int = 0  # the number of messages up to its last system message that may lie at the front
     schema: bytes = b""  # a digest. The model may be shown the schema.
     reply: "Reply | None" = None
 
@@ -62,12 +62,11 @@ class ChatPrompt:
 
         root = _digest(b"chat", [scope, options.tools or None, options.template_options or None, options.thinking])
         digests = list(itertools.accumulate(map(_without_empty_fields, messages), _digest, initial=root))
-        system_ends = [end for end, message in enumerate(messages, 1) if message["role"] in INSTRUCTIONS]
         self.record = Record(
             Session(),
             digests,
             len(tokens),
-            system_end=max(system_ends, default=0),
+            system_end=self._system_end(),
             schema=_digest(b"", None if options.hide_format else options.json_schema),
         )
 
@@ -87,6 +86,19 @@ class ChatPrompt:
         calls = [[call["name"], call["arguments"]] for call in result.tool_calls]
         digest = _reply_digest(self.record.digests[before], result.reasoning, content, calls)
         self.record.reply = Reply(digest, before + 1)
+
+    def _system_end(self) -> int:
+        """A later system message does not count if the template leaves it after the user's message before it."""
+        end = 0
+        question = text = ""
+        for count, message in enumerate(self._messages, 1):
+            if message["role"] == "user":
+                question = message["content"].strip()
+            elif message["role"] in INSTRUCTIONS:
+                text = text or (question and self._tokenizer.decode(self._tokens))
+                is_in_place = question and 0 <= text.find(question) < text.rfind(message["content"].strip())
+                end = end if is_in_place else count
+        return end
 
     def _prompt_limit(self, record: Record) -> int:
         common = sum(ours == theirs for ours, theirs in zip(self.record.digests, record.digests, strict=False))

@@ -51,6 +51,7 @@ class ReplyParser:
         self._first_call = form.first_call
         self.calls: list[dict[str, Any]] = []  # each has "id", "name" and "arguments"
         self._held = ""  # of the answer: what may be part of a call
+        self._cut_call = ""
         self._is_in_call = self._may_close = self._follows_call = False
         self._has_reasoning = self._has_content = False
         self._thought_blanks = self._blanks = ""  # that count only if more text follows
@@ -62,8 +63,8 @@ class ReplyParser:
 
     @property
     def open_call(self) -> str:
-        """The text so far of a call that is under way."""
-        return self._held if self._is_in_call else ""
+        """The text so far of a call that is under way, or that a limit has cut short."""
+        return self._held if self._is_in_call else self._cut_call
 
     @property
     def is_calling(self) -> bool:
@@ -134,6 +135,7 @@ class ReplyParser:
                 text = text[end:]
             elif is_cut:
                 content.append(self._trimmed(text))
+                self._cut_call = text
                 text, self._is_in_call = "", False
             elif is_last:  # it is malformed, so it stays text
                 content.append(self._prose(text[0]))

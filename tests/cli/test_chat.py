@@ -87,3 +87,17 @@ def test_clear_keeps_the_system_prompt_and_loses_no_saved_turn(grouped, llm, tmp
     ]
     assert texts == [["s", "b"], ["s", "a"], ["s", "a"]]
     assert "c-2.chat" in err and (tmp_path / "c-1.chat").read_text() == "notes"
+
+
+def test_turns_that_drop_oldest_lets_go_stay_in_a_copy_that_is_as_private(grouped, llm, tmp_path):
+    (tmp_path / "c.chat").touch(0o600)
+    run("chat", grouped.bundle, "--drop-oldest", "--save", tmp_path / "c.chat", *FLAGS, stdin=b"a\nb\nc\nd\ne\nf")
+    files = list(tmp_path.glob("c*.chat"))
+    said = {message["content"] for file in files for message in llm.restore(file).messages[::2]}
+    assert (said, len(files) > 1) == (set("abcdef"), True)
+    assert {file.stat().st_mode & 0o777 for file in files} == {0o600}
+
+
+def test_chat_in_which_nothing_is_said_leaves_no_file(grouped, tmp_path):
+    run("chat", grouped.bundle, "--save", tmp_path / "c")
+    assert not (tmp_path / "c").exists()

@@ -134,6 +134,14 @@ def test_common_system_prompt_or_tools_are_reused_as_a_whole(served, chatty_mode
         assert cached(address, chat(user("once"), tools=tool(PIN))) == len(f"pin_{PIN};u:")
 
 
+def test_reminder_after_the_last_message_leaves_the_history_reusable(served):
+    history = [system("Be brief."), user("One long question?")]
+    with serving(served) as address:
+        ask(address, chat(*history, system("Remember.")))
+        later = chat(*history, {"role": "assistant", "content": "Yes."}, user("Two?"), system("Remember."))
+        assert cached(address, later) > len("Be brief.One long question?")
+
+
 def test_system_prompt_that_the_template_puts_into_the_first_turn_is_reused(served):
     source = "{% for m in messages[1:] %}u:{{ messages[0].content if loop.first }}|{{ m.content }}\n{% endfor %}a:"
     with serving(chatty.speaking(served, tiny.byte_level_tokenizer(source))) as address:

@@ -58,13 +58,22 @@ def test_call_that_a_limit_cuts_is_not_sent_again_as_text(scripted):
     assert ("".join(delta.content or "" for delta in deltas), chunks[-1].choices[0].finish_reason) == ("So.", "length")
 
 
+def test_call_that_a_limit_cuts_streams_alike_wherever_the_passes_end(client, wants):
+    with wants('<tool_call>{"name": "f", "arguments": {"text": "abcdef"}}</tool_call>'):
+        chunks = list(client.chat.completions.create(**QUESTION, tools=TOOLS, stream=True, max_tokens=40))
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert "".join(call.function.arguments for delta in deltas for call in delta.tool_calls or ()) == '{"text": "ab'
+    assert not any(delta.content for delta in deltas)
+
+
 def test_json_that_names_no_tool_is_streamed_as_content(served, monkeypatch):
     theirs, text = chatty.tokenizer("text", chatty.template("llama")), '{"name": "Rex", "type": "dog"}'
     reply = text + '\n{"name": "f", "parameters": {"text": "a"}}'
     with (
         serving(speaking(served, theirs)) as address,
         client_of(address) as client,
-        wanting(monkeypatch, theirs, reply),client.chat.completions.stream(**QUESTION, tools=TOOLS) as stream
+        wanting(monkeypatch, theirs, reply),
+        client.chat.completions.stream(**QUESTION, tools=TOOLS) as stream,
     ):
         message = stream.get_final_completion().choices[0].message
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls]

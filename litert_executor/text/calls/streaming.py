@@ -27,25 +27,20 @@ class CallStream:
         self._names = names
         self._sent: list[str] = []  # of each call's arguments
         self._whole = 0  # calls that have gone out to their end
-        self._read = ""  # the open call, as it was last read
+        self._read = 0  # characters of the open call, when it was last read
 
     @property
     def has_open_call(self) -> bool:
         """Whether a call has begun to go out, and has not ended."""
         return len(self._sent) > self._whole
 
-    def without_open_call(self, content: str) -> str:
-        """A call that a limit cuts short ends up in the content, though it has begun to go out as a call."""
-        before, found, _ = content.rpartition(self._read) if self.has_open_call else ("", "", "")
-        return before.rstrip() if found else content
-
-    def add(self, calls: Sequence[Mapping[str, Any]], open_call: str) -> list[CallDelta]:
+    def add(self, calls: Sequence[Mapping[str, Any]], open_call: str, *, is_last: bool = False) -> list[CallDelta]:
         """`calls` are all that are whole so far, and `open_call` is the text of any that follow."""
         known = [(call["name"], _json(call["arguments"])) for call in calls[self._whole :]]
         if known:
-            self._read = ""
-        if len(open_call) > len(self._read) * (1 + _GROWTH):
-            self._read = open_call
+            self._read = 0
+        if len(open_call) > self._read * (1 if is_last else 1 + _GROWTH):
+            self._read = len(open_call)
             unfinished = self._form.read_unfinished(open_call)
             is_constrained = self._form.opened(open_call, self._names, is_first=True) is not None
             if is_constrained and all(call.name in self._names for call in unfinished):
