@@ -10,6 +10,22 @@ from litert_executor.errors import Error
 from litert_executor.sampling.logprobs import Logprob
 
 
+class _ValueOrError:
+    """A field that is None by default. If it is given an error, reading it raises that."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, instance: object, value: Any) -> None:
+        vars(instance)[self._name] = None if value is self else value
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        value = self if instance is None else vars(instance)[self._name]
+        if isinstance(value, Error):
+            raise copy.copy(value)
+        return value
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
     text: str
@@ -21,18 +37,8 @@ class Result:
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each has "id", "name" and "arguments"
     reasoning: str = ""  # the thought, without its markers
     content: str = ""  # the text without the thought and the calls
-    _parsed: dataclasses.InitVar[Any] = None  # what `parsed` gives, or the error that it raises
-
-    def __post_init__(self, parsed: Any) -> None:
-        object.__setattr__(self, "_parsed", parsed)
-
-    @property
-    def parsed(self) -> Any:
-        """The content as an instance of `json_schema`, if that is a pydantic class. Raises if it is not one."""
-        outcome = vars(self)["_parsed"]
-        if isinstance(outcome, Error):
-            raise copy.copy(outcome)
-        return outcome
+    # The content as an instance of `json_schema`, if that is a pydantic class. Reading it raises if it is not one.
+    parsed: Any = dataclasses.field(default=_ValueOrError(), repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,7 +47,7 @@ class TokenSequence:
         self._event = options.cancel
         self._is_cancelled = False
         self._new_text = self._new_reasoning = self._new_content = ""
-        self._drafted_by: list[str | None] = []  # for each character of the new text
+        self._drafted_by: list[str | None] = []  # for each character of the new text, and of what is held back
 
     @property
     def room(self) -> int:
@@ -99,15 +99,15 @@ class TokenSequence:
         piece = Piece(
             self._new_text,
             None,
-            self._drafted_by,
+            self._drafted_by[: len(self._new_text)],
             reasoning=self._new_reasoning,
             content=self._new_content,
             end=len(self.tokens),
             calls=tuple(self.parser.calls),
             open_call=self.parser.open_call,
         )
+        del self._drafted_by[: len(self._new_text)]
         self._new_text = self._new_reasoning = self._new_content = ""
-        self._drafted_by = []
         return piece
 
     def answer_as_calls(self, text: str) -> list[dict[str, Any]]:
@@ -133,7 +133,8 @@ class TokenSequence:
         self._new_text += text
         self._new_reasoning += reasoning
         self._new_content += content
-        self._drafted_by += [drafter] * len(text)
+        waiting = len(self._new_text) + self._text.held
+        self._drafted_by += [drafter] * (waiting - len(self._drafted_by))
 
     def _finish(self, reason: str) -> None:
         # After a cancel, what the next token would have made a character is no text.

@@ -107,7 +107,8 @@ class Shapes:
     def _product(self, unions: Sequence[Sequence[Conjunction]]) -> list[Conjunction]:
         product: list[Conjunction] = [frozenset()]
         for union in unions:
-            self._count(max(len(product) * len(union) - 1, 0))
+            is_product = len(product) > 1 and len(union) > 1  # otherwise it only passes a list on, which is quick
+            self._count(len(product) * len(union) // (1 if is_product else 16))
             product = list(dict.fromkeys(one | other for one in product for other in union))
         return product
 

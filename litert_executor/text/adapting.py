@@ -39,22 +39,24 @@ def adapted(messages: Messages, render: Callable[[Messages], str], calls: CallFo
             fewer = [one for one in enough if one is not rewrite]
             enough = fewer if lost(fewer) == [] else enough
         return _rewritten(messages, enough)
-    if missing and _shows_any_text(render):
-        raise OptionError(
-            f"The model's chat template leaves out message {missing[0]}, whose role is "
-            f"{messages[missing[0]]['role']:.40}. Give it a role that the template knows, such as user.",
-            option="prompt",
-        )
+    # A template may show only the latest messages, or no text at all, by design. An unknown role is a mistake.
+    first_by_role = {messages[index]["role"]: index for index in reversed(missing or [])}
+    for role, index in first_by_role.items():
+        if _shows_role(render, "user") and not _shows_role(render, role):
+            raise OptionError(
+                f"The model's chat template leaves out message {index}, whose role is {role:.40}. "
+                "Give it a role that the template knows, such as user.",
+                option="prompt",
+            )
     return messages  # a refusal comes again in the template's own words
 
 
-def _shows_any_text(render: Callable[[Messages], str]) -> bool:
-    """A template that shows not even a user's plain message has been written not to."""
+def _shows_role(render: Callable[[Messages], str], role: str) -> bool:
     probe = _PROBE.format(0)
     try:
-        return probe in render([{"role": "user", "content": probe}])
+        return probe in render([{"role": role, "content": probe}])
     except OptionError:
-        return True
+        return role in (*INSTRUCTIONS, "user", "assistant", "tool")  # it may only refuse one by itself
 
 
 def _rewritten(messages: Messages, rewrites: Sequence[Rewrite]) -> Messages:

@@ -52,10 +52,10 @@ def encode_prompt(
     note = "" if options.hide_format else options.format_note()
     if not note:
         return tokens
-    if 2 * len(encode_sequel(note, tokenizer, raw=False, context=len(note))) > context - len(tokens):
+    if 3 * len(encode_sequel(note, tokenizer, raw=False, context=len(note))) > context - len(tokens):
         _LOGGER.warning(
-            "The model is not shown the format of its answer, which would take over half of the context that is left. "
-            "The answer will fit it all the same."
+            "The model is not shown the format of its answer, which would take over a third of the context that is "
+            "left. The answer will fit it all the same."
         )
         return tokens
     return encoded(_with_note(messages, note))

@@ -47,6 +47,11 @@ class ReplyText:
     def has_stopped(self) -> bool:
         return self._stops.found
 
+    @property
+    def held(self) -> int:
+        """The characters that wait, since they may become a stop string or a marker."""
+        return len(self._stops.held) + len(self._thought.held)
+
     def add(self, token: int, *, is_in_call: bool) -> str:
         """The text that has become final with this token."""
         return self._passed(self._detokenizer.add(token), is_in_call, is_last=False)

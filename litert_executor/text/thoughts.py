@@ -35,21 +35,21 @@ class ThoughtSpan:
 
     def __init__(self, markers: ThoughtFormat, phase: Phase) -> None:
         self._splitter = ThoughtSplitter(markers, phase)
-        self._held = ""  # what may yet become the opening marker
+        self.held = ""  # what may yet become the opening marker
         self._has_answer = False
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         if self._has_answer:
             return "", text
         _, answer = self._splitter.add(text, is_last=is_last)
-        text, self._held = self._held + text, ""
+        text, self.held = self.held + text, ""
         if self._splitter.has_thought:
             answer = answer.lstrip()
             self._has_answer = bool(answer)
             return text[: len(text) - len(answer)], answer
         self._has_answer = self._splitter.phase is Phase.ANSWER
-        self._held = "" if self._has_answer else text.lstrip()
-        return "", text.removesuffix(self._held)
+        self.held = "" if self._has_answer else text.lstrip()
+        return "", text.removesuffix(self.held)
 
 
 class ThoughtSplitter:

@@ -194,11 +194,16 @@ def test_context_and_quantize_reach_the_loader(grouped, command, flag, value):
     assert flag in err and value in err and "unrecognized" not in err
 
 
+def heeding_ctrl_c():
+    """A shell's background job, as the tests may be, passes it on as ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.mark.parametrize("has_work", [False, True])
 def test_ctrl_c_in_train_drafter_says_what_is_kept(grouped, tmp_path, has_work):
     work = tmp_path / "head.training"
     arguments = [*COMMAND, "train-drafter", grouped.checkpoint, "-o", tmp_path / "head"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as training:
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=heeding_ctrl_c) as training:
         wait_for((work / "inputs.json").exists)
         if has_work:
             (work / "text.safetensors").touch()

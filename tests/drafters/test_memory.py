@@ -17,6 +17,7 @@ from litert_executor.drafters.trust import Trust
 from litert_executor.engine import readers
 from litert_executor.runtime.cpu import kernel
 from litert_executor.server.generation import Generator
+from litert_executor.server.store import ResponseStore
 from tests.drafters.test_growth import TableHead
 from tests.tiny import random_tokens
 
@@ -98,6 +99,7 @@ def test_plain_quantized_graphs_with_a_width_repeat_their_passes(converted, monk
 @pytest.mark.parametrize("shares", [False, True])
 def test_server_shares_drafts_among_callers_only_if_asked(grouped, shares):
     with lx.load(grouped.bundle, threads=1) as llm:
-        generator = Generator(engine := llm._engine, "any", shares_drafts=shares)
-        first, second = (readers.result(engine, generator.request(random_tokens(12), FIXED)) for _ in range(2))
+        generator = Generator(llm._engine, "any", ResponseStore(0), shares_drafts=shares, shares_prefixes=False)
+        requests = (generator.start(random_tokens(12), FIXED | {"raw": True}, None).request for _ in range(2))
+        first, second = (readers.result(llm._engine, request) for request in requests)
     assert (second.stats.decode_passes < first.stats.decode_passes) == shares

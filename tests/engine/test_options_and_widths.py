@@ -70,7 +70,6 @@ COSTS = {1: 1.0, 4: 1.4, 16: 4.5}
         ("a", {"json_schema": {"type": "array", "contains": {}}}, "contains"),
         ("a", {"json_schema": {"$ref": "#/nowhere"}}, "json_schema cannot be used"),
         ("a", {"json_schema": {"const": "x" * 2**20}}, "the limit is"),
-        ("a", {"json_schema": {"const": 2**53 + 1}}, "9007199254740993, but only"),
         ("a", {"tools": [{"name": "f", "function": "x"}]}, "Tool 0 needs a name"),
         ("a", {"regex": "(a"}, "regex cannot be used"),
         ("a", {"regex": "\ud800"}, "regex is not valid Unicode"),

@@ -43,6 +43,7 @@ def plain_address(served):
         ("chat/completions", {"reasoning_effort": "low"}),
         ("chat/completions", {"reasoning_effort": "none"}),
         ("chat/completions", {"chat_template_kwargs": {"enable_thinking": False}}),
+        ("chat/completions", {"chat_template_kwargs": {"enable_thinking": True}}),
         ("completions", {"top_k": -1, "user": "a"}),
         ("responses", {"client_metadata": {"x-codex-installation-id": "1"}, "store": False, "prompt_cache_key": "1"}),
         ("responses", {"reasoning": {"effort": "high", "summary": "detailed", "context": "all_turns"}}),
@@ -73,7 +74,7 @@ def test_effort_none_closes_the_thought_of_a_model_that_has_no_switch(served, wa
         ("chat/completions", {"chat_template_kwargs": {"colour": "red"}}, "chat_template_kwargs"),
         (
             "chat/completions",
-            {"chat_template_kwargs": {"enable_thinking": True}},
+            {"chat_template_kwargs": {"enable_thinking": "yes"}},
             "chat_template_kwargs.enable_thinking",
         ),
         ("responses", {"max_output_tokens": 0}, "max_output_tokens"),
