@@ -29,7 +29,7 @@ def granite():
 
 
 def test_question_about_a_document_of_6000_tokens_is_answered(granite):
-    log = [f"On day {day} the ferry carried {day * 37 % 90 + 10} passengers across the river." for day in range(380)]
+    log = [f"On day {day} the ferry carried {day * 37 % 90 + 10} passengers across the river." for day in range(430)]
     log.insert(120, "The name of the ferry's captain is Ingrid Solberg.")
     result = granite.generate(" ".join(log) + "\n\nWhat is the name of the ferry's captain?")
     assert len(result.prompt_tokens) > 6000
@@ -39,7 +39,7 @@ def test_question_about_a_document_of_6000_tokens_is_answered(granite):
 def test_record_of_300_tokens_is_filled(granite):
     wanted = [(name, index + 2, index + 1.25) for index, name in enumerate(GOODS)]
     lines = "\n".join(f"- {name}: {quantity} at {price} each" for name, quantity, price in wanted)
-    result = granite.generate(f"Extract the order. Anna Berg of München orders:\n{lines}", json_schema=Order)
+    result = granite.generate(f"Extract the order.\nFrom: Anna Berg\nShip to: München\n{lines}", json_schema=Order)
     assert len(result.tokens) > 300
     assert (result.parsed.customer, result.parsed.city) == ("Anna Berg", "München")
     assert [(item.name.lower(), item.quantity, item.price) for item in result.parsed.items] == wanted

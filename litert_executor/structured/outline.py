@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from litert_executor.structured.nodes import NOTHING, Node
@@ -34,7 +34,7 @@ def regex_note(regex: str) -> str:
 def schema_note(schema: str) -> str:
     root = read_schema(schema, "The json_schema", "json_schema").root
     try:
-        outline = _outline(root, 0, len(schema) + 100)
+        outline = _Outliner(longest=len(schema) + 100).outline(root)
     except _NoOutlineError:
         return f"Answer in JSON that fits this schema: {schema}"
     kind, space, remarks = outline.partition(" ")
@@ -43,48 +43,65 @@ def schema_note(schema: str) -> str:
     return "Answer in JSON." if outline in ("any", "object") else f"Answer in JSON of this form: {outline}"
 
 
-def _outline(node: Node, depth: int, longest: int) -> str:
-    """Such as `{"name": string, "age": integer (minimum 0)}`."""
-    if depth > _MOST_DEPTH:
-        raise _NoOutlineError
+class _Outliner:
+    def __init__(self, longest: int, depth: int = 0) -> None:
+        self._longest = longest
+        self._depth = depth
 
-    def joined(parts: Any, separator: str) -> str:
+    def outline(self, node: Node) -> str:
+        """Such as `{"name": string, "age": integer (minimum 0)}`."""
+        if self._depth > _MOST_DEPTH:
+            raise _NoOutlineError
+        written = [part for part in node.get("allOf", ()) if part.source]  # the others stand for a const or a format
+        branches = node.get("anyOf") or node.get("oneOf") or ()
+        forms = [self._joined(" & ", map(self._inner, written)), self._own_form(node)]
+        forms.append(self._joined(" | ", map(self._inner, branches)))
+        text = " & ".join(filter(None, forms)) or "any"
+
+        remarks = [f"{keyword} {node.source[keyword]}" for keyword in _REMARKS if keyword in node.source]
+        if node.source.get("description"):
+            remarks.append(str(node.source["description"]))
+        return f"{text} ({'; '.join(remarks)})" if remarks else text
+
+    def _own_form(self, node: Node) -> str:
+        if "const" in node.source:
+            return _json(node.source["const"])
+        if "enum" in node.source:
+            return " | ".join(map(_json, node.source["enum"]))
+        members = self._joined(", ", self._members(node))
+        items = self._joined(", ", self._items(node))
+        containers = ({"object": f"{{{members}}}"} if members else {}) | ({"array": f"[{items}]"} if items else {})
+        types = node.source.get("type", list(containers))
+        return " | ".join(containers.get(kind, kind) for kind in ([types] if isinstance(types, str) else types))
+
+    def _members(self, node: Node) -> Iterator[str]:
+        properties = node.get("properties", {})
+        required = dict.fromkeys(node.get("required", ()))
+        for name, part in properties.items():
+            if part is not NOTHING:
+                yield f"{_json(name)}: {self._inner(part)}{'' if name in required else ' (optional)'}"
+        if not (node.get("anyOf") or node.get("oneOf")):  # whose branches say what these are
+            yield from (f"{_json(name)}: any" for name in required if name not in properties)
+        others = node.get("additionalProperties", NOTHING)
+        if others is not NOTHING and others.keywords:
+            yield f"any key: {self._inner(others)}"
+
+    def _items(self, node: Node) -> Iterator[str]:
+        yield from map(self._inner, node.get("prefixItems", ()))
+        if node.get("items", NOTHING) is not NOTHING:
+            yield f"{self._inner(node['items'])}, ..."
+
+    def _inner(self, node: Node) -> str:
+        return _Outliner(self._longest, self._depth + 1).outline(node)
+
+    def _joined(self, separator: str, parts: Iterable[str]) -> str:
+        """It gives up early, since references to one part from many can make an outline endlessly long."""
         text = ""
-        for label, part, remark in parts:
-            text += f"{separator if text else ''}{label}{_outline(part, depth + 1, longest)}{remark}"
-            if len(text) > longest:
+        for part in parts:
+            text += separator + part if text else part
+            if len(text) > self._longest:
                 raise _NoOutlineError
         return text
-
-    given = node.source
-    types = [given["type"]] if isinstance(given.get("type"), str) else given.get("type", [])
-    branches = node.get("anyOf") or node.get("oneOf")
-    members = [
-        (f"{_json(name)}: ", part, "" if name in node.get("required", ()) else " (optional)")
-        for name, part in node.get("properties", {}).items()
-    ]
-    unlisted = [name for name in node.get("required", ()) if name not in node.get("properties", ())]
-    members += [] if branches else [(f"{_json(name)}: ", Node(), "") for name in unlisted]
-    others = node.get("additionalProperties")
-    members += [("any key: ", others, "")] if others and others.keywords else []
-    members = [member for member in members if member[1] is not NOTHING]
-    items = [("", part, "") for part in node.get("prefixItems", ())]
-    items += [("", node["items"], ", ...")] if node.get("items") not in (None, NOTHING) else []
-
-    forms = [joined([("", part, "") for part in node.get("allOf", ()) if part.source], " & ")]
-    if "const" in given or "enum" in given:
-        forms.append(" | ".join(map(_json, [given["const"]] if "const" in given else given["enum"])))
-    elif members or items:
-        detailed = {"object": f"{{{joined(members, ', ')}}}"} if members else {}
-        detailed |= {"array": f"[{joined(items, ', ')}]"} if items else {}
-        forms.append(" | ".join(detailed.get(kind, kind) for kind in types or detailed))
-    else:
-        forms.append(" | ".join(types))
-    forms.append(joined([("", part, "") for part in branches or ()], " | "))
-    remarks = [f"{key} {given[key]}" for key in _REMARKS if key in given]
-    remarks += [str(given["description"])] if given.get("description") else []
-    text = " & ".join(filter(None, forms)) or "any"
-    return f"{text} ({'; '.join(remarks)})" if remarks else text
 
 
 def _json(value: Any) -> str:
