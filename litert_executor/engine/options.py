@@ -72,6 +72,10 @@ class GenerateOptions(SpeculationOptions, SamplingOptions, PromptOptions):
                 raise OptionError(f"There is no option {name}.{guess} The options are {', '.join(known)}.", option=name)
         return cls(**options)
 
+    @property
+    def has_schema(self) -> bool:
+        return self.json_schema is not None
+
     def format_note(self) -> str:
         if self.json_schema is not None:
             return outline.schema_note(str(self.json_schema))

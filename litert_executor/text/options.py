@@ -24,6 +24,10 @@ class PromptOptions:
     tool_choice: str = option("auto", "auto, none, required or the name of a tool (default: auto)")
     hide_format: bool = option(False, "do not show the model the schema, regex or choices that its answer must fit")
 
+    @property
+    def has_schema(self) -> bool:
+        return False
+
     def format_note(self) -> str:
         """Tells the model the form that its answer must have, if there is one."""
         return ""

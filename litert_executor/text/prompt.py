@@ -53,7 +53,8 @@ def encode_prompt(
     if not note:
         return tokens
     if 3 * len(encode_sequel(note, tokenizer, raw=False, context=len(note))) > context - len(tokens):
-        _LOGGER.warning(
+        _LOGGER.log(  # a long list of labels is routine, but a schema's descriptions are meant for the model
+            logging.WARNING if options.has_schema else logging.INFO,
             "The model is not shown the format of its answer, which would take over a third of the context that is "
             "left. The answer will fit it all the same."
         )

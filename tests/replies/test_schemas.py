@@ -263,6 +263,7 @@ def test_chain_of_references_past_the_limit_is_refused_and_one_within_it_works(r
 
 @pytest.mark.parametrize("count", [2000, 100_000])
 def test_text_is_one_of_very_many_choices(roomy, caplog, count):
+    caplog.set_level("INFO", "litert_executor")
     labels = [f"l{index}" for index in range(count)]
     texts = {roomy.generate("a", choices=labels, temperature=9, seed=seed).text for seed in range(3)}
     assert len(texts) > 1 and texts <= set(labels)
