@@ -30,6 +30,8 @@ cc_binary(
         "-std=c11",
         "-O3",
         "-ffp-contract=off",
+        "-falign-functions=64",
+        "-falign-loops=64",
     ],
     linkopts = [
         "-pthread",
