@@ -56,7 +56,7 @@ def encode_prompt(
         _LOGGER.log(  # a long list of labels is routine, but a schema's descriptions are meant for the model
             logging.WARNING if options.has_schema else logging.INFO,
             "The model is not shown the format of its answer, which would take over a third of the context that is "
-            "left. The answer will fit it all the same."
+            "left. The answer will fit it all the same.",
         )
         return tokens
     return encoded(_with_note(messages, note))
