@@ -3,10 +3,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Write a Python function that checks whether a word is a palindrome, and show how to call it.
 BIN := .venv/bin
 PYTEST := python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-KERNEL := $(wildcard litert_executor/runtime/cpu/*.[ch])
-QUICK := drafters text structured replies server engine conversations executor test_api.py test_guest.py
+KERNEL := $(wildcard litert_executor/backends/cpu/csrc/*.[ch])
+QUICK := speculation text structured replies server engine conversations executor test_api.py test_guest.py
 # What depends on LiteRT's release, but for Qualcomm's compiler, which does not run on the newest.
-ON_NEWEST := $(addprefix runtime/test_,dispatch.py fused_graphs.py logs.py weight_cache.py) executor npu test_guest.py
+ON_NEWEST := $(addprefix backends/test_,dispatch.py fused_graphs.py logs.py weight_cache.py) executor npu test_guest.py
 EXPORTER := .venv/exporter/.installed
 NEWEST := .venv/newest/.installed
 packages_of = $$($(1)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')

@@ -1,5 +1,5 @@
 """The regression suite under Bazel."""
 
-from litert_executor.regression.as_absltest import main
+from litert_executor.check.as_absltest import main
 
 main()

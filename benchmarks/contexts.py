@@ -19,9 +19,9 @@ from benchmarks.contestants import SETTINGS, Arena, Contestant, Runs, by_engine,
 from benchmarks.exports import EVERY_LITERT_LM_RECIPE, LITERT_LM, LLAMA, OPENVINO, OURS, TUNED, common_arguments, export
 from benchmarks.prompts import Requests
 from benchmarks.reporting import print_row
+from litert_executor.backends.litert.device import usable_cores
 from litert_executor.bundle import conformance, contract
-from litert_executor.runtime import outline
-from litert_executor.runtime.device import usable_cores
+from litert_executor.graph import outline
 
 Figures = dict[str, dict[str, float]]  # by number of tokens, and then by engine
 _CONTEXT, _SHORTER_CONTEXT = 8192, 4352  # the peers take memory for their whole context, so they get what is needed

@@ -13,7 +13,7 @@ from benchmarks.contestants import Arena
 from benchmarks.exports import CONTEXT, LITERT_LM_RECIPES, OURS, common_arguments, export
 from benchmarks.prompts import Requests
 from benchmarks.reporting import print_row
-from litert_executor.runtime.device import usable_cores
+from litert_executor.backends.litert.device import usable_cores
 
 _REPEATS, _PROMPT = 11, 40
 _LONG = "ours, context 32,768"

@@ -25,8 +25,8 @@ from benchmarks.exports import (
 )
 from benchmarks.prompts import Requests
 from benchmarks.reporting import print_row
-from litert_executor.prompt_files import BenchPrompt, first_of_each
-from litert_executor.runtime.device import usable_cores
+from litert_executor.backends.litert.device import usable_cores
+from litert_executor.store.prompt_files import BenchPrompt, first_of_each
 
 _LOOKUPS = list(itertools.product((1, 2, 3), (3, 7)))  # a peer's setting for the length of a match, and the most drafts
 _LONG_PROMPT = 1000  # characters, from which a prompt goes into documents

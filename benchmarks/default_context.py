@@ -15,7 +15,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from benchmarks.reporting import print_row
-from litert_executor.runtime.device import usable_cores
+from litert_executor.backends.litert.device import usable_cores
 
 Figures = dict[str, float]
 _ROOT = Path(__file__).parent.parent

@@ -15,7 +15,7 @@ from tqdm import tqdm
 import litert_executor as lx
 from benchmarks.exports import OURS, chosen_prompts, common_arguments, export
 from benchmarks.reporting import print_row
-from litert_executor.drafters.memory import Memory
+from litert_executor.speculation.memory import Memory
 
 _PLAIN_TOKENS = 6  # a few one-row passes after each prompt
 _DRAFTERS: dict[str, dict[str, Any]] = {name: {"drafter": name} for name in ("context", "mtp", "auto")}

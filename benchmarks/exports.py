@@ -15,8 +15,8 @@ import psutil
 
 from benchmarks.litert_lm_export import exporter_python
 from converters.checkpoint.source import find_checkpoint
-from litert_executor import storage
-from litert_executor.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
+from litert_executor.store import storage
+from litert_executor.store.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 
 CONTEXT = 2048
 OURS, LLAMA, OPENVINO, LIGHT = "ours", "llama.cpp", "OpenVINO", "LiteRT-LM light"

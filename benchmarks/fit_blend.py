@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 import litert_executor as lx
 from benchmarks.exports import OURS, chosen_prompts, common_arguments, export
-from litert_executor.drafters import blend
-from litert_executor.drafters.growth import GrowingDrafter
-from litert_executor.drafters.trust import NONE_OF_THESE, Hints
+from litert_executor.speculation import blend
+from litert_executor.speculation.growth import GrowingDrafter
+from litert_executor.speculation.memory import NONE_OF_THESE, Hints
 
 Example = tuple[Hints, int]  # and the token that followed
 _RIDGE = 0.5

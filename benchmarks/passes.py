@@ -7,9 +7,9 @@ from unittest import mock
 import litert_executor as lx
 from benchmarks.exports import OURS, common_arguments, export
 from benchmarks.reporting import print_row
+from litert_executor.backends.cpu.kernel import Recipe
+from litert_executor.backends.litert.device import create_environment
 from litert_executor.executor.npu_executor import PlainExecutor
-from litert_executor.runtime.cpu.kernel import Recipe
-from litert_executor.runtime.device import create_environment
 
 _ROUNDS = 15
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import litert_executor as lx
-from litert_executor.loading import language_of
+from litert_executor.api.loading import language_of
 
 _FILLER = " The old ferry crosses the river twice a day, and the pilot writes down the height of the water each time."
 

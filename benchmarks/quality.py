@@ -13,11 +13,11 @@ from tqdm import tqdm
 import litert_executor as lx
 from benchmarks.answers import Logits, float_answers, our_logits
 from benchmarks.exports import LITERT_LM, OURS, chosen_prompts, common_arguments, export
+from litert_executor.backends.litert.device import Device, create_environment
+from litert_executor.backends.litert.graph import IN_MEMORY, Graph
 from litert_executor.bundle import contract
 from litert_executor.bundle.container import read_sections
 from litert_executor.executor.npu_executor import PlainExecutor
-from litert_executor.runtime.device import Device, create_environment
-from litert_executor.runtime.graph import IN_MEMORY, Graph
 
 
 class _LiteRtLmGraph:

@@ -18,8 +18,8 @@ from benchmarks.llama_peer import LlamaPeer
 from benchmarks.prompts import Requests
 from benchmarks.reporting import print_row
 from converters.quantize.distance import Distance
+from litert_executor.backends.litert.device import create_environment, usable_cores
 from litert_executor.executor.npu_executor import PlainExecutor
-from litert_executor.runtime.device import create_environment, usable_cores
 
 _CONTEXT = 2048
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 import litert_executor as lx
-from converters.mtp.head import Cache, Head, Place
-from converters.mtp.head_file import Reads
-from converters.mtp.training.borrowed import Borrowed
-from converters.mtp.training.chains import Chains
-from litert_executor.drafters.growth import GrowingDrafter, Prices
-from litert_executor.drafters.mtp import Guess
+from converters.training.borrowed import Borrowed
+from converters.training.chains import Chains
+from drafters.head_file import Reads
+from drafters.mtp_head import Cache, Head, Place
+from litert_executor.executor.draft_step import Guess
+from litert_executor.speculation.growth import GrowingDrafter, Prices
 
 Recording = dict[str, torch.Tensor]
 _WIDTH, _STEP_PRICE = 4, 0.005  # as the engine has it for a fixed width

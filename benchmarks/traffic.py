@@ -17,7 +17,7 @@ from benchmarks.exports import chosen_prompts, common_arguments
 from benchmarks.reporting import print_row
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
-from litert_executor.drafters.growth import Prices
+from litert_executor.speculation.growth import Prices
 from litert_executor.speculation.widths import PassCosts
 
 

@@ -21,16 +21,16 @@ from benchmarks.exports import OURS, chosen_prompts, common_arguments, export
 from benchmarks.reporting import print_row
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import find_checkpoint
-from converters.mtp.data.authoring import Authoring
-from converters.mtp.data.corpus import Corpus
-from converters.mtp.head_file import HeadFile, read_head
-from converters.mtp.training import forecast
-from converters.mtp.training.fitting import Fitting
-from converters.mtp.training.grafting import Donor
-from converters.mtp.training.reads import choose_reads
-from converters.mtp.training.subject import LONGEST_TEXT, Subject
 from converters.reports import Reports
-from litert_executor import storage
+from converters.training import forecast
+from converters.training.authoring import Authoring
+from converters.training.corpus import Corpus
+from converters.training.fitting import Fitting
+from converters.training.grafting import Donor
+from converters.training.reads import choose_reads
+from converters.training.subject import LONGEST_TEXT, Subject
+from drafters.head_file import HeadFile, read_head
+from litert_executor.store import storage
 
 _CPU = torch.device("cpu")
 _NOTHING = "nothing"

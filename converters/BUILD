@@ -3,9 +3,11 @@ py_library(
     srcs = glob(["**/*.py"]),
     data = glob([
         "**/*.jsonl",
-        "**/*.safetensors",
     ]),
     imports = [".."],
     visibility = ["//visibility:public"],
-    deps = ["//litert_executor"],
+    deps = [
+        "//drafters",
+        "//litert_executor",
+    ],
 )

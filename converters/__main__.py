@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from converters.checkpoint.source import find_checkpoint
-from converters.mtp.head_file import find_head, read_head, shipped_head
 from converters.reports import Reports
 from converters.resources import check_room_to_convert
+from drafters.head_file import find_head, read_head, shipped_head
+from litert_executor.backends.chips import Chip
 from litert_executor.bundle import other_exporters
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC, ConvertOptions
 from litert_executor.errors import Error
-from litert_executor.prompt_files import read_prompts
-from litert_executor.runtime.chips import Chip
+from litert_executor.store.prompt_files import read_prompts
 
 
 def _convert(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
@@ -67,7 +67,7 @@ def _train(source: str, output: Path, settings: dict[str, Any], reports: Reports
     start = None if settings["start"] is None else read_head(settings["start"])
     found = find_checkpoint(source, lambda: reports.send(progress="fetching the checkpoint"))
     reports.send(progress="loading the checkpoint")
-    from converters.mtp.training.train import Job, train
+    from converters.training.train import Job, train
 
     train(found, Job(_name(source), output, Path(settings["work"]), settings["minutes"], start, reports))
 

@@ -7,14 +7,12 @@ from pathlib import Path
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.reference import Reference, check_near
 from converters.checkpoint.source import Source
+from converters.drafter_export import export_assistant, export_drafter
 from converters.export.embedders import write_embedder, write_per_layer_embedder
 from converters.export.stage_graphs import export_aux
+from converters.head_selection import LEAST_TOKENS_PER_PASS, load_head, tokens_per_pass
 from converters.main_model import write_main
 from converters.modeling.geometry import Geometry
-from converters.mtp.assistant import Assistant
-from converters.mtp.choosing import LEAST_TOKENS_PER_PASS, load_head, tokens_per_pass
-from converters.mtp.export import export_assistant, export_drafter
-from converters.mtp.head_file import HeadFile
 from converters.packing.litert_lm_template import template_caveats
 from converters.packing.metadata import text_sections
 from converters.packing.pack import pack, unpack
@@ -23,15 +21,17 @@ from converters.quantize.distance import Distance, logits_of
 from converters.quantize.rounding import in_int8
 from converters.quantize.static_calibration import quantize_statically
 from converters.reports import Reports
-from litert_executor import cache
+from drafters.gemma4_assistant import Assistant
+from drafters.head_file import HeadFile
+from litert_executor.backends.weight_cache import entry_of
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle, tokenizer_json
 from litert_executor.bundle.litert_lm_limits import litert_lm_obstacle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC, ConvertOptions
 from litert_executor.errors import Error
-from litert_executor.prompt_files import BUILT_IN, read_prompts
-from litert_executor.runtime.weight_cache import entry_of
+from litert_executor.store import cache
+from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 from litert_executor.text.language import Language
 
 _FAR = 0.5  # nats

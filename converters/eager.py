@@ -9,28 +9,28 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from converters import drafter_export as mtp_export
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import find_checkpoint
 from converters.checkpoint.weights import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, Weight
 from converters.export import stage_graphs
 from converters.export.lowering import Signatures
-from converters.modeling import arranging
+from converters.head_selection import load_head
+from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, run_layers, score
 from converters.modeling.layer import Weights
-from converters.mtp import export as mtp_export
-from converters.mtp.choosing import load_head
-from converters.mtp.head import Head
-from converters.mtp.head_file import HeadFile, find_head
 from converters.torch_graph import Module, TorchGraph
+from drafters.head_file import HeadFile, find_head
+from drafters.mtp_head import Head
 from litert_executor import checks
+from litert_executor.api.loading import checkpoint_source
+from litert_executor.api.model import Model
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.engine.engine import Engine
 from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.executor import Executor
-from litert_executor.loading import checkpoint_source
-from litert_executor.model import Model
 from litert_executor.text.language import Language
 
 __all__ = ["load"]
@@ -111,8 +111,8 @@ class _Embedder(nn.Module):
 
 def _main_pass(loaded: Checkpoint) -> Module:
     spec, head = loaded.spec, loaded.weights[LM_HEAD].rows().mul_(loaded.spec.logit_factor)
-    weights = [Weights(one, spec.epsilon) for one in arranging.all_weights(spec, loaded.ropes, loaded.read)]
-    final = Weights(arranging.final_norm(spec, loaded.read) | {HEAD: head}, spec.epsilon)
+    weights = [Weights(one, spec.epsilon) for one in weight_mapping.all_weights(spec, loaded.ropes, loaded.read)]
+    final = Weights(weight_mapping.final_norm(spec, loaded.read) | {HEAD: head}, spec.epsilon)
 
     def run(**inputs: Tensor) -> dict[str, Tensor]:
         hidden, slices = run_layers(spec, loaded.geometry, weights, inputs[contract.EMBEDDINGS], inputs)

@@ -13,7 +13,7 @@ from converters.checkpoint.reference import Reference, begin_pass, check_near
 from converters.checkpoint.weights import LM_HEAD
 from converters.export.main_graph import MainGraph
 from converters.export.store import Rows
-from converters.modeling import arranging
+from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, capped
 from converters.modeling.layer import BIAS, DOWN_OFFSET, Weights, run_layer
 from converters.quantize import float16, recipe
@@ -43,7 +43,7 @@ def write_main(
     scale = float16.stream_scale(reference.hidden) if for_npu else 1.0
     weights = functools.partial(Weights, epsilon=spec.epsilon, for_npu=for_npu, stream_scale=scale)
     graph = MainGraph(spec, checkpoint.geometry, path.parent, weights)
-    opening = Weights(arranging.opening_weights(spec, checkpoint.read), spec.epsilon)
+    opening = Weights(weight_mapping.opening_weights(spec, checkpoint.read), spec.epsilon)
     graph.add_opening(opening.tensors, recipe.plainly(opening.tensors, quantize))
     calibration = Calibration(checkpoint, opening, texts)
     checked = begin_pass(checkpoint, dataclasses.replace(opening, for_npu=for_npu), reference.tokens)
@@ -52,7 +52,7 @@ def write_main(
     peaks: list[float] = []
     for index, layer in enumerate(spec.layers):
         on_layer(index)
-        tensors = arranging.layer_weights(spec, checkpoint.ropes, index, checkpoint.read)
+        tensors = weight_mapping.layer_weights(spec, checkpoint.ropes, index, checkpoint.read)
         if texts:
             inputs = recipe.inputs_to_watch(spec, index, quantize)
             peaks.append(calibration.advance(layer, tensors, inputs))
@@ -80,7 +80,7 @@ def _add_head(
 ) -> None:
     """Quantizes and adds the LM head. `hidden` has the last layer's results on the texts to calibrate on."""
     spec = checkpoint.spec
-    final = Weights(arranging.final_norm(spec, checkpoint.read), spec.epsilon)
+    final = Weights(weight_mapping.final_norm(spec, checkpoint.read), spec.epsilon)
 
     def chunks() -> Iterator[Tensor]:
         return (chunk.mul_(spec.logit_factor) for chunk in checkpoint.weights[LM_HEAD].chunks())

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litert_executor.runtime.buffer import Buffer, HostBuffer
-from litert_executor.runtime.graph import Signature
+from litert_executor.backends.litert.buffer import Buffer, HostBuffer
+from litert_executor.backends.litert.graph import Signature
 
 Module = Callable[..., dict[str, Tensor]]  # takes its inputs by name
 

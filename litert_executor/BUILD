@@ -7,9 +7,10 @@ py_library(
             "BUILD",
             "**/*.py",
             "**/__pycache__/**",
-            "runtime/cpu/*",
+            "backends/cpu/*.so",
+            "backends/cpu/csrc/*",
         ],
-    ) + [":runtime/cpu/_kernels.abi3.so"],
+    ) + [":backends/cpu/_kernels.abi3.so"],
     imports = [".."],
     visibility = ["//visibility:public"],
 )
@@ -17,14 +18,14 @@ py_library(
 filegroup(
     name = "kernel_sources",
     srcs = glob([
-        "runtime/cpu/*.c",
-        "runtime/cpu/*.h",
+        "backends/cpu/csrc/*.c",
+        "backends/cpu/csrc/*.h",
     ]),
     visibility = ["//tests:__pkg__"],
 )
 
 cc_binary(
-    name = "runtime/cpu/_kernels.abi3.so",
+    name = "backends/cpu/_kernels.abi3.so",
     srcs = [":kernel_sources"],
     copts = [
         "-std=c11",

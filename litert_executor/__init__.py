@@ -3,18 +3,18 @@
 The names below are the public API. Of the modules under this package, only `plugin` is part of it.
 """
 
+from litert_executor.api.conversation import Conversation
+from litert_executor.api.conversion import convert
+from litert_executor.api.loading import load
+from litert_executor.api.model import Model
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.conversations.conversation import Conversation
-from litert_executor.converting import convert
-from litert_executor.drafters.protocol import Drafter, Scores
-from litert_executor.drafters.tree import DraftTree
 from litert_executor.engine.results import Piece, Result
 from litert_executor.engine.stats import Stats
 from litert_executor.errors import AcceleratorError, BundleError, ContextFullError, ConversionError, Error, OptionError
 from litert_executor.executor.npu_executor import NpuExecutor
-from litert_executor.loading import load
-from litert_executor.model import Model
-from litert_executor.sampling.logprobs import Logprob
+from litert_executor.executor.tree import DraftTree, Scores
+from litert_executor.sampling.sampler import Logprob
+from litert_executor.speculation.drafter import Drafter
 from litert_executor.text.tool_running import arun_tools, run_tools
 
 __version__ = "0.2.0"

@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from litert_executor import storage
+from litert_executor.store import storage
 
 
 def command(module: str, arguments: Sequence[str]) -> list[str]:

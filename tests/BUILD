@@ -73,7 +73,7 @@ py_test(
     name = "quick_test",
     srcs = ["main.py"],
     args = [
-        "tests/drafters/test_tree.py",
+        "tests/speculation/test_tree.py",
         "tests/executor/test_masks_and_chunks.py",
         "tests/npu",
         "--bundle=tests/data/format_2.litertlm",

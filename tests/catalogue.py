@@ -12,8 +12,8 @@ import filelock
 
 from converters.checkpoint.source import Source
 from converters.convert import Job, convert
-from converters.mtp.head_file import find_head
 from converters.reports import Reports
+from drafters.head_file import find_head
 from litert_executor.bundle.options import STATIC, ConvertOptions
 from tests import chatty, command, families, heads, tiny
 

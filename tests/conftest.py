@@ -11,8 +11,8 @@ import hypothesis
 import pytest
 
 import litert_executor as lx
-from litert_executor.runtime.cpu import kernel
-from litert_executor.runtime.device import create_environment
+from litert_executor.backends.cpu import kernel
+from litert_executor.backends.litert.device import create_environment
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
@@ -26,7 +26,7 @@ def pytest_addoption(parser):
     group.addoption("--dispatch-library", help="the folder of the NPU's dispatch library (default: Intel's)")
     group = parser.getgroup("tests/replies")
     group.addoption("--templates", help="a folder of real chat templates that write tool calls, as .jinja files")
-    group = parser.getgroup("tests/runtime")
+    group = parser.getgroup("tests/backends")
     group.addoption("--cross-compiler", help="builds the kernel for another processor (default: cc, with sanitizers)")
     group.addoption("--emulator", help="runs what that has built")
 

@@ -5,16 +5,16 @@ import random
 
 import torch
 
-from converters.mtp.data.corpus import Corpus
-from converters.mtp.data.scripts import Draw
-from converters.mtp.data.teacher import Teacher
-from converters.mtp.data.writing import write_texts
-from converters.mtp.head import Head
-from converters.mtp.head_file import HeadSizes, Reads
-from converters.mtp.training.borrowed import Borrowed
-from converters.mtp.training.fitting import Fitting
-from converters.mtp.training.new_head import new_head
-from converters.mtp.training.reads import readable_layers
+from converters.training.borrowed import Borrowed
+from converters.training.corpus import Corpus
+from converters.training.fitting import Fitting
+from converters.training.new_head import new_head
+from converters.training.reads import readable_layers
+from converters.training.scripts import Draw
+from converters.training.teacher import Teacher
+from converters.training.writing import write_texts
+from drafters.head_file import HeadSizes, Reads
+from drafters.mtp_head import Head
 from tests.tiny import opened
 
 CPU = torch.device("cpu")

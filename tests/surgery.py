@@ -9,8 +9,8 @@ from litert_lm_builder.runtime.proto.executor_metadata_pb2 import ExecutorMetada
 
 import litert_executor as lx
 from converters.packing.pack import pack, unpack
-from litert_executor.runtime.graph_editing import SignatureEditor
-from litert_executor.runtime.tflite_writer import rewrite_tflite
+from litert_executor.graph.editing import SignatureEditor
+from litert_executor.graph.writer import rewrite_tflite
 
 MAIN, DRAFTER = "tf_lite_prefill_decode", "tf_lite_mtp_drafter"
 OPERATOR = schema.BuiltinOperator

@@ -13,8 +13,8 @@ import threading
 import pytest
 
 import litert_executor as lx
-from litert_executor import cache as cache_folder
-from litert_executor.runtime.graph import Graph
+from litert_executor.backends.litert.graph import Graph
+from litert_executor.store import cache as cache_folder
 from tests import command
 
 PREAMBLE = "import os, sys, threading\nimport litert_executor as lx\nbundle = sys.argv[1]\n"
@@ -153,7 +153,7 @@ def test_model_starts_the_threads_that_were_asked_for(grouped):
     """LiteRT would say nothing if it did not know our options, and run on one thread."""
     script = """
         from litert_executor.executor.npu_executor import PlainExecutor
-        from litert_executor.runtime.device import create_environment
+        from litert_executor.backends.litert.device import create_environment
 
         for threads in (1, 4):
             before = len(os.listdir("/proc/self/task"))

@@ -45,7 +45,7 @@ def assert_generates(scripts, bundle, model, cwd, has_kernel=True):
 def test_wheel_runs_a_bundle_without_torch_and_an_install_needs_no_compiler(grouped, source, scripts, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
     run(scripts / "pip", "install", *(tmp_path / "dist").glob("*.whl"), cwd=tmp_path)
-    assert list(scripts.parent.rglob("converters/mtp/heads/*.safetensors"))
+    assert list(scripts.parent.rglob("drafters/heads/*.safetensors"))
     run(scripts / "python", "-c", "import torch", cwd=tmp_path, status=1)
     assert "Version: 2.4." in run(scripts / "pip", "show", "ai-edge-litert", cwd=tmp_path).stdout
     assert_generates(scripts, grouped.bundle, grouped, tmp_path)

@@ -12,9 +12,10 @@ import filelock
 import pytest
 
 import litert_executor as lx
-from litert_executor import hub, loading, storage
+from litert_executor.api import loading
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.cache import in_use
+from litert_executor.store import hub, storage
+from litert_executor.store.cache import in_use
 from tests import command
 from tests.waiting import wait_for
 

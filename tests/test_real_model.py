@@ -18,7 +18,7 @@ import torch
 import litert_executor as lx
 from converters.packing.litert_lm_template import template_for_litert_lm
 from litert_executor import plugin
-from litert_executor.prompt_files import BUILT_IN, read_prompts
+from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 from tests import command
 from tests.litert_lm_runtime import litert_lm_reply, npu_engine
 from tests.scripted import EVERY_DRAFTER, make_drafter

@@ -9,9 +9,9 @@ from huggingface_hub import try_to_load_from_cache
 
 from converters.checkpoint import adapter
 from converters.checkpoint.files import weight_files
-from litert_executor.conversion import ADAPTER_CONFIG, CONFIGS, NAMED_TEMPLATES
+from litert_executor.api.converter_process import ADAPTER_CONFIG, CONFIGS, NAMED_TEMPLATES
 from litert_executor.errors import Error
-from litert_executor.hub import cached_snapshot, current_commit, explaining
+from litert_executor.store.hub import cached_snapshot, current_commit, explaining
 
 QUANTIZATION_CONFIG = "hf_quant_config.json"
 SETTINGS = (*CONFIGS, QUANTIZATION_CONFIG)  # enough to refuse a checkpoint by

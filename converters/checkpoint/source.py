@@ -8,8 +8,8 @@ from typing import Any
 from converters.checkpoint import adapter, hub
 from converters.checkpoint.files import read_json, weight_files
 from converters.modeling.families import Family, family_of, gemma4
+from litert_executor.api.converter_process import ADAPTER_CONFIG, CHECKPOINT_FILES
 from litert_executor.bundle.manifest import HubBase
-from litert_executor.conversion import ADAPTER_CONFIG, CHECKPOINT_FILES
 from litert_executor.errors import Error
 
 _ASSISTANT = "gemma4_assistant"

@@ -18,8 +18,8 @@ from converters.checkpoint.weights import EMBEDDING, PER_LAYER_EMBEDDING, Weight
 from converters.export.store import Rows, Store, Stored
 from litert_executor.bundle import contract
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.runtime.graph_editing import SignatureEditor
-from litert_executor.runtime.tflite_writer import write_tflite
+from litert_executor.graph.editing import SignatureEditor
+from litert_executor.graph.writer import write_tflite
 
 _OPERATOR, _INT32 = schema.BuiltinOperator, schema.TensorType.INT32
 _Rounding = Callable[[Tensor], Rows]

@@ -6,7 +6,7 @@ from typing import Any
 from ai_edge_litert import schema_py_generated as schema
 
 from litert_executor.bundle import contract
-from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, text
+from litert_executor.graph.editing import SignatureEditor, kind_of, text
 
 
 def safe_for_gpu(model: Any) -> Any:

@@ -7,7 +7,7 @@ import litert_torch
 from ai_edge_litert.tools import flatbuffer_utils
 from torch import Tensor, nn
 
-from litert_executor.runtime.graph_editing import SignatureEditor, add_signature, empty_model
+from litert_executor.graph.editing import SignatureEditor, add_signature, empty_model
 
 Signatures = dict[str, tuple[nn.Module, dict[str, Tensor]]]
 

@@ -18,13 +18,13 @@ from converters.modeling.decoder import HEAD_SMOOTHING, Pass, open_pass, score
 from converters.modeling.geometry import Geometry
 from converters.modeling.layer import Tensors, Weights, run_layer
 from converters.modeling.spec import LayerSpec, ModelSpec
+from litert_executor.backends.litert.device import Device, create_environment
+from litert_executor.backends.litert.graph import IN_MEMORY, Graph
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.options import MAX_ROWS, ConvertOptions
-from litert_executor.runtime.device import Device, create_environment
-from litert_executor.runtime.graph import IN_MEMORY, Graph
-from litert_executor.runtime.graph_editing import SignatureEditor
-from litert_executor.runtime.tflite_writer import write_tflite
+from litert_executor.graph.editing import SignatureEditor
+from litert_executor.graph.writer import write_tflite
 
 _SCORES = (contract.LOGITS, contract.ACTIVATIONS)
 _LAST, _ROW_NUMBERS = "last_", "row_numbers"

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from litert_executor.runtime.graph_editing import add_signature, text
+from litert_executor.graph.editing import add_signature, text
 
 _MOST_AXES = 6
 

@@ -19,8 +19,8 @@ from converters.modeling.rope import Rope, angles_at
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.runtime.graph_editing import SignatureEditor
-from litert_executor.runtime.tflite_writer import write_tflite
+from litert_executor.graph.editing import SignatureEditor
+from litert_executor.graph.writer import write_tflite
 
 _OPERATOR, _INT32 = schema.BuiltinOperator, schema.TensorType.INT32
 

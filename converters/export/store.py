@@ -8,7 +8,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
-from litert_executor.runtime.graph_editing import SignatureEditor, empty_model, quantization
+from litert_executor.graph.editing import SignatureEditor, empty_model, quantization
 
 
 class Rows(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from converters.export.lowering import lower
 from converters.export.store import Store, Stored
 from converters.modeling.layer import BIAS, Tensors
-from litert_executor.runtime.graph_editing import SignatureEditor, kind_of
+from litert_executor.graph.editing import SignatureEditor, kind_of
 
 Function = Callable[[Tensors, Tensors], dict[str, Tensor]]  # from a part's weights and its inputs
 _WEIGHT = "weight_"

@@ -13,7 +13,7 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.errors import Error
-from litert_executor.runtime.outline import signature_ports
+from litert_executor.graph.outline import signature_ports
 
 
 @dataclasses.dataclass(frozen=True)

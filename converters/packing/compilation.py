@@ -16,13 +16,14 @@ from converters.packing import parts
 from converters.packing.float16_range import largest_activation
 from converters.packing.pack import pack, unpack
 from converters.reports import Reports
+from litert_executor.backends import chip_limits, chips, intel
+from litert_executor.backends.qualcomm import compiler, sdk
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
 from litert_executor.errors import Error
-from litert_executor.executor.admission import admit
-from litert_executor.runtime import chip_limits, chips, intel, outline
-from litert_executor.runtime.qualcomm import compiler, sdk
+from litert_executor.graph import outline
+from litert_executor.graph.compatibility import admit
 
 _PART_BYTES = {chips.QUALCOMM.name: 400e6}  # its compiler takes about three times the weights, for each signature
 # OpenVINO's CPU device would otherwise round to bfloat16, and quantize activations, where the processor can.

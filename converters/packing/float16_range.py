@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from litert_executor.backends.litert.device import Device, create_environment
+from litert_executor.backends.litert.graph import Graph, Signature
 from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.executor.stages import Embedder
-from litert_executor.runtime import outline
-from litert_executor.runtime.device import Device, create_environment
-from litert_executor.runtime.graph import Graph, Signature
-from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, read_signatures
-from litert_executor.runtime.tflite_writer import write_tflite
+from litert_executor.graph import outline
+from litert_executor.graph.editing import SignatureEditor, kind_of, read_signatures
+from litert_executor.graph.writer import write_tflite
 
 _FIRST_TOKENS = 8
 _ARITHMETIC = (schema.BuiltinOperator.ADD, schema.BuiltinOperator.MUL, schema.BuiltinOperator.FULLY_CONNECTED)

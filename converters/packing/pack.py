@@ -7,11 +7,11 @@ from typing import Any
 
 import litert_lm_builder as builder
 
-from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.container import CHECKSUM_KEY, NAME_KEY
 from litert_executor.bundle.manifest import FORMAT_VERSION, Manifest
+from litert_executor.store import storage
 
 # The builder's method for each section, and the file name by which it knows that the content is ready.
 _TEXTS = {

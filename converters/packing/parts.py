@@ -13,17 +13,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
+from litert_executor.backends.qualcomm.pieces import piece_of
 from litert_executor.bundle.conformance import Ports
-from litert_executor.runtime.graph_editing import (
-    SignatureEditor,
-    add_signature,
-    empty_model,
-    kind_of,
-    read_signatures,
-    text,
-)
-from litert_executor.runtime.qualcomm.pieces import piece_of
-from litert_executor.runtime.tflite_writer import write_tflite
+from litert_executor.graph.editing import SignatureEditor, add_signature, empty_model, kind_of, read_signatures, text
+from litert_executor.graph.writer import write_tflite
 
 _ALIGNMENT = 4096  # of a compiled binary in the file
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.reference import Reference
+from litert_executor.backends.litert.device import Device, create_environment
+from litert_executor.backends.litert.graph import Graph
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
-from litert_executor.drafters.tree import DraftTree
 from litert_executor.executor.executor import Executor
-from litert_executor.runtime.device import Device, create_environment
-from litert_executor.runtime.graph import Graph
+from litert_executor.executor.tree import DraftTree
 
 
 class Distance(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from litert_executor.bundle import contract
-from litert_executor.runtime.graph_editing import SignatureEditor, kind_of, needed_for, quantization, text
+from litert_executor.graph.editing import SignatureEditor, kind_of, needed_for, quantization, text
 
 Scales = Mapping[str, float]  # by the keys that `measured` gives
 _OPERATOR, _INT16 = schema.BuiltinOperator, schema.TensorType.INT16

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert.tools import flatbuffer_utils
 
+from converters.quantize.range_observer import WatchedGraph
 from converters.quantize.static import cache_scales, make_static, retype_cache_updates
-from converters.quantize.watching import WatchedGraph
 from converters.reports import Reports
-from litert_executor import storage
+from litert_executor.backends.litert.device import Device, create_environment
+from litert_executor.backends.litert.graph import Graph
 from litert_executor.bundle import contract
 from litert_executor.bundle.manifest import Manifest
-from litert_executor.drafters.tree import DraftTree
 from litert_executor.errors import Error
 from litert_executor.executor.executor import Executor
-from litert_executor.runtime.device import Device, create_environment
-from litert_executor.runtime.graph import Graph
-from litert_executor.runtime.tflite_writer import rewrite_tflite
+from litert_executor.executor.tree import DraftTree
+from litert_executor.graph.writer import rewrite_tflite
+from litert_executor.store import storage
 from litert_executor.text.language import Language
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt

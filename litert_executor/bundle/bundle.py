@@ -12,11 +12,12 @@ from typing import Any, BinaryIO
 from google.protobuf.message import DecodeError
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
-from litert_executor import checks, storage
+from litert_executor import checks
 from litert_executor.bundle import contract, other_exporters
 from litert_executor.bundle.container import Section, read_sections
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.errors import BundleError, DamagedBundleError
+from litert_executor.store import storage
 
 _GRAPHS = (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER, *contract.MTP_GRAPHS)
 _MOST_COMPRESSION = 20  # of a tokenizer; another exporter's section has no checksum, and may state any size

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from litert_executor import storage
 from litert_executor.bundle import contract
 from litert_executor.bundle.container import WEIGHTS_SUFFIX, Section
 from litert_executor.errors import BundleError
+from litert_executor.store import storage
 
 REMEDY = "Make one from the model's Hugging Face checkpoint: `litert-executor convert CHECKPOINT -o OUT.litertlm`."
 _MEDIA = {"vision": "images", "audio": "audio"}  # by a word in the names of their sections

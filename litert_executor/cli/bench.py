@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from litert_executor import checks
+from litert_executor.api.model import Model
 from litert_executor.cli import bench_plot, flags
 from litert_executor.cli.bench_figures import BASELINE, figures, print_tables
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Result
 from litert_executor.errors import Error
 from litert_executor.executor.executor import Executor
-from litert_executor.model import Model
-from litert_executor.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 from litert_executor.speculation.options import LOOKAHEAD_OPTIONS
 from litert_executor.speculation.registry import BUILT_IN as DRAFTERS
+from litert_executor.store.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

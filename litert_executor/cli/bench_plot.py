@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from litert_executor import storage
 from litert_executor.cli.bench_figures import groups
 from litert_executor.errors import Error
+from litert_executor.store import storage
 
 _FORMATS = (".png", ".svg", ".pdf")
 

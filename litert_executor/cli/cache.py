@@ -3,9 +3,9 @@
 import argparse
 import datetime
 
-from litert_executor import cache, storage
 from litert_executor.cli import flags
 from litert_executor.errors import Error
+from litert_executor.store import cache, storage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

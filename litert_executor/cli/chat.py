@@ -9,15 +9,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
+from litert_executor.api.conversation import Conversation, turn_starts
 from litert_executor.cli import flags
 from litert_executor.cli.chat_files import ChatFiles
 from litert_executor.cli.generate import show
-from litert_executor.conversations.conversation import Conversation
-from litert_executor.conversations.history import turn_starts
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece
 from litert_executor.errors import ContextFullError, Error
-from litert_executor.prompt_files import stdin_lines
+from litert_executor.store.prompt_files import stdin_lines
 from litert_executor.text.messages import INSTRUCTIONS
 
 _COMMANDS = {

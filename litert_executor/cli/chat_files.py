@@ -6,10 +6,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from litert_executor import checks, storage
-from litert_executor.conversations.conversation import Conversation
-from litert_executor.conversations.history import turn_starts
+from litert_executor import checks
+from litert_executor.api.conversation import Conversation, turn_starts
 from litert_executor.errors import Error
+from litert_executor.store import storage
 
 _Version = tuple[int, int, int]  # a file's inode, size and time of change
 

@@ -5,12 +5,13 @@ import os
 import sys
 from pathlib import Path
 
-from litert_executor import checks, storage
+from litert_executor import checks
+from litert_executor.backends.litert.device import check_device_options, create_environment, dispatch_folder
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
 from litert_executor.errors import Error
-from litert_executor.prompt_files import BUILT_IN, read_prompts
-from litert_executor.runtime.device import check_device_options, create_environment, dispatch_folder
+from litert_executor.store import storage
+from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from litert_executor.regression.suite import CheckOptions, check_bundle  # not needed by the other commands
+    from litert_executor.check.suite import CheckOptions, check_bundle
 
     paths = {
         name: Path(os.path.realpath(checks.path(f"--{name}", given)))

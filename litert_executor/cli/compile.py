@@ -5,13 +5,14 @@ import sys
 from typing import Any
 
 from litert_executor import checks
+from litert_executor.api.converter_process import compile_bundle
+from litert_executor.backends import chips
+from litert_executor.backends.placement import listed
 from litert_executor.bundle import other_exporters
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
-from litert_executor.conversion import compile_bundle
 from litert_executor.errors import Error
-from litert_executor.runtime import chips, outline
-from litert_executor.runtime.placement import listed
+from litert_executor.graph import outline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

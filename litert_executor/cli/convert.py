@@ -3,10 +3,10 @@
 import argparse
 import sys
 
+from litert_executor.api.conversion import convert_with
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.cli import flags
-from litert_executor.converting import convert_with
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

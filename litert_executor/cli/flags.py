@@ -7,12 +7,12 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from litert_executor.api.loading import load_engine
+from litert_executor.api.model import Model
 from litert_executor.cli.progress import PrefillBar
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
-from litert_executor.loading import load_engine
-from litert_executor.model import Model
-from litert_executor.prompt_files import read_json, read_text
+from litert_executor.store.prompt_files import read_json, read_text
 
 
 def sizes(text: str) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from litert_executor.cli.colours import Colours
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece, Result
 from litert_executor.errors import Error
-from litert_executor.prompt_files import STDIN, read_json, read_text
+from litert_executor.store.prompt_files import STDIN, read_json, read_text
 from litert_executor.text.messages import checked_messages
 from litert_executor.text.prompt import Prompt
 

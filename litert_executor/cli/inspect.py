@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from litert_executor import checks
+from litert_executor.api.loading import language_of
+from litert_executor.backends.description import describe
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
 from litert_executor.errors import Error
-from litert_executor.loading import language_of
-from litert_executor.runtime.description import describe
 
 _LABELS = {
     "foreign": "other exporter",

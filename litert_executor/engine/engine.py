@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from litert_executor.bundle.manifest import Manifest
-from litert_executor.drafters.memory import Memory
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES, PrefixCache
 from litert_executor.engine.request import Request
@@ -17,6 +16,7 @@ from litert_executor.sampling.guide import Guide
 from litert_executor.sampling.processors import LogitsProcessor, Penalties, Suppression
 from litert_executor.sampling.sampler import Sampler
 from litert_executor.sampling.vocabulary import Vocabulary
+from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.speculator import Speculator
 from litert_executor.speculation.widths import PassCosts
 from litert_executor.text.language import Language

@@ -8,9 +8,9 @@ from typing import Any, Self, TypedDict
 
 from litert_executor import checks
 from litert_executor.checks import option
-from litert_executor.drafters.protocol import Proposes
 from litert_executor.errors import OptionError
 from litert_executor.sampling.options import SamplingOptions
+from litert_executor.speculation.drafter import Proposes
 from litert_executor.speculation.options import SpeculationOptions
 from litert_executor.structured import outline
 from litert_executor.text.options import PromptOptions

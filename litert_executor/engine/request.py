@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from litert_executor.drafters.protocol import Scores
-from litert_executor.drafters.tree import DraftTree
 from litert_executor.engine.results import Piece, Result
 from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
 from litert_executor.engine.stats import Meter
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.tree import DraftTree, Scores
 from litert_executor.sampling.sampler import Sampler
 from litert_executor.speculation.acceptance import accept
 from litert_executor.speculation.speculator import Speculator

@@ -7,7 +7,7 @@ from typing import Any
 
 from litert_executor.engine.stats import Stats
 from litert_executor.errors import Error
-from litert_executor.sampling.logprobs import Logprob
+from litert_executor.sampling.sampler import Logprob
 
 
 class _ValueOrError:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from litert_executor.drafters.tree import DraftTree
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.session import Session
-from litert_executor.sampling.logprobs import Logprob
+from litert_executor.executor.tree import DraftTree
+from litert_executor.sampling.sampler import Logprob
 
 
 def score(

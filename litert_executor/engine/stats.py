@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
-from litert_executor.drafters.tree import DraftTree
+from litert_executor.executor.tree import DraftTree
 
 _Key = TypeVar("_Key", int, str)
 

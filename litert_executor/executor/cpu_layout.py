@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.cpu.kernel import Kernels
+from litert_executor.backends.litert.graph import Graphs, Signature
+from litert_executor.backends.litert.in_place_graph import place_chain
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
-from litert_executor.drafters.protocol import Scores
 from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.draft_pipeline import DraftPipeline
 from litert_executor.executor.kv_cache import BufferCache, FusedCache, KvBuffers, KvCache
 from litert_executor.executor.layout import Layout
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.executor.stages import Stages
-from litert_executor.runtime.cpu.kernel import Kernels
-from litert_executor.runtime.graph import Graphs, Signature
-from litert_executor.runtime.in_place_graph import place_chain
+from litert_executor.executor.tree import Scores
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.litert.graph import Graphs, Signature
 from litert_executor.bundle import contract
-from litert_executor.drafters.mtp import Guess, Node
+from litert_executor.executor.draft_step import Guess, Node
 from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.masks import fill_mask
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.executor.stages import run_at, sliding_window, timed_run
-from litert_executor.runtime.graph import Graphs, Signature
 
 
 class _LogitTokens:

@@ -7,21 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor import checks
+from litert_executor.backends.cpu.kernel import Kernels
+from litert_executor.backends.litert.graph import Graphs
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
-from litert_executor.drafters.mtp import Guess, Node
-from litert_executor.drafters.protocol import Scores
-from litert_executor.drafters.tree import DraftTree, integers
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.executor.chunks import first_chunk
 from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.draft_pipeline import DraftPipeline
+from litert_executor.executor.draft_step import Guess, Node
 from litert_executor.executor.kv_cache import KvCache
 from litert_executor.executor.layout import Layout
 from litert_executor.executor.longrope import RopeSwitch
 from litert_executor.executor.pipeline import Pipeline
-from litert_executor.runtime.cpu.kernel import Kernels
-from litert_executor.runtime.graph import Graphs
+from litert_executor.executor.tree import DraftTree, Scores, integers
 
 _CHEAP_TOKENS = 512  # in a cache this short, attention is a small part of a pass
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from litert_executor.runtime.buffer import Buffer, stacked
-from litert_executor.runtime.cpu.kernel import Kernels
+from litert_executor.backends.cpu.kernel import Kernels
+from litert_executor.backends.litert.buffer import Buffer, stacked
 
 _BY_SLOT = {
     1: (0, 1, 2),

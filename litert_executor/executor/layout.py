@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from litert_executor.backends.cpu.kernel import Kernels
+from litert_executor.backends.litert.graph import Graphs
 from litert_executor.bundle.contract import Shape
 from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pipelines
 from litert_executor.executor.kv_cache import BufferCache, FusedCache, KvCache
 from litert_executor.executor.pipeline import Pipeline, bind_pipelines
-from litert_executor.runtime.cpu.kernel import Kernels
-from litert_executor.runtime.graph import Graphs
 
 
 class Layout:

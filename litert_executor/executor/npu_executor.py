@@ -5,23 +5,23 @@ import logging
 import os
 from typing import Any
 
+from litert_executor.backends.cpu import kernel
+from litert_executor.backends.cpu.fused_graph import NotFusableError
+from litert_executor.backends.cpu.kernel import Kernels, Recipe
+from litert_executor.backends.litert.buffer import DeviceBuffer
+from litert_executor.backends.litert.device import Device
+from litert_executor.backends.litert.environment import EMULATOR
+from litert_executor.backends.litert.host_memory import explaining_lack_of_memory, require_memory
+from litert_executor.backends.placement import place
+from litert_executor.backends.weight_cache import BundleGraphs, entry_of
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
 from litert_executor.errors import AcceleratorError, Error, OptionError
-from litert_executor.executor.admission import admit
 from litert_executor.executor.context import ContextSettings, checked_context
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.preparation import prepared
-from litert_executor.runtime.buffer import DeviceBuffer
-from litert_executor.runtime.cpu import kernel
-from litert_executor.runtime.cpu.fused_graph import NotFusableError
-from litert_executor.runtime.cpu.kernel import Kernels, Recipe
-from litert_executor.runtime.device import Device
-from litert_executor.runtime.environment import EMULATOR
-from litert_executor.runtime.host_memory import explaining_lack_of_memory, require_memory
-from litert_executor.runtime.placement import place
-from litert_executor.runtime.weight_cache import BundleGraphs, entry_of
+from litert_executor.graph.compatibility import admit
 
 _LOGGER = logging.getLogger(__name__)
 _SCORES = {contract.LOGITS, contract.DRAFT_LOGITS}

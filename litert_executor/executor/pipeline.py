@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.cpu.kernel import Kernels
+from litert_executor.backends.litert.graph import Graphs, Signature
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
-from litert_executor.drafters.protocol import Scores
 from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.kv_cache import KvBuffers
 from litert_executor.executor.longrope import RopeSwitch
 from litert_executor.executor.masks import fill_mask, narrow_mask
 from litert_executor.executor.stages import Stages, timed_run
-from litert_executor.runtime.cpu.kernel import Kernels
-from litert_executor.runtime.graph import Graphs, Signature
+from litert_executor.executor.tree import Scores
 
 
 @dataclasses.dataclass

@@ -16,17 +16,19 @@ from pathlib import Path
 
 import filelock
 
-from litert_executor import cache, child, storage
+from litert_executor import child
+from litert_executor.backends import weight_cache
+from litert_executor.backends.cpu import kernel
+from litert_executor.backends.cpu.kernel import Kernels, Recipe
+from litert_executor.backends.litert.in_place_graph import InPlaceGraph
+from litert_executor.backends.weight_cache import BundleGraphs
 from litert_executor.bundle import contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.errors import BundleError, DamagedBundleError
 from litert_executor.executor.cpu_layout import CpuLayout
-from litert_executor.runtime import outline, weight_cache
-from litert_executor.runtime.cpu import kernel
-from litert_executor.runtime.cpu.kernel import Kernels, Recipe
-from litert_executor.runtime.in_place_graph import InPlaceGraph
-from litert_executor.runtime.weight_cache import BundleGraphs
+from litert_executor.graph import outline
+from litert_executor.store import cache, storage
 
 _LOGGER = logging.getLogger(__name__)
 _REVISION = 1  # raise it when the derived graphs change
@@ -128,7 +130,7 @@ def _tried(bundle: Bundle, folder: Path, threads: int, way: Way) -> Preparation 
     """The child's result, or why the bundle cannot run that way. Raises where the fault is not the bundle's."""
     arguments = [str(bundle.path), bundle.graphs_checksum(), str(folder), way.value, str(threads)]
     try:
-        ended = child.run("litert_executor.executor.trial", arguments)
+        ended = child.run("litert_executor.executor.dry_run", arguments)
     except OSError as error:
         raise _not_prepared(bundle, f"cannot be started ({error.strerror})") from None
     said, log = (text.decode(errors="replace").strip().rpartition("\n")[2] for text in (ended.stdout, ended.stderr))

@@ -7,19 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.litert.device import Device
+from litert_executor.backends.litert.graph import IN_MEMORY
+from litert_executor.backends.litert.in_place_graph import InPlaceGraph, place_chain
+from litert_executor.backends.weight_cache import BundleGraphs
 from litert_executor.bundle import contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.drafters.tree import DraftTree
-from litert_executor.executor import admission
 from litert_executor.executor.cpu_layout import CpuLayout
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.stages import Stages
-from litert_executor.runtime import outline
-from litert_executor.runtime.cpu.dataflow import PatternError
-from litert_executor.runtime.device import Device
-from litert_executor.runtime.graph import IN_MEMORY
-from litert_executor.runtime.in_place_graph import InPlaceGraph, place_chain
-from litert_executor.runtime.weight_cache import BundleGraphs
+from litert_executor.executor.tree import DraftTree
+from litert_executor.graph import compatibility, outline
+from litert_executor.graph.dataflow import PatternError
 
 _TOKENS, _LEAD = 20, 6  # of the text, and of those before the first row that is compared
 # Errors as a share of the spread of a row's logits; another row's logits have about 1. With quantized weights a few
@@ -39,7 +38,7 @@ class Reference(NamedTuple):
 
 def reference_of(bundle: Bundle, device: Device, folder: Path) -> Reference:
     ports, window = outline.signature_ports(bundle, contract.MAIN), bundle.local_window()
-    name, drafter = cpu_layout.decode_name(ports) or "", admission.usable_drafter(bundle)
+    name, drafter = cpu_layout.decode_name(ports) or "", compatibility.usable_drafter(bundle)
     graph = InPlaceGraph(device, bundle.mapped(contract.MAIN)[1], IN_MEMORY)
     graph.prepare([name])
     decode = graph.bind(name)

@@ -7,10 +7,10 @@ from collections.abc import Container, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.litert.buffer import Buffer
+from litert_executor.backends.litert.graph import Bindable, Graphs, Signature
 from litert_executor.bundle import contract
 from litert_executor.executor.longrope import RopeSwitch
-from litert_executor.runtime.buffer import Buffer
-from litert_executor.runtime.graph import Bindable, Graphs, Signature
 
 _SEEN = -1.0  # a mask's value above it hides nothing
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import litert_lm
 
-from litert_executor.conversations import conversation as ours
+from litert_executor.api import conversation as ours
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.fair_lock import FairLock

@@ -9,17 +9,18 @@ from typing import Any
 
 import litert_lm
 
-from litert_executor import checks, storage
+from litert_executor import checks
+from litert_executor.api.loading import load_engine
 from litert_executor.bundle.options import MIN_CONTEXT
-from litert_executor.drafters.tree import integers
 from litert_executor.engine import engine as ours
 from litert_executor.errors import OptionError
 from litert_executor.executor.npu_executor import NpuExecutor
-from litert_executor.loading import load_engine
+from litert_executor.executor.tree import integers
 from litert_executor.plugin.conversation import Conversation
 from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
 from litert_executor.plugin.replies import Replies
 from litert_executor.plugin.session import Session
+from litert_executor.store import storage
 from litert_executor.text.prompt import check_size
 
 _NO_CACHE = (":nocache", ":memory")  # LiteRT-LM's values of cache_dir that name no folder

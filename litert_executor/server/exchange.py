@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from litert_executor.engine import readers
 from litert_executor.engine.results import Piece, Result
 from litert_executor.errors import Error
-from litert_executor.sampling.logprobs import Logprob
+from litert_executor.sampling.sampler import Logprob
 from litert_executor.server import wire
 from litert_executor.server.errors import ApiError
 from litert_executor.server.fields import Fields

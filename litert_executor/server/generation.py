@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from litert_executor.conversations.history import without_oldest
+from litert_executor.api.conversation import without_oldest
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.prompting import reply_form

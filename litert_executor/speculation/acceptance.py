@@ -1,7 +1,6 @@
 """Exact acceptance: a draft is accepted only if it is the very token that plain decoding draws."""
 
-from litert_executor.drafters.protocol import Scores
-from litert_executor.drafters.tree import DraftTree
+from litert_executor.executor.tree import DraftTree, Scores
 from litert_executor.sampling.sampler import Sampler
 
 

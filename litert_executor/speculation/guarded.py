@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from litert_executor.drafters.protocol import Drafter, Scores
-from litert_executor.drafters.tree import DraftTree
 from litert_executor.errors import Error
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.tree import DraftTree, Scores
+from litert_executor.speculation.drafter import Drafter
 
 
 class GuardedDrafter(Drafter):

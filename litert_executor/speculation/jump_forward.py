@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from litert_executor.drafters.tree import DraftTree
+from litert_executor.executor.tree import DraftTree
 from litert_executor.sampling.grammar import Grammar
 
 SOURCE = ("grammar",)

@@ -4,8 +4,8 @@ import dataclasses
 
 from litert_executor import checks
 from litert_executor.checks import option
-from litert_executor.drafters.protocol import Drafter
 from litert_executor.errors import OptionError
+from litert_executor.speculation.drafter import Drafter
 from litert_executor.speculation.registry import BUILT_IN, registered_names
 
 LOOKAHEAD_OPTIONS = ("lookahead_n", "lookahead_w", "lookahead_g", "lookahead_unseeded")

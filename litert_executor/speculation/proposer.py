@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from litert_executor.drafters.growth import Prices
-from litert_executor.drafters.memory import Memory
-from litert_executor.drafters.mtp import Step, WideStep
-from litert_executor.drafters.noise import Noise
-from litert_executor.drafters.protocol import Drafter
+from litert_executor.executor.draft_step import Step, WideStep
+from litert_executor.sampling.sampler import Noise
+from litert_executor.speculation.drafter import Drafter
+from litert_executor.speculation.growth import Prices
+from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.options import SpeculationOptions
 
 

@@ -6,14 +6,14 @@ import pkgutil
 from typing import Any
 
 from litert_executor.errors import OptionError
-from litert_executor.speculation import drafters
+from litert_executor.speculation import proposers
 
 GROUP = "litert_executor.drafters"
-BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(drafters.__path__))
+BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(proposers.__path__))
 
 
 def built_in(name: str) -> Any:
-    return importlib.import_module(f"{drafters.__name__}.{name}")
+    return importlib.import_module(f"{proposers.__name__}.{name}")
 
 
 def registered_names() -> list[str]:

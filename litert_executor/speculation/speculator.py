@@ -2,16 +2,15 @@
 
 from collections.abc import Collection, Sequence
 
-from litert_executor.drafters.memory import Memory
-from litert_executor.drafters.mtp import WideStep
-from litert_executor.drafters.protocol import Scores
-from litert_executor.drafters.tree import DraftTree, first_chain, prune, with_source
 from litert_executor.errors import OptionError
+from litert_executor.executor.draft_step import WideStep
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.tree import DraftTree, Scores, first_chain, prune, with_source
 from litert_executor.sampling.sampler import Sampler
 from litert_executor.speculation import registry
 from litert_executor.speculation.guarded import GuardedDrafter
 from litert_executor.speculation.jump_forward import fit_to_grammar
+from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.options import SpeculationOptions
 from litert_executor.speculation.proposer import Proposer, Setup
 from litert_executor.speculation.widths import PassCosts, Pricing, choose_width, holding

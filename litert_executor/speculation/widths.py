@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from litert_executor.drafters.growth import Prices
-from litert_executor.drafters.tree import DraftTree
+from litert_executor.backends.litert.environment import EMULATOR
 from litert_executor.executor.executor import Executor
-from litert_executor.runtime.environment import EMULATOR
+from litert_executor.executor.tree import DraftTree
+from litert_executor.speculation.growth import Prices
 
 STEP = 0  # stands among the widths for a step of the MTP head
 

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from litert_executor.drafters.tree import integers
 from litert_executor.errors import ContextFullError, OptionError
+from litert_executor.executor.tree import integers
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.messages import Messages, checked_message
 from litert_executor.text.options import PromptOptions

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from litert_executor.prompt_files import read_prompts, read_text
+from litert_executor.store.prompt_files import read_prompts, read_text
 from tests.command import refusal, run
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]

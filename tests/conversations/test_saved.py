@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from converters import eager
-from litert_executor.conversations import saved
+from litert_executor.api import saved_conversation
 from tests.conversations.test_conversation import LETTERS, prefilled, user
 from tests.tiny import STORED
 
@@ -116,7 +116,7 @@ def test_any_changed_byte_or_cut_is_refused(llm, file, place, change):
 
 def test_later_format_missing_file_and_folder_are_named(llm, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saved, "_FORMAT", dataclasses.replace(saved._FORMAT, version=2))
+        patch.setattr(saved_conversation, "_FORMAT", dataclasses.replace(saved_conversation._FORMAT, version=2))
         llm.conversation().save(tmp_path / "later")
     for step, cause in [
         (lambda: llm.restore(tmp_path / "later"), "format version 2.*Upgrade"),

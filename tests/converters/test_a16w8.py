@@ -9,7 +9,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 
 import litert_executor as lx
 from litert_executor.bundle.options import ConvertOptions
-from litert_executor.runtime import outline
+from litert_executor.graph import outline
 from tests import command, plugin_lists, tiny
 from tests.catalogue import convert_in_process
 from tests.litert_lm_runtime import litert_lm_sequel, npu_engine

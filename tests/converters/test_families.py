@@ -13,9 +13,9 @@ import litert_executor as lx
 from converters import eager
 from converters.checkpoint.source import find_checkpoint
 from converters.modeling.layer import Weights
-from converters.mtp.data.corpus import read_text
-from converters.mtp.training.reads import choose_reads, readable_layers
 from converters.packing.litert_lm_template import template_for_litert_lm
+from converters.training.corpus import read_text
+from converters.training.reads import choose_reads, readable_layers
 from tests import families, heads, surgery
 from tests.entries import cached_entries
 from tests.families import FULL, SLIDING, WINDOW

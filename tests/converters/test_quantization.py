@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from converters.checkpoint.reference import begin_pass
-from converters.modeling import arranging
+from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, score
 from converters.modeling.layer import Weights, run_layer
 from converters.quantize import calibration, recipe, texts
@@ -68,7 +68,7 @@ class InInt8(Weights):
 def test_smoothing_keeps_the_float_result_and_mends_rounding_beside_large_channels(converted):
     checkpoint = opened(converted["llama3"].checkpoint)  # it has biases
     spec, opening = checkpoint.spec, Weights({}, checkpoint.spec.epsilon)
-    tensors = arranging.layer_weights(spec, checkpoint.ropes, 0, checkpoint.read)
+    tensors = weight_mapping.layer_weights(spec, checkpoint.ropes, 0, checkpoint.read)
     for maker, readers in (("attention_norm", ["qkv"]), ("mlp_norm", ["gate", "up"]), ("up", ["down"])):
         tensors[maker][3] *= 60
         for reader in readers:

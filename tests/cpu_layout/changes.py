@@ -8,8 +8,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
 
 from converters.export.lowering import lower
-from litert_executor.runtime.graph_editing import kind_of, needed_for, quantization
-from litert_executor.runtime.tflite_writer import rewrite_tflite
+from litert_executor.graph.editing import kind_of, needed_for, quantization
+from litert_executor.graph.writer import rewrite_tflite
 from tests import surgery
 from tests.families import WINDOW
 from tests.tiny import CONTEXT

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import litert_executor as lx
-from litert_executor.runtime.cpu import kernel
+from litert_executor.backends.cpu import kernel
 from tests import surgery
 from tests.cpu_layout import changes
 from tests.cpu_layout.conftest import USUAL

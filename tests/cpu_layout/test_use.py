@@ -18,7 +18,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import litert_executor as lx
 from litert_executor import child
-from litert_executor.runtime.cpu import kernel
+from litert_executor.backends.cpu import kernel
 from tests import command, surgery
 from tests.cpu_layout import changes
 from tests.scripted import say

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from litert_executor.speculation.backoff import Backoff
+from litert_executor.speculation.proposers.auto import Backoff
 
 
 def run(backoff, passes, hit_rate, seed=0):

@@ -11,8 +11,8 @@ import types
 import pytest
 
 import litert_executor as lx
-from litert_executor.drafters.growth import Prices
-from litert_executor.speculation.drafters import auto
+from litert_executor.speculation.growth import Prices
+from litert_executor.speculation.proposers import auto
 from litert_executor.speculation.widths import PassCosts
 from tests.scripted import EVERY_DRAFTER, Right, make_drafter
 from tests.tiny import CONTEXT, random_tokens

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import litert_executor as lx
-from litert_executor.drafters.growth import Prices
-from litert_executor.runtime.cpu import kernel
+from litert_executor.backends.cpu import kernel
+from litert_executor.speculation.growth import Prices
 from litert_executor.speculation.widths import PassCosts, choose_width
 from tests.tiny import random_tokens
 

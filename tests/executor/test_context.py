@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import litert_executor as lx
-from litert_executor.runtime.cpu import kernel
+from litert_executor.backends.cpu import kernel
 from tests import command, families
 from tests.catalogue import convert_in_process
 from tests.litert_lm_runtime import litert_lm_reply, npu_engine

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import litert_executor as lx
+from litert_executor.backends.litert import buffer, c_api, host_memory
+from litert_executor.backends.litert.graph import Signature
 from litert_executor.executor.npu_executor import PlainExecutor
-from litert_executor.runtime import buffer, c_api, host_memory
-from litert_executor.runtime.graph import Signature
 from tests.strategies import path_to, spelled, trees
 from tests.tiny import CACHE_SIZES, CONTEXT, PREFILL_LENGTHS, random_tokens
 

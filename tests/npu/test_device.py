@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import litert_executor as lx
-from litert_executor.prompt_files import BUILT_IN, read_prompts
-from litert_executor.regression.suite import CheckOptions, check_bundle
-from litert_executor.runtime.device import create_environment, dispatch_folder
+from litert_executor.backends.litert.device import create_environment, dispatch_folder
+from litert_executor.check.suite import CheckOptions, check_bundle
+from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 
 CHECKS = [
     "contract",

@@ -1,1 +1,0 @@
-"""The multi-token-prediction head: its network, its training and its export."""

@@ -1,1 +1,0 @@
-"""The text that a head is trained on, which the main model writes itself."""

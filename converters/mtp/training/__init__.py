@@ -1,1 +1,0 @@
-"""Fits a head to its text."""

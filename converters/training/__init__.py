@@ -1,0 +1,1 @@
+"""Distills an MTP head from a model, on text that the model writes itself."""

@@ -1,0 +1,65 @@
+"""A graph whose attention is the fused operation, under the names and shapes of the plain graph that it came from."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from litert_executor.backends.cpu.kernel import Kernels, Recipe
+from litert_executor.backends.litert.c_api import Handle
+from litert_executor.backends.litert.device import Device
+from litert_executor.backends.litert.graph import Graph, Signature
+from litert_executor.bundle import contract
+from litert_executor.bundle.options import MAX_CONTEXT
+
+# Its metadata has, for each plain signature: the one that runs in its place, its inputs' shapes and its outputs.
+OUTLINE_KEY = "litert_executor_plain_signatures"
+
+
+class NotFusableError(Exception):
+    """The bundle's attention is not as our converter writes it."""
+
+
+class FusedGraph(Graph):
+    """A bound signature has no ports for caches, slices or the main model's masks: `kernels` takes their place."""
+
+    def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
+        super().__init__(device, source, weight_cache)
+        self.kernels: Kernels | None = None  # set it before the graph is prepared
+        self._plain = json.loads(self.metadata(OUTLINE_KEY))
+        self._bound: dict[str, Signature] = {}
+
+    def new_kernels(self, threads: int, recipe: Recipe) -> Kernels:
+        """Kernels with the caches that this graph reads."""
+        inputs = max(map(self.input_shapes, self._plain), key=lambda shapes: shapes[contract.cache_name("k", 0)])
+        keys = [inputs[contract.cache_name(*part)] for part in contract.cache_parts(inputs)[::2]]
+        caches = [(kv_heads, head_size) for _, kv_heads, _, head_size in keys]
+        return Kernels(caches, max(keys[0][2], MAX_CONTEXT), threads, recipe)
+
+    def output_names(self) -> dict[str, list[str]]:
+        return {name: outputs for name, (_, _, outputs) in self._plain.items()}
+
+    def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        return {port: tuple(shape) for port, shape in self._plain[name][1].items()}
+
+    def prepare(self, names: Collection[str] = ()) -> None:
+        super().prepare({self._plain[name][0] for name in names})
+
+    def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
+        if (own := self._plain[name][0]) not in self._bound:
+            self._bound[own] = super().bind(own)
+        signature, kernels = self._bound[own], self.kernels
+        assert kernels
+
+        def run() -> None:
+            try:
+                signature._run()
+            finally:
+                kernels.check_pass()
+
+        return dataclasses.replace(signature, name=name, _run=run)
+
+    def add_operations(self, options: Handle) -> object:
+        assert self.kernels
+        self.kernels.register(options)
+        return self.kernels

@@ -1,0 +1,1 @@
+"""Plain graphs, through LiteRT's C API."""

@@ -1,0 +1,171 @@
+"""Makes sure that a bundle can run on the accelerator that was asked for, before LiteRT could fall back silently."""
+
+import dataclasses
+import logging
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from litert_executor.backends import chip_limits, chips, intel
+from litert_executor.backends.litert.device import STAND_IN_NOTE, Device
+from litert_executor.backends.litert.environment import EMULATOR, NPUS
+from litert_executor.backends.litert.vulkan import has_only_emulated_gpus
+from litert_executor.backends.qualcomm import sdk
+from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.options import STATIC
+from litert_executor.bundle.other_exporters import REMEDY
+from litert_executor.errors import AcceleratorError, Error
+from litert_executor.graph import outline
+
+_LOGGER = logging.getLogger(__name__)
+_COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
+_NOT_ON_GPU = dict.fromkeys(STATIC, "has no int16 operations") | {"int4": "crashes on its blocks of weights"}
+
+
+def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
+    """The device for the main model and the drafter, and what reports must call it."""
+    check_machine(device, bundle)
+    if device.accelerator == "cpu":
+        return device, "cpu"
+    coverage = outline.coverage(bundle)
+    if device.accelerator == "gpu":
+        _check_fits_gpu(bundle, coverage)
+        return device, f"gpu {STAND_IN_NOTE}" if has_only_emulated_gpus() else "gpu"
+    if untaken := [name for name, one in coverage.items() if not one.pieces]:
+        raise AcceleratorError(
+            f"No operation of {untaken[0]} in {bundle.path} was compiled for the NPU, and we do not fall back. "
+            f"Make the bundle with {_COMPILE}.",
+            accelerator=device.accelerator,
+        )
+    if bundle.manifest().soc == chips.STAND_IN:
+        intel.keep_cpu_in_float32()
+        device = dataclasses.replace(device, is_stand_in=True)
+    left = {name: one.left for name, one in coverage.items() if one.left}
+    label = label_of(bundle, device.accelerator)
+    if not left:
+        return device, label
+    where = "; ".join(f"{name}: {listed(operations)}" for name, operations in left.items())
+    if device.accelerator == EMULATOR:
+        raise AcceleratorError(
+            f"The emulator runs only signatures that were compiled whole, and {bundle.path} leaves operations to the "
+            f"CPU ({where}). Convert the model with --quantize a16w8.",
+            accelerator=device.accelerator,
+        )
+    _LOGGER.warning("The NPU did not take these operations, so they run on the CPU. %s.", where)
+    return dataclasses.replace(device, shares_with_cpu=True), f"{label} and cpu"
+
+
+def label_of(bundle: Bundle, accelerator: str) -> str:
+    return f"{accelerator} {STAND_IN_NOTE}" if bundle.manifest().soc == chips.STAND_IN else accelerator
+
+
+def check_machine(device: Device, bundle: Bundle) -> None:
+    """Refuses a bundle that was not made for this accelerator, and a machine that lacks the bundle's chip."""
+    soc = bundle.manifest().soc
+    if bundle.has_cpu_layout and device.accelerator != "cpu":
+        raise AcceleratorError(
+            f"The bundle {bundle.path} is in LiteRT-LM's CPU/GPU layout, which we run only on the CPU, and we do not "
+            f"fall back. Ask for 'cpu', or for the {device.accelerator.upper()} use a bundle of ours. {REMEDY}",
+            accelerator=device.accelerator,
+        )
+    if soc is not None and device.accelerator in NPUS:
+        chip_limits.check_bundle(bundle, chips.Chip.named(soc))
+    if device.accelerator == EMULATOR:
+        _check_emulator(bundle)
+        return
+    if soc is None and device.accelerator == "npu":
+        raise not_compiled(f"The bundle {bundle.path}", device.accelerator)
+    if soc is not None and device.accelerator != "npu":
+        raise AcceleratorError(
+            f"The bundle {bundle.path} was compiled for {soc}, so it cannot run on the {device.accelerator.upper()}. "
+            "Ask for the accelerator 'npu', or use the bundle that it was compiled from.",
+            accelerator=device.accelerator,
+        )
+    if soc is not None:
+        _check_chip(chips.Chip.named(soc), Path(device.environment.options.dispatch_library_path or "/nonexistent"))
+
+
+def not_compiled(what: str, accelerator: str) -> Error:
+    if accelerator == EMULATOR:
+        return AcceleratorError(
+            f"{what} is not compiled for a Qualcomm chip, and the emulator runs nothing else. Compile a bundle with "
+            f"{_COMPILE}, for a chip such as SM8650.",
+            accelerator=accelerator,
+        )
+    return AcceleratorError(
+        f"{what} is not compiled for an NPU, so it cannot run on one, and we do not fall back. Compile a bundle with "
+        f"{_COMPILE}. On a machine with no NPU, --soc {chips.STAND_IN} is a stand-in; or ask for 'cpu'.",
+        accelerator=accelerator,
+    )
+
+
+def listed(operations: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in sorted(operations.items()))
+
+
+def _check_fits_gpu(bundle: Bundle, coverage: Mapping[str, outline.Coverage]) -> None:
+    if flaw := _NOT_ON_GPU.get(quantize := bundle.manifest().quantize):
+        raise AcceleratorError(
+            f"{bundle.path} is {quantize}, and LiteRT's GPU accelerator {flaw}. Convert with --quantize int8.",
+            accelerator="gpu",
+        )
+    if any("EMBEDDING_LOOKUP" in one.left for one in coverage.values()):
+        raise AcceleratorError(
+            f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again, or delete it if "
+            "it is in the cache folder.",
+            accelerator="gpu",
+        )
+
+
+def _check_emulator(bundle: Bundle) -> None:
+    manifest = bundle.manifest()
+    if manifest.soc is None or chips.Chip.named(manifest.soc).vendor is not chips.QUALCOMM:
+        raise not_compiled(f"The bundle {bundle.path}", EMULATOR)
+    sdk.check_emulator()
+    if manifest.shared_from:
+        raise AcceleratorError(
+            f"The signatures of {bundle.path} share their weights, on which the emulator crashes. Compile it with "
+            "--no-weight-sharing, or use `load`, which makes such a build.",
+            accelerator=EMULATOR,
+        )
+
+
+def _check_chip(chip: chips.Chip, dispatch: Path) -> None:
+    if not any(dispatch.glob(f"*LiteRtDispatch_{chip.vendor.library}*")) and not any(dispatch.glob("*Dispatch.dll")):
+        emulator = f" Without the chip, ask for '{EMULATOR}'." if chip.vendor is chips.QUALCOMM else ""
+        raise AcceleratorError(
+            f"The bundle was compiled for {chip.name}, but the environment has no dispatch library for that NPU. "
+            f"On that chip, give the folder of libLiteRtDispatch_{chip.vendor.library}.so, as --dispatch-library or "
+            f"as the environment's dispatch_library_path. For another chip, use {_COMPILE}.{emulator}",
+            accelerator="npu",
+        )
+    if chip.name == chips.STAND_IN:
+        intel.check_openvino()
+        return
+    if chip.vendor is chips.INTEL:
+        if (architecture := intel.npu_architecture()) is None:
+            raise AcceleratorError(
+                f"The bundle was compiled for {chip.name}, but OpenVINO finds no NPU here, and we do not fall back. "
+                f"Install Intel's NPU driver, or compile for the stand-in with --soc {chips.STAND_IN}.",
+                accelerator="npu",
+            )
+        present = intel.CHIPS.get(architecture)
+    else:
+        model = _android_soc().lower()
+        present = next((other.name for other in chips.known_chips() if other.model.lower() == model), None)
+    if present not in (None, chip.name):
+        raise AcceleratorError(
+            f"The bundle was compiled for {chip.name}, but this is {present}. Compile it with --soc {present}.",
+            accelerator="npu",
+        )
+
+
+def _android_soc() -> str:
+    """The chip's name on Android.
+
+    Elsewhere only the vendor's driver knows the chip, and refuses a graph for another.
+    """
+    if not shutil.which("getprop"):
+        return ""
+    return subprocess.run(["getprop", "ro.soc.model"], capture_output=True, text=True).stdout.strip().replace(" ", "_")

@@ -1,1 +1,0 @@
-"""Conversations: a history of messages, and the cache entries that go with it."""

@@ -1,1 +1,0 @@
-"""Guesses about the next tokens, in numpy alone."""

@@ -1,0 +1,1 @@
+"""Reads and rewrites .tflite graphs, one pass a file."""

@@ -1,0 +1,26 @@
+"""The bundle's MTP head alone."""
+
+from litert_executor.errors import OptionError
+from litert_executor.speculation.growth import GrowingDrafter
+from litert_executor.speculation.proposer import Proposer, Setup
+
+
+def make(setup: Setup) -> Proposer:
+    if setup.step is None:
+        raise OptionError(
+            "This bundle has no MTP head. Train one with `litert-executor train-drafter CHECKPOINT -o HEAD`, "
+            "and add it with `litert-executor convert SOURCE --mtp HEAD -o OUT.litertlm`, where SOURCE is the "
+            "bundle or the checkpoint. Or use the drafter 'auto'.",
+            option="drafter",
+        )
+    return Proposer(
+        GrowingDrafter(
+            setup.step,
+            setup.prices,
+            setup.noise,
+            setup.stop_tokens,
+            memory=None,
+            wide_step=setup.wide_step,
+            branches=setup.takes_trees,
+        )
+    )

@@ -1,0 +1,1 @@
+"""The cache folder, the hub, and files that are written atomically."""
