@@ -12,7 +12,6 @@ from litert_executor.errors import OptionError
 from litert_executor.sampling.options import SamplingOptions
 from litert_executor.speculation.drafter import Proposes
 from litert_executor.speculation.options import SpeculationOptions
-from litert_executor.structured import outline
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.tools import GivenTools
 
@@ -71,17 +70,6 @@ class GenerateOptions(SpeculationOptions, SamplingOptions, PromptOptions):
                 guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1, 0.8))
                 raise OptionError(f"There is no option {name}.{guess} The options are {', '.join(known)}.", option=name)
         return cls(**options)
-
-    @property
-    def has_schema(self) -> bool:
-        return self.json_schema is not None
-
-    def format_note(self) -> str:
-        if self.json_schema is not None:
-            return outline.schema_note(str(self.json_schema))
-        if self.choices is not None:
-            return outline.choices_note(self.choices)
-        return "" if self.regex is None else outline.regex_note(self.regex)
 
     def __post_init__(self) -> None:
         PromptOptions.__post_init__(self)

@@ -1,82 +1,145 @@
-"""From a call's prompt and options to its tokens, and to the form that its reply will have."""
+"""Prepares a call's prompt: its tokens, and the form that the reply to them will have."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
-from litert_executor.engine.options import GenerateOptions
+from litert_executor.structured.schema import Schema, read_answer_schema
 from litert_executor.text.calls.detection import call_format
-from litert_executor.text.calls.format import calls_made
+from litert_executor.text.calls.format import CallFormat, calls_made
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.language import Language
-from litert_executor.text.messages import checked_message
-from litert_executor.text.prompt import Prompt
-from litert_executor.text.quoting import Quoter
+from litert_executor.text.messages import Messages, checked_message
+from litert_executor.text.options import PromptOptions
+from litert_executor.text.prompt import Prompt, encode_prompt, has_messages, prompt_items
+from litert_executor.text.quoting import template_markers
 from litert_executor.text.reply_parser import ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
+from litert_executor.text.tokenizer import Tokenizer
 
-_TAIL = 32  # tokens at the end of a prompt, enough for any marker
+_TAIL_TOKENS = 32  # at the end of a prompt: enough to hold any marker
+_TOKENIZER_IDS = range(2**31)  # the tokenizer libraries raise on other ids
+
+
+@dataclasses.dataclass(frozen=True)
+class PreparedPrompt:
+    tokens: list[int]
+    form: ReplyForm
+
+
+def prepare_prompt(
+    prompt: Prompt, options: PromptOptions, language: Language, context: int, template: ChatTemplate | None = None
+) -> PreparedPrompt:
+    """Tokenizes a prompt, and works out the form of its reply.
+
+    `template` replaces the language's own. The tokens may be none, too many or outside the model's vocabulary:
+    `Engine.request` checks that.
+    """
+    template = template or language.template
+    if not isinstance(prompt, str):
+        prompt = prompt_items(prompt)  # an iterator can be read only once
+    schema = None if options.json_schema is None else read_answer_schema(str(options.json_schema))
+    tokens = encode_prompt(prompt, language.tokenizer, template, options, context=context, schema=schema)
+    return PreparedPrompt(tokens, reply_form(prompt, tokens, options, language, template, schema))
 
 
 def reply_form(
-    prompt: Prompt, tokens: list[int], options: GenerateOptions, language: Language, template: ChatTemplate | None
+    prompt: Prompt,
+    tokens: list[int],
+    options: PromptOptions,
+    language: Language,
+    template: ChatTemplate | None,
+    schema: Schema | None = None,
 ) -> ReplyForm:
-    """`tokens` are the prompt's, which has been checked."""
-    tokenizer, known = language.tokenizer, template.thoughts if template else None
-    thoughts = known or next((one for one in FORMATS if tokenizer.special_tokens_in([one.closing])), FORMATS[0])
-    final = _final_message(prompt)
-    tail = tokenizer.decode(tokens[-_TAIL:], with_special=True)
-    phase = _phase(tail, final if options.continue_final_message else None, thoughts)
+    """What a prompt says about its reply: where that starts, and how it marks thoughts and tool calls."""
+    tokenizer = language.tokenizer
+    messages = _messages_in(prompt)
+    continued = messages.pop()["content"] if messages and options.continue_final_message else ""
+    tail = [token for token in tokens[-_TAIL_TOKENS:] if token in _TOKENIZER_IDS]
 
-    # A schema holds the whole text unless thinking was asked for, so that `json.loads(result.text)` works.
-    is_asked = bool(options.thinking) or (options.thinking is None and options.thinking_budget is not None)
-    is_expected = phase is Phase.THOUGHT or bool(known and options.thinking is not False)
-    may_think = phase is not Phase.ANSWER and (is_asked or (is_expected and not options.is_structured))
+    thoughts = _thought_format(tokenizer, template)
+    phase = _phase_after(tokenizer.decode(tail, with_special=True), continued, thoughts)
+    may_think = _may_think(phase, options, template)
     if (options.is_structured or options.must_call) and not may_think:
         phase = Phase.ANSWER
 
-    is_templated = template and not options.raw and (isinstance(prompt, str) or final is not None)
-    joins = (options.continue_final_message or not is_templated) and any(map(tokenizer.has_text, tokens[-1:]))
+    is_templated = template and not options.raw and (isinstance(prompt, str) or messages)
+    opens_turn = is_templated and not options.continue_final_message
+    ends_in_text = bool(tail) and tokenizer.has_text(tail[-1])
+
     calls = call_format(template, language) if template and options.tools else None
-    has_thoughts = known or tokenizer.has_marker(thoughts.closing)
-    markers = {thoughts.opening.strip(), thoughts.closing} if has_thoughts else set()
-    first_call = 0
-    if template and calls:
-        markers |= {*filter(None, calls.markers), *Quoter(tokenizer, template).markers}
-        messages = [] if isinstance(prompt, str) else [checked_message(0, message) for message in prompt]
-        first_call = calls_made(messages[:-1] if options.continue_final_message else messages, calls.opening)
-    stray_tokens = frozenset(filter(tokenizer.has_marker, {_first_tag(marker) for marker in markers}))
-    stray_markers = frozenset(marker for marker in markers if _first_tag(marker) not in stray_tokens)
-    form = ReplyForm(
+    markers = _markers(tokenizer, template, thoughts, calls)
+    stray_tokens = frozenset(filter(tokenizer.has_marker, map(_first_tag, markers)))
+    return ReplyForm(
         thoughts,
         phase,
         may_think,
         calls,
-        joins_prompt=joins,
-        first_call=first_call,
+        open_call=_open_call(continued, thoughts, calls, options.callable_tools),
+        joins_prompt=ends_in_text and not opens_turn,
+        first_call=calls_made(messages, calls.opening) if calls else 0,
         stray_tokens=stray_tokens,
-        stray_markers=stray_markers,
+        stray_markers=frozenset(marker for marker in markers if _first_tag(marker) not in stray_tokens),
+        schema=schema,
     )
-    if options.continue_final_message and final and calls:
-        (parser := ReplyParser(ReplyForm(thoughts, calls=calls), options.callable_tools)).add(final["content"])
-        return dataclasses.replace(form, open_call=parser.open_call)
-    return form
+
+
+def _messages_in(prompt: Any) -> Messages:
+    """The checked messages of a prompt. A string and token ids have none."""
+    if not isinstance(prompt, list | tuple) or not has_messages(prompt):
+        return []
+    return [checked_message(index, message) for index, message in enumerate(prompt)]
+
+
+def _thought_format(tokenizer: Tokenizer, template: ChatTemplate | None) -> ThoughtFormat:
+    if template and template.thoughts:
+        return template.thoughts
+    in_vocabulary = (thoughts for thoughts in FORMATS if tokenizer.special_tokens_in([thoughts.closing]))
+    return next(in_vocabulary, FORMATS[0])
+
+
+def _phase_after(prompt_end: str, continued: str, thoughts: ThoughtFormat) -> Phase:
+    """The phase in which the reply starts. `continued` is the text of the message that it continues, if any."""
+    if continued.strip():
+        splitter = ThoughtSplitter(thoughts, Phase.START)
+        splitter.add(continued, is_last=True)
+        return splitter.phase
+    prompt_end = prompt_end.rstrip()
+    if prompt_end.endswith(thoughts.opening.rstrip()):
+        return Phase.THOUGHT
+    return Phase.ANSWER if prompt_end.endswith(thoughts.closing) else Phase.START
+
+
+def _may_think(phase: Phase, options: PromptOptions, template: ChatTemplate | None) -> bool:
+    """Whether a grammar must leave room for a thought."""
+    if phase is Phase.ANSWER:
+        return False
+    if options.thinking or (options.thinking is None and options.thinking_budget is not None):
+        return True
+    if options.is_structured:  # unless a thought was asked for, `json.loads(result.text)` must work
+        return False
+    return phase is Phase.THOUGHT or bool(template and template.thoughts and options.thinking is None)
+
+
+def _markers(
+    tokenizer: Tokenizer, template: ChatTemplate | None, thoughts: ThoughtFormat, calls: CallFormat | None
+) -> set[str]:
+    """The markers that are left out of the reply's content if the model writes one out of place."""
+    markers = set()
+    if (template and template.thoughts) or tokenizer.has_marker(thoughts.closing):
+        markers |= {thoughts.opening.strip(), thoughts.closing}
+    if template and calls:
+        markers |= {*filter(None, calls.markers), *template_markers(tokenizer, template)}
+    return markers
 
 
 def _first_tag(marker: str) -> str:
-    """Gemma opens a thought with a token and then a word."""
+    """A marker up to its first `>`. Gemma opens a thought with a token and then a word."""
     return marker[: marker.find(">") + 1] or marker
 
 
-def _final_message(prompt: Prompt) -> Mapping[str, Any] | None:
-    last = prompt[-1] if isinstance(prompt, list | tuple) and prompt else None
-    return checked_message(0, last) if isinstance(last, Mapping) else None
-
-
-def _phase(tail: str, continued: Mapping[str, Any] | None, thoughts: ThoughtFormat) -> Phase:
-    if continued and continued["content"].strip():
-        (splitter := ThoughtSplitter(thoughts, Phase.START)).add(continued["content"], is_last=True)
-        return splitter.phase
-    if tail.rstrip().endswith(thoughts.opening.rstrip()):
-        return Phase.THOUGHT
-    return Phase.ANSWER if tail.rstrip().endswith(thoughts.closing) else Phase.START
+def _open_call(continued: str, thoughts: ThoughtFormat, calls: CallFormat | None, names: Sequence[str]) -> str:
+    """The unfinished tool call with which a continued message ends, or ""."""
+    parser = ReplyParser(ReplyForm(thoughts, calls=calls), names)
+    parser.add(continued)
+    return parser.open_call

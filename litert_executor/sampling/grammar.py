@@ -46,11 +46,13 @@ class Grammar:
     def allows(self, token: int) -> bool:
         return self.match.can_end if token in self.vocabulary.stop_tokens else self.after(token) is not None
 
-    def hinted(self) -> list[int]:
+    def forced_tokens(self) -> list[int]:
         """The tokens of the text that is forced next, in its usual spelling."""
         text = self.match.hint()
         has_marker = any(marker.decode() in text for marker in self.markers.values())
         return self.vocabulary.tokens_of(text, raw=has_marker) if text else []
+
+    hinted = forced_tokens
 
     def redraw(self, logits: Logits, pick: Pick) -> int | None:
         """Draws among the tokens that it allows, after it has overruled the model's own choice.
@@ -60,7 +62,7 @@ class Grammar:
         """
         if self.ends_when_overruled and self.match.can_end:
             return min(self.vocabulary.stop_tokens)
-        hinted = self.hinted()
+        hinted = self.forced_tokens()
         forced = hinted[0] if hinted and logits[hinted[0]] > -np.inf and self.allows(hinted[0]) else None
         if forced is not None and len(hinted) > 1:  # the last might better be part of a longer token
             return forced

@@ -46,17 +46,17 @@ class Guide:
         self._names = tool_names(asked.tools or ())
         self._is_one_call = form.has_one_call or asked.tool_choice in self._names
         self._is_in_call = self._has_called = False
-        may_call = form.has_calls_beside_format or not options.is_structured
+        may_call = form.has_calls_beside_format or not asked.is_structured
         callable_names = set(asked.callable_tools if may_call else ())
         tools = [tool for tool in asked.tools or () if tool["function"]["name"] in callable_names]
         self._grammars = None
-        if tools or options.is_structured:
-            self._grammars = ReplyGrammars(vocabulary, options, form, tools, is_single=self._is_one_call)
-            self._start(self._grammars, is_constrained=options.is_structured or asked.must_call)
+        if tools or asked.is_structured:
+            self._grammars = ReplyGrammars(vocabulary, asked, form, tools, is_single=self._is_one_call)
+            self._start(self._grammars, is_constrained=asked.is_structured or asked.must_call)
 
     @staticmethod
     def is_needed(options: SamplingOptions, asked: PromptOptions) -> bool:
-        return options.is_structured or bool(asked.tools) or asked.thinking_budget is not None
+        return asked.is_structured or bool(asked.tools) or asked.thinking_budget is not None
 
     def apply(self, logits: Logits) -> None:
         if self._is_thinking and self._thought_tokens == self._budget:

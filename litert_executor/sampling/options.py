@@ -1,17 +1,13 @@
 """The options that decide which token is drawn."""
 
 import dataclasses
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from litert_executor import checks
 from litert_executor.checks import option
 from litert_executor.errors import OptionError
-from litert_executor.structured.source import checked_source, schema_text
 
 MOST_ALTERNATIVES = 20
-_STRUCTURES = ("json_schema", "regex", "choices")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,29 +24,6 @@ class SamplingOptions:
     )
     logprobs: int | None = option(None, "with --json, give each token's log-probability and its N likeliest rivals")
     seed: int | None = option(None, "makes sampling repeatable, with any drafter")
-    json_schema: Mapping[str, Any] | str | type | None = option(
-        None, "constrain the text to the JSON schema in this file"
-    )
-    regex: str | None = option(None, "constrain the whole text to this regular expression")
-    choices: Sequence[str] | None = option(None, "the text is one of these strings; may be repeated")
-    schema_class: Any = dataclasses.field(default=None, init=False)  # the pydantic class that `json_schema` was
-
-    @property
-    def structure(self) -> str:
-        """The name of the option that holds the answer to a grammar, or ""."""
-        return next((name for name in _STRUCTURES if getattr(self, name) is not None), "")
-
-    @property
-    def is_structured(self) -> bool:
-        return bool(self.structure)
-
-    @property
-    def is_normalized(self) -> bool:
-        """Whether the answer is JSON that is to be given one form, on one line."""
-        if self.json_schema is None:
-            return False
-        guidance = json.loads(str(self.json_schema)).get("x-guidance")
-        return not (isinstance(guidance, dict) and guidance.get("whitespace_flexible"))
 
     def __post_init__(self) -> None:
         checks.store(
@@ -65,18 +38,9 @@ class SamplingOptions:
             logit_bias=None if self.logit_bias is None else _checked_bias(self.logit_bias),
             logprobs=_checked_alternatives(self.logprobs),
             seed=None if self.seed is None else checks.whole_number("seed", self.seed, 0),
-            schema_class=self.json_schema if isinstance(self.json_schema, type) else None,
-            choices=None if self.choices is None else _checked_choices(self.choices),
-            json_schema=None if self.json_schema is None else schema_text(self.json_schema),
-            regex=None if self.regex is None else checked_source("regex", self.regex),
         )
         if self.repetition_penalty == 0:
             raise OptionError("repetition_penalty must be above 0. For none, give 1.", option="repetition_penalty")
-        if len(given := [name for name in _STRUCTURES if getattr(self, name) is not None]) > 1:
-            raise OptionError(
-                f"{given[0]} and {given[1]} cannot both hold. Give one; a schema's strings can have a pattern.",
-                option=given[1],
-            )
 
 
 def _checked_bias(bias: object) -> dict[int, float]:
@@ -88,16 +52,6 @@ def _checked_bias(bias: object) -> dict[int, float]:
         checks.whole_number("A token id in logit_bias", token, 0): checks.real_number("A logit_bias", value, -100, 100)
         for token, value in zip(ids, bias.values(), strict=True)
     }
-
-
-def _checked_choices(choices: object) -> tuple[str, ...]:
-    listed = tuple(choices) if isinstance(choices, Iterable) and not isinstance(choices, str | bytes) else ()
-    if not (listed and all(isinstance(one, str) and one for one in listed)):
-        raise OptionError(
-            f"choices must be a list of strings, none of them empty, not {choices!r:.200}.", option="choices"
-        )
-    checked_source("choices", "".join(listed))
-    return listed
 
 
 def _checked_alternatives(count: object) -> int | None:

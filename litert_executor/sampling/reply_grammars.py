@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from litert_executor.errors import Error, OptionError
 from litert_executor.sampling.grammar import Grammar
-from litert_executor.sampling.options import SamplingOptions
 from litert_executor.sampling.vocabulary import Vocabulary
 from litert_executor.structured.characters import whole_text
 from litert_executor.structured.grammar import BLANKS, Match, State, States, blanks, end, literal
 from litert_executor.structured.patterns import Pattern, PatternError
-from litert_executor.structured.schema import read_schema
+from litert_executor.structured.schema import Schema, read_answer_schema
 from litert_executor.structured.strings import Strings
 from litert_executor.structured.syntax import JsonSyntax
 from litert_executor.structured.tool_schemas import ToolSchema
+from litert_executor.text.options import PromptOptions
 from litert_executor.text.reply_parser import ReplyForm
 from litert_executor.text.tools import Tools
 
@@ -21,7 +21,7 @@ _FREE_TEXT = end(None)  # the rest of the token that ends a call or opens a thou
 
 class ReplyGrammars:
     def __init__(
-        self, vocabulary: Vocabulary, options: SamplingOptions, form: ReplyForm, tools: Tools, *, is_single: bool
+        self, vocabulary: Vocabulary, options: PromptOptions, form: ReplyForm, tools: Tools, *, is_single: bool
     ) -> None:
         """`tools` are those that may be called. `is_single` allows only one call in a list."""
         if not vocabulary.stop_tokens:
@@ -32,7 +32,7 @@ class ReplyGrammars:
         spelled = vocabulary.tokenizer.special_tokens_in(form.markers)
         self._markers = {token: text.encode() for token, text in spelled.items()}
         self.tools = {tool["function"]["name"]: ToolSchema(tool["function"]) for tool in tools}
-        self.structured = _structured_answer(options)
+        self.structured = _structured_answer(options, form.schema)
         self._call: Callable[[], States] | None = None
         self.call: Grammar | None = None  # of what follows a call's opening
         if form.calls and tools:
@@ -57,9 +57,9 @@ class ReplyGrammars:
         return Grammar(Match(states), option, self._vocabulary, self._markers, ends_when_overruled)
 
 
-def _structured_answer(options: SamplingOptions) -> States:
+def _structured_answer(options: PromptOptions, schema: Schema | None) -> States:
     if options.json_schema is not None:
-        schema = read_schema(str(options.json_schema), "The json_schema", "json_schema")
+        schema = schema or read_answer_schema(str(options.json_schema))
         return blanks(JsonSyntax().value(schema.root_shapes, end(BLANKS)))
     if options.choices is not None:
         return whole_text(Strings(options.choices), end())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from litert_executor.structured.nodes import NOTHING, Node
-from litert_executor.structured.schema import read_schema
+from litert_executor.structured.schema import Schema, read_answer_schema
 
 _MOST_DEPTH = 30  # subschemas. A schema that is deeper, or recursive, is shown as it is.
 _SCALARS = {"integer": "an integer", "number": "a number", "boolean": "true or false", "string": "a JSON string"}
@@ -30,9 +30,18 @@ def regex_note(regex: str) -> str:
     return f"Answer with only text that matches this regex: {regex}"
 
 
+def schema_note(text: str, schema: Schema | None = None) -> str:
+    """The note for a JSON schema. `schema` is the same text, compiled, if the caller has that already."""
+    return _schema_note(text, schema.root) if schema else _cached_schema_note(text)
+
+
 @functools.lru_cache(maxsize=4)
-def schema_note(schema: str) -> str:
-    root = read_schema(schema, "The json_schema", "json_schema").root
+def _cached_schema_note(text: str) -> str:
+    """Callers that count a history's tokens render it many times with the same schema."""
+    return _schema_note(text, read_answer_schema(text).root)
+
+
+def _schema_note(schema: str, root: Node) -> str:
     try:
         outline = _Outliner(longest=len(schema) + 100).outline(root)
     except _NoOutlineError:

@@ -92,6 +92,11 @@ def read_schema(text: str, title: str, option: str, *, is_checked_afterwards: bo
     return schema
 
 
+def read_answer_schema(text: str) -> "Schema":
+    """The schema of the `json_schema` option."""
+    return read_schema(text, "The json_schema", "json_schema")
+
+
 def _refuse_constant(name: str) -> NoReturn:
     raise SchemaError(f"it holds {name}, which is not JSON")
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from litert_executor.errors import ContextFullError, OptionError
 from litert_executor.executor.tree import integers
+from litert_executor.structured import outline
+from litert_executor.structured.schema import Schema
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.messages import Messages, checked_message
 from litert_executor.text.options import PromptOptions
@@ -19,13 +21,19 @@ _MAX_CHARACTERS_A_TOKEN = 256  # far above any real text's
 
 
 def encode_prompt(
-    prompt: Prompt, tokenizer: Tokenizer, template: ChatTemplate | None, options: PromptOptions, *, context: int
+    prompt: Prompt,
+    tokenizer: Tokenizer,
+    template: ChatTemplate | None,
+    options: PromptOptions,
+    *,
+    context: int,
+    schema: Schema | None = None,
 ) -> list[int]:
-    items: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _as_list(prompt)
-    has_messages = any(isinstance(item, Mapping) for item in items)
-    if options.raw or template is None or not has_messages:
+    items: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt_items(prompt)
+    is_chat = has_messages(items)
+    if options.raw or template is None or not is_chat:
         _refuse_what_needs_a_template(options)
-    if not has_messages:
+    if not is_chat:
         return integers(items, "A prompt that is neither a string nor messages", "prompt")
     if isinstance(prompt, str) and (options.raw or template is None):
         check_size(len(prompt), context)
@@ -48,18 +56,35 @@ def encode_prompt(
         check_size(len(text), context)
         return tokenizer.encode(text, add_start=False)
 
-    tokens = encoded(messages)
-    note = "" if options.hide_format else options.format_note()
+    note = _format_note(options, schema)
     if not note:
-        return tokens
-    if 3 * len(encode_sequel(note, tokenizer, raw=False, context=len(note))) > context - len(tokens):
-        _LOGGER.log(  # a long list of labels is routine, but a schema's descriptions are meant for the model
-            logging.WARNING if options.has_schema else logging.INFO,
-            "The model is not shown the format of its answer, which would take over a third of the context that is "
-            "left. The answer will fit it all the same.",
-        )
-        return tokens
-    return encoded(_with_note(messages, note))
+        return encoded(messages)
+
+    # The note may take up to a third of the context that the messages leave.
+    longest_prompt = context - 3 * len(encode_sequel(note, tokenizer, raw=False, context=len(note)))
+    with_note = encoded(_with_note(messages, note)) if longest_prompt >= 0 else None
+    if with_note and len(with_note) <= longest_prompt:
+        return with_note
+    without_note = encoded(messages)
+    if with_note and len(without_note) <= longest_prompt:
+        return with_note
+    _LOGGER.log(  # a long list of labels is routine, but a schema's descriptions are meant for the model
+        logging.INFO if options.json_schema is None else logging.WARNING,
+        "The model is not shown the format of its answer, which would take over a third of the context that is "
+        "left. The answer will fit it all the same.",
+    )
+    return without_note
+
+
+def _format_note(options: PromptOptions, schema: Schema | None) -> str:
+    """The sentence that tells the model what form its answer must have, or ""."""
+    if options.hide_format:
+        return ""
+    if options.json_schema is not None:
+        return outline.schema_note(str(options.json_schema), schema)
+    if options.choices is not None:
+        return outline.choices_note(options.choices)
+    return "" if options.regex is None else outline.regex_note(options.regex)
 
 
 def _with_note(messages: Messages, note: str) -> Messages:
@@ -105,7 +130,11 @@ def check_size(characters: int, context: int) -> None:
         )
 
 
-def _as_list(prompt: object) -> list[Any]:
+def has_messages(items: Iterable[object]) -> bool:
+    return any(isinstance(item, Mapping) for item in items)
+
+
+def prompt_items(prompt: object) -> list[Any]:
     if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray | Mapping | set | frozenset):
         with contextlib.suppress(TypeError):  # an array of no dimensions only claims to be iterable
             return list(prompt)

@@ -31,9 +31,7 @@ class Quoter:
         self._template = template
         self.calls = format_for_history(template, tokenizer)
         self._call_markers = frozenset(filter(None, self.calls.markers))
-        thought_opening = template.thoughts.opening if template.thoughts else ""
-        markup = " ".join([template.source, thought_opening, *self.calls.markers])
-        self.markers = _used_in(markup, tokenizer.added_markers)
+        self.markers = template_markers(tokenizer, template)
 
     def text(self, text: str) -> str:
         return self._tokenizer.quote(text, self.markers)
@@ -73,6 +71,13 @@ class Quoter:
         except OptionError:
             return False
         return prompt.rstrip().endswith(self._template.thoughts.opening.rstrip())
+
+
+def template_markers(tokenizer: Tokenizer, template: ChatTemplate) -> frozenset[str]:
+    """The added tokens that are not special, but that the template uses as markers."""
+    thought_opening = template.thoughts.opening if template.thoughts else ""
+    markup = " ".join([template.source, thought_opening, *format_for_history(template, tokenizer).markers])
+    return _used_in(markup, tokenizer.added_markers)
 
 
 @functools.lru_cache(maxsize=8)

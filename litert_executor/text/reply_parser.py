@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+from litert_executor.structured.schema import Schema
 from litert_executor.text.calls.format import Call, CallFormat, call_id
 from litert_executor.text.searching import MarkerFilter
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
@@ -23,6 +24,7 @@ class ReplyForm:
     # What is left out of its content: markers that are tokens of their own, and those that the model can only spell.
     stray_tokens: frozenset[str] = frozenset()
     stray_markers: frozenset[str] = frozenset()
+    schema: Schema | None = None  # `json_schema`, if it has been compiled for the prompt
     # The server has these two from OpenAI's API.
     has_one_call: bool = False  # whether it ends with its first call
     has_calls_beside_format: bool = False  # whether calls may take the place of a structured answer
