@@ -1,6 +1,6 @@
 """The child process behind `convert`, `train-drafter`, `compile` and `load`. Its arguments are not a public interface.
 
-Importing torch takes seconds, so each job makes its quick refusals first.
+Importing torch takes seconds, so each job checks its input first, and only then imports the module that does the work.
 """
 
 import json
@@ -10,10 +10,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from converters.checkpoint.source import find_checkpoint
+from converters.checkpoint.source import find_assistant, find_checkpoint
 from converters.reports import Reports
 from converters.resources import check_room_to_convert
-from drafters.head_file import find_head, read_head, shipped_head
+from drafters.head_file import HeadFile, find_head, read_head, shipped_head
 from litert_executor.backends.chips import Chip
 from litert_executor.bundle import other_exporters
 from litert_executor.bundle.bundle import Bundle
@@ -24,18 +24,21 @@ from litert_executor.store.prompt_files import read_prompts
 
 def _convert(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
     options = ConvertOptions(**settings)
-    head, prompts = find_head(options.mtp), _prompts(options.calibration)
-    found = find_checkpoint(source, lambda: reports.step("fetching the checkpoint"), options.revision)
-    check_room_to_convert(found, options.quantize, output.parent)
+    head = _checked_head(options.mtp)
+    prompts = _calibration_prompts(options.calibration)
+    files = find_checkpoint(source, lambda: reports.step("fetching the checkpoint"), options.revision)
+    check_room_to_convert(files, options.quantize, output.parent)
     reports.step("loading the checkpoint")
     from converters.convert import Job, convert
 
-    convert(found, _name(source), options, Job(output, head, prompts, reports))
+    convert(files, _model_name(source), options, Job(output, head, prompts, reports))
 
 
 def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
     bundle = Bundle.open(source)
-    manifest, head = bundle.manifest(), find_head(choice := settings.get("mtp"))
+    manifest = bundle.manifest()
+    choice = settings.get("mtp")
+    head = _checked_head(choice)
     if "calibration" in settings and (manifest.quantize not in STATIC or choice == "none"):
         raise Error("In a bundle, --calibration is only for a new head of an a16w8 or a16w4 model. Leave it out.")
     if manifest.from_other_exporter:
@@ -46,11 +49,13 @@ def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: 
         raise Error(f"{source} is compiled. Change the head of the bundle that it was compiled from, and compile that.")
     if choice is None:
         head = shipped_head(manifest.fingerprint)
-    if choice is None and (head is None or bundle.has_head):
-        raise Error(f"{source} is a bundle already. Give --mtp to add or replace its head, or convert a checkpoint.")
+        if head is None or bundle.has_head:
+            raise Error(
+                f"{source} is a bundle already. Give --mtp to add or replace its head, or convert a checkpoint."
+            )
     from converters.convert import Job, replace_head
 
-    replace_head(bundle, Job(output, head, _prompts(settings.get("calibration")), reports))
+    replace_head(bundle, Job(output, head, _calibration_prompts(settings.get("calibration")), reports))
 
 
 def _compile(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
@@ -59,31 +64,40 @@ def _compile(source: str, output: Path, settings: dict[str, Any], reports: Repor
     compile_bundle(Bundle.open(source), Chip.named(settings["soc"]), settings["shared_from"], output, reports)
 
 
-def _prompts(path: str | None) -> list[str]:
-    return [] if path is None else [prompt.text for prompt in read_prompts(path)]
-
-
 def _train(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
     start = None if settings["start"] is None else read_head(settings["start"])
-    found = find_checkpoint(source, lambda: reports.send(progress="fetching the checkpoint"))
+    files = find_checkpoint(source, lambda: reports.send(progress="fetching the checkpoint"))
     reports.send(progress="loading the checkpoint")
     from converters.training.train import Job, train
 
-    train(found, Job(_name(source), output, Path(settings["work"]), settings["minutes"], start, reports))
+    train(files, Job(_model_name(source), output, Path(settings["work"]), settings["minutes"], start, reports))
 
 
-def _name(source: str) -> str:
+_JOBS = {"convert": _convert, "replace-head": _replace_head, "train": _train, "compile": _compile}
+
+
+def _checked_head(choice: str | None) -> HeadFile | Path | None:
+    """What `--mtp` names. An assistant is checked and downloaded now, before the far larger main model."""
+    head = find_head(choice)
+    return find_assistant(str(head)) if isinstance(head, Path) else head
+
+
+def _calibration_prompts(path: str | None) -> list[str]:
+    return [] if path is None else [prompt.text for prompt in read_prompts(path)]
+
+
+def _model_name(source: str) -> str:
+    """The name that bundles and heads record: a hub name, or a folder's name without its path."""
     return Path(source).name if Path(source).is_absolute() else source
 
 
 def main(job: str, source: str, output: str, settings: str) -> int:
-    # Libraries print to stdout, so the reports get it for themselves.
+    # Libraries print to stdout. The reports keep the pipe to the parent, and all other output goes to stderr.
     reports = Reports(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        run = {"convert": _convert, "replace-head": _replace_head, "train": _train, "compile": _compile}[job]
-        run(source, Path(output), json.loads(settings), reports)
+        _JOBS[job](source, Path(output), json.loads(settings), reports)
     except Error as error:
         reports.send(error=str(error))
         return 2
@@ -95,7 +109,8 @@ def main(job: str, source: str, output: str, settings: str) -> int:
     return 0
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
+    """Waits for stdin to close, which it does however the parent ends."""
     while os.read(0, 1):
         pass
     os._exit(1)

@@ -7,7 +7,7 @@ from pathlib import Path
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.reference import Reference, check_near
 from converters.checkpoint.source import Source
-from converters.drafter_export import export_assistant, export_drafter
+from converters.drafter_export import Assistant, export_assistant, export_drafter
 from converters.export.embedders import write_embedder, write_per_layer_embedder
 from converters.export.stage_graphs import export_aux
 from converters.head_selection import LEAST_TOKENS_PER_PASS, load_head, tokens_per_pass
@@ -21,7 +21,6 @@ from converters.quantize.distance import Distance, logits_of
 from converters.quantize.rounding import in_int8
 from converters.quantize.static_calibration import quantize_statically
 from converters.reports import Reports
-from drafters.gemma4_assistant import Assistant
 from drafters.head_file import HeadFile
 from litert_executor.backends.weight_cache import entry_of
 from litert_executor.bundle import contract

@@ -1,6 +1,10 @@
-"""A head as a bundle's two MTP sections. All that it needs of the main model is read from that model's graphs."""
+"""Exports a draft model as a bundle's two MTP sections: the drafter's step, and its rope and mask.
+
+All that it needs of the main model is read from that model's graphs, so a head can be added without the checkpoint.
+"""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,11 +18,17 @@ from litert_torch.generative.custom_ops.bmm_4d import bmm_4d
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from converters.export.lowering import lower, lower_together
+from converters.export.lowering import Signatures, lower, lower_together
 from converters.export.specialization import Specialization, StepSentinels, specialize
-from converters.modeling.decoder import HEAD_SMOOTHING
+from converters.export.stage_graphs import placing_stages
+from converters.modeling import weight_mapping
+from converters.modeling.decoder import HEAD_SMOOTHING, run_layers
+from converters.modeling.geometry import Geometry
+from converters.modeling.layer import Weights
+from converters.modeling.rope import ropes_of
+from converters.modeling.spec import ModelSpec
 from converters.quantize.drafters import read_drafter
-from drafters.gemma4_assistant import Assistant
+from drafters.gemma4_assistant import Gemma4Assistant, mask_window
 from drafters.head_file import HeadFile
 from drafters.mtp_head import Cache, Head, Place
 from litert_executor.bundle import contract
@@ -27,107 +37,43 @@ from litert_executor.bundle.options import STATIC
 from litert_executor.graph.editing import SignatureEditor, kind_of, read_signatures, text
 from litert_executor.graph.writer import write_tflite
 
-# Rows. For our head, QAIRT 2.51 fails to compile 8, gives wrong results for 16, and spills with 6, 7, 12, 15 or 32.
-_WIDE_STEP = 4
+# For our head, QAIRT 2.51 fails to compile 8 rows, gives wrong results for 16, and spills with 6, 7, 12, 15 or 32.
+_WIDE_STEP_ROWS = 4
 
 
 class Step(nn.Module):
-    """One step of the head, with a signature's ports.
+    """One step of our MTP head, with the named inputs and outputs of a signature.
 
-    With a `vocabulary_size`, it also gives logits for LiteRT-LM, which knows nothing of copying.
+    With a `vocabulary_size`, it also gives logits over the whole vocabulary for LiteRT-LM, which cannot copy.
     """
 
-    columns: Tensor | None
+    columns: Tensor | None  # [vocabulary_size]: each token's column among the head's logits
 
     def __init__(self, head: Head, vocabulary_size: int | None = None) -> None:
         super().__init__()
-        self.head, columns = head, None
-        if vocabulary_size:
-            columns = torch.full((vocabulary_size,), len(head.tokens), dtype=torch.int32)
-            columns[head.tokens] = torch.arange(len(head.tokens), dtype=torch.int32)
-        self.register_buffer("columns", columns)
+        self.head = head
+        self.register_buffer("columns", head.columns(vocabulary_size).int() if vocabulary_size else None)
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
         caches = [
             Cache(*(inputs[contract.cache_name(kind, layer)][:, heads] for kind in "kv"))
             for layer, heads in self.head.sizes.reads.places()
         ]
-        place = Place(inputs[contract.COS], inputs[contract.SIN], inputs[contract.MASK][..., :-1])
+        cache_mask = inputs[contract.MASK][..., :-1]  # the last column is the step's own row, which has no keys
+        place = Place(inputs[contract.COS], inputs[contract.SIN], cache_mask)
         guess = self.head(inputs[contract.ACTIVATIONS], place, caches)
-        outputs = {contract.PROJECTED_ACTIVATIONS: guess.hidden_states}
-        outputs[contract.DRAFT_LOGITS] = torch.cat([guess.logits, guess.copy_logits], dim=-1)
-        if self.columns is None:
-            return outputs
-        known = torch.cat([guess.logits[0, 0, :-1], torch.tensor([contract.MASKED])])
-        return outputs | {contract.LOGITS: nn.functional.embedding(self.columns, known[:, None]).reshape(1, 1, -1)}
-
-
-def export_drafter(stored: HeadFile, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
-    """Writes a head's graphs. `graphs` are the bundle's other sections. The new ones are written beside them."""
-    main, decodes = _decode_signatures(graphs[contract.MAIN])
-    context = max(decodes)
-    head = Head.from_file(stored)
-    vocabulary_size, rows = _lm_head(main, decodes[context], head.tokens.numpy())
-    head.borrow_rows(torch.from_numpy(rows))
-    for block in (head.reading, head.copying):
-        block.product = _product
-
-    shapes = [_steps([context], "none", contract.LOGITS)[0], *_steps(list(decodes), quantize, contract.DRAFT_LOGITS)]
-    paths, samples = _paths(graphs), functools.partial(sample_inputs, head)
-    _write_steps(Step(head, vocabulary_size), samples, shapes, quantize, paths[contract.MTP_DRAFTER])
-    write_tflite(_aux(flatbuffer_utils.read_model(graphs[contract.AUX])), paths[contract.MTP_AUX])
-    return paths
-
-
-def export_assistant(assistant: Assistant, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
-    sizes, paths = sorted(_decode_signatures(graphs[contract.MAIN])[1], reverse=True), _paths(graphs)
-    shapes = _steps(sizes, quantize, contract.LOGITS)
-    _write_steps(assistant, assistant.sample_inputs, shapes, quantize, paths[contract.MTP_DRAFTER])
-    aux = lower_together(assistant.aux(sizes[0]), paths[contract.MTP_AUX].with_suffix(".lowered"))
-    write_tflite(aux, paths[contract.MTP_AUX])
-    return paths
-
-
-def _paths(graphs: Mapping[str, Path]) -> dict[str, Path]:
-    return {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
-
-
-def _steps(cache_sizes: Sequence[int], quantize: str, logits: str) -> list[Specialization]:
-    """The drafter's signatures.
-
-    On an NPU, a call costs the reading of the head's weights, so there is also one that takes several rows.
-    """
-    name = functools.partial(contract.drafter_signature, context=max(cache_sizes), reduced=logits != contract.LOGITS)
-    outputs = {port: port for port in (logits, contract.PROJECTED_ACTIVATIONS)}
-    widths = (1, _WIDE_STEP) if quantize in STATIC else (1,)
-    return [Specialization(name(rows, slots), rows, slots, outputs) for rows in widths for slots in cache_sizes]
-
-
-def _write_steps(
-    step: nn.Module,
-    samples: Callable[[int, int], dict[str, Tensor]],
-    shapes: Sequence[Specialization],
-    quantize: str,
-    path: Path,
-) -> None:
-    """Lowers a step and writes its signatures. `samples` gives the inputs for a number of rows and slots."""
-    # The logits have one more column than the LM head has rows.
-    sizes = {size + more for one in (*step.parameters(), *step.buffers()) for size in one.shape for more in (0, 1)}
-    sentinels = StepSentinels.avoiding(sizes, one_row=quantize not in STATIC)
-    lower(step, samples(sentinels.rows, sentinels.slots), template := path.with_suffix(".float"))
-    write_tflite(specialize(read_drafter(template, quantize), sentinels, shapes), path)
-
-
-def _product(rows: Tensor, cache: Tensor) -> Tensor:
-    """Rows times a cache.
-
-    For one row, XNNPACK multiplies and sums in little over half the time that its matrix product takes.
-    """
-    return (cache * rows).sum(dim=-1)[:, :, None] if rows.shape[2] == 1 else bmm_4d(rows, cache)
+        outputs = {
+            contract.PROJECTED_ACTIVATIONS: guess.hidden_states,
+            contract.DRAFT_LOGITS: torch.cat([guess.logits, guess.copy_logits], dim=-1),
+        }
+        if self.columns is not None:
+            logits = torch.cat([guess.logits[0, 0, :-1], torch.tensor([contract.MASKED])])
+            outputs[contract.LOGITS] = nn.functional.embedding(self.columns, logits[:, None]).reshape(1, 1, -1)
+        return outputs
 
 
 def sample_inputs(head: Head, rows: int, slots: int) -> dict[str, Tensor]:
-    """Inputs for lowering. Only their shapes count. The caches are never written, so they take no memory."""
+    """Inputs for lowering a `Step`. Only their shapes count. The caches are never written, so they take no memory."""
     sizes = head.sizes
     inputs = {
         contract.ACTIVATIONS: torch.zeros(1, rows, 2 * sizes.hidden_size),
@@ -142,37 +88,164 @@ def sample_inputs(head: Head, rows: int, slots: int) -> dict[str, Tensor]:
     return inputs
 
 
+class Assistant(nn.Module):
+    """One step of a Gemma 4 assistant, with the named inputs and outputs of a signature.
+
+    It gives the draft model its decoder layers, which run on the same code as any main model's.
+    """
+
+    def __init__(self, model: Any, spec: ModelSpec, main: Geometry, fingerprint: str, *, for_npu: bool) -> None:
+        """`model` is the assistant in transformers, `spec` describes its layers, and `main` the main model's caches."""
+        super().__init__()
+        self.own_fingerprint = fingerprint
+        self._spec = spec
+        self._for_npu = for_npu
+        self._ropes = ropes_of(model.model.rotary_emb, spec)
+        window = mask_window(spec.window) if spec.window and spec.is_local else None
+        self._geometry = dataclasses.replace(main, window=window, ropes=tuple(len(rope.order) for rope in self._ropes))
+        self.draft_model = Gemma4Assistant(model, for_npu=for_npu)
+        read = model.state_dict().get
+        parts = [*weight_mapping.all_weights(spec, self._ropes, read), weight_mapping.final_norm(spec, read)]
+        self.parts = nn.ModuleList(nn.ParameterDict(part).requires_grad_(False) for part in parts)
+
+    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+        *layers, final = (Weights(part, self._spec.epsilon, self._for_npu) for part in self.parts)  # type: ignore[arg-type]
+
+        def decoder(hidden: Tensor) -> Tensor:
+            hidden, _ = run_layers(self._spec, self._geometry, layers, hidden, inputs)
+            return final.norm("norm", hidden)
+
+        logits, hidden_states = self.draft_model(inputs[contract.ACTIVATIONS], decoder)
+        return {contract.LOGITS: logits, contract.PROJECTED_ACTIVATIONS: hidden_states}
+
+    def sample_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
+        """Inputs for lowering. Only their shapes count. The caches are never written, so they take no memory."""
+        inputs = {
+            contract.ACTIVATIONS: torch.zeros(1, rows, 2 * self._geometry.hidden_size),
+            contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope
+            **self._geometry.placing_inputs(1, slots),
+        }
+        for layer in sorted(set(self._geometry.sources(self._spec))):
+            cache = self._geometry.caches[layer]
+            inputs |= {contract.cache_name(kind, layer): torch.empty(cache.shape(kind, slots)) for kind in "kv"}
+        return inputs
+
+    def aux(self, context: int) -> Signatures:
+        """The rope and the mask of a step. They differ from the main model's in head size and window."""
+        return placing_stages(self._ropes, self._geometry.window, Role.DECODE, 1, context)
+
+
+def export_drafter(file: HeadFile, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
+    """Writes the sections of our MTP head beside the bundle's other `graphs`, and returns their paths."""
+    main, decode_graphs = _decode_signatures(graphs[contract.MAIN])
+    context = max(decode_graphs)
+    head = Head.from_file(file)
+    vocabulary_size, rows = _lm_head_rows(main, decode_graphs[context], head.tokens.numpy())
+    head.borrow_rows(torch.from_numpy(rows))
+    head.reading.matmul = _exported_matmul
+    head.copying.matmul = _exported_matmul
+
+    for_litert_lm = _step_signatures([context], "none", contract.LOGITS)
+    signatures = for_litert_lm + _step_signatures(list(decode_graphs), quantize, contract.DRAFT_LOGITS)
+    paths = _section_paths(graphs)
+    step = Step(head, vocabulary_size)
+    _write_step(step, functools.partial(sample_inputs, head), signatures, quantize, paths[contract.MTP_DRAFTER])
+    write_tflite(_head_aux(graphs[contract.AUX]), paths[contract.MTP_AUX])
+    return paths
+
+
+def export_assistant(assistant: Assistant, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
+    """Writes the sections of a Gemma 4 assistant beside the bundle's other `graphs`, and returns their paths."""
+    _, decode_graphs = _decode_signatures(graphs[contract.MAIN])
+    signatures = _step_signatures(sorted(decode_graphs, reverse=True), quantize, contract.LOGITS)
+    paths = _section_paths(graphs)
+    _write_step(assistant, assistant.sample_inputs, signatures, quantize, paths[contract.MTP_DRAFTER])
+    aux = lower_together(assistant.aux(max(decode_graphs)), paths[contract.MTP_AUX].with_suffix(".lowered"))
+    write_tflite(aux, paths[contract.MTP_AUX])
+    return paths
+
+
+def _section_paths(graphs: Mapping[str, Path]) -> dict[str, Path]:
+    return {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
+
+
+def _step_signatures(cache_sizes: Sequence[int], quantize: str, logits_port: str) -> list[Specialization]:
+    """The drafter's signatures, one for each cache size.
+
+    On an NPU a call costs the time to read the head's weights, so each size also gets one that takes several rows.
+    """
+    is_reduced = logits_port != contract.LOGITS
+    name = functools.partial(contract.drafter_signature, context=max(cache_sizes), reduced=is_reduced)
+    outputs = {port: port for port in (logits_port, contract.PROJECTED_ACTIVATIONS)}
+    widths = (1, _WIDE_STEP_ROWS) if quantize in STATIC else (1,)
+    return [Specialization(name(rows, slots), rows, slots, outputs) for rows in widths for slots in cache_sizes]
+
+
+def _write_step(
+    step: nn.Module,
+    make_inputs: Callable[[int, int], dict[str, Tensor]],
+    signatures: Sequence[Specialization],
+    quantize: str,
+    path: Path,
+) -> None:
+    """Lowers a step once, and writes it in every shape. `make_inputs` takes the numbers of rows and slots."""
+    weight_sizes = {size for tensor in (*step.parameters(), *step.buffers()) for size in tensor.shape}
+    used_sizes = weight_sizes | {size + 1 for size in weight_sizes}  # the logits have a column for any other token
+    sentinels = StepSentinels.avoiding(used_sizes, one_row=quantize not in STATIC)
+    template = path.with_suffix(".float")
+    lower(step, make_inputs(sentinels.rows, sentinels.slots), template)
+    write_tflite(specialize(read_drafter(template, quantize), sentinels, signatures), path)
+
+
+def _exported_matmul(rows: Tensor, cache: Tensor) -> Tensor:
+    """`rows @ cache.mT`. For one row, XNNPACK multiplies and sums in little over half the time of its matmul."""
+    if rows.shape[2] == 1:
+        return (cache * rows).sum(dim=-1)[:, :, None]
+    return bmm_4d(rows, cache)
+
+
 def _decode_signatures(path: Path) -> tuple[Any, dict[int, SignatureEditor]]:
-    """The main model with no others, and those by cache size."""
+    """Reads only the main model's decode signatures. Returns that model, and the signatures by cache size."""
     main = read_signatures(np.memmap(path, np.uint8, "r").data, lambda name: name.startswith(Role.DECODE.value))
-    graphs = [SignatureEditor(main, signature) for signature in main.signatureDefs]
-    return main, {int(graph.tensors[graph.ports("inputs")[contract.MASK]].shape[-1]) - 1: graph for graph in graphs}
+    by_cache_size = {}
+    for signature in main.signatureDefs:
+        graph = SignatureEditor(main, signature)
+        mask = graph.tensors[graph.ports("inputs")[contract.MASK]]  # [1, 1, 1, slots + 1]
+        by_cache_size[int(mask.shape[-1]) - 1] = graph
+    return main, by_cache_size
 
 
-def _lm_head(main: Any, decode: SignatureEditor, tokens: NDArray[np.int64]) -> tuple[int, NDArray[np.float32]]:
-    """The size of the vocabulary, and the rows of these tokens. They may all lack the same vector."""
-    linears = [one for one in decode.subgraph.operators if kind_of(main, one) == schema.BuiltinOperator.FULLY_CONNECTED]
+def _lm_head_rows(main: Any, decode: SignatureEditor, tokens: NDArray[np.int64]) -> tuple[int, NDArray[np.float32]]:
+    """The size of the vocabulary, and the LM head's rows for `tokens`, up to one vector that is added to all rows."""
+    fully_connected = schema.BuiltinOperator.FULLY_CONNECTED
+    linears = [operator for operator in decode.subgraph.operators if kind_of(main, operator) == fully_connected]
     weight = decode.tensors[linears[-1].inputs[1]]
     scales = getattr(weight.quantization, "scale", None)
     stored = np.frombuffer(main.buffers[weight.buffer].data, np.float32 if scales is None else np.int8)
-    rows = stored.reshape(weight.shape)[tokens] * (np.float32(1) if scales is None else scales[tokens, None])
+    rows = stored.reshape(weight.shape)[tokens].astype(np.float32)
+    if scales is not None:
+        rows *= scales[tokens, None]
     for entry in main.metadata:
         if text(entry.name) == HEAD_SMOOTHING:
             rows *= np.frombuffer(main.buffers[entry.buffer].data, np.float32)
     return int(weight.shape[0]), rows
 
 
-def _aux(aux: Any) -> Any:
-    """A step has the rope and the global mask of a decode pass, so these are those graphs under other names."""
-    offered = {signature.signatureKey.decode(): signature for signature in aux.signatureDefs}
-    model = copy.copy(aux)
-    model.subgraphs, model.signatureDefs, model.metadata = [], [], None
-    for stage in contract.MTP_STAGES:
-        signature = copy.copy(offered[contract.stage_signature(stage, Role.DECODE, 1, first_width=0)])
-        model.subgraphs.append(aux.subgraphs[signature.subgraphIndex])
-        signature.signatureKey, signature.subgraphIndex = stage, len(model.signatureDefs)
+def _head_aux(main_aux: Path) -> Any:
+    """The rope and mask graphs for our head. They are those of a decode pass, renamed, with only the global outputs."""
+    original = flatbuffer_utils.read_model(main_aux)
+    signatures = {signature.signatureKey.decode(): signature for signature in original.signatureDefs}
+    model = copy.copy(original)
+    model.subgraphs = []
+    model.signatureDefs = []
+    model.metadata = None
+    wanted = (contract.COS, contract.SIN, contract.MASK)
+    for index, stage in enumerate(contract.MTP_STAGES):
+        signature = signatures[contract.stage_signature(stage, Role.DECODE, 1, first_width=0)]
+        model.subgraphs.append(original.subgraphs[signature.subgraphIndex])
+        signature.signatureKey = stage
+        signature.subgraphIndex = index
         model.signatureDefs.append(signature)
         graph = SignatureEditor(model, signature)
-        taken = (contract.COS, contract.SIN, contract.MASK)
-        graph.set_ports("outputs", {name: index for name, index in graph.ports("outputs").items() if name in taken})
+        graph.set_ports("outputs", {name: port for name, port in graph.ports("outputs").items() if name in wanted})
     return model

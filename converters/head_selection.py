@@ -1,9 +1,15 @@
-"""Chooses a bundle's head, and measures one that was trained for other weights."""
+"""Chooses and loads a bundle's MTP head, and measures one that was trained for other weights."""
 
 from pathlib import Path
 
+from converters.checkpoint import model as models
+from converters.checkpoint.source import find_assistant
+from converters.checkpoint.weights import fingerprint_of, read_weights
+from converters.drafter_export import Assistant
+from converters.modeling.families import FULL, SLIDING, gemma4
 from converters.modeling.geometry import Geometry
-from drafters.gemma4_assistant import Assistant
+from converters.modeling.spec import ModelSpec
+from drafters import gemma4_assistant
 from drafters.head_file import HeadFile, shipped_heads
 from litert_executor.api.loading import load
 from litert_executor.bundle.manifest import Manifest
@@ -18,34 +24,68 @@ _ANSWER_TOKENS = 40
 def load_head(
     given: HeadFile | Path | None, manifest: Manifest, geometry: Geometry, *, shipped: bool
 ) -> HeadFile | Assistant | None:
-    """The given head, if the model can use it.
+    """Loads the given head or assistant, and checks that the model can use it.
 
-    Otherwise, with `shipped`, the one that we ship for these weights or, failing that, for a model of their shape.
+    If none is given and `shipped` is set, returns the shipped head for these weights, or else one for their shape.
     """
     if isinstance(given, Path):
-        return Assistant.load(given, geometry, for_npu=manifest.quantize in STATIC)
+        return _load_assistant(find_assistant(str(given)), geometry, for_npu=manifest.quantize in STATIC)
     caches = {layer: (cache.kv_heads, cache.head_size) for layer, cache in enumerate(geometry.caches)}
-    if given and (misfit := given.misfit(geometry.hidden_size, geometry.vocabulary, caches)):
+    if given is None and shipped:
+        usable = [
+            head for head in shipped_heads() if not head.mismatch(geometry.hidden_size, geometry.vocabulary, caches)
+        ]
+        return max(usable, key=lambda head: head.fingerprint == manifest.fingerprint, default=None)
+    if given is None:
+        return None
+    mismatch = given.mismatch(geometry.hidden_size, geometry.vocabulary, caches)
+    if mismatch:
         raise Error(
-            f"The head was made for {given.source}, and does not fit {manifest.source}: {misfit}. "
+            f"The head was made for {given.source}, and does not fit {manifest.source}: {mismatch}. "
             "Carry it over with `litert-executor train-drafter CHECKPOINT --from HEAD`."
         )
-    if given or not shipped:
-        return given
-    fitting = [head for head in shipped_heads() if not head.misfit(geometry.hidden_size, geometry.vocabulary, caches)]
-    return max(fitting, key=lambda head: head.fingerprint == manifest.fingerprint, default=None)
+    return given
+
+
+def _load_assistant(folder: Path, main: Geometry, *, for_npu: bool) -> Assistant:
+    config = models.read_config(folder)
+    model = models.empty_model(gemma4_assistant.MODEL_CLASS, config, folder)
+    stored = read_weights(folder, is_tied=config.tie_word_embeddings, is_multimodal=False)
+    weights = models.fitting(model, stored, folder)
+    models.load_whole(model, weights)
+    spec = gemma4.describe(model.model.config)
+    mismatch = gemma4_assistant.mismatch(model, main.hidden_size, main.vocabulary) or _cache_mismatch(spec, main)
+    if mismatch:
+        raise Error(f"The assistant in {folder} was made for another model: {mismatch}. Use this model's own.")
+    return Assistant(model, spec, main, fingerprint_of(weights, folder), for_npu=for_npu)
+
+
+def _cache_mismatch(assistant: ModelSpec, main: Geometry) -> str | None:
+    """Why an assistant's layers cannot attend to the main model's KV cache, or None if they can."""
+    for layer in assistant.layers:
+        kind = SLIDING if layer.is_local else FULL
+        source = main.last_cache(is_local=layer.is_local)
+        if source is None:
+            return f"it reads the cache of a {kind} layer, and this model has none"
+        cache = main.caches[source]
+        if layer.head_size != cache.head_size:
+            return f"its {kind} head_dim is {layer.head_size}, and this model's is {cache.head_size}"
+        if layer.kv_heads != cache.kv_heads:
+            return f"its {kind} num_key_value_heads is {layer.kv_heads}, and this model's is {cache.kv_heads}"
+    return None
 
 
 def tokens_per_pass(bundle: Path) -> float:
-    """What the bundle's head makes alone at the narrowest width, on every other built-in prompt."""
-    tokens = passes = 0
-    with load(bundle) as model:
+    """Measures the bundle's head alone, at the narrowest width that drafts, on every other built-in prompt."""
+    stats = []
+    with load(bundle) as llm:
+        width = llm.executor.widths[1]
         for prompt in read_prompts(str(BUILT_IN))[::2]:
             try:
-                ids = model.tokenize(prompt.text)
+                tokens = llm.tokenize(prompt.text)
             except OptionError:  # the chat template refuses a plain message
-                ids = model.tokenize(prompt.text, raw=True)
-            width, kept = model.executor.widths[1], ids[-model.context // 2 :]
-            stats = model.generate(kept, drafter="mtp", width=width, max_tokens=_ANSWER_TOKENS).stats
-            tokens, passes = tokens + stats.decode_tokens, passes + stats.decode_passes
-    return tokens / passes if passes else 1.0
+                tokens = llm.tokenize(prompt.text, raw=True)
+            tokens = tokens[-llm.context // 2 :]
+            stats.append(llm.generate(tokens, drafter="mtp", width=width, max_tokens=_ANSWER_TOKENS).stats)
+    passes = sum(answer.decode_passes for answer in stats)
+    return sum(answer.decode_tokens for answer in stats) / passes if passes else 1.0

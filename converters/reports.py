@@ -1,5 +1,6 @@
-"""Tells the parent process how its job goes, one JSON object a line."""
+"""The converter process's reports to its parent, one JSON object a line."""
 
+import dataclasses
 import json
 from typing import TextIO
 
@@ -16,12 +17,16 @@ STEPS = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
 class Reports:
-    def __init__(self, channel: TextIO) -> None:
-        self._channel = channel
+    """Writes what `litert_executor.api.converter_process` shows to the user."""
+
+    channel: TextIO
 
     def step(self, name: str, detail: str = "") -> None:
+        """Reports that a conversion has reached one of `STEPS`."""
         self.send(progress=f"{name}{detail} ({STEPS.index(name) + 1}/{len(STEPS)})")
 
     def send(self, **fields: object) -> None:
-        print(json.dumps(fields), file=self._channel, flush=True)
+        """Sends one of `progress`, `note`, `warning` and `error`. An error of the system also has `errno`."""
+        print(json.dumps(fields), file=self.channel, flush=True)

@@ -1,117 +1,89 @@
-"""Gemma 4's own MTP head, `gemma4_assistant`: a few of that family's layers over the main model's caches."""
+"""Gemma 4's own MTP head, the `gemma4_assistant` checkpoint.
 
-import dataclasses
-from pathlib import Path
+It is a few Gemma 4 decoder layers between two projections. The layers have no KV cache of their own, and attend to the
+main model's. They are the same layers as the main model's, so the caller provides them.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from litert_torch.backend.experimental import torch_tfl  # noqa: F401 - it registers torch.ops.tfl
 from torch import Tensor, nn
 
-from converters.checkpoint import model as models
-from converters.checkpoint.weights import fingerprint_of, read_weights
-from converters.export.lowering import Signatures
-from converters.export.stage_graphs import placing_stages
-from converters.modeling import weight_mapping
-from converters.modeling.decoder import run_layers
-from converters.modeling.families import FULL, SLIDING, gemma4
-from converters.modeling.geometry import Geometry
-from converters.modeling.layer import Weights
-from converters.modeling.rope import ropes_of
-from converters.modeling.spec import ModelSpec
-from litert_executor.bundle import contract
-from litert_executor.bundle.contract import Role
-from litert_executor.errors import Error
+MODEL_CLASS = "Gemma4AssistantForCausalLM"  # the class in transformers that defines the checkpoint's weights
 
 
-class Assistant(nn.Module):
-    def __init__(self, model: Any, spec: ModelSpec, main: Geometry, fingerprint: str, *, for_npu: bool) -> None:
+class Gemma4Assistant(nn.Module):
+    """One draft step, with the weights of `model`, which is a loaded `MODEL_CLASS`."""
+
+    def __init__(self, model: Any, *, for_npu: bool) -> None:
         super().__init__()
-        self.spec, self.ropes, self.own_fingerprint = spec, ropes_of(model.model.rotary_emb, spec), fingerprint
-        # transformers shows its sliding layers `sliding_window` positions before the newest cached one, and that one.
-        window = spec.window + 2 if spec.window and spec.is_local else None
-        self.geometry = dataclasses.replace(main, window=window, ropes=tuple(len(one.order) for one in self.ropes))
-        self.join, self.project, self.lm_head = model.pre_projection, model.post_projection, model.lm_head
-        self.clusters = _Clusters(model.masked_embedding, for_npu) if model.masked_embedding else None
-        read, self._for_npu = model.state_dict().get, for_npu
-        parts = [*weight_mapping.all_weights(spec, self.ropes, read), weight_mapping.final_norm(spec, read)]
-        self.parts = nn.ModuleList(nn.ParameterDict(part).requires_grad_(False) for part in parts)
+        self.pre_projection = model.pre_projection
+        self.post_projection = model.post_projection
+        self.lm_head = model.lm_head
+        self.cluster_filter = _ClusterFilter(model.masked_embedding, for_npu) if model.masked_embedding else None
 
-    @classmethod
-    def load(cls, folder: Path, main: Geometry, *, for_npu: bool = False) -> "Assistant":
-        config = models.read_config(folder)
-        model = models.empty_model("Gemma4AssistantForCausalLM", config, folder)
-        stored = read_weights(folder, is_tied=config.tie_word_embeddings, is_multimodal=False)
-        models.load_whole(model, weights := models.fitting(model, stored, folder))
-        if misfit := _misfit(model, spec := gemma4.describe(model.model.config), main):
-            raise Error(f"The assistant in {folder} was made for another model: {misfit}. Use this model's own.")
-        return cls(model, spec, main, fingerprint_of(weights, folder), for_npu=for_npu)
+    def forward(self, inputs: Tensor, decoder: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns logits, [1, rows, vocabulary], and predicted hidden states of the main model, [1, rows, hidden_size].
 
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        *weights, final = (Weights(part, self.spec.epsilon, self._for_npu) for part in self.parts)  # type: ignore[arg-type]
-        hidden, _ = run_layers(self.spec, self.geometry, weights, self.join(inputs[contract.ACTIVATIONS]), inputs)
-        hidden = final.norm("norm", hidden)
-        logits = self.clusters(hidden, self.lm_head(hidden)) if self.clusters else self.lm_head(hidden)
-        return {contract.LOGITS: logits, contract.PROJECTED_ACTIVATIONS: self.project(hidden)}
-
-    def sample_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
-        """Inputs for lowering. Only their shapes count. The caches are never written, so they take no memory."""
-        inputs = {
-            contract.ACTIVATIONS: torch.zeros(1, rows, 2 * self.geometry.hidden_size),
-            contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope
-            **self.geometry.placing_inputs(1, slots),
-        }
-        for layer in sorted(set(self.geometry.sources(self.spec))):
-            cache = self.geometry.caches[layer]
-            inputs |= {contract.cache_name(kind, layer): torch.empty(cache.shape(kind, slots)) for kind in "kv"}
-        return inputs
-
-    def aux(self, context: int) -> Signatures:
-        return placing_stages(self.ropes, self.geometry.window, Role.DECODE, 1, context)
+        `inputs` is [1, rows, 2 * hidden_size]: a token's embedding, then the hidden states that produced the token.
+        `decoder` runs the assistant's layers and its final norm over the main model's KV cache.
+        """
+        hidden = decoder(self.pre_projection(inputs))
+        logits = self.lm_head(hidden)
+        if self.cluster_filter:
+            logits = self.cluster_filter(hidden, logits)
+        return logits, self.post_projection(hidden)
 
 
-class _Clusters(nn.Module):
-    """An LM head over clusters of tokens.
+class _ClusterFilter(nn.Module):
+    """Keeps the logits of the tokens in the top-k clusters, and puts all others below them.
 
-    Only the tokens of the likeliest clusters keep their logits. All are computed, which keeps the shapes plain.
+    transformers computes only the kept logits. Computing all and masking some keeps the shapes fixed.
     """
 
-    def __init__(self, original: Any, for_npu: bool) -> None:
+    def __init__(self, masked_embedding: Any, for_npu: bool) -> None:
         super().__init__()
         self._for_npu = for_npu
-        self.centroids, self.kept = original.centroids, original.centroid_intermediate_top_k
-        self.of_token = nn.Buffer((original.token_ordering.argsort() // original.vocab_size_per_centroid).int())
+        self.centroids = masked_embedding.centroids
+        self.top_k = masked_embedding.centroid_intermediate_top_k
+        clusters = masked_embedding.token_ordering.argsort() // masked_embedding.vocab_size_per_centroid
+        self.cluster_of_token = nn.Buffer(clusters.int())  # [vocabulary]
 
     def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
         scores = self.centroids(hidden)[0]  # [rows, clusters]
-        best, places = torch.ops.tfl.topk_v2(scores, self.kept)  # torch's own becomes a sort that LiteRT cannot load
-        if self._for_npu:  # this adds 0. LiteRT 2.3's Qualcomm plugin makes an output of a result that nothing reads.
-            best = best + (-places.float()).clamp(min=0)
-        left_out = (best[:, -1:] > scores).float()
-        left_out = nn.functional.embedding(self.of_token, left_out.T).T[None]
-        kept = logits * (1 - left_out)  # LiteRT's GPU accelerator has no `where` that broadcasts
-        # Intel's plugin takes a maximum, but no minimum.
-        least = -(-kept - left_out * logits.amax(dim=-1, keepdim=True)).amax(dim=-1, keepdim=True)
-        return kept + left_out * (least - 1)
+        # torch.topk is lowered to a sort that LiteRT cannot load.
+        top_scores, top_indices = torch.ops.tfl.topk_v2(scores, self.top_k)
+        if self._for_npu:
+            # This adds 0. LiteRT 2.3's Qualcomm plugin turns a result that nothing reads into an output of the graph.
+            top_scores = top_scores + (-top_indices.float()).clamp(min=0)
+        is_cluster_dropped = (top_scores[:, -1:] > scores).float()
+        is_dropped = nn.functional.embedding(self.cluster_of_token, is_cluster_dropped.T).T[None]
+        kept = logits * (1 - is_dropped)  # LiteRT's GPU accelerator has no `where` that broadcasts
+        # Intel's plugin has a maximum but no minimum, so this negates twice.
+        negated = -kept - is_dropped * logits.amax(dim=-1, keepdim=True)
+        lowest_kept = -negated.amax(dim=-1, keepdim=True)
+        return kept + is_dropped * (lowest_kept - 1)
 
 
-def _misfit(model: Any, spec: ModelSpec, main: Geometry) -> str | None:
-    sizes = {
-        "backbone_hidden_size": (model.backbone_hidden_size, main.hidden_size),
-        "vocab_size": (model.vocab_size, main.vocabulary),
-    }
-    for layer in spec.layers:
-        kind = SLIDING if layer.is_local else FULL
-        if (source := main.last_cache(is_local=layer.is_local)) is None:
-            return f"it reads the cache of a {kind} layer, and this model has none"
-        sizes[f"{kind} head_dim"] = layer.head_size, main.caches[source].head_size
-        sizes[f"{kind} num_key_value_heads"] = layer.kv_heads, main.caches[source].kv_heads
-    for name, (own, needed) in sizes.items():
-        if own != needed:
-            return f"its {name} is {own}, and this model's is {needed}"
+def mask_window(sliding_window: int) -> int:
+    """The window of a step's local mask, counting the step's own position.
+
+    transformers shows the sliding layers the newest cached position, and `sliding_window` positions before it.
+    """
+    return sliding_window + 2
+
+
+def mismatch(model: Any, hidden_size: int, vocabulary_size: int) -> str | None:
+    """Why the checkpoint cannot draft for a main model of these sizes, or None if it can."""
+    if model.backbone_hidden_size != hidden_size:
+        return f"its backbone_hidden_size is {model.backbone_hidden_size}, and this model's is {hidden_size}"
+    if model.vocab_size != vocabulary_size:
+        return f"its vocab_size is {model.vocab_size}, and this model's is {vocabulary_size}"
     clusters = model.masked_embedding
-    if clusters and not (0 < clusters.centroid_intermediate_top_k <= clusters.num_centroids):
+    if clusters and not 0 < clusters.centroid_intermediate_top_k <= clusters.num_centroids:
         return "its centroid_intermediate_top_k is not from 1 to its num_centroids"
-    if clusters and not clusters.token_ordering.sort().values.equal(torch.arange(main.vocabulary)):
+    if clusters and not clusters.token_ordering.sort().values.equal(torch.arange(vocabulary_size)):
         return "its token_ordering does not list each of this model's tokens once"
     return None

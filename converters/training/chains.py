@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from converters.training.borrowed import Borrowed
 from converters.training.corpus import Text
-from drafters.mtp_head import Cache, Guess, Head, Place, by_block, rotated
+from drafters.mtp_head import Cache, Guess, Head, Place, apply_rope, split_by_block
 from litert_executor.bundle.contract import MASKED
 
 DEPTH = 4
@@ -49,7 +49,7 @@ class Chains:
     @torch.no_grad()
     def lesson(self, text: Text) -> Lesson:
         inputs = torch.cat([self._embeddings(text.tokens), text.activations], dim=-1)
-        embeddings, activations = self._head.narrowed(inputs).chunk(2, dim=-1)
+        embeddings, activations = self._head.project_in(inputs).chunk(2, dim=-1)
         return Lesson(**vars(text) | {"activations": activations}, embeddings=embeddings)
 
     def loss(self, texts: Sequence[Lesson], chains: int) -> Tensor:
@@ -86,14 +86,14 @@ class Chains:
 
         `shifts` [B, L] moves each token to a later position.
         """
-        parts = by_block(batch.caches.unbind(1))
+        parts = split_by_block(batch.caches.unbind(1))
         caches = [Cache(keys, values.mT) for keys, values in (torch.cat(list(one), dim=2).unbind(1) for one in parts)]
         slots = torch.arange(batch.tokens.shape[1], device=starts.device)
         positions = slots.expand_as(batch.tokens)
         if shifts is not None:
             positions, angles = positions + shifts, shifts[:, None, :, None] * self._frequencies
             cos, sin = angles.cos(), angles.sin()
-            caches = [Cache(rotated(keys, cos, sin), values) for keys, values in caches]
+            caches = [Cache(apply_rope(keys, cos, sin), values) for keys, values in caches]
         state = _rows(batch.activations, starts - 1)
         for depth in range(DEPTH):
             at, angles = starts + depth, _rows(positions, starts)[..., None, None] * self._frequencies

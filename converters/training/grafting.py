@@ -65,7 +65,7 @@ def grafted_head(donor: Donor, tokenizer: JsonTokenizer, borrowed: Borrowed, rea
     old_texts = _as_read_by(donor, texts, translate)
 
     def old_inputs(tokens: Tensor, states: Tensor) -> Sequence[Tensor]:
-        return old.narrowed(torch.cat([old_model.embeddings(tokens), states], dim=-1)).chunk(2, dim=-1)
+        return old.project_in(torch.cat([old_model.embeddings(tokens), states], dim=-1)).chunk(2, dim=-1)
 
     embeddings, states = new_head.standardised_inputs(head, borrowed, texts).chunk(2, dim=-1)
     old_embeddings, old_states = old_inputs(*new_head.own_tokens_and_states(old_texts))

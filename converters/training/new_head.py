@@ -9,7 +9,7 @@ from converters.training.borrowed import Borrowed
 from converters.training.corpus import Corpus, Text, read_text, sample
 from converters.training.regression import regressed
 from drafters.head_file import HeadSizes, Reads
-from drafters.mtp_head import Head, by_block
+from drafters.mtp_head import Head, split_by_block
 
 INNER_SIZE = 576
 _VOCABULARY = 6144
@@ -69,7 +69,7 @@ def set_projections(head: Head, embedding_in: Tensor, state_in: Tensor, states: 
 def block_caches(texts: Sequence[Text]) -> list[Tensor]:
     """For the reading and the copying block: [keys and values, parts, kv_heads, tokens, head_size]."""
     caches = torch.cat([text.caches[..., text.opening :, :] for text in texts], dim=-2)
-    return [torch.stack(list(parts), dim=1) for parts in by_block(caches.unbind())]
+    return [torch.stack(list(parts), dim=1) for parts in split_by_block(caches.unbind())]
 
 
 def standardised_inputs(head: Head, borrowed: Borrowed, texts: Sequence[Text]) -> Tensor:

@@ -1,5 +1,7 @@
 """The model that a head is trained for, and the steps of training that need it."""
 
+import dataclasses
+
 import torch
 
 from converters.checkpoint.checkpoint import Checkpoint
@@ -39,7 +41,8 @@ class Subject:
         return new_head(self.borrowed, reads, corpus)
 
     def stored(self, head: Head) -> HeadFile:
-        return head.to_file(self._name, self._fingerprint).spelled_by(self.tokenizer)
+        file = head.to_file(self._name, self._fingerprint)
+        return dataclasses.replace(file, spelling=file.spelling_in(self.tokenizer))
 
     def opened(self, stored: HeadFile) -> Head:
         head = Head.from_file(stored).requires_grad_()

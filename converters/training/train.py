@@ -95,8 +95,8 @@ def _train(source: Source, job: Job, device: torch.device) -> None:
 def _fits(head: HeadFile, checkpoint: Checkpoint, tokenizer: JsonTokenizer) -> bool:
     spec = checkpoint.spec
     caches = {at: (spec.layers[at].kv_heads, spec.layers[at].head_size) for at in readable_layers(checkpoint)}
-    is_spelled_alike = head.spelling in (None, head.spelled_by(tokenizer).spelling)
-    return is_spelled_alike and not head.misfit(spec.hidden_size, spec.vocabulary_size, caches)
+    is_spelled_alike = head.spelling in (None, head.spelling_in(tokenizer))
+    return is_spelled_alike and not head.mismatch(spec.hidden_size, spec.vocabulary_size, caches)
 
 
 def _check_enough(corpus: Corpus, job: Job) -> None:

@@ -35,7 +35,7 @@ def torch_chain(model, tokens, root):
     chains, text = Chains(head, Borrowed.of(heads.opened(model.checkpoint))), as_text(model, tokens, head.sizes.reads)
     batch = stacked([chains.lesson(text)])
     guesses = [step.guess for step in chains.run(batch, torch.tensor([[root]]), thinning=False)]
-    guesses = [guess._replace(hidden_states=head.widened(guess.hidden_states)) for guess in guesses]
+    guesses = [guess._replace(hidden_states=head.project_out(guess.hidden_states)) for guess in guesses]
     return head, text, [(guess, chains.probabilities(guess, batch.tokens)[0, 0].numpy()) for guess in guesses]
 
 

@@ -115,7 +115,7 @@ def test_bundle_with_only_one_mtp_section_is_refused(grouped, tmp_path, lost, li
 
 
 def test_shipped_heads_are_whole_and_small_and_go_by_their_models_names():
-    for path in head_file._SHIPPED.glob("*.safetensors"):
+    for path in head_file._SHIPPED_FOLDER.glob("*.safetensors"):
         head = HeadFile.read(path)
         assert path.stat().st_size < 10e6 and head.source.endswith(f"/{path.stem}")
         assert head_file.shipped_head(head.fingerprint).source == head_file.find_head(head.source).source == head.source

@@ -150,7 +150,8 @@ def test_head_grafted_on_a_model_with_shuffled_channels_drafts_as_it_did(grouped
 def test_head_is_kept_as_it_is_only_for_a_model_that_spells_its_tokens_alike(grouped):
     checkpoint, tokenizers = heads.opened(grouped.checkpoint), (grouped.tokenizer, tiny.byte_fallback_tokenizer())
     own, other = (JsonTokenizer(one.backend_tokenizer.to_str().encode()) for one in tokenizers)
-    head = HeadFile.read(grouped.head).spelled_by(own)
+    head = HeadFile.read(grouped.head)
+    head = dataclasses.replace(head, spelling=head.spelling_in(own))
     assert _fits(head, checkpoint, own) and not _fits(head, checkpoint, other)
 
 
