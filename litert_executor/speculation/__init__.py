@@ -1,1 +1,1 @@
-"""Speculative decoding: one interface over every drafter, the choice of width, and acceptance."""
+"""Speculative decoding: the drafters, the choice of a pass's width, and acceptance."""

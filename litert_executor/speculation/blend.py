@@ -1,4 +1,21 @@
-"""Gathers hints about the token after a row: from the text, earlier answers, recycled candidates and the MTP head."""
+"""Collects the candidates for the token after a row, from every source that the "auto" drafter blends.
+
+Each kind of evidence suggests tokens, each with a strength. `Calibration` turns those into probabilities.
+
+    Kind                     Suggests                                                     Strength
+    head                     the MTP head's likeliest tokens                              log of their probability
+    unique match             what followed the longest match in this request's text       log of the match's length
+    ambiguous match          the same, where other tokens have followed it too            the same
+    unique earlier match     as those two, but in the answers of earlier requests         the same
+    ambiguous earlier match
+    recycled token           what the model predicted whenever a row held this token      their probability
+    recycled pair            the same, for the last two tokens                            the same
+    after rejected           what it predicted after the draft that the root replaced     the same
+    runner-up                the root's rivals, which often come one token later          the same
+    other                    none of these tokens                                         what the head leaves over
+
+Reusing the logits of rejected rows is Token Recycling (Luo et al., 2024).
+"""
 
 import functools
 import math
@@ -10,124 +27,134 @@ from numpy.typing import NDArray
 
 from litert_executor.executor.draft_step import FLOOR
 from litert_executor.executor.tree import DraftTree, Scores
-from litert_executor.speculation.memory import BORDER, NONE_OF_THESE, Candidates, Hints, Memory
+from litert_executor.speculation.memory import END_OF_ANSWER, OTHER_TOKEN, Candidates, Memory, Probabilities
 from litert_executor.speculation.suffix_automaton import NO_MATCH, Match, SuffixAutomaton
 
-# Candidates from the logits of earlier passes, rejected rows included (Token Recycling, Luo et al., 2024).
+NO_CANDIDATES: Candidates = {"other": {OTHER_TOKEN: 0.0}}
+NO_HINTS = NO_CANDIDATES  # the name that benchmarks/fit_blend.py uses
 
-_KEPT = 4  # candidates a row
-_GAP = 2.5  # in logits, below the best
-_MOST_TO_SORT = 32
-
-
-class Recycler:
-    """Keeps the likeliest tokens of a call's passes: those of the last one here, and all of them in the memory."""
-
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
-        self.beyond_miss: Candidates = {}  # what the model expected after the draft that stood where the new root does
-        self.passed_over: Candidates = {}  # the new root's rivals, which often come one token later
-
-    def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int], before: Sequence[int]) -> list[Candidates]:
-        """Returns each row's candidates, the likeliest first. `before` has the token before the root, if any."""
-        rows = [_likeliest(logits) for logits in scores.logits]
-        for row in sorted(range(len(rows)), key=path.__contains__):  # the path had the true text before it
-            token, parent = tree.tokens[row], tree.parents[row]
-            self._memory.record((token,), rows[row])
-            if row or before:
-                self._memory.record((tree.tokens[parent] if row else before[0], token), rows[row])
-        self.passed_over = rows[path[-1]]
-        self.beyond_miss = rows[tree.parents.index(path[-1])] if path[-1] in tree.parents else {}
-        return rows
-
-    def skip(self) -> None:
-        """A pass went by unseen."""
-        self.beyond_miss = self.passed_over = {}
-
-
-def _likeliest(logits: NDArray[np.float32]) -> Candidates:
-    if not math.isfinite(best := logits.item(logits.argmax())):
-        return {}
-    (near,) = (logits >= best - _GAP).nonzero()
-    if len(near) > _MOST_TO_SORT:
-        near = near[logits[near].argpartition(-_MOST_TO_SORT)[-_MOST_TO_SORT:]]
-    # After a pass has emptied the CPU's caches, each call of numpy costs more than all of this in plain Python.
-    pairs = sorted(((math.exp(logits.item(token) - best), token) for token in near.tolist()), reverse=True)
-    total = sum(weight for weight, _ in pairs)
-    return {token: weight / total for weight, token in pairs[:_KEPT]}
-
-
-NO_HINTS: Hints = {"rest": {NONE_OF_THESE: 0.0}}
-_LONGEST_MATCH = 32  # a longer one is no surer
-_LONGEST_EARLIER = 16  # tokens of the text's end that are looked for in earlier answers
-_SOURCES = {
+_SOURCES = {  # the name under which `Stats` counts each kind
     "head": "mtp",
-    **dict.fromkeys(["only follower", "last follower"], "context"),
-    **dict.fromkeys(["only earlier", "last earlier"], "earlier"),
-    **dict.fromkeys(["after", "after pair", "beyond miss", "passed over"], "recycled"),
+    "unique match": "context",
+    "ambiguous match": "context",
+    "unique earlier match": "earlier",
+    "ambiguous earlier match": "earlier",
+    "recycled token": "recycled",
+    "recycled pair": "recycled",
+    "after rejected": "recycled",
+    "runner-up": "recycled",
 }
+_MAX_MATCH_LENGTH = 32  # a longer match is no more reliable
+_EARLIER_QUERY_LENGTH = 16  # so many of the text's last tokens are looked up in earlier answers
+_RECYCLED_PER_ROW = 4
+_MAX_LOGIT_GAP = 2.5  # tokens further below a row's best are not recycled
+_MAX_SORTED = 32
 
 
-class Trail(NamedTuple):
-    """What the hints for a row go by: its last two tokens, and its matches with the text and with earlier answers."""
+class MatchState(NamedTuple):
+    """All that a row's candidates depend on."""
 
-    pair: tuple[int, ...] = ()
-    match: Match = NO_MATCH
-    earlier: Match = NO_MATCH
+    last_tokens: tuple[int, ...] = ()  # the last two
+    in_text: Match = NO_MATCH
+    in_answers: Match = NO_MATCH
 
 
 class Blend:
-    """What one call has seen so far, beside what the `memory` holds."""
+    """One request's sources of candidates: its own text, its last pass, and the shared memory."""
 
     def __init__(self, memory: Memory) -> None:
-        self._memory, self._text, self._recycler = memory, SuffixAutomaton(), Recycler(memory)
-        self._seen_to = 0  # the length of the text that the recycler's last pass led to
-        self.probabilities = memory.trust.probabilities
+        self._memory = memory
+        self._text = SuffixAutomaton()
+        self.probabilities = memory.calibration.probabilities
+        # What the last observed pass predicted. It applies only while the text has the length that this pass led to.
+        self._observed_length = 0
+        self._after_rejected: Probabilities = {}
+        self._runners_up: Probabilities = {}
 
     def catch_up(self, sequence: Sequence[int]) -> Match:
-        """Takes in the text's new tokens, and returns the match of its end."""
-        for token in sequence[len(self._text.tokens) :]:
-            self._text.append(token)
-        if self._seen_to != len(sequence):
-            self._recycler.skip()
+        """Indexes the text's new tokens, and returns the match of its end."""
+        self._text.extend(sequence[len(self._text.tokens) :])
         return self._text.match
 
-    def follow(self, sequence: Sequence[int]) -> Trail:
-        """The root's trail. It is good until another call has its turn."""
-        earlier = functools.reduce(self._memory.answers.extended, sequence[-_LONGEST_EARLIER:], NO_MATCH)
-        return Trail(tuple(sequence[-2:]), self.catch_up(sequence), earlier)
+    def root_state(self, sequence: Sequence[int]) -> MatchState:
+        """The state at the text's end. It is valid only for the tree at hand, as other requests add answers."""
+        query = sequence[-_EARLIER_QUERY_LENGTH:]
+        in_answers = functools.reduce(self._memory.answers.match_after, query, NO_MATCH)
+        return MatchState(tuple(sequence[-2:]), self.catch_up(sequence), in_answers)
 
-    def extended(self, trail: Trail, token: int) -> Trail:
-        match, earlier = self._text.extended(trail.match, token), self._memory.answers.extended(trail.earlier, token)
-        return Trail((trail.pair[-1], token), match, earlier)
+    def state_after(self, state: MatchState, token: int) -> MatchState:
+        return MatchState(
+            (state.last_tokens[-1], token),
+            self._text.match_after(state.in_text, token),
+            self._memory.answers.match_after(state.in_answers, token),
+        )
 
-    def hints(self, trail: Trail, *, is_root: bool) -> Hints:
-        """The hints for what follows a row, from every source but the head."""
-        expected, token = self._memory.expected, trail.pair[-1]
-        hints = NO_HINTS | {"after": expected((token,)), "after pair": expected(trail.pair)}
-        for match, kind in ((trail.match, "follower"), (trail.earlier, "earlier")):
-            if match.length and match.follower != BORDER:
-                strength = math.log(min(match.length, _LONGEST_MATCH))
-                hints[f"only {kind}" if match.is_sole else f"last {kind}"] = {match.follower: strength}
+    def candidates(self, state: MatchState, *, is_root: bool) -> Candidates:
+        """The candidates for the token after a row, of every kind but the head."""
+        token = state.last_tokens[-1]
+        candidates = NO_CANDIDATES | {
+            "recycled token": self._memory.prediction((token,)),
+            "recycled pair": self._memory.prediction(state.last_tokens),
+        }
+        for match, name in ((state.in_text, "match"), (state.in_answers, "earlier match")):
+            if match.length and match.next_token != END_OF_ANSWER:
+                kind = f"unique {name}" if match.is_unique else f"ambiguous {name}"
+                candidates[kind] = {match.next_token: math.log(min(match.length, _MAX_MATCH_LENGTH))}
         if is_root:
-            hints["beyond miss"] = self._recycler.beyond_miss
-            hints["passed over"] = {rival: p for rival, p in self._recycler.passed_over.items() if rival != token}
-        return hints
+            is_current = self._observed_length == len(self._text.tokens)
+            runners_up = self._runners_up if is_current else {}
+            candidates["after rejected"] = self._after_rejected if is_current else {}
+            candidates["runner-up"] = {rival: value for rival, value in runners_up.items() if rival != token}
+        return candidates
 
-    def sources(self, hints: Hints, token: int) -> list[str]:
-        """The drafters that proposed a token, the one that added most to its score first."""
-        return list(dict.fromkeys(_SOURCES[kind] for kind in self._memory.trust.kinds(hints, token)))
+    def sources(self, candidates: Candidates, token: int) -> list[str]:
+        """The sources that suggested a token, the one that added most to its score first."""
+        kinds = self._memory.calibration.kinds_suggesting(candidates, token)
+        return list(dict.fromkeys(_SOURCES[kind] for kind in kinds))
 
-    def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int], hints: Sequence[Hints | None]) -> None:
-        """Learns from a pass. `hints` are those that the first rows of the path had."""
-        rows = self._recycler.observe(tree, scores, path, before=self._text.tokens[-2:-1])
-        self._seen_to = len(self._text.tokens) + len(path)
-        for row, given in zip(path, hints, strict=False):
-            if given and rows[row]:
-                self._memory.trust.learn(given, next(iter(rows[row])))
+    def observe(
+        self, tree: DraftTree, scores: Scores, path: Sequence[int], path_candidates: Sequence[Candidates | None]
+    ) -> None:
+        """Learns from a pass. `path_candidates` are those that the first rows of the accepted path had."""
+        predictions = [_likeliest(logits) for logits in scores.logits]
+        self._recycle(tree, predictions, path)
+
+        last_row = path[-1]
+        self._observed_length = len(self._text.tokens) + len(path)
+        self._runners_up = predictions[last_row]
+        self._after_rejected = predictions[tree.parents.index(last_row)] if last_row in tree.parents else {}
+
+        for row, candidates in zip(path, path_candidates, strict=False):
+            if candidates and predictions[row]:
+                self._memory.calibration.update(candidates, next_token=next(iter(predictions[row])))
+
+    def _recycle(self, tree: DraftTree, predictions: Sequence[Probabilities], path: Sequence[int]) -> None:
+        # Accepted rows go last, and so weigh most, because they saw the true text.
+        for row in sorted(range(len(predictions)), key=path.__contains__):
+            token = tree.tokens[row]
+            self._memory.add_prediction((token,), predictions[row])
+            if row > 0:
+                self._memory.add_prediction((tree.tokens[tree.parents[row]], token), predictions[row])
+            elif len(self._text.tokens) > 1:
+                self._memory.add_prediction((self._text.tokens[-2], token), predictions[row])
 
 
-def with_head(hints: Hints, guessed: Candidates) -> Hints:
-    rest = max(1 - sum(guessed.values()), 0.0)
-    strengths = {token: math.log1p(2 * probability / FLOOR) for token, probability in guessed.items()}
-    return hints | {"head": strengths, "rest": {NONE_OF_THESE: math.log(rest + FLOOR / 2)}}
+def with_head(candidates: Candidates, head_probabilities: Probabilities) -> Candidates:
+    """Adds the MTP head's prediction to a row's candidates."""
+    strengths = {token: math.log1p(2 * probability / FLOOR) for token, probability in head_probabilities.items()}
+    left_over = max(1 - sum(head_probabilities.values()), 0.0)
+    return candidates | {"head": strengths, "other": {OTHER_TOKEN: math.log(left_over + FLOOR / 2)}}
+
+
+def _likeliest(logits: NDArray[np.float32]) -> Probabilities:
+    """The few likeliest tokens of one row's logits, [vocabulary], the likeliest first."""
+    best = logits.item(logits.argmax())
+    if not math.isfinite(best):
+        return {}
+    (close,) = (logits >= best - _MAX_LOGIT_GAP).nonzero()
+    if len(close) > _MAX_SORTED:
+        close = close[logits[close].argpartition(-_MAX_SORTED)[-_MAX_SORTED:]]
+    # After a pass has emptied the CPU's caches, each call of numpy costs more than all of this in plain Python.
+    ranked = sorted(((math.exp(logits.item(token) - best), token) for token in close.tolist()), reverse=True)
+    total = sum(odds for odds, _ in ranked)
+    return {token: odds / total for odds, token in ranked[:_RECYCLED_PER_ROW]}

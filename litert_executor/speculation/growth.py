@@ -1,4 +1,8 @@
-"""Grows a tree, likeliest row first: from the MTP head alone, or from a blend of it with the other drafters."""
+"""Grows a draft tree best first, from the MTP head, from the blend of other sources, or from both.
+
+The tree starts as its root. In each round the newest row is expanded: its possible children join the frontier, and
+the likeliest node of the frontier becomes the next row. Growth stops where more rows would cost more than they gain.
+"""
 
 import dataclasses
 import heapq
@@ -11,43 +15,59 @@ from numpy.typing import NDArray
 from litert_executor.executor.draft_step import Guess, Node, Step, WideStep
 from litert_executor.executor.tree import DraftTree, Scores
 from litert_executor.sampling.sampler import Noise
-from litert_executor.speculation.blend import Blend, Trail, with_head
+from litert_executor.speculation.blend import Blend, MatchState, with_head
 from litert_executor.speculation.drafter import Drafter
-from litert_executor.speculation.memory import Hints, Memory
+from litert_executor.speculation.memory import Candidates, Memory, Probabilities
 
-_GUESSES = 8  # of the head's, that a step keeps at least
-_SCORED = 3  # first guesses that are held against the token that follows
-_PRIOR_WEIGHT = 4.0  # in expected hits
-_MEMORY = 0.97  # the share of a record that is kept at each pass
-_NEARLY_FREE = 1.15  # the cost of a wider pass, over that of the narrowest
-_WIDE_STEP_WORTH = 1.7  # over what its nodes' best children gain: a wide tree has rows for their rivals too
-_ROOT_STEP_WORTH = 3.0  # against any other step's: it fills several rows, and no later step can do without it
+_MIN_HEAD_TOKENS = 8  # a step of the head keeps at least so many of its tokens
+_CHECKED_DRAFTS = 3  # so many of the root's children are compared with the token that really follows
+_PRIOR_HITS = 4.0
+_DECAY = 0.97  # of the running means, at each pass
+_NEARLY_FREE = 1.15  # a wider pass that costs at most this much of the narrowest is aimed at from the start
+# A step from the root is weighted higher, because it fills several rows and every later step depends on it.
+_ROOT_STEP_WEIGHT = 3.0
+# A wide step is weighted higher, because a wide tree has rows for more than each node's best child.
+_WIDE_STEP_WEIGHT = 1.7
+
+_Edge = tuple[int, int]  # a parent's row and a token
 
 
 class Prices(NamedTuple):
-    """What a pass and a step of the head cost, in any one unit."""
+    """What a request pays for the next pass and for a step of the MTP head, in one unit."""
 
-    passes: Mapping[int, float]  # of each number of rows that the next pass may have
-    step: float  # of the head
+    passes: Mapping[int, float]  # by number of rows; in a shared pass, the request's share
+    step: float
+
+    def of_rows(self, rows: int) -> float:
+        """The price of the smallest pass that holds so many rows."""
+        if rows in self.passes:
+            return self.passes[rows]
+        return self.passes[min(size for size in self.passes if size > rows)]
+
+
+class _Terms(NamedTuple):
+    """What stays fixed while one tree grows."""
+
+    position: int  # of the root's children in the text
+    budget: int
+    prices: Prices
+    step_price: float  # of the head, in expected tokens
+    confidence: float  # scales every probability, by how the last drafts fared
 
 
 @dataclasses.dataclass(slots=True)
 class _Row:
     token: int
     parent: int
-    acceptance: float  # the probability that it is accepted, ancestors and all
+    acceptance: float  # the probability that it and all its ancestors are accepted
     depth: int = 0
-    trail: Trail = Trail()
-    hints: Hints | None = None  # for its children
-    hidden_state: NDArray[np.float32] | None = None  # if the head took a step from it
+    match_state: MatchState = MatchState()
+    candidates: Candidates | None = None  # for its children, once it has been expanded with the blend
+    hidden_state: NDArray[np.float32] | None = None  # [hidden_size], if the head took a step from it
 
 
 class GrowingDrafter(Drafter):
-    """Grows a tree best first.
-
-    It checks its first guesses against the tokens that follow, so that its acceptance probabilities fit the text and
-    the temperature.
-    """
+    """Proposes a chain where it is sure, and branches where it is not."""
 
     def __init__(
         self,
@@ -60,151 +80,200 @@ class GrowingDrafter(Drafter):
         wide_step: WideStep | None = None,
         branches: bool = True,
     ) -> None:
-        """It needs a `step`, or a `memory` to blend with, or both. `noise` is the sampler's, if it samples."""
-        self._stop_tokens = stop_tokens  # a row for one gains nothing: it is drawn from the row before
-        self._step, self._prices, self._noise, self._memory = step, prices, noise, memory
-        self._wide_step, self._branches = wide_step, branches
+        """It needs the head's `step`, a `memory` to blend with, or both. `noise` is the sampler's, if that samples."""
+        self._step = step
+        self._prices = prices
+        self._noise = noise
+        self._stop_tokens = stop_tokens  # they get no row, since nothing is drawn after them
+        self._memory = memory
+        self._wide_step = wide_step
+        self._branches = branches
         self.start(())
 
     def start(self, prompt: Sequence[int]) -> None:
         self._blend = Blend(self._memory) if self._memory else None
         self._rows: list[_Row] = []
-        self._waiting: list[tuple[float, int, int]] = []  # a heap of minus the acceptance probability, parent and token
-        self._foreseen: dict[tuple[int, int], Callable[[], Guess]] = {}  # by parent and token, from wide steps
-        self._first_guesses: tuple[int, dict[int, float]] = (0, {})  # a position, and probabilities by token
-        self._hits = self._expected = 0.0
+        self._frontier: list[tuple[float, int, int]] = []  # a heap of (-acceptance, parent, token)
+        self._prefetched: dict[_Edge, Callable[[], Guess]] = {}  # what wide steps computed ahead
+        self._first_drafts: tuple[int, Probabilities] = (0, {})  # a position, and the last tree's guesses for it
+        self._hits = 0.0
+        self._expected_hits = 0.0
         self._tokens_per_pass = 2.0
 
     def match_length(self, sequence: Sequence[int]) -> int:
-        """The length of the match between the text's end and earlier text. It costs far less than a tree."""
+        """The length of the longest earlier match of the text's end. It costs far less than a tree."""
         return self._blend.catch_up(sequence).length if self._blend else 0
 
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
-        trust, prices = self._trust(sequence), self._prices()
-        rows = self._rows = [_Row(sequence[-1], -1, 1.0, 0, self._blend.follow(sequence) if self._blend else Trail())]
-        waiting = self._waiting = []
-        self._foreseen = {}
-        limit, *wider = _limits(prices.passes, budget)
-        step_price = prices.step / prices.passes[limit] * self._tokens_per_pass  # in tokens
-        while True:
-            if len(rows) == limit:
-                if not (wider and _wider_pays(rows, prices.passes, wider[0])):
-                    break
-                limit = wider.pop(0)
-            parent, free = len(rows) - 1, limit - len(rows)
-            acceptance = rows[-1].acceptance * trust
-            pushed_out = -sorted(waiting)[free - 1][0] if len(waiting) >= free else 0.0
-            pushed_out = max(pushed_out, _row_price(rows, prices.passes, limit))
-            if acceptance > pushed_out:
-                children = self._children(len(sequence), budget, acceptance, pushed_out, step_price)
-                for token, probability in children.items():
-                    if acceptance * probability > pushed_out and token not in self._stop_tokens:
-                        heapq.heappush(waiting, (-acceptance * min(probability, 1.0), parent, token))
-                if parent == 0:
-                    self._first_guesses = (
-                        len(sequence),
-                        {token: children[token] for *_, token in sorted(waiting)[:_SCORED]},
-                    )
-            if not waiting:
+        prices = self._prices()
+        sizes = _target_sizes(prices, min(budget, max(prices.passes)))
+        step_price = prices.step / prices.of_rows(sizes[0]) * self._tokens_per_pass
+        terms = _Terms(len(sequence), budget, prices, step_price, self._update_confidence(sequence))
+
+        root_state = self._blend.root_state(sequence) if self._blend else MatchState()
+        rows = self._rows = [_Row(sequence[-1], parent=-1, acceptance=1.0, match_state=root_state)]
+        self._frontier = []
+        self._prefetched = {}
+        for size in sizes:
+            if size != sizes[0] and not _wider_pass_pays(rows, prices, size):
                 break
-            minus_acceptance, parent, token = heapq.heappop(waiting)
-            rows.append(_Row(token, parent, -minus_acceptance, rows[parent].depth + 1))
-            if not self._branches:
-                waiting.clear()
-        tokens, parents, probabilities = zip(*((row.token, row.parent, row.acceptance) for row in rows), strict=True)
-        return DraftTree(tokens, parents, probabilities, sources=[(), *map(self._sources, rows[1:])])
+            self._grow(size, terms)
+            if len(rows) < size:
+                break
+        return DraftTree(
+            [row.token for row in rows],
+            [row.parent for row in rows],
+            [row.acceptance for row in rows],
+            sources=[(), *map(self._sources, rows[1:])],
+        )
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
-        self._tokens_per_pass += (1 - _MEMORY) * (len(path) - self._tokens_per_pass)
+        self._tokens_per_pass += (1 - _DECAY) * (len(path) - self._tokens_per_pass)
         if self._blend:
-            self._blend.observe(tree, scores, path, self.hints_along([tree.tokens[row] for row in path]))
+            self._blend.observe(tree, scores, path, self.candidates_along([tree.tokens[row] for row in path]))
 
-    def hints_along(self, tokens: Sequence[int]) -> list[Hints | None]:
-        """The hints that the last tree had for this path from its root, as far as it holds the path."""
-        found = [-1]
-        for index, row in enumerate(self._rows):  # a row follows its parent
-            if len(found) <= len(tokens) and (row.parent, row.token) == (found[-1], tokens[len(found) - 1]):
-                found.append(index)
-        return [self._rows[index].hints for index in found[1:]]
+    def candidates_along(self, tokens: Sequence[int]) -> list[Candidates | None]:
+        """The candidates of each row on a path from the last tree's root, as far as that tree holds the path.
 
-    def _sources(self, row: _Row) -> list[str]:
-        hints = self._rows[row.parent].hints
-        return self._blend.sources(hints, row.token) if self._blend and hints else ["mtp"]
+        The path is given by its tokens, because the tree that was verified may have been pruned or rebuilt.
+        """
+        found: list[Candidates | None] = []
+        parent = -1
+        for index, row in enumerate(self._rows):
+            if len(found) < len(tokens) and (row.parent, row.token) == (parent, tokens[len(found)]):
+                found.append(row.candidates)
+                parent = index
+        return found
 
-    def _children(
-        self, length: int, most: int, acceptance: float, pushed_out: float, step_price: float
-    ) -> dict[int, float]:
-        """The probabilities of what follows the newest row. The head is asked only where that should pay."""
-        row, children = self._rows[-1], {}
-        parent = self._rows[row.parent] if row.depth else None
+    hints_along = candidates_along  # the name that benchmarks/fit_blend.py uses
+
+    def _update_confidence(self, sequence: Sequence[int]) -> float:
+        """Checks the last tree's first drafts against the text. Returns hits over expected hits, at most 1."""
+        position, drafts = self._first_drafts
+        self._first_drafts = (0, {})
+        if 0 < position < len(sequence):
+            self._hits = self._hits * _DECAY + (sequence[position] in drafts)
+            self._expected_hits = self._expected_hits * _DECAY + sum(drafts.values())
+        return min((self._hits + _PRIOR_HITS) / (self._expected_hits + _PRIOR_HITS), 1.0)
+
+    def _grow(self, size: int, terms: _Terms) -> None:
+        """Adds rows until there are `size`, or no node is worth one."""
+        rows = self._rows
+        while len(rows) < size:
+            self._expand_newest_row(size, terms)
+            if not self._frontier:
+                return
+            minus_acceptance, parent, token = heapq.heappop(self._frontier)
+            rows.append(_Row(token, parent, -minus_acceptance, rows[parent].depth + 1))
+            if not self._branches:
+                self._frontier.clear()
+
+    def _expand_newest_row(self, size: int, terms: _Terms) -> None:
+        """Puts those of its children on the frontier that may yet get a row."""
+        parent = len(self._rows) - 1
+        acceptance = self._rows[parent].acceptance * terms.confidence
+        cutoff = self._cutoff(size, terms.prices)
+        if acceptance <= cutoff:
+            return
+        children = self._children(self._rows[parent], acceptance, cutoff, terms)
+        for token, probability in children.items():
+            if acceptance * probability > cutoff and token not in self._stop_tokens:
+                heapq.heappush(self._frontier, (-acceptance * min(probability, 1.0), parent, token))
+        if parent == 0:
+            best = sorted(self._frontier)[:_CHECKED_DRAFTS]
+            self._first_drafts = (terms.position, {token: children[token] for _, _, token in best})
+
+    def _cutoff(self, size: int, prices: Prices) -> float:
+        """The acceptance probability that a new node must exceed: to get one of the free rows, and to pay for it."""
+        free_rows = size - len(self._rows)
+        weakest_rival = -sorted(self._frontier)[free_rows - 1][0] if len(self._frontier) >= free_rows else 0.0
+        return max(weakest_rival, _break_even_acceptance(self._rows, prices.passes, size))
+
+    def _children(self, row: _Row, acceptance: float, cutoff: float, terms: _Terms) -> Probabilities:
+        """The probabilities of the tokens after a row. The head takes a step only where that should pay."""
+        children: Probabilities = {}
         if self._blend:
-            if parent:
-                row.trail = self._blend.extended(parent.trail, row.token)
-            row.hints = self._blend.hints(row.trail, is_root=parent is None)
-            children = self._blend.probabilities(row.hints)
+            if row.depth:
+                row.match_state = self._blend.state_after(self._rows[row.parent].match_state, row.token)
+            row.candidates = self._blend.candidates(row.match_state, is_root=not row.depth)
+            children = self._blend.probabilities(row.candidates)
 
-        # A step gains what its best child, which may have up to `acceptance`, has over the best without it.
-        gain = (acceptance - max(pushed_out, acceptance * max(children.values(), default=0.0))) ** 2 / (2 * acceptance)
-        if parent and self._wide_step and parent.hidden_state is not None:
-            is_free = (row.parent, row.token) in self._foreseen
-            pays = (
-                is_free or _WIDE_STEP_WORTH * (gain + sum(one for one, _ in self._company().values()) / 2) > step_price
-            )
-        elif parent:
-            pays = parent.hidden_state is not None and gain > step_price
-        else:
-            pays = not children or _ROOT_STEP_WORTH * gain > step_price * acceptance
-        if self._step and pays:
-            guess = self._guess(self._step, row)
-            row.hidden_state, children = guess.hidden_state, guess.likeliest(max(most - 1, _GUESSES))
-            if self._blend and row.hints:
-                row.hints = with_head(row.hints, children)
-                children = self._blend.probabilities(row.hints)
-        return self._noise.swayed(children, length + row.depth) if self._noise else children
+        if self._step and self._step_pays(row, children, acceptance, cutoff, terms.step_price):
+            guess = self._take_step(self._step, row)
+            row.hidden_state = guess.hidden_state
+            children = guess.likeliest(max(terms.budget - 1, _MIN_HEAD_TOKENS))
+            if self._blend and row.candidates:
+                row.candidates = with_head(row.candidates, children)
+                children = self._blend.probabilities(row.candidates)
+        return self._noise.swayed(children, terms.position + row.depth) if self._noise else children
 
-    def _guess(self, step: Step, row: _Row) -> Guess:
+    def _step_pays(self, row: _Row, children: Probabilities, acceptance: float, cutoff: float, price: float) -> bool:
+        """Whether a step of the head from this row should gain more tokens than its price."""
+        # The head's best child is taken to be uniform from 0 to `acceptance`. It gains what it has over the best
+        # alternative, which is the cutoff or the blend's best child.
+        alternative = max(cutoff, acceptance * max(children.values(), default=0.0))
+        gain = (acceptance - alternative) ** 2 / (2 * acceptance)
+        if not row.depth:
+            return not children or _ROOT_STEP_WEIGHT * gain > price * acceptance
+        if self._rows[row.parent].hidden_state is None:  # a step needs its parent's
+            return False
+        if not self._wide_step:
+            return gain > price
+        if (row.parent, row.token) in self._prefetched:
+            return True
+        gain += sum(other for other, _ in self._nodes_to_prefetch(self._wide_step).values()) / 2
+        return _WIDE_STEP_WEIGHT * gain > price
+
+    def _take_step(self, step: Step, row: _Row) -> Guess:
         hidden_state = self._rows[row.parent].hidden_state if row.depth else None
         if hidden_state is None or not self._wide_step:
             return step(row.token, hidden_state)
-        if (own := (row.parent, row.token)) not in self._foreseen:
-            nodes = {own: (row.token, hidden_state)} | {key: node for key, (_, node) in self._company().items()}
-            self._foreseen |= zip(nodes, self._wide_step.run(list(nodes.values())), strict=True)
-        return self._foreseen[own]()
+        edge = (row.parent, row.token)
+        if edge not in self._prefetched:
+            nodes = {edge: (row.token, hidden_state)}
+            nodes |= {other: node for other, (_, node) in self._nodes_to_prefetch(self._wide_step).items()}
+            self._prefetched |= zip(nodes, self._wide_step.run(list(nodes.values())), strict=True)
+        return self._prefetched[edge]()
 
-    def _company(self) -> dict[tuple[int, int], tuple[float, Node]]:
-        """The likeliest nodes that wait for a row. A wide step takes them along at no cost."""
-        nodes = [
-            ((parent, token), (-minus_acceptance, (token, hidden_state)))
-            for minus_acceptance, parent, token in sorted(self._waiting)
-            if (parent, token) not in self._foreseen and (hidden_state := self._rows[parent].hidden_state) is not None
-        ]
-        return dict(nodes[: self._wide_step.width - 1 if self._wide_step else 0])
+    def _nodes_to_prefetch(self, wide_step: WideStep) -> dict[_Edge, tuple[float, Node]]:
+        """The frontier's likeliest nodes, with their acceptance probabilities, to fill a wide step's spare rows."""
+        nodes = []
+        for minus_acceptance, parent, token in sorted(self._frontier):
+            hidden_state = self._rows[parent].hidden_state
+            if hidden_state is not None and (parent, token) not in self._prefetched:
+                nodes.append(((parent, token), (-minus_acceptance, (token, hidden_state))))
+        return dict(nodes[: wide_step.width - 1])
 
-    def _trust(self, sequence: Sequence[int]) -> float:
-        (position, guesses), self._first_guesses = self._first_guesses, (0, {})
-        if 0 < position < len(sequence):
-            self._hits = self._hits * _MEMORY + (sequence[position] in guesses)
-            self._expected = self._expected * _MEMORY + sum(guesses.values())
-        return min((self._hits + _PRIOR_WEIGHT) / (self._expected + _PRIOR_WEIGHT), 1.0)
-
-
-def _limits(costs: Mapping[int, float], budget: int) -> list[int]:
-    """The sizes that a tree grows through. Where more rows are nearly free, as on an NPU, it aims at those at once."""
-    widths = sorted({width for width in costs if 1 < width < budget and width + 1 not in costs} | {budget})
-    first = max(index for index, width in enumerate(widths) if costs[width] <= _NEARLY_FREE * costs[widths[0]])
-    return widths[first:]
+    def _sources(self, row: _Row) -> list[str]:
+        candidates = self._rows[row.parent].candidates
+        return self._blend.sources(candidates, row.token) if self._blend and candidates else ["mtp"]
 
 
-def _row_price(rows: Sequence[_Row], costs: Mapping[int, float], limit: int) -> float:
-    """The acceptance probability below which one more draft loses time, where a pass is priced row by row."""
-    if (count := len(rows)) == 1 or count + 1 not in costs or count not in costs:
+def _target_sizes(prices: Prices, budget: int) -> list[int]:
+    """The sizes that a tree grows through, in order: each one after which the price jumps, and then the budget.
+
+    Where more rows are nearly free, as on an NPU, the smaller sizes are left out.
+    """
+    sizes = sorted(size for size in prices.passes if 1 < size < budget and size + 1 not in prices.passes)
+    sizes.append(budget)
+    nearly_free = _NEARLY_FREE * prices.of_rows(sizes[0])
+    first = max(index for index, size in enumerate(sizes) if prices.of_rows(size) <= nearly_free)
+    return sizes[first:]
+
+
+def _break_even_acceptance(rows: Sequence[_Row], costs: Mapping[int, float], size: int) -> float:
+    """The acceptance probability below which one more row loses time. It is 0 unless a pass is priced row by row."""
+    count = len(rows)
+    if count == 1 or count not in costs or count + 1 not in costs:
         return 0.0
-    slope = min((cost - costs[count]) / (size - count) for size, cost in costs.items() if count < size <= limit)
-    return slope * sum(row.acceptance for row in rows) / costs[count]
+    row_cost = min((cost - costs[count]) / (more - count) for more, cost in costs.items() if count < more <= size)
+    return row_cost * sum(row.acceptance for row in rows) / costs[count]
 
 
-def _wider_pays(rows: Sequence[_Row], costs: Mapping[int, float], wider: int) -> bool:
-    """Takes each further row to lose as much of its acceptance probability as the last few did."""
-    tokens, decay = sum(row.acceptance for row in rows), rows[-1].acceptance ** (1 / (len(rows) - 1))
-    more = rows[-1].acceptance * sum(decay**step for step in range(1, wider - len(rows) + 1))
-    return (tokens + more) / costs[wider] > tokens / costs[len(rows)]
+def _wider_pass_pays(rows: Sequence[_Row], prices: Prices, size: int) -> bool:
+    """Whether growing to `size` rows should give more tokens for their price, if acceptance goes on falling alike."""
+    tokens = sum(row.acceptance for row in rows)
+    last = rows[-1].acceptance
+    decay = last ** (1 / (len(rows) - 1))
+    extra_tokens = last * sum(decay**step for step in range(1, size - len(rows) + 1))
+    return (tokens + extra_tokens) / prices.of_rows(size) > tokens / prices.of_rows(len(rows))

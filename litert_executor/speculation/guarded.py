@@ -1,4 +1,4 @@
-"""Checks what an app's own drafter proposes."""
+"""The guard around a drafter that comes from an app or from another package."""
 
 from collections.abc import Sequence
 
@@ -9,20 +9,24 @@ from litert_executor.speculation.drafter import Drafter
 
 
 class GuardedDrafter(Drafter):
-    """Passes on only well-formed trees. The drafter inside gets copies, so it cannot change a request's state."""
+    """Validates a drafter's trees, and gives it copies, which it may keep or change without harm to any request."""
 
     def __init__(self, drafter: Drafter, name: str, executor: Executor) -> None:
-        self._drafter, self._who, self._executor = drafter, f"The drafter {name}", executor
+        self._drafter = drafter
+        self._label = f"The drafter {name}"
+        self._executor = executor
 
     def start(self, prompt: Sequence[int]) -> None:
-        if start := getattr(self._drafter, "start", None):
-            start(tuple(prompt))
+        if getattr(self._drafter, "start", None):
+            self._drafter.start(tuple(prompt))
 
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
-        tree, root, who = self._drafter.propose(tuple(sequence), budget), sequence[-1], self._who
+        who = self._label
+        root = sequence[-1]
+        tree = self._drafter.propose(tuple(sequence), budget)
         if not isinstance(tree, DraftTree):
             raise Error(f"{who} proposed {tree!r}. Return a DraftTree; with no guess, one of the root alone.")
-        tree = DraftTree(tree.tokens, tree.parents, tree.chances)  # its lists may have changed since it was made
+        tree = DraftTree(tree.tokens, tree.parents, tree.chances)  # checks it again, as its lists may have changed
         if tree.tokens[0] != root:
             raise Error(f"{who} proposed a tree with root {tree.tokens[0]}. Root it at the last emitted token, {root}.")
         if len(tree) > budget:
@@ -31,5 +35,5 @@ class GuardedDrafter(Drafter):
         return tree
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
-        if observe := getattr(self._drafter, "observe", None):
-            observe(tree, scores.copy(), path)
+        if getattr(self._drafter, "observe", None):
+            self._drafter.observe(tree, scores.copy(), path)

@@ -1,4 +1,4 @@
-"""What "auto" has learned from the text that it has seen. It outlives a call, and its size is bounded."""
+"""What the "auto" drafter learns from all requests: earlier answers, recycled predictions, and its calibration."""
 
 import collections
 import math
@@ -6,122 +6,144 @@ from collections.abc import Sequence
 
 from litert_executor.speculation.suffix_automaton import SuffixAutomaton
 
-# How far to trust each kind of hint about the next token.
-#
-# Each kind of hint adds `bonus + slope * strength` to its token's score. One softmax over the scores, and a score for
-# "none of these", gives the probabilities. So hints that agree back each other, and a strong one weakens its rivals.
+Probabilities = dict[int, float]  # by token
+Candidates = dict[str, dict[int, float]]  # for each kind of evidence, the tokens that it suggests and how strongly
+Weights = dict[str, tuple[float, float]]  # for each kind of evidence, a bias and a slope
+Context = tuple[int, ...]  # the last token or the last two
 
-Candidates = dict[int, float]  # probabilities by token
-Hints = dict[str, dict[int, float]]  # strengths by kind and token
-Weights = dict[str, tuple[float, float]]  # the bonus and the slope of each kind
+OTHER_TOKEN = -1  # a pseudo-token for "none of the candidates"
+END_OF_ANSWER = -2  # a pseudo-token between two earlier answers
 
-NONE_OF_THESE = -1  # stands among the tokens
-_RATE = 0.01
-_PULL = 0.001  # towards the first weights, at each lesson. It also bounds how far they can drift.
-# To start with: without a step of the head, and with one. `python -m benchmarks.fit_blend` prints this table.
-WEIGHTS: dict[bool, Weights] = {
+# The calibration's starting point, by whether the MTP head is among the candidates. The benchmark `fit_blend` prints
+# this table, and blend.py says what each kind is.
+INITIAL_WEIGHTS: dict[bool, Weights] = {
     False: {
-        "after": (0.37, 2.4),
-        "after pair": (0.33, 0.57),
-        "beyond miss": (-0.17, 2.0),
-        "last earlier": (0.02, 0.42),
-        "last follower": (0.41, 0.1),
-        "only earlier": (-0.67, 1.85),
-        "only follower": (1.14, 1.32),
-        "passed over": (-0.46, 1.66),
-        "rest": (2.7, 0.0),
+        "after rejected": (-0.17, 2.0),
+        "ambiguous earlier match": (0.02, 0.42),
+        "ambiguous match": (0.41, 0.1),
+        "other": (2.7, 0.0),
+        "recycled pair": (0.33, 0.57),
+        "recycled token": (0.37, 2.4),
+        "runner-up": (-0.46, 1.66),
+        "unique earlier match": (-0.67, 1.85),
+        "unique match": (1.14, 1.32),
     },
     True: {
-        "after": (0.33, 1.31),
-        "after pair": (0.2, -0.01),
-        "beyond miss": (0.44, 0.82),
+        "after rejected": (0.44, 0.82),
+        "ambiguous earlier match": (-0.18, 0.16),
+        "ambiguous match": (-0.46, -0.09),
         "head": (-0.56, 0.84),
-        "last earlier": (-0.18, 0.16),
-        "last follower": (-0.46, -0.09),
-        "only earlier": (-0.85, 1.53),
-        "only follower": (-0.03, 0.92),
-        "passed over": (0.15, 0.85),
-        "rest": (4.47, 0.67),
+        "other": (4.47, 0.67),
+        "recycled pair": (0.2, -0.01),
+        "recycled token": (0.33, 1.31),
+        "runner-up": (0.15, 0.85),
+        "unique earlier match": (-0.85, 1.53),
+        "unique match": (-0.03, 0.92),
     },
 }
+_LEARNING_RATE = 0.01
+_WEIGHT_DECAY = 0.001  # towards the initial weights, which bounds how far they can drift
+
+_MAX_CONTEXTS = 32_768
+_MAX_ANSWER_TOKENS = 32_768  # beyond that, the older half is dropped
+_PREDICTIONS_PER_CONTEXT = 5
+_NEW_PREDICTION_WEIGHT = 0.35  # in a context's running mean
 
 
-class Trust:
-    """A logistic regression that goes on learning from the tokens that really follow."""
+class Calibration:
+    """Turns candidates into acceptance probabilities, by a logistic regression that is trained online.
+
+    Each kind of evidence adds `bias + slope * strength` to the score of each token that it suggests. A softmax over
+    the scores gives the probabilities, so kinds that agree reinforce each other.
+    """
 
     def __init__(self) -> None:
-        self._weights = {has_head: dict(weights) for has_head, weights in WEIGHTS.items()}
+        self._weights = {has_head: dict(weights) for has_head, weights in INITIAL_WEIGHTS.items()}
 
-    def probabilities(self, hints: Hints) -> Candidates:
-        found = self._softmax(hints)
-        del found[NONE_OF_THESE]
-        return found
+    def probabilities(self, candidates: Candidates) -> Probabilities:
+        """The probability that each candidate is the next token. They sum to less than 1."""
+        probabilities = self._softmax(candidates)
+        del probabilities[OTHER_TOKEN]
+        return probabilities
 
-    def kinds(self, hints: Hints, token: int) -> list[str]:
-        """The kinds of hint that name a token, the one that adds most to its score first."""
-        weights = self._weights["head" in hints]
-        added = {kind: weights[kind][0] + weights[kind][1] * one[token] for kind, one in hints.items() if token in one}
-        return sorted(added, key=added.__getitem__, reverse=True)
+    def kinds_suggesting(self, candidates: Candidates, token: int) -> list[str]:
+        """The kinds of evidence that suggest a token, the one that adds most to its score first."""
+        weights = self._weights["head" in candidates]
+        scores = {}
+        for kind, strengths in candidates.items():
+            if token in strengths:
+                bias, slope = weights[kind]
+                scores[kind] = bias + slope * strengths[token]
+        return sorted(scores, key=scores.__getitem__, reverse=True)
 
-    def learn(self, hints: Hints, token: int) -> None:
-        """Takes one step of gradient descent, given that `token` followed these hints."""
-        errors, weights, first = self._softmax(hints), self._weights["head" in hints], WEIGHTS["head" in hints]
-        errors[token if token in errors else NONE_OF_THESE] -= 1
-        for kind, strengths in hints.items():
-            (bonus, slope), (first_bonus, first_slope) = weights[kind], first[kind]
-            for hinted, strength in strengths.items():
-                bonus -= _RATE * errors[hinted]
-                slope -= _RATE * errors[hinted] * strength
-            weights[kind] = bonus + _PULL * (first_bonus - bonus), slope + _PULL * (first_slope - slope)
-
-    def _softmax(self, hints: Hints) -> Candidates:
-        weights, scores = self._weights["head" in hints], dict[int, float]()
-        for kind, strengths in hints.items():
-            bonus, slope = weights[kind]
+    def update(self, candidates: Candidates, next_token: int) -> None:
+        """Takes one step of gradient descent on the cross-entropy of `next_token`."""
+        has_head = "head" in candidates
+        weights = self._weights[has_head]
+        gradients = self._softmax(candidates)
+        gradients[next_token if next_token in gradients else OTHER_TOKEN] -= 1
+        for kind, strengths in candidates.items():
+            bias, slope = weights[kind]
             for token, strength in strengths.items():
-                scores[token] = scores.get(token, 0.0) + bonus + slope * strength
+                bias -= _LEARNING_RATE * gradients[token]
+                slope -= _LEARNING_RATE * gradients[token] * strength
+            initial_bias, initial_slope = INITIAL_WEIGHTS[has_head][kind]
+            bias += _WEIGHT_DECAY * (initial_bias - bias)
+            slope += _WEIGHT_DECAY * (initial_slope - slope)
+            weights[kind] = (bias, slope)
+
+    def _softmax(self, candidates: Candidates) -> Probabilities:
+        weights = self._weights["head" in candidates]
+        scores: dict[int, float] = {}
+        for kind, strengths in candidates.items():
+            bias, slope = weights[kind]
+            for token, strength in strengths.items():
+                scores[token] = scores.get(token, 0.0) + bias + slope * strength
         best = max(scores.values())
         odds = {token: math.exp(score - best) for token, score in scores.items()}
         total = sum(odds.values())
-        return {token: one / total for token, one in odds.items()}
-
-
-Context = tuple[int, ...]  # the last token or two
-BORDER = -2  # stands between two answers
-
-_MOST_CONTEXTS = 32_768
-_MOST_TOKENS = 32_768  # of earlier answers. At that, the older half is forgotten.
-_KEPT = 5  # candidates a context
-_NEW_SHARE = 0.35  # of a context's probabilities, for what the model has just expected there
+        return {token: value / total for token, value in odds.items()}
 
 
 class Memory:
-    """Whatever it holds changes only what is drafted. Use it from one thread at a time."""
+    """The state that the requests of one model share. Its size is bounded, and it affects drafts only, never the text.
+
+    Use it from one thread at a time.
+    """
 
     def __init__(self) -> None:
-        self.trust = Trust()
+        self.calibration = Calibration()
         self.answers = SuffixAutomaton()
-        self._expected = collections.OrderedDict[Context, Candidates]()  # the most recently seen last
+        self._predictions = collections.OrderedDict[Context, Probabilities]()  # the most recently updated last
 
-    def expected(self, context: Context) -> Candidates:
-        """What the model has tended to expect after these tokens."""
-        return self._expected.get(context, {})
+    def prediction(self, context: Context) -> Probabilities:
+        """The running mean of what the model predicted after these tokens."""
+        return self._predictions.get(context, {})
 
-    def record(self, context: Context, candidates: Candidates) -> None:
-        if before := self._expected.pop(context, None):
-            mixed = {token: (1 - _NEW_SHARE) * probability for token, probability in before.items()}
-            for token, probability in candidates.items():
-                mixed[token] = mixed.get(token, 0.0) + _NEW_SHARE * probability
-            candidates = {token: mixed[token] for token in sorted(mixed, key=mixed.__getitem__)[-_KEPT:]}
-        self._expected[context] = candidates
-        while len(self._expected) > _MOST_CONTEXTS:
-            self._expected.popitem(last=False)
+    def add_prediction(self, context: Context, prediction: Probabilities) -> None:
+        """Updates a context's running mean. It makes a new dict, since other requests may still hold the old one."""
+        previous = self._predictions.pop(context, None)
+        if previous:
+            mean = {token: (1 - _NEW_PREDICTION_WEIGHT) * probability for token, probability in previous.items()}
+            for token, probability in prediction.items():
+                mean[token] = mean.get(token, 0.0) + _NEW_PREDICTION_WEIGHT * probability
+            likeliest = sorted(mean, key=mean.__getitem__)[-_PREDICTIONS_PER_CONTEXT:]
+            prediction = {token: mean[token] for token in likeliest}
+        self._predictions[context] = prediction
+        while len(self._predictions) > _MAX_CONTEXTS:
+            self._predictions.popitem(last=False)
 
     def add_answer(self, tokens: Sequence[int]) -> None:
-        answers, self.answers = self.answers, SuffixAutomaton()  # an interrupt leaves none, not half of one
-        tokens = [*tokens, BORDER]
-        if len(answers.tokens) + len(tokens) > _MOST_TOKENS:
-            answers, tokens = SuffixAutomaton(), [*answers.tokens, *tokens][-_MOST_TOKENS // 2 :]
-        for token in tokens:
-            answers.append(token)
+        """Adds a finished answer. Matches that were taken from `answers` before this call are no longer valid."""
+        answers = self.answers
+        self.answers = SuffixAutomaton()  # so that an interrupt leaves an empty automaton, and not a broken one
+        tokens = [*tokens, END_OF_ANSWER]
+        if len(answers.tokens) + len(tokens) > _MAX_ANSWER_TOKENS:
+            tokens = [*answers.tokens, *tokens][-_MAX_ANSWER_TOKENS // 2 :]
+            answers = SuffixAutomaton()
+        answers.extend(tokens)
         self.answers = answers
+
+
+NONE_OF_THESE = OTHER_TOKEN  # the names that benchmarks/fit_blend.py imports
+Hints = Candidates

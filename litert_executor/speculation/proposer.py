@@ -1,4 +1,4 @@
-"""The one interface between a request and its drafter: what a drafter is made from, and what comes back."""
+"""The argument and the result of `make`, the function that each file in proposers/ defines."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
@@ -14,20 +14,22 @@ from litert_executor.speculation.options import SpeculationOptions
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """All that a built-in drafter may know of its request and of the model."""
+    """What a built-in drafter is told about its request and the model."""
 
     options: SpeculationOptions
     widths: tuple[int, ...]  # of the bundle's passes
-    takes_trees: bool  # or only chains
-    prices: Callable[[], Prices]  # what the next pass costs in each width that it may have
+    takes_trees: bool  # false if the graphs verify only chains
+    prices: Callable[[], Prices]  # of the next pass; they may change, so ask in each `propose`
     step: Step | None  # of the MTP head, if the bundle has one
-    wide_step: WideStep | None
+    wide_step: WideStep | None  # a step from several nodes at once, if the head has one
     noise: Noise | None  # the sampler's, unless it is greedy
     stop_tokens: Collection[int]
-    memory: Memory  # the model's or, for an isolated request, an empty one
+    memory: Memory  # shared with the model's other requests, unless this one is isolated
 
 
 class Proposer(NamedTuple):
+    """One request's drafter. The scores that it observes last only until the next pass, so it must keep no view."""
+
     drafter: Drafter
-    may_skip: bool = False  # whether a pass may leave all drafts out where they are not worth their rows
-    on_answer: Callable[[Sequence[int]], None] | None = None  # is given the answer, after the last pass
+    may_skip: bool = False  # whether a pass may drop every draft, where none is worth its row
+    on_answer: Callable[[Sequence[int]], None] | None = None  # called with the answer after the last pass

@@ -1,4 +1,4 @@
-"""Drafters by name: ours, and those that other packages register as entry points."""
+"""The registry of drafters: the files of proposers/, and the entry points of other packages."""
 
 import importlib
 import importlib.metadata
@@ -13,6 +13,7 @@ BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(proposers.__path
 
 
 def built_in(name: str) -> Any:
+    """The module in proposers/ that has this name."""
     return importlib.import_module(f"{proposers.__name__}.{name}")
 
 
@@ -21,9 +22,10 @@ def registered_names() -> list[str]:
 
 
 def registered(name: str) -> Any:
-    """Calls the entry point, which makes a drafter for one generation."""
+    """Makes a drafter for one generation, by calling the entry point of this name."""
     first, *others = importlib.metadata.entry_points(group=GROUP, name=name)
-    if rivals := [other.value for other in others if other.value != first.value]:
+    rivals = [other.value for other in others if other.value != first.value]
+    if rivals:
         raise OptionError(
             f"The drafter {name!r} is registered as both {first.value} and {rivals[0]}. Uninstall one of them.",
             option="drafter",
@@ -32,11 +34,11 @@ def registered(name: str) -> Any:
         drafter = first.load()()
     except Exception as error:  # another package's code
         raise OptionError(
-            f"The drafter {name!r} ({first.value}) cannot be made: {error!r}. Mend its package.", option="drafter"
+            f"The drafter {name!r} ({first.value}) cannot be made: {error!r}. Fix its package.", option="drafter"
         ) from error
     if not callable(getattr(drafter, "propose", None)):
         raise OptionError(
-            f"The drafter {name!r} ({first.value}) gave {drafter!r}, which has no `propose`. Mend its package.",
+            f"The drafter {name!r} ({first.value}) gave {drafter!r}, which has no `propose`. Fix its package.",
             option="drafter",
         )
     return drafter

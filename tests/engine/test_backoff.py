@@ -7,12 +7,19 @@ from litert_executor.speculation.proposers.auto import Backoff
 
 def run(backoff, passes, hit_rate, seed=0):
     """Returns the speed against plain decoding, where a pass with drafts costs 1.5 and a hit gives 3 tokens."""
-    chance, tokens, cost = random.Random(seed), 0, 0.0
+    chance = random.Random(seed)
+    tokens = 0
+    cost = 0.0
     for _ in range(passes):
-        gave, took = (1, 1.0) if backoff.skips() else (3 if chance.random() < hit_rate else 1, 1.5)
-        if took > 1:
-            backoff.record(gave, took)
-        tokens, cost = tokens + gave, cost + took
+        if backoff.is_paused:
+            backoff.record_skipped()
+            tokens += 1
+            cost += 1.0
+        else:
+            gained = 3 if chance.random() < hit_rate else 1
+            backoff.record_drafted(gained, 1.5)
+            tokens += gained
+            cost += 1.5
     return tokens / cost
 
 

@@ -18,7 +18,8 @@ class Same(lx.Drafter):
 def installed(tmp_path, monkeypatch):
     """A package as pip leaves it."""
     (tmp_path / "their_drafters.py").write_text(PACKAGE)
-    (record := tmp_path / "theirs-1.0.dist-info").mkdir()
+    record = tmp_path / "theirs-1.0.dist-info"
+    record.mkdir()
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: theirs\nVersion: 1.0\n")
     points = [
         "same = their_drafters:Same",

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from litert_executor.sampling.sampler import Noise
 from litert_executor.speculation import blend
-from litert_executor.speculation.blend import Recycler
 from litert_executor.speculation.growth import GrowingDrafter, Prices
 from litert_executor.speculation.memory import Memory
 from tests.speculation.test_growth import TableHead
@@ -48,8 +47,9 @@ def test_rejected_rows_logits_are_proposed_when_its_token_comes_up():
     drafter, _ = blending()
     drafter.propose([1], 4)
     drafter.observe(lx.DraftTree.chain([1, 20, 21]), scores(2, 30, 31), [0])
-    assert drafter.propose([1, 2], 4).tokens[:2] == [2, 30]  # what the model expected beyond the miss
-    assert (tree := drafter.propose([1, 2, 3, 21], 4)).tokens == [21, 31]
+    assert drafter.propose([1, 2], 4).tokens[:2] == [2, 30]  # what the model predicted after the rejected draft
+    tree = drafter.propose([1, 2, 3, 21], 4)
+    assert tree.tokens == [21, 31]
     assert tree.sources == [(), ["recycled"]]
     drafter.start([21])
     assert drafter.propose([21], 4).tokens == [21, 31]  # the memory outlives a call
@@ -58,9 +58,12 @@ def test_rejected_rows_logits_are_proposed_when_its_token_comes_up():
 @given(st.integers(0, 999), st.sampled_from([0.0, 0.01, 1.0, 30.0]))
 def test_recycled_candidates_are_the_likeliest_of_their_row(seed, spread):
     logits = np.random.default_rng(seed).normal(0, spread, (1, 500)).astype(np.float32)
-    Recycler(memory := Memory()).observe(lx.DraftTree([7], [-1]), lx.Scores(logits, logits), [0], before=[6])
-    found = memory.expected((7,))
-    assert memory.expected((6, 7)) == found
+    memory = Memory()
+    seen = blend.Blend(memory)
+    seen.catch_up([6, 7])
+    seen.observe(lx.DraftTree([7], [-1]), lx.Scores(logits, logits), [0], [])
+    found = memory.prediction((7,))
+    assert memory.prediction((6, 7)) == found
     assert logits[0, list(found)].tolist() == sorted(logits[0].tolist(), reverse=True)[: len(found)]
     assert 0 < sum(found.values()) <= 1 + 1e-6 and len(found) <= 4
 
@@ -68,8 +71,8 @@ def test_recycled_candidates_are_the_likeliest_of_their_row(seed, spread):
 @given(st.dictionaries(st.integers(0, 5), st.floats(1e-9, 1)), st.lists(st.integers(0, 2), min_size=1, max_size=80))
 def test_probabilities_leave_room_for_a_miss(guessed, text):
     seen = blend.Blend(Memory())
-    hints = seen.hints(seen.follow(text), is_root=True)
-    for one in (hints, blend.with_head(hints, guessed)):
+    candidates = seen.candidates(seen.root_state(text), is_root=True)
+    for one in (candidates, blend.with_head(candidates, guessed)):
         chances = seen.probabilities(one)
         assert all(chance > 0 and seen.sources(one, token) for token, chance in chances.items())
         assert sum(chances.values()) < 1

@@ -17,7 +17,8 @@ class TableHead:
         self.table, self.paths = table, []
 
     def __call__(self, token, activations):
-        self.paths.append(path := (token,) if activations is None else (*activations, token))
+        path = (token,) if activations is None else (*activations, token)
+        self.paths.append(path)
         probabilities = np.zeros(10)
         for follower, probability in self.table.get(token, {}).items():
             probabilities[follower] = probability
@@ -97,7 +98,7 @@ def test_head_that_gives_no_numbers_drafts_nothing():
     assert len(propose({0: dict.fromkeys(range(10), np.nan)}, 4)[0]) == 1
 
 
-def test_head_that_misses_loses_trust_and_wins_it_back():
+def test_head_that_misses_loses_confidence_and_wins_it_back():
     drafter, sequence = alone(TableHead({token: {1: 0.9} for token in range(10)}), {4: 1.4}), []
 
     def first_chance_after(token):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from litert_executor.executor.masks import fill_mask
-from litert_executor.speculation.proposers.lookahead import POOL_KEYS, Layout, LookaheadDrafter, NgramPool
+from litert_executor.speculation.proposers.lookahead import MAX_POOL_KEYS, Layout, LookaheadDrafter, NgramPool
 from tests.strategies import spelled
 from tests.tiny import CONTEXT, random_tokens
 
@@ -78,10 +78,11 @@ def test_defaults_fit_the_rows_whenever_anything_does(rows, n, w, g):
 
 
 def test_pool_is_bounded_and_keeps_the_newest():
-    pool = NgramPool(each=2)
-    for first, tail in itertools.product(range(2 * POOL_KEYS), (1, 2, 3, 2)):
+    pool = NgramPool(per_token=2)
+    for first, tail in itertools.product(range(2 * MAX_POOL_KEYS), (1, 2, 3, 2)):
         pool.add([first, tail])
-    assert (len(pool), pool.after(0), pool.after(POOL_KEYS)) == (2 * POOL_KEYS, (), [(2,), (3,)])
+    kept = [pool.after(first) for first in range(2 * MAX_POOL_KEYS)]
+    assert kept == [()] * MAX_POOL_KEYS + [[(2,), (3,)]] * MAX_POOL_KEYS
 
 
 @pytest.mark.parametrize("unseeded", [False, True])

@@ -13,9 +13,9 @@ from litert_executor.executor.tree import first_chain
 from litert_executor.server.generation import Generator
 from litert_executor.server.store import ResponseStore
 from litert_executor.speculation import memory as memory_module
-from litert_executor.speculation.blend import NO_HINTS
+from litert_executor.speculation.blend import NO_CANDIDATES
 from litert_executor.speculation.growth import GrowingDrafter, Prices
-from litert_executor.speculation.memory import BORDER, Memory, Trust
+from litert_executor.speculation.memory import END_OF_ANSWER, Calibration, Memory
 from litert_executor.speculation.suffix_automaton import SuffixAutomaton
 from tests.speculation.test_growth import TableHead
 from tests.tiny import random_tokens
@@ -29,7 +29,8 @@ def drafter(memory, **options):
 
 
 def test_earlier_answer_is_drafted_as_far_as_its_end_and_not_into_the_next():
-    (memory := Memory()).add_answer([1, 2, 3, 4, 5, 6])
+    memory = Memory()
+    memory.add_answer([1, 2, 3, 4, 5, 6])
     memory.add_answer([7, 8])
     tree = drafter(memory).propose([9, 1, 2, 3, 4], 4)
     assert (tree.tokens, tree.sources[1:]) == ([4, 5, 6], [["earlier"]] * 2)
@@ -38,19 +39,22 @@ def test_earlier_answer_is_drafted_as_far_as_its_end_and_not_into_the_next():
 @given(st.lists(TEXTS, max_size=12), TEXTS)
 def test_memory_stays_within_its_bounds_keeps_the_newest_and_drafts_only_tokens(answers, text):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory_module, "_MOST_TOKENS", 64)
-        patch.setattr(memory_module, "_MOST_CONTEXTS", 5)
+        patch.setattr(memory_module, "_MAX_ANSWER_TOKENS", 64)
+        patch.setattr(memory_module, "_MAX_CONTEXTS", 5)
         memory = Memory()
         for answer in answers:
             memory.add_answer(answer)
-            memory.record(tuple(answer[-2:]), dict.fromkeys(answer, 0.25))
-            assert len(memory.answers.tokens) <= 64 and memory.answers.tokens[-len(answer) - 1 :] == [*answer, BORDER]
-            assert len(memory._expected) <= 5 and 0 < sum(memory.expected(tuple(answer[-2:])).values()) <= 1 + 1e-9
+            memory.add_prediction(tuple(answer[-2:]), dict.fromkeys(answer, 0.25))
+            assert len(memory.answers.tokens) <= 64
+            assert memory.answers.tokens[-len(answer) - 1 :] == [*answer, END_OF_ANSWER]
+            assert len(memory._predictions) <= 5
+            assert 0 < sum(memory.prediction(tuple(answer[-2:])).values()) <= 1 + 1e-9
     assert min(drafter(memory).propose(text, 4).tokens) >= 0
 
 
 def test_interrupt_while_an_answer_is_added_leaves_a_memory_that_works(monkeypatch):
-    (memory := Memory()).add_answer([1, 2, 1, 2])
+    memory = Memory()
+    memory.add_answer([1, 2, 1, 2])
 
     def interrupted(*arguments):
         raise KeyboardInterrupt
@@ -64,12 +68,14 @@ def test_interrupt_while_an_answer_is_added_leaves_a_memory_that_works(monkeypat
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.9])
-def test_trust_in_a_hint_comes_near_how_often_it_is_right(rate):
-    trust, hints, rng = Trust(), NO_HINTS | {"only follower": {5: 1.0}}, random.Random(0)
+def test_calibrated_probability_of_a_candidate_comes_near_how_often_it_is_right(rate):
+    calibration = Calibration()
+    candidates = NO_CANDIDATES | {"unique match": {5: 1.0}}
+    rng = random.Random(0)
     for _ in range(1000):
-        trust.learn(hints, 5 if rng.random() < rate else 6)
-    assert trust.probabilities(hints)[5] == pytest.approx(rate, abs=0.1)
-    assert abs(Trust().probabilities(hints)[5] - rate) > 0.2
+        calibration.update(candidates, 5 if rng.random() < rate else 6)
+    assert calibration.probabilities(candidates)[5] == pytest.approx(rate, abs=0.1)
+    assert abs(Calibration().probabilities(candidates)[5] - rate) > 0.2
 
 
 def test_chain_is_grown_where_a_pass_takes_no_tree():

@@ -37,15 +37,15 @@ def test_match_of_drafts_that_are_not_in_the_text_is_that_of_a_brute_force_searc
         automaton.append(token)
     match, whole = automaton.match, list(text)
     for token in drafted:
-        match = automaton.extended(match, token)
+        match = automaton.match_after(match, token)
         whole.append(token)
         found = [
             (n, text[end]) for end in range(len(text)) for n in range(1, end + 1) if text[end - n : end] == whole[-n:]
         ]
         longest = max((n for n, _ in found), default=0)
         followers = {follower for n, follower in found if n == longest}
-        assert (match.length, match.is_sole) == (longest, len(followers) == 1)
-        assert not found or match.follower in followers
+        assert (match.length, match.is_unique) == (longest, len(followers) == 1)
+        assert not found or match.next_token in followers
 
 
 def test_longer_match_wins_over_a_more_recent_one():
@@ -78,7 +78,7 @@ def test_work_a_token_does_not_grow_with_the_text(alphabet):
         drafter.start(text)
 
         def count(frame, event, argument):
-            lines[0] += "drafters" in frame.f_code.co_filename
+            lines[0] += "speculation" in frame.f_code.co_filename
             return count
 
         sys.settrace(count)

@@ -1,4 +1,4 @@
-"""Prompt lookup: text tends to go on as it did the last time it ended this way."""
+"""Prompt lookup: drafts what followed the last time that the text ended as it does now."""
 
 from collections.abc import Sequence
 
@@ -7,22 +7,19 @@ from litert_executor.speculation.drafter import Drafter
 from litert_executor.speculation.proposer import Proposer, Setup
 from litert_executor.speculation.suffix_automaton import SuffixAutomaton
 
-# Prompt lookup.
+_BUCKETS = 6  # for matches of 1, 2, 3-4, 5-8, 9-16 and more tokens
+_PRIOR_GUESSES = 4.0  # the weight of the prior
+_DECAY = 0.97  # of a bucket's counts, at each new guess
 
 
 def make(setup: Setup) -> Proposer:
     return Proposer(PromptLookupDrafter())
 
 
-_LENGTH_CLASSES = 6  # matches of 1, 2, 3-4, 5-8, 9-16 and more tokens
-_PRIOR_WEIGHT = 4.0  # in guesses
-_MEMORY = 0.97  # the share of its record that a class keeps at each new guess
-
-
 class PromptLookupDrafter(Drafter):
-    """Proposes what followed the longest earlier match of the text's end.
+    """Proposes a chain: the continuation of the longest earlier match of the text's end.
 
-    It checks its first guess against every emitted token, so its acceptance probabilities follow the text at hand.
+    Its acceptance probabilities come from how often matches of each length have been right in this request.
     """
 
     def __init__(self) -> None:
@@ -30,36 +27,37 @@ class PromptLookupDrafter(Drafter):
 
     def start(self, prompt: Sequence[int]) -> None:
         self._text = SuffixAutomaton()
-        for token in prompt:
-            self._text.append(token)
-        self._hits = [0.0] * _LENGTH_CLASSES
-        self._guesses = [0.0] * _LENGTH_CLASSES
+        self._text.extend(prompt)
+        self._hits = [0.0] * _BUCKETS
+        self._guesses = [0.0] * _BUCKETS
 
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
         text = self._text
         for token in sequence[len(text.tokens) :]:
             if text.match.length:
-                self._record(text.match.length, hit=text.match.follower == token)
+                self._record(text.match.length, hit=text.match.next_token == token)
             text.append(token)
 
-        tokens, probabilities, match = [sequence[-1]], [1.0], text.match
+        tokens = [sequence[-1]]
+        probabilities = [1.0]
+        match = text.match
         while match.length and len(tokens) < budget:
-            tokens.append(match.follower)
+            tokens.append(match.next_token)
             probabilities.append(probabilities[-1] * self._probability(match.length))
-            match = text.extended(match, match.follower)
+            match = text.match_after(match, match.next_token)
         return DraftTree.chain(tokens, probabilities)
 
     def _record(self, length: int, hit: bool) -> None:
-        kind = _length_class(length)
-        self._hits[kind] = self._hits[kind] * _MEMORY + hit
-        self._guesses[kind] = self._guesses[kind] * _MEMORY + 1
+        bucket = _bucket(length)
+        self._hits[bucket] = self._hits[bucket] * _DECAY + hit
+        self._guesses[bucket] = self._guesses[bucket] * _DECAY + 1
 
     def _probability(self, length: int) -> float:
         """The probability that a match of this length goes on for one more token."""
-        kind = _length_class(length)
+        bucket = _bucket(length)
         prior = length / (length + 3)
-        return (self._hits[kind] + prior * _PRIOR_WEIGHT) / (self._guesses[kind] + _PRIOR_WEIGHT)
+        return (self._hits[bucket] + prior * _PRIOR_GUESSES) / (self._guesses[bucket] + _PRIOR_GUESSES)
 
 
-def _length_class(length: int) -> int:
-    return min((length - 1).bit_length(), _LENGTH_CLASSES - 1)
+def _bucket(length: int) -> int:
+    return min((length - 1).bit_length(), _BUCKETS - 1)

@@ -1,4 +1,4 @@
-"""The bundle's MTP head alone."""
+"""Drafts from the bundle's MTP head alone."""
 
 from litert_executor.errors import OptionError
 from litert_executor.speculation.growth import GrowingDrafter

@@ -1,4 +1,4 @@
-"""Plain decoding."""
+"""Plain decoding, with no drafts."""
 
 from litert_executor.speculation.proposer import Setup
 
