@@ -15,7 +15,8 @@ from litert_executor.speculation.options import SpeculationOptions
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.tools import GivenTools
 
-_MOST_STOPS, _LONGEST_STOP = 1000, 1000  # strings, and characters in each
+_MOST_STOPS = 1000
+_LONGEST_STOP = 1000  # characters
 
 
 class Keywords(TypedDict, total=False):
@@ -55,60 +56,51 @@ class Keywords(TypedDict, total=False):
     lookahead_unseeded: bool
 
 
+def _parse_stop(given: object) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    expected = (
+        f"a string or a list of up to {_MOST_STOPS:,} strings, none of them empty or over {_LONGEST_STOP:,} characters"
+    )
+    stops = checks.strings("stop", [given] if isinstance(given, str) else given, expected, _MOST_STOPS)
+    if any(len(stop) > _LONGEST_STOP for stop in stops):
+        raise checks.invalid("stop", given, expected)
+    return stops
+
+
+def _parse_cancel(event: object) -> object:
+    """Any object with `is_set` will do, such as a `multiprocessing.Event`."""
+    if not callable(getattr(event, "is_set", None)):
+        raise checks.invalid("cancel", event, "a threading.Event")
+    return event
+
+
 @dataclasses.dataclass(frozen=True)
 class GenerateOptions(SpeculationOptions, SamplingOptions, PromptOptions):
-    max_tokens: int | None = option(None, "the most tokens to generate (default: until the answer ends)")
-    stop: Sequence[str] = option((), "end the text before this string; may be repeated")
-    ignore_eos: bool = option(False, "treat the model's stop tokens as any other token")
-    cancel: threading.Event | None = option(None, "once it is set, the call ends within one pass")
+    """All the options of one call, validated."""
 
-    @classmethod
-    def of(cls, options: Mapping[str, Any]) -> Self:
-        known = list(Keywords.__annotations__)
-        for name in options:
-            if name not in known:
-                guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, known, 1, 0.8))
-                raise OptionError(f"There is no option {name}.{guess} The options are {', '.join(known)}.", option=name)
-        return cls(**options)
+    max_tokens: int | None = option(None, "the most tokens to generate (default: until the answer ends)", ge=1)
+    stop: Sequence[str] = option((), "end the text before this string; may be repeated", parse=_parse_stop)
+    ignore_eos: bool = option(False, "treat the model's stop tokens as any other token")
+    cancel: threading.Event | None = option(None, "once it is set, the call ends within one pass", parse=_parse_cancel)
 
     def __post_init__(self) -> None:
-        PromptOptions.__post_init__(self)
-        SamplingOptions.__post_init__(self)
-        SpeculationOptions.__post_init__(self)
-        checks.store(
-            self,
-            max_tokens=None if self.max_tokens is None else checks.whole_number("max_tokens", self.max_tokens, 1),
-            stop=_checked_stops(self.stop),
-            ignore_eos=checks.switch("ignore_eos", self.ignore_eos),
-        )
-        if self.cancel is not None and not callable(getattr(self.cancel, "is_set", None)):
-            raise OptionError(f"cancel must be a threading.Event, not {self.cancel!r}.", option="cancel")
-        if self.is_structured and self.must_call:
-            raise OptionError(
-                f"With tool_choice {self.tool_choice!r} the reply is a call, so {self.structure} cannot hold. "
-                "Leave one of them out.",
-                option="tool_choice",
-            )
+        super().__post_init__()
         if self.is_structured and (self.stop or self.ignore_eos):
             raise OptionError(
                 "Structured output ends where its grammar does, so leave stop and ignore_eos out.",
                 option="stop" if self.stop else "ignore_eos",
             )
 
-
-def _checked_stops(stop: object) -> tuple[str, ...]:
-    if stop is None:
-        return ()
-    stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else (stop,)
-    strings = tuple(one for one in stops if isinstance(one, str) and one)
-    if len(stops) > _MOST_STOPS or any(len(one) > _LONGEST_STOP for one in strings):
-        raise OptionError(
-            f"stop may have up to {_MOST_STOPS:,} strings, each of up to {_LONGEST_STOP:,} characters. Give fewer or "
-            "shorter ones.",
-            option="stop",
-        )
-    if len(strings) != len(stops):
-        raise OptionError(
-            f"stop must be a string or a list of strings, none of them empty, not {stop!r:.200}.", option="stop"
-        )
-    return strings
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """The options from a caller's keyword arguments. An unknown name is an `OptionError`."""
+        known = list(Keywords.__annotations__)
+        for name in options:
+            if name not in known:
+                matches = difflib.get_close_matches(name[:100], known, n=1, cutoff=0.8)
+                guess = f" Did you mean {matches[0]}?" if matches else ""
+                raise OptionError(
+                    f"There is no option {name:.100}.{guess} The options are {', '.join(known)}.", option=name
+                )
+        return cls(**options)

@@ -7,7 +7,7 @@ from typing import Any
 
 from litert_executor.errors import OptionError, first_line
 
-_MOST_CHARACTERS = 1 << 20
+MOST_CHARACTERS = 1 << 20
 
 
 def schema_text(schema: object) -> str:
@@ -52,9 +52,9 @@ def _unwrapped(content: object) -> object:
 def checked_source(name: str, text: object) -> str:
     if not isinstance(text, str):
         raise OptionError(f"{name} must be a string, not {type(text).__name__}.", option=name)
-    if len(text) > _MOST_CHARACTERS:
+    if len(text) > MOST_CHARACTERS:
         raise OptionError(
-            f"{name} has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}. Shorten it.", option=name
+            f"{name} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}. Shorten it.", option=name
         )
     if re.search("[\ud800-\udfff]", text):
         raise OptionError(f"{name} is not valid Unicode. Check its encoding.", option=name)

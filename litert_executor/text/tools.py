@@ -42,8 +42,8 @@ def checked_tools(tools: object) -> Tools:
     return wrapped
 
 
-def tool_names(tools: Tools) -> list[str]:
-    return [tool["function"]["name"] for tool in tools]
+def tool_names(tools: Tools | None) -> list[str]:
+    return [tool["function"]["name"] for tool in tools or ()]
 
 
 def arguments_adapter(function: Callable[..., Any]) -> Any:
