@@ -1,4 +1,4 @@
-"""`litert_lm`'s conversation, over ours."""
+"""The plugin's `Conversation`: `litert_lm`'s interface, over our own conversation."""
 
 import copy
 import functools
@@ -14,11 +14,10 @@ from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.fair_lock import FairLock
 from litert_executor.engine.results import Piece
+from litert_executor.plugin.configs import MessageConfigs, format_options, tool_options
+from litert_executor.plugin.errors import PluginError, as_runtime_errors, check_types
 from litert_executor.plugin.messages import from_litert_lm, to_litert_lm, tool_message
-from litert_executor.plugin.penalties import LiteRtLmPenalties
-from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types
-from litert_executor.plugin.replies import Replies
-from litert_executor.plugin.tool_choice import tool_options
+from litert_executor.plugin.replies import ReplyState
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.messages import Messages
 from litert_executor.text.quoting import quoted
@@ -32,10 +31,13 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
     """Made by `Engine.create_conversation`."""
 
     def __init__(
-        self, engine: Engine, replies: Replies, system_message: str | None, keeps_thoughts: bool, **settings: Any
+        self, engine: Engine, replies: ReplyState, system_message: str | None, keeps_thoughts: bool, **settings: Any
     ) -> None:
         super().__init__(**settings)
-        self._engine, self._replies = engine, replies
+        self._engine = engine
+        self._replies = replies
+        self._keeps_thoughts = keeps_thoughts
+        self._lock = FairLock()
         if not all(isinstance(tool, litert_lm.Tool) or callable(tool) for tool in self.tools):
             raise PluginError("tools must be functions or Tool objects.")
         check_types(
@@ -50,14 +52,14 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         preface = [{"role": "system", "content": system_message}] if system_message else []
         preface += [one for message in self.messages for one in from_litert_lm(message)]
         self._preface_length = len(preface)
-        self._chat = ours.Conversation(engine, preface, self._definitions, False, template=self._template(None))
-        self._lock, self._keeps_thoughts = FairLock(), keeps_thoughts
+        template = self._template(self.thinking_config)
+        self._chat = ours.Conversation(engine, preface, self._definitions, drop_oldest=False, template=template)
 
     @as_runtime_errors()
     def send_message(self, message: Any, **configs: Any) -> Any:
         def exchange() -> Any:
-            self._replies.begin()
-            *_, last = self._exchange(from_litert_lm(message), streams=False, **configs)
+            self._replies.renew_cancel_event()
+            *_, last = self._exchange(from_litert_lm(message), MessageConfigs(**configs), streams=False)
             return last
 
         return self._lock.run(exchange)
@@ -65,14 +67,16 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
     @as_runtime_errors()
     def send_message_async(self, message: Any, **configs: Any) -> Iterator[Any]:
         self._chat.check_open()
-        self._replies.begin()
-        return self._exchange(from_litert_lm(message), streams=True, **configs)
+        self._replies.renew_cancel_event()
+        return self._exchange(from_litert_lm(message), MessageConfigs(**configs), streams=True)
 
     @as_runtime_errors()
     def render_message_to_string(self, message: Any) -> str:
         """What the message adds to the text that the model has seen."""
         self._chat.check_open()
-        template, history, tools = self._chat.template, self._chat.messages, self._definitions or None
+        template = self._chat.template
+        history = self._chat.messages
+        tools = self._definitions or None
         text = template.render([*history, *from_litert_lm(message)], tools)
         seen = template.render(history, tools, opens_reply=False) if self._has_replied else ""
         return self._engine.language.tokenizer.unquote(text.removeprefix(seen))
@@ -87,180 +91,138 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
             self._chat.check_open()
         if not self._has_replied:
             return 0
-        if last := self._replies.last:
-            return len(last.prompt_tokens) + len(last.tokens) + (last.finish_reason == "stop")
+        last = self._replies.last_result
+        if last:
+            stop_tokens = 1 if last.finish_reason == "stop" else 0
+            return len(last.prompt_tokens) + len(last.tokens) + stop_tokens
         *before, reply = self._chat.messages  # it was abandoned, or is under way
-        return len(self._chat.encoded(before)) + len(
-            self._engine.language.tokenizer.encode(reply["content"], add_start=False)
-        )
+        reply_tokens = self._engine.language.tokenizer.encode(reply["content"], add_start=False)
+        return len(self._chat.encoded(before)) + len(reply_tokens)
 
     @as_runtime_errors()
     def clone(self) -> Self:
-        """A copy that goes its own way, and needs no new prefill."""
-        twin = copy.copy(self)
-        twin._chat = self._lock.run(self._chat.fork)
-        twin._replies = self._replies.clone()
-        twin._lock = FairLock()
-        twin.messages = list(self.messages)
-        twin.tools = list(self.tools)
-        twin.extra_context = dict(self.extra_context)
-        return twin
+        """An independent copy, which needs no new prefill."""
+        clone = copy.copy(self)
+        clone._chat = self._lock.run(self._chat.fork)
+        clone._replies = self._replies.clone()
+        clone._lock = FairLock()
+        clone.messages = list(self.messages)
+        clone.tools = list(self.tools)
+        clone.extra_context = dict(self.extra_context)
+        return clone
 
     def get_benchmark_info(self) -> Any:
         return self._replies.benchmark_info()
 
     def cancel_process(self) -> None:
-        self._replies.cancel()
+        self._replies.cancel_event.set()
 
     def close(self) -> None:
-        self._replies.cancel()
+        self._replies.cancel_event.set()
         self._chat.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _exchange(
-        self,
-        messages: Messages,
-        *,
-        streams: bool,
-        repetition_penalty_config: Any = None,
-        no_repeat_ngram_config: Any = None,
-        suppress_tokens_config: Any = None,
-        max_output_tokens: int | None = None,
-        thinking_config: Any = None,
-        response_format: Any = None,
-        tool_choice: Any = None,
-        continue_final_message: bool = False,  # ours alone
-    ) -> Iterator[Any]:
-        """The model's reply, and its further replies to whatever tools it called."""
+    def _exchange(self, messages: Messages, configs: MessageConfigs, *, streams: bool) -> Iterator[Any]:
+        """Yields the model's reply, and its further replies to the tools that it calls, as `litert_lm` messages."""
         with as_runtime_errors():
-            check_types(
-                repetition_penalty_config=(repetition_penalty_config, litert_lm.RepetitionPenaltyConfig),
-                no_repeat_ngram_config=(no_repeat_ngram_config, litert_lm.NoRepeatNgramConfig),
-                suppress_tokens_config=(suppress_tokens_config, litert_lm.SuppressTokensConfig),
-                thinking_config=(thinking_config, litert_lm.ThinkingConfig),
-                response_format=(response_format, litert_lm.ResponseFormat),
-            )
+            configs.check()
+            self._engine.executor.check_vocabulary(configs.suppressed_tokens, "suppress_tokens")
+            thinking_config = configs.thinking_config or self.thinking_config
             self._chat.template = self._template(thinking_config) or self._chat.template
-            suppressed = list((suppress_tokens_config and suppress_tokens_config.suppress_tokens) or ())
-            self._engine.executor.check_vocabulary(suppressed, "suppress_tokens")
-            configs = repetition_penalty_config, no_repeat_ngram_config, suppressed
-            structure = _structure(response_format)
-            every_reply = self._thinking(thinking_config or self.thinking_config)
-            first_reply = tool_options(tool_choice, self._definitions)
-            first_reply["continue_final_message"] = continue_final_message
+            thinking = self._thinking_options(thinking_config)
+            options = thinking | tool_options(configs.tool_choice, self._definitions)
+            options["continue_final_message"] = configs.continue_final_message
 
-            def run_reply(messages: Messages, options: Mapping[str, Any]) -> Iterator[Piece]:
-                penalties = [LiteRtLmPenalties(*configs)] if any(configs) else []
-                return self._reply(messages, options, max_output_tokens, penalties, streams=streams)
-
-            for tool_rounds in itertools.count():
-                options = every_reply | (first_reply if tool_rounds == 0 else {})
-                if not structure or self._chat.checked(options).must_call:  # then a format is for the next reply
-                    pieces: Iterable[Piece] = run_reply(messages, options)
-                elif self._may_call_first(messages, options):
-                    calling = self._kept_if_it_calls(run_reply(messages, options))
-                    pieces = calling or run_reply(messages, options | structure | {"tool_choice": "none"})
-                else:
-                    pieces = run_reply(messages, options | structure)
-                for piece in pieces:
+            for tool_round in itertools.count():
+                for piece in self._formatted_reply(messages, options, configs, streams=streams):
                     if not piece.result and (piece.content or piece.reasoning):
                         yield to_litert_lm(piece.content, thought=piece.reasoning)
                 assert piece.result
-                calls = piece.result.tool_calls
-                messages = self._responses(calls, tool_rounds)
-                if piece.content or piece.reasoning or not streams or (calls and not messages):
-                    yield to_litert_lm(piece.content, () if messages else calls, piece.reasoning)
+                messages = self._run_tools(piece.result.tool_calls, tool_round)
+                calls_for_app = [] if messages else piece.result.tool_calls
+                if piece.content or piece.reasoning or calls_for_app or not streams:
+                    yield to_litert_lm(piece.content, calls_for_app, piece.reasoning)
                 if not messages:
                     return
+                options = thinking  # the others are for the first reply alone
 
-    def _may_call_first(self, messages: Messages, options: Mapping[str, Any]) -> bool:
-        """Whether a reply may call tools and leave a format to the next one, as in LiteRT-LM."""
-        has_tools = bool(self._chat.checked(options).callable_tools)
-        return has_tools and self.automatic_tool_calling and messages[0]["role"] != "tool"
+    def _formatted_reply(
+        self, messages: Messages, options: dict[str, Any], configs: MessageConfigs, *, streams: bool
+    ) -> Iterable[Piece]:
+        """One reply, in the `response_format`. As in LiteRT-LM, one that calls a tool leaves that to the next."""
+        reply = functools.partial(self._reply, messages, configs=configs, streams=streams)
+        in_format = format_options(configs.response_format)
+        if not in_format:
+            return reply(options)
+        checked = self._chat.checked(options)
+        if checked.must_call:
+            return reply(options)
+        may_call = checked.callable_tools and self.automatic_tool_calling and messages[0]["role"] != "tool"
+        if not may_call:
+            return reply(options | in_format)
 
-    def _kept_if_it_calls(self, reply: Iterator[Piece]) -> list[Piece]:
-        """The pieces of a reply that calls a tool. Any other reply is taken out of the history again."""
         history = self._chat.messages
-        pieces = list(reply)
-        result = pieces[-1].result
-        if result and result.tool_calls:
+        pieces = list(reply(options))
+        if pieces[-1].result and pieces[-1].result.tool_calls:
             return pieces
-        self._chat.messages = history
-        return []
+        self._chat.messages = history  # it called none, so it is generated again
+        return reply(options | in_format | {"tool_choice": "none"})
 
     def _reply(
-        self,
-        messages: Messages,
-        options: Mapping[str, Any],
-        max_tokens: int | None,
-        penalties: Sequence[LiteRtLmPenalties],
-        *,
-        streams: bool,
+        self, messages: Messages, options: dict[str, Any], *, configs: MessageConfigs, streams: bool
     ) -> Iterator[Piece]:
-        """One reply of the model, which goes into the history."""
+        """Yields one reply of the model, and records it in the history."""
+        processors = configs.new_processors()
         prompt = self._chat.encoded(self._chat.messages + messages, self._chat.checked(options))
-        chosen = self._chat.checked({**self._replies.options(len(prompt), max_tokens), **options})
-        reply = self._chat.begin(messages, chosen, penalties)
+        checked = self._chat.checked(self._replies.options(len(prompt), configs.max_output_tokens) | options)
+        reply = self._chat.begin(messages, checked, processors)
         pieces = readers.pieces(self._engine, reply.request, streams=streams)
-        for piece in self._replies.followed(map(functools.partial(self._chat.record, reply), pieces)):
+        for piece in self._replies.track(self._chat.record(reply, piece) for piece in pieces):
             if piece.result and piece.result.reasoning and not self._keeps_thoughts:
                 reply.message["content"] = piece.result.content
             yield piece
 
-    def _responses(self, calls: Sequence[Mapping[str, Any]], earlier_rounds: int) -> Messages:
-        """What the tools answer, if we are to call them."""
-        if not (calls and self.automatic_tool_calling) or self._replies.is_cancelled:
+    def _run_tools(self, calls: Sequence[Mapping[str, Any]], earlier_rounds: int) -> Messages:
+        """Runs the calls, if that is up to us, and returns the tools' messages."""
+        if not (calls and self.automatic_tool_calling) or self._replies.cancel_event.is_set():
             return []
         if earlier_rounds == _MAX_TOOL_ROUNDS:
             raise PluginError(
                 f"Exceeded recurring tool call limit of {_MAX_TOOL_ROUNDS}: the model keeps calling tools. "
                 "With automatic_tool_calling=False you decide when to stop."
             )
-        handler, responses = self.tool_event_handler, []
+        handler = self.tool_event_handler
+        messages = []
         for call in calls:
-            if not handler or handler.approve_tool_call(to_litert_lm("", [call])["tool_calls"][0]):
-                try:
-                    response = self._tools[call["name"]].execute(call["arguments"])
-                except Exception as error:  # the app's own code, whose failure the model is told of, as in LiteRT-LM
-                    _LOGGER.exception("The tool %s failed.", call["name"])
-                    response = f"Error: {error}"
-                responses.append(
-                    tool_message(
-                        call["name"], handler.process_tool_response(response) if handler else response, call["id"]
-                    )
-                )
-        return responses
+            if handler and not handler.approve_tool_call(to_litert_lm("", [call])["tool_calls"][0]):
+                continue
+            try:
+                response = self._tools[call["name"]].execute(call["arguments"])
+            except Exception as error:  # the app's own code; as in LiteRT-LM, the model is told of its failure
+                _LOGGER.exception("The tool %s failed.", call["name"])
+                response = f"Error: {error}"
+            if handler:
+                response = handler.process_tool_response(response)
+            messages.append(tool_message(call["name"], response, call["id"]))
+        return messages
 
-    def _thinking(self, config: Any) -> dict[str, Any]:
-        """The options for a config. As in LiteRT-LM, a model that cannot think takes one all the same."""
+    def _thinking_options(self, config: Any) -> dict[str, Any]:
+        """The options for a `ThinkingConfig`. As in LiteRT-LM, a model that cannot think ignores one."""
         if not (config and config.enable_thinking and self._chat.template.thoughts):
             return {}
         budget = config.thinking_token_budget
         return {"thinking": True, "thinking_budget": budget if budget >= 0 else None}
 
-    def _template(self, thinking: Any) -> ChatTemplate | None:
-        own = self._engine.language.template
-        variables = {
-            **(own.variables if own else self._engine.manifest.special_tokens),
-            **quoted(self.extra_context, self._engine.language.tokenizer.quote),
-        }
-        if thinking := thinking or self.thinking_config:
-            variables["enable_thinking"] = thinking.enable_thinking
-        source = (
-            self._engine.language.template_opening + self.chat_template if self.chat_template else own and own.source
-        )
-        return ChatTemplate(source, variables) if source else None
-
-
-def _structure(response_format: Any) -> dict[str, Any]:
-    kinds = litert_lm.ResponseFormat.Type
-    if response_format is None or response_format.type == kinds.NONE:
-        return {}
-    if response_format.type not in (kinds.REGEX, kinds.JSON_OBJECT):
-        raise PluginError(
-            f"There is no response_format of type {response_format.type!r}. Use ResponseFormat.json or .regex."
-        )
-    option = "regex" if response_format.type == kinds.REGEX else "json_schema"
-    return {option: response_format.schema_or_pattern, "hide_format": True}  # so that the prompt is LiteRT-LM's
+    def _template(self, thinking_config: Any) -> ChatTemplate | None:
+        """The app's chat template or else the model's, with the variables that the configs set."""
+        language = self._engine.language
+        own = language.template
+        variables = dict(own.variables if own else self._engine.manifest.special_tokens)
+        variables |= quoted(self.extra_context, language.tokenizer.quote)
+        if thinking_config:
+            variables["enable_thinking"] = thinking_config.enable_thinking
+        if self.chat_template:
+            return ChatTemplate(language.template_opening + self.chat_template, variables)
+        return ChatTemplate(own.source, variables) if own else None

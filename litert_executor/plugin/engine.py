@@ -1,4 +1,4 @@
-"""`litert_lm`'s engine, over any model that `load` takes."""
+"""The plugin's `Engine`: `litert_lm`'s interface, for any model that `lx.load` takes."""
 
 import contextlib
 import tempfile
@@ -16,9 +16,10 @@ from litert_executor.engine import engine as ours
 from litert_executor.errors import OptionError
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.executor.tree import integers
+from litert_executor.plugin.configs import sampling_options, speculates
 from litert_executor.plugin.conversation import Conversation
-from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types, refuse
-from litert_executor.plugin.replies import Replies
+from litert_executor.plugin.errors import PluginError, as_runtime_errors, check_types, refuse
+from litert_executor.plugin.replies import ReplyState
 from litert_executor.plugin.session import Session
 from litert_executor.store import storage
 from litert_executor.text.prompt import check_size
@@ -41,19 +42,21 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         enable_benchmark: bool = False,  # the figures cost nothing, so they are always kept
         **settings: Any,
     ) -> None:
-        backend = backend() if isinstance(backend, type) else backend or litert_lm.Backend.CPU()
+        backend = backend or litert_lm.Backend.CPU
+        if isinstance(backend, type):
+            backend = backend()
         if not isinstance(backend, litert_lm.Backend):
             raise PluginError(f"backend must be a Backend, such as Backend.CPU(), not {backend!r}.")
         limits = {"max_num_tokens": max_num_tokens, "max_num_images": max_num_images}
         super().__init__(model_path=model_path, backend=backend, cache_dir=cache_dir, **limits, **settings)
-        self._refuse_what_we_lack()
-        self._speculates = _speculates(self.speculative_decoding_config, self.enable_speculative_decoding, default=True)
+        self._refuse_unsupported_settings()
+        self._speculates = speculates(self.speculative_decoding_config, self.enable_speculative_decoding, default=True)
         if max_num_tokens is not None:
             checks.whole_number("max_num_tokens", max_num_tokens, 1)
 
         start = time.perf_counter()
         with _caching_in(cache_dir):
-            self._engine = _loaded(model_path, backend, max_num_tokens)
+            self._engine = _load(model_path, backend, max_num_tokens)
         self._load_seconds = time.perf_counter() - start
         self._context = max_num_tokens or self._engine.executor.context
 
@@ -69,12 +72,12 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         visual_token_budget: int | None = None,
         system_message: str | None = None,
         filter_channel_content_from_kv_cache: bool | None = None,
-        constrained_decoding_config: Any = None,  # a response_format needs no setting up here
+        constrained_decoding_config: Any = None,  # ignored: a response_format works without it
         **settings: Any,
     ) -> Conversation:
         refuse("takes no images", visual_token_budget=visual_token_budget)
-        speculates = _speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
-        replies = self._replies(sampler_config, max_output_tokens, lora_config, speculates)
+        drafts = speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
+        replies = self._reply_state(sampler_config, max_output_tokens, lora_config, drafts)
         settings |= {"sampler_config": sampler_config, "max_output_tokens": max_output_tokens}
         return Conversation(self._engine, replies, system_message, not filter_channel_content_from_kv_cache, **settings)
 
@@ -89,8 +92,8 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         enable_speculative_decoding: bool | None = None,
         speculative_decoding_config: Any = None,
     ) -> Session:
-        speculates = _speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
-        replies = self._replies(sampler_config, max_output_tokens, lora_config, speculates)
+        drafts = speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
+        replies = self._reply_state(sampler_config, max_output_tokens, lora_config, drafts)
         if not apply_prompt_template:
             return Session(self._engine, replies)
         executor = self._engine.executor
@@ -117,7 +120,8 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
     @as_runtime_errors()
     def detokenize(self, token_ids: list[int]) -> str:
         self._engine.executor.check_open()
-        self._engine.executor.check_vocabulary(tokens := integers(token_ids, "Token ids"), "token_ids")
+        tokens = integers(token_ids, "Token ids")
+        self._engine.executor.check_vocabulary(tokens, "token_ids")
         return self._engine.language.tokenizer.decode(tokens, with_special=True)
 
     def close(self) -> None:
@@ -126,13 +130,14 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _replies(self, sampler: Any, max_tokens: int | None, lora: Any, speculates: bool) -> Replies:
+    def _reply_state(self, sampler: Any, max_tokens: int | None, lora: Any, drafts: bool) -> ReplyState:
         self._engine.executor.check_open()
         check_types(lora_config=(lora, litert_lm.LoraConfig))
         refuse("has no LoRA", lora_config=lora and (lora.lora_path or lora.audio_lora_path))
-        return Replies(sampler, max_tokens, speculates, self._context, self._load_seconds)
+        options = sampling_options(sampler) | {"drafter": "auto" if drafts else "none"}
+        return ReplyState(options, max_tokens, self._context, self._load_seconds)
 
-    def _refuse_what_we_lack(self) -> None:
+    def _refuse_unsupported_settings(self) -> None:
         ranks = self.lora_rank_config
         refuse("takes no images", vision_backend=self.vision_backend, max_num_images=self.max_num_images)
         refuse("takes no images", max_vision_tokens_per_image=self.max_vision_tokens_per_image)
@@ -159,8 +164,8 @@ def _caching_in(cache_dir: str | None) -> Iterator[None]:
         yield
 
 
-def _loaded(model: Any, backend: Any, max_num_tokens: int | None) -> ours.Engine:
-    """An engine whose context holds at least `max_num_tokens`."""
+def _load(model: Any, backend: Any, max_num_tokens: int | None) -> ours.Engine:
+    """Loads an engine whose context holds at least `max_num_tokens`."""
     dispatch = getattr(backend, "litert_dispatch_lib_dir", None)
     accelerator = "cpu" if dispatch == "" else backend.get_name()  # an empty folder asks LiteRT-LM for its simulation
     threads = getattr(backend, "thread_count", None)
@@ -173,13 +178,3 @@ def _loaded(model: Any, backend: Any, max_num_tokens: int | None) -> ours.Engine
         if error.option != "context":
             raise
         raise PluginError(f"max_num_tokens={max_num_tokens} cannot be used. {error}") from None
-
-
-def _speculates(config: Any, is_enabled: bool | None, *, default: bool) -> bool:
-    """As in LiteRT-LM, a config's mode goes before the older switch, and both before the engine's."""
-    check_types(speculative_decoding_config=(config, litert_lm.SpeculativeDecodingConfig))
-    if config is not None:
-        refuse("accepts only drafts that leave the text as it is", lenience=config.lenience)
-        if config.mode is not None:
-            return config.mode != litert_lm.SpeculativeDecodingMode.OFF
-    return default if is_enabled is None else is_enabled

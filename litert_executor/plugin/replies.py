@@ -1,7 +1,6 @@
-"""What a session and a conversation share: their options, their cancelling and their figures."""
+"""The state that a session and a conversation both keep about their replies."""
 
 import copy
-import dataclasses
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -11,71 +10,60 @@ import litert_lm
 from litert_executor import checks
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece, Result
-from litert_executor.plugin.refusals import PluginError, as_runtime_errors, check_types
-
-_LITERT_LM_SAMPLING = {"top_k": 1, "top_p": 0.95, "temperature": 1.0, "seed": 0}  # for what a config leaves out
+from litert_executor.plugin.errors import PluginError, as_runtime_errors
 
 
-class Replies:
-    def __init__(
-        self, sampler: Any, max_tokens: int | None, speculates: bool, context: int, load_seconds: float
-    ) -> None:
-        self._options: dict[str, Any] = {"drafter": "auto" if speculates else "none"}
-        self._max_tokens, self._context, self._load_seconds = max_tokens, context, load_seconds
-        check_types(sampler_config=(sampler, litert_lm.SamplerConfig))
-        if sampler is not None:
-            given = {name: value for name, value in dataclasses.asdict(sampler).items() if value is not None}
-            if (sampling := _LITERT_LM_SAMPLING | given)["top_k"] != 1 and sampling["temperature"]:
-                self._options |= sampling
-        self._cancel = threading.Event()
-        self.last: Result | None = None
-        self.prefilled: Result | None = None  # a session prefills in a call of its own
-        GenerateOptions.of(self.options(0))
+class ReplyState:
+    """The options of every reply, the event that cancels the current one, and the results of the last."""
+
+    def __init__(self, options: dict[str, Any], max_tokens: int | None, context: int, load_seconds: float) -> None:
+        self._options = options
+        self._max_tokens = max_tokens
+        self._context = context
+        self._load_seconds = load_seconds
+        self.cancel_event = threading.Event()
+        self.last_result: Result | None = None  # None while a reply is unfinished
+        self.last_prefill: Result | None = None  # a session prefills in a call of its own
+        GenerateOptions.of(self.options(prompt_length=0))  # refuses bad ones now
 
     def options(self, prompt_length: int, max_tokens: int | None = None) -> dict[str, Any]:
         """The options of the next reply. As in LiteRT-LM, only the context limits a reply by default."""
-        if (room := self._context - prompt_length) < 1:
+        room = self._context - prompt_length
+        if room < 1:
             raise PluginError(
                 f"Max number of tokens reached: the prompt has {prompt_length:,}, and the context holds "
                 f"{self._context:,}. Start anew, or raise max_num_tokens."
             )
-        wanted = next(limit for limit in (max_tokens, self._max_tokens, room) if limit is not None)
-        return self._options | {
-            "max_tokens": min(checks.whole_number("max_output_tokens", wanted, 1), room),
-            "cancel": self._cancel,
-        }
+        limit = next(limit for limit in (max_tokens, self._max_tokens, room) if limit is not None)
+        limit = checks.whole_number("max_output_tokens", limit, 1)
+        return self._options | {"max_tokens": min(limit, room), "cancel": self.cancel_event}
 
     def clone(self) -> Self:
-        """The same options and figures. Cancelling one does not reach the other."""
-        twin = copy.copy(self)
-        twin.begin()
-        return twin
+        """A copy that is cancelled separately."""
+        clone = copy.copy(self)
+        clone.renew_cancel_event()
+        return clone
 
-    def begin(self) -> None:
-        """Starts a new exchange. An earlier `cancel` does not reach the replies from now on."""
-        self._cancel = threading.Event()
+    def renew_cancel_event(self) -> None:
+        """Call it as an exchange begins, so that an earlier cancel does not reach its replies."""
+        self.cancel_event = threading.Event()
 
-    def cancel(self) -> None:
-        self._cancel.set()
-
-    @property
-    def is_cancelled(self) -> bool:
-        return self._cancel.is_set()
-
-    def followed(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+    def track(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """Passes a reply's pieces on, and keeps its result."""
         with as_runtime_errors():
             for piece in pieces:
-                self.last = piece.result
+                self.last_result = piece.result
                 yield piece
 
     def benchmark_info(self) -> Any:
-        prefill, decode = self.prefilled or self.last, self.last
-        count = len(prefill.prompt_tokens) - prefill.stats.reused_tokens if prefill else 0
+        prefill = self.last_prefill or self.last_result
+        decode = self.last_result
+        prefill_tokens = len(prefill.prompt_tokens) - prefill.stats.reused_tokens if prefill else 0
         return litert_lm.BenchmarkInfo(
             init_time_in_second=self._load_seconds,
             time_to_first_token_in_second=prefill.stats.prefill_seconds if prefill else 0.0,
-            last_prefill_token_count=count,
-            last_prefill_tokens_per_second=count / prefill.stats.prefill_seconds if prefill else 0.0,
+            last_prefill_token_count=prefill_tokens,
+            last_prefill_tokens_per_second=prefill_tokens / prefill.stats.prefill_seconds if prefill else 0.0,
             last_decode_token_count=len(decode.tokens) if decode else 0,
             last_decode_tokens_per_second=decode.stats.tokens_per_second if decode else 0.0,
         )

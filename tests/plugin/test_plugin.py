@@ -56,7 +56,7 @@ def test_sampler_and_speculation_settings_reach_the_model(llm, engine):
         assert str(conversation.send_message("a")) == expected.text
         assert conversation.get_benchmark_info().last_decode_token_count == len(expected.tokens)
         assert conversation._replies._options["drafter"] == ("auto" if speculates is None else "none")
-        assert speculates is None or not conversation._replies.last.stats.acceptance_by_drafter
+        assert speculates is None or not conversation._replies.last_result.stats.acceptance_by_drafter
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_speculation_follows_the_nearest_setting_and_a_mode_before_the_switch(
     with plugin.Engine(grouped.bundle, **of_engine) as engine:
         conversation = engine.create_conversation(**of_conversation)
         assert str(conversation.send_message("a", response_format=plugin.ResponseFormat.regex(forced))) == forced
-        assert (max(conversation._replies.last.stats.passes_by_width) > 1) == drafts
+        assert (max(conversation._replies.last_result.stats.passes_by_width) > 1) == drafts
         assert engine.create_session(**of_conversation)._replies._options == conversation._replies._options
 
 
@@ -182,7 +182,9 @@ def test_tools_are_called_and_their_calls_kept_out_of_the_text(grouped, engine, 
     conversation = engine.create_conversation(tools=[add], tool_event_handler=Handler(), chat_template=WITH_TOOLS)
     text = "".join(map(str, conversation.send_message_async("?"))) if streams else str(conversation.send_message("?"))
     assert text == ("So.It is {2}." if streams else "It is {2}.")
-    assert grouped.text(conversation._replies.last.prompt_tokens) == f'add;u:?a:So.{CALL}t:{{"is": 2, "ok": 1}}a:'
+    assert (
+        grouped.text(conversation._replies.last_result.prompt_tokens) == f'add;u:?a:So.{CALL}t:{{"is": 2, "ok": 1}}a:'
+    )
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -205,7 +207,9 @@ def test_channel_of_a_given_message_reaches_the_template_and_a_message_can_be_co
     with plugin.Engine(model.bundle) as engine, wanting(monkeypatch, model.tokenizer, "s."):
         conversation = engine.create_conversation(messages=[plugin.Message.user("?")])
         assert str(conversation.send_message(begun, continue_final_message=True)) == "s."
-    assert model.tokenizer.decode(conversation._replies.last.prompt_tokens) == "u:?<|im_end|>a:<think>hm</think>Ye"
+    assert (
+        model.tokenizer.decode(conversation._replies.last_result.prompt_tokens) == "u:?<|im_end|>a:<think>hm</think>Ye"
+    )
 
 
 def test_calls_are_handed_over_when_they_are_not_automatic(grouped, engine, monkeypatch):
@@ -218,7 +222,7 @@ def test_calls_are_handed_over_when_they_are_not_automatic(grouped, engine, monk
         str(conversation.send_message(plugin.Message.tool(plugin.Contents.of(plugin.Content.ToolResponse("add", 2)))))
         == "Two."
     )
-    assert grouped.text(conversation._replies.last.prompt_tokens).endswith("</c>t:2a:")
+    assert grouped.text(conversation._replies.last_result.prompt_tokens).endswith("</c>t:2a:")
 
 
 def test_extra_context_and_thinking_reach_the_template_as_text(grouped, engine):
@@ -227,7 +231,7 @@ def test_extra_context_and_thinking_reach_the_template_as_text(grouped, engine):
     assert conversation.render_message_to_string("a") == "<|im_end|>False"
     for config, shown in ((plugin.ThinkingConfig(True), "True"), (None, "False")):
         conversation.send_message("a", max_output_tokens=1, thinking_config=config)
-        assert grouped.text(conversation._replies.last.prompt_tokens) == f"<|im_end|>{shown}"
+        assert grouped.text(conversation._replies.last_result.prompt_tokens) == f"<|im_end|>{shown}"
 
 
 def test_cancel_ends_only_the_reply_at_hand(engine):

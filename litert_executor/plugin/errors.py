@@ -1,4 +1,4 @@
-"""The plugin's errors, which both our users and `litert_lm`'s know how to catch."""
+"""The plugin's error, and the checks that raise it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,23 +7,23 @@ from litert_executor.errors import Error
 
 
 class PluginError(Error, RuntimeError):
-    pass
+    """Both an `lx.Error` and a `RuntimeError`, which is what a program written for `litert_lm` catches."""
 
 
 @contextlib.contextmanager
 def as_runtime_errors() -> Iterator[None]:
-    """Raises our errors as RuntimeErrors too. Also a decorator, though not for a generator."""
+    """Raises each `lx.Error` as a `PluginError`. It is also a decorator, though not for a generator."""
     try:
         yield
     except Error as error:
         raise PluginError(str(error)) from None
 
 
-def refuse(cannot: str, **given: object) -> None:
-    """Names the first of `given` that asks for something."""
+def refuse(reason: str, **given: object) -> None:
+    """Refuses the first of the arguments that is set, because litert-executor, for instance, "takes no audio"."""
     for name, value in given.items():
         if value:
-            raise PluginError(f"litert-executor {cannot}, so {name} cannot be used. Leave it out, or use litert_lm.")
+            raise PluginError(f"litert-executor {reason}, so {name} cannot be used. Leave it out, or use litert_lm.")
 
 
 def check_types(**given: tuple[object, type]) -> None:
