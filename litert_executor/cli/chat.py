@@ -2,21 +2,26 @@
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
+import os
 import re
+import shutil
 import signal
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
+from litert_executor import checks
 from litert_executor.api.conversation import Conversation, turn_starts
 from litert_executor.cli import flags
-from litert_executor.cli.chat_files import ChatFiles
-from litert_executor.cli.generate import show
+from litert_executor.cli.terminal import show_reply
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece
 from litert_executor.errors import ContextFullError, Error
-from litert_executor.store.prompt_files import stdin_lines
+from litert_executor.store import storage
+from litert_executor.store.prompt_files import STDIN, read_lines
 from litert_executor.text.messages import INSTRUCTIONS
 
 _COMMANDS = {
@@ -37,6 +42,8 @@ _KEYS = {
 _GREETING = "Enter sends a message, Alt-Enter starts a new line, and Ctrl-D ends. /help lists the commands."
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGHUP", "SIGTERM") if hasattr(signal, name)]
 
+_Version = tuple[int, int, int]  # a file's inode, size and modification time
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _GREETING
@@ -54,15 +61,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options = flags.given_options(arguments, GenerateOptions)
-    GenerateOptions.of(options)  # before a conversion, not after
-    files = ChatFiles(arguments.save, arguments.restore)
+    GenerateOptions.of(options)  # refuses a bad one before the model loads
+    files = _ChatFiles(arguments.save, arguments.restore)
     at_terminal = bool(sys.stdin and sys.stdin.isatty())
     _exit_on_signals()
     with contextlib.ExitStack() as stack:
         if at_terminal:
             from litert_executor.cli import chat_editor  # slow to import
 
-            stack.enter_context(chat_editor.keyboard())
+            stack.enter_context(chat_editor.capturing_keyboard())
         model = stack.enter_context(flags.load_model(arguments))
         if arguments.restore is None:
             conversation = model.conversation(arguments.system)
@@ -79,81 +86,188 @@ def run(arguments: argparse.Namespace) -> None:
             earlier = [conversation.messages[start]["content"] for start in turn_starts(conversation.messages)]
             entries = chat_editor.typed_messages(earlier, [usage.split()[0] for usage in _COMMANDS])
         else:
-            entries = stdin_lines()
+            entries = read_lines(STDIN)
         for entry in entries:
             if entry.strip() == "/quit":
                 break
-            with _survived() if at_terminal else contextlib.nullcontext():
-                chat.obey(entry, at_terminal=at_terminal)
+            with _reporting_errors() if at_terminal else contextlib.nullcontext():
+                chat.handle(entry, at_terminal=at_terminal)
 
 
+@dataclasses.dataclass
 class _Chat:
-    def __init__(
-        self, conversation: Conversation, files: ChatFiles, options: dict[str, Any], show_drafts: bool
-    ) -> None:
-        self._conversation, self._files = conversation, files
-        self._options, self._show_drafts = options, show_drafts
+    """Handles what the user enters."""
 
-    def obey(self, entry: str, *, at_terminal: bool) -> None:
+    conversation: Conversation
+    files: "_ChatFiles"
+    options: dict[str, Any]
+    show_drafts: bool
+
+    @property
+    def _turns(self) -> int:
+        return len(turn_starts(self.conversation.messages))
+
+    def handle(self, entry: str, *, at_terminal: bool) -> None:
         """Runs a command, or answers a message. Several lines are always a message."""
-        words = entry.strip().split(maxsplit=1)
-        match [entry] if "\n" in entry.strip() else words:
+        is_multiline = "\n" in entry.strip()
+        words = [entry] if is_multiline else entry.strip().split(maxsplit=1)
+        match words:
             case []:
                 pass
             case ["/help"]:
                 for name, effect in (_COMMANDS | _KEYS).items():
                     print(f"  {name:<13}{effect}", file=sys.stderr)
             case ["/rewind"]:
-                self._conversation.rewind()
-                self._files.update(self._conversation)
+                self.conversation.rewind()
+                self.files.update(self.conversation)
                 print("Took back the last turn.", file=sys.stderr)
             case ["/clear"]:
                 self._clear()
             case ["/save"]:
                 raise Error("/save needs the name of a file.")
             case ["/save", name]:
-                self._files.save_as(self._conversation, name)
+                self.files.save_as(self.conversation, name)
             case [word, *rest] if at_terminal and (word in _COMMANDS or (not rest and re.fullmatch("/[a-z]+", word))):
                 raise Error(f"There is no command {entry.strip():.40}. /help lists them.")
             case _:
                 self._answer(entry)
 
     def _clear(self) -> None:
-        opening = itertools.takewhile(lambda one: one["role"] in INSTRUCTIONS, self._conversation.messages)
-        self._files.archive(self._conversation)
-        self._conversation.messages = list(opening)
-        self._files.update(self._conversation)
+        instructions = itertools.takewhile(lambda one: one["role"] in INSTRUCTIONS, self.conversation.messages)
+        self.files.archive(self.conversation)
+        self.conversation.messages = list(instructions)
+        self.files.update(self.conversation)
         print("Started a new conversation.", file=sys.stderr)
 
     def _answer(self, message: str) -> None:
-        turns = len(turn_starts(self._conversation.messages)) + 1
+        turns = self._turns + 1
         try:
-            show(self._saving(self._conversation.stream(message, **self._options), turns), self._show_drafts)
+            pieces = self.conversation.stream(message, **self.options)
+            show_reply(self._saving(pieces, turns), show_drafts=self.show_drafts)
         except ContextFullError as error:
-            raise Error(_full_context(error, can_drop=turns > 1 and not self._conversation.drop_oldest)) from None
+            raise Error(
+                _context_full_message(error, can_drop=turns > 1 and not self.conversation.drop_oldest)
+            ) from None
         except KeyboardInterrupt:
-            self._files.update(self._conversation)
+            self.files.update(self.conversation)
             raise
-        dropped = turns - len(turn_starts(self._conversation.messages))
+        dropped = turns - self._turns
         if dropped:
             print(f"The context was full, so the oldest {dropped} turn(s) went.", file=sys.stderr)
 
     def _saving(self, pieces: Iterable[Piece], turns: int) -> Iterator[Piece]:
-        """Saves before the last piece, so that a reply that has been seen to end is in the file.
+        """Passes the pieces on, and saves before the last, so that a reply that was seen to end is in the file.
 
-        With the first piece the history has `turns`, unless the oldest have gone.
+        From the first piece on, the history has `turns` turns, unless the oldest have been dropped.
         """
         for number, piece in enumerate(pieces):
             try:
-                if number == 0 and len(turn_starts(self._conversation.messages)) < turns:
-                    self._files.keep_copy()
+                if number == 0 and self._turns < turns:
+                    self.files.keep_copy()
                 if piece.result:
-                    self._files.update(self._conversation)
+                    self.files.update(self.conversation)
             finally:  # the piece is in the history, so it is shown even if the save fails
                 yield piece
 
 
-def _full_context(error: ContextFullError, *, can_drop: bool) -> str:
+class _ChatFiles:
+    """Saves a chat, and never over a file that holds anything but an earlier state of the same chat."""
+
+    def __init__(self, save: str | None, restore: str | None) -> None:
+        """Takes the values of the two flags. Make it before the model loads, so that a bad name is refused at once."""
+        self._owned: dict[Path, _Version | None] = {}  # the files that hold this chat, as we last saw them
+        self._target = None if save is None else checks.path("--save", save)  # saved to after each turn
+        self._saved_messages: str | None = None  # the repr of those that the target holds
+        self._has_changed = False
+        if restore is not None:
+            self._take_ownership(checks.path("--restore", restore))
+        if self._target:
+            self._check_may_write(self._target, "--save")
+
+    def save_as(self, chat: Conversation, name: str) -> None:
+        self._save(chat, checks.path("/save", name), "/save")
+
+    def start(self, chat: Conversation) -> None:
+        """Records how the chat begins, so that the target is not written before a turn."""
+        self._saved_messages = repr(chat.messages)
+
+    def update(self, chat: Conversation) -> None:
+        """Saves the messages, if they have changed. It leaves out the KV cache, which may take seconds to write."""
+        if self._target and repr(chat.messages) != self._saved_messages:
+            self._write(chat, self._target, "--save", with_cache=False)
+            self._has_changed = True
+            self._saved_messages = repr(chat.messages)
+
+    def finish(self, chat: Conversation) -> None:
+        """Saves with the KV cache, unless the target is a restored chat that has not changed, or would be empty."""
+        if not self._target:
+            return
+        has_changed = self._has_changed or repr(chat.messages) != self._saved_messages
+        needs_new_file = chat.messages and _real(self._target) not in self._owned
+        if has_changed or needs_new_file:
+            self._save(chat, self._target, "--save")
+
+    def archive(self, chat: Conversation) -> None:
+        """Before /clear, copies the chat beside the target, and gives up its other files, so that they stay."""
+        target = self._target
+        if target and turn_starts(chat.messages):
+            self._write(chat, target, "--save", with_cache=True)
+            self.keep_copy()
+        self._owned = {path: version for path, version in self._owned.items() if target and path == _real(target)}
+
+    def keep_copy(self) -> None:
+        """Copies the target, with its mode, to a free name beside it. Call it before turns leave the target."""
+        target = self._target
+        if target and _version(target):
+            names = (target.with_name(f"{target.stem}-{number}{target.suffix}") for number in itertools.count(1))
+            name = next(name for name in names if not os.path.lexists(name))
+            with storage.explaining_failure(name), storage.replacing(name) as partial:
+                shutil.copy(target, partial)
+            print(f"Saved the conversation so far to {name}.", file=sys.stderr)
+
+    def _save(self, chat: Conversation, path: Path, flag: str) -> None:
+        self._write(chat, path, flag, with_cache=True)
+        print(f"Saved the conversation to {path}.", file=sys.stderr)
+
+    def _write(self, chat: Conversation, path: Path, flag: str, *, with_cache: bool) -> None:
+        self._check_may_write(path, flag)
+        before = _version(path)
+        try:
+            chat.save(path, cache=with_cache)
+        finally:  # an interrupt may come just after the file is in place
+            if _version(path) != before:
+                self._take_ownership(path)
+
+    def _take_ownership(self, path: Path) -> None:
+        self._owned[_real(path)] = _version(path)
+
+    def _check_may_write(self, path: Path, flag: str) -> None:
+        storage.check_writable(path)
+        version = _version(path)
+        if version is None or version == self._owned.get(_real(path)):
+            return
+        if _real(path) in self._owned:
+            raise Error(f"{path} has been changed by another program, so it is kept. Use /save with another name.")
+        raise Error(
+            f"{flag} would replace {path}, which exists. Choose another name, or delete that file. "
+            "If it is a saved chat, give it to both --restore and --save to go on with it."
+        )
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _version(path: Path) -> _Version | None:
+    """What identifies a file's content. None if it is missing or empty, and so has nothing to lose."""
+    try:
+        status = path.stat()
+    except OSError:  # any cause but absence is reported by the read or the write
+        return None
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if status.st_size else None
+
+
+def _context_full_message(error: ContextFullError, *, can_drop: bool) -> str:
     size = f"has {error.tokens:,} tokens" if error.tokens else "is far too long"
     fix = "Use /rewind or /clear, or start with --drop-oldest" if can_drop else "Shorten it"
     return (
@@ -163,7 +277,8 @@ def _full_context(error: ContextFullError, *, can_drop: bool) -> str:
 
 
 @contextlib.contextmanager
-def _survived() -> Iterator[None]:
+def _reporting_errors() -> Iterator[None]:
+    """Keeps the chat open after an error or Ctrl-C."""
     try:
         yield
     except Error as error:
@@ -173,7 +288,7 @@ def _survived() -> Iterator[None]:
 
 
 def _exit_on_signals() -> None:
-    """Lets a chat be saved, and the terminal be reset, when that is closed or the process is told to end."""
+    """Turns a hang-up or SIGTERM into a normal exit, which saves the chat and resets the terminal."""
 
     def leave(number: int, frame: object) -> NoReturn:
         for ending in _ENDING_SIGNALS:  # a closed terminal sends SIGHUP, and then its shell does

@@ -1,4 +1,4 @@
-"""The line editor of a chat at a terminal."""
+"""The line editor of a chat at a terminal. It is apart from chat.py because prompt_toolkit is slow to import."""
 
 import contextlib
 import sys
@@ -15,7 +15,7 @@ from litert_executor.cli.terminal import unfiltered
 
 
 @contextlib.contextmanager
-def keyboard() -> Iterator[None]:
+def capturing_keyboard() -> Iterator[None]:
     """Keeps what is typed or pasted for the editor, even while the model loads or replies.
 
     Left to itself, the terminal would cut a line at 4,095 bytes, and not mark where a paste begins and ends.
@@ -23,7 +23,7 @@ def keyboard() -> Iterator[None]:
     screen = next((stream for stream in (sys.stderr, sys.stdout) if stream.isatty()), sys.stderr)
     output = create_output(unfiltered(screen))
     with create_app_session(output=output), _without_line_buffer():
-        _mark_pastes()
+        _enable_bracketed_paste()
         try:
             yield
         finally:
@@ -38,7 +38,7 @@ def typed_messages(earlier: Iterable[str], commands: Sequence[str]) -> Iterator[
         [("bold", "> ")],
         multiline=True,
         prompt_continuation="  ",
-        key_bindings=_keys(commands),
+        key_bindings=_key_bindings(commands),
         enable_suspend=True,
     )
     for text in earlier:
@@ -52,11 +52,11 @@ def typed_messages(earlier: Iterable[str], commands: Sequence[str]) -> Iterator[
             continue
         except EOFError:
             return
-        _mark_pastes()  # which the editor turns off as it returns
+        _enable_bracketed_paste()  # the editor turns it off as it returns
         yield text
 
 
-def _keys(commands: Sequence[str]) -> KeyBindings:
+def _key_bindings(commands: Sequence[str]) -> KeyBindings:
     keys = KeyBindings()
 
     @keys.add("enter", filter=~is_searching)
@@ -69,7 +69,7 @@ def _keys(commands: Sequence[str]) -> KeyBindings:
 
     @keys.add("tab", filter=~is_searching)
     def complete(event: KeyPressEvent) -> None:
-        """prompt_toolkit's own completion runs later, so a quick Enter would send the text without it."""
+        """Completes a command at once. prompt_toolkit's own completion runs later, so a quick Enter would miss it."""
         typed = event.current_buffer.text
         matches = [name for name in commands if name.startswith(typed)]
         event.current_buffer.insert_text(matches[0].removeprefix(typed) if len(matches) == 1 else "\t")
@@ -77,7 +77,7 @@ def _keys(commands: Sequence[str]) -> KeyBindings:
     return keys
 
 
-def _mark_pastes() -> None:
+def _enable_bracketed_paste() -> None:
     output = get_app_session().output
     if not is_dumb_terminal():
         output.enable_bracketed_paste()
@@ -86,6 +86,7 @@ def _mark_pastes() -> None:
 
 @contextlib.contextmanager
 def _without_line_buffer() -> Iterator[None]:
+    """Puts the terminal into cbreak mode."""
     if sys.platform == "win32":
         yield
         return

@@ -1,4 +1,4 @@
-"""Record a golden from a trusted run, or hold a bundle to one."""
+"""Record a golden from a trusted run, or compare a bundle with one."""
 
 import argparse
 import os
@@ -13,12 +13,14 @@ from litert_executor.errors import Error
 from litert_executor.store import storage
 from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 
+_PATH_FLAGS = ("record", "golden", "junit", "dump", "outputs")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a .litertlm file")
     mode = parser.add_mutually_exclusive_group(required=True)
     mode.add_argument("--record", metavar="FILE", help="write a golden, if the bundle agrees with itself")
-    mode.add_argument("--golden", metavar="FILE", help="hold the bundle to this golden")
+    mode.add_argument("--golden", metavar="FILE", help="compare the bundle with this golden")
     flags.add_device(parser)
     parser.add_argument("--junit", metavar="FILE", help="also write the outcome as JUnit XML")
     parser.add_argument("--tolerance", type=float, metavar="X", help="the relative error (default: by quantization)")
@@ -26,16 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--latency", type=float, metavar="X", help="fail if a pass takes over X times the golden's time"
     )
     parser.add_argument("--dump", metavar="DIR", help="write each signature's raw inputs there, for another device")
-    parser.add_argument("--outputs", metavar="DIR", help="also judge the raw outputs that the device made of those")
+    parser.add_argument(
+        "--outputs", metavar="DIR", help="also check the raw outputs that the device computed from those"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from litert_executor.check.suite import CheckOptions, check_bundle
+    from litert_executor.check.suite import CheckOptions, check_bundle  # slow to import
 
     paths = {
-        name: Path(os.path.realpath(checks.path(f"--{name}", given)))
-        for name in ("record", "golden", "junit", "dump", "outputs")
-        if (given := getattr(arguments, name)) is not None
+        flag: Path(os.path.realpath(checks.path(f"--{flag}", name)))
+        for flag, name in vars(arguments).items()
+        if flag in _PATH_FLAGS and name is not None
     }
     check_device_options(arguments.accelerator, arguments.threads)
     options = CheckOptions(
@@ -62,7 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_outputs(bundle: Path, paths: dict[str, Path]) -> None:
-    if len({bundle.resolve(), *paths.values()}) <= len(paths):
+    """Refuses a file that cannot be written, or that would replace an input or a bundle."""
+    every_path = [bundle.resolve(), *paths.values()]
+    if len(set(every_path)) < len(every_path):
         raise Error("The bundle and each flag's file or folder must be different ones. Choose another name.")
     for name in paths.keys() & {"record", "junit"}:
         storage.check_writable(paths[name])

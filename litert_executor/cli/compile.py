@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    chip, bundle = chips.Chip.named(arguments.soc), Bundle.open(arguments.bundle)
+    chip = chips.Chip.named(arguments.soc)
+    bundle = Bundle.open(arguments.bundle)
     output = checks.path("--output", arguments.output)
     checks.not_replaced(bundle.path, output)  # a compiled bundle cannot be compiled for another chip
     if bundle.has_cpu_layout:
@@ -41,21 +42,27 @@ def run(arguments: argparse.Namespace) -> None:
     compile_bundle(bundle.path, output, chip.name, can_share and not arguments.no_weight_sharing)
 
     compiled = Bundle.open(output)
-    report, traffic = _coverage(bundle, compiled), compiled.manifest().traffic or {}
+    coverage = _coverage(bundle, compiled)
+    traffic = compiled.manifest().traffic or {}
     is_stand_in = chip.name == chips.STAND_IN
     if arguments.json:
-        counts = {
-            key: {name: one[kind] for name, one in traffic.items()} or None
-            for key, kind in (("memory_traffic", "moved"), ("spill", "spilled"))
-        }
-        flags.print_json({"soc": chip.name, "stand_in": is_stand_in, "signatures": report} | counts)
+        flags.print_json(
+            {
+                "soc": chip.name,
+                "stand_in": is_stand_in,
+                "signatures": coverage,
+                "memory_traffic": {name: counts["moved"] for name, counts in traffic.items()} or None,
+                "spill": {name: counts["spilled"] for name, counts in traffic.items()} or None,
+            }
+        )
     else:
-        _print(report, "the stand-in NPU, which is the CPU" if is_stand_in else chip.name)
+        _print_coverage(coverage, "the stand-in NPU, which is the CPU" if is_stand_in else chip.name)
         _print_traffic(traffic)
     print(f"Wrote {output} ({output.stat().st_size / 1e6:,.1f} MB).", file=sys.stderr)
 
 
 def _coverage(source: Bundle, compiled: Bundle) -> dict[str, dict[str, Any]]:
+    """For each signature, the operations that the NPU took and those left on the CPU, counted by kind."""
     before = outline.coverage(source)
     return {
         name: {"taken": dict(before[name].left - one.left), "left_on_cpu": dict(one.left), "pieces": one.pieces}
@@ -63,13 +70,14 @@ def _coverage(source: Bundle, compiled: Bundle) -> dict[str, dict[str, Any]]:
     }
 
 
-def _print(report: dict[str, dict[str, Any]], target: str) -> None:
+def _print_coverage(coverage: dict[str, dict[str, Any]], target: str) -> None:
     print(f"Operations taken by {target}:")
-    for name, one in report.items():
-        taken, left = sum(one["taken"].values()), sum(one["left_on_cpu"].values())
+    for name, one in coverage.items():
+        taken = sum(one["taken"].values())
+        left = sum(one["left_on_cpu"].values())
         rest = f"; left on the CPU: {listed(one['left_on_cpu'])}" if left else ""
         print(f"  {name:<30}{taken:>6,} of {taken + left:,}{rest}")
-    print(f"Kinds taken: {', '.join(sorted({kind for one in report.values() for kind in one['taken']}))}")
+    print(f"Kinds taken: {', '.join(sorted({kind for one in coverage.values() for kind in one['taken']}))}")
 
 
 def _print_traffic(traffic: dict[str, dict[str, int]]) -> None:

@@ -1,28 +1,33 @@
-"""Flags that are made from the fields of an options class, and those that choose a model."""
+"""What the commands share: flags made from an options class, flags that choose a model, and JSON output."""
 
 import argparse
 import contextlib
 import dataclasses
 import json
+import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from litert_executor.api.loading import load_engine
 from litert_executor.api.model import Model
-from litert_executor.cli.progress import PrefillBar
+from litert_executor.cli.terminal import PrefillBar
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
+from litert_executor.errors import Error
 from litert_executor.store.prompt_files import read_json, read_text
+from litert_executor.text.messages import Messages, checked_messages
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def sizes(text: str) -> tuple[int, ...]:
+def _size_list(text: str) -> tuple[int, ...]:
     try:
         return tuple(int(part) for part in text.split(","))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of whole numbers, such as 4,16") from None
 
 
-def bias(text: str) -> tuple[int, float]:
+def _token_bias(text: str) -> tuple[int, float]:
     try:
         token, value = text.split("=")
         return int(token), float(value)
@@ -30,22 +35,24 @@ def bias(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a token id and a number, such as 17=-5") from None
 
 
-def variables(text: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(given := json.loads(text), dict):
+        given = json.loads(text)
+        if isinstance(given, dict):
             return given
     raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object, such as {{"date_string": "1 May 2027"}}')
 
 
-# For options that a flag cannot spell as they are: the flag's settings, and what makes the option of its value.
+# Options whose flag has another form: argparse's settings, and the function from the flag's value to the option's.
 _BY_NAME: dict[str, tuple[dict[str, Any], Callable[[Any], Any]]] = {
-    "logit_bias": ({"type": bias, "action": "append", "metavar": "ID=X"}, dict),
+    "logit_bias": ({"type": _token_bias, "action": "append", "metavar": "ID=X"}, dict),
     "json_schema": ({"metavar": "FILE"}, read_text),
     "tools": ({"metavar": "FILE"}, read_json),
-    "template_options": ({"type": variables, "metavar": "JSON"}, dict),
+    "template_options": ({"type": _json_object, "metavar": "JSON"}, dict),
     "regex": ({"metavar": "PATTERN"}, str),
 }
 _NO_FLAG = {"cancel"}
+# argparse's settings for all other options, by their annotation.
 _BY_TYPE: dict[object, dict[str, Any]] = {
     bool: {"action": "store_true"},
     bool | None: {"action": argparse.BooleanOptionalAction},
@@ -53,27 +60,41 @@ _BY_TYPE: dict[object, dict[str, Any]] = {
     str | None: {"metavar": "FILE"},
     int | None: {"type": int, "metavar": "N"},
     float: {"type": float, "metavar": "X"},
-    tuple[int, ...]: {"type": sizes, "metavar": "N,N,..."},
+    tuple[int, ...]: {"type": _size_list, "metavar": "N,N,..."},
     Sequence[str]: {"action": "append", "metavar": "TEXT"},
     Sequence[str] | None: {"action": "append", "metavar": "TEXT"},
 }
 
 
 def add_options(parser: argparse.ArgumentParser, options: Any, leave_out: Collection[str] = ()) -> None:
+    """Adds a flag for each field of an options class: `top_p` becomes `--top-p`."""
     for field in dataclasses.fields(options):
         if field.init and field.name not in {*leave_out, *_NO_FLAG}:
-            settings = (
-                _BY_NAME[field.name][0] if field.name in _BY_NAME else _BY_TYPE.get(field.type, {"metavar": "NAME"})
-            )
+            by_type = _BY_TYPE.get(field.type, {"metavar": "NAME"})
+            settings = _BY_NAME[field.name][0] if field.name in _BY_NAME else by_type
             flag = f"--{field.name.replace('_', '-')}"
             parser.add_argument(flag, default=argparse.SUPPRESS, help=field.metadata["help"], **settings)
 
 
 def given_options(arguments: argparse.Namespace, options: Any) -> dict[str, Any]:
-    given = {
-        field.name: getattr(arguments, field.name) for field in dataclasses.fields(options) if field.name in arguments
-    }
-    return given | {name: make(given[name]) for name, (_, make) in _BY_NAME.items() if name in given}
+    """The options of that class whose flags were given, as keyword arguments. It reads the files that they name."""
+    names = [field.name for field in dataclasses.fields(options) if field.name in arguments]
+    given = {name: getattr(arguments, name) for name in names}
+    return given | {name: convert(given[name]) for name, (_, convert) in _BY_NAME.items() if name in given}
+
+
+def checked_chat(given: object, source: str) -> Messages:
+    """Checks the messages in a user's file, which `source` names.
+
+    A template may have roles of its own, so it would take a misspelled role for one of those, or drop its message.
+    """
+    messages = checked_messages(given)
+    for number, message in enumerate(messages, start=1):
+        role = message["role"]
+        meant = unicodedata.normalize("NFKC", role).strip(" .").lower()
+        if role not in _ROLES and meant in ("", *_ROLES):
+            raise Error(f"Message {number} of {source} has the role {role!r}. Write it as {meant or 'user'!r}.")
+    return messages
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

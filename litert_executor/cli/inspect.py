@@ -12,7 +12,7 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
 from litert_executor.errors import Error
 
-_LABELS = {
+_LABELS = {  # for the keys that do not explain themselves
     "foreign": "other exporter",
     "runs_in_stock": "runs in LiteRT-LM",
     "stock_obstacle": "why not",
@@ -31,28 +31,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     bundle = Bundle.open(arguments.bundle)
     description = describe(bundle)
-    if description["foreign"]:  # its metadata may give them as text
+    if description["foreign"]:  # another exporter's metadata may give stop tokens as text
         language = language_of(bundle)
         description |= {"stop_tokens": sorted(language.stop_tokens), "chat_template": language.template is not None}
     if arguments.extract is not None:
-        _extract(bundle, checks.path("--extract", arguments.extract))
+        _extract_graphs(bundle, checks.path("--extract", arguments.extract))
     if arguments.json:
         flags.print_json(description)
     else:
-        _print(description)
+        _print_description(description)
 
 
-def _extract(bundle: Bundle, folder: Path) -> None:
+def _extract_graphs(bundle: Bundle, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for section in bundle.graphs():
-            bundle.extract(section, target := folder / f"{section}.tflite")
+            target = folder / f"{section}.tflite"
+            bundle.extract(section, target)
             print(f"Wrote {target}.", file=sys.stderr)
     except OSError as error:
         raise Error(f"The graphs cannot be written to {folder}: {error.strerror}. Choose another folder.") from None
 
 
-def _print(description: dict[str, Any]) -> None:
+def _print_description(description: dict[str, Any]) -> None:
     for name, value in description.items():
         if name != "sections" and value not in (None, []):
             shown = ", ".join(map(str, value)) if isinstance(value, list) else value

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from litert_executor import __version__
 from litert_executor.cli import bench, cache, chat, check, compile, convert, generate, inspect, serve, train_drafter
-from litert_executor.cli.quiet import silence_libraries
-from litert_executor.cli.terminal import filter_output
+from litert_executor.cli.terminal import filter_output, silence_native_libraries
 from litert_executor.errors import Error
 
 _PROGRAM = "litert-executor"
+# Each module has `add_arguments(parser)` and `run(arguments)`, and its docstring is the command's help.
 _COMMANDS = {
     "generate": generate,
     "chat": chat,
@@ -30,16 +30,11 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in ("stdout", "stderr"):
-        if getattr(sys, stream) is None:  # it was closed before we started
-            setattr(sys, stream, Path(os.devnull).open("w"))  # noqa: SIM115 - it lasts as long as the process
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale, as prompts are read
-    filter_output()
+    """Runs the command, and returns its exit code."""
+    _prepare_streams()
     arguments = _parse(argv)
     if getattr(arguments, "accelerator", "cpu") != "cpu" and not arguments.verbose:
-        silence_libraries()
-        filter_output()  # on the new streams
+        silence_native_libraries()
     logging.basicConfig(format=f"{_PROGRAM}: %(message)s")
     if arguments.verbose:
         logging.getLogger("litert_executor").setLevel(logging.DEBUG)
@@ -61,6 +56,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status or 0
 
 
+def _prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed before we started
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115 - it lasts as long as the process
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # prompts are UTF-8 in any locale, too
+    filter_output()
+
+
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # No abbreviations: a flag added later would break a script that relied on one.
     top = argparse.ArgumentParser(
@@ -79,11 +83,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         top.exit()
     name, *rest = arguments.command or [None]
     if name not in _COMMANDS:
-        top.error(f"{'give a command' if name is None else f'there is no command {name!r}'}: {', '.join(_COMMANDS)}")
+        problem = "give a command" if name is None else f"there is no command {name!r}"
+        top.error(f"{problem}: {', '.join(_COMMANDS)}")
 
     # A parser of its own, since a subparser cannot take flags between its positional arguments.
     parser = argparse.ArgumentParser(prog=f"{_PROGRAM} {name}", description=_COMMANDS[name].__doc__, allow_abbrev=False)
     _COMMANDS[name].add_arguments(parser)
     parser.add_argument("--verbose", action="store_true", help="show the logs of LiteRT and the converter")
     arguments.command = name
+    # Intermixed parsing loses a "--", and would then take a prompt that starts with a dash for a flag.
     return parser.parse_args(rest, arguments) if "--" in rest else parser.parse_intermixed_args(rest, arguments)

@@ -18,7 +18,7 @@ from litert_executor.errors import Error
 from litert_executor.store import storage
 from litert_executor.store.prompt_files import read_prompts, read_text
 
-_MARK = "litert-executor-work"  # makes the folder ours to remove
+_MARKER_FILE = "litert-executor-work"  # a work folder with this file is ours, and may be removed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _what_is_kept(output: Path) -> str:
     work = _work_path(output)
     head = f"{output} is as it was" if output.exists() else f"{output} was not written"
-    if _has_work(work):
+    if _has_saved_work(work):
         return f"{head}. The work so far is kept in {work}: the same command goes on from there."
     return f"{head}. No work is kept, since none had been saved yet: the same command starts anew."
 
@@ -62,7 +62,7 @@ def _work_path(output: Path) -> Path:
     return output.absolute().with_name(f"{output.name}.training")
 
 
-def _has_work(work: Path) -> bool:
+def _has_saved_work(work: Path) -> bool:
     return any(work.glob("*.safetensors"))
 
 
@@ -72,7 +72,7 @@ def _train(arguments: argparse.Namespace, output: Path) -> None:
     if arguments.prompts is not None:
         checks.not_replaced(Path(arguments.prompts), output)
         prompts = read_prompts(arguments.prompts)
-    texts = [_text(name, output) for name in arguments.text]
+    texts = [_read_document(name, output) for name in arguments.text]
     start = None if arguments.start is None else str(checks.path("--from", arguments.start))
     if output.is_dir():
         raise Error(f"{output} is not a file. Give the name of the head to write, such as head.safetensors.")
@@ -88,26 +88,24 @@ def _train(arguments: argparse.Namespace, output: Path) -> None:
     )
 
 
-def _text(name: str, output: Path) -> str:
+def _read_document(name: str, output: Path) -> str:
     checks.not_replaced(checks.path("--text", name), output)
-    if not (text := read_text(name).strip()):
+    text = read_text(name).strip()
+    if not text:
         raise Error(f"{name} holds no text. Leave it out.")
     return text
 
 
 @contextlib.contextmanager
 def _work_folder(output: Path) -> Iterator[Path]:
-    """The folder for a run's state.
-
-    It outlives a run that fails or is killed, if there is anything in it to go on from.
-    """
+    """Locks the folder for a run's state. It outlives a failed run, if there is anything in it to resume from."""
     work = _work_path(output)
     lock = filelock.FileLock(work / "training.lock", timeout=0)
     try:
         work.mkdir(exist_ok=True)
-        if any(work.iterdir()) and not (work / _MARK).exists():
+        if any(work.iterdir()) and not (work / _MARKER_FILE).exists():
             raise Error(f"{work} is in the way: training keeps its work there. Move it, or choose another -o.")
-        (work / _MARK).touch()
+        (work / _MARKER_FILE).touch()
         lock.acquire()
     except filelock.Timeout:
         raise Error(f"Another run is training {output}. Wait for it, or choose another -o.") from None
@@ -118,6 +116,6 @@ def _work_folder(output: Path) -> Iterator[Path]:
         yield work
         finished = True
     finally:
-        if finished or not _has_work(work):
+        if finished or not _has_saved_work(work):
             shutil.rmtree(work, ignore_errors=True)
         lock.release()

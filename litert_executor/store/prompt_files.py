@@ -1,11 +1,12 @@
 """Reads the files that users write: one prompt as text, or many as JSON lines."""
 
+import contextlib
 import dataclasses
 import io
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from litert_executor.errors import Error
 
 STDIN = "-"
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+EXAMPLE_LINE = '{"prompt": "Why is the sky blue?"}'
 _MAX_BYTES = 64 << 20
 _NOT_TEXT = "is neither UTF-8, nor UTF-16 with a byte order mark"
 _STRICT_JSON = "JSON has no comments, no code fences and no comma before a closing bracket"
@@ -22,22 +24,36 @@ _STRICT_JSON = "JSON has no comments, no code fences and no comma before a closi
 
 @dataclasses.dataclass(frozen=True)
 class BenchPrompt:
+    """A prompt for measuring, calibrating or training."""
+
     category: str
     text: str
-    line: int
+    line: int  # its number in the file
+
+
+def label_of(name: str) -> str:
+    """What a message calls a file."""
+    return "standard input" if name == STDIN else name
+
+
+@contextlib.contextmanager
+def _opened(name: str) -> Iterator[Any]:
+    """The buffered bytes of a file or of stdin."""
+    try:
+        if name == STDIN:
+            yield sys.stdin.buffer if sys.stdin else io.BufferedReader(io.BytesIO())
+        else:
+            with Path(name).open("rb") as file:
+                yield file
+    except OSError as error:
+        raise Error(f"{label_of(name)} cannot be read: {error.strerror}. Check the path.") from None
 
 
 def read_text(name: str) -> str:
     """The text of a file or of stdin, with Unix line ends."""
     label = "Standard input" if name == STDIN else name
-    try:
-        if name == STDIN:
-            data = sys.stdin.buffer.read(_MAX_BYTES + 1) if sys.stdin else b""
-        else:
-            with Path(name).open("rb") as file:
-                data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise Error(f"{label} cannot be read: {error.strerror}. Check the path.") from None
+    with _opened(name) as file:
+        data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise Error(f"{label} is larger than {_MAX_BYTES >> 20} MB. Give a smaller file.")
 
@@ -51,26 +67,23 @@ def read_text(name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def stdin_lines() -> Iterator[str]:
-    """Yields stdin's lines as they come, since a program at the other end may be waiting for a reply."""
-    if sys.stdin:
-        stream: Any = sys.stdin.buffer
+def read_lines(name: str) -> Iterator[str]:
+    """Yields the lines of a file or of stdin as they come, since a program that writes them may wait for a reply."""
+    label = label_of(name)
+    with _opened(name) as file:
         # webencodings' own stream decoder waits for three bytes, and a first line may have two.
-        _, encoding = webencodings.decode(stream.peek(), "utf-8")
-        text = io.TextIOWrapper(stream, encoding.name, errors="surrogateescape")
-        for number, line in enumerate(_lines(text), start=1):
-            if len(line) > _MAX_BYTES:
-                raise Error(f"Line {number} of standard input is longer than {_MAX_BYTES >> 20} MB. Shorten it.")
-            if line.strip() and ("\0" in line or not _is_text(line)):
-                raise Error(f"Line {number} of standard input {_NOT_TEXT}. Send it as UTF-8.")
-            yield line.lstrip("\ufeff").removesuffix("\n")
-
-
-def _lines(text: io.TextIOWrapper) -> Iterator[str]:
-    try:
-        yield from iter(lambda: text.readline(_MAX_BYTES + 1), "")
-    except UnicodeDecodeError:  # in UTF-16, not every bad byte can be escaped
-        raise Error(f"Standard input {_NOT_TEXT}. Send it as UTF-8.") from None
+        _, encoding = webencodings.decode(file.peek(), "utf-8")
+        text = io.TextIOWrapper(file, encoding.name, errors="surrogateescape")
+        lines = iter(lambda: text.readline(_MAX_BYTES + 1), "")
+        try:
+            for number, line in enumerate(lines, start=1):
+                if len(line) > _MAX_BYTES:
+                    raise Error(f"Line {number} of {label} is longer than {_MAX_BYTES >> 20} MB. Shorten it.")
+                if line.strip() and ("\0" in line or not _is_text(line)):
+                    raise Error(f"Line {number} of {label} {_NOT_TEXT}. Give it as UTF-8.")
+                yield line.lstrip("\ufeff").removesuffix("\n")
+        except UnicodeDecodeError:  # in UTF-16, not every bad byte can be escaped
+            raise Error(f"The text of {label} {_NOT_TEXT}. Give it as UTF-8.") from None
 
 
 def read_json(name: str) -> Any:
@@ -83,29 +96,34 @@ def read_json(name: str) -> Any:
         raise Error(f"{name} is not JSON ({error}). Correct it: {_STRICT_JSON}.") from None
 
 
+def json_lines(lines: Iterable[str], label: str) -> Iterator[tuple[int, Any]]:
+    """Yields the number and the value of each line of a prompts file that is not blank."""
+    is_empty = True
+    for number, line in enumerate(lines, start=1):
+        if line.strip():
+            is_empty = False
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", error)
+                raise Error(
+                    f"Line {number} of {label} is not JSON ({reason}). Put one object on each line: {_STRICT_JSON}."
+                ) from None
+    if is_empty:
+        raise Error(f"{label} holds no prompts. Put one JSON object on each line.")
+
+
 def read_prompts(name: str) -> list[BenchPrompt]:
-    """A line has a "prompt" or, as in Spec-Bench, "turns" of which the first counts. It may have a "category"."""
+    """Reads JSON lines. Each has a "prompt" or Spec-Bench's "turns", whose first counts, and may have a "category"."""
     prompts = []
-    for number, line in enumerate(read_text(name).split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise Error(
-                f"Line {number} of {name} is not JSON ({reason}). Put one object on each line: {_STRICT_JSON}."
-            ) from None
+    for number, row in json_lines(read_text(name).split("\n"), name):
         match row:
-            case {"turns": [str(text), *_]} | {"prompt": str(text)} if _is_text(text) and _is_text(
-                category := row.get("category", "all")
-            ):
-                prompts.append(BenchPrompt(category, text, number))
-            case _:
-                example = '{"prompt": "Why is the sky blue?"}'
-                raise Error(f"Line {number} of {name} is not a prompt. Write it as {example}.")
-    if not prompts:
-        raise Error(f"{name} holds no prompts. Put one JSON object on each line.")
+            case {"turns": [str(text), *_]} | {"prompt": str(text)}:
+                category = row.get("category", "all")
+                if _is_text(text) and _is_text(category):
+                    prompts.append(BenchPrompt(category, text, number))
+                    continue
+        raise Error(f"Line {number} of {name} is not a prompt. Write it as {EXAMPLE_LINE}.")
     return prompts
 
 
