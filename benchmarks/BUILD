@@ -1,6 +1,7 @@
 py_library(
     name = "benchmarks",
     srcs = glob(["**/*.py"]),
+    data = ["prompts.jsonl"] + glob(["results/*.json"]),
     imports = [".."],
     visibility = ["//tests:__pkg__"],
     deps = ["//converters"],

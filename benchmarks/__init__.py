@@ -1,1 +1,1 @@
-"""Measurements against LiteRT-LM and llama.cpp. Run them from the checkout, with every extra installed."""
+"""The benchmarks. `python -m benchmarks --help` lists them, and docs/performance.md shows their results."""

@@ -1,126 +1,177 @@
-"""Converts one checkpoint for every contestant, and keeps the results for later runs."""
+"""Each engine's file of one checkpoint. It is converted once, and kept in the benchmarks' folder."""
 
 import argparse
-import contextlib
-import dataclasses
-import itertools
+import ctypes
 import json
-import shutil
 import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
-
-import psutil
+from typing import Any
 
 from benchmarks.litert_lm_export import exporter_python
-from converters.checkpoint.source import find_checkpoint
-from litert_executor.store import storage
-from litert_executor.store.prompt_files import BUILT_IN, BenchPrompt, first_of_each, read_prompts
+from benchmarks.worker import IK_LLAMA, LITERT_LM, LLAMA, OPENVINO, ROOT, Contestant
 
-CONTEXT = 2048
-OURS, LLAMA, OPENVINO, LIGHT = "ours", "llama.cpp", "OpenVINO", "LiteRT-LM light"
-# The exporter's defaults are the best on size and load time; the second is the best that we found on speed. Several
-# cache sizes are no option, since LiteRT-LM's CPU executor refuses such a bundle.
-LITERT_LM, TUNED = "LiteRT-LM", "LiteRT-LM tuned"
-LITERT_LM_RECIPES: dict[str, dict[str, object]] = {
-    LITERT_LM: {},
-    TUNED: {"prefill_lengths": [16, 64, 256], "fuse_qkv": True, "fuse_gate_up": True},
+# The exporter's defaults are the best for size and load time, and the second recipe is the fastest that we found.
+# LiteRT-LM's CPU executor refuses a bundle with several cache sizes.
+LITERT_LM_RECIPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "tuned": {"prefill_lengths": [16, 64, 256], "fuse_qkv": True, "fuse_gate_up": True},
 }
-# The tuned export in the exporter's mode for large models, which needs less memory.
-EVERY_LITERT_LM_RECIPE = LITERT_LM_RECIPES | {
-    LIGHT: LITERT_LM_RECIPES[TUNED] | {"experimental_lightweight_conversion": True}
-}
-RANDOM_QWEN = "random-Qwen3-0.6B"  # stands among the models
-OURS_INT4 = "ours int4"
-GGUF_TYPES = {LLAMA: "Q8_0", "llama.cpp Q4_K_M": "Q4_K_M", "llama.cpp Q4_0": "Q4_0"}
-_FILES = dict.fromkeys(GGUF_TYPES, "model.gguf") | {OPENVINO: "model"}
-_MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
+_GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+_FLASH_ATTENTION = {"on": [True], "off": [False], "both": [True, False]}
+
+Command = list[str | Path]
 
 
-@dataclasses.dataclass(frozen=True)
-class Export:
-    bundle: Path
-    seconds: float
-    peak_bytes: int  # of all its processes together, apart from mapped files
+def peers(arguments: argparse.Namespace, context: int, sequences: int = 1) -> dict[str, Contestant]:
+    """The peers that the flags name, in each setting that may be their best. A label is "ENGINE: SETTING"."""
+    found = {}
+    for engine in arguments.peers:
+        if engine != LLAMA and arguments.quantize != "int8":
+            sys.exit(f"{engine} is compared only in int8. Leave it out of --peers.")
+    lookup = getattr(arguments, "lookup", ())
+    if LLAMA in arguments.peers:
+        file = gguf_file(arguments, _GGUF_TYPES[arguments.quantize])
+        for is_on in _FLASH_ATTENTION[arguments.flash_attention]:
+            settings = {"context": context, "sequences": sequences, "flash_attention": is_on, "lookup": lookup}
+            found[f"{LLAMA}: flash attention {'on' if is_on else 'off'}"] = Contestant(LLAMA, file, settings)
+    if arguments.ik_llama:
+        file = gguf_file(arguments, _GGUF_TYPES[arguments.quantize])
+        settings = {"context": context, "program": str(arguments.ik_llama.absolute())}
+        found[IK_LLAMA] = Contestant(IK_LLAMA, file, settings)
+    if LITERT_LM in arguments.peers:
+        for recipe in LITERT_LM_RECIPES:
+            file = _litert_lm_file(arguments, recipe, context)
+            found[f"{LITERT_LM}: {recipe}"] = Contestant(LITERT_LM, file, {"context": context})
+    if OPENVINO in arguments.peers:
+        file = _openvino_folder(arguments)
+        ways: dict[str, Any] = {"paged": {}, "SDPA": {"ATTENTION_BACKEND": "SDPA"}, "lookup": {"lookup": lookup}}
+        for way, settings in ways.items():
+            found[f"{OPENVINO}: {way}"] = Contestant(OPENVINO, file, settings, _openvino_python(arguments))
+    return found
 
 
-def common_arguments(description: str | None, *, prompts: bool = True) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"a checkpoint, a hub name or {RANDOM_QWEN}"
+def our_bundle(arguments: argparse.Namespace, quantize: str | None = None) -> Path:
+    if quantize is None and arguments.bundle:
+        return arguments.bundle
+    quantize = quantize or arguments.quantize
+    path = _home(arguments) / f"{quantize}.litertlm"
+    if not path.exists():
+        subprocess.run(our_command(arguments.model, path, quantize), check=True)
+    return path
+
+
+def our_command(model: str, output: Path, quantize: str) -> Command:
+    return [sys.executable, "-m", "litert_executor", "convert", model, "-o", output, "--quantize", quantize]
+
+
+def litert_lm_command(model: str, folder: Path, options: dict[str, Any]) -> Command:
+    program = ROOT / "benchmarks" / "litert_lm_export.py"
+    return [exporter_python(), "-P", program, model, folder, json.dumps(options)]
+
+
+def checkpoint_folder(model: str) -> Path:
+    import huggingface_hub
+
+    if Path(model).is_dir():
+        return Path(model)
+    return Path(
+        huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
     )
-    if prompts:
-        parser.add_argument("--prompts", default=str(BUILT_IN), help="JSON lines in Spec-Bench's format")
-        parser.add_argument("--limit", type=int, help="run only the first N prompts of each category")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="where bundles are kept")
-    return parser
 
 
-def chosen_prompts(path: str, limit: int | None) -> list[BenchPrompt]:
-    """Spec-Bench's chat questions carry MT-Bench's eight category names; they count as one."""
-    prompts = read_prompts(path)
-    if {prompt.category for prompt in prompts} >= _MT_BENCH:
-        prompts = [dataclasses.replace(p, category="chat") if p.category in _MT_BENCH else p for p in prompts]
-    return prompts if limit is None else first_of_each(prompts, limit)
+def _home(arguments: argparse.Namespace) -> Path:
+    home = arguments.folder / arguments.model.strip("/").replace("/", "--")
+    home.mkdir(parents=True, exist_ok=True)
+    return home
 
 
-def openvino_python(folder: Path) -> Path:
-    """Its exporter needs another version of transformers, so it has an environment of its own."""
-    if not (python := folder / "openvino" / "bin" / "python").exists():
-        sys.exit(f"There is no {python}. docs/performance.md says how to install {OPENVINO} there.")
+def _litert_lm_file(arguments: argparse.Namespace, recipe: str, context: int) -> Path:
+    folder = _home(arguments) / f"litert-lm-{recipe}-{context}"
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
+        options = LITERT_LM_RECIPES[recipe] | {"cache_length": context}
+        subprocess.run(litert_lm_command(str(checkpoint_folder(arguments.model)), partial, options), check=True)
+        partial.rename(folder)
+    return folder / "model.litertlm"
+
+
+def _openvino_python(arguments: argparse.Namespace) -> Path:
+    """OpenVINO's exporter needs another release of transformers, so it has an environment of its own."""
+    python = arguments.folder / "openvino" / "bin" / "python"
+    if not python.exists():
+        sys.exit(f"There is no {python}. docs/performance.md says how to install OpenVINO GenAI there.")
     return python
 
 
-def export(name: str, model: str, folder: Path, again: bool = False, context: int = CONTEXT) -> Export:
-    """Each export is a whole process, timed with the checkpoint already on disk."""
-    label = name.replace(" ", "-") + ("" if name in _FILES else f"-{context}")
-    home = folder / f"{Path(model).name}-{storage.short_hash(model)}" / label
-    bundle, record = home / _FILES.get(name, "model.litertlm"), home / "costs.json"
-    if again or not record.exists():
-        checkpoint = str(_checkpoint(model, folder))
-        shutil.rmtree(home, ignore_errors=True)
-        home.mkdir(parents=True)
-        python = Path(sys.executable)
-        if name in (OURS, OURS_INT4):
-            command = ["litert_executor", "convert", checkpoint, "-o", str(bundle), "--context", str(context)]
-            command += ["--quantize", "int4"] if name == OURS_INT4 else []
-        elif name in GGUF_TYPES:
-            command = ["benchmarks.llama_export", checkpoint, str(bundle), GGUF_TYPES[name]]
-        elif name == OPENVINO:
-            python = openvino_python(folder)
-            command = ["optimum.commands.optimum_cli", "export", "openvino", "--model", checkpoint, str(bundle)]
-            command += ["--task", "text-generation-with-past", "--weight-format", "int8"]
-        else:
-            python = exporter_python()
-            settings = EVERY_LITERT_LM_RECIPE[name] | {"cache_length": context}
-            command = ["benchmarks.litert_lm_export", checkpoint, str(home), json.dumps(settings)]
-        print(f"Converting for {name}; see {home / 'log.txt'}", file=sys.stderr)
-        with (home / "log.txt").open("w") as log:
-            start = time.perf_counter()
-            child = psutil.Popen([python, "-m", *command], stdout=log, stderr=log)
-            peak = _peak_bytes(child)
-        if child.returncode:
-            sys.exit(f"The conversion for {name} failed.")
-        record.write_text(json.dumps([time.perf_counter() - start, peak]))
-    return Export(bundle, *json.loads(record.read_text()))
+def _openvino_folder(arguments: argparse.Namespace) -> Path:
+    folder = _home(arguments) / "openvino"
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
+        command: Command = [_openvino_python(arguments), "-m", "optimum.commands.optimum_cli", "export", "openvino"]
+        command += ["--model", checkpoint_folder(arguments.model), partial]
+        command += ["--task", "text-generation-with-past", "--weight-format", "int8"]
+        subprocess.run(command, check=True)
+        partial.rename(folder)
+    return folder
 
 
-def _peak_bytes(child: psutil.Popen) -> int:
-    """Looks 50 times a second until it has ended. The system keeps no peak that leaves mapped files out."""
-    peak, processes = 0, list[psutil.Process]()
-    for look in itertools.takewhile(lambda _: child.poll() is None, itertools.count()):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            processes = processes if look % 50 else [child, *child.children(recursive=True)]
-            sizes = [process.memory_info() for process in processes]
-            peak = max(peak, sum(size.rss - getattr(size, "shared", 0) for size in sizes))
-        time.sleep(0.02)
-    return peak
+def gguf_file(arguments: argparse.Namespace, kind: str) -> Path:
+    """A GGUF file that llama.cpp's own quantizer has rounded, with no importance matrix."""
+    path = _home(arguments) / f"{kind}.gguf"
+    if path.exists():
+        return path
+    import gguf
+    import llama_cpp
 
-
-def _checkpoint(model: str, folder: Path) -> Path:
-    if model != RANDOM_QWEN:
-        return find_checkpoint(model).folder
-    if not (path := folder / model).exists():
-        subprocess.run([sys.executable, "-m", "benchmarks.random_qwen", path], check=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        halves = Path(folder, "float16.gguf")
+        quantized = Path(folder, "quantized.gguf")
+        _write_float16_gguf(checkpoint_folder(arguments.model), halves)
+        parameters = llama_cpp.llama_model_quantize_default_params()
+        parameters.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"]
+        if llama_cpp.llama_model_quantize(bytes(halves), bytes(quantized), ctypes.byref(parameters)):
+            sys.exit(f"llama.cpp could not quantize {arguments.model} to {kind}.")
+        quantized.rename(path)
     return path
+
+
+def _write_float16_gguf(checkpoint: Path, output: Path) -> None:
+    """The file has no tokenizer, since llama.cpp is given our token ids."""
+    import gguf
+    import safetensors.torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(checkpoint)
+    if config.model_type not in ("llama", "qwen3", "smollm3") or config.rope_parameters["rope_type"] != "default":
+        sys.exit("The GGUF export knows only Llama, Qwen3 and SmolLM3, with plain rope. Leave llama.cpp out.")
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    writer = gguf.GGUFWriter(output, config.model_type)
+    writer.add_tokenizer_model("none")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
+    for file in sorted(checkpoint.glob("*.safetensors")):
+        for name, weight in safetensors.torch.load_file(file).items():
+            if config.model_type != "qwen3" and ("q_proj" in name or "k_proj" in name):
+                # transformers rotates channel i of a head with channel i + half, and llama.cpp with its neighbour.
+                weight = weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+            weight = weight.half() if weight.ndim == 2 else weight.float()
+            writer.add_tensor(names.get_name(name, (".weight", ".bias")), weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,4 +1,4 @@
-"""Runs LiteRT-LM's exporter: `python -m benchmarks.litert_lm_export MODEL FOLDER OPTIONS_JSON`, in its own Python."""
+"""Runs LiteRT-LM's exporter: `python litert_lm_export.py MODEL FOLDER OPTIONS_JSON`, in its own environment."""
 
 import json
 import sys

@@ -1,46 +1,91 @@
-"""Prompts as every engine gets them: as text, and as the same tokens."""
+"""Chooses prompts, and turns them into requests that every engine gets alike."""
 
-import bisect
+import argparse
+import itertools
+import json
+import sys
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import litert_executor as lx
-from litert_executor.api.loading import language_of
+from benchmarks.exports import our_bundle
+from benchmarks.harness import cached, digest
+from benchmarks.worker import ROOT, Request
 
-_FILLER = " The old ferry crosses the river twice a day, and the pilot writes down the height of the water each time."
+_BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # model-written
+# Spec-Bench's chat questions carry MT-Bench's eight categories, which count as one.
+_MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
+_LEAST_DOCUMENT_CHARACTERS = 1000
+_MOST_CHARACTERS_A_TOKEN = 8
+_TASK = "\n\nSummarize the text above."
 
 
-class Requests:
-    def __init__(self, bundle: lx.Bundle) -> None:
-        language = language_of(bundle)
-        self._tokenizer, self._template = language.tokenizer, language.template
-        self._start = bundle.manifest().special_tokens.get("bos_token", "")  # LiteRT-LM puts it before any text
-        self._stop_tokens = sorted(language.stop_tokens)
+def questions(arguments: argparse.Namespace) -> list[str]:
+    """`--count` different prompts of up to `--characters`, from each category in turn."""
+    categories = _read(arguments.prompts).values()
+    fitting = [[text for text in texts if len(text) <= arguments.characters] for texts in categories]
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*fitting))
+    different = [text for text in dict.fromkeys(in_turn) if text]
+    if len(different) < arguments.count:
+        sys.exit(
+            f"Only {len(different)} prompts have at most {arguments.characters} characters, and --count is "
+            f"{arguments.count}. Lower it, or give more --prompts."
+        )
+    return different[: arguments.count]
 
-    def chat(self, text: str, temperature: float, max_tokens: int = 128) -> dict[str, Any]:
-        text = self._template.render([{"role": "user", "content": text}]) if self._template else text
-        return self._request(text, max_tokens, temperature, self._stop_tokens)
 
-    def filler(self, count: int, max_tokens: int, opening: str) -> dict[str, Any]:
-        """Of `count` tokens. No engine finds it in its cache unless an earlier one had the same `opening`."""
-        text = self._cut(self._start + opening + _FILLER * (count // 10 + 1), count)
-        return self._request(text, max_tokens, 0.0, [])
+def question_tokens(arguments: argparse.Namespace) -> list[list[int]]:
+    with lx.load(our_bundle(arguments)) as llm:
+        return [_chat_tokens(llm, number, text) for number, text in enumerate(questions(arguments), start=1)]
 
-    def document(self, texts: Sequence[str], count: int) -> str:
-        """The first text, after as much of the others as makes about `count` tokens."""
-        if self._count(others := "\n\n".join(texts[1:])) < count:
-            raise SystemExit(f"The prompts are too short to make a document of {count:,} tokens. Give longer ones.")
-        return f"{self._cut(others, count - self._count(texts[0]))}\n\n{texts[0]}"
 
-    def _request(self, text: str, max_tokens: int, temperature: float, stop_tokens: list[int]) -> dict[str, Any]:
-        request = {"text": text, "tokens": self._tokenizer.encode(text, add_start=True), "stop_tokens": stop_tokens}
-        return request | {"max_tokens": max_tokens, "temperature": temperature}
+def document_tokens(arguments: argparse.Namespace, length: int, count: int = 1) -> list[list[int]]:
+    """Prompts of about `length` tokens that ask for a summary. Their text is the long prompts, and then the manual."""
+    prompts = itertools.chain.from_iterable(_read(arguments.prompts).values())
+    texts = [text for text in prompts if len(text) >= _LEAST_DOCUMENT_CHARACTERS]
+    texts += [page.read_text() for page in sorted((ROOT / "docs").glob("*.md"))]
+    source = "\n\n".join(texts)
+    documents = []
+    with lx.load(our_bundle(arguments)) as llm:
+        for number in range(1, count + 1):
+            room = length - len(_chat_tokens(llm, number, _TASK))
+            tokens = llm.tokenize(source[: _MOST_CHARACTERS_A_TOKEN * length], raw=True)
+            if len(tokens) < room:
+                sys.exit(f"There is too little text for {count} documents of {length:,} tokens. Give long --prompts.")
+            text = llm.detokenize(tokens[:room])
+            documents.append(_chat_tokens(llm, number, text + _TASK))
+            source = source[len(text) :]
+    return documents
 
-    def _count(self, text: str) -> int:
-        return len(self._tokenizer.encode(text, add_start=True))
 
-    def _cut(self, text: str, count: int) -> str:
-        """After the word that brings it to `count` tokens."""
-        words = text.split(" ")
-        kept = bisect.bisect_left(range(len(words)), count, key=lambda end: self._count(" ".join(words[:end])))
-        return " ".join(words[:kept])
+def requests(arguments: argparse.Namespace, prompts: Sequence[list[int]]) -> list[Request]:
+    """Answers the prompts once, untimed, to learn how many tokens the peers must draw."""
+    bundle = our_bundle(arguments)
+
+    def answer() -> list[Request]:
+        with lx.load(bundle, threads=arguments.threads) as llm:
+            results = [llm.generate(tokens, max_tokens=arguments.max_tokens) for tokens in prompts]
+            return [
+                Request(tokens=tokens, text=llm.detokenize(tokens), answer_length=1 + result.stats.decode_tokens)
+                for tokens, result in zip(prompts, results, strict=True)
+            ]
+
+    key = digest([bundle.resolve(), bundle.stat().st_mtime, prompts, arguments.max_tokens])
+    return cached(arguments.folder / "requests" / f"{key}.json", answer)
+
+
+def _chat_tokens(llm: lx.Model, number: int, text: str) -> list[int]:
+    """The system message opens with the number, or we would reuse a long prefix that the peers prefill."""
+    system = {"role": "system", "content": f"{number}. You are a helpful assistant."}
+    return llm.tokenize([system, {"role": "user", "content": text}])
+
+
+def _read(path: Path | None) -> dict[str, list[str]]:
+    """The prompts of a file in Spec-Bench's format, by category."""
+    categories: dict[str, list[str]] = {}
+    for line in (path or _BUILT_IN).read_text().split("\n"):
+        if line.strip():
+            row = json.loads(line)
+            category = "chat" if row["category"] in _MT_BENCH else row["category"]
+            categories.setdefault(category, []).append(row["turns"][0])
+    return categories

@@ -1,0 +1,288 @@
+"""The other engines, as they run inside a worker. Each imports its own library, and nothing of `litert_executor`.
+
+Every `generate` decodes greedily. It reports the tokens after each answer's first as `decode_tokens`.
+"""
+
+import importlib.metadata
+import logging
+import resource
+import statistics
+import subprocess
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.worker import Figures, Request
+
+_WARM_UP = Request(tokens=list(range(100, 116)), text="Name three rivers.", answer_length=4)
+_LLAMA_BATCH = 2048  # llama.cpp's default
+
+
+class _Row(NamedTuple):
+    """One token of a call of `llama_decode`."""
+
+    token: int
+    position: int
+    sequence: int
+    needs_logits: bool
+
+
+class LlamaCpp:
+    """llama.cpp through its C API. `Llama.generate` would add Python's copies to every token."""
+
+    def __init__(
+        self,
+        file: str,
+        threads: int,
+        context: int,
+        flash_attention: bool,
+        sequences: int = 1,
+        lookup: Sequence[int] = (),
+    ) -> None:
+        """`context` is for each sequence. `lookup` is the length of a match and the most drafts, if it may draft."""
+        import llama_cpp
+
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+        llama_cpp.llama_backend_init()
+        features = llama_cpp.llama_print_system_info().decode()
+        if "SSE3 = 1" in features and "AVX = 1" not in features:
+            raise RuntimeError("This llama.cpp is built without AVX, which makes it an unfair peer. Build it natively.")
+        self.version = f"from llama-cpp-python {llama_cpp.__version__}"
+        self._api = llama_cpp
+        self._file = file
+        self._lookup = lookup
+        self._parameters = llama_cpp.llama_context_default_params()
+        self._parameters.n_ctx = context * sequences
+        self._parameters.n_seq_max = sequences
+        self._parameters.n_threads = threads
+        self._parameters.n_threads_batch = threads
+        self._parameters.flash_attn_type = int(flash_attention)
+
+    def load(self) -> None:
+        api = self._api
+        model = api.llama_model_load_from_file(self._file.encode(), api.llama_model_default_params())
+        if not model:
+            raise RuntimeError(f"llama.cpp cannot load {self._file}.")
+        self._context = api.llama_init_from_model(model, self._parameters)
+        self._kv_cache = api.llama_get_memory(self._context)
+        self._vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+        self._batch = api.llama_batch_init(_LLAMA_BATCH, 0, 1)
+
+    def warm_up(self) -> None:
+        self.generate([_WARM_UP])
+
+    def generate(self, requests: Sequence[Request]) -> Figures:
+        """Several requests are one batch. A lone one is decoded with prompt lookup too, and the faster way counts."""
+        start = time.perf_counter()
+        logits = self._prefill([request["tokens"] for request in requests])
+        first_tokens = [int(row.argmax()) for row in logits]
+        prefilled = time.perf_counter()
+        self._decode_together(requests, first_tokens)
+        decode_seconds = time.perf_counter() - prefilled
+
+        if self._lookup and len(requests) == 1:
+            lookup_start = time.perf_counter()
+            self._decode_with_lookup(requests[0], first_tokens[0])
+            decode_seconds = min(decode_seconds, time.perf_counter() - lookup_start)
+        return _figures(requests, prefilled - start, decode_seconds) | {"first_tokens": first_tokens}
+
+    def answer_logits(self, prompt: list[int], answer: list[int]) -> NDArray[np.float32]:
+        """The logits from which each token of the answer is drawn: [answer tokens, vocabulary]."""
+        first = self._prefill([prompt])
+        rows = [_Row(token, position, 0, True) for position, token in enumerate(answer[:-1], start=len(prompt))]
+        return np.stack(first + self._forward(rows))
+
+    def _prefill(self, prompts: Sequence[list[int]]) -> list[NDArray[np.float32]]:
+        self._api.llama_memory_clear(self._kv_cache, False)
+        rows = [
+            _Row(token, position, sequence, needs_logits=position == len(prompt) - 1)
+            for sequence, prompt in enumerate(prompts)
+            for position, token in enumerate(prompt)
+        ]
+        return self._forward(rows)
+
+    def _decode_together(self, requests: Sequence[Request], first_tokens: Sequence[int]) -> None:
+        last_tokens = list(first_tokens)
+        for step in range(max(request["answer_length"] for request in requests) - 1):
+            rows = [
+                _Row(last_tokens[sequence], len(request["tokens"]) + step, sequence, True)
+                for sequence, request in enumerate(requests)
+                if step + 1 < request["answer_length"]
+            ]
+            for row, logits in zip(rows, self._forward(rows), strict=True):
+                last_tokens[row.sequence] = int(logits.argmax())
+
+    def _decode_with_lookup(self, request: Request, first_token: int) -> None:
+        match_length, most_drafts = self._lookup
+        tokens = [*request["tokens"], first_token]
+        end = len(request["tokens"]) + request["answer_length"]
+        while len(tokens) < end:
+            cached = len(tokens) - 1
+            self._api.llama_memory_seq_rm(self._kv_cache, 0, cached, -1)
+            drafts = look_up(tokens, match_length, min(most_drafts, end - len(tokens) - 1))
+            rows = [_Row(token, cached + index, 0, True) for index, token in enumerate([tokens[-1], *drafts])]
+            for logits, draft in zip(self._forward(rows), [*drafts, None], strict=True):
+                tokens.append(int(logits.argmax()))
+                if tokens[-1] != draft:
+                    break
+
+    def _forward(self, rows: Sequence[_Row]) -> list[NDArray[np.float32]]:
+        """The logits of the rows that need them."""
+        batch = self._batch
+        logits = []
+        for begin in range(0, len(rows), _LLAMA_BATCH):
+            chunk = rows[begin : begin + _LLAMA_BATCH]
+            batch.n_tokens = len(chunk)
+            for index, row in enumerate(chunk):
+                batch.token[index] = row.token
+                batch.pos[index] = row.position
+                batch.n_seq_id[index] = 1
+                batch.seq_id[index][0] = row.sequence
+                batch.logits[index] = row.needs_logits
+            status = self._api.llama_decode(self._context, batch)
+            if status:
+                raise RuntimeError(f"llama_decode returned {status}.")
+            for index, row in enumerate(chunk):
+                if row.needs_logits:
+                    pointer = self._api.llama_get_logits_ith(self._context, index)
+                    logits.append(np.ctypeslib.as_array(pointer, (self._vocabulary_size,)).copy())
+        return logits
+
+
+def look_up(tokens: Sequence[int], match_length: int, count: int) -> list[int]:
+    """Prompt lookup: up to `count` tokens that followed the latest earlier occurrence of the text's end."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.array(tokens), match_length)
+    matches = np.flatnonzero((windows[:-1] == windows[-1]).all(axis=1))
+    if not len(matches):
+        return []
+    begin = matches[-1] + match_length
+    return list(tokens[begin : begin + count])
+
+
+class IkLlamaCpp:
+    """ik_llama.cpp through its `llama-batched-bench`, which loads the model, warms up and times itself.
+
+    That program takes lengths and no text, so a batch runs at its mean lengths, and nothing is drafted or sampled.
+    """
+
+    def __init__(self, file: str, threads: int, context: int, program: str) -> None:
+        self._context = context
+        self._command = [program, "--model", file, "--threads", str(threads)]
+        self._command += ["--run-time-repack", "--merge-qkv", "--flash-attn", "on"]
+        banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stderr
+        self.version = banner.splitlines()[0].replace("version:", "build")
+
+    def load(self) -> None:
+        """Each run of the program loads the model for itself."""
+
+    def warm_up(self) -> None:
+        """Each run of the program warms up by itself."""
+
+    def generate(self, requests: Sequence[Request]) -> Figures:
+        prompt_length = statistics.mean(len(request["tokens"]) for request in requests)
+        steps = statistics.mean(request["answer_length"] - 1 for request in requests)
+        sizes = {"-c": self._context * len(requests), "-npp": prompt_length, "-ntg": steps, "-npl": len(requests)}
+        command = list(self._command)
+        for flag, size in sizes.items():
+            command += [flag, str(max(round(size), 1))]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+        table = [line.strip("|").split("|") for line in done.stdout.splitlines() if line.startswith("|")]
+        if done.returncode or len(table) != 3:  # its headings, a rule, and one result
+            raise RuntimeError(f"llama-batched-bench gave no result:\n{done.stdout[-2000:]}")
+
+        result = {heading.strip(): float(cell) for heading, cell in zip(table[0], table[2], strict=True)}
+        # The mean lengths were rounded, so its times are scaled to the true ones.
+        prefill_seconds = result["T_PP s"] * prompt_length / result["PP"]
+        decode_seconds = result["T_TG s"] * steps / result["TG"]
+        peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+        return _figures(requests, prefill_seconds, decode_seconds) | {"peak_bytes": peak_bytes}
+
+
+class LiteRtLm:
+    """LiteRT-LM's CPU back end."""
+
+    def __init__(self, file: str, threads: int, context: int) -> None:
+        import litert_lm
+
+        litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
+        self.version = importlib.metadata.version("litert-lm-api")
+        self._api = litert_lm
+        self._file = file
+        self._settings = {"backend": litert_lm.Backend.CPU(thread_count=threads), "max_num_tokens": context}
+
+    def load(self) -> None:
+        self._engine = self._api.Engine(self._file, enable_benchmark=True, **self._settings)
+
+    def warm_up(self) -> None:
+        self.generate([_WARM_UP])
+
+    def generate(self, requests: Sequence[Request]) -> Figures:
+        (request,) = requests
+        text = request["text"]
+        start_token = self._engine.bos_token_id
+        if start_token is not None:  # LiteRT-LM adds it by itself
+            text = text.removeprefix(self._engine.detokenize([start_token]))
+        with self._engine.create_session(
+            apply_prompt_template=False,
+            max_output_tokens=request["answer_length"],
+            sampler_config=self._api.SamplerConfig(top_k=1),
+        ) as session:
+            start = time.perf_counter()
+            session.run_prefill([text])
+            prefill_seconds = time.perf_counter() - start
+            session.run_decode()
+            counts = session.get_benchmark_info()
+        # It cannot be made to pass a stop token, so its rate is applied to the length of our answer.
+        decode_seconds = (request["answer_length"] - 1) / counts.last_decode_tokens_per_second
+        return _figures(requests, prefill_seconds, decode_seconds) | {"prompt_tokens": counts.last_prefill_token_count}
+
+
+class OpenVino:
+    """OpenVINO GenAI."""
+
+    def __init__(self, file: str, threads: int, lookup: Sequence[int] = (), **properties: Any) -> None:
+        """`lookup` is the longest match that its prompt lookup tries and the most drafts, if it is to draft."""
+        import openvino_genai
+
+        self.version = openvino_genai.__version__
+        self._api = openvino_genai
+        self._file = file
+        self._lookup = lookup
+        self._properties = properties | {"INFERENCE_NUM_THREADS": threads}
+        if lookup:
+            self._properties["prompt_lookup"] = True
+
+    def load(self) -> None:
+        self._pipeline = self._api.LLMPipeline(self._file, "CPU", **self._properties)
+
+    def warm_up(self) -> None:
+        self.generate([_WARM_UP])
+
+    def generate(self, requests: Sequence[Request]) -> Figures:
+        import openvino
+
+        (request,) = requests
+        config = self._api.GenerationConfig(max_new_tokens=request["answer_length"], ignore_eos=True)
+        if self._lookup:
+            config.max_ngram_size, config.num_assistant_tokens = self._lookup
+        ids = np.array([request["tokens"]], np.int64)
+        inputs = self._api.TokenizedInputs(openvino.Tensor(ids), openvino.Tensor(np.ones_like(ids)))
+        start = time.perf_counter()
+        result = self._pipeline.generate(inputs, config)
+        seconds = time.perf_counter() - start
+        prefill_seconds = result.perf_metrics.get_ttft().mean / 1e3
+        return _figures(requests, prefill_seconds, seconds - prefill_seconds) | {"first_tokens": result.tokens[0][:1]}
+
+
+def _figures(requests: Sequence[Request], prefill_seconds: float, decode_seconds: float) -> Figures:
+    return {
+        "prompt_tokens": sum(len(request["tokens"]) for request in requests),
+        "answer_tokens": sum(request["answer_length"] for request in requests),
+        "decode_tokens": sum(request["answer_length"] - 1 for request in requests),
+        "prefill_seconds": prefill_seconds,
+        "decode_seconds": decode_seconds,
+        "seconds": prefill_seconds + decode_seconds,
+    }

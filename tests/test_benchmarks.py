@@ -1,0 +1,125 @@
+"""The benchmark tool, on a tiny model, and the tables that it makes."""
+
+import json
+import math
+import re
+import shutil
+import sys
+
+import pytest
+
+from benchmarks import tables
+from benchmarks.__main__ import BENCHMARKS, main
+from benchmarks.drafting import fit_blend
+from benchmarks.harness import Record
+from benchmarks.peers import IkLlamaCpp, look_up
+from litert_executor.speculation.memory import OTHER_TOKEN
+from tests import command
+
+RECORDS = tables.read_records(tables.RESULTS)
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_tables_are_those_of_the_records(page):
+    text = page.read_text()
+    assert "<!-- table: " in text
+    assert tables.filled(text, BENCHMARKS, RECORDS) == text, "Run `python -m benchmarks tables`."
+
+
+def test_every_record_has_a_table_and_names_no_folder():
+    manual = (command.ROOT / "docs" / "performance.md").read_text()
+    assert {record.benchmark for record in RECORDS} - {"blend"} <= set(re.findall(r"<!-- table: (\S+) -->", manual))
+    for path in tables.RESULTS.iterdir():
+        assert not re.search(r"""["' ][/~][\w./]""", path.read_text()), path.name
+
+
+def test_table_has_medians_of_a_peers_best_setting():
+    def figures(seconds):
+        return {"decode_tokens": 120, "decode_passes": 60, "decode_seconds": seconds}
+
+    seconds = {"llama.cpp: slow": [12, 12, 1], "llama.cpp: fast": [6, 60, 5], "none": [4, 3, 5], "auto": [2, 1, 9]}
+    rounds = [{label: figures(times[number]) for label, times in seconds.items()} for number in range(3)]
+    record = Record("decoding", "Toy-1B", "9.0", "an abacus", samples={"rounds": rounds})
+    page = "<!-- table: decoding -->\nstale\n<!-- end -->\n<!-- table: headlines -->\n<!-- end -->"
+    text = tables.filled(page, BENCHMARKS, [record])
+    assert "stale" not in text
+    assert "| 20.0 | 30.0 | 60.0 | 2.00 |" in text
+    assert "Toy-1B: measured by release 9.0 on an abacus." in text
+    assert "60 tokens/s: 3.0× as fast as llama.cpp, 2.0× as without drafts" in text
+
+
+@pytest.fixture
+def measure(converted, tmp_path):
+    """Runs a benchmark on a tiny model with short prompts, and returns its record."""
+    prompts = tmp_path / "questions.jsonl"
+    prompts.write_text("\n".join(json.dumps({"category": "qa", "turns": [text]}) for text in ("Why?", "How?", "Who?")))
+
+    def run(name, *flags):
+        shared = ["--model", "tiny", "--bundle", converted["chatty"].bundle, "--threads", 1, "--peers"]
+        shared += ["--prompts", prompts, "--count", 3, "--max-tokens", 6, "--folder", tmp_path, "--results", tmp_path]
+        main([name, *map(str, [*shared, *flags])])
+        return json.loads((tmp_path / f"{name}-tiny.json").read_text())
+
+    return run
+
+
+def test_more_rounds_add_to_a_run_unless_it_is_measured_again(measure, tmp_path):
+    first = measure("decoding", "--drafters", "--rounds", 1)["samples"]["rounds"]
+    record = measure("decoding", "--drafters", "--rounds", 2)
+    kept, added = record["samples"]["rounds"]
+    assert [kept] == first
+    assert added["none"]["seconds"] != kept["none"]["seconds"]
+    assert added["none"]["answer_tokens"] == added["auto"]["answer_tokens"] > 0
+    assert measure("decoding", "--drafters", "--rounds", 1, "--again")["samples"]["rounds"] != first
+
+    assert "--prompts questions.jsonl" in record["command"]
+    assert str(tmp_path) not in json.dumps(record)
+
+
+def test_batching_compares_with_the_code_of_the_baselines_checkout(measure, tmp_path, capsys):
+    checkout = tmp_path / "earlier"
+    shutil.copytree(command.ROOT / "litert_executor", checkout / "litert_executor")
+    with (checkout / "litert_executor" / "__init__.py").open("a") as file:
+        file.write('__version__ = "0.0.7"\n')
+    measure("batching", "--baseline", checkout, "--long-prompt", 100, "--rounds", 1)
+    table = capsys.readouterr().out
+    assert re.search(r"\| One request alone, tokens/s \| [\d.,]+ \| Release 0\.0\.7", table)
+    assert "| Greedy answers that equal those alone | 3 of 3 |" in table
+    assert "| Seeded, constrained and cancelled answers that equal those alone | 3 of 3 |" in table
+
+
+def test_too_few_prompts_are_refused(measure):
+    with pytest.raises(SystemExit, match="Only 3 prompts"):
+        measure("decoding", "--count", 4)
+
+
+def test_ik_llama_runs_a_batch_at_its_mean_lengths(tmp_path):
+    """The stand-in takes 0.01 s for each token of a prompt, and 0.1 s for each step of a sequence."""
+    program = tmp_path / "llama-batched-bench"
+    program.write_text(f"""#!{sys.executable}
+import sys
+print("version: 1 (abc)", file=sys.stderr)
+if "--version" not in sys.argv:
+    prompt, steps, batch = (int(sys.argv[sys.argv.index(flag) + 1]) for flag in ("-npp", "-ntg", "-npl"))
+    print("| PP | TG | B | T_PP s | T_TG s |\\n|---|---|---|---|---|")
+    print(f"| {{prompt}} | {{steps}} | {{batch}} | {{0.01 * prompt * batch}} | {{0.1 * steps * batch}} |")
+""")
+    program.chmod(0o755)
+    requests = [{"tokens": [1] * 10, "answer_length": 5}, {"tokens": [1] * 21, "answer_length": 12}]
+    figures = IkLlamaCpp("model.gguf", 1, 256, str(program)).generate(requests)
+    assert (figures["prompt_tokens"], figures["answer_tokens"]) == (31, 17)
+    assert figures["seconds"] == pytest.approx(31 * 0.01 + 15 * 0.1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [([1, 2, 3, 4, 1, 2, 5, 6, 7, 1, 2], [5, 6]), ([1, 2, 3, 9, 2], []), ([7, 7, 7], [7])],
+)
+def test_peers_prompt_lookup_follows_the_latest_match(tokens, drafts):
+    assert look_up(tokens, match_length=2, count=2) == drafts
+
+
+def test_blend_is_fitted_to_the_odds_that_a_candidate_is_right():
+    candidates = {"match": {7: 0.0}, "other": {OTHER_TOKEN: 0.0}}
+    weights = fit_blend([(candidates, 7)] * 3000 + [(candidates, 8)] * 1000)
+    assert weights["match"][0] - weights["other"][0] == pytest.approx(math.log(3), abs=0.02)
