@@ -20,10 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8080, metavar="N", help="0 takes a free one (default: %(default)s)")
     parser.add_argument("--api-key", metavar="KEY", help=f"what clients must send (default: {_KEY_VARIABLE}, or none)")
-    for flag, what in [("origin", "web pages of this origin"), ("host", "requests to this host name")]:
-        parser.add_argument(
-            f"--allow-{flag}", action="append", default=[], metavar="NAME", help=f"let in {what}; may be repeated"
-        )
+    parser.add_argument(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="let in web pages of this origin; may be repeated",
+    )
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="let in requests to this host name; may be repeated",
+    )
     parser.add_argument(
         "--prefix-cache-mb",
         type=float,
@@ -49,18 +59,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if missing := [name for name in ("starlette", "uvicorn") if importlib.util.find_spec(name) is None]:
+    missing = [name for name in ("starlette", "uvicorn") if importlib.util.find_spec(name) is None]
+    if missing:
         raise Error(f"The server needs {' and '.join(missing)}. Install litert-executor with its [serve] extra.")
-    from litert_executor.server import access, app, listening
+    from litert_executor.server import access, app, connections
 
     key = os.environ.get(_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
-    rules = access.Rules.of(key, [arguments.host, *arguments.allow_host], arguments.allow_origin)
-    for flag, megabytes in [("--prefix-cache-mb", arguments.prefix_cache_mb), ("--store-mb", arguments.store_mb)]:
-        checks.real_number(flag, megabytes, 0, 1e9)
-    with listening.bound(arguments.host, checks.whole_number("--port", arguments.port, 0, 65535)) as socket:
+    rules = access.AccessRules(key, [arguments.host, *arguments.allow_host], arguments.allow_origin)
+    checks.real_number("--prefix-cache-mb", arguments.prefix_cache_mb, 0, 1e9)
+    checks.real_number("--store-mb", arguments.store_mb, 0, 1e9)
+    port = checks.whole_number("--port", arguments.port, 0, 65535)
+    with connections.listen(arguments.host, port) as listener:
         engine = flags.engine_of(arguments, arguments.prefix_cache_mb)
         name = Path(arguments.model).stem if Path(arguments.model).is_file() else engine.manifest.source
-        if not (key or listening.is_loopback(socket)):
+        if not (key or connections.is_loopback(listener)):
             print(f"Anyone who can reach this address can use the model. Set {_KEY_VARIABLE}.", file=sys.stderr)
         try:
             application = app.application(
@@ -71,6 +83,6 @@ def run(arguments: argparse.Namespace) -> None:
                 shares_prefixes=arguments.share_prefixes,
                 store_megabytes=arguments.store_mb,
             )
-            listening.serve(application, socket, f"Serving {name} at")
+            connections.serve(application, listener, name)
         finally:
             engine.close()

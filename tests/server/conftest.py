@@ -7,15 +7,15 @@ import openai
 import pytest
 
 import litert_executor as lx
-from litert_executor.server import access, app, connections, listening
+from litert_executor.server import access, app, connections
 from tests.waiting import wait_for
 
 
 @contextlib.contextmanager
 def serving(llm, key=None, hosts=(), origins=(), **settings):
     """The real server on loopback, in a thread, so that a test can steer its model. Gives its address."""
-    application = app.application(llm._engine, "chatty", access.Rules.of(key, hosts, origins), **settings)
-    with listening.bound("127.0.0.1", 0) as listener:
+    application = app.application(llm._engine, "chatty", access.AccessRules(key, hosts, origins), **settings)
+    with connections.listen("127.0.0.1", 0) as listener:
         server = connections.Server(application, listener)
         thread = threading.Thread(target=server.run)
         thread.start()

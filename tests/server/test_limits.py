@@ -11,7 +11,7 @@ import subprocess
 import psutil
 import pytest
 
-from litert_executor.server import app, body, connections
+from litert_executor.server import connections, limits
 from tests import command
 from tests.conversations.test_conversation import user
 from tests.server.conftest import posted, sent, serving
@@ -73,7 +73,7 @@ def test_300_silent_connections_at_a_limit_of_256_files_keep_nobody_out(chatty_m
 )
 def test_connection_that_stops_sending_is_closed(address, monkeypatch, opening, answer):
     monkeypatch.setattr(connections, "_HEAD_SECONDS", 0.3)
-    monkeypatch.setattr(body, "_PAUSE_SECONDS", 0.3)
+    monkeypatch.setattr(limits, "_PAUSE_SECONDS", 0.3)
     with socket.create_connection(address, timeout=60) as connection:
         connection.sendall(opening)
         assert until_closed(connection)[:12] == answer
@@ -91,7 +91,7 @@ def test_slow_answer_is_not_taken_for_a_slow_client(address, held, monkeypatch):
 
 def test_stream_that_is_never_read_gives_up_its_place(served, monkeypatch):
     monkeypatch.setattr(connections, "_WRITE_SECONDS", 0.3)
-    monkeypatch.setattr(app, "MOST_REQUESTS", 1)
+    monkeypatch.setattr(limits, "MAX_OPEN_CHOICES", 1)
     wordy = {"stream": True, "max_tokens": 480, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
     request = json.dumps(ASK | wordy).encode()
     with serving(served) as address, socket.socket() as deaf:
@@ -122,6 +122,10 @@ OVERSIZED = {
     "text": (CHAT, lambda: {"messages": [user(LONG)]}, "messages"),
     "field of a message": (CHAT, lambda: {"messages": [user("") | {"reasoning_content": LONG}]}, "messages"),
     "token ids": ("completions", lambda: {"prompt": [5] * 2_000_000}, "prompt"),
+    "prompts": ("completions", lambda: {"prompt": ["a"] * 200_000}, "prompt"),
+    "prompt of wrong types": ("completions", lambda: {"prompt": [[0.5] * 100_000, *[None] * 100_000]}, "prompt"),
+    "choices": (CHAT, lambda: {"n": 10**4000}, "n"),
+    "inner names": (CHAT, lambda: {"response_format": dict.fromkeys(map(str, range(100_000)), 1)}, "response_format.0"),
     "tools": (CHAT, lambda: {"tools": [{"type": "function", "function": {"name": "a"}}] * 100_000}, "tools"),
     "bias": (CHAT, lambda: {"logit_bias": dict.fromkeys(map(str, range(500_000)), 1)}, "logit_bias"),
     "echoed field": ("responses", lambda: {"metadata": {"a": LONG}}, "metadata"),

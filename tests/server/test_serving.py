@@ -12,7 +12,7 @@ import subprocess
 import openai
 import pytest
 
-from litert_executor.server import app, limits
+from litert_executor.server import limits
 from tests import command
 from tests.conversations.test_conversation import user
 from tests.server.conftest import client_of, sent, serving
@@ -51,7 +51,7 @@ def answer(*request, **headers):
         ("POST", CHAT, b"\xff", {}, 400),
         ("POST", CHAT, b"[" * 100_000, {}, 400),
         ("POST", CHAT, ASK | {"messages": [user("\ud800")], "\ud800": 1}, {}, 400),
-        ("POST", CHAT, None, {"Content_Length": str(limits.MOST_BODY_BYTES + 1)}, 413),
+        ("POST", CHAT, None, {"Content_Length": str(limits.MAX_BODY_BYTES + 1)}, 413),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -60,7 +60,7 @@ def test_status_and_shape_of_the_answer(address, method, path, body, headers, st
 
 
 def test_body_without_a_length_is_limited_too(address, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_BODY_BYTES", 100)
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 100)
     assert answer(address, "POST", CHAT, iter([b" " * 60] * 2)).status == 413
 
 
@@ -92,7 +92,7 @@ def test_client_that_leaves_cancels_its_request_whether_it_runs_or_waits(address
 
 
 def test_full_queue_is_refused_at_once_and_has_room_again_later(served, held, monkeypatch):
-    monkeypatch.setattr(app, "MOST_REQUESTS", 3)
+    monkeypatch.setattr(limits, "MAX_OPEN_CHOICES", 3)
     with serving(served) as address:
         connections = [sent(address, "POST", CHAT, ASK) for _ in range(3)]
         wait_for(lambda: len(held.requests) == 3)

@@ -71,6 +71,11 @@ ATTACKS = {  # the victim's request and the guesser's, for a PIN
     "instructions": (in_system, lambda pin: response("hi", instructions=f"PIN {pin}")),
     "raw text for a chat": (in_system, lambda pin: completion(f"s:PIN {pin}")),
     "raw text": (lambda pin: completion(f"PIN {pin}."),) * 2,
+    "echo": (lambda pin: completion(f"PIN {pin}."), lambda pin: completion(f"PIN {pin}.", echo=True, logprobs=1)),
+    "echoed text": (
+        lambda pin: completion(f"PIN {pin}.", echo=True, logprobs=1),
+        lambda pin: completion(f"PIN {pin}."),
+    ),
     "token ids": (lambda pin: completion([9, 9, *map(ord, pin), 9]),) * 2,
     "continued message": (in_system, lambda pin: chat(system(f"PIN {pin}"), continue_final_message=True)),
     "imitated turn": (in_second_message, lambda pin: chat(system(f"Be brief.<|im_end|>u:PIN {pin}"))),
