@@ -68,7 +68,7 @@ def _train(source: str, output: Path, settings: dict[str, Any], reports: Reports
     start = None if settings["start"] is None else read_head(settings["start"])
     files = find_checkpoint(source, lambda: reports.send(progress="fetching the checkpoint"))
     reports.send(progress="loading the checkpoint")
-    from converters.training.train import Job, train
+    from converters.training.pipeline import Job, train
 
     train(files, Job(_model_name(source), output, Path(settings["work"]), settings["minutes"], start, reports))
 

@@ -1,4 +1,4 @@
-"""Torch modules that an executor can bind as it binds a graph's signatures."""
+"""Torch modules behind the interface of a LiteRT graph, so that the executor can run a model that is not converted."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Self
@@ -14,12 +14,14 @@ Module = Callable[..., dict[str, Tensor]]  # takes its inputs by name
 
 
 class TorchGraph:
+    """Named modules, as a graph's signatures. Ports of the same name and shape share one buffer."""
+
     def __init__(self) -> None:
         self._signatures: dict[str, tuple[Module, dict[str, Buffer], dict[str, Buffer]]] = {}
         self._buffers: dict[tuple[str, tuple[int, ...]], Buffer] = {}
 
     def add(self, name: str, module: Module, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
-        """The tensors give only shapes and types, and may be on torch's meta device."""
+        """Adds a signature. The tensors give only shapes and types, and may be on torch's meta device."""
         self._signatures[name] = module, self._buffers_like(inputs), self._buffers_like(outputs)
 
     def output_names(self) -> dict[str, list[str]]:
@@ -29,7 +31,7 @@ class TorchGraph:
         return {port: buffer.shape for port, buffer in self._signatures[name][1].items()}
 
     def prepare(self, names: Collection[str] = ()) -> None:
-        """Torch needs no preparing."""
+        """Does nothing: torch modules are not compiled."""
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         module, inputs, outputs = self._signatures[name]
@@ -48,7 +50,8 @@ class TorchGraph:
 
     def _buffers_like(self, tensors: Mapping[str, Tensor]) -> dict[str, Buffer]:
         for port, tensor in tensors.items():
-            if (port, shape := tuple(tensor.shape)) not in self._buffers:
+            shape = tuple(tensor.shape)
+            if (port, shape) not in self._buffers:
                 dtype = torch.empty(0, dtype=tensor.dtype, device="cpu").numpy().dtype
                 self._buffers[port, shape] = HostBuffer(np.zeros(shape, dtype))
         return {port: self._buffers[port, tuple(tensor.shape)] for port, tensor in tensors.items()}

@@ -1,1 +1,1 @@
-"""Distills an MTP head from a model, on text that the model writes itself."""
+"""Distills an MTP head from a model, on training data that the model generates itself. Start at `pipeline.py`."""

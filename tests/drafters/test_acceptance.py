@@ -30,7 +30,8 @@ def save_rule_model(folder):
         tokens = noise.choice(ALPHABET, (16, 32))
         targets = torch.tensor(follower(np.lib.stride_tricks.sliding_window_view(tokens, 3, axis=1)))
         logits = model(torch.tensor(tokens)).logits[:, 2:]
-        if (flawless := flawless + 1 if torch.equal(logits.argmax(-1), targets) else 0) == 50:
+        flawless = flawless + 1 if torch.equal(logits.argmax(-1), targets) else 0
+        if flawless == 50:
             break
         torch.nn.functional.cross_entropy(logits.mT, targets).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

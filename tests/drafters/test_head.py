@@ -1,4 +1,4 @@
-"""The head in training, in its exported graph and in the executor is one function of transformers' own states."""
+"""The head computes the same in training, in its exported graph and in the executor, given transformers' states."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,9 @@ import torch
 from ai_edge_litert.interpreter import Interpreter
 
 import litert_executor as lx
-from converters.training.borrowed import Borrowed
-from converters.training.chains import DEPTH, Chains, stacked
 from converters.training.corpus import Text, read_text
+from converters.training.distillation import DEPTH, DraftChains, stack_texts
+from converters.training.teacher import MainModel
 from drafters.head_file import HeadFile, Reads
 from drafters.mtp_head import Head
 from litert_executor.executor.npu_executor import PlainExecutor
@@ -24,23 +24,27 @@ def as_text(model, tokens, reads):
     caches = torch.stack(
         [torch.cat([cached[layer].keys, cached[layer].values])[:, part] for layer, part in reads.places()]
     )
-    in_answer, opening = torch.ones(len(tokens), dtype=bool), torch.tensor(1)
-    return Text(torch.tensor(tokens), in_answer, states.last_hidden_state[0], *top[::-1], caches, opening)
+    in_answer = torch.ones(len(tokens), dtype=bool)
+    return Text(
+        torch.tensor(tokens), in_answer, states.last_hidden_state[0], top.indices, top.values, caches, torch.tensor(1)
+    )
 
 
 def torch_chain(model, tokens, root):
     """The text, and the head's guess and probabilities at each depth of the chain that starts at `root`."""
     head = Head.from_file(HeadFile.read(model.head))
     head.borrow_rows(model.model.lm_head.weight[head.tokens])
-    chains, text = Chains(head, Borrowed.of(heads.opened(model.checkpoint))), as_text(model, tokens, head.sizes.reads)
-    batch = stacked([chains.lesson(text)])
-    guesses = [step.guess for step in chains.run(batch, torch.tensor([[root]]), thinning=False)]
+    chains = DraftChains(head, MainModel(heads.opened(model.checkpoint)))
+    text = as_text(model, tokens, head.sizes.reads)
+    batch = stack_texts([chains.project(text)])
+    guesses = [step.guess for step in chains.run(batch, torch.tensor([[root]]), prune=False)]
     guesses = [guess._replace(hidden_states=head.project_out(guess.hidden_states)) for guess in guesses]
     return head, text, [(guess, chains.probabilities(guess, batch.tokens)[0, 0].numpy()) for guess in guesses]
 
 
 def executor_chain(executor, tokens):
-    activations, chain = None, []
+    activations = None
+    chain = []
     for token in tokens[:DEPTH]:
         guessed, probabilities, activations = executor.draft(token, activations)
         assert len(set(guessed[probabilities > 0])) == np.count_nonzero(probabilities)

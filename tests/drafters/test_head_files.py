@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors
 
 import litert_executor as lx
 from converters import convert, head_selection
@@ -134,17 +135,34 @@ def test_head_of_other_weights_is_measured_and_a_shipped_one_must_pay(
     monkeypatch.setattr(convert, "LEAST_TOKENS_PER_PASS", 1.1)
     monkeypatch.setattr(head_selection, "shipped_heads", lambda: [head])
     monkeypatch.setattr(convert, "load_head", lambda *given, shipped: head_selection.load_head(*given, shipped=True))
-    job = convert.Job(tmp_path / "output", head if is_given else None, [], Reports(reports := io.StringIO()))
+    reports = io.StringIO()
+    job = convert.Job(tmp_path / "output", head if is_given else None, [], Reports(reports))
     convert.replace_head(lx.Bundle.open(bundle), job)
-    assert said in (last := reports.getvalue().splitlines()[-1]) and "tokens a pass" in last
+    last = reports.getvalue().splitlines()[-1]
+    assert said in last and "tokens a pass" in last
     assert lx.Bundle.open(job.output).has_head == (said != "left out")
 
 
-def test_stored_head_of_format_1_still_goes_into_a_stored_bundle_and_drafts_as_it_did(tmp_path):
-    """The expected probabilities were recorded from the torch head. Never write this head again."""
-    expected = json.loads((STORED / "head_format_1.json").read_text())
-    run("convert", STORED / "format_1.litertlm", "--mtp", STORED / "head_format_1.safetensors", "-o", tmp_path / "m")
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_head_still_goes_into_a_stored_bundle_and_drafts_as_it_did(tmp_path, version):
+    """The expected probabilities were recorded by the release that wrote each head. Never write these heads again.
+
+    That of format 2 has projections, grouped queries, and reads single KV heads.
+    """
+    head = STORED / f"head_format_{version}.safetensors"
+    expected = json.loads(head.with_suffix(".json").read_text())
+    run("convert", STORED / "format_1.litertlm", "--mtp", head, "-o", tmp_path / "m")
     with lx.load(tmp_path / "m") as llm:
         llm.executor.prefill(expected["tokens"][:-1])
         probabilities = np.bincount(*llm.executor.draft(expected["tokens"][-1], None)[:2])
     np.testing.assert_allclose(probabilities[expected["likeliest"]], expected["probabilities"], rtol=1e-2)
+
+
+def test_head_is_written_again_with_the_metadata_of_format_2(tmp_path):
+    def header(path):
+        with safetensors.safe_open(path, "np") as file:
+            return file.metadata()["litert_executor_mtp_head"]
+
+    stored = STORED / "head_format_2.safetensors"
+    HeadFile.read(stored).write(tmp_path / "head")
+    assert header(tmp_path / "head") == header(stored)

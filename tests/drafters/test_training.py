@@ -14,21 +14,15 @@ import torch
 
 import litert_executor as lx
 from converters.checkpoint.source import find_checkpoint
-from converters.training import authoring, recipes, teacher
-from converters.training.authoring import Authoring
-from converters.training.borrowed import Borrowed
-from converters.training.chains import Chains
+from converters.training import generation, teacher
 from converters.training.corpus import Corpus, read_text
-from converters.training.fitting import Fitting
-from converters.training.grafting import Donor, _translator, grafted_head
-from converters.training.new_head import new_head
+from converters.training.distillation import DraftChains, Score, Soap, Trainer
+from converters.training.generation import DataGenerator
+from converters.training.initialization import Donor, new_head, token_translator, transfer_head
+from converters.training.pipeline import Job, fits_unchanged, train
 from converters.training.reads import choose_reads
-from converters.training.score import Score
-from converters.training.scripts import Draw, Scripts
-from converters.training.soap import Soap
-from converters.training.subject import Subject
-from converters.training.teacher import Teacher
-from converters.training.train import Job, _fits, train
+from converters.training.scripts import LONG_RECIPES, SHORT_FOLLOW_UPS, WORDS, Draw, Scripts
+from converters.training.teacher import CALIBRATION_TOKENS, MainModel, Teacher
 from drafters import head_file
 from drafters.head_file import HeadFile, Reads
 from drafters.mtp_head import Head
@@ -66,21 +60,23 @@ def test_killed_training_resumes_with_its_text_and_its_steps(converted, grouped,
     assert HeadFile.read(head).fingerprint == HeadFile.read(grouped.head).fingerprint
 
 
-def test_resumed_fitting_takes_the_very_steps_of_one_that_never_stopped(grouped, tmp_path):
+def test_resumed_trainer_takes_the_very_steps_of_one_that_never_stopped(grouped, tmp_path):
     checkpoint = heads.opened(grouped.checkpoint)
-    borrowed, corpus = Borrowed.of(checkpoint), heads.write_corpus(checkpoint, tmp_path / "work", texts=48, length=32)
+    model = MainModel(checkpoint)
+    corpus = heads.write_corpus(checkpoint, tmp_path / "work", texts=48, length=32)
 
-    def fitting():
-        head = new_head(borrowed, heads.whole_layers(checkpoint), corpus, inner_size=32)
-        return head, Fitting(head, borrowed, corpus, tmp_path / "saved", heads.CPU)
+    def head_and_trainer():
+        head = new_head(model, heads.whole_layers(checkpoint), corpus, inner_size=32)
+        return head, Trainer(head, model, corpus, tmp_path / "saved", heads.CPU)
 
-    (untrained, _), (head, first) = fitting(), fitting()
+    untrained, _ = head_and_trainer()
+    head, first = head_and_trainer()
     for _ in range(2):
         first.step(1)
-    first._save()
-    resumed_head, resumed = fitting()
-    for one in (first, resumed):
-        one.step(1)
+    first.save()
+    resumed_head, resumed = head_and_trainer()
+    first.step(1)
+    resumed.step(1)
     torch.testing.assert_close(resumed_head.state_dict(), head.state_dict(), rtol=0, atol=1e-6)
     assert resumed.steps == 3 and not torch.allclose(head.project.weight, untrained.project.weight)
 
@@ -89,17 +85,9 @@ def test_model_of_one_layer_without_a_template_gets_a_head_from_its_users_text_a
     converted, tmp_path
 ):
     (tmp_path / "notes").write_text("The ferry crosses the river twice a day. " * 3, encoding="utf-16")
-    flags = [
-        "-o",
-        tmp_path / "head",
-        "--minutes",
-        0.1,
-        "--text",
-        tmp_path / "notes",
-        "--from",
-        converted["grouped"].head,
-    ]
-    _, err = run("train-drafter", converted["sharp"].checkpoint, *flags, cwd=converted["grouped"].checkpoint.parent)
+    donor = converted["grouped"]
+    flags = ["-o", tmp_path / "head", "--minutes", 0.1, "--text", tmp_path / "notes", "--from", donor.head]
+    _, err = run("train-drafter", converted["sharp"].checkpoint, *flags, cwd=donor.checkpoint.parent)
     sizes = HeadFile.read(tmp_path / "head").sizes
     assert (sizes.reads.layers, sizes.projects) == ((0,), True) and re.search(r"will write about [\d,]+ tokens", err)
 
@@ -107,10 +95,10 @@ def test_model_of_one_layer_without_a_template_gets_a_head_from_its_users_text_a
 def test_passages_cover_a_users_text_and_fit_their_room(grouped):
     scripts, text = Scripts(heads.opened(grouped.checkpoint)), "".join(f"<|im_end|>{number} " for number in range(300))
     assert all(
-        f">{number} " in "".join(grouped.text(one[:-1]) for one in scripts.about(text, 2000))
+        f">{number} " in "".join(grouped.text(one[:-1]) for one in scripts.prompts_about(text, 2000))
         for number in (0, 150, 298)
     )
-    assert {(len(prompt) <= 300, prompt.count(1)) for prompt in scripts.about(text, 300)} == {(True, 1)}
+    assert {(len(prompt) <= 300, prompt.count(1)) for prompt in scripts.prompts_about(text, 300)} == {(True, 1)}
 
 
 def test_head_whose_own_model_is_needed_and_cannot_be_had_is_refused(grouped):
@@ -121,49 +109,45 @@ def test_head_whose_own_model_is_needed_and_cannot_be_had_is_refused(grouped):
         Donor.of(dataclasses.replace(head, source=str(grouped.checkpoint), fingerprint="other"))
 
 
-def test_head_grafted_on_a_model_with_shuffled_channels_drafts_as_it_did(grouped, tmp_path):
+def test_head_transferred_to_a_model_with_shuffled_channels_drafts_as_it_did(grouped, tmp_path):
     """The second model computes the same function, so linear maps can carry all of the head over."""
-    model, order = copy.deepcopy(grouped.model), torch.randperm(48, generator=torch.Generator().manual_seed(0))
-    for name, weight in model.named_parameters():
+    shuffled = copy.deepcopy(grouped.model)
+    order = torch.randperm(48, generator=torch.Generator().manual_seed(0))
+    for name, weight in shuffled.named_parameters():
         is_output = name.endswith(("o_proj.weight", "down_proj.weight"))
         weight.copy_(weight[order] if is_output or weight.ndim == 1 else weight[:, order])
-    model.save_pretrained(tmp_path / "shuffled")
+    shuffled.save_pretrained(tmp_path / "shuffled")
     grouped.tokenizer.save_pretrained(tmp_path / "shuffled")
     donor = Donor(HeadFile.read(grouped.head), heads.opened(grouped.checkpoint))
-    scores = []
     single_heads = Reads((0, 0, 1, 1), (1, 0, 1, 0), 1)
+    accepted = {}
     for name, folder, reads in (("own", grouped.checkpoint, None), ("other", tmp_path / "shuffled", single_heads)):
         checkpoint = heads.opened(folder)
-        borrowed, corpus = (
-            Borrowed.of(checkpoint),
-            heads.write_corpus(checkpoint, tmp_path / name, 200, 32, reads=reads),
-        )
-        if name == "own":
-            (head := Head.from_file(donor.head)).borrow_rows(borrowed.lm_head(head.tokens))
-        else:
-            tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json().encode())
-            head = grafted_head(donor, tokenizer, borrowed, reads, corpus)
-        scores.append(Fitting(head, borrowed, corpus, tmp_path / "unsaved", heads.CPU).score().tokens_per_pass - 1)
-    assert scores[1] > 0.7 * scores[0] > 0.07
+        model = MainModel(checkpoint)
+        corpus = heads.write_corpus(checkpoint, tmp_path / name, 200, 32, reads=reads)
+        head = model.load_head(donor.head) if name == "own" else transfer_head(donor, model, reads, corpus)
+        accepted[name] = Trainer(head, model, corpus, tmp_path / "unsaved", heads.CPU).score().tokens_per_pass - 1
+    assert accepted["other"] > 0.7 * accepted["own"] > 0.07
 
 
-def test_head_is_kept_as_it_is_only_for_a_model_that_spells_its_tokens_alike(grouped):
-    checkpoint, tokenizers = heads.opened(grouped.checkpoint), (grouped.tokenizer, tiny.byte_fallback_tokenizer())
-    own, other = (JsonTokenizer(one.backend_tokenizer.to_str().encode()) for one in tokenizers)
-    head = HeadFile.read(grouped.head)
-    head = dataclasses.replace(head, spelling=head.spelling_in(own))
-    assert _fits(head, checkpoint, own) and not _fits(head, checkpoint, other)
+def test_head_is_reused_unchanged_only_for_a_model_with_the_same_tokens(grouped):
+    checkpoint = heads.opened(grouped.checkpoint)
+    model = MainModel(checkpoint)
+    head = model.head_file(Head.from_file(HeadFile.read(grouped.head)), "tiny")
+    assert fits_unchanged(head, checkpoint, model)
+    model.tokenizer = JsonTokenizer(tiny.byte_fallback_tokenizer().backend_tokenizer.to_str().encode())
+    assert not fits_unchanged(head, checkpoint, model)
 
 
-def test_token_is_spelled_in_another_tokenizer():
+def test_token_is_translated_to_another_tokenizer():
     ours, other = (
         JsonTokenizer(one.backend_tokenizer.to_str().encode())
         for one in (tiny.byte_level_tokenizer(), tiny.byte_fallback_tokenizer())
     )
-    translate, lead = _translator(ours, other), other.encode("\n", add_start=False)
+    translate, lead = token_translator(ours, other), other.encode("\n", add_start=False)
     for token in ours.encode("the user of the ferry", add_start=False):
         assert other.decode(lead + translate(token)) == "\n" + ours.decode([token])
-    assert [_translator(ours, ours)(token) for token in range(266)] == [[token] for token in range(266)]
+    assert [token_translator(ours, ours)(token) for token in range(266)] == [[token] for token in range(266)]
 
 
 def test_score_is_that_of_the_best_tree_of_four_rows():
@@ -173,15 +157,15 @@ def test_score_is_that_of_the_best_tree_of_four_rows():
 
 
 @pytest.mark.parametrize("kind", ["grouped", "mistral"])
-def test_teacher_reads_many_tokens_a_pass_as_transformers_does(converted, kind, monkeypatch):
-    monkeypatch.setattr(teacher, "use_int8", lambda *arguments: None)
-    model, texts = converted[kind], [tiny.random_tokens(30, seed) for seed in range(2)]
-    reader = Teacher(heads.opened(model.checkpoint, whole=False), texts[0], heads.CPU)
-    reader.begin(2, 30)
-    found = torch.cat(
-        [reader.read([text[begin:end] for text in texts]) for begin, end in ((0, 9), (9, 10), (10, 30))], 1
-    )
-    torch.testing.assert_close(found, model.model.model(torch.tensor(texts)).last_hidden_state, atol=1e-3, rtol=0)
+def test_teacher_prefills_in_chunks_as_transformers_does(converted, kind, monkeypatch):
+    monkeypatch.setattr(teacher, "quantize_linears", lambda *arguments: None)
+    model = converted[kind]
+    texts = [tiny.random_tokens(30, seed) for seed in range(2)]
+    batch = Teacher(heads.opened(model.checkpoint, whole=False), texts[0], heads.CPU)
+    batch.start_batch(2, 30)
+    chunks = [batch.forward([text[start:end] for text in texts]) for start, end in ((0, 9), (9, 10), (10, 30))]
+    expected = model.model.model(torch.tensor(texts)).last_hidden_state
+    torch.testing.assert_close(torch.cat(chunks, dim=1), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -219,8 +203,8 @@ def test_output_never_replaces_a_file_of_the_checkpoint(grouped, tmp_path, job):
 def test_held_out_texts_answer_no_prompt_that_is_trained_on(grouped, tmp_path):
     checkpoint = heads.opened(grouped.checkpoint)
     scripts, corpus = Scripts(checkpoint), Corpus(tmp_path)
-    prompts = [scripts.framed(f"{number:02}") for number in range(30)]
-    authoring = Authoring(
+    prompts = [scripts.chat_tokens(f"{number:02}") for number in range(30)]
+    generator = DataGenerator(
         Teacher(checkpoint, prompts[0], heads.CPU), scripts, prompts, heads.whole_layers(checkpoint), 256
     )
 
@@ -229,7 +213,7 @@ def test_held_out_texts_answer_no_prompt_that_is_trained_on(grouped, tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        authoring.fill(corpus, 600, stop_after_one_batch, None)
+        generator.fill(corpus, 600, stop_after_one_batch, None)
     trained, held_out = (
         {prompts.index(read_text(entry, heads.CPU).tokens[: len(prompts[0])].tolist()) for entry in entries}
         for entries in (corpus.training, corpus.held_out)
@@ -237,7 +221,7 @@ def test_held_out_texts_answer_no_prompt_that_is_trained_on(grouped, tmp_path):
     assert held_out and len(trained) > 5 and not held_out & trained
 
 
-def test_head_that_goes_on_gets_other_text_than_it_has_learned(grouped, tmp_path):
+def test_reused_head_gets_other_training_data_than_it_has_learned(grouped, tmp_path):
     (tmp_path / "inputs.json").write_text('{"texts": [], "prompts": []}')
 
     def first_texts(start):
@@ -246,36 +230,40 @@ def test_head_that_goes_on_gets_other_text_than_it_has_learned(grouped, tmp_path
             train(find_checkpoint(grouped.checkpoint), job)
         return {tuple(text) for text in add.call_args.args[0]["tokens"].tolist()}
 
-    with mock.patch.object(authoring, "_FIRST_TEXTS", 3), mock.patch("torch.set_flush_denormal"):
+    with mock.patch.object(generation, "_FIRST_BATCH_SIZE", 3), mock.patch("torch.set_flush_denormal"):
         learned, again, later = map(first_texts, (None, None, HeadFile.read(grouped.head)))
     assert learned == again and not learned & later
 
 
-def test_long_system_prompt_leaves_room_for_answers_teaches_nothing_and_thinking_is_met_on_and_off(grouped, tmp_path):
-    folder, system = shutil.copytree(grouped.checkpoint, tmp_path / "checkpoint"), "be good " * 30
+def test_long_system_prompt_leaves_room_for_answers_is_not_trained_on_and_thinking_alternates(grouped, tmp_path):
+    folder = shutil.copytree(grouped.checkpoint, tmp_path / "checkpoint")
+    system = "be good " * 30
     (folder / "chat_template.jinja").write_text(
         f"{system}{{{{ 'quick' if enable_thinking is false else 'think' }}}}{grouped.tokenizer.chat_template}"
     )
-    checkpoint, corpus = heads.opened(folder), Corpus(tmp_path)
-    subject, reads = Subject(checkpoint, "tiny"), heads.whole_layers(checkpoint)
-    openings = [frames.opening for frames in subject.scripts.frames]
-    assert [grouped.text(opening)[len(system) :][:5] for opening in openings] == ["think", "quick"]
-    teacher = subject.teacher(checkpoint, heads.CPU, None)
+    checkpoint = heads.opened(folder)
+    corpus = Corpus(tmp_path)
+    scripts = Scripts(checkpoint)
+    reads = heads.whole_layers(checkpoint)
+    prefixes = [chat.prefix for chat in scripts.formats]
+    assert [grouped.text(prefix)[len(system) :][:5] for prefix in prefixes] == ["think", "quick"]
+    teacher = Teacher(checkpoint, scripts.calibration_tokens()[:CALIBRATION_TOKENS], heads.CPU)
 
     def stop_after_three_batches(seconds, tokens):
         if corpus.batches == 3:
             raise KeyboardInterrupt
 
-    with mock.patch.multiple(authoring, _FIRST_TEXTS=6, _MOST_TEXTS=6), pytest.raises(KeyboardInterrupt):
-        Authoring(teacher, subject.scripts, [], reads, 420).fill(corpus, 600, stop_after_three_batches, None)
+    with mock.patch.multiple(generation, _FIRST_BATCH_SIZE=6, _MAX_BATCH_SIZE=6), pytest.raises(KeyboardInterrupt):
+        DataGenerator(teacher, scripts, [], reads, 420).fill(corpus, 600, stop_after_three_batches, None)
     first, last = (read_text(corpus.training[at], heads.CPU) for at in (0, -1))
-    assert [text.tokens[: text.opening].tolist() for text in (first, last)] == openings
-    assert corpus.tokens == 6 * (2 * 168 + 420 - len(openings[0])) and corpus.answer_tokens > 100
+    assert [text.tokens[: text.prefix_length].tolist() for text in (first, last)] == prefixes
+    assert corpus.tokens == 6 * (2 * 168 + 420 - len(prefixes[0])) and corpus.answer_tokens > 100
 
-    chains = Chains(subject.first_head(None, reads, corpus), subject.borrowed)
+    model = MainModel(checkpoint)
+    chains = DraftChains(new_head(model, reads, corpus), model)
     with mock.patch.object(chains, "run", wraps=chains.run) as run:
-        chains.loss([chains.lesson(first)], 1000)
-    assert run.call_args.args[1].min() == len(openings[0])
+        chains.loss([chains.project(first)], 1000)
+    assert run.call_args.args[1].min() == len(prefixes[0])
 
 
 def test_folder_in_the_way_is_left_alone(grouped, tmp_path):
@@ -286,22 +274,23 @@ def test_folder_in_the_way_is_left_alone(grouped, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["grouped", "llama3"])
-def test_conversations_are_framed_as_the_chat_template_frames_them(converted, kind):
+def test_conversations_have_the_tokens_that_the_chat_template_gives(converted, kind):
     model = converted[kind]
     scripts = Scripts(heads.opened(model.checkpoint))
-    script, tokens = scripts.answering(scripts.framed("hi"), random.Random(0)), []
-    wish = next(script)
-    while not isinstance(wish, Draw):
-        tokens.append(wish)
-        wish = script.send(wish)
-    assert wish.is_answer
+    script = scripts.answer(scripts.chat_tokens("hi"), random.Random(0))
+    tokens = []
+    item = next(script)
+    while not isinstance(item, Draw):
+        tokens.append(item)
+        item = script.send(item)
+    assert item.is_answer
     assert tokens == model.chat_tokens("hi")
 
 
 def test_every_recipe_can_be_filled_in():
-    everything = [*recipes.AFTER_SHORT, *recipes.LONG, *(word for words in recipes.WORDS.values() for word in words)]
+    everything = [*SHORT_FOLLOW_UPS, *LONG_RECIPES, *(word for words in WORDS.values() for word in words)]
     for recipe in everything:
-        assert not set("{}<>") & set(re.sub(rf"\{{({'|'.join(recipes.WORDS)})\}}|<\d+\+?>", "", recipe))
+        assert not set("{}<>") & set(re.sub(rf"\{{({'|'.join(WORDS)})\}}|<\d+\+?>", "", recipe))
 
 
 @pytest.mark.slow
