@@ -13,16 +13,9 @@ from litert_executor.server.protocol import ROLES, Json, JsonObject, bad_field, 
 from litert_executor.text.calls.streaming import CallDelta
 
 
-class NamedSchema(JsonObject):
-    definition: Json | None = pydantic.Field(None, alias="schema")  # pydantic's models have a method `schema`
-    name: Any = None
-    description: Any = None
-    strict: Any = None
-
-
 class ResponseFormat(JsonObject):
     type: protocol.FormatType = "text"
-    json_schema: NamedSchema = NamedSchema.model_construct()
+    json_schema: protocol.NamedSchema = protocol.NamedSchema()
 
 
 class ChatFields(protocol.ConversationFields):

@@ -6,7 +6,7 @@ The models check each field's type, and refuse an unknown field by its name. `Ge
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import pydantic
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -91,7 +91,9 @@ def _shortened(text: str, limit: int) -> str:
 
 
 class JsonObject(pydantic.BaseModel, strict=True, extra="forbid"):
-    """An object in a request. Its fields of the type `Any` take any value, and most of those change no answer."""
+    """An object in a request."""
+
+    NO_EFFECT: ClassVar[tuple[str, ...]] = ()  # fields that take any value and change no answer. The manual lists them.
 
     @classmethod
     def validated(cls, given: Json) -> Self:
@@ -103,11 +105,11 @@ class JsonObject(pydantic.BaseModel, strict=True, extra="forbid"):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
+    def _drop_unused(cls, given: Any) -> Any:
         """Clients send the fields that they do not use as null."""
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        return {name: value for name, value in given.items() if value is not None and name not in cls.NO_EFFECT}
 
 
 def _refusal(error: ErrorDetails) -> ApiError:
@@ -139,9 +141,13 @@ FormatType = Literal["text", "json_object", "json_schema"]
 
 
 class StreamOptions(JsonObject):
+    NO_EFFECT = ("include_obfuscation", "reasoning_summary_delivery")
     include_usage: bool = False
-    include_obfuscation: Any = None
-    reasoning_summary_delivery: Any = None
+
+
+class NamedSchema(JsonObject):
+    NO_EFFECT = ("name", "description", "strict")
+    definition: Json | None = pydantic.Field(default=None, alias="schema")  # pydantic's models have a method `schema`
 
 
 class SamplingFields(JsonObject):
@@ -173,21 +179,21 @@ class SamplingFields(JsonObject):
 class RequestFields(SamplingFields):
     """The fields that every route takes."""
 
+    NO_EFFECT = (
+        "model",
+        "metadata",
+        "client_metadata",
+        "service_tier",
+        "prompt_cache_retention",
+        "prompt_cache_options",
+        "prediction",
+    )
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
+    store: Any = None  # it has an effect only on a response
     user: Any = None
     safety_identifier: Any = None
     prompt_cache_key: Any = None
-
-    model: Any = None
-    metadata: Any = None
-    client_metadata: Any = None
-    store: Any = None
-    service_tier: Any = None
-    prompt_cache_retention: Any = None
-    prompt_cache_options: Any = None
-    prediction: Any = None
 
     @property
     def cache_scope(self) -> list[Any]:
@@ -260,7 +266,7 @@ def answer_schema(format_type: FormatType, schema: Json | None, param: str) -> J
 
 
 def _function_tool(tool: Any) -> Json:
-    """Refuses any other kind of tool. No model of pydantic's stands for it, as the prompt keeps its keys' order."""
+    """Refuses any other kind of tool. A tool stays a dict, since the prompt keeps the order of its keys."""
     tool_type = tool.get("type") if isinstance(tool, dict) else None
     if tool_type != "function":
         fault = f"has one of the type {tool_type!r:.40}, but only functions are supported. Leave that tool out"

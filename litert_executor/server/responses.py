@@ -42,23 +42,16 @@ _NOT_STORED = "The server keeps only recent responses, and none with store set t
 
 
 class Reasoning(JsonObject):
+    NO_EFFECT = ("summary", "generate_summary", "context", "mode")
     effort: protocol.Effort | None = None
-    summary: Any = None
-    generate_summary: Any = None
-    context: Any = None
-    mode: Any = None
 
 
-class TextFormat(JsonObject):
+class TextFormat(protocol.NamedSchema):
     type: protocol.FormatType = "text"
-    definition: Json | None = pydantic.Field(None, alias="schema")  # pydantic's models have a method `schema`
-    name: Any = None
-    description: Any = None
-    strict: Any = None
 
 
 class Text(JsonObject):
-    format: TextFormat = TextFormat.model_construct()
+    format: TextFormat = TextFormat()
     verbosity: protocol.Verbosity = "medium"
 
 
@@ -223,7 +216,7 @@ class ResponseHandler(Handler[ResponseFields]):
         response = self._header("resp_", "response")
         response["created_at"] = response.pop("created")
         for name, default in _REPEATED_FIELDS.items():
-            response[name] = self._body[name] if name in self.fields.model_fields_set else default
+            response[name] = default if self._body.get(name) is None else self._body[name]
         return response | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
