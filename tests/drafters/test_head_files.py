@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 import pickle
 import shutil
 
@@ -91,6 +92,14 @@ def test_other_mistakes_with_mtp_are_named(grouped, tmp_path):
     assert "not an MTP head" in message(grouped.checkpoint, grouped.checkpoint / "model.safetensors")
     assert "--context cannot be changed in a bundle" in message(grouped.bundle, grouped.head, "--context", 64)
     assert "an input" in message(grouped.bundle, grouped.head, "-o", grouped.head)
+
+
+def test_converter_reads_heads_beside_an_apps_own_drafters_module(grouped, tmp_path, monkeypatch):
+    (tmp_path / "drafters.py").write_text("raise SystemExit(9)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(lx.ConversionError, match="not an MTP head"):  # only our `drafters` can tell
+        lx.convert(grouped.bundle, "m.litertlm", mtp=grouped.checkpoint / "model.safetensors")
 
 
 def test_head_of_a_later_format_says_to_upgrade(grouped, tmp_path, monkeypatch):
