@@ -1,4 +1,7 @@
-"""The exceptions that users see. Their figures are optional keywords, so that each pickles as any exception does."""
+"""The exceptions that users see.
+
+Their attributes are optional keywords, since pickle makes an exception again from its message alone.
+"""
 
 from pathlib import Path
 from typing import Self
@@ -17,11 +20,12 @@ class OptionError(Error):
 
 
 class ContextFullError(Error):
-    """A text needs more `tokens` than the `context` holds. They are None for one that was too long to count."""
+    """A text needs more `tokens` than the `context` holds. `tokens` is None if it was too long to count."""
 
     def __init__(self, message: str, *, tokens: int | None = None, context: int | None = None) -> None:
         super().__init__(message)
-        self.tokens, self.context = tokens, context
+        self.tokens = tokens
+        self.context = context
 
 
 class BundleError(Error):

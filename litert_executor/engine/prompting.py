@@ -12,7 +12,7 @@ from litert_executor.text.language import Language
 from litert_executor.text.messages import Messages, checked_message
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import Prompt, encode_prompt, has_messages, prompt_items
-from litert_executor.text.quoting import template_markers
+from litert_executor.text.rendering import template_markers
 from litert_executor.text.reply_parser import ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
 from litert_executor.text.tokenizer import Tokenizer

@@ -1,19 +1,65 @@
 """A grammar over tokens. It judges a token by its text, so any way to split a text into tokens will do."""
 
+import bisect
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.errors import OptionError
-from litert_executor.sampling.vocabulary import Vocabulary
 from litert_executor.structured.grammar import Match
 from litert_executor.structured.nodes import SchemaError
-from litert_executor.structured.patterns import PatternError
+from litert_executor.structured.strings import PatternError
+from litert_executor.text.language import Language
+from litert_executor.text.prompt import encode_sequel
 
-Logits = NDArray[np.float32]
+Logits = NDArray[np.float32]  # [vocabulary]
 Pick = Callable[[Logits], int | None]  # draws a token, or gives None if all are forbidden
+
+
+class Vocabulary:
+    """A model's tokens as bytes."""
+
+    def __init__(self, language: Language, size: int) -> None:
+        self.tokenizer = language.tokenizer
+        self.stop_tokens = frozenset(token for token in language.stop_tokens if token < size)
+        self._size = size
+        self.text_of: Callable[[int], bytes] = functools.cache(self.tokenizer.bytes_of)  # special tokens have none
+
+    def bytes_of(self, token: int) -> bytes:
+        """A token's bytes, with a special token spelled out."""
+        return self.text_of(token) or self.tokenizer.special_tokens.get(token, "").encode()
+
+    def tokens_of(self, text: str, *, raw: bool) -> list[int]:
+        """The tokens of a text in the midst of a reply. Only if it is `raw` can it hold special tokens."""
+        tokens = encode_sequel(text, self.tokenizer, raw=raw, context=len(text))
+        return tokens if all(token < self._size for token in tokens) else []
+
+    def branches(self, prefix: bytes) -> Iterator[tuple[bytes, NDArray[np.intp]]]:
+        """The children of a node in the trie of tokens: each byte that follows `prefix`, with the tokens below it."""
+        texts, tokens = self._sorted
+        begin = bisect.bisect_right(texts, prefix)
+        while begin < len(texts) and texts[begin].startswith(prefix):
+            longer = texts[begin][: len(prefix) + 1]
+            end = bisect.bisect_right(texts, longer, begin, key=operator.itemgetter(slice(len(longer))))
+            yield longer[-1:], tokens[begin:end]
+            begin = end
+
+    @functools.cached_property
+    def textless(self) -> NDArray[np.intp]:
+        """Special tokens, and the spare rows of a padded vocabulary."""
+        texts, tokens = self._sorted
+        return tokens[: bisect.bisect_right(texts, b"")]
+
+    @functools.cached_property
+    def _sorted(self) -> tuple[list[bytes], NDArray[np.intp]]:
+        """All tokens, sorted by their bytes. It is slow to make, and is needed only once a draw is overruled."""
+        texts = [self.tokenizer.bytes_of(token) for token in range(self._size)]
+        order = sorted(range(self._size), key=texts.__getitem__)
+        return [texts[token] for token in order], np.array(order, np.intp)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,20 +67,17 @@ class Grammar:
     """How far a reply has got in a grammar. It never changes: `after` gives a new one."""
 
     match: Match
-    option: str  # that it comes from
+    option: str  # the option that it comes from, for errors
     vocabulary: Vocabulary
     markers: Mapping[int, bytes]  # the special tokens that have text in this reply
-    ends_when_overruled: bool = False
 
     def after_bytes(self, data: bytes) -> "Grammar | None":
-        """None if it does not allow these bytes next."""
+        """The grammar after these bytes, or None if it does not allow them."""
         match = self._step(self.match, data)
-        if match is None:
-            return None
-        return Grammar(match, self.option, self.vocabulary, self.markers, self.ends_when_overruled)
+        return Grammar(match, self.option, self.vocabulary, self.markers) if match else None
 
     def after(self, token: int) -> "Grammar | None":
-        """None if it does not allow the token next, or that is a stop token."""
+        """The grammar after a token. None if it does not allow the token, or if that is a stop token."""
         if token in self.vocabulary.stop_tokens:
             return None
         data = self._bytes_of(token)
@@ -48,7 +91,7 @@ class Grammar:
 
     def forced_tokens(self) -> list[int]:
         """The tokens of the text that is forced next, in its usual spelling."""
-        text = self.match.hint()
+        text = self.match.forced_text()
         has_marker = any(marker.decode() in text for marker in self.markers.values())
         return self.vocabulary.tokens_of(text, raw=has_marker) if text else []
 
@@ -60,34 +103,38 @@ class Grammar:
         Such a model is off its track, and its second choice is often to stall. So forced text comes in its usual
         spelling, and blanks, escapes and exponents that the text can do without are the last resort.
         """
-        if self.ends_when_overruled and self.match.can_end:
+        # A number that is a whole answer is often followed by a sentence's period. Another digit would change it.
+        if self.option == "json_schema" and self.match.can_end:
             return min(self.vocabulary.stop_tokens)
-        hinted = self.forced_tokens()
-        forced = hinted[0] if hinted and logits[hinted[0]] > -np.inf and self.allows(hinted[0]) else None
-        if forced is not None and len(hinted) > 1:  # the last might better be part of a longer token
-            return forced
+        forced = self.forced_tokens()
+        first = forced[0] if forced and logits[forced[0]] > -np.inf and self.allows(forced[0]) else None
+        if first is not None and len(forced) > 1:  # the last forced token might better be part of a longer one
+            return first
         token = self._draw_allowed(logits.copy(), pick, plainly=True)
         if token is None:
-            token = forced
+            token = first
         return self._draw_allowed(logits, pick, plainly=False) if token is None else token
 
     def _draw_allowed(self, logits: Logits, pick: Pick, *, plainly: bool) -> int | None:
-        """Masks lazily: each token that fails takes with it all those that go wrong after the same start."""
-        kept = [*self.markers, *self.vocabulary.stop_tokens]
-        logits[np.setdiff1d(self.vocabulary.textless, kept)] = -np.inf
+        """Draws until a token is allowed. `plainly` rules out needless blanks, escapes and exponents.
+
+        It masks lazily: a token that fails is masked with all the others that go wrong after the same prefix.
+        """
         stops = list(self.vocabulary.stop_tokens)
-        stop_logits = logits[stops] if self.match.can_end else -np.inf  # a stop token may have text
+        logits[np.setdiff1d(self.vocabulary.textless, [*self.markers, *stops])] = -np.inf
+        stop_logits = logits[stops] if self.match.can_end else -np.inf
 
         def step(match: Match, byte: bytes) -> Match | None:
             after = self._step(match, byte)
             return after if after and (after.is_plain or not plainly) else None
 
         while True:
-            logits[stops] = stop_logits
+            logits[stops] = stop_logits  # a stop token may have text, and have been masked for that
             token = pick(logits)
             if token is None or token in stops:
                 return token
-            data, match = self._bytes_of(token), self.match
+            data = self._bytes_of(token)
+            match = self.match
             for length in range(len(data)):
                 after = step(match, data[length : length + 1])
                 if after is None:

@@ -1,4 +1,4 @@
-"""Logits processors, which change the logits before a draw: bias and penalties."""
+"""Logits processors, which change the logits before a draw: bias, penalties and suppression."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -22,15 +22,20 @@ class LogitsProcessor(Protocol):
 
 
 class Penalties:
-    """The bias and the repetition penalty are transformers', which counts the prompt. The others are OpenAI's."""
+    """`logit_bias` and the three penalties.
+
+    The repetition penalty counts the prompt too, as in transformers. The other two count only the answer, as at OpenAI.
+    """
 
     def __init__(self, options: SamplingOptions, prompt: Sequence[int]) -> None:
         self._options = options
         bias = options.logit_bias or {}
-        self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
-        self._seen, self._drawn = np.unique(prompt), np.zeros(0, np.intp)
-        self._places: dict[int, int] = {}  # in `_drawn`
-        self._offsets = np.zeros(0, np.float32)
+        self._biased = np.array(list(bias), np.intp)
+        self._bias = np.array(list(bias.values()), np.float32)
+        self._seen = np.unique(prompt)  # the tokens of the prompt and the answer
+        self._drawn = np.zeros(0, np.intp)  # the distinct tokens of the answer
+        self._offsets = np.zeros(0, np.float32)  # the presence and frequency penalty of each of those
+        self._indices: dict[int, int] = {}  # into `_drawn`, by token
 
     @staticmethod
     def are_in(options: SamplingOptions) -> bool:
@@ -40,16 +45,17 @@ class Penalties:
 
     def apply(self, logits: NDArray[np.float32]) -> None:
         logits[self._biased] += self._bias
-        if (penalty := self._options.repetition_penalty) != 1:
-            logits[self._seen] = repeated(logits[self._seen], penalty)
+        if self._options.repetition_penalty != 1:
+            logits[self._seen] = repeated(logits[self._seen], self._options.repetition_penalty)
         logits[self._drawn] -= self._offsets
 
     def advance(self, token: int) -> None:
-        if token not in self._places:
-            self._places[token] = len(self._drawn)
-            self._seen, self._drawn = np.append(self._seen, token), np.append(self._drawn, token)
+        if token not in self._indices:
+            self._indices[token] = len(self._drawn)
+            self._seen = np.append(self._seen, token)
+            self._drawn = np.append(self._drawn, token)
             self._offsets = np.append(self._offsets, np.float32(self._options.presence_penalty))
-        self._offsets[self._places[token]] += self._options.frequency_penalty
+        self._offsets[self._indices[token]] += self._options.frequency_penalty
 
 
 class Suppression:
@@ -66,6 +72,7 @@ class Suppression:
 
 
 def repeated(logits: NDArray[np.float32], penalty: float) -> NDArray[np.float64]:
+    """The logits of repeated tokens under a repetition penalty."""
     wide = logits.astype(np.float64)
     with np.errstate(over="ignore"):
         return np.where(wide < 0, wide * penalty, wide / penalty).clip(-_LARGEST, _LARGEST)

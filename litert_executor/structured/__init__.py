@@ -1,5 +1,9 @@
-"""Schemas and grammars. A schema is a set of values, and a grammar takes every usual spelling of each of them.
+"""JSON schemas, and the grammars that constrain text to them.
 
-schema.py reads a JSON schema. shapes.py, strings.py and numbers.py say which values it allows, and values.py follows
-one value as it is written. grammar.py matches text, and syntax.py is the grammar of a value's text.
+A schema is a set of values, and its grammar takes every usual spelling of each value. A schema goes this way:
+
+1. schema.py reads it into a graph of `Node`s (nodes.py).
+2. shapes.py multiplies the nodes out into *shapes*. A shape is a set of values of one JSON type (strings.py,
+   numbers.py, containers.py), which can say whether the start of a value can still be finished.
+3. syntax.py makes a grammar of the shapes, and grammar.py matches text against it, a character at a time.
 """

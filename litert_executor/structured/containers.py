@@ -1,25 +1,56 @@
-"""Sets of arrays and of objects. They allow a member only if the whole can still be finished after it.
+"""The shapes of arrays and objects, and the state of one that is being written.
 
-`members` are those that have been written. `rivals` are the taken values that agree with them so far.
+A shape allows a member only if the whole container can still be finished after it. Two names recur:
+
+- `members` are the members that have been written so far.
+- `rivals` are the excluded values that agree with those members, and that the container must therefore still avoid.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from litert_executor.structured.nodes import NOTHING, Node
+from litert_executor.structured.nodes import NOTHING, Container, Key, Node, Value
 from litert_executor.structured.strings import Remainder, Strings
-from litert_executor.structured.values import Container, Goal, Key, Members, Shape, Value
 
+Members = Mapping[Key, Value]
 _STRING = Node({"type": {"string"}})
 
 
+class Shape(Protocol):
+    """A set of values of one type."""
+
+    def contains(self, value: Value) -> bool: ...
+
+    def has_value(self, excluded: Collection[Value]) -> bool:
+        """Whether it has a value that is not among `excluded`."""
+
+
+class Goal(NamedTuple):
+    """What a value may become: any value of `shape` that is not `excluded`.
+
+    A value is excluded if it would repeat a key, or an item under `uniqueItems`. Until it ends, a value may fit several
+    shapes of its schema, so it has a list of goals.
+    """
+
+    shape: Any
+    excluded: frozenset[Value] = frozenset()
+
+    def is_met_by(self, value: Value) -> bool:
+        return value not in self.excluded and self.shape.contains(value)
+
+
 class ShapeSource(Protocol):
+    """The part of `Shapes` that a container needs, for the shapes of its members."""
+
     def possible(self, nodes: Iterable[Node]) -> Sequence[Shape]: ...
 
 
 class Containers:
+    """A set of arrays, or of objects."""
+
     is_array: bool
     is_unique = False
     required: Collection[str] = ()
@@ -36,11 +67,11 @@ class Containers:
         raise NotImplementedError
 
     def needs(self) -> Iterator[list[Node]]:
-        """It has a value if each of these conjunctions has one."""
+        """The schemas of the members that it must have. The set is empty unless a value fits each list."""
         raise NotImplementedError
 
     def parts(self) -> Iterator[list[Node]]:
-        """The conjunctions that its members must fit, as far as those can be listed."""
+        """The schemas of the members that it may have, as far as those can be listed."""
         raise NotImplementedError
 
     def contains(self, value: Value) -> bool:
@@ -51,32 +82,37 @@ class Containers:
             return False
         if len(members) > self._most or not self.may_close(members, ()):
             return False
-        return all(any(shape.contains(one) for shape in self._member_shapes(key)) for key, one in members.items())
+        return all(any(shape.contains(member) for shape in self._member_shapes(key)) for key, member in members.items())
 
-    def has_value(self, taken: Collection[Value]) -> bool:
-        return self._can_finish({}, self.rivals_among(taken))
+    def has_value(self, excluded: Collection[Value]) -> bool:
+        return self._can_finish({}, self.rivals_among(excluded))
 
-    def rivals_among(self, taken: Collection[Value]) -> list[Members]:
-        return [dict(one.members) for one in taken if isinstance(one, Container) and one.is_array == self.is_array]
+    def rivals_among(self, excluded: Collection[Value]) -> list[Members]:
+        return [
+            dict(value.members)
+            for value in excluded
+            if isinstance(value, Container) and value.is_array == self.is_array
+        ]
 
     def may_close(self, members: Members, rivals: Sequence[Members]) -> bool:
+        """Whether the container may end after these members."""
         is_repeat = any(len(rival) == len(members) for rival in rivals)
         return len(members) >= self._fewest and all(key in members for key in self.required) and not is_repeat
 
     def member_goals(self, members: Members, key: Key, rivals: Sequence[Members]) -> list[Goal]:
         """What the next member may be."""
-        taken = set(members.values() if self.is_unique else ())
+        excluded = set(members.values() if self.is_unique else ())
         by_value: dict[Value, list[Members]] = {}
         for rival in rivals:
             if key in rival:
                 by_value.setdefault(rival[key], []).append(rival)
-        taken |= {value for value, same in by_value.items() if not self._can_finish({**members, key: value}, same)}
-        return self._goals(members, key, frozenset(taken))
+        excluded |= {value for value, same in by_value.items() if not self._can_finish({**members, key: value}, same)}
+        return self._goals(members, key, frozenset(excluded))
 
-    def _goals(self, members: Members, key: Key, taken: frozenset[Value]) -> list[Goal]:
+    def _goals(self, members: Members, key: Key, excluded: frozenset[Value]) -> list[Goal]:
         if not self._has_room(members, key):
             return []
-        return [Goal(shape, taken) for shape in self._member_shapes(key) if shape.has_value(taken)]
+        return [Goal(shape, excluded) for shape in self._member_shapes(key) if shape.has_value(excluded)]
 
     def _has_room(self, members: Members, key: Key) -> bool:
         return len(members) < self._most
@@ -88,10 +124,11 @@ class Containers:
         return not rivals or self.may_close(members, rivals) or self._can_grow(members, rivals)
 
     def _can_grow(self, members: Members, rivals: Sequence[Members]) -> bool:
+        """Whether one more member can be added, after which the container can be finished."""
         raise NotImplementedError
 
     def _can_add(self, members: Members, key: Key, rivals: Sequence[Members]) -> bool:
-        """Whether `member_goals` has any. A value that no rival has settles that without looking further ahead."""
+        """Whether `member_goals` has any goal. A value that no rival has decides that with no look further ahead."""
         seen = {rival[key] for rival in rivals if key in rival} | set(members.values() if self.is_unique else ())
         return bool(self._goals(members, key, frozenset(seen)) or self.member_goals(members, key, rivals))
 
@@ -171,7 +208,7 @@ class Objects(Containers):
         else:
             goals = [Goal(self._listed_keys, blocked)]
             goals += [Goal(shape, blocked | self._forbidden_names) for shape in self._other_keys]
-        return [goal for goal in goals if goal.shape.has_value(goal.taken)]
+        return [goal for goal in goals if goal.shape.has_value(goal.excluded)]
 
     def _has_room(self, members: Members, key: Key) -> bool:
         if key in members:
@@ -193,6 +230,7 @@ class Objects(Containers):
         return any(shape.contains(key) for shape in self._shapes.possible([names]))
 
     def _most_keys(self) -> float:
+        """How many different keys an object can have."""
         closed = [node for node in self._nodes if node.get("additionalProperties") is NOTHING]
         if not self._has_listed_keys_only and all(node.get("patternProperties") for node in closed):
             return math.inf
@@ -208,7 +246,10 @@ class Objects(Containers):
 
     @functools.cached_property
     def _other_keys(self) -> list[Strings | Remainder]:
-        """Where a node allows no additional properties, a key that it does not list must match one of its patterns."""
+        """The shapes of the keys that no node lists.
+
+        Where a node allows no additional properties, such a key must match one of its `patternProperties`.
+        """
         conditions = list(self._name_nodes)
         for node in self._nodes:
             others = node.get("additionalProperties")
@@ -218,7 +259,76 @@ class Objects(Containers):
                 ]
                 conditions.append(Node({"anyOf": patterns}))
         pairs = [pair for node in self._nodes for pair in node.get("patternProperties", ())]
-        banned = [
-            one for names, value in pairs if not self._shapes.possible([value]) for one in self._key_shapes([names])
-        ]
+        without_value = [names for names, value in pairs if not self._shapes.possible([value])]
+        banned = [shape for names in without_value for shape in self._key_shapes([names])]
         return [Remainder(shape, banned) if banned else shape for shape in self._key_shapes(conditions)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """An array or an object that has not ended. The shapes of its goals are `Containers`."""
+
+    is_array: bool
+    depth: int
+    members: Members
+    rivals: Mapping[Goal, Sequence[Members]]  # for each goal that is still open
+
+    @classmethod
+    def opened(cls, goals: Sequence[Goal], depth: int) -> "Frame":
+        """A frame with no members yet. The goals are all of arrays, or all of objects."""
+        return cls(goals[0].shape.is_array, depth, {}, {goal: goal.shape.rivals_among(goal.excluded) for goal in goals})
+
+    def closing_goals(self) -> list[Goal]:
+        """The goals that it meets if it ends here."""
+        return [goal for goal, rivals in self.rivals.items() if goal.shape.may_close(self.members, rivals)]
+
+    def value(self) -> Container:
+        return Container(self.is_array, frozenset(self.members.items()))
+
+    @functools.cached_property
+    def key_goals(self) -> list[Goal]:
+        """What an object's next key may be."""
+        by_goal = (goal.shape.key_goals(self.members, rivals) for goal, rivals in self.rivals.items())
+        return _distinct(by_goal)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The keys that an object's schemas list."""
+        return [name for goal in self.rivals for name in goal.shape.names]
+
+    def likely_key(self, start: str) -> str:
+        """The next key that begins with `start`, in the schema's order, with required keys first."""
+        return next((name for name in self.names if name.startswith(start) and name not in self.members), "")
+
+    def slot(self, key: Key) -> "Slot":
+        """The place of the next member, which has this key."""
+        goals = {goal: goal.shape.member_goals(self.members, key, rivals) for goal, rivals in self.rivals.items()}
+        return Slot(self, key, goals)
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """The place of a frame's next member."""
+
+    frame: Frame
+    key: Key
+    goals_by_outer: Mapping[Goal, Sequence[Goal]]  # what it may become, for each goal of the frame
+
+    @property
+    def goals(self) -> list[Goal]:
+        return _distinct(self.goals_by_outer.values())
+
+    def filled(self, value: Value, met: Sequence[Goal]) -> Frame:
+        """The frame with this member, which has `met` some of the slot's goals."""
+        frame = self.frame
+        reached = set(met)
+        rivals = {
+            outer: [rival for rival in frame.rivals[outer] if rival.get(self.key) == value]
+            for outer, goals in self.goals_by_outer.items()
+            if not reached.isdisjoint(goals)
+        }
+        return Frame(frame.is_array, frame.depth, {**frame.members, self.key: value}, rivals)
+
+
+def _distinct(lists: Iterable[Sequence[Goal]]) -> list[Goal]:
+    return list(dict.fromkeys(goal for goals in lists for goal in goals))

@@ -1,6 +1,7 @@
 """Matches text against a grammar, a character at a time. No state is ever changed, so a draft tree can branch freely.
 
-A grammar is a set of states, any of which may go on. Each is given `then`, which makes the states that follow it.
+A grammar is a list of states, as in an NFA: a character is allowed if any state allows it. A function that makes states
+takes `then`, a function that makes the states that follow them. So states are made only as the text reaches them.
 """
 
 import codecs
@@ -14,25 +15,27 @@ States = Sequence["State"]
 Then = Callable[[], States]
 BLANKS = " \t\n\r"
 _MOST_BLANKS = 128  # in a row, so that a model cannot get lost in them
-_LONGEST_HINT = 64  # characters
+_LONGEST_FORCED = 64  # characters
 _FIRST_POINTS = {2: 0x80, 3: 0x800, 4: 0x10000}  # by the length of a character in UTF-8
 
 
 class State:
+    """A place in a grammar."""
+
     def step(self, character: str) -> States:
         """The states after one more character. There are none if it is not allowed."""
         raise NotImplementedError
 
-    def takes_any(self, low: int, high: int) -> bool:
+    def allows_range(self, low: int, high: int) -> bool:
         """Whether a code point from `low` to `high`, all beyond ASCII, may come next. A token can end inside one."""
         return False
 
-    def hint(self) -> str:
+    def likely_text(self) -> str:
         """The text that is likely to come next."""
         return ""
 
     def normal_form(self, character: str) -> str | None:
-        """What `Normalizer` is to write for the character that led here, if this state has a say in that."""
+        """What `Normalizer` writes for the character that led here. None leaves that to the other states."""
         return None
 
     @property
@@ -43,7 +46,7 @@ class State:
 
 @dataclasses.dataclass(slots=True)
 class End(State):
-    """The grammar is met. The last token may go on beyond it, with `rest`."""
+    """The end of a grammar. The last token may go on beyond it, with the text `rest`."""
 
     allowed: str | None = ""  # the characters that it may go on with; None for any
     rest: str = ""
@@ -52,7 +55,7 @@ class End(State):
         is_allowed = self.allowed is None or character in self.allowed
         return [End(self.allowed, self.rest + character)] if is_allowed else []
 
-    def takes_any(self, low: int, high: int) -> bool:
+    def allows_range(self, low: int, high: int) -> bool:
         return self.allowed is None
 
     def normal_form(self, character: str) -> str | None:
@@ -60,6 +63,7 @@ class End(State):
 
 
 def end(allowed: str | None = "") -> Then:
+    """The `then` that ends a grammar."""
     return lambda: [End(allowed)]
 
 
@@ -71,14 +75,15 @@ class _Literal(State):
     def step(self, character: str) -> States:
         return literal(self.text[1:], self.then) if character == self.text[0] else []
 
-    def takes_any(self, low: int, high: int) -> bool:
+    def allows_range(self, low: int, high: int) -> bool:
         return low <= ord(self.text[0]) <= high
 
-    def hint(self) -> str:
+    def likely_text(self) -> str:
         return self.text
 
 
 def literal(text: str, then: Then) -> States:
+    """Exactly this text."""
     return [_Literal(text, then)] if text else then()
 
 
@@ -123,7 +128,9 @@ class Match:
             text, used = codecs.utf_8_decode(data, "strict", False)
         except UnicodeDecodeError:
             return None
-        states, last, is_indented = self.states, self.last, self.is_indented
+        states = self.states
+        last = self.last
+        is_indented = self.is_indented
         for character in text:
             states = [after for state in states for after in state.step(character)]
             if not states:
@@ -132,8 +139,8 @@ class Match:
             last = character
         unfinished = data[used:]
         if unfinished:
-            low, high = _points_beginning(unfinished)
-            if low > high or not any(state.takes_any(low, high) for state in states):
+            low, high = _code_points_with_prefix(unfinished)
+            if low > high or not any(state.allows_range(low, high) for state in states):
                 return None
         return Match(states, unfinished, last, is_indented)
 
@@ -157,35 +164,56 @@ class Match:
         runs = [state for state in self.states if isinstance(state, _Blanks)]
         return any(state.is_plain for state in runs or self.states)
 
-    def hint(self) -> str:
+    def forced_text(self) -> str:
         """The text that is forced next, in its usual spelling, with keys in the schema's order."""
         text = ""
         match: Match | None = self
-        while match and len(text) < _LONGEST_HINT:
-            more = match._next_hint()[:_LONGEST_HINT]
+        while match and len(text) < _LONGEST_FORCED:
+            more = match._next_forced()[:_LONGEST_FORCED]
             match = match.after(more.encode()) if more else None
-            text += more if match else ""
+            if match:
+                text += more
         return text
 
-    def _next_hint(self) -> str:
+    def _next_forced(self) -> str:
         if self.unfinished:
             return ""
         for state in self.states:
             if isinstance(state, _Blanks):
-                if self.is_indented and self.last not in ':"' and (not state.written or "\n" in state.written):
+                may_be_indentation = self.last not in ':"' and (not state.written or "\n" in state.written)
+                if self.is_indented and may_be_indentation:
                     return ""
                 if state.usual and not state.written:
                     return state.usual
-        hints = [state.hint() for state in self.states if not isinstance(state, _Blanks)]
-        return os.path.commonprefix(hints)  # noqa: RUF071
+        texts = [state.likely_text() for state in self.states if not isinstance(state, _Blanks)]
+        return os.path.commonprefix(texts)  # noqa: RUF071
 
 
-def _points_beginning(data: bytes) -> tuple[int, int]:
+class Normalizer:
+    """Rewrites JSON in one spelling as it streams: on one line, with `", "` and `": "`, and integers without `.0`.
+
+    The model stays free to spell it as it likes, since to overrule it could change the values that follow.
+    """
+
+    def __init__(self, grammar: States) -> None:
+        """The text must be one that the `grammar` allows."""
+        self._match: Match | None = Match(grammar)
+
+    def add(self, text: str) -> str:
+        return "".join(map(self._normalized, text))
+
+    def _normalized(self, character: str) -> str:
+        self._match = self._match and self._match.after(character.encode())
+        forms = (state.normal_form(character) for state in self._match.states) if self._match else ()
+        return next((form for form in forms if form is not None), character)
+
+
+def _code_points_with_prefix(data: bytes) -> tuple[int, int]:
     """The first and the last code point whose UTF-8 begins with these bytes."""
-    length = 2 if data[0] < 0xE0 else 3 if data[0] < 0xF0 else 4
+    length = f"{data[0]:b}".index("0")  # the first byte has a leading 1 for each byte of the character
     bits = data[0] & (0x7F >> length)
     for byte in data[1:]:
-        bits = bits << 6 | byte & 0x3F
-    missing = 6 * (length - len(data))
+        bits = (bits << 6) | (byte & 0x3F)
+    missing_bits = 6 * (length - len(data))
     last = 0xD7FF if data[0] == 0xED else LAST_POINT  # surrogates are no characters
-    return max(bits << missing, _FIRST_POINTS[length]), min((bits + 1 << missing) - 1, last)
+    return max(bits << missing_bits, _FIRST_POINTS[length]), min(((bits + 1) << missing_bits) - 1, last)

@@ -1,4 +1,7 @@
-"""Tells a model the form of its answer. Small models follow an outline of a value better than its JSON schema."""
+"""The format note: a line in the prompt that tells the model what form its answer must have.
+
+Small models follow an outline of a value better than they follow its JSON schema.
+"""
 
 import functools
 import json
@@ -37,7 +40,7 @@ def schema_note(text: str, schema: Schema | None = None) -> str:
 
 @functools.lru_cache(maxsize=4)
 def _cached_schema_note(text: str) -> str:
-    """Callers that count a history's tokens render it many times with the same schema."""
+    """The note for a schema's text. To count a history's tokens, callers render it many times with one schema."""
     return _schema_note(text, read_answer_schema(text).root)
 
 
@@ -53,18 +56,23 @@ def _schema_note(schema: str, root: Node) -> str:
 
 
 class _Outliner:
+    """Writes a schema as an outline of up to `longest` characters."""
+
     def __init__(self, longest: int, depth: int = 0) -> None:
         self._longest = longest
         self._depth = depth
 
     def outline(self, node: Node) -> str:
-        """Such as `{"name": string, "age": integer (minimum 0)}`."""
+        """An outline such as `{"name": string, "age": integer (minimum 0)}`."""
         if self._depth > _MOST_DEPTH:
             raise _NoOutlineError
         written = [part for part in node.get("allOf", ()) if part.source]  # the others stand for a const or a format
         branches = node.get("anyOf") or node.get("oneOf") or ()
-        forms = [self._joined(" & ", map(self._inner, written)), self._own_form(node)]
-        forms.append(self._joined(" | ", map(self._inner, branches)))
+        forms = [
+            self._joined(" & ", map(self._inner, written)),
+            self._own_form(node),
+            self._joined(" | ", map(self._inner, branches)),
+        ]
         text = " & ".join(filter(None, forms)) or "any"
 
         remarks = [f"{keyword} {node.source[keyword]}" for keyword in _REMARKS if keyword in node.source]
@@ -79,7 +87,11 @@ class _Outliner:
             return " | ".join(map(_json, node.source["enum"]))
         members = self._joined(", ", self._members(node))
         items = self._joined(", ", self._items(node))
-        containers = ({"object": f"{{{members}}}"} if members else {}) | ({"array": f"[{items}]"} if items else {})
+        containers = {}
+        if members:
+            containers["object"] = "{" + members + "}"
+        if items:
+            containers["array"] = f"[{items}]"
         types = node.source.get("type", list(containers))
         return " | ".join(containers.get(kind, kind) for kind in ([types] if isinstance(types, str) else types))
 
@@ -104,7 +116,7 @@ class _Outliner:
         return _Outliner(self._longest, self._depth + 1).outline(node)
 
     def _joined(self, separator: str, parts: Iterable[str]) -> str:
-        """It gives up early, since references to one part from many can make an outline endlessly long."""
+        """Joins parts, but gives up early: many references to one subschema can make an outline exponentially long."""
         text = ""
         for part in parts:
             text += separator + part if text else part

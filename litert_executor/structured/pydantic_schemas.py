@@ -1,27 +1,29 @@
-"""How pydantic is to write JSON schemas for us. Importing this imports pydantic."""
+"""Generates the JSON schemas of pydantic classes and of typed functions. Importing this module imports pydantic."""
 
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from litert_executor.structured.patterns import with_classes
+from litert_executor.structured.strings import with_classes
 
 _WORD = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}"
 _RUST_CLASSES = {r"\w": f"[{_WORD}]", r"\W": f"[^{_WORD}]"}
 
 
 class ParsableSchema(GenerateJsonSchema):
+    """Narrows pydantic's schemas, so that pydantic can parse whatever fits one."""
+
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        """Only a number. pydantic also offers a string, though it could not parse just any."""
-        written = super().decimal_schema(schema)
-        return written.get("anyOf", [written])[0]
+        """Allows only a number. pydantic's own schema allows any string too, though it cannot parse every string."""
+        generated = super().decimal_schema(schema)
+        return generated.get("anyOf", [generated])[0]
 
     def str_schema(self, schema: Any) -> dict[str, Any]:
-        """pydantic's \\w is Rust's, which has the vowel signs of Indic scripts. In other schemas it is Python's."""
-        written = super().str_schema(schema)
-        if "pattern" in written:
-            written["pattern"] = with_classes(written["pattern"], _RUST_CLASSES)
-        return written
+        """Spells out \\w as pydantic means it: Rust's class, which unlike Python's has Indic vowel signs."""
+        generated = super().str_schema(schema)
+        if "pattern" in generated:
+            generated["pattern"] = with_classes(generated["pattern"], _RUST_CLASSES)
+        return generated
 
     def datetime_schema(self, schema: Any) -> dict[str, Any]:
         return _zoned(super().datetime_schema(schema), schema.get("tz_constraint"))
@@ -30,15 +32,15 @@ class ParsableSchema(GenerateJsonSchema):
         return _zoned(super().time_schema(schema), schema.get("tz_constraint"))
 
     def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
-        """A tag with a default is optional in its own class, but the union cannot be parsed without it."""
-        written = super().tagged_union_schema(schema)
-        if "discriminator" in written:
-            written["required"] = [written["discriminator"]["propertyName"]]
-        return written
+        """Requires the tag. With a default it is optional in its own class, but a union cannot be parsed without it."""
+        generated = super().tagged_union_schema(schema)
+        if "discriminator" in generated:
+            generated["required"] = [generated["discriminator"]["propertyName"]]
+        return generated
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
-        written = super().model_schema(schema)
-        return written if schema.get("root_model") else _closed(written)
+        generated = super().model_schema(schema)
+        return generated if schema.get("root_model") else _closed(generated)
 
     def dataclass_schema(self, schema: Any) -> dict[str, Any]:
         return _closed(super().dataclass_schema(schema))
@@ -48,7 +50,7 @@ class ParsableSchema(GenerateJsonSchema):
 
 
 class UntitledSchema(ParsableSchema):
-    """For a tool, whose schema the model reads: titles would only repeat the names."""
+    """Leaves out the titles, for a tool. The model reads a tool's schema, and titles would only repeat the names."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -57,24 +59,23 @@ class UntitledSchema(ParsableSchema):
         return ""
 
     def kw_arguments_schema(self, arguments: Any, var_kwargs_schema: Any) -> dict[str, Any]:
-        written = super().kw_arguments_schema(arguments, var_kwargs_schema)
-        for parameter in written["properties"].values():
+        generated = super().kw_arguments_schema(arguments, var_kwargs_schema)
+        for parameter in generated["properties"].values():
             if parameter.get("title") == "":
                 del parameter["title"]
-        return written
+        return generated
 
 
-def _zoned(written: dict[str, Any], zone: object) -> dict[str, Any]:
-    """The standard formats need a time zone. To force one on a local time would change it."""
-    if zone not in (None, "naive"):
-        return written
-    return written | {"format": f"iso-{written['format']}"} | ({"pattern": r"^([\d-]+[T ])?[\d:.]+$"} if zone else {})
+def _zoned(generated: dict[str, Any], zone: object) -> dict[str, Any]:
+    """Makes the time zone optional or forbids it, as the type has it. JSON Schema's own formats require one."""
+    if zone in (None, "naive"):
+        generated = generated | {"format": f"iso-{generated['format']}"}
+    if zone == "naive":
+        generated["pattern"] = r"^([\d-]+[T ])?[\d:.]+$"
+    return generated
 
 
-def _closed(written: dict[str, Any]) -> dict[str, Any]:
-    """A class has only its fields, unless it says that it allows others. pydantic would drop any others unread."""
-    return (
-        written | {"additionalProperties": written.get("additionalProperties", False)}
-        if "properties" in written
-        else written
-    )
+def _closed(generated: dict[str, Any]) -> dict[str, Any]:
+    """Allows only a class's fields, unless the class allows others. pydantic would drop any others unread."""
+    is_unsaid = "properties" in generated and "additionalProperties" not in generated
+    return generated | {"additionalProperties": False} if is_unsaid else generated

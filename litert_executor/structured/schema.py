@@ -1,4 +1,4 @@
-"""Reads a JSON schema into nodes. References are resolved here, once, by the `referencing` library."""
+"""Validates the text of a JSON schema, and reads it into nodes. The `referencing` library resolves its references."""
 
 import itertools
 import json
@@ -11,13 +11,13 @@ import referencing
 import referencing.exceptions
 from referencing import jsonschema as dialects
 
-from litert_executor.errors import OptionError
-from litert_executor.structured.nodes import NOTHING, Node, SchemaError, constant
-from litert_executor.structured.patterns import PatternError, with_classes
+from litert_executor.errors import OptionError, first_line
+from litert_executor.structured.nodes import NOTHING, Node, SchemaError, constant, frozen
 from litert_executor.structured.shapes import TYPES, Shapes
-from litert_executor.structured.values import frozen
+from litert_executor.structured.strings import PatternError, with_classes
 
-MOST_LEVELS = 1000
+MOST_CHARACTERS = 1 << 20  # of a schema, a regex or all the choices
+_MOST_LEVELS = 1000
 _MOST_BRANCHES = 100  # of a `oneOf`, since each pair of them is compared
 _NOT_ENFORCED = (
     *("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
@@ -56,7 +56,8 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SUBSCHEMAS = ("items", "additionalProperties", "propertyNames")
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 _MAPS = ("properties", "patternProperties")
-_FORMS: dict[str, tuple[str, Callable[[Any], bool]]] = {  # what each enforced keyword must be, and the test for that
+# What the value of each enforced keyword must be, and the test for that.
+_KEYWORD_TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "type": ("a JSON type, or a list of them", lambda value: _is_type(value) or _is_list_of(_is_type)(value)),
     "enum": ("a list", lambda value: isinstance(value, list)),
     "const": ("a value", lambda value: True),
@@ -74,8 +75,64 @@ _FORMS: dict[str, tuple[str, Callable[[Any], bool]]] = {  # what each enforced k
 }
 
 
+def schema_text(schema: object) -> str:
+    """A schema as JSON text. It may be given as a dict, as text or as a pydantic class, and in OpenAI's wrapper."""
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = _of_class(schema)
+    try:
+        content = json.loads(checked_source("json_schema", schema)) if isinstance(schema, str) else schema
+        content = _unwrapped(content)
+        if not isinstance(content, Mapping):
+            raise OptionError(
+                f"json_schema must be a JSON object, as a dict or text, or a pydantic class, "
+                f"not {type(content).__name__}.",
+                option="json_schema",
+            )
+        return checked_source("json_schema", json.dumps(dict(content), allow_nan=False, ensure_ascii=False))
+    except RecursionError:
+        raise OptionError("json_schema is nested too deeply. Flatten it.", option="json_schema") from None
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"json_schema is not valid JSON ({error}). Correct it.", option="json_schema") from None
+
+
+def _of_class(model: Any) -> object:
+    """The schema of a pydantic class."""
+    from litert_executor.structured.pydantic_schemas import ParsableSchema  # slow to import
+
+    try:
+        return model.model_json_schema(schema_generator=ParsableSchema)
+    except (TypeError, RuntimeError) as error:  # pydantic's errors are of either kind, by its release
+        raise OptionError(f"{model.__name__} has no JSON schema: {first_line(error)}", option="json_schema") from None
+
+
+def _unwrapped(content: object) -> object:
+    """The schema within OpenAI's `response_format`, which as a schema itself would allow any JSON."""
+    match content:
+        case {"type": "json_schema", "json_schema": inner}:
+            return _unwrapped(inner)
+        case {"schema": inner, **rest} if rest.keys() <= {"name", "description", "strict", "type"}:
+            return inner if rest.get("type", "json_schema") == "json_schema" else content
+    return content
+
+
+def checked_source(name: str, text: object) -> str:
+    """The text of the option `name`, if it is valid Unicode and not too long to make a grammar of."""
+    if not isinstance(text, str):
+        raise OptionError(f"{name} must be a string, not {type(text).__name__}.", option=name)
+    if len(text) > MOST_CHARACTERS:
+        raise OptionError(
+            f"{name} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}. Shorten it.", option=name
+        )
+    if re.search("[\ud800-\udfff]", text):
+        raise OptionError(f"{name} is not valid Unicode. Check its encoding.", option=name)
+    return text
+
+
 def read_schema(text: str, title: str, option: str, *, is_checked_afterwards: bool = False) -> "Schema":
-    """The schema in some JSON text. All of it must be enforceable, unless its values are checked afterwards."""
+    """Compiles a schema from JSON text. `title` and `option` name it in an error.
+
+    A grammar must be able to enforce all of it, unless its values are checked afterwards.
+    """
     try:
         schema = Schema(json.loads(text, parse_constant=_refuse_constant), is_checked_afterwards)
         faults = [] if is_checked_afterwards else [*schema.malformed, *schema.unenforced]
@@ -107,7 +164,7 @@ class Schema:
     def __init__(self, document: dict[str, Any], is_checked_afterwards: bool) -> None:
         """`document` is as `json.loads` gives it. Raises SchemaError if it is beyond a limit.
 
-        Unless values are checked afterwards, a branch of an `anyOf` whose pattern has look-around is never taken.
+        Unless values are checked afterwards, a branch of an `anyOf` whose pattern has look-around is never excluded.
         pydantic writes one for a Decimal, beside a number.
         """
         self.document = document  # less its malformed keywords
@@ -125,10 +182,10 @@ class Schema:
         while self._unread:
             self._read(*self._unread.pop())
         levels = _height(self.root, self._children)
-        if levels > MOST_LEVELS:
+        if levels > _MOST_LEVELS:
             raise SchemaError(
                 f"it is nested {levels:,} levels deep, counting what each `$ref` leads to, "
-                f"and the limit is {MOST_LEVELS:,}"
+                f"and the limit is {_MOST_LEVELS:,}"
             )
         self._shapes.prepare(self.root)
         self.root_shapes = self._shapes.possible([self.root])
@@ -144,7 +201,7 @@ class Schema:
         return any(shape.contains(ours) for shape in self.root_shapes)
 
     def _resolver(self) -> Any:
-        """It fetches no other document. None if there is nothing to resolve."""
+        """A resolver of references that fetches no other document. None if there is nothing to resolve."""
         if '"$ref"' not in json.dumps(self.document):
             return None
         try:
@@ -164,6 +221,7 @@ class Schema:
         return self._nodes[id(part)]
 
     def _read(self, node: Node, part: dict[str, Any], resolver: Any) -> None:
+        """Fills in a node from its part of the document."""
         node.source = part
         given = self._checked_keywords(part)
         children = self._children.setdefault(node, [])
@@ -172,35 +230,44 @@ class Schema:
             children.append(self._node(subschema, self._within(subschema, resolver)))
             return children[-1]
 
-        if self._drops_look_around and "anyOf" in given:
-            given["anyOf"] = [one for one in given["anyOf"] if not _looks_around(one)] or given["anyOf"]
-        ours = node.keywords
-        ours |= {key: given[key] for key in ("required", "uniqueItems", "multipleOf", *_BOUNDS) if key in given}
-        ours |= {key: int(given[key]) for key in _COUNTS if key in given}
-        ours |= {key: child(given[key]) for key in _SUBSCHEMAS if key in given}
-        ours |= {key: [child(one) for one in given[key]] for key in _LISTS if key in given}
+        node.keywords = self._subschemas(given, child) | self._value_rules(given)
+        implied = list(_format(given.get("format", "")))
+        if "const" in given:
+            implied.append(constant(given["const"]))
+        if "$ref" in given:
+            children.append(self._target(part, resolver))
+            implied.append(children[-1])
+        if implied:
+            node.keywords["allOf"] = [*node.get("allOf", ()), *implied]
+
+    def _value_rules(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A node's keywords that hold no subschema."""
+        rules = {key: given[key] for key in ("required", "uniqueItems", "multipleOf", *_BOUNDS) if key in given}
+        rules |= {key: int(given[key]) for key in _COUNTS if key in given}
         if "type" in given:
             types = {given["type"]} if isinstance(given["type"], str) else set(given["type"])
-            ours["type"] = types | {"integer"} if "number" in types else types
+            rules["type"] = types | {"integer"} if "number" in types else types
+        if "enum" in given:
+            rules |= _enum(given["enum"])
+        if "pattern" in given and self._compiles(given["pattern"]):
+            rules["pattern"] = with_classes(given["pattern"])
+        return rules
+
+    def _subschemas(self, given: dict[str, Any], child: Callable[[Any], Node]) -> dict[str, Any]:
+        """A node's keywords that hold subschemas, of which `child` makes the nodes."""
+        if self._drops_look_around and "anyOf" in given:
+            given["anyOf"] = [branch for branch in given["anyOf"] if not _looks_around(branch)] or given["anyOf"]
+        rules: dict[str, Any] = {key: child(given[key]) for key in _SUBSCHEMAS if key in given}
+        rules |= {key: list(map(child, given[key])) for key in _LISTS if key in given}
         if "properties" in given:
-            ours["properties"] = {name: child(one) for name, one in given["properties"].items()}
+            rules["properties"] = {name: child(subschema) for name, subschema in given["properties"].items()}
         if "patternProperties" in given:
             if all(map(self._compiles, given["patternProperties"])):
                 pairs = given["patternProperties"].items()
-                ours["patternProperties"] = [(_matching(pattern), child(one)) for pattern, one in pairs]
+                rules["patternProperties"] = [(_matching(pattern), child(subschema)) for pattern, subschema in pairs]
             else:
-                ours.pop("additionalProperties", None)  # it is not known which keys are additional
-        if "enum" in given:
-            ours |= _enum(given["enum"])
-        if "pattern" in given and self._compiles(given["pattern"]):
-            ours["pattern"] = with_classes(given["pattern"])
-        more = [*_format(given.get("format", "")), *([constant(given["const"])] if "const" in given else [])]
-        if "$ref" in given:
-            target = self._target(part, resolver)
-            children.append(target)
-            more.append(target)
-        if more:
-            ours["allOf"] = [*ours.get("allOf", ()), *more]
+                rules.pop("additionalProperties", None)  # it is not known which keys are additional
+        return rules
 
     def _checked_keywords(self, written: dict[str, Any]) -> dict[str, Any]:
         """The keywords that can be enforced, as draft 2020-12 spells them."""
@@ -208,23 +275,24 @@ class Schema:
         part = _in_newest_draft({"$ref": written["$ref"]} if has_only_reference else written)
         self.unenforced += [f"it has `{key}`, which cannot be enforced" for key in _NOT_ENFORCED if key in part]
         checked = {}
-        for keyword in filter(_FORMS.__contains__, part):
-            form, has_form = _FORMS[keyword]
-            if has_form(part[keyword]):
+        for keyword in filter(_KEYWORD_TYPES.__contains__, part):
+            expected, is_valid = _KEYWORD_TYPES[keyword]
+            if is_valid(part[keyword]):
                 checked[keyword] = part[keyword]
             else:
-                self.malformed.append(f"`{keyword}` must be {form}, not {json.dumps(part[keyword]):.60}")
+                self.malformed.append(f"`{keyword}` must be {expected}, not {json.dumps(part[keyword]):.60}")
                 written.pop(keyword, None)
         return checked
 
     def _within(self, subschema: Any, resolver: Any) -> Any:
-        """A subschema's `$id` changes what its references mean."""
+        """The resolver for a subschema, whose `$id` changes what its references mean."""
         try:
             return resolver and resolver.in_subresource(self._dialect.create_resource(subschema))
         except (AttributeError, TypeError, ValueError):
             return resolver
 
     def _target(self, part: dict[str, Any], resolver: Any) -> Node:
+        """The node that a `$ref` leads to."""
         reference = part["$ref"]
         try:
             found = resolver.lookup(reference)
@@ -255,12 +323,12 @@ class Schema:
             return sum(map(len, constants)) == len(frozenset().union(*constants))
         if len(branches) > _MOST_BRANCHES:
             return False
-        siblings = Node({keyword: one for keyword, one in node.keywords.items() if keyword != "oneOf"})
+        siblings = Node({keyword: value for keyword, value in node.keywords.items() if keyword != "oneOf"})
         return not any(self._shapes.possible([siblings, *pair]) for pair in itertools.combinations(branches, 2))
 
 
 def has_listed_items(document: Mapping[str, Any]) -> bool:
-    """Whether it must be of an older draft. Draft 2020-12 calls such a list `prefixItems`."""
+    """Whether `items` is a list anywhere, as in older drafts. Draft 2020-12 calls such a list `prefixItems`."""
     text = json.dumps(document)
     return bool(re.search(r'"items": \[(\{|true|false)', text)) and '"prefixItems"' not in text
 
@@ -276,8 +344,10 @@ def _in_newest_draft(part: dict[str, Any]) -> dict[str, Any]:
         part["prefixItems"] = part["items"]
         part["items"] = part.get("additionalItems", True)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and bound in part:
-            part[exclusive] = part.pop(bound)
+        if isinstance(part.get(exclusive), bool):  # draft 4 has a flag beside the bound
+            is_exclusive = part.pop(exclusive)
+            if is_exclusive and bound in part:
+                part[exclusive] = part.pop(bound)
     return part
 
 
@@ -288,8 +358,8 @@ def _enum(values: list[Any]) -> dict[str, Any]:
 
 
 def _constants_of(node: Node) -> frozenset[Any]:
-    """The only values that it can have, if its `enum` or its `const` lists them."""
-    return next((one["enum"] for one in (node, *node.get("allOf", ())) if one.get("enum")), frozenset())
+    """The only values that a node can have, if its `enum` or its `const` lists them."""
+    return next((part["enum"] for part in (node, *node.get("allOf", ())) if part.get("enum")), frozenset())
 
 
 def _format(name: str) -> Iterator[Node]:
@@ -305,6 +375,7 @@ def _format(name: str) -> Iterator[Node]:
 
 
 def _matching(pattern: str) -> Node:
+    """The schema of the strings that match a pattern."""
     return Node({"type": {"string"}, "pattern": with_classes(pattern)})
 
 
@@ -318,11 +389,11 @@ def _height(root: Node, children: Mapping[Node, list[Node]]) -> int:
     path = [(root, iter(children[root]))]
     while path:
         node, rest = path[-1]
-        child = next((one for one in rest if one not in heights), None)
+        child = next((other for other in rest if other not in heights), None)
         if child:
             heights[child] = 0
             path.append((child, iter(children.get(child, ()))))
         else:
-            heights[node] = 1 + max((heights[one] for one in children.get(node, ())), default=0)
+            heights[node] = 1 + max((heights[other] for other in children.get(node, ())), default=0)
             path.pop()
     return heights[root]

@@ -9,21 +9,19 @@ from typing import Any
 import referencing
 
 from litert_executor.errors import Error, first_line
-from litert_executor.structured.grammar import end
+from litert_executor.structured.containers import Shape
+from litert_executor.structured.grammar import Normalizer, end
 from litert_executor.structured.nodes import Node
-from litert_executor.structured.normalizer import Normalizer
 from litert_executor.structured.numbers import exact
-from litert_executor.structured.schema import Schema, has_listed_items, read_schema
-from litert_executor.structured.source import checked_source
+from litert_executor.structured.schema import Schema, checked_source, has_listed_items, read_schema
 from litert_executor.structured.syntax import JsonSyntax
-from litert_executor.structured.values import Shape
 
 _LOGGER = logging.getLogger(__name__)
 _LONGEST_QUOTE = 2000  # characters of a call that an error repeats
 
 
 class ToolSchema:
-    """What a grammar cannot enforce of it is checked once the call is whole."""
+    """The schema of one tool. What no grammar can enforce is checked once a call is whole."""
 
     def __init__(self, function: Mapping[str, Any]) -> None:
         self.name = function["name"]
@@ -65,6 +63,7 @@ class ToolSchema:
         return json.loads(Normalizer(JsonSyntax().value(self.shapes, end())).add(text))
 
     def _fault(self, arguments: Mapping[str, Any]) -> str | None:
+        """Why the arguments do not fit, or None if they do."""
         fits = self._schema.contains(arguments)
         if fits and not self._schema.unenforced:
             return None
@@ -79,7 +78,7 @@ class ToolSchema:
 
 
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
-    """A tool's arguments are an object, and only those that it lists, unless it says that there may be others."""
+    """The schema of a tool's arguments: an object with only the listed properties, unless the tool allows others."""
     given = function.get("parameters")
     schema = dict(given if isinstance(given, dict) else {}) | {"type": "object"}
     listed = schema.get("properties")
@@ -92,6 +91,7 @@ def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _validator(schema: Schema) -> Any:
+    """A `jsonschema` validator that agrees with the grammar on `multipleOf` and `pattern`."""
     import jsonschema  # slow to import
 
     def multiple_of(validator: Any, step: float, value: Any, part: Any) -> Iterator[Exception]:
@@ -100,7 +100,7 @@ def _validator(schema: Schema) -> Any:
             yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
     def pattern(validator: Any, regex: str, value: Any, part: Any) -> Iterator[Exception]:
-        """One that the grammar has enforced need not be in Python's syntax."""
+        """Skips a pattern that the grammar has enforced and that Python cannot compile."""
         if regex not in schema.enforced_patterns or _compiles_in_python(regex):
             yield from jsonschema.Draft202012Validator.VALIDATORS["pattern"](validator, regex, value, part)
 

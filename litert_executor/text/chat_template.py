@@ -11,21 +11,23 @@ from jinja2 import Template, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from litert_executor.errors import Error, OptionError
-from litert_executor.text.thoughts import ThoughtFormat
+from litert_executor.text.thoughts import FORMATS
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
 def standard_jinja(source: str) -> str:
-    """transformers has a `generation` block of its own, which only marks text for training."""
+    """Replaces transformers' own `generation` block, which only marks text for training, with a standard one."""
     return _GENERATION_TAG.sub(r"\1with\2", source)
 
 
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        """`variables` are such as bos_token."""
-        self.source, self.variables, self._template = source, dict(variables), _compiled(source)
-        self.thoughts = ThoughtFormat.named_in(source)
+        """`variables`, such as `bos_token`, are given to every rendering."""
+        self.source = source
+        self.variables = dict(variables)
+        self.thoughts = next((thoughts for thoughts in FORMATS if thoughts.closing in source), None)
+        self._template = _compiled(source)
 
     @property
     def names(self) -> frozenset[str]:
@@ -43,7 +45,7 @@ class ChatTemplate:
         opens_reply: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The messages, then the opening of the assistant's turn."""
+        """The messages as text. `opens_reply` is transformers' `add_generation_prompt`."""
         try:
             given = {"documents": None, **self.variables, **(variables or {})}
             return self._template.render(given, messages=messages, add_generation_prompt=opens_reply, tools=tools)
@@ -79,5 +81,5 @@ def _format_now(pattern: str) -> str:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """The `tojson` filter. Jinja's own would escape characters for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -9,7 +9,7 @@ from typing import Any
 from litert_executor import checks
 from litert_executor.checks import option
 from litert_executor.errors import OptionError
-from litert_executor.structured.source import MOST_CHARACTERS, checked_source, schema_text
+from litert_executor.structured.schema import MOST_CHARACTERS, checked_source, schema_text
 from litert_executor.text.tools import Tools, checked_tools, tool_names
 
 _RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt"}

@@ -17,7 +17,7 @@ from litert_executor.text.tokenizer import Tokenizer
 
 _LOGGER = logging.getLogger(__name__)
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-_MAX_CHARACTERS_A_TOKEN = 256  # far above any real text's
+_MOST_CHARACTERS_PER_TOKEN = 256  # far above any real text's
 
 
 def encode_prompt(
@@ -29,6 +29,7 @@ def encode_prompt(
     context: int,
     schema: Schema | None = None,
 ) -> list[int]:
+    """The tokens of a string, of messages or of token ids. `schema` saves compiling `options.json_schema` again."""
     items: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt_items(prompt)
     is_chat = has_messages(items)
     if options.raw or template is None or not is_chat:
@@ -50,17 +51,24 @@ def encode_prompt(
 
     messages = [checked_message(index, item) for index, item in enumerate(items)]
     check_size(sum(len(message["content"]) + 1 for message in messages), context)
+    return _encode_messages(messages, _format_note(options, schema), tokenizer, template, options, context)
+
+
+def _encode_messages(
+    messages: Messages, note: str, tokenizer: Tokenizer, template: ChatTemplate, options: PromptOptions, context: int
+) -> list[int]:
+    """The tokens of the messages, with the format note if there is one and there is room for it."""
 
     def encoded(some: Messages) -> list[int]:
         text = rendered(some, tokenizer, template, options)
         check_size(len(text), context)
         return tokenizer.encode(text, add_start=False)
 
-    note = _format_note(options, schema)
     if not note:
         return encoded(messages)
 
-    # The note may take up to a third of the context that the messages leave.
+    # The note may take up to a third of the context that the messages leave. Only near that limit does it take a
+    # second rendering to tell.
     longest_prompt = context - 3 * len(encode_sequel(note, tokenizer, raw=False, context=len(note)))
     with_note = encoded(_with_note(messages, note)) if longest_prompt >= 0 else None
     if with_note and len(with_note) <= longest_prompt:
@@ -88,7 +96,7 @@ def _format_note(options: PromptOptions, schema: Schema | None) -> str:
 
 
 def _with_note(messages: Messages, note: str) -> Messages:
-    """The note ends the user's last message, so the cached tokens before it stay of use."""
+    """Puts the note at the end of the user's last message, so that the cached tokens before it stay of use."""
     for index, message in reversed(list(enumerate(messages))):
         if message["role"] == "user":
             noted = message | {"content": f"{message['content']}\n\n{note}"}
@@ -112,18 +120,19 @@ def _refuse_what_needs_a_template(options: PromptOptions) -> None:
 
 
 def encode_sequel(text: str | Sequence[int], tokenizer: Tokenizer, *, raw: bool, context: int) -> list[int]:
-    """A text that follows other tokens, so that it gets neither a start token nor a space before it."""
+    """The tokens of a text that follows other tokens: it gets no start token, and no space before it."""
     if not isinstance(text, str):
         return list(text)
     check_size(len(text), context)
     text = text if raw else tokenizer.quote(text)
-    lead, whole = (tokenizer.encode(part, add_start=False) for part in ("\n", f"\n{text}"))
+    lead = tokenizer.encode("\n", add_start=False)
+    whole = tokenizer.encode(f"\n{text}", add_start=False)
     return whole[len(lead) :] if whole[: len(lead)] == lead else tokenizer.encode(text, add_start=False)
 
 
 def check_size(characters: int, context: int) -> None:
     """Refuses a text that is so far beyond the context that tokenizing it would be slow, and in vain."""
-    if characters > context * _MAX_CHARACTERS_A_TOKEN:
+    if characters > context * _MOST_CHARACTERS_PER_TOKEN:
         raise ContextFullError(
             f"The prompt has {characters:,} characters, but the context holds {context:,} tokens. Shorten it.",
             context=context,
@@ -135,6 +144,7 @@ def has_messages(items: Iterable[object]) -> bool:
 
 
 def prompt_items(prompt: object) -> list[Any]:
+    """The messages or token ids of a prompt that is not a string."""
     if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray | Mapping | set | frozenset):
         with contextlib.suppress(TypeError):  # an array of no dimensions only claims to be iterable
             return list(prompt)

@@ -1,27 +1,32 @@
-"""One streaming parser of replies: thought, content and tool calls. Where the pieces end changes nothing."""
+"""Parses a streamed reply into its thought, its content and its tool calls. Where the pieces end changes nothing."""
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any
+import json
+import string
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from litert_executor.structured.schema import Schema
 from litert_executor.text.calls.format import Call, CallFormat, call_id
-from litert_executor.text.searching import MarkerFilter
+from litert_executor.text.markers import MarkerFilter
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
+
+_WORD_CHARACTERS = string.ascii_letters + string.digits + ".+-"  # of a number, true, false or null, which may yet go on
+_GROWTH = 1 / 64  # an open call is parsed again once it is this much longer, which keeps the total time linear
 
 
 @dataclasses.dataclass(frozen=True)
 class ReplyForm:
-    """What a prompt says of the reply that will follow it."""
+    """What a prompt says about the reply that will follow it."""
 
     thoughts: ThoughtFormat = FORMATS[0]
-    phase: Phase = Phase.START
+    phase: Phase = Phase.START  # in which it starts
     may_think: bool = False  # whether a grammar must leave room for a thought
     calls: CallFormat | None = None
     open_call: str = ""  # the start of a call with which a continued message ends
     joins_prompt: bool = False  # whether it goes on from the prompt's text, so that a first space counts
     first_call: int = 0  # the number in its first call's id
-    # What is left out of its content: markers that are tokens of their own, and those that the model can only spell.
+    # Markers out of place are left out of the content: those that are one token, and those that take several.
     stray_tokens: frozenset[str] = frozenset()
     stray_markers: frozenset[str] = frozenset()
     schema: Schema | None = None  # `json_schema`, if it has been compiled for the prompt
@@ -36,27 +41,33 @@ class ReplyForm:
 
 
 class ReplyParser:
-    """Drops the blanks around a thought or a call. With neither, the content is the text."""
+    """Splits a reply into reasoning, content and calls. The blanks around a thought or a call are in none of them."""
 
     def __init__(self, form: ReplyForm, names: Collection[str], *, is_exact: bool = False) -> None:
         """Only the tools of these `names` can be called.
 
         If the answer `is_exact`, a grammar has allowed all of it: only line breaks precede it, and no marker is stray.
         """
-        self._thoughts = ThoughtSplitter(form.thoughts, form.phase)
-        self._format = form.calls if names else None
-        self._names = names
-        self._gap = "\n" if is_exact else None
-        self._strays = MarkerFilter(frozenset() if is_exact else form.stray_markers)
-        self._stray_tokens = frozenset() if is_exact else form.stray_tokens
-        self._stray_token = ""
-        self._first_call = form.first_call
         self.calls: list[dict[str, Any]] = []  # each has "id", "name" and "arguments"
-        self._held = ""  # of the answer: what may be part of a call
+        self._form = form
+        self._names = names
+        self._call_format = form.calls if names else None
+        self._is_exact = is_exact
+
+        self._thoughts = ThoughtSplitter(form.thoughts, form.phase)
+        self._has_reasoning = False
+        self._thought_blanks = ""  # held back: they count only if more of the thought follows
+
+        self._strays = MarkerFilter(frozenset() if is_exact else form.stray_markers)
+        self._stray_token = ""  # the newest token's text, if that is a marker out of place
+        self._has_content = False
+        self._blanks = ""  # held back: they count only if more content follows
+
+        self._held = ""  # the end of the answer that is, or may become, part of a call
+        self._is_in_call = False
+        self._awaits_closing = False  # whether a call has been read, and its closing marker may follow
+        self._follows_call = False  # whether no content has come since the last call
         self._cut_call = ""
-        self._is_in_call = self._may_close = self._follows_call = False
-        self._has_reasoning = self._has_content = False
-        self._thought_blanks = self._blanks = ""  # that count only if more text follows
         self.add(form.open_call)
 
     @property
@@ -70,7 +81,8 @@ class ReplyParser:
 
     @property
     def is_calling(self) -> bool:
-        return self._is_in_call or (self._may_close and bool(self._format and self._format.closing))
+        """Whether the text is inside a call, up to its closing marker."""
+        return self._is_in_call or bool(self._awaits_closing and self._call_format and self._call_format.closing)
 
     @property
     def has_thought(self) -> bool:
@@ -79,76 +91,160 @@ class ReplyParser:
     def add(self, text: str, token: str = "", *, is_last: bool = False, is_cut: bool = False) -> tuple[str, str]:
         """Returns the reasoning and the content that have become certain.
 
-        `token` is the text of the newest token. If a limit has cut the reply, a call that is under way stays in the
-        content whole, so that it can be continued.
+        `token` is the newest token's text, if that is a marker. If a limit has cut the reply short, a call that is
+        under way stays in the content whole, so that it can be continued.
         """
-        self._stray_token = token if token in self._stray_tokens else ""
+        self._stray_token = token if token in self._form.stray_tokens and not self._is_exact else ""
         thought, answer = self._thoughts.add(text, is_last=is_last)
-        content = self._split_calls(answer, is_last, is_cut) if self._format else self._prose(answer)
+        if self._call_format:
+            content = self._split_calls(self._call_format, answer, is_last, is_cut)
+        else:
+            content = self._content(answer)
         if is_last:
-            content += self._prose("", is_last=True)
-        if is_last and not self._follows_call:
-            content, self._blanks = content + self._blanks, ""
+            content += self._content("", is_last=True)
+            content += self._blanks
+            self._blanks = ""
         return self._reasoning(thought), content
 
     def _reasoning(self, thought: str) -> str:
         thought = self._thought_blanks + thought if self._has_reasoning else thought.lstrip()
         certain = thought.rstrip()
-        self._thought_blanks, self._has_reasoning = thought[len(certain) :], self._has_reasoning or bool(certain)
+        self._thought_blanks = thought[len(certain) :]
+        self._has_reasoning |= bool(certain)
         return certain
 
-    def _prose(self, text: str, *, is_last: bool = False) -> str:
-        """`is_last` says that no marker can go on beyond this text."""
+    def _content(self, text: str, *, is_last: bool = False) -> str:
+        """Text outside any call, without stray markers. `is_last` says that no marker can go on beyond this text."""
         return self._trimmed(self._strays.add(text.removesuffix(self._stray_token), is_last=is_last))
 
     def _trimmed(self, text: str) -> str:
+        """Drops the blanks after a thought or a call, and holds back those that a call may follow."""
         if self._follows_call:
-            if not (text := text.lstrip()):
+            text = text.lstrip()
+            if not text:
                 return ""
-            self._follows_call, self._blanks = False, "\n" * self._has_content
+            self._follows_call = False
+            self._blanks = "\n" if self._has_content else ""
         elif self._thoughts.has_thought and not (self._has_content or self._blanks):
-            text = text.lstrip(self._gap)
+            text = text.lstrip("\n" if self._is_exact else None)
         text = self._blanks + text
-        certain = text.rstrip() if self._format else text
-        self._blanks, self._has_content = text[len(certain) :], self._has_content or bool(certain)
+        certain = text.rstrip() if self._call_format else text
+        self._blanks = text[len(certain) :]
+        self._has_content |= bool(certain)
         return certain
 
-    def _split_calls(self, new: str, is_last: bool, is_cut: bool) -> str:
-        assert self._format
-        form, text, content = self._format, self._held + new, []
-        while text:
-            if self._may_close:
-                if form.closing.startswith(text.lstrip()) and form.closing != text.lstrip() and not is_last:
+    def _split_calls(self, form: CallFormat, new: str, is_last: bool, is_cut: bool) -> str:
+        """Takes the calls out of the answer's next piece, and returns its content."""
+        self._held += new
+        may_end_call = is_last or "}" in new or "]" in new
+        content = ""
+        while self._held:
+            if self._awaits_closing:
+                rest = self._held.lstrip()
+                if form.closing.startswith(rest) and form.closing != rest and not is_last:
                     break
-                text, self._may_close = text.lstrip().removeprefix(form.closing), False
+                self._held = rest.removeprefix(form.closing)
+                self._awaits_closing = False
             elif not self._is_in_call:
-                begin, self._is_in_call = form.find(text, is_first=not (self._has_content or self.calls))
-                begin = len(text) if is_last and not self._is_in_call else begin
-                content.append(self._prose(text[:begin], is_last=self._is_in_call))
-                text = text[begin:]
+                begin, self._is_in_call = form.find(self._held, is_first=not (self._has_content or self.calls))
+                end = len(self._held) if is_last and not self._is_in_call else begin
+                content += self._content(self._take(end), is_last=self._is_in_call)
                 if not self._is_in_call:
                     break
-            elif found := form.read(text) if is_last or "}" in new or "]" in new else None:
-                (calls, end), self._is_in_call = found, False
-                if calls and all(call.name in self._names for call in calls):
-                    self._add_calls(calls)
-                else:
-                    content.append(self._prose(text[:end]))
-                text = text[end:]
-            elif is_cut:
-                content.append(self._trimmed(text))
-                self._cut_call = text
-                text, self._is_in_call = "", False
-            elif is_last:  # it is malformed, so it stays text
-                content.append(self._prose(text[0]))
-                text, self._is_in_call = text[1:], False
             else:
-                break
-        self._held = text
-        return "".join(content)
+                parsed = form.read(self._held) if may_end_call else None
+                if not (parsed or is_last or is_cut):
+                    break
+                self._is_in_call = False
+                content += self._take_calls(*parsed) if parsed else self._take_unfinished(is_cut)
+        return content
 
-    def _add_calls(self, calls: list[Call]) -> None:
+    def _take_calls(self, calls: Sequence[Call], length: int) -> str:
+        """Records the calls in the next `length` characters. Those are content, unless each call names a tool."""
+        text = self._take(length)
+        if not calls or any(call.name not in self._names for call in calls):
+            return self._content(text)
         for name, arguments in calls:
-            self.calls.append({"id": call_id(self._first_call + len(self.calls)), "name": name, "arguments": arguments})
-        self._may_close = self._follows_call = True
+            number = self._form.first_call + len(self.calls)
+            self.calls.append({"id": call_id(number), "name": name, "arguments": arguments})
+        self._awaits_closing = self._follows_call = True
         self._blanks = ""
+        return ""
+
+    def _take_unfinished(self, is_cut: bool) -> str:
+        """The content of a call that the reply has ended in."""
+        if not is_cut:  # it is malformed, but another call may begin inside it
+            return self._content(self._take(1))
+        self._cut_call = self._take(len(self._held))
+        return self._trimmed(self._cut_call)
+
+    def _take(self, length: int) -> str:
+        text = self._held[:length]
+        self._held = self._held[length:]
+        return text
+
+
+class CallDelta(NamedTuple):
+    """The next part of a tool call, as OpenAI's streams have it."""
+
+    number: int  # of the call in the reply
+    name: str
+    is_first: bool  # whether it begins the call
+    arguments: str  # the next part of their JSON
+
+
+class CallStream:
+    """Gives out the calls that a `ReplyParser` finds while they are still being written.
+
+    Whatever form the model writes its calls in, a call's deltas join to `json.dumps` of its arguments.
+    """
+
+    def __init__(self, form: CallFormat, names: Collection[str]) -> None:
+        """JSON that names none of these tools is no call."""
+        self._form = form
+        self._names = names
+        self._sent: list[str] = []  # of each call's arguments
+        self._whole_calls = 0  # that have gone out to their end
+        self._parsed_length = 0  # of the open call, when it was last parsed
+
+    @property
+    def has_open_call(self) -> bool:
+        """Whether a call has begun to go out, and has not ended."""
+        return len(self._sent) > self._whole_calls
+
+    def add(self, calls: Sequence[Mapping[str, Any]], open_call: str, *, is_last: bool = False) -> list[CallDelta]:
+        """`calls` are all that are whole so far, and `open_call` is the text of any that follow."""
+        known = [(call["name"], _json(call["arguments"])) for call in calls[self._whole_calls :]]
+        if known:
+            self._parsed_length = 0
+        if len(open_call) > self._parsed_length * (1 if is_last else 1 + _GROWTH):
+            self._parsed_length = len(open_call)
+            unfinished = self._form.read_unfinished(open_call)
+            # What has gone out cannot be taken back, so it must be a call that a grammar will see to its end.
+            is_constrained = self._form.opened(open_call, self._names, is_first=True) is not None
+            if is_constrained and all(call.name in self._names for call in unfinished):
+                known += _certain(unfinished)
+        deltas = []
+        for number, (name, text) in enumerate(known, start=self._whole_calls):
+            is_first = number == len(self._sent)
+            if is_first:
+                self._sent.append("")
+            if is_first or len(text) > len(self._sent[number]):
+                deltas.append(CallDelta(number, name, is_first, text[len(self._sent[number]) :]))
+                self._sent[number] = text
+        self._whole_calls = len(calls)
+        return deltas
+
+
+def _certain(calls: Sequence[Call]) -> list[tuple[str, str]]:
+    """Each call's name, and as much of its JSON as will stay. The last call is unfinished."""
+    known = [(name, _json(arguments)) for name, arguments in calls]
+    if known:
+        name, text = known.pop()
+        opened = text.rstrip("]}")
+        known.append((name, opened[:-1] if opened.endswith('"') else opened.rstrip(_WORD_CHARACTERS)))
+    return known
+
+
+def _json(arguments: Any) -> str:
+    return json.dumps(arguments, ensure_ascii=False)

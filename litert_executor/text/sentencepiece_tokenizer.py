@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
-from litert_executor.text.tokenizer import Tokenizer
+from litert_executor.text.tokenizer import BRACKETED, Tokenizer
 
 _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
 
@@ -17,16 +16,16 @@ _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
 class SentencePieceTokenizer(Tokenizer):
     """A tokenizer from a SentencePiece model.
 
-    As in LiteRT-LM, no text gives a control piece such as `</s>`, but it gives a marker such as `<end_of_turn>`.
+    As in LiteRT-LM, a control piece such as `</s>` is never read from text, but a marker such as `<end_of_turn>` is.
     """
 
     def __init__(self, model: bytes, markup: str) -> None:
-        """The model does not say which user-defined pieces are markers, so they are those in brackets in `markup`."""
+        """The model does not say which user-defined pieces are markers. Those in brackets that `markup` uses count."""
         self._model = sentencepiece_model_pb2.ModelProto.FromString(model)
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         special_tokens = {}
         for token, piece in enumerate(self._model.pieces):
-            is_marker = piece.type == _Piece.USER_DEFINED and re.fullmatch(r"<.+>|\[.+\]", piece.piece)
+            is_marker = piece.type == _Piece.USER_DEFINED and BRACKETED.fullmatch(piece.piece)
             if piece.type == _Piece.CONTROL or (is_marker and piece.piece in markup):
                 special_tokens[token] = piece.piece
         super().__init__(special_tokens)
@@ -53,6 +52,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _aliased(self) -> Any:
+        """A copy of the processor that knows markers only by their aliases."""
         model = sentencepiece_model_pb2.ModelProto()
         model.CopyFrom(self._model)
         for token, special in self.special_tokens.items():

@@ -1,20 +1,18 @@
-"""The thought with which a reply may begin."""
+"""The thought with which a reply may begin: its markers, and splitting it from the answer."""
 
 import dataclasses
 import enum
 
-from litert_executor.text.searching import partial_start
+from litert_executor.text.markers import partial_start
 
 
 @dataclasses.dataclass(frozen=True)
 class ThoughtFormat:
+    """The markers around a thought."""
+
     opening: str
     closing: str
     ending: str  # the closing with the line breaks that models write around it. Without them, they go on thinking.
-
-    @classmethod
-    def named_in(cls, template: str) -> "ThoughtFormat | None":
-        return next((one for one in FORMATS if one.closing in template), None)
 
 
 FORMATS = (
@@ -25,57 +23,67 @@ FORMATS = (
 
 
 class Phase(enum.Enum):
+    """The part of a reply that is being written."""
+
     START = enum.auto()  # a thought may yet open
     THOUGHT = enum.auto()
     ANSWER = enum.auto()
-
-
-class ThoughtSpan:
-    """Splits a stream of text as it was written: the thought with its markers and the blanks after it, and the rest."""
-
-    def __init__(self, markers: ThoughtFormat, phase: Phase) -> None:
-        self._splitter = ThoughtSplitter(markers, phase)
-        self.held = ""  # what may yet become the opening marker
-        self._has_answer = False
-
-    def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
-        if self._has_answer:
-            return "", text
-        _, answer = self._splitter.add(text, is_last=is_last)
-        text, self.held = self.held + text, ""
-        if self._splitter.has_thought:
-            answer = answer.lstrip()
-            self._has_answer = bool(answer)
-            return text[: len(text) - len(answer)], answer
-        self._has_answer = self._splitter.phase is Phase.ANSWER
-        self.held = "" if self._has_answer else text.lstrip()
-        return "", text.removesuffix(self.held)
 
 
 class ThoughtSplitter:
     """Splits a stream of text into the thought and the rest. Only a thought at the start counts."""
 
     def __init__(self, markers: ThoughtFormat, phase: Phase) -> None:
-        self._markers, self.phase, self.has_thought = markers, phase, phase is Phase.THOUGHT
+        self.phase = phase
+        self.has_thought = phase is Phase.THOUGHT
+        self._markers = markers
         self._held = ""  # what may yet become a marker
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """Returns what is now known to be thought, without its markers, and what is known to follow it."""
-        opening, closing, text, self._held = self._markers.opening, self._markers.closing, self._held + text, ""
+        if self.phase is Phase.ANSWER:
+            return "", text
+        text = self._held + text
+        self._held = ""
         if self.phase is Phase.START:
+            opening = self._markers.opening
             if text.lstrip().startswith(opening):
-                self.phase, self.has_thought, text = Phase.THOUGHT, True, text.lstrip().removeprefix(opening)
+                self.phase = Phase.THOUGHT
+                self.has_thought = True
+                text = text.lstrip().removeprefix(opening)
             elif opening.startswith(text.lstrip()) and not is_last:
                 self._held = text
                 return "", ""
             else:
                 self.phase = Phase.ANSWER
-        if self.phase is Phase.ANSWER:
-            return "", text
-        thought, is_closed, rest = text.partition(closing)
+                return "", text
+
+        thought, is_closed, rest = text.partition(self._markers.closing)
         if is_closed:
             self.phase = Phase.ANSWER
-        elif not is_last:
-            safe = partial_start(text, [closing])
-            thought, self._held = text[:safe], text[safe:]
-        return thought, rest
+            return thought, rest
+        safe = len(text) if is_last else partial_start(text, [self._markers.closing])
+        self._held = text[safe:]
+        return text[:safe], ""
+
+
+class ThoughtSpan:
+    """As `ThoughtSplitter`, but it drops no text: the thought keeps its markers and the blanks after it."""
+
+    def __init__(self, markers: ThoughtFormat, phase: Phase) -> None:
+        self.held = ""  # what may yet become the opening marker
+        self._splitter = ThoughtSplitter(markers, phase)
+        self._has_answer = False
+
+    def add(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
+        if self._has_answer:
+            return "", text
+        _, answer = self._splitter.add(text, is_last=is_last)
+        text = self.held + text
+        self.held = text.lstrip() if self._splitter.phase is Phase.START else ""
+        if self._splitter.has_thought:
+            answer = answer.lstrip()
+            self._has_answer = bool(answer)
+            return text.removesuffix(answer), answer
+        self._has_answer = self._splitter.phase is Phase.ANSWER
+        return "", text.removesuffix(self.held)

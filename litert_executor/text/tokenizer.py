@@ -1,4 +1,9 @@
-"""A bundle's tokenizer, which can tell a template's special tokens from the same text in a user's message."""
+"""A bundle's tokenizer, which can tell a template's special tokens from the same text in a user's message.
+
+A *marker* is a special token, or an added token that a template uses as one, such as Qwen's `<tool_response>`. Before a
+message is rendered, `quote` replaces each marker in it with a secret stand-in. `encode` then gives the template's
+markers their own ids, and tokenizes the quoted ones as ordinary text.
+"""
 
 import functools
 import json
@@ -10,9 +15,9 @@ from typing import Any
 import tokenizers
 
 from litert_executor.errors import OptionError
-from litert_executor.text.searching import any_of
+from litert_executor.text.markers import any_of
 
-_BRACKETED = re.compile(r"<.+>|\[.+\]")
+BRACKETED = re.compile(r"<.+>|\[.+\]")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level tokenizer spells a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -20,17 +25,17 @@ _UNPRINTABLE = dict(enumerate((byte for byte in range(0x100) if byte not in _PRI
 
 
 class Tokenizer:
-    """What does not depend on the library that splits the text."""
+    """The part of a tokenizer that does not depend on the library that splits the text."""
 
     def __init__(self, special_tokens: Mapping[int, str], added_markers: Mapping[int, str] | None = None) -> None:
-        """`added_markers` are added tokens that are not special, but that a template may use as it does those."""
+        """Both arguments map ids to texts. `added_markers` are the added tokens that may be markers."""
         self.special_tokens = special_tokens
         self._marker_texts = {**special_tokens, **(added_markers or {})}
         self.added_markers = frozenset((added_markers or {}).values())
         self.start: int | None = None  # a token that goes before any text, as LiteRT-LM puts it
         self._special_ids = {text: token for token, text in special_tokens.items()}
-        self._texts = [*self._special_ids, *self.added_markers]
-        self._numbers = {text: number for number, text in enumerate(self._texts)}
+        self._texts = [*self._special_ids, *self.added_markers]  # a stand-in holds an index into these
+        self._indices = {text: index for index, text in enumerate(self._texts)}
         self._special_text = any_of(frozenset(self._special_ids))
         # Digits, since they pass unchanged through a template's filters and a tokenizer's normalizer.
         self._secret = str(secrets.randbits(128))
@@ -39,13 +44,14 @@ class Tokenizer:
     def quote(self, text: str, markers: frozenset[str] = frozenset()) -> str:
         """Hides special tokens, and these of `added_markers`, so that `encode` spells them out as ordinary text."""
         for pattern in (self._special_text, any_of(markers)):
-            text = pattern.sub(lambda match: f"{self._secret}-{self._numbers[match[0]]}-", text)
+            text = pattern.sub(lambda match: f"{self._secret}-{self._indices[match[0]]}-", text)
         return text
 
     def unquote(self, text: str) -> str:
         return self._quoted.sub(lambda match: self._texts[int(match[1])], text)
 
     def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
+        """The special tokens that occur in any of the texts, by id."""
         return {self._special_ids[found]: found for text in texts for found in self._special_text.findall(text)}
 
     def marker_of(self, token: int) -> str:
@@ -54,7 +60,7 @@ class Tokenizer:
 
     def has_marker(self, text: str) -> bool:
         """Whether a text is one special token, or one of `added_markers`."""
-        return text in self._numbers
+        return text in self._indices
 
     def encode(self, text: str, *, add_start: bool) -> list[int]:
         """Tokenizes a text. `add_start` adds what the tokenizer puts around any text, such as a start token."""
@@ -66,7 +72,9 @@ class Tokenizer:
             ) from None
         start = []
         if self.start is not None and (add_start or text.startswith(self.spelling(self.start))):
-            start, text, add_start = [self.start], text.removeprefix(self.spelling(self.start)), False
+            start = [self.start]
+            text = text.removeprefix(self.spelling(self.start))
+        add_start = add_start and not start
         if self._secret not in text:
             return start + self._encode(text, add_start, aliased=False)
         text = any_of(frozenset(self._texts)).sub(lambda match: self._alias(match[0]), text)
@@ -76,6 +84,7 @@ class Tokenizer:
         raise NotImplementedError
 
     def spelling(self, token: int) -> str:
+        """A token's text, even if it is a special token."""
         return self.special_tokens.get(token) or self.decode([token])
 
     def has_text(self, token: int) -> bool:
@@ -101,7 +110,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _lead(self) -> tuple[list[int], str]:
-        """Tokens to decode another after, and their text. Some tokenizers drop the first token's space."""
+        """Tokens to put before one that is decoded, and their text. Some tokenizers drop the first token's space."""
         tokens = self.encode("a", add_start=False)
         return tokens, self.decode(tokens)
 
@@ -110,16 +119,15 @@ class Tokenizer:
         raise NotImplementedError
 
     def _encode(self, text: str, add_start: bool, *, aliased: bool) -> list[int]:
-        """Runs the library.
+        """Runs the library. If `aliased`, only a marker's alias gives its id, and its own text is ordinary text.
 
-        If `aliased`, special tokens are known only by their aliases.
-
-        Encoding the pieces between special tokens one by one would put a leading space on each, in some tokenizers.
+        Aliases let the whole text be encoded in one call. If the pieces between markers were encoded one by one, some
+        tokenizers would put a space before each.
         """
         raise NotImplementedError
 
     def _alias(self, special: str) -> str:
-        return f"{self._secret}+{self._numbers[special]}+"
+        return f"{self._secret}+{self._indices[special]}+"
 
 
 class JsonTokenizer(Tokenizer):
@@ -128,7 +136,7 @@ class JsonTokenizer(Tokenizer):
     def __init__(self, description: bytes) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_buffer(description)
         added = self._tokenizer.get_added_tokens_decoder().items()
-        self._markers = {id_: token for id_, token in added if token.special or _BRACKETED.fullmatch(token.content)}
+        self._markers = {id_: token for id_, token in added if token.special or BRACKETED.fullmatch(token.content)}
         super().__init__(
             {id_: token.content for id_, token in self._markers.items() if token.special},
             {id_: token.content for id_, token in self._markers.items() if not token.special},

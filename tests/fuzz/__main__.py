@@ -38,7 +38,8 @@ def _seeds(name):
 
 def _fuzz(name, seconds):
     folder = Path("build/fuzz", name)
-    (corpus := folder / "corpus").mkdir(parents=True, exist_ok=True)
+    corpus = folder / "corpus"
+    corpus.mkdir(parents=True, exist_ok=True)
     for index, seed in enumerate(_seeds(name)):
         (corpus / f"seed-{index}").write_bytes(seed)
     markers = [marker for form in targets.CALL_FORMS for marker in form.markers if marker]

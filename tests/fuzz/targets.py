@@ -10,17 +10,14 @@ import jsonschema
 import referencing
 
 import litert_executor as lx
-from litert_executor.structured.grammar import Match, end
-from litert_executor.structured.normalizer import Normalizer
+from litert_executor.structured.grammar import Match, Normalizer, end
 from litert_executor.structured.outline import schema_note
-from litert_executor.structured.schema import read_schema
-from litert_executor.structured.source import schema_text
+from litert_executor.structured.schema import read_schema, schema_text
 from litert_executor.structured.syntax import JsonSyntax
 from litert_executor.structured.tool_schemas import ToolSchema
 from litert_executor.text.calls import gemma, mistral
 from litert_executor.text.calls.json_calls import JsonCalls
-from litert_executor.text.calls.streaming import CallStream
-from litert_executor.text.reply_parser import ReplyForm, ReplyParser
+from litert_executor.text.reply_parser import CallStream, ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtSpan
 
 CALL_FORMS = [
@@ -54,7 +51,7 @@ def calls(data):
         for delta in stream.add(parser.calls, parser.open_call):
             streamed[delta.number] = streamed.get(delta.number, "") + delta.arguments
             assert delta.name == "f"
-    grammar = Match(form.grammar([_ANY_ARGUMENTS], is_single=False)(end()))
+    grammar = Match(form.grammar([_ANY_ARGUMENTS], end(), is_single=False))
     match = grammar.after(text.removeprefix(form.opening).encode()) if text.startswith(form.opening) else None
     if match and match.can_end:
         assert parser.calls
@@ -109,7 +106,7 @@ def _walk(match, chance):
     for _ in range(60):
         if match.can_end:
             return text
-        characters = [*chance.sample('"]}:,01-.eab[{tfn', 17), *match.hint()[:1]]
+        characters = [*chance.sample('"]}:,01-.eab[{tfn', 17), *match.forced_text()[:1]]
         steps = ((one, match.after(one.encode())) for one in characters)
         character, match = next(((one, after) for one, after in steps if after), ("", None))
         if not match:

@@ -11,8 +11,7 @@ import litert_executor as lx
 from litert_executor.text.calls.detection import call_format
 from litert_executor.text.calls.format import Call, call_id, calling_message
 from litert_executor.text.calls.json_calls import JsonCalls
-from litert_executor.text.calls.streaming import CallStream
-from litert_executor.text.reply_parser import ReplyForm, ReplyParser
+from litert_executor.text.reply_parser import CallStream, ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase
 from tests import chatty, tiny
 
@@ -115,7 +114,7 @@ def test_stream_holds_back_only_what_may_become_a_call(calls, text, content):
         ("{# <|tool_call|> #}", f"So. <|tool_call|>[{CALL}]"),
     ],
 )
-def test_any_wrapping_of_json_is_learnt_from_the_template(written, reply):
+def test_any_wrapping_of_json_is_detected_from_the_template(written, reply):
     source = tiny.WITH_TOOLS.replace("<c>{{ call.function | tojson }}</c>", written)
     language = chatty.language_of(chatty.tokenizer("text", source))
     form = ReplyForm(calls=call_format(language.template, language))

@@ -37,7 +37,8 @@ def test_thought_before_a_call_stays_for_the_rest_of_its_turn(roomy, monkeypatch
     theirs, call = chatty.tokenizer(markers), calling(("add", {"a": 1}))
     chat = speaking(roomy, theirs).conversation(tools=TOOLS)
     with wanting(monkeypatch, theirs, f"<think>hm</think>{written(theirs, call)}", "One."):
-        first, second = chat.send("a"), chat.send(answer := {"role": "tool", "content": "1"})
+        answer = {"role": "tool", "content": "1"}
+        first, second = chat.send("a"), chat.send(answer)
     assert (first.reasoning, first.content, len(first.tool_calls)) == ("hm", "", 1)
     history = [user("a"), call | {"reasoning_content": "hm"}, answer]
     assert second.prompt_tokens == their_prompt(theirs, history, tools=TOOLS)
@@ -70,7 +71,8 @@ def test_thought_that_the_prompt_opened_or_a_message_began_goes_on(roomy, monkey
     llm = speaking(roomy, theirs)
     with wanting(monkeypatch, theirs, *["m</think>Yes"] * 3):
         opened = llm.generate("a")
-        begun = (chat := llm.conversation()).send([user("a"), assistant("<think>h")], continue_final_message=True)
+        chat = llm.conversation()
+        begun = chat.send([user("a"), assistant("<think>h")], continue_final_message=True)
         answered = llm.generate([user("a"), assistant("No")], continue_final_message=True)
     assert [(one.reasoning, one.content) for one in (opened, begun)] == [("m", "Yes")] * 2
     assert (answered.reasoning, chat.messages) == ("", [user("a"), assistant("<think>hm</think>Yes")])
@@ -98,14 +100,15 @@ def test_budget_closes_the_thought_and_the_answer_follows(roomy, markers, budget
 
 @every_marker
 @pytest.mark.parametrize("opening", ["", "<think>"])
-def test_schema_holds_the_answer_and_leaves_the_thought_free(roomy, monkeypatch, markers, opening):
+def test_schema_constrains_the_answer_and_leaves_the_thought_free(roomy, monkeypatch, markers, opening):
     theirs = chatty.tokenizer(markers, chatty.template(opening=opening))
     llm, start = speaking(roomy, theirs), "<think>".removeprefix(opening)
     with wanting(monkeypatch, theirs, f"{start}hm</think>\n\n42", f"{start}hm</think>\n\nforty", *[f"{start}hm"] * 3):
         right, wrong = (llm.generate("a", json_schema=NUMBER, thinking=True) for _ in range(2))
         owing = llm.generate("a", json_schema=NUMBER, thinking_budget=9)
         unasked = llm.generate("a", json_schema=NUMBER)
-        assert_valid(called := llm.generate("a", tools=TOOLS, tool_choice="add", thinking_budget=2))
+        called = llm.generate("a", tools=TOOLS, tool_choice="add", thinking_budget=2)
+        assert_valid(called)
     assert (right.reasoning, right.content, wrong.reasoning, called.reasoning) == ("hm", "42", "hm", "hm")
     assert owing.reasoning.startswith("hm") and unasked.content == unasked.text
     assert all(10 <= json.loads(one.content) <= 99 and one.finish_reason == "stop" for one in (wrong, owing, unasked))
@@ -139,7 +142,8 @@ def test_thinking_may_be_switched_off_where_there_is_none_but_not_where_there_is
 
 
 def test_command_has_the_options(converted, roomy, tmp_path):
-    (tmp_path / "m.json").write_text(json.dumps(messages := [user("a"), assistant("<think>")]))
+    messages = [user("a"), assistant("<think>")]
+    (tmp_path / "m.json").write_text(json.dumps(messages))
     flags = ["--messages", tmp_path / "m.json", "--continue-final-message", "--template-options", '{"persona": "P"}']
     flags += ["--thinking", "--thinking-budget", 3, "--choices", "yes", "--choices", "no", "--json"]
     printed = json.loads(command.run("generate", converted["chatty"].bundle, *flags)[0])

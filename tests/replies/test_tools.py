@@ -69,9 +69,11 @@ def test_calls_are_parsed_and_go_back_through_the_template_as_in_transformers(ro
         arguments = dict(sorted(arguments.items()))
     message = calling(("add", {"a": 1, "b": "x y"}), ("add.all", arguments), content="Well.")
     chat = speaking(roomy, theirs).conversation(tools=TOOLS)
-    with wanting(monkeypatch, theirs, reply := written(theirs, message), "Two."):
+    reply = written(theirs, message)
+    answer = {"role": "tool", "content": "2"}
+    with wanting(monkeypatch, theirs, reply, "Two."):
         pieces = list(chat.stream("sum?", max_tokens=None))
-        second = chat.send(answer := {"role": "tool", "content": "2"})
+        second = chat.send(answer)
     first = pieces[-1].result
     assert (first.text, first.content, "".join(piece.content for piece in pieces)) == (reply, "Well.", "Well.")
     assert first.tool_calls == [{"id": call["id"], **call["function"]} for call in message["tool_calls"]]
@@ -88,7 +90,8 @@ def test_call_that_a_random_model_is_made_to_write_is_valid_with_any_drafter(roo
     for seed in range(6):
         options = {"tools": TOOLS, "temperature": 3, "seed": seed, "max_tokens": None, "thinking": False}
         options |= {"tool_choice": list(SCHEMAS)[seed % 2]} if seed < 2 else {"tool_choice": "required"}
-        assert_valid(result := llm.generate("?", **options, logit_bias={1: 100}))
+        result = llm.generate("?", **options, logit_bias={1: 100})
+        assert_valid(result)
         assert seed >= 2 or [call["name"] for call in result.tool_calls] == [options["tool_choice"]]
         assert result.tokens == llm.generate("?", **options, logit_bias={1: 100}, drafter="none").tokens
         assert result.content == ""
@@ -101,7 +104,8 @@ def test_call_that_a_random_model_is_made_to_write_is_valid_with_any_drafter(roo
 @pytest.mark.parametrize("call", [("add", {"a": "one"}), ("add", {"a": 1, "c": 2}), ("add.all", {}), ("sub", {})])
 def test_call_that_goes_wrong_once_it_has_opened_is_put_right(roomy, monkeypatch, calls, markers, call):
     theirs = chatty.tokenizer(markers, chatty.template(calls))
-    with wanting(monkeypatch, theirs, reply := written(theirs, calling(call, content="So "))):
+    reply = written(theirs, calling(call, content="So "))
+    with wanting(monkeypatch, theirs, reply):
         result = speaking(roomy, theirs).generate("?", tools=TOOLS, max_tokens=None)
     if (calls, call[0]) == ("llama", "sub"):  # JSON that names no tool is no call
         assert (result.content, result.tool_calls) == (reply, [])
@@ -237,7 +241,7 @@ def test_bare_call_that_no_grammar_saw_begin_is_checked(roomy, monkeypatch):
         speaking(roomy, theirs).generate("?", tools=TOOLS)
 
 
-def test_malformed_keyword_is_left_out_with_a_warning_and_the_others_hold(roomy, monkeypatch, caplog):
+def test_malformed_keyword_is_left_out_with_a_warning_and_the_others_apply(roomy, monkeypatch, caplog):
     theirs, properties = chatty.tokenizer("special"), {"a": {"const": 1}, "b": {"type": "str"}}
     tools = [{"name": "f", "parameters": {"properties": properties, "required": ["a"]}}]
     with wanting(monkeypatch, theirs, written(theirs, calling(("f", {"b": "y", "a": 2})))):
@@ -344,9 +348,8 @@ def test_model_is_told_of_arguments_that_do_not_validate_and_a_tools_own_error_i
     def call(name, **arguments):
         return [{"id": "1", "name": name, "arguments": arguments}]
 
-    assert (
-        "not run" in (content := lx.run_tools([visit], call("visit", day="soon"))[0]["content"]) and "day:" in content
-    )
+    content = lx.run_tools([visit], call("visit", day="soon"))[0]["content"]
+    assert "not run" in content and "day:" in content
     with pytest.raises(pydantic.ValidationError, match="city"):
         lx.run_tools([visit], call("visit", day="2026-12-31"))
     assert asyncio.run(lx.arun_tools([wait], call("wait", seconds=1)))[0]["content"] == "waited"

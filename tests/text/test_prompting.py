@@ -4,8 +4,8 @@ import pytest
 
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.prompting import prepare_prompt
+from litert_executor.sampling.grammar import Vocabulary
 from litert_executor.sampling.guide import Guide
-from litert_executor.sampling.vocabulary import Vocabulary
 from litert_executor.structured import schema
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.language import Language

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.detokenizer import Detokenizer
+from litert_executor.text.markers import StopStrings
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
-from litert_executor.text.stop_strings import StopStrings
 from litert_executor.text.tokenizer import JsonTokenizer
 from tests import tiny
 
@@ -58,10 +58,10 @@ def test_whole_characters_of_a_token_go_out_before_its_open_byte():
 
 @given(st.lists(st.text("abc", max_size=4), max_size=8), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_text_ends_before_the_first_stop_string_however_it_is_cut(pieces, stops):
-    whole, scanner, passed = "".join(pieces), StopStrings(stops), ""
+    whole, scanner, passed = "".join(pieces), StopStrings(), ""
     for piece in pieces:
         if not scanner.found:
-            passed += scanner.add(piece)
+            passed += scanner.add(piece, stops)
     ends = [end for end in range(len(whole) + 1) if whole[:end].endswith(tuple(stops))]
     assert scanner.found == bool(ends)
     if ends:

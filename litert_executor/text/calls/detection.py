@@ -14,31 +14,28 @@ from litert_executor.text.tokenizer import Tokenizer
 _PROBE = "probe_7f3a"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "."}}, "required": ["a"]}
 _TOOLS = [{"type": "function", "function": {"name": "tool", "description": ".", "parameters": _PARAMETERS}}]
-# For templates that take calls back only as text. The first whose opening the template names counts, or else the last.
-_PHI = JsonCalls(
-    "<|tool_call|>", "<|/tool_call|>", is_list=True, is_the_templates=False
-)  # only its tokenizer has these
-_USUAL = (
-    JsonCalls("<|tool_call|>", is_list=True, is_the_templates=False),  # Granite 3
-    JsonCalls("<tool_call>", "</tool_call>", is_the_templates=False),
-)
+# Guesses, for templates that take calls back only as text.
+_PHI = JsonCalls("<|tool_call|>", "<|/tool_call|>", is_list=True, is_the_templates=False)
+_GRANITE_3 = JsonCalls("<|tool_call|>", is_list=True, is_the_templates=False)
+_HERMES = JsonCalls("<tool_call>", "</tool_call>", is_the_templates=False)
 
 
 def call_format(template: ChatTemplate, language: Language) -> CallFormat:
+    """The form in which the model writes its calls. Raises if the template writes them in an unknown form."""
     stops = tuple(map(language.tokenizer.spelling, language.stop_tokens))
-    return _detected(template, stops) or _usual_format(template, language.tokenizer)
+    return _detected(template, stops) or _guessed_format(template, language.tokenizer)
 
 
 def format_for_history(template: ChatTemplate, tokenizer: Tokenizer) -> CallFormat:
-    """The form of the calls in an assistant's past messages. Where that cannot be read, it is the most common one."""
-    return _detected_if_readable(template) or _usual_format(template, tokenizer)
+    """The form of the calls in an assistant's past messages. Where that is unknown, it is guessed."""
+    return _detected_if_readable(template) or _guessed_format(template, tokenizer)
 
 
-def _usual_format(template: ChatTemplate, tokenizer: Tokenizer) -> JsonCalls:
+def _guessed_format(template: ChatTemplate, tokenizer: Tokenizer) -> JsonCalls:
     """The form for a template that writes no calls."""
-    if tokenizer.has_marker(_PHI.closing):
+    if tokenizer.has_marker(_PHI.closing):  # only Phi's tokenizer has that marker, and its template has none
         return _PHI
-    return next((one for one in _USUAL if one.opening in template.source), _USUAL[-1])
+    return _GRANITE_3 if _GRANITE_3.opening in template.source else _HERMES
 
 
 @functools.lru_cache(maxsize=8)
@@ -51,35 +48,44 @@ def _detected_if_readable(template: ChatTemplate) -> CallFormat | None:
 
 @functools.lru_cache(maxsize=8)
 def _detected(template: ChatTemplate, stops: tuple[str, ...]) -> CallFormat | None:
-    """None if the template writes no calls."""
-    if "tool_calls" not in template.source:
+    """The form of the calls that the template writes, or None if it writes none."""
+    written = _written_call(template, stops) if "tool_calls" in template.source else ""
+    if not written:
         return None
-    call = {"id": call_id(0), "name": _PROBE, "arguments": {"a": 1}}
-    with_call, with_text = (
-        template.render([{"role": "user", "content": "?"}, reply], _TOOLS, opens_reply=False)
-        for reply in (calling_message("", [call]), {"role": "assistant", "content": _PROBE})
-    )
-    if _PROBE not in with_call:
-        return None
-    before, _, after = with_text.partition(_PROBE)
-    written = with_call[len(os.path.commonprefix([before, with_call])) :].removesuffix(after)  # noqa: RUF071
-    for stop in filter(None, stops):
-        written = written[: written.index(_PROBE)] + written[written.index(_PROBE) :].partition(stop)[0]
-
     for known in (*gemma.FORMATS, mistral.MistralCalls(mistral.OPENING, has_ids=mistral.ID in written)):
         if known.opening in written and known.read(written[written.index(known.opening) :]):
             return known
     for found in OBJECT.finditer(written):
         calls, length = JsonCalls("").read(written[found.start() :]) or ([], 0)
         if [call.name for call in calls] == [_PROBE]:
-            opening, closing = written[: found.start()].strip(), written[found.start() + length :].strip()
-            is_list = opening.endswith("[") and closing.startswith("]")
-            if is_list:
-                opening, closing = opening[:-1].rstrip(), closing[1:].lstrip()
             key = "parameters" if '"parameters"' in written else "arguments"
-            return JsonCalls(opening, closing, is_list and bool(opening), key)
+            return _json_format(written[: found.start()].strip(), written[found.start() + length :].strip(), key)
     raise OptionError(
         "This model writes its tool calls in a form that cannot be read: neither JSON, nor Mistral's or Gemma's. "
         "Leave tools out.",
         option="tools",
     )
+
+
+def _written_call(template: ChatTemplate, stops: tuple[str, ...]) -> str:
+    """What the template writes for one call, without the markup of its turn, or "" if it leaves the call out."""
+    question = {"role": "user", "content": "?"}
+    call = {"id": call_id(0), "name": _PROBE, "arguments": {"a": 1}}
+    with_call = template.render([question, calling_message("", [call])], _TOOLS, opens_reply=False)
+    with_text = template.render([question, {"role": "assistant", "content": _PROBE}], _TOOLS, opens_reply=False)
+    if _PROBE not in with_call:
+        return ""
+    before, _, after = with_text.partition(_PROBE)
+    written = with_call.removeprefix(os.path.commonprefix([before, with_call])).removesuffix(after)  # noqa: RUF071
+    opening, name, rest = written.partition(_PROBE)
+    for stop in filter(None, stops):
+        rest = rest.partition(stop)[0]
+    return opening + name + rest
+
+
+def _json_format(before: str, after: str, arguments_key: str) -> JsonCalls:
+    """The form that has these texts around a call's JSON object."""
+    if before.endswith("[") and after.startswith("]"):
+        opening = before[:-1].rstrip()
+        return JsonCalls(opening, after[1:].lstrip(), is_list=bool(opening), arguments_key=arguments_key)
+    return JsonCalls(before, after, arguments_key=arguments_key)

@@ -1,18 +1,18 @@
-"""What every form of tool call has."""
+"""The interface of a form of tool call, and the ids of calls."""
 
 import dataclasses
 import json
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from litert_executor.structured.grammar import States, Then
 from litert_executor.structured.tool_schemas import ToolSchema
-from litert_executor.text.searching import partial_start
+from litert_executor.text.markers import partial_start
 
 _ID = re.compile(r"call(\d{5})")
-# JSON has no infinity to give 1e999 back as.
+# Reads 1e999 as the largest float, since infinity could not be written back as JSON.
 JSON = json.JSONDecoder(parse_float=lambda text: max(min(float(text), sys.float_info.max), -sys.float_info.max))
 
 
@@ -23,28 +23,40 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CallFormat:
+    """How a model family writes tool calls.
+
+    `find` is the one rule for where a call begins. The reply's parser holds text back from there, and `opened`, which
+    builds on it, tells the sampler and the stream of deltas when a grammar takes over.
+    """
+
     opening: str
     closing: str = ""
     _: dataclasses.KW_ONLY
     stop: str = ""  # a special token with which the model asks for the results
-    is_the_templates: bool = True  # or else the template takes calls back only as text
+    is_the_templates: bool = True  # False for a guess, where the template writes no calls and takes them as text
 
     @property
     def markers(self) -> list[str]:
         return [self.opening, self.closing]
 
     def find(self, text: str, *, is_first: bool) -> tuple[int, bool]:
-        """Where a call begins or may yet begin, and whether it surely does. `is_first` is that no content precedes."""
+        """Where a call begins or may yet begin, and whether its opening is whole.
+
+        `is_first` says that the text is the start of the answer.
+        """
         begin = text.find(self.opening)
         return (begin, True) if begin >= 0 else (partial_start(text, [self.opening]), False)
 
     def opened(self, text: str, names: Collection[str], *, is_first: bool) -> str | None:
-        """If a call has opened in the text: what `grammar` has to match of it so far."""
-        _, is_open, rest = text.partition(self.opening)
-        return rest if is_open else None
+        """The text that `grammar` has to match so far, if a call to one of these tools has opened. Otherwise None."""
+        begin, is_open = self.find(text, is_first=is_first)
+        return text[begin + len(self.opening) :] if is_open else None
 
     def read(self, text: str) -> tuple[list[Call], int] | None:
-        """Reads from where `find` pointed, up to the closing. Returns the calls and their end, or None if it cannot."""
+        """Parses a text that starts where `find` pointed. Returns the calls and their length, without the closing.
+
+        It returns None if they are malformed or unfinished.
+        """
         raise NotImplementedError
 
     def read_unfinished(self, text: str) -> list[Call]:
@@ -52,16 +64,16 @@ class CallFormat:
         raise NotImplementedError
 
     def written(self, calls: Sequence[Call]) -> str:
-        """Calls as the model writes them, for a template that will not."""
+        """Calls as the model writes them, for a template that does not write them itself."""
         raise NotImplementedError
 
-    def grammar(self, tools: Sequence[ToolSchema], *, is_single: bool) -> Callable[[Then], States]:
+    def grammar(self, tools: Sequence[ToolSchema], then: Then, *, is_single: bool) -> States:
         """The grammar of all that follows the opening. `is_single` allows no second call before the closing."""
         raise NotImplementedError
 
 
 def unfinished_json(text: str) -> Any:
-    """What the start of some JSON holds so far. None if that is nothing, or it is not JSON."""
+    """The value that the start of some JSON holds so far. None if that is nothing, or it is not JSON."""
     import pydantic_core  # slow to import
 
     try:
@@ -76,7 +88,8 @@ def call_id(index: int) -> str:
 
 def calls_made(messages: Sequence[Mapping[str, Any]], opening: str) -> int:
     """A number for the next call's id that no call in these messages has, even one that is there only as text."""
-    count = results = highest = 0
+    count = results = 0
+    ids = []
     for message in messages:
         listed = message.get("tool_calls")
         listed = [call for call in listed if isinstance(call, Mapping)] if isinstance(listed, list | tuple) else []
@@ -84,9 +97,9 @@ def calls_made(messages: Sequence[Mapping[str, Any]], opening: str) -> int:
         results += message["role"] == "tool"
         if message["role"] == "assistant" and opening:
             count += message["content"].count(opening)
-        ids = (_ID.fullmatch(str(id_)) for id_ in [message.get("tool_call_id"), *(call.get("id") for call in listed)])
-        highest = max([highest, *(int(match[1]) + 1 for match in ids if match)])
-    return max(count, results, highest)
+        ids += [message.get("tool_call_id"), *(call.get("id") for call in listed)]
+    matches = filter(None, (_ID.fullmatch(str(id_)) for id_ in ids))
+    return max(count, results, *(int(match[1]) + 1 for match in matches))
 
 
 def calling_message(content: str, calls: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

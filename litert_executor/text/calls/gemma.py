@@ -6,36 +6,38 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from litert_executor.structured.characters import StringSyntax, characters
+from litert_executor.structured.containers import Frame, Goal
 from litert_executor.structured.grammar import States, Then, blanks, literal
-from litert_executor.structured.syntax import Done, JsonSyntax
+from litert_executor.structured.nodes import Word
+from litert_executor.structured.syntax import Done, JsonSyntax, StringSyntax, characters
 from litert_executor.structured.tool_schemas import ToolSchema
-from litert_executor.structured.values import Frame, Goal, Word
 from litert_executor.text.calls.format import JSON, Call, CallFormat
-from litert_executor.text.searching import partial_start
+from litert_executor.text.markers import partial_start
 
 _HEAD = re.compile(r"\s*call:([^{]+)(?=\{)")
 # A key may hold a colon, so it ends at the one that a value follows. Each quote begins with "<".
 _KEY = re.compile(r"[^{}]+?(?=:\s*(?:[<{\[\d-]|(?:true|false|null|None|True|False)\s*[,}]))")
 _BARE_KEY = re.compile(r"[^\s{}<,:](?:[^\n{}<,:]|:(?![\s\[\d:-]|true|false|null|None|True|False))*")
-_BLANKS, _WORD = re.compile(r"\s*"), re.compile(r"[\w.+-]+")
+_BLANKS = re.compile(r"\s*")
+_WORD = re.compile(r"[\w.+-]+")
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}  # which the templates print
 
 
 @dataclasses.dataclass(frozen=True)
 class GemmaCalls(CallFormat):
-    quote: str = ""
+    quote: str = ""  # the marker on both sides of a string
 
     @property
     def markers(self) -> list[str]:
         return [self.opening, self.closing, self.quote]
 
     def read(self, text: str) -> tuple[list[Call], int] | None:
-        if not (head := _HEAD.match(text, len(self.opening))):
+        head = _HEAD.match(text, len(self.opening))
+        if not head:
             return None
         reader = _Reader(text, head.end(), self.quote)
         try:
-            return [Call(head[1].strip(), reader.value())], reader.at
+            return [Call(head[1].strip(), reader.value())], reader.position
         except (ValueError, RecursionError):
             return None
 
@@ -47,22 +49,24 @@ class GemmaCalls(CallFormat):
         return [Call(head[1].strip(), reader.value())]
 
     def written(self, calls: Sequence[Call]) -> str:
-        return "".join(f"{self.opening}call:{name}{self._spelled(one)}{self.closing}" for name, one in calls)
+        return "".join(
+            f"{self.opening}call:{name}{self._spelled(arguments)}{self.closing}" for name, arguments in calls
+        )
 
-    def grammar(self, tools: Sequence[ToolSchema], *, is_single: bool) -> Callable[[Then], States]:
+    def grammar(self, tools: Sequence[ToolSchema], then: Then, *, is_single: bool) -> States:
         syntax = _Syntax(self.quote)
 
-        def call(tool: ToolSchema, then: Then) -> States:
+        def call(tool: ToolSchema) -> States:
             def closing() -> States:
                 return blanks(literal(self.closing, then))
 
             return literal(f"call:{tool.name}", lambda: blanks(syntax.value(tool.shapes, closing)))
 
-        return lambda then: blanks([state for tool in tools for state in call(tool, then)])
+        return blanks([state for tool in tools for state in call(tool)])
 
     def _spelled(self, value: Any) -> str:
         if isinstance(value, dict):
-            return "{" + ",".join(f"{key}:{self._spelled(one)}" for key, one in value.items()) + "}"
+            return "{" + ",".join(f"{key}:{self._spelled(member)}" for key, member in value.items()) + "}"
         if isinstance(value, list):
             return "[" + ",".join(map(self._spelled, value)) + "]"
         return self.quote + value + self.quote if isinstance(value, str) else json.dumps(value)
@@ -75,6 +79,8 @@ FORMATS = (
 
 
 class _Syntax(JsonSyntax):
+    """The grammar of a call's arguments."""
+
     WORDS: ClassVar[Mapping[str, Word]] = {
         **JsonSyntax.WORDS,
         **{python: JsonSyntax.WORDS[usual] for python, usual in _PYTHON_WORDS.items()},
@@ -103,66 +109,74 @@ class _Syntax(JsonSyntax):
             return done(text, met) if self._is_readable(text) else []
 
         bare = StringSyntax(ending, is_spellable=is_bare, guess=frame.likely_key)
-        goals = [Goal(goal.shape, goal.taken | unreadable) for goal in frame.key_goals]
+        goals = [Goal(goal.shape, goal.excluded | unreadable) for goal in frame.key_goals]
         return [*characters(bare, goals), *self.string(frame.key_goals, done)]
 
     def _is_readable(self, key: str) -> bool:
+        """Whether `_Reader` gives this key back if it is written without quotes."""
         found = _KEY.match(f"{key}:0")
         return bool(found and found[0] == key.strip() == key and not key.startswith(self._quote))
 
 
 class _Reader:
-    """Raises ValueError on a value that is malformed or unfinished. If it `is_lenient`, it gives what came before."""
+    """Parses a call's arguments.
 
-    def __init__(self, text: str, at: int, quote: str, *, is_lenient: bool = False) -> None:
-        self.at = at
+    It raises ValueError on a value that is malformed or unfinished. If it `is_lenient`, it gives what came before.
+    """
+
+    def __init__(self, text: str, position: int, quote: str, *, is_lenient: bool = False) -> None:
+        self.position = position
         self._text = text
         self._quote = quote
         self._is_lenient = is_lenient
 
     def value(self) -> Any:
-        if self._takes(self._quote):
+        if self._skip(self._quote):
             return self._string()
-        if self._takes("{"):
+        if self._skip("{"):
             return dict(self._until("}", self._member))
-        if self._takes("["):
+        if self._skip("["):
             return self._until("]", self.value)
         word = self._match(_WORD)
         return JSON.decode(_PYTHON_WORDS.get(word, word))
 
     def _member(self) -> tuple[str, Any]:
-        key = self._string() if self._takes(self._quote) else self._match(_KEY).rstrip()
-        if not self._takes(":"):
+        key = self._string() if self._skip(self._quote) else self._match(_KEY).rstrip()
+        if not self._skip(":"):
             raise ValueError
         return key, self.value()
 
-    def _until(self, end: str, read: Any) -> list[Any]:
+    def _until(self, end: str, read: Callable[[], Any]) -> list[Any]:
         items: list[Any] = []
         try:
-            while not self._takes(end):
-                if items and not self._takes(","):
+            while not self._skip(end):
+                if items and not self._skip(","):
                     raise ValueError
                 items.append(read())
         except ValueError:
             if not self._is_lenient:
                 raise
-            self.at = len(self._text)
+            self.position = len(self._text)
         return items
 
     def _string(self) -> str:
         text = self._text + self._quote if self._is_lenient else self._text
-        begin, end = self.at, text.index(self._quote, self.at)
-        self.at = min(end + len(self._quote), len(self._text))
+        begin = self.position
+        end = text.index(self._quote, begin)
+        self.position = min(end + len(self._quote), len(self._text))
         return text[begin:end]
 
-    def _takes(self, mark: str) -> bool:
+    def _skip(self, mark: str) -> bool:
+        """Skips blanks, and then `mark` if it is there. Returns whether it was."""
         self._match(_BLANKS)
-        is_there = self._text.startswith(mark, self.at)
-        self.at += len(mark) * is_there
+        is_there = self._text.startswith(mark, self.position)
+        if is_there:
+            self.position += len(mark)
         return is_there
 
     def _match(self, pattern: re.Pattern[str]) -> str:
-        if not (found := pattern.match(self._text, self.at)):
+        found = pattern.match(self._text, self.position)
+        if not found:
             raise ValueError
-        self.at = found.end()
+        self.position = found.end()
         return found[0]

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from litert_executor.structured.grammar import States, Then, blanks, literal
@@ -16,74 +17,84 @@ from litert_executor.structured.tool_schemas import ToolSchema
 from litert_executor.text.calls.format import JSON, Call, CallFormat, unfinished_json
 
 _KEYS = ("name", "arguments", "parameters", "id", "type", "function")
-OBJECT = re.compile(rf'\{{\s*"(?:{"|".join(_KEYS)})"')
-_UNFINISHED = re.compile(r'\{\s*(?:"[a-z]{0,10})?\Z')
+OBJECT = re.compile(rf'\{{\s*"(?:{"|".join(_KEYS)})"')  # the start of an object that may be a call
+_UNFINISHED = re.compile(r'\{\s*(?:"[a-z]{0,10})?\Z')  # the end of a text, where it may yet become an OBJECT
 _ID = Node({"type": {"string"}, "pattern": "^[a-zA-Z0-9]{9}$"})  # as Mistral's models write one
 _NAMED = re.compile(r'\{\s*(?:"type"\s*:\s*"function",\s*)?"name"\s*:\s*"([^"]*)"')
 
 
 @dataclasses.dataclass(frozen=True)
 class JsonCalls(CallFormat):
-    """Without an opening, any object that names a tool is a call. Where the opening is a guess, a first one is too."""
+    """Calls as JSON objects.
 
-    is_list: bool = False
+    Without an opening, any object that names a tool is a call. Where the opening is only a guess, a bare object at the
+    start of the answer is a call too.
+    """
+
+    is_list: bool = False  # whether all the calls of a reply are in one JSON list
     arguments_key: str = "arguments"
 
     def find(self, text: str, *, is_first: bool) -> tuple[int, bool]:
-        if self.opening and not (is_first and not self.is_the_templates and text.lstrip().startswith("{")):
-            return super().find(text, is_first=is_first)
-        whole, unfinished = OBJECT.search(text), _UNFINISHED.search(text)
-        if (bare := whole or unfinished) and not (self.opening and text[: bare.start()].strip()):
-            return bare.start(), bare is whole
+        bare = None
+        if not self.opening:
+            bare = OBJECT.search(text) or _UNFINISHED.search(text)
+        elif is_first and not self.is_the_templates:
+            start = len(text) - len(text.lstrip())
+            bare = OBJECT.match(text, start) or _UNFINISHED.match(text, start)
+        if bare:
+            return bare.start(), bare.re is OBJECT
         return super().find(text, is_first=is_first) if self.opening else (len(text), False)
 
     def opened(self, text: str, names: Collection[str], *, is_first: bool) -> str | None:
-        if not self.opening or (is_first and not (self.is_the_templates or self.is_list)):
-            for bare in _NAMED.finditer(text):
-                if bare[1] in names and not (self.opening and text[: bare.start()].strip()):
-                    return text[bare.start() :]
-        return super().opened(text, names, is_first=is_first) if self.opening else None
+        """A bare object may be other JSON, so the grammar takes over only once it has named a tool."""
+        begin, _ = self.find(text, is_first=is_first)
+        bare_objects = [_NAMED.match(text, begin)] if self.opening else _NAMED.finditer(text, begin)
+        for bare in bare_objects:
+            if bare and bare[1] in names and not self.is_list:
+                return text[bare.start() :]
+        return super().opened(text, names, is_first=False) if self.opening else None
 
     def read(self, text: str) -> tuple[list[Call], int] | None:
+        start = len(text) - len(text.removeprefix(self.opening).lstrip())
         try:
-            found, end = JSON.raw_decode(text, len(text) - len(text.removeprefix(self.opening).lstrip()))
+            value, end = JSON.raw_decode(text, start)
         except (ValueError, RecursionError):
             return None
-        if not isinstance(found, dict | list):  # a number may go on in the next piece
+        if not isinstance(value, dict | list):  # a number may go on in the next piece
             return None
-        calls = [_call(one) for one in (found if isinstance(found, list) else [found])]
-        return [call for call in calls if call and all(calls)], end
+        objects = value if isinstance(value, list) else [value]
+        calls = list(filter(None, map(_call, objects)))
+        return calls if len(calls) == len(objects) else [], end
 
     def read_unfinished(self, text: str) -> list[Call]:
-        found = unfinished_json(text.removeprefix(self.opening))
-        objects = found if isinstance(found, list) else [found]
-        is_named = isinstance(objects and objects[-1], dict) and "name" in list(objects[-1])[:-1]  # another key follows
-        calls = map(_call, objects if is_named else objects[:-1])
+        value = unfinished_json(text.removeprefix(self.opening))
+        objects = value if isinstance(value, list) else [value]
+        last_keys = list(objects[-1]) if objects and isinstance(objects[-1], dict) else []
+        has_whole_name = "name" in last_keys[:-1]  # since another key follows it
+        calls = map(_call, objects if has_whole_name else objects[:-1])
         return list(filter(None, itertools.takewhile(bool, calls)))
 
     def written(self, calls: Sequence[Call]) -> str:
-        texts = [json.dumps({"name": name, self.arguments_key: one}, ensure_ascii=False) for name, one in calls]
+        texts = [
+            json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False) for name, arguments in calls
+        ]
         if self.is_list:
             return f"{self.opening}[{', '.join(texts)}]{self.closing}"
         return "\n".join(f"{self.opening}\n{text}\n{self.closing}".strip() for text in texts)
 
-    def grammar(self, tools: Sequence[ToolSchema], *, is_single: bool) -> Callable[[Then], States]:
+    def grammar(self, tools: Sequence[ToolSchema], then: Then, *, is_single: bool) -> States:
         whole = Node({"anyOf": [self._call_node(tool) for tool in tools]})
         if self.is_list:
-            whole = Node({"type": {"array"}, "items": whole, "minItems": 1} | ({"maxItems": 1} if is_single else {}))
-        shapes = Shapes().possible([whole])
+            whole = Node({"type": {"array"}, "items": whole, "minItems": 1, "maxItems": 1 if is_single else math.inf})
         usual_gap = "\n" if self.closing and not self.is_list else ""
 
-        def states(then: Then) -> States:
-            def closing() -> States:
-                return blanks(literal(self.closing, then), usual_gap) if self.closing else then()
+        def closing() -> States:
+            return blanks(literal(self.closing, then), usual_gap) if self.closing else then()
 
-            return blanks(JsonSyntax().value(shapes, closing), usual_gap)
-
-        return states
+        return blanks(JsonSyntax().value(Shapes().possible([whole]), closing), usual_gap)
 
     def _call_node(self, tool: ToolSchema) -> Node:
-        """A call is itself an object with a schema, so its keys may come in any order too."""
+        """The schema of a whole call to one tool. As in any object, its keys may come in any order."""
         properties = {"name": constant(tool.name), self.arguments_key: tool.root}
         if self.is_list:
             properties["id"] = _ID
@@ -92,12 +103,13 @@ class JsonCalls(CallFormat):
         return closed_object(properties, ["name", self.arguments_key] if tool.needs_arguments else ["name"])
 
 
-def _call(found: Any) -> Call | None:
+def _call(value: Any) -> Call | None:
     """The call that an object is, if it holds a name, arguments and nothing else."""
-    if not isinstance(found, dict):
+    if not isinstance(value, dict):
         return None
-    call = found["function"] if isinstance(found.get("function"), dict) else found
-    name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
+    call = value["function"] if isinstance(value.get("function"), dict) else value
+    name = call.get("name")
+    arguments = call.get("arguments", call.get("parameters")) or {}
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)

@@ -3,17 +3,17 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from litert_executor.structured.characters import whole_text
 from litert_executor.structured.grammar import States, Then, blanks, literal
-from litert_executor.structured.patterns import Pattern
-from litert_executor.structured.strings import Strings
-from litert_executor.structured.syntax import JsonSyntax
+from litert_executor.structured.strings import Pattern, Strings
+from litert_executor.structured.syntax import JsonSyntax, whole_text
 from litert_executor.structured.tool_schemas import ToolSchema
 from litert_executor.text.calls.format import JSON, Call, CallFormat, call_id, unfinished_json
 
-OPENING, ID, ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+OPENING = "[TOOL_CALLS]"
+ID = "[CALL_ID]"
+ARGUMENTS = "[ARGS]"
 _HEAD = re.compile(r"\[TOOL_CALLS\]\s*([^\[]+)(?:\[CALL_ID\][^\[]*)?\[ARGS\]\s*(?=\{)")
 
 
@@ -26,7 +26,8 @@ class MistralCalls(CallFormat):
         return [OPENING, ID, ARGUMENTS]
 
     def read(self, text: str) -> tuple[list[Call], int] | None:
-        if not (head := _HEAD.match(text)):
+        head = _HEAD.match(text)
+        if not head:
             return None
         try:
             arguments, end = JSON.raw_decode(text, head.end())
@@ -45,10 +46,10 @@ class MistralCalls(CallFormat):
             texts.append(f"{OPENING}{name}{id_part}{ARGUMENTS}{json.dumps(arguments, ensure_ascii=False)}")
         return "".join(texts)
 
-    def grammar(self, tools: Sequence[ToolSchema], *, is_single: bool) -> Callable[[Then], States]:
+    def grammar(self, tools: Sequence[ToolSchema], then: Then, *, is_single: bool) -> States:
         ids = Strings(pattern=Pattern.of_regex("[a-zA-Z0-9]{9}"))
 
-        def call(tool: ToolSchema, then: Then) -> States:
+        def call(tool: ToolSchema) -> States:
             def arguments() -> States:
                 return literal(ARGUMENTS, lambda: blanks(JsonSyntax().value(tool.shapes, then)))
 
@@ -57,4 +58,4 @@ class MistralCalls(CallFormat):
 
             return literal(tool.name, after_name)
 
-        return lambda then: blanks([state for tool in tools for state in call(tool, then)])
+        return blanks([state for tool in tools for state in call(tool)])
