@@ -104,7 +104,8 @@ class Ours:
 
         def answer_beside_others(prompt: list[int], options: dict[str, Any]) -> lx.Result:
             cancel = threading.Event()
-            pieces = self._llm.stream(prompt, max_tokens=max_tokens, **options | {"cancel": cancel})
+            cancellable: dict[str, Any] = options | {"cancel": cancel}
+            pieces = self._llm.stream(prompt, max_tokens=max_tokens, **cancellable)
             for count, piece in enumerate(pieces, start=1):
                 if piece.result:
                     return piece.result
