@@ -8,6 +8,7 @@ import logging
 import resource
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -172,8 +173,7 @@ class IkLlamaCpp:
         self._context = context
         self._command = [program, "--model", file, "--threads", str(threads)]
         self._command += ["--run-time-repack", "--merge-qkv", "--flash-attn", "on"]
-        banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stderr
-        self.version = banner.splitlines()[0].replace("version:", "build")
+        self.version = self._output([program, "--version"]).splitlines()[0].replace("version:", "build")
 
     def load(self) -> None:
         """Each run of the program loads the model for itself."""
@@ -188,10 +188,10 @@ class IkLlamaCpp:
         command = list(self._command)
         for flag, size in sizes.items():
             command += [flag, str(max(round(size), 1))]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
-        table = [line.strip("|").split("|") for line in done.stdout.splitlines() if line.startswith("|")]
-        if done.returncode or len(table) != 3:  # its headings, a rule, and one result
-            raise RuntimeError(f"llama-batched-bench gave no result:\n{done.stdout[-2000:]}")
+        output = self._output(command)
+        table = [line.strip("|").split("|") for line in output.splitlines() if line.startswith("|")]
+        if len(table) != 3:  # its headings, a rule, and one result
+            raise RuntimeError(f"llama-batched-bench gave no result:\n{output[-2000:]}")
 
         result = {heading.strip(): float(cell) for heading, cell in zip(table[0], table[2], strict=True)}
         # The mean lengths were rounded, so its times are scaled to the true ones.
@@ -199,6 +199,12 @@ class IkLlamaCpp:
         decode_seconds = result["T_TG s"] * steps / result["TG"]
         peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
         return _figures(requests, prefill_seconds, decode_seconds) | {"peak_bytes": peak_bytes}
+
+    @staticmethod
+    def _output(command: Sequence[str]) -> str:
+        with tempfile.TemporaryDirectory() as folder:  # it leaves a log where it runs
+            done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=folder)
+        return done.stdout.decode(errors="replace")
 
 
 class LiteRtLm:
