@@ -1,29 +1,30 @@
-"""Streams a checkpoint into the main model's graph. Each layer is read, checked, calibrated, quantized and let go."""
+"""Streams a checkpoint into the main model's graph. Each layer is read, calibrated, checked, quantized and freed."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from converters.checkpoint.checkpoint import Checkpoint
-from converters.checkpoint.reference import Reference, begin_pass, check_near
+from converters.checkpoint.model import Reference, check_close
 from converters.checkpoint.weights import LM_HEAD
 from converters.export.main_graph import MainGraph
-from converters.export.store import Rows
+from converters.export.template import Rows
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, capped
 from converters.modeling.layer import BIAS, DOWN_OFFSET, Weights, run_layer
-from converters.quantize import float16, recipe
-from converters.quantize.calibration import Calibration
-from converters.quantize.rounding import in_int8
-from converters.quantize.smoothing import centred_head, smooth_layer
+from converters.quantize import recipe, rescaling
+from converters.quantize.calibration import Calibration, begin_pass
+from converters.reports import Reports
 from litert_executor.bundle.options import STATIC, ConvertOptions
 
-# The peaks of a layer's keys or values that a float16 cache holds well. Other texts may peak several times higher.
-_LEAST_PEAK, _MOST_PEAK = 2.0**-10, 2.0**13
+# A float16 cache holds a layer's keys or values well if they peak in this range. It leaves room for other texts.
+_MIN_KV_PEAK = 2.0**-10
+_MAX_KV_PEAK = 2.0**13
+_CHECKED_POSITIONS = 8  # for the LM head
 
 
 def write_main(
@@ -32,62 +33,68 @@ def write_main(
     texts: Sequence[Sequence[int]],
     options: ConvertOptions,
     path: Path,
-    on_layer: Callable[[int], None],
+    reports: Reports,
 ) -> bool:
     """Writes the main model's graph, and returns whether its keys and values fit a float16 cache.
 
-    `texts` are to calibrate on. Without any, weights are rounded as they are.
+    `texts` are to calibrate on; a float model has none. Each layer is compared with `reference` before it is quantized.
     """
-    spec, quantize = checkpoint.spec, options.quantize
-    for_npu = quantize in STATIC
-    scale = float16.stream_scale(reference.hidden) if for_npu else 1.0
-    weights = functools.partial(Weights, epsilon=spec.epsilon, for_npu=for_npu, stream_scale=scale)
-    graph = MainGraph(spec, checkpoint.geometry, path.parent, weights)
-    opening = Weights(weight_mapping.opening_weights(spec, checkpoint.read), spec.epsilon)
-    graph.add_opening(opening.tensors, recipe.plainly(opening.tensors, quantize))
-    calibration = Calibration(checkpoint, opening, texts)
-    checked = begin_pass(checkpoint, dataclasses.replace(opening, for_npu=for_npu), reference.tokens)
-    check_near(checked.hidden, reference.hidden[0], "The embeddings differ from transformers'")
+    spec = checkpoint.spec
+    for_npu = options.quantize in STATIC
+    scale = rescaling.residual_scale(reference.hidden) if for_npu else 1.0
+    numerics = Weights({}, spec.epsilon, for_npu, scale)
+    graph = MainGraph(spec, checkpoint.geometry, path.parent, numerics)
 
-    peaks: list[float] = []
+    prologue = Weights(weight_mapping.prologue_weights(spec, checkpoint.read), spec.epsilon)
+    graph.add_prologue(prologue.tensors, recipe.quantize_weights(prologue.tensors, {}, options.quantize))
+    calibration = Calibration(checkpoint, prologue, texts)
+    checked = begin_pass(checkpoint, dataclasses.replace(prologue, for_npu=for_npu), reference.tokens)
+    check_close(checked.hidden, reference.hidden[0], "The embeddings differ from transformers'")
+
+    kv_peaks: list[float] = []
     for index, layer in enumerate(spec.layers):
-        on_layer(index)
+        reports.step("exporting the decoder", f", layer {index + 1} of {len(spec.layers)}")
         tensors = weight_mapping.layer_weights(spec, checkpoint.ropes, index, checkpoint.read)
-        if texts:
-            inputs = recipe.inputs_to_watch(spec, index, quantize)
-            peaks.append(calibration.advance(layer, tensors, inputs))
-        if texts and not for_npu:  # activations of 16 bits need none, and it costs the weights some precision
-            smooth_layer(tensors, inputs)
+        stats = recipe.stats_to_collect(spec, index, options.quantize)
+        kv_peaks.append(calibration.advance(layer, tensors, stats))
+        if texts and not for_npu:  # 16-bit activations need no smoothing, and it costs the weights some precision
+            rescaling.smooth_layer(tensors, stats)
         if scale != 1:
-            float16.shrink_stream(layer, tensors, scale)
+            rescaling.scale_residual(layer, tensors, scale)
         if for_npu and "down" + BIAS in tensors:
             tensors[DOWN_OFFSET] = tensors.pop("down" + BIAS)
-        checked.hidden, expected = (states * scale for states in reference.hidden[index : index + 2])
-        slices = checked.advance(functools.partial(run_layer, layer, weights(tensors)))
-        peaks += [float(part.abs().max()) for part in slices.values()]
-        check_near(checked.hidden, expected, f"Layer {index}'s results differ from transformers'")
-        parts = recipe.quantized_layer(tensors, inputs, quantize) if texts else recipe.plainly(tensors, quantize)
-        graph.add_layer(layer, tensors, parts)
-        del tensors, parts  # before the next layer's are read
 
-    _add_head(graph, checkpoint, reference, calibration.hidden, quantize)
+        checked.hidden = reference.hidden[index] * scale  # from transformers' own input, so errors do not add up
+        new_kv = checked.advance(functools.partial(run_layer, layer, dataclasses.replace(numerics, tensors=tensors)))
+        kv_peaks += [float(tensor.abs().max()) for tensor in new_kv.values()]
+        expected = reference.hidden[index + 1] * scale
+        check_close(checked.hidden, expected, f"Layer {index}'s results differ from transformers'")
+
+        graph.add_layer(layer, tensors, recipe.quantize_weights(tensors, stats, options.quantize))
+        del tensors  # before the next layer's are read
+
+    _add_head(graph, checkpoint, reference, calibration.hidden, options.quantize)
     graph.write(options, path)
-    return all(peak == 0 or _LEAST_PEAK <= peak <= _MOST_PEAK for peak in peaks)
+    return all(peak == 0 or _MIN_KV_PEAK <= peak <= _MAX_KV_PEAK for peak in kv_peaks)
 
 
 def _add_head(
     graph: MainGraph, checkpoint: Checkpoint, reference: Reference, hidden: Sequence[Tensor], quantize: str
 ) -> None:
-    """Quantizes and adds the LM head. `hidden` has the last layer's results on the texts to calibrate on."""
+    """Checks, quantizes and adds the LM head. `hidden` has the last layer's output for each calibration text."""
     spec = checkpoint.spec
     final = Weights(weight_mapping.final_norm(spec, checkpoint.read), spec.epsilon)
 
-    def chunks() -> Iterator[Tensor]:
+    def read_chunks() -> Iterator[Tensor]:
         return (chunk.mul_(spec.logit_factor) for chunk in checkpoint.weights[LM_HEAD].chunks())
 
-    states = final.norm("norm", reference.hidden[-1][0, -8:])
-    logits = capped(spec, torch.cat([states @ chunk.T for chunk in chunks()], dim=1))
-    check_near(logits, reference.logits[-8:], "The logits differ from transformers'")
-    rows, vectors = centred_head(chunks, [final.norm("norm", one) for one in hidden]) if hidden else (chunks(), {})
-    parts = recipe.plainly({**final.tensors, **vectors}, quantize)
-    graph.add_head(parts | {HEAD: map(Rows if quantize == "none" else in_int8, rows)})
+    states = final.norm("norm", reference.hidden[-1][0, -_CHECKED_POSITIONS:])
+    logits = capped(spec, torch.cat([states @ chunk.T for chunk in read_chunks()], dim=1))
+    check_close(logits, reference.logits[-_CHECKED_POSITIONS:], "The logits differ from transformers'")
+
+    if quantize == "none":
+        graph.add_head(recipe.quantize_weights(final.tensors, {}, quantize) | {HEAD: map(Rows, read_chunks())})
+        return
+    chunks, vectors = rescaling.centred_head(read_chunks, [final.norm("norm", rows) for rows in hidden])
+    quantized = recipe.quantize_weights({**final.tensors, **vectors}, {}, quantize)
+    graph.add_head(quantized | {HEAD: map(recipe.to_int8, chunks)})

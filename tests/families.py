@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of every family beside Llama, from transformers' own classes."""
+"""Tiny random checkpoints of every family other than Llama, from transformers' own classes."""
 
 import copy
 import io
@@ -14,7 +14,8 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from tests import tiny
 
 WINDOW = 6
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
+FULL = "full_attention"
 _SIZES = {
     "vocab_size": 320,
     "hidden_size": 48,
@@ -32,6 +33,7 @@ _GEMMA4 = _GEMMA | {"global_head_dim": 24, "vocab_size_per_layer_input": 320, "h
 _GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 12, "logits_scaling": 4, "residual_multiplier": 0.263}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1, 2, 4, 8, 16, 32]}
+# For each family: the start of its config class's name, and what its tiny config changes in the sizes above.
 FAMILIES = {
     "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 20, "tie_word_embeddings": True}),
@@ -74,7 +76,7 @@ def config_of(family, **changes):
 
 
 def save_checkpoint(folder, family, *, multimodal=False, **changes):
-    """`multimodal` wraps the text model, as the published checkpoints of the larger Gemmas do."""
+    """Saves a random checkpoint. `multimodal` wraps the text model, as the larger published Gemmas do."""
     torch.manual_seed(0)
     config = config_of(family, **changes)
     if multimodal and family == "gemma3":
@@ -88,13 +90,13 @@ def save_checkpoint(folder, family, *, multimodal=False, **changes):
         model = transformers.Gemma4ForConditionalGeneration(whole)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
-    _stirred(model).save_pretrained(folder)
+    _with_random_vectors(model).save_pretrained(folder)
     ascii_tokenizer(with_start=family.startswith("gemma")).save_pretrained(folder)
     return folder
 
 
 def save_assistant(folder, *, ordered=True, **changes):
-    """For the tiny Gemma 4. `ordered` scores only the likeliest clusters of tokens, as the published ones do."""
+    """Saves an assistant for the tiny Gemma 4. With `ordered` it scores only the likeliest clusters of tokens."""
     torch.manual_seed(1)
     own = {"hidden_size": 32, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_kv_shared_layers": 2}
     own |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "use_double_wide_mlp": False}
@@ -105,7 +107,7 @@ def save_assistant(folder, *, ordered=True, **changes):
         num_centroids=16,
         centroid_intermediate_top_k=3,
     )
-    model = _stirred(transformers.Gemma4AssistantForCausalLM(config))
+    model = _with_random_vectors(transformers.Gemma4AssistantForCausalLM(config))
     for linear in (model.pre_projection, model.post_projection, model.lm_head):
         linear.weight.normal_(0, 0.2)
     if ordered:
@@ -115,11 +117,13 @@ def save_assistant(folder, *, ordered=True, **changes):
 
 
 def ascii_tokenizer(*, with_start=False):
-    """Every token is whole text. LiteRT-LM's detokenizer fails on the broken bytes of a random model."""
+    """Returns a tokenizer of ASCII only, since LiteRT-LM's detokenizer fails on a random model's broken UTF-8."""
     single = ["<|im_start|>", "<|im_end|>", "Ġ", "Ċ", *map(chr, range(33, 127))]
     merges = list(itertools.product(string.ascii_lowercase, repeat=2))[: _SIZES["vocab_size"] - len(single)]
-    backend = tokenizers.Tokenizer(models.BPE({p: i for i, p in enumerate([*single, *map("".join, merges)])}, merges))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    pieces = [*single, *map("".join, merges)]
+    backend = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     if with_start:
         backend.post_processor = processors.TemplateProcessing(f"{single[0]} $A", special_tokens=[(single[0], 0)])
     template = tiny.WITH_START if with_start else tiny.CHATML
@@ -129,7 +133,7 @@ def ascii_tokenizer(*, with_start=False):
 
 
 def sentencepiece_model(text, **options):
-    """As Gemma's: merges, bytes for what has no piece, and the markers of a turn as pieces of their own."""
+    """Trains a tokenizer like Gemma's: BPE with byte fallback, and the turn markers as pieces of their own."""
     model = io.BytesIO()
     settings = {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True, "normalization_rule_name": "identity"}
     settings |= {"add_dummy_prefix": False, "remove_extra_whitespaces": False, "minloglevel": 2}
@@ -140,8 +144,8 @@ def sentencepiece_model(text, **options):
     return model.getvalue()
 
 
-def _stirred(model):
-    """Norms and scalars start as ones and biases as zeros, which would hide a lost one."""
+def _with_random_vectors(model):
+    """Adds noise to norms, scalars and biases. They start as ones and zeros, which would hide a lost one."""
     for name, tensor in model.requires_grad_(False).state_dict().items():
         if tensor.ndim == 1 and tensor.is_floating_point():
             tensor += (0.05 if "layer_scalar" in name else 0.2) * torch.randn_like(tensor)

@@ -1,10 +1,11 @@
-"""transformers' own model over mapped weights. transformers defines what a checkpoint's files mean."""
+"""transformers' own model over mapped weights. It is the reference that every conversion is compared with."""
 
+import dataclasses
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -14,9 +15,10 @@ from converters.checkpoint.files import loading
 from converters.checkpoint.weights import Weight
 from litert_executor.errors import Error
 
-_OLD_BUFFER = r"rotary_emb\.inv_freq"
+_OBSOLETE_BUFFER = r"rotary_emb\.inv_freq"
 # What quantizers store beside a weight, or in its place: FP8 and NVFP4, GPTQ and AWQ, MLX, bitsandbytes.
 _QUANTIZER_TENSOR = re.compile(r"[._](scale(_inv|_2)?|scales|qweight|qzeros|weight_packed|absmax|SCB)$")
+_TOLERANCE = 2e-3  # relative to a row's norm; float rounding comes to about 1e-5
 
 
 def read_config(folder: Path) -> Any:
@@ -26,7 +28,7 @@ def read_config(folder: Path) -> Any:
 
 
 def empty_model(class_name: str, config: Any, folder: Path) -> Any:
-    """A transformers model with no weights, but with the buffers that follow from its config."""
+    """Builds a transformers model with no weights, but with the buffers that follow from its config."""
     with loading(f"The checkpoint in {folder}"):
         with torch.device("meta"):
             model = getattr(transformers, class_name)(config)
@@ -37,26 +39,28 @@ def empty_model(class_name: str, config: Any, folder: Path) -> Any:
 
 
 def fitting(model: Any, weights: Mapping[str, Weight], where: Path) -> dict[str, Weight]:
-    """The weights that the model has.
+    """Returns the weights that the model takes. Raises if any is missing, unexpected or of the wrong shape.
 
-    They are checked, as transformers would make up missing ones and drop extra ones.
+    transformers itself would initialize missing weights at random, and drop unexpected ones.
     """
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    harmless = "|".join([_OLD_BUFFER, *(model.model._keys_to_ignore_on_load_unexpected or ())])
+    harmless = "|".join([_OBSOLETE_BUFFER, *(model.model._keys_to_ignore_on_load_unexpected or ())])
     faults = {
         "missing": shapes.keys() - weights.keys(),
         "unexpected": {name for name in weights.keys() - shapes.keys() if not re.search(harmless, name)},
         "mismatched": {name for name in weights.keys() & shapes.keys() if weights[name].stored.shape != shapes[name]},
     }
-    if extra := sorted(filter(_QUANTIZER_TENSOR.search, faults["unexpected"])):
-        kinds = {str(weight.stored.dtype).removeprefix("torch.") for weight in weights.values()}
+    quantizer_tensors = sorted(filter(_QUANTIZER_TENSOR.search, faults["unexpected"]))
+    if quantizer_tensors:
+        dtypes = {str(weight.stored.dtype).removeprefix("torch.") for weight in weights.values()}
         raise Error(
-            f"The checkpoint in {where} is already quantized: it has tensors such as {extra[0]}, and weights in "
-            f"{', '.join(sorted(kinds))}. Convert its float original."
+            f"The checkpoint in {where} is already quantized: it has tensors such as {quantizer_tensors[0]}, and "
+            f"weights in {', '.join(sorted(dtypes))}. Convert its float original."
         )
-    if found := [f"{len(names)} are {kind}, the first being {min(names)}" for kind, names in faults.items() if names]:
+    findings = [f"{len(names)} are {fault}, the first being {min(names)}" for fault, names in faults.items() if names]
+    if findings:
         raise Error(
-            f"The weights in {where} do not fit the language model of its config.json: {'; '.join(found)}. "
+            f"The weights in {where} do not fit the language model of its config.json: {'; '.join(findings)}. "
             "Restore the checkpoint's own files."
         )
     return {name: weights[name] for name in shapes}
@@ -64,9 +68,9 @@ def fitting(model: Any, weights: Mapping[str, Weight], where: Path) -> dict[str,
 
 def load_whole(model: Any, weights: Mapping[str, Weight]) -> None:
     """Gives the model a float32 copy of every weight."""
-    copy = functools.cache(lambda weight: nn.Parameter(weight.rows(), requires_grad=False))  # tied ones stay tied
+    parameters = {weight: _frozen(weight.rows()) for weight in set(weights.values())}  # tied weights stay tied
     for name, weight in weights.items():
-        _assign(model, name, copy(weight))
+        _assign(model, name, parameters[weight])
 
 
 def load_streamed(model: Any, weights: Mapping[str, Weight]) -> None:
@@ -74,27 +78,63 @@ def load_streamed(model: Any, weights: Mapping[str, Weight]) -> None:
     for name, weight in weights.items():
         module = model.get_submodule(name.rpartition(".")[0])
         if weight.stored.ndim == 2 and isinstance(module, nn.Linear):
-            module.weight = nn.Parameter(torch.empty(0), requires_grad=False)
-            module.forward = functools.partial(_multiply, module, weight)  # type: ignore[method-assign]
+            module.weight = _frozen(torch.empty(0))
+            module.forward = functools.partial(_streamed_linear, module, weight)  # type: ignore[method-assign]
         elif isinstance(module, nn.Embedding):
-            module.weight, module.padding_idx = nn.Parameter(torch.empty(0), requires_grad=False), None
-            module.register_forward_pre_hook(functools.partial(_look_up, weight))
+            module.weight = _frozen(torch.empty(0))
+            module.padding_idx = None
+            module.register_forward_pre_hook(functools.partial(_load_embedding_rows, weight))
         else:
-            _assign(model, name, nn.Parameter(weight.rows(), requires_grad=False))
+            _assign(model, name, _frozen(weight.rows()))
 
 
-def _multiply(linear: nn.Linear, weight: Weight, rows: Tensor) -> Tensor:
-    products = torch.cat([rows @ chunk.T for chunk in weight.chunks()], dim=-1)
-    return products if linear.bias is None else products + linear.bias
+def _streamed_linear(linear: nn.Linear, weight: Weight, rows: Tensor) -> Tensor:
+    output = torch.cat([rows @ chunk.T for chunk in weight.chunks()], dim=-1)
+    return output if linear.bias is None else output + linear.bias
 
 
-def _look_up(weight: Weight, embedding: nn.Embedding, arguments: tuple[Tensor]) -> Tensor:
-    """Gives the module a table of only these tokens, so that its own `forward` still runs."""
-    tokens, places = arguments[0].unique(return_inverse=True)
-    embedding.weight = nn.Parameter(weight.rows(tokens), requires_grad=False)
-    return places
+def _load_embedding_rows(weight: Weight, embedding: nn.Embedding, arguments: tuple[Tensor]) -> Tensor:
+    """Gives the module a table of only these tokens, and returns their indices in it, so its own `forward` runs."""
+    tokens, indices = arguments[0].unique(return_inverse=True)
+    embedding.weight = _frozen(weight.rows(tokens))
+    return indices
+
+
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
 
 
 def _assign(model: Any, name: str, tensor: Tensor) -> None:
     path, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(path), attribute, tensor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """What transformers computes for one text of T tokens."""
+
+    tokens: Sequence[int]
+    hidden: list[Tensor]  # [1, T, hidden_size], before each layer and after the last
+    logits: Tensor  # [T, vocabulary]
+
+    @classmethod
+    def record(cls, model: Any, tokens: Sequence[int]) -> Self:
+        hidden: list[Tensor] = []
+        hooks = [
+            module.register_forward_pre_hook(lambda _, arguments: hidden.append(arguments[0].clone()))
+            for module in (*model.model.layers, model.model.norm)
+        ]
+        logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
+        for hook in hooks:
+            hook.remove()
+        return cls(tokens, hidden, logits)
+
+
+def check_close(found: Tensor, expected: Tensor, complaint: str, tolerance: float = _TOLERANCE) -> None:
+    """Raises unless every row is close to the expected one. `complaint` starts the message: "A differs from B"."""
+    row_errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)
+    if not row_errors.max() <= tolerance:  # NaN fails too
+        raise Error(
+            f"{complaint} by up to {float(row_errors.max()):.2%}, so no bundle was written. The checkpoint's "
+            "config.json probably sets something that the converter does not implement."
+        )

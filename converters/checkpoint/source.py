@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from converters.checkpoint import adapter, hub
-from converters.checkpoint.files import read_json, weight_files
+from converters.checkpoint import files
+from converters.checkpoint.adapter import AdapterConfig
 from converters.modeling.families import Family, family_of, gemma4
 from litert_executor.api.converter_process import ADAPTER_CONFIG, CHECKPOINT_FILES
 from litert_executor.bundle.manifest import HubBase
@@ -14,116 +14,141 @@ from litert_executor.errors import Error
 
 _ASSISTANT = "gemma4_assistant"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_GREEDY_SETTINGS = {  # with the value that does nothing
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "num_beams"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+# The generation settings that change transformers' greedy text, each with the value that turns it off.
+_GREEDY_SETTINGS = {
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    folder: Path  # with the config and the weights
+    """Where a checkpoint's files are on this machine."""
+
+    folder: Path  # has the config and the weights
     adapter: Path | None = None  # a LoRA to merge into them
-    revision: str | None = None  # the commit of what was named, if it came from the hub
-    base: HubBase | None = None  # an adapter's, if that came from the hub
+    revision: str | None = None  # the commit of the named repository, if it came from the hub
+    base: HubBase | None = None  # an adapter's base, if that came from the hub
 
     @property
     def tokenizer_folder(self) -> Path:
         return self.adapter if self.adapter and _has_tokenizer(self.adapter) else self.folder
 
     def generation_config(self) -> dict[str, Any] | None:
-        """transformers would pass over a broken file, and lose its stop tokens."""
-        paths = (folder / "generation_config.json" for folder in (self.adapter, self.folder) if folder)
-        if not (path := next(filter(Path.exists, paths), None)):
+        """Reads the adapter's generation_config.json, or else the model's.
+
+        transformers would ignore a broken file, and so lose its stop tokens. Here that is an error.
+        """
+        candidates = (folder / "generation_config.json" for folder in (self.adapter, self.folder) if folder)
+        path = next(filter(Path.exists, candidates), None)
+        if path is None:
             return None
-        stops = (settings := read_json(path)).get("eos_token_id")
-        if stops is not None and not all(type(stop) is int for stop in (stops if isinstance(stops, list) else [stops])):
+        settings = files.read_json(path)
+        stops = settings.get("eos_token_id")
+        stop_list = stops if isinstance(stops, list) else [stops]
+        if stops is not None and not all(type(stop) is int for stop in stop_list):
             raise Error(f"{path} sets eos_token_id to {stops!r}. Make it a token id or a list of them.")
         return settings
 
     def ignored_settings(self) -> list[str]:
-        """What generation_config.json sets that changes transformers' greedy text, and a bundle does not carry."""
+        """Names the generation settings that change transformers' greedy text, and that a bundle does not carry."""
         settings = self.generation_config() or {}
-        return [name for name, idle in _GREEDY_SETTINGS.items() if settings.get(name) not in (None, [], {}, idle)]
+        return [name for name, off in _GREEDY_SETTINGS.items() if settings.get(name) not in (None, [], {}, off)]
+
+
+class _Repository:
+    """A local folder, or one commit on the hub whose files are fetched as they are needed."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        is_local = Path(name).is_dir()
+        self.fetch: files.Fetch = (lambda patterns: Path(name)) if is_local else files.hub_fetcher(name, revision)
+        self.folder = self.fetch(files.CONFIG_FILES)
+        self.commit = None if is_local else self.folder.name
+
+    def is_adapter(self) -> bool:
+        if not (self.folder / ADAPTER_CONFIG).is_file():
+            return False
+        if not (self.folder / files.CONFIG).is_file():
+            return True
+        # Some trainers leave the adapter's config beside the merged weights.
+        return (self.fetch([files.ADAPTER_WEIGHTS]) / files.ADAPTER_WEIGHTS).is_file()
+
+    def fetch_model(self, check_config: Callable[[dict[str, Any]], None], on_download: Callable[[], None]) -> Path:
+        """Checks the config, and only then fetches the weights. Returns their folder."""
+        check_config(files.read_json(self.folder / files.CONFIG))
+        _check_not_quantized(self.folder)
+        if self.commit:
+            on_download()
+        folder = self.fetch(CHECKPOINT_FILES)
+        files.weight_files(folder)  # raises if one is missing
+        return folder
 
 
 def find_checkpoint(name: str, on_download: Callable[[], None] = lambda: None, revision: str | None = None) -> Source:
     """Locates or downloads the files. `name` is a folder or a hub name, of a checkpoint or of an adapter."""
-    folder, fetch = _with_configs(name, revision)
-    if (folder / ADAPTER_CONFIG).is_file() and not _is_merged(folder, fetch):
-        base_name, base_revision = adapter.base_of(folder)
-        try:
-            base_folder, fetch_base = _with_configs(base_name, base_revision)
-            base_folder = _checked(base_folder, fetch_base, check_config, on_download)
-        except Error as error:
-            raise Error(f"The adapter {name} needs its base, {base_name}. {error}") from None
-        base = HubBase(name=base_name, revision=base_revision, commit=base_folder.name) if fetch_base else None
-        source = Source(base_folder, adapter.with_weights(fetch(CHECKPOINT_FILES) if fetch else folder), base=base)
+    repository = _Repository(name, revision)
+    if repository.is_adapter():
+        source = _find_adapter(name, repository, on_download)
     else:
-        source = Source(_checked(folder, fetch, check_config, on_download))
+        source = Source(repository.fetch_model(_check_model_config, on_download), revision=repository.commit)
     if not _has_tokenizer(source.tokenizer_folder):
-        raise Error(f"{folder} has no tokenizer. Add its tokenizer.json, as `tokenizer.save_pretrained` writes it.")
-    source.generation_config()
-    return dataclasses.replace(source, revision=folder.name if fetch else None)
+        raise Error(
+            f"{repository.folder} has no tokenizer. Add its tokenizer.json, as `tokenizer.save_pretrained` writes it."
+        )
+    source.generation_config()  # raises if it is broken
+    return source
 
 
 def find_assistant(name: str) -> Path:
-    """The folder of a `gemma4_assistant` checkpoint. `name` is a folder or a hub name."""
-    return _checked(*_with_configs(name, None), _check_assistant_config, lambda: None)
+    """Returns the folder of a `gemma4_assistant` checkpoint. `name` is a folder or a hub name."""
+    return _Repository(name, None).fetch_model(_check_assistant_config, lambda: None)
 
 
-def check_config(config: dict[str, Any]) -> None:
-    if config.get("model_type") == _ASSISTANT:
-        raise Error(f"This is a {_ASSISTANT} checkpoint, an MTP head. Convert its main model, and give it as --mtp.")
-    _check_options(config, family_of(config.get("model_type")))
-
-
-def _with_configs(name: str, revision: str | None) -> tuple[Path, hub.Fetch | None]:
-    """A folder that has at least the configs and, for a hub name, a function that fetches more of the same commit."""
-    if Path(name).is_dir():
-        return Path(name), None
-    fetch = hub.fetcher(name, revision)
-    return fetch(hub.SETTINGS), fetch
-
-
-def _is_merged(folder: Path, fetch: hub.Fetch | None) -> bool:
-    """Whether a folder has full weights. Some trainers leave the adapter's config beside the merged weights."""
-    if not (folder / "config.json").is_file():
-        return False
-    return not (fetch((adapter.WEIGHTS,)) if fetch else folder).joinpath(adapter.WEIGHTS).is_file()
-
-
-def _checked(
-    folder: Path, fetch: hub.Fetch | None, check: Callable[[dict[str, Any]], None], on_download: Callable[[], None]
-) -> Path:
-    check(read_json(folder / "config.json"))
-    _check_not_quantized(folder)
-    if fetch:
-        on_download()
-        folder = fetch(CHECKPOINT_FILES)
-    weight_files(folder)
-    return folder
-
-
-def _check_not_quantized(folder: Path) -> None:
-    """NVIDIA's Model Optimizer may declare its quantization beside config.json, and not in it."""
-    if not (folder / hub.QUANTIZATION_CONFIG).is_file():
-        return
-    settings = read_json(folder / hub.QUANTIZATION_CONFIG).get("quantization")
-    algorithm = (
-        settings.get("quant_algo") or settings.get("kv_cache_quant_algo") if isinstance(settings, dict) else None
-    )
-    if algorithm:
-        raise Error(
-            f"The checkpoint is already quantized: its {hub.QUANTIZATION_CONFIG} declares {algorithm}. "
-            "Convert its float original."
-        )
+def _find_adapter(name: str, adapter: _Repository, on_download: Callable[[], None]) -> Source:
+    base_name, base_revision = AdapterConfig(adapter.folder).base()
+    try:
+        base = _Repository(base_name, base_revision)
+        base_folder = base.fetch_model(_check_model_config, on_download)
+    except Error as error:
+        raise Error(f"The adapter {name} needs its base, {base_name}. {error}") from None
+    folder = adapter.fetch(CHECKPOINT_FILES)
+    if not (folder / files.ADAPTER_WEIGHTS).is_file():
+        raise Error(f"{folder} has no {files.ADAPTER_WEIGHTS}. Pickled weights are never read: save as safetensors.")
+    hub_base = HubBase(name=base_name, revision=base_revision, commit=base.commit) if base.commit else None
+    return Source(base_folder, folder, adapter.commit, hub_base)
 
 
 def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def _check_not_quantized(folder: Path) -> None:
+    """NVIDIA's Model Optimizer may declare its quantization in a file of its own, and not in config.json."""
+    path = folder / files.QUANTIZATION_CONFIG
+    settings = files.read_json(path).get("quantization") if path.is_file() else None
+    algorithm = isinstance(settings, dict) and (settings.get("quant_algo") or settings.get("kv_cache_quant_algo"))
+    if algorithm:
+        raise Error(
+            f"The checkpoint is already quantized: its {path.name} declares {algorithm}. Convert its float original."
+        )
+
+
+def _check_model_config(config: dict[str, Any]) -> None:
+    if config.get("model_type") == _ASSISTANT:
+        raise Error(f"This is a {_ASSISTANT} checkpoint, an MTP head. Convert its main model, and give it as --mtp.")
+    _check_options(config, family_of(config.get("model_type")))
 
 
 def _check_assistant_config(config: dict[str, Any]) -> None:
@@ -136,16 +161,18 @@ def _check_assistant_config(config: dict[str, Any]) -> None:
 
 
 def _check_options(config: dict[str, Any], family: Family) -> None:
-    text_config, code = config.get("text_config") or config, config.get("auto_map")
+    text_config = config.get("text_config") or config
     if not isinstance(text_config, dict):
         raise Error(f"The checkpoint's text_config is {text_config!r}, not a JSON object. Restore its config.json.")
-    if any(one.get("quantization_config") for one in (config, text_config)) or config.get("quantization"):
+    if config.get("quantization_config") or text_config.get("quantization_config") or config.get("quantization"):
         raise Error("The checkpoint is already quantized: it has a quantization_config. Convert its float original.")
-    # A fine-tune's entry has its base's repository and two hyphens in front.
-    if code and not (
-        isinstance(code, dict) and str(code.get("AutoModelForCausalLM")).split("--")[-1] == family.own_code
-    ):
+
+    auto_map = config.get("auto_map")
+    named_class = auto_map.get("AutoModelForCausalLM") if isinstance(auto_map, dict) else None
+    # A fine-tune names its base's class as "OWNER/BASE--module.Class".
+    if auto_map and str(named_class).split("--")[-1] != family.auto_map_class:
         raise Error("The checkpoint brings its own code (auto_map), which is never run. Use a plain checkpoint.")
-    if moved := config.keys() & {"transformers_weights", "configuration_files"}:
-        raise Error(f"The checkpoint sets {min(moved)}, which names files that we do not read. Remove that setting.")
+    for name in ("configuration_files", "transformers_weights"):
+        if name in config:
+            raise Error(f"The checkpoint sets {name}, which names files that we do not read. Remove that setting.")
     family.check_options(text_config)

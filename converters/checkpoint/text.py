@@ -1,10 +1,11 @@
 """A checkpoint's tokenizer, chat template and stop tokens."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 import transformers
@@ -14,33 +15,41 @@ from converters.checkpoint.source import Source
 from litert_executor.errors import Error
 from litert_executor.text.chat_template import ChatTemplate
 
-_SAMPLE = (
+_SAMPLE_TEXT = (
     "It's 10:45,  and they'RE   12345 km away.\n\n\tdef f(x_1):\r\n    return  3.14 "
     "# naïve cafe\u0301, 東京, Привет 🙂 \n"
 )
-_SPLITTING = ("normalizer", "pre_tokenizer", "model", "decoder")  # the parts of a tokenizer that split and join text
-_TOOL = {"name": "get_time", "description": "Tells the time.", "parameters": {"type": "object", "properties": {}}}
-_REPLY = "8c1d5e"  # is found again in the template's text
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "get_time",
+        "description": "Tells the time.",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+_HELLO = {"role": "user", "content": "Hello"}
+_MARKED_REPLY = {"role": "assistant", "content": "8c1d5e"}  # easy to find again in the rendered text
 
 
 @dataclasses.dataclass(frozen=True)
 class Text:
+    """All that turns messages into the model's tokens, and that ends a reply."""
+
     tokenizer: Any  # transformers'
     chat_template: str | None
-    named_stops: tuple[int, ...]  # those that end transformers' `generate`
+    eos_tokens: tuple[int, ...]  # those that end transformers' `generate`
 
     @classmethod
-    def load(cls, source: Source, stops: int | Iterable[int] | None) -> "Text":
-        """Reads the tokenizer and the chat template. `stops` are the generation config's."""
-        tokenizer = _tokenizer(source.tokenizer_folder)
-        template = _template(tokenizer, source.tokenizer_folder)
+    def load(cls, source: Source, eos_token_id: int | Iterable[int] | None) -> Self:
+        """Reads the tokenizer and the chat template. `eos_token_id` is the generation config's."""
+        tokenizer = _load_tokenizer(source.tokenizer_folder)
+        template = _load_template(tokenizer, source.tokenizer_folder)
         if template is None and source.tokenizer_folder != source.folder:
-            template = _template(_tokenizer(source.folder), source.folder)
-        stops = tokenizer.eos_token_id if stops is None else stops
-        text = cls(tokenizer, template, (stops,) if isinstance(stops, int) else tuple(stops or ()))
+            template = _load_template(_load_tokenizer(source.folder), source.folder)
         if template:
-            ChatTemplate(template, {})  # refuse a broken one now, not at every load
-        return text
+            ChatTemplate(template, {})  # refuses a broken template now, and not at every load
+        eos = tokenizer.eos_token_id if eos_token_id is None else eos_token_id
+        return cls(tokenizer, template, (eos,) if isinstance(eos, int) else tuple(eos or ()))
 
     def tokenizer_json(self) -> str:
         description = json.loads(self.tokenizer.backend_tokenizer.to_str())
@@ -50,65 +59,78 @@ class Text:
         return {name: text for name, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}
 
     def start_token(self) -> int | None:
-        """The token that the tokenizer puts before any text."""
+        """Returns the token that the tokenizer puts before every text, if there is one."""
         start = self.tokenizer.bos_token_id
         return start if self.tokenizer("")["input_ids"][:1] == [start] else None
 
     def stop_tokens(self) -> list[int]:
-        """The stop tokens, with the one that the template writes after a reply, which some configs forget."""
-        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}]
-        ending = (self.rendered(messages, opens_reply=False) or "").partition(_REPLY)[2].lstrip()
-        added = {token.content: id_ for id_, token in self.tokenizer.added_tokens_decoder.items()}
-        ends = [added[content] for content in sorted(filter(ending.startswith, added), key=len)]
-        return list(dict.fromkeys([*self.named_stops, *ends[-1:]]))
+        """Returns the EOS tokens, and the token that the template writes after a reply, which some configs omit."""
+        conversation = self.render([_HELLO, _MARKED_REPLY], opens_reply=False) or ""
+        after_reply = conversation.partition(_MARKED_REPLY["content"])[2].lstrip()
+        added_tokens = {token.content: id_ for id_, token in self.tokenizer.added_tokens_decoder.items()}
+        longest_match = max(filter(after_reply.startswith, added_tokens), key=len, default=None)
+        end_of_turn = [] if longest_match is None else [added_tokens[longest_match]]
+        return list(dict.fromkeys([*self.eos_tokens, *end_of_turn]))
 
-    def rendered(self, messages: Sequence[Mapping[str, str]], *, opens_reply: bool) -> str | None:
-        """A sample of the template's text, with a tool if it cannot do without. None if it gives none."""
-        for tools in (None, [{"type": "function", "function": _TOOL}]) if self.chat_template else ():
-            try:
-                template = ChatTemplate(self.chat_template or "", self.special_tokens())
-                return template.render(messages, tools, opens_reply=opens_reply)
-            except Error:
-                continue
+    def render(self, messages: Sequence[Mapping[str, str]], *, opens_reply: bool) -> str | None:
+        """Applies the chat template, with a sample tool if it needs one. Returns None if it is absent or refuses."""
+        if self.chat_template:
+            for tools in (None, [_SAMPLE_TOOL]):
+                with contextlib.suppress(Error):
+                    template = ChatTemplate(self.chat_template, self.special_tokens())
+                    return template.render(messages, tools, opens_reply=opens_reply)
         return None
 
+    def sample_prompt(self) -> str | None:
+        """Renders one plain message from the user."""
+        return self.render([_HELLO], opens_reply=True)
 
-def _tokenizer(folder: Path) -> Any:
-    """transformers builds a tokenizer by the class that tokenizer_config.json names, which may not fit the file."""
+
+def _load_tokenizer(folder: Path) -> Any:
+    """Loads transformers' tokenizer, and makes it split text as tokenizer.json does.
+
+    transformers builds the class that tokenizer_config.json names, whose own rules may differ from the file's.
+    """
     with loading(f"The tokenizer in {folder}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise Error(f"The tokenizer in {folder} has no tokenizer.json form, which a bundle needs. Add that file.")
-        if not (path := folder / "tokenizer.json").is_file():
+        path = folder / "tokenizer.json"
+        if not path.is_file():
             return tokenizer
-        own, built = tokenizers.Tokenizer.from_file(str(path)), tokenizer.backend_tokenizer
-        if _sampled(built) != _sampled(own):
-            for part in _SPLITTING:
-                setattr(built, part, getattr(own, part))
-        if _sampled(built) != _sampled(own):
+        from_file = tokenizers.Tokenizer.from_file(str(path))
+        if _round_trip(tokenizer.backend_tokenizer) != _round_trip(from_file):
+            for component in ("normalizer", "pre_tokenizer", "model", "decoder"):
+                setattr(tokenizer.backend_tokenizer, component, getattr(from_file, component))
+        if _round_trip(tokenizer.backend_tokenizer) != _round_trip(from_file):
             raise Error(f"The added tokens in {folder}'s tokenizer_config.json do not fit {path.name}. Restore both.")
     return tokenizer
 
 
-def _sampled(tokenizer: Any) -> tuple[list[int], str] | None:
+def _round_trip(tokenizer: Any) -> tuple[list[int], str] | None:
+    """Returns the sample text's tokens and their decoded text, or None if the tokenizer fails on it."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
     try:
-        tokens = tokenizer.encode(_SAMPLE, add_special_tokens=False).ids
-    except Exception:  # all that the library raises, as when the class expects an unknown token that the file lacks
+        tokens = tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False).ids
+    except Exception:  # tokenizers raises no narrower type, as when the class expects an <unk> that the file lacks
         return None
     return tokens, tokenizer.decode(tokens)
 
 
-def _template(tokenizer: Any, folder: Path) -> str | None:
-    """The chat template. Several with names become one that chooses among them as transformers does."""
+def _load_template(tokenizer: Any, folder: Path) -> str | None:
+    """Returns the chat template. Named templates become one, which chooses among them as transformers does."""
     template = tokenizer.chat_template
-    if not template and (path := folder / "chat_template.json").is_file():  # where a model with images may keep it
-        template = read_json(path).get("chat_template")
+    processor_file = folder / "chat_template.json"  # where a multimodal model may keep it
+    if not template and processor_file.is_file():
+        template = read_json(processor_file).get("chat_template")
     if not isinstance(template, dict):
         return template if template and isinstance(template, str) else None
-    # Jinja drops a template's last line end, and would drop blanks beside these tags but for the plus signs.
+
+    # Jinja drops a template's last newline, and would drop whitespace beside these tags but for the plus signs.
     usable = [template[name].removesuffix("\n") for name in ("tool_use", "default") if name in template]
     if not usable:
         raise Error(f"The checkpoint has chat templates {sorted(template)} but none named 'default'. Name one so.")
-    return "{{% if tools +%}}{}{{%+ else +%}}{}{{%+ endif %}}".format(*usable) if len(usable) == 2 else usable[0] + "\n"
+    if len(usable) == 1:
+        return usable[0] + "\n"
+    return "{% if tools +%}" + usable[0] + "{%+ else +%}" + usable[1] + "{%+ endif %}"

@@ -1,4 +1,4 @@
-"""A checkpoint's weights, mapped from its files. Only the rows that are asked for become float32."""
+"""A checkpoint's weights, memory-mapped from its files. Only the rows that are asked for become float32."""
 
 import dataclasses
 import math
@@ -12,86 +12,105 @@ import torch
 import xxhash
 from torch import Tensor
 
-from converters.checkpoint import adapter
-from converters.checkpoint.files import loading, weight_files
+from converters.checkpoint.adapter import AdapterConfig
+from converters.checkpoint.files import ADAPTER_WEIGHTS, loading, weight_files
 from litert_executor.errors import Error
 
-EMBEDDING, PER_LAYER_EMBEDDING, LM_HEAD = (
-    f"{name}.weight" for name in ("model.embed_tokens", "model.embed_tokens_per_layer", "lm_head")
-)
-_CHUNK = 1 << 22  # values
-_TEXT_PART = re.compile(r"^(?:model\.)?language_model\.(?:(?=lm_head)|(?P<inner>(?:model\.)?))")
-_SAVED_WHOLE = ".modules_to_save."
-_LORA_PART = re.compile(r"(.+)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.weight)?")
+EMBEDDING = "model.embed_tokens.weight"
+PER_LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"
+LM_HEAD = "lm_head.weight"
+
+_VALUES_PER_CHUNK = 1 << 22
+_LANGUAGE_MODEL_WEIGHT = re.compile(r"(?:model\.)?language_model\.(.*)")
+_MODULES_TO_SAVE = ".modules_to_save."
+_LORA_TENSOR = re.compile(r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.weight)?")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weight:
-    stored: Tensor
-    low_rank: tuple[Tensor, Tensor] | None = None  # an adapter adds their product
-    magnitudes: Tensor | None = None  # with DoRA, the length that each row then gets
+    """One mapped tensor, with its LoRA update if it has one."""
+
+    stored: Tensor  # in the checkpoint's dtype
+    lora: tuple[Tensor, Tensor] | None = None  # [rows, rank] and [rank, columns]; their matmul is added
+    dora_magnitudes: Tensor | None = None  # [rows]: the norm that each row then gets
 
     def rows(self, which: Any = ...) -> Tensor:
-        """A copy, in float32 unless it holds integers."""
+        """Returns a copy of some rows, in float32 unless they hold integers."""
         rows = self.stored[which]
         rows = rows.to(torch.float32 if rows.is_floating_point() else rows.dtype, copy=True)
-        if self.low_rank:
-            rows.addmm_(self.low_rank[0][which], self.low_rank[1])
-        return rows if self.magnitudes is None else rows * (self.magnitudes[which] / rows.norm(dim=1))[:, None]
+        if self.lora:
+            rows.addmm_(self.lora[0][which], self.lora[1])
+        if self.dora_magnitudes is not None:
+            rows *= (self.dora_magnitudes[which] / rows.norm(dim=1))[:, None]
+        return rows
 
     def columns(self, which: slice) -> "Weight":
-        """Some columns of an embedding, which has no DoRA."""
-        return Weight(self.stored[:, which], self.low_rank and (self.low_rank[0], self.low_rank[1][:, which]))
+        """Returns some columns of an embedding table, which never has DoRA."""
+        lora = (self.lora[0], self.lora[1][:, which]) if self.lora else None
+        return Weight(self.stored[:, which], lora)
 
     def chunks(self) -> Iterator[Tensor]:
-        """All rows, some megabytes at a time."""
-        step = max(_CHUNK // math.prod(self.stored.shape[1:]), 1)
+        """Yields all rows, some megabytes at a time."""
+        step = max(_VALUES_PER_CHUNK // math.prod(self.stored.shape[1:]), 1)
         return (self.rows(slice(begin, begin + step)) for begin in range(0, len(self.stored), step))
 
 
 def read_weights(folder: Path, *, is_tied: bool, is_multimodal: bool) -> dict[str, Weight]:
-    """The weights, by their names in transformers' class for the text model."""
-    stored = _mapped(weight_files(folder), f"The checkpoint in {folder}")
+    """Returns the weights by their names in transformers' class for the text model."""
+    stored = _map_tensors(weight_files(folder), f"The checkpoint in {folder}")
     if EMBEDDING.removeprefix("model.") in stored:  # it was saved without its LM head
         stored = {f"model.{name}": tensor for name, tensor in stored.items()}
-    weights = {own: Weight(tensor) for name, tensor in stored.items() if (own := _own_name(name, is_multimodal))}
-    if is_tied and (table := weights.get(EMBEDDING) or weights.get(LM_HEAD)):
-        weights = {EMBEDDING: table, LM_HEAD: table} | weights
+    renamed = {_text_model_name(name, is_multimodal): tensor for name, tensor in stored.items()}
+    weights = {name: Weight(tensor) for name, tensor in renamed.items() if name}
+    table = weights.get(EMBEDDING) or weights.get(LM_HEAD)
+    if is_tied and table:
+        return {EMBEDDING: table, LM_HEAD: table} | weights
     return weights
 
 
-def merged(weights: Mapping[str, Weight], folder: Path, *, is_multimodal: bool) -> dict[str, Weight]:
-    """The weights with the LoRA in `folder`, and with the modules that it has saved whole."""
-    result, parts, scaling = dict(weights), dict[str, dict[str, Tensor]](), adapter.Scaling(folder)
-    stored = _mapped([folder / adapter.WEIGHTS], f"The adapter in {folder}")
-    for name, tensor in sorted(stored.items(), key=lambda item: _SAVED_WHOLE in item[0]):  # these win over an original
-        name = re.sub(r"\.(base_layer|original_module)\.", ".", name.removeprefix("base_model.model."))
-        if match := _LORA_PART.fullmatch(name):
-            parts.setdefault(match[1], {})[match[2]] = tensor.float()
-        elif own := _own_name(name.replace(_SAVED_WHOLE, "."), is_multimodal):
-            result[own] = Weight(tensor)
-    for module, part in parts.items():
-        if not (own := _own_name(f"{module}.weight", is_multimodal)):
-            continue
-        try:
-            if "lora_A" in part:
-                left, right, magnitudes = part["lora_B"], part["lora_A"], part.get("lora_magnitude_vector")
-            elif "lora_magnitude_vector" in part:
-                raise Error(f"The adapter in {folder} has DoRA on an embedding. Merge it with PEFT, and convert that.")
-            else:
-                left, right, magnitudes = part["lora_embedding_A"].T, part["lora_embedding_B"].T, None
-            fits = result[own].stored.shape == (len(left), right.shape[1]) and left.shape[1] == len(right)
-        except (KeyError, IndexError):
-            fits = False
-        if not fits:
-            raise Error(f"The adapter in {folder} does not fit its base at {module}. Check base_model_name_or_path.")
-        with loading(f"The adapter in {folder}"):
-            result[own] = Weight(result[own].stored, (left * scaling.of(module, len(right)), right), magnitudes)
-    return result
+def merge_adapter(weights: Mapping[str, Weight], folder: Path, *, is_multimodal: bool) -> dict[str, Weight]:
+    """Returns the weights with the LoRA in `folder`, and with the modules that it has saved whole."""
+    config = AdapterConfig(folder)
+    stored = _map_tensors([folder / ADAPTER_WEIGHTS], f"The adapter in {folder}")
+    merged = dict(weights)
+    updates: dict[str, dict[str, Tensor]] = {}  # each module's LoRA tensors
+    for stored_name in sorted(stored, key=lambda name: _MODULES_TO_SAVE in name):  # these replace the originals
+        name = re.sub(r"\.(base_layer|original_module)\.", ".", stored_name.removeprefix("base_model.model."))
+        match = _LORA_TENSOR.fullmatch(name)
+        target = _text_model_name(name.replace(_MODULES_TO_SAVE, "."), is_multimodal)
+        if match:
+            updates.setdefault(match["module"], {})[match["kind"]] = stored[stored_name].float()
+        elif target:
+            merged[target] = Weight(stored[stored_name])
+
+    for module, update in updates.items():
+        target = _text_model_name(f"{module}.weight", is_multimodal)
+        if target:
+            with loading(f"The adapter in {folder}"):
+                merged[target] = _with_update(merged.get(target), update, module, config, folder)
+    return merged
+
+
+def _with_update(
+    base: Weight | None, update: Mapping[str, Tensor], module: str, config: AdapterConfig, folder: Path
+) -> Weight:
+    magnitudes = update.get("lora_magnitude_vector")
+    if magnitudes is not None and "lora_A" not in update:
+        raise Error(f"The adapter in {folder} has DoRA on an embedding. Merge it with PEFT, and convert that.")
+    try:
+        if "lora_A" in update:
+            left, right = update["lora_B"], update["lora_A"]
+        else:
+            left, right = update["lora_embedding_A"].T, update["lora_embedding_B"].T
+        if base and base.stored.shape == (len(left), right.shape[1]) and left.shape[1] == len(right):
+            return Weight(base.stored, (left * config.scaling(module, rank=len(right)), right), magnitudes)
+    except (KeyError, IndexError):  # a factor is missing, or is not a matrix
+        pass
+    raise Error(f"The adapter in {folder} does not fit its base at {module}. Check base_model_name_or_path.")
 
 
 def fingerprint_of(weights: Mapping[str, Weight], where: Path) -> str:
-    """A hash of their float32 values, whatever the files. It reads them all, so it also checks that they are finite."""
+    """Hashes the float32 values, however the files store them. Raises if a value is not finite."""
     digest = xxhash.xxh3_128()
     for name, weight in sorted(weights.items()):
         digest.update(name.encode())
@@ -102,7 +121,7 @@ def fingerprint_of(weights: Mapping[str, Weight], where: Path) -> str:
     return digest.hexdigest()
 
 
-def _mapped(paths: Iterable[Path], what: str) -> dict[str, Tensor]:
+def _map_tensors(paths: Iterable[Path], what: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     with loading(what):
         for path in paths:
@@ -111,9 +130,11 @@ def _mapped(paths: Iterable[Path], what: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _own_name(name: str, is_multimodal: bool) -> str | None:
-    """A weight's name in the text model, or None if it serves images or audio."""
+def _text_model_name(name: str, is_multimodal: bool) -> str | None:
+    """Returns a weight's name in the text model, or None if it belongs to the image or audio encoder."""
     if not is_multimodal or name == LM_HEAD:
         return name
-    match = _TEXT_PART.match(name)
-    return match and ("" if match["inner"] is None else "model.") + name[match.end() :]
+    match = _LANGUAGE_MODEL_WEIGHT.match(name)
+    if not match:
+        return None
+    return match[1] if match[1].startswith(("model.", "lm_head")) else f"model.{match[1]}"

@@ -1,1 +1,1 @@
-"""From torch to .tflite: lowering, shape specialization and edits of the flatbuffer."""
+"""From torch to .tflite: lowering, assembling a template from parts, and specializing it to each shape."""

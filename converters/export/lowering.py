@@ -1,46 +1,92 @@
-"""Torch modules to .tflite files, through litert-torch. Each call takes a second or more, however small the module."""
+"""Lowers torch modules to .tflite through litert-torch, and rewrites the operations that LiteRT's GPU gets wrong."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
 import litert_torch
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 from torch import Tensor, nn
 
-from litert_executor.graph.editing import SignatureEditor, add_signature, empty_model
+from litert_executor.bundle import contract
+from litert_executor.graph.editing import SignatureEditor, add_signature, empty_model, kind_of, text
 
-Signatures = dict[str, tuple[nn.Module, dict[str, Tensor]]]
+Signatures = dict[str, tuple[nn.Module, dict[str, Tensor]]]  # by name: a module, and sample inputs
 
 
 def lower(module: nn.Module, inputs: dict[str, Tensor], path: Path) -> Any:
-    """Writes a file of one signature, and returns it as flatbuffer objects. The module takes its inputs by name."""
+    """Writes a file of one signature, and returns it as flatbuffer objects. The module takes its inputs by name.
+
+    A call takes a second or more, however small the module.
+    """
     converter = litert_torch.signature("lowered", module.eval(), sample_kwargs=inputs)
     converter.convert(lightweight_conversion=True, runtime_constant_folding=False).export(str(path))
     return flatbuffer_utils.read_model_from_bytearray(bytearray(path.read_bytes()))
 
 
 def lower_together(signatures: Signatures, scratch: Path) -> Any:
-    """A model with these signatures. They are lowered as one, and then cut apart."""
-    inputs = {f"{name}__{port}": one for name, (_, samples) in signatures.items() for port, one in samples.items()}
-    lowered, model = lower(_Together(signatures), inputs, scratch), empty_model()
+    """Returns a model with these signatures. To save time they are lowered as one module, and then split."""
+    inputs = {
+        f"{name}__{port}": sample for name, (_, samples) in signatures.items() for port, sample in samples.items()
+    }
+    lowered = lower(_SideBySide(signatures), inputs, scratch)
     whole = SignatureEditor(lowered, lowered.signatureDefs[0])
-    model.operatorCodes, model.buffers = lowered.operatorCodes, lowered.buffers
+    model = empty_model()
+    model.operatorCodes = lowered.operatorCodes
+    model.buffers = lowered.buffers
     for name in signatures:
-        add_signature(
-            model, name, whole.subgraph, _own(name, whole.ports("inputs")), _own(name, whole.ports("outputs"))
-        )
+        ports = (_ports_of(name, whole.ports(side)) for side in ("inputs", "outputs"))
+        add_signature(model, name, whole.subgraph, *ports)
     return model
 
 
-class _Together(nn.Module):
+class _SideBySide(nn.Module):
+    """Runs independent modules as one. Their inputs and outputs are named `SIGNATURE__PORT`."""
+
     def __init__(self, signatures: Signatures) -> None:
         super().__init__()
         self.parts = nn.ModuleDict({name: module for name, (module, _) in signatures.items()})
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        results = {name: module(**_own(name, inputs)) for name, module in self.parts.items()}
-        return {f"{name}__{port}": one for name, outputs in results.items() for port, one in outputs.items()}
+        results = {name: module(**_ports_of(name, inputs)) for name, module in self.parts.items()}
+        return {f"{name}__{port}": output for name, outputs in results.items() for port, output in outputs.items()}
 
 
-def _own(name: str, ports: dict[str, Any]) -> dict[str, Any]:
-    return {port.removeprefix(f"{name}__"): one for port, one in ports.items() if port.startswith(f"{name}__")}
+def _ports_of(name: str, ports: dict[str, Any]) -> dict[str, Any]:
+    return {port.removeprefix(f"{name}__"): value for port, value in ports.items() if port.startswith(f"{name}__")}
+
+
+def with_gpu_workarounds(model: Any) -> Any:
+    """Rewrites in place what LiteRT 2.3's GPU accelerator gets wrong. The results stay the same."""
+    for signature in model.signatureDefs:
+        _replace_lookups_by_gathers(SignatureEditor(model, signature))
+        _duplicate_activations(SignatureEditor(model, signature))
+    return model
+
+
+def _replace_lookups_by_gathers(graph: SignatureEditor) -> None:
+    """The GPU accelerator crashes on a lookup in a table that is not constant."""
+    operators = graph.subgraph.operators
+    graph.subgraph.operators = []
+    for operator in operators:
+        is_lookup = kind_of(graph.model, operator) == schema.BuiltinOperator.EMBEDDING_LOOKUP
+        if is_lookup and graph.model.buffers[graph.tensors[operator.inputs[1]].buffer].data is None:
+            indices, table = operator.inputs
+            graph.run(schema.BuiltinOperator.GATHER, [table, indices], operator.outputs[0], schema.GatherOptionsT())
+        else:
+            graph.subgraph.operators.append(operator)
+
+
+def _duplicate_activations(graph: SignatureEditor) -> None:
+    """The GPU never writes an output that the LM head also reads, so the final norm's last operation runs twice."""
+    subgraph = graph.subgraph
+    for port in graph.signature.outputs:
+        index = port.tensorIndex
+        is_read = any(index in operator.inputs for operator in subgraph.operators)
+        if is_read and text(port.name).endswith(contract.ACTIVATIONS):
+            twin = copy.copy(next(operator for operator in subgraph.operators if index in operator.outputs))
+            port.tensorIndex = graph.tensor(graph.tensors[index].shape)
+            twin.outputs = [port.tensorIndex]
+            subgraph.operators.append(twin)
+            subgraph.outputs = [port.tensorIndex if output == index else output for output in subgraph.outputs]

@@ -1,115 +1,119 @@
-"""Makes every shape of a graph from one conversion.
+"""Makes every shape of a graph from one lowering.
 
-A template has sentinel dimensions, two primes, for its rows and slots. Each signature is a copy of its subgraph in
-which those numbers are rewritten, over the same weight buffers.
+A template is lowered with sentinels for its rows and its cache slots: sizes that no other dimension can have. Each
+signature is a copy of its subgraph in which those numbers are rewritten, over the same weight buffers.
 """
 
 import copy
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from litert_executor.graph.editing import add_signature, text
 
-_MOST_AXES = 6
+_SMALLEST_SENTINEL = 131
+_MAX_SHAPE_BYTES = 6 * 4  # an int32 constant of up to six values is a shape or a slice's bounds, and not a table
 
 
 @dataclasses.dataclass(frozen=True)
 class Sentinels:
-    """The template's rows and slots."""
+    """The rows and slots of the main model's template."""
 
     rows: int
     slots: int
 
     @classmethod
-    def avoiding(cls, dimensions: Collection[int]) -> "Sentinels":
-        """Primes such that no real dimension, and no product of them, can be taken for one that we rewrite."""
-
-        def is_free(number: int) -> bool:
-            return all(dimension % number for dimension in dimensions)
-
-        primes = (n for n in itertools.count(131) if all(n % factor for factor in range(2, n)) and is_free(n))
+    def avoiding(cls, dimensions: Collection[int]) -> Self:
+        """Chooses primes such that no real dimension, and no product of them, looks like a number that we rewrite."""
+        primes = _primes_dividing_none(dimensions)
         rows = next(primes)
-        # Twice a prime is a product of real dimensions only if that prime divides one.
-        free = []
-        for prime in primes:
-            free.append(prime)
-            if (prime + rows) // 2 in free:
-                return cls(rows, prime)
-        raise AssertionError("there is no last prime")
+        # The mask has slots + rows columns. If that is twice such a prime, it is no product of real dimensions either.
+        seen = set()
+        for slots in primes:
+            seen.add(slots)
+            if (slots + rows) // 2 in seen:
+                break
+        return cls(rows, slots)
 
     def rewrite(self, number: int, rows: int, slots: int) -> int:
+        """Returns what a number in the template's shapes becomes in a signature of these rows and slots."""
         if number == self.slots:
             return slots
         if number == self.slots + self.rows:
             return slots + rows
-        if number > 0 and number % self.rows == 0:
-            return number // self.rows * rows
-        return number
+        return self._rewrite_rows(number, rows)
 
-
-@dataclasses.dataclass(frozen=True)
-class StepSentinels(Sentinels):
-    """Sentinel dimensions for a drafter's step.
-
-    It joins its slots to other dimensions, so their sentinel is the largest.
-    """
-
-    @classmethod
-    def avoiding(cls, dimensions: Collection[int], *, one_row: bool = True) -> "StepSentinels":
-        rows = 1 if one_row else Sentinels.avoiding(dimensions).rows
-        return cls(rows, rows * max(dimensions) + 1)
-
-    def rewrite(self, number: int, rows: int, slots: int) -> int:
-        times, rest = divmod(number, self.slots)
-        if times > 0:
-            return times * slots + rest
+    def _rewrite_rows(self, number: int, rows: int) -> int:
         return number // self.rows * rows if number > 0 and number % self.rows == 0 else number
 
 
 @dataclasses.dataclass(frozen=True)
+class StepSentinels(Sentinels):
+    """The rows and slots of a drafter's template.
+
+    A drafter concatenates its slots with other dimensions, so their sentinel is larger than any of those.
+    """
+
+    @classmethod
+    def avoiding(cls, dimensions: Collection[int], *, one_row: bool = True) -> Self:
+        rows = 1 if one_row else next(_primes_dividing_none(dimensions))
+        return cls(rows, rows * max(dimensions) + 1)
+
+    def rewrite(self, number: int, rows: int, slots: int) -> int:
+        multiple, remainder = divmod(number, self.slots)
+        return multiple * slots + remainder if multiple > 0 else self._rewrite_rows(number, rows)
+
+
+def _primes_dividing_none(dimensions: Collection[int]) -> Iterator[int]:
+    primes = (n for n in itertools.count(_SMALLEST_SENTINEL) if all(n % factor for factor in range(2, n)))
+    return (prime for prime in primes if all(dimension % prime for dimension in dimensions))
+
+
+@dataclasses.dataclass(frozen=True)
 class Specialization:
+    """One signature to make from a template."""
+
     name: str
     rows: int
     slots: int
-    outputs: Mapping[str, str]  # the signature's name for each output that it keeps, and the template's
+    outputs: Mapping[str, str]  # for each output that it keeps: its own name for it, and the template's
     dropped_inputs: Collection[str] = ()
 
 
 def specialize(template: Any, sentinels: Sentinels, shapes: Iterable[Specialization]) -> Any:
-    """A model with one signature for each shape. It shares whatever is unchanged with `template`."""
+    """Returns a model with one signature for each shape. It shares whatever is unchanged with `template`."""
     if len(template.subgraphs) != 1:
         raise ValueError(f"A template has one subgraph, not {len(template.subgraphs)}.")
+    all_inputs = {text(port.name): port.tensorIndex for port in template.signatureDefs[0].inputs}
+    all_outputs = {text(port.name): port.tensorIndex for port in template.signatureDefs[0].outputs}
+
     model = copy.copy(template)
-    model.buffers, model.subgraphs, model.signatureDefs = list(template.buffers), [], []
+    model.buffers = list(template.buffers)
+    model.subgraphs = []
+    model.signatureDefs = []
     model.metadata = None  # it describes the template's subgraph
-    for one in shapes:
-        _add_shape(model, template, sentinels, one)
+    for shape in shapes:
+        # Unused inputs stay: LiteRT-LM finds the caches among prefill's, and prefill never reads the last layer's.
+        inputs = {name: index for name, index in all_inputs.items() if name not in shape.dropped_inputs}
+        outputs = {name: all_outputs[template_name] for name, template_name in shape.outputs.items()}
+        for tensor in add_signature(model, shape.name, template.subgraphs[0], inputs, outputs).tensors:
+            _resize(tensor, model.buffers, sentinels, shape)
     return model
 
 
-def _add_shape(model: Any, template: Any, sentinels: Sentinels, one: Specialization) -> None:
-    source, ports = template.subgraphs[0], template.signatureDefs[0]
-    offered = {text(port.name): port.tensorIndex for port in ports.outputs}
-    outputs = {name: offered[template_name] for name, template_name in one.outputs.items()}
-    # Unused inputs stay: LiteRT-LM finds the caches among prefill's, and prefill never reads the last layer's.
-    inputs = {name: port.tensorIndex for port in ports.inputs if (name := text(port.name)) not in one.dropped_inputs}
-    for tensor in add_signature(model, one.name, source, inputs, outputs).tensors:
-        _resize(tensor, model.buffers, sentinels, one)
-
-
-def _resize(tensor: Any, buffers: list[Any], sentinels: Sentinels, one: Specialization) -> None:
+def _resize(tensor: Any, buffers: list[Any], sentinels: Sentinels, shape: Specialization) -> None:
+    """Rewrites the sentinels in a tensor's shape or, if it is a small int32 constant, in its values."""
     data = buffers[tensor.buffer].data
     if data is None:
-        tensor.shape = [sentinels.rewrite(size, one.rows, one.slots) for size in tensor.shape]
+        tensor.shape = [sentinels.rewrite(size, shape.rows, shape.slots) for size in tensor.shape]
         tensor.shapeSignature = None
-    elif tensor.type == schema.TensorType.INT32 and len(data) <= 4 * _MOST_AXES:  # a shape or bounds, and no table
+    elif tensor.type == schema.TensorType.INT32 and len(data) <= _MAX_SHAPE_BYTES:
         old = np.frombuffer(data, np.int32).tolist()
-        new = [sentinels.rewrite(number, one.rows, one.slots) for number in old]
+        new = [sentinels.rewrite(number, shape.rows, shape.slots) for number in old]
         if new != old:
             tensor.buffer = len(buffers)
             buffers.append(schema.BufferT(data=np.array(new, np.int32).view(np.uint8)))

@@ -1,103 +1,181 @@
-"""The aux section: small graphs for the rope, the masks and the cache updates.
+"""The small graphs around the main model: the embedders, the rope, the masks and the cache updates.
 
-Our executor runs the rope, and learns the sliding window from the mask. Masks and cache updates are otherwise for
-LiteRT-LM, which knows only chains.
+Our executor runs the embedders and the rope, and reads the sliding window from the mask. Otherwise the masks and the
+cache updates are for LiteRT-LM, which verifies only chains of drafts, not trees.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor, nn
 
+from converters.checkpoint.checkpoint import Checkpoint
+from converters.checkpoint.weights import EMBEDDING, PER_LAYER_EMBEDDING
 from converters.export.lowering import Signatures, lower_together
+from converters.export.template import Rows, StoredWeight, WeightStore
 from converters.modeling.geometry import Geometry
-from converters.modeling.rope import Rope, angles_at
+from converters.modeling.rope import Rope, cos_and_sin
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.graph.editing import SignatureEditor
 from litert_executor.graph.writer import write_tflite
 
-_OPERATOR, _INT32 = schema.BuiltinOperator, schema.TensorType.INT32
+_OPERATOR = schema.BuiltinOperator
+_INT32 = schema.TensorType.INT32
+_Quantizer = Callable[[Tensor], Rows]
+
+
+def write_embedder(checkpoint: Checkpoint, options: ConvertOptions, to_int8: _Quantizer, path: Path) -> None:
+    store = WeightStore(path.with_suffix(".weights"))
+    chunks = (chunk * checkpoint.spec.embedding_factor for chunk in checkpoint.weights[EMBEDDING].chunks())
+    table = store.add(map(Rows if options.quantize == "none" else to_int8, chunks))
+    _add_lookups(store.model, _signature_rows("embedder", checkpoint, options), [table], [checkpoint.spec.hidden_size])
+    write_tflite(store.finish(), path)
+
+
+def write_per_layer_embedder(checkpoint: Checkpoint, options: ConvertOptions, to_int8: _Quantizer, path: Path) -> None:
+    """Writes the graph of per-layer embeddings. Each layer has its own table, since one for all could pass 2 GB.
+
+    LiteRT-LM 0.18 does not run this graph, but reads the int8 tables of its first signature by token id. It does not
+    speculate without them, so a model that has no per-layer embeddings gets a table of zeros.
+    """
+    store = WeightStore(path.with_suffix(".weights"))
+    signatures = _signature_rows("per_layer_embedder", checkpoint, options)
+    layers, size = checkpoint.geometry.per_layer or (1, 1)
+
+    def store_table(layer: int, quantizer: _Quantizer) -> StoredWeight:
+        table = checkpoint.weights[PER_LAYER_EMBEDDING].columns(slice(layer * size, (layer + 1) * size))
+        return store.add(quantizer(chunk * size**0.5) for chunk in table.chunks())
+
+    if checkpoint.geometry.per_layer:
+        tables = [store_table(layer, to_int8) for layer in range(layers)]
+    else:
+        tables = [store.add([Rows(torch.zeros(checkpoint.spec.vocabulary_size, 1, dtype=torch.int8), torch.ones(1))])]
+    if checkpoint.geometry.per_layer and options.quantize == "none":
+        _add_lookups(store.model, {contract.LITERT_LM_TABLES: 1}, tables, (layers, size))
+        tables = [store_table(layer, Rows) for layer in range(layers)]
+    _add_lookups(store.model, signatures, tables, (layers, size))
+    write_tflite(store.finish(), path)
+
+
+def _signature_rows(stage: str, checkpoint: Checkpoint, options: ConvertOptions) -> dict[str, int]:
+    """Returns the rows of each of an embedder's signatures, by name."""
+    return {
+        contract.stage_signature(stage, shape.role, shape.rows, first_width=options.widths[0]): shape.rows
+        for shape in checkpoint.geometry.shapes(options)
+    }
+
+
+def _add_lookups(
+    model: Any, signatures: Mapping[str, int], tables: Sequence[StoredWeight], shape: Sequence[int]
+) -> None:
+    """Adds signatures that look tokens up. `shape` is that of one token's embeddings, from all the tables."""
+    for name, rows in signatures.items():
+        graph = SignatureEditor.new(model, name)
+        tokens = graph.tensor([1, rows], _INT32)
+        graph.add_port("inputs", contract.TOKEN_IDS, tokens)
+        # LiteRT-LM may pad with -1, which is no row of a table.
+        tokens = graph.run(_OPERATOR.MAXIMUM, [tokens, _int32s(graph, 0)], graph.tensor([1, rows], _INT32))
+        tokens = _reshape(graph, tokens, [rows])
+        embeddings = [
+            graph.run(_OPERATOR.EMBEDDING_LOOKUP, [tokens, table.add_to(graph)], graph.tensor([rows, shape[-1]]))
+            for table in tables
+        ]
+        joined = graph.tensor([rows, len(tables) * shape[-1]])
+        graph.run(_OPERATOR.CONCATENATION, embeddings, joined, schema.ConcatenationOptionsT(axis=1))
+        graph.add_port("outputs", contract.EMBEDDINGS, _reshape(graph, joined, [1, rows, *shape]))
 
 
 class _Rope(nn.Module):
     def __init__(self, ropes: Sequence[Rope]) -> None:
         super().__init__()
-        self.frequencies = nn.ParameterList(nn.Parameter(rope.frequencies, False) for rope in ropes)
+        self.frequencies = nn.ParameterList(nn.Parameter(rope.frequencies, requires_grad=False) for rope in ropes)
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        return angles_at(list(self.frequencies), inputs[contract.INPUT_POS])
+        return cos_and_sin(list(self.frequencies), inputs[contract.INPUT_POS])
 
 
 class _Mask(nn.Module):
+    """Makes the causal masks [1, 1, T, S + T] of a chain of T tokens that follows the cached ones."""
+
     def __init__(self, slots: int, window: int | None) -> None:
         super().__init__()
-        self.slots, self.window = slots, window
+        self.slots = slots
+        self.window = window
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
         rows = torch.arange(inputs[contract.INPUT_TOKENS].shape[1], dtype=torch.int32)
-        slots, cached = torch.arange(self.slots, dtype=torch.int32), inputs[contract.TIME_STEP]
-        valid = inputs.get(contract.VALID_MASK, torch.ones(1, len(rows), dtype=torch.bool))
-        on_rows = ((rows < rows[:, None]) & valid) | (rows == rows[:, None])
-        seen = {contract.MASK: torch.cat([(slots < cached).expand(len(rows), -1), on_rows], dim=-1)}
+        slots = torch.arange(self.slots, dtype=torch.int32)
+        cached_tokens = inputs[contract.TIME_STEP]
+        is_valid = inputs.get(contract.VALID_MASK, torch.ones(1, len(rows), dtype=torch.bool))
+        on_rows = ((rows < rows[:, None]) & is_valid) | (rows == rows[:, None])
+        visible = {contract.MASK: torch.cat([(slots < cached_tokens).expand(len(rows), -1), on_rows], dim=-1)}
         if self.window:
-            near = torch.cat([slots - cached, rows]) > rows[:, None] - self.window
-            seen[contract.LOCAL_MASK] = seen[contract.MASK] & near
-        return {name: torch.where(one, 0.0, contract.MASKED)[None, None] for name, one in seen.items()}
+            in_window = torch.cat([slots - cached_tokens, rows]) > rows[:, None] - self.window
+            visible[contract.LOCAL_MASK] = visible[contract.MASK] & in_window
+        return {name: torch.where(mask, 0.0, contract.MASKED)[None, None] for name, mask in visible.items()}
 
 
 def placing_stages(ropes: Sequence[Rope], window: int | None, role: Role, rows: int, slots: int) -> Signatures:
-    """The rope and the mask of one pass."""
-    mask_inputs = {contract.INPUT_TOKENS: _zeros(1, rows), contract.TIME_STEP: _zeros()}
+    """Returns the rope and mask modules of one pass, with sample inputs."""
+    zeros = functools.partial(torch.zeros, dtype=torch.int32)
+    mask_inputs = {contract.INPUT_TOKENS: zeros(1, rows), contract.TIME_STEP: zeros(())}
     if role is not Role.VERIFY:  # LiteRT-LM 0.18 would leave it all false there
         mask_inputs[contract.VALID_MASK] = torch.ones(1, rows, dtype=torch.bool)
-    return {"rope": (_Rope(ropes), {contract.INPUT_POS: _zeros(rows)}), "mask": (_Mask(slots, window), mask_inputs)}
+    return {"rope": (_Rope(ropes), {contract.INPUT_POS: zeros(rows)}), "mask": (_Mask(slots, window), mask_inputs)}
 
 
-def export_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometry, path: Path) -> None:
-    """Writes the rope, mask and cache-update graphs for LiteRT-LM.
+def write_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometry, path: Path) -> None:
+    """Writes the rope, mask and cache-update signatures of the passes that LiteRT-LM runs.
 
-    Their ranges depend on T, so each is lowered by itself.
+    Their constants depend on the number of rows, so they are not specialized from a template.
     """
-    name = functools.partial(contract.stage_signature, first_width=options.widths[0])
+    signature_name = functools.partial(contract.stage_signature, first_width=options.widths[0])
     passes = geometry.litert_lm_passes(options)
-    signatures: Signatures = {}
-    for role, rows in passes:
-        stages = placing_stages(ropes, geometry.window, role, rows, options.graph_context)
-        signatures |= {name(stage, role, rows): signature for stage, signature in stages.items()}
+    signatures = {
+        signature_name(stage, role, rows): signature
+        for role, rows in passes
+        for stage, signature in placing_stages(ropes, geometry.window, role, rows, options.graph_context).items()
+    }
     model = lower_together(signatures, path.with_suffix(".lowered"))
     for role, rows in passes:
-        _add_cache_update(
-            SignatureEditor.new(model, name("cache_update", role, rows)), geometry, rows, options.graph_context
-        )
+        graph = SignatureEditor.new(model, signature_name("cache_update", role, rows))
+        _add_cache_update(graph, geometry, rows, options.graph_context)
     write_tflite(model, path)
 
 
 def _add_cache_update(graph: SignatureEditor, geometry: Geometry, rows: int, slots: int) -> None:
-    """Adds one operation for each cache, which needs no lowering."""
-
-    def integers(*values: int) -> int:
-        return graph.constant(np.array(values, np.int32))
-
-    graph.add_port("inputs", contract.INPUT_POS, positions := graph.tensor([rows], _INT32))
-    slot = graph.run(_OPERATOR.SLICE, [positions, integers(0), integers(1)], graph.tensor([1], _INT32))
-    parts = {"k": [integers(0, 0), slot, integers(0)], "v": [integers(0, 0, 0), slot]}
-    corners = {
-        kind: graph.run(_OPERATOR.CONCATENATION, inputs, graph.tensor([4], _INT32), schema.ConcatenationOptionsT())
-        for kind, inputs in parts.items()
+    """Adds one DYNAMIC_UPDATE_SLICE for each cache, which writes the new rows from the first position on."""
+    positions = graph.tensor([rows], _INT32)
+    graph.add_port("inputs", contract.INPUT_POS, positions)
+    slot = graph.run(_OPERATOR.SLICE, [positions, _int32s(graph, 0), _int32s(graph, 1)], graph.tensor([1], _INT32))
+    start_parts = {"k": [_int32s(graph, 0, 0), slot, _int32s(graph, 0)], "v": [_int32s(graph, 0, 0, 0), slot]}
+    starts = {
+        kind: graph.run(_OPERATOR.CONCATENATION, parts, graph.tensor([4], _INT32), schema.ConcatenationOptionsT())
+        for kind, parts in start_parts.items()
     }
     for kind, layer in geometry.cache_parts():
-        cache, made, result = (graph.tensor(geometry.caches[layer].shape(kind, size)) for size in (slots, rows, slots))
+        size = geometry.caches[layer]
+        cache = graph.tensor(size.shape(kind, slots))
+        new_rows = graph.tensor(size.shape(kind, rows))
+        updated = graph.run(
+            _OPERATOR.DYNAMIC_UPDATE_SLICE, [cache, new_rows, starts[kind]], graph.tensor(size.shape(kind, slots))
+        )
         graph.add_port("inputs", contract.cache_name(kind, layer), cache)
-        graph.add_port("inputs", contract.slice_name(kind, layer), made)
-        graph.run(_OPERATOR.DYNAMIC_UPDATE_SLICE, [cache, made, corners[kind]], result)
-        graph.add_port("outputs", contract.cache_name(kind, layer), result)
+        graph.add_port("inputs", contract.slice_name(kind, layer), new_rows)
+        graph.add_port("outputs", contract.cache_name(kind, layer), updated)
 
 
-def _zeros(*shape: int) -> Tensor:
-    return torch.zeros(shape, dtype=torch.int32)
+def _reshape(graph: SignatureEditor, tensor: int, shape: list[int]) -> int:
+    inputs = [tensor, _int32s(graph, *shape)]
+    return graph.run(_OPERATOR.RESHAPE, inputs, graph.tensor(shape, graph.tensors[tensor].type))
+
+
+def _int32s(graph: SignatureEditor, *values: int) -> int:
+    return graph.constant(np.array(values, np.int32))

@@ -1,9 +1,13 @@
-"""Puts a graph together from parts. litert-torch lowers each kind of part once, and never sees a weight."""
+"""Assembles a graph from parts, without holding the model in memory.
+
+litert-torch lowers each kind of part once, and never sees a weight. The weights wait in a file until the graph is
+written.
+"""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,75 +15,157 @@ from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor, nn
 
 from converters.export.lowering import lower
-from converters.export.store import Store, Stored
 from converters.modeling.layer import BIAS, Tensors
-from litert_executor.graph.editing import SignatureEditor, kind_of
+from litert_executor.graph.editing import SignatureEditor, empty_model, kind_of, quantization
 
-Function = Callable[[Tensors, Tensors], dict[str, Tensor]]  # from a part's weights and its inputs
-_WEIGHT = "weight_"
-_DTYPES = {schema.TensorType.FLOAT32: torch.float32, schema.TensorType.INT32: torch.int32}
+Function = Callable[[Tensors, Tensors], dict[str, Tensor]]  # from a part's weights and inputs to its outputs
+_TYPE = schema.TensorType
+_TENSOR_TYPES = {torch.float32: _TYPE.FLOAT32, torch.int32: _TYPE.INT32, torch.int8: _TYPE.INT8}
+_WEIGHT_PREFIX = "weight_"  # sets a lowered part's weights apart from its other inputs
+
+
+class Rows(NamedTuple):
+    """Some rows of a weight, or all of them."""
+
+    values: Tensor  # float32, or int8 if there are scales
+    scales: Tensor | None = None  # [rows], or [rows, blocks]
+    is_int4: bool = False  # the values have 4 bits, and are stored two to a byte
+
+
+class StoredWeight(NamedTuple):
+    """A constant tensor of a `WeightStore`'s model."""
+
+    tensor: Any
+    block_scales: Any = None  # a tensor of its own, for blockwise quantization
+
+    def add_to(self, graph: SignatureEditor) -> int:
+        if self.block_scales:
+            block_size = self.tensor.shape[1] // self.block_scales.shape[1]
+            self.tensor.quantization = schema.QuantizationParametersT(
+                detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+                details=schema.BlockwiseQuantizationT(
+                    graph.add(self.block_scales), zeroPoints=-1, blockSize=block_size
+                ),
+            )
+        return graph.add(self.tensor)
+
+
+class WeightStore:
+    """A new model whose weights are kept in a file, so that they take no memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.model = empty_model()
+        self._path = path
+        self._byte_ranges: dict[int, slice] = {}  # in the file, by buffer
+        path.write_bytes(bytes(64))  # an empty file cannot be mapped
+
+    def add(self, chunks: Iterable[Rows]) -> StoredWeight:
+        """Stores one weight, from its rows in order."""
+        begin = self._path.stat().st_size
+        rows = 0
+        scales = []
+        for chunk in chunks:
+            values = chunk.values.contiguous().numpy()
+            self._append((values[:, ::2] & 15) | (values[:, 1::2] << 4) if chunk.is_int4 else values)
+            rows += len(values)
+            if chunk.scales is not None:
+                scales.append(chunk.scales.numpy())
+        tensor_type = _TYPE.INT4 if chunk.is_int4 else _TENSOR_TYPES[chunk.values.dtype]
+        tensor = self._tensor_since(begin, [rows, *values.shape[1:]], tensor_type)
+        if scales and scales[0].ndim == 2:
+            begin = self._path.stat().st_size
+            self._append(np.concatenate(scales, dtype=np.float16))
+            return StoredWeight(tensor, self._tensor_since(begin, [rows, scales[0].shape[1]], _TYPE.FLOAT16))
+        tensor.quantization = quantization(np.concatenate(scales)) if scales else None
+        return StoredWeight(tensor)
+
+    def finish(self) -> Any:
+        """Returns the model, with its weights memory-mapped. The file is unlinked, so it goes when they do."""
+        content = np.memmap(self._path, np.uint8, "r")
+        self._path.unlink()
+        for index, byte_range in self._byte_ranges.items():
+            self.model.buffers[index].data = content[byte_range]
+        return self.model
+
+    def _append(self, values: Any) -> None:
+        with self._path.open("ab") as file:
+            file.write(values.data)
+
+    def _tensor_since(self, begin: int, shape: list[int], tensor_type: int) -> Any:
+        """Makes a tensor of the bytes from `begin` to the file's end."""
+        index = len(self.model.buffers)
+        self.model.buffers.append(schema.BufferT())
+        self._byte_ranges[index] = slice(begin, self._path.stat().st_size)
+        return schema.TensorT(shape, tensor_type, index, name="constant")
 
 
 class Template:
-    """A model of one signature. Tensors go by their indices."""
+    """A model of one signature, which grows part by part. Tensors are referred to by their indices."""
 
     def __init__(self, scratch: Path, name: str, lowered: dict[Hashable, Any] | None = None) -> None:
-        """`lowered` has the parts that another template has lowered already."""
-        self.store, self.lowered = Store(scratch / f"{name}.weights"), {} if lowered is None else lowered
-        self.graph, self._part_path = SignatureEditor.new(self.store.model, "template"), scratch / f"{name}.part"
-        self._constants: dict[Hashable, dict[int, int]] = {}  # for each kind of part, its own and our indices
+        """`lowered` is another template's cache of lowered parts, to share."""
+        self.store = WeightStore(scratch / f"{name}.weights")
+        self.graph = SignatureEditor.new(self.store.model, "template")
+        self.lowered = {} if lowered is None else lowered
+        self._part_path = scratch / f"{name}.part"
+        self._constants: dict[Hashable, dict[int, int]] = {}  # by kind of part: from its tensor indices to ours
 
     def add_inputs(self, samples: Tensors) -> dict[str, int]:
         for name, sample in samples.items():
-            kind = next(kind for kind, dtype in _DTYPES.items() if dtype == sample.dtype)
-            self.graph.add_port("inputs", name, self.graph.tensor(sample.shape, kind))
+            self.graph.add_port("inputs", name, self.graph.tensor(sample.shape, _TENSOR_TYPES[sample.dtype]))
         return self.graph.ports("inputs")
 
     def add(
-        self, kind: Hashable, function: Function, weights: Mapping[str, Stored], inputs: Mapping[str, int]
+        self, kind: Hashable, function: Function, weights: Mapping[str, StoredWeight], inputs: Mapping[str, int]
     ) -> dict[str, int]:
         """Appends a part, and returns its outputs. Parts of one `kind` differ only in the values of their tensors."""
-        given = {_WEIGHT + name: weight.add_to(self.graph) for name, weight in weights.items()} | dict(inputs)
-        biases = {given[name.removesuffix(BIAS)]: given.pop(name) for name in list(given) if name.endswith(BIAS)}
+        ports = {_WEIGHT_PREFIX + name: weight.add_to(self.graph) for name, weight in weights.items()} | dict(inputs)
+        # A bias that is an input would be lowered to a separate ADD, so it is attached to its matmul afterwards.
+        bias_of_weight = {
+            ports[name.removesuffix(BIAS)]: ports.pop(name) for name in list(ports) if name.endswith(BIAS)
+        }
         if kind not in self.lowered:
-            samples = {name: self._zeros(name, given[name]) for name in given}
+            samples = {name: self._sample(name, index) for name, index in ports.items()}
             self.lowered[kind] = lower(_Part(function), samples, self._part_path)
         part = SignatureEditor(self.lowered[kind], self.lowered[kind].signatureDefs[0])
         if kind not in self._constants:
-            self._constants[kind] = self._add_constants(part)
-        ours = {-1: -1} | self._constants[kind] | {index: given[name] for name, index in part.ports("inputs").items()}
+            self._constants[kind] = self._copy_constants(part)
+
+        part_inputs = {index: ports[name] for name, index in part.ports("inputs").items()}
+        our_index = {-1: -1} | self._constants[kind] | part_inputs  # -1 is an absent optional input
         for original in part.subgraph.operators:
-            operator = copy.copy(original)
-            operator.opcodeIndex = self._code(part.model.operatorCodes[original.opcodeIndex])
-            operator.inputs = [ours[index] for index in original.inputs]
-            if kind_of(part.model, original) == schema.BuiltinOperator.FULLY_CONNECTED:
-                operator.inputs[2:] = [biases.get(operator.inputs[1], -1)]  # lowered, it would be an operation apart
             for index in original.outputs:
-                ours[index] = self.graph.tensor(part.tensors[index].shape, part.tensors[index].type)
-            operator.outputs = [ours[index] for index in original.outputs]
+                our_index[index] = self.graph.tensor(part.tensors[index].shape, part.tensors[index].type)
+            operator = copy.copy(original)
+            operator.opcodeIndex = self._opcode_index(part.model.operatorCodes[original.opcodeIndex])
+            operator.inputs = [our_index[index] for index in original.inputs]
+            operator.outputs = [our_index[index] for index in original.outputs]
+            if kind_of(part.model, original) == schema.BuiltinOperator.FULLY_CONNECTED:
+                operator.inputs[2:] = [bias_of_weight.get(operator.inputs[1], -1)]
             self.graph.subgraph.operators.append(operator)
-        return {name: ours[index] for name, index in part.ports("outputs").items()}
+        return {name: our_index[index] for name, index in part.ports("outputs").items()}
 
     def finish(self, outputs: Mapping[str, int]) -> Any:
         self.graph.set_ports("outputs", dict(outputs))
         return self.store.finish()
 
-    def _zeros(self, name: str, index: int) -> Tensor:
-        """A weight's take no memory."""
+    def _sample(self, name: str, index: int) -> Tensor:
         tensor = self.graph.tensors[index]
-        if name.startswith(_WEIGHT):
-            return torch.zeros(()).expand(tensor.shape)
-        return torch.zeros(tensor.shape, dtype=_DTYPES[tensor.type])
+        if name.startswith(_WEIGHT_PREFIX):
+            return torch.zeros(()).expand(tensor.shape)  # takes no memory
+        return torch.zeros(tensor.shape, dtype=torch.int32 if tensor.type == _TYPE.INT32 else torch.float32)
 
-    def _add_constants(self, part: SignatureEditor) -> dict[int, int]:
-        constants, buffers = {}, self.graph.model.buffers
+    def _copy_constants(self, part: SignatureEditor) -> dict[int, int]:
+        our_index = {}
+        buffers = self.graph.model.buffers
         for index, tensor in enumerate(part.tensors):
-            if (data := part.model.buffers[tensor.buffer].data) is not None:
-                constants[index] = self.graph.add(schema.TensorT(tensor.shape, tensor.type, len(buffers), hasRank=True))
+            data = part.model.buffers[tensor.buffer].data
+            if data is not None:
+                our_index[index] = self.graph.add(schema.TensorT(tensor.shape, tensor.type, len(buffers), hasRank=True))
                 buffers.append(schema.BufferT(data=np.frombuffer(data, np.uint8)))
-        return constants
+        return our_index
 
-    def _code(self, code: Any) -> int:
+    def _opcode_index(self, code: Any) -> int:
         codes = self.graph.model.operatorCodes
         for index, known in enumerate(codes):
             if (known.builtinCode, known.customCode) == (code.builtinCode, code.customCode):
@@ -90,10 +176,13 @@ class Template:
 
 
 class _Part(nn.Module):
+    """Wraps a `Function` for lowering, with its weights as inputs."""
+
     def __init__(self, function: Function) -> None:
         super().__init__()
         self._function = function
 
     def forward(self, **tensors: Tensor) -> dict[str, Tensor]:
-        weights = {name.removeprefix(_WEIGHT): one for name, one in tensors.items() if name.startswith(_WEIGHT)}
-        return self._function(weights, {name: one for name, one in tensors.items() if not name.startswith(_WEIGHT)})
+        inputs = {name: tensor for name, tensor in tensors.items() if not name.startswith(_WEIGHT_PREFIX)}
+        weights = {name.removeprefix(_WEIGHT_PREFIX): tensor for name, tensor in tensors.items() if name not in inputs}
+        return self._function(weights, inputs)

@@ -1,1 +1,1 @@
-"""Model families as data, and the static decoder that runs any of them."""
+"""The model families as data, and the static decoder, of fixed shapes, that runs any of them."""

@@ -1,4 +1,4 @@
-"""The static decoder in three parts: the opening of a pass, its layers, and the scores.
+"""The static decoder, in three parts: the prologue that all layers share, the layers, and the LM head.
 
 Each part is a function from named tensors to named tensors, so that it can be run or lowered by itself.
 """
@@ -15,72 +15,95 @@ from converters.modeling.layer import Tensors, Weights, run_layer
 from converters.modeling.spec import LayerSpec, ModelSpec
 from litert_executor.bundle import contract
 
-_Tensor = TypeVar("_Tensor")  # torch's, or its index in a graph
-HEAD, HEAD_CENTRE, HEAD_SMOOTHING, HEAD_MEAN_ROW = "lm_head", "head_centre", "head_smoothing", "head_mean_row"
+# The LM head's tensors. Only a quantized one has the last three: see `quantize.rescaling.centred_head`.
+HEAD = "lm_head"
+HEAD_CENTRE = "head_centre"
+HEAD_SMOOTHING = "head_smoothing"
+HEAD_MEAN_ROW = "head_mean_row"
+
+_Tensor = TypeVar("_Tensor")  # a torch tensor, or a tensor's index in a graph
 
 
-def open_pass(spec: ModelSpec, weights: Weights, inputs: Tensors) -> dict[str, Tensor]:
-    """Makes what all layers share from a signature's inputs: ropes, masks and per-layer embeddings."""
-    outputs, rows = dict[str, Tensor](), inputs[contract.COS].shape[1]
-    for layer in {_view_names(one)["cos"]: one for one in spec.layers}.values():
-        names, is_local = _view_names(layer), layer.is_local
-        ropes = contract.ROPES[2:] if is_local and contract.LOCAL_COS in inputs else contract.ROPES[:2]
-        cos, sin = (inputs[name].reshape(1, 1, rows, -1) for name in ropes)
-        # Rotation swaps the halves of a head and negates one. The sign goes on the sine, once for all layers.
-        sin = sin * torch.tensor([-1.0] * (layer.head_size // 2) + [1.0] * (layer.head_size // 2))
-        view = {"cos": cos, "sin": sin}
+def run_prologue(spec: ModelSpec, weights: Weights, inputs: Tensors) -> dict[str, Tensor]:
+    """Turns a signature's ropes, masks and per-layer embeddings into the forms that `run_layer` takes."""
+    outputs: dict[str, Tensor] = {}
+    rows = inputs[contract.COS].shape[1]
+    layer_of_each_kind = {_attention_kind(layer): layer for layer in spec.layers}
+    for kind, layer in layer_of_each_kind.items():
+        uses_local_rope = layer.is_local and contract.LOCAL_COS in inputs
+        ports = (contract.LOCAL_COS, contract.LOCAL_SIN) if uses_local_rope else (contract.COS, contract.SIN)
+        cos, sin = (inputs[port].reshape(1, 1, rows, -1) for port in ports)
+        # A rope swaps the halves of a head and negates one. The sign goes on the sine, once for all layers.
+        signs = torch.tensor([-1.0] * (layer.head_size // 2) + [1.0] * (layer.head_size // 2))
+        outputs |= {f"cos_{kind}": cos, f"sin_{kind}": sin * signs}
         if not weights.for_npu:
-            mask = torch.cat([inputs[contract.MASKS[is_local]]] * (layer.heads // layer.kv_heads), dim=2)
-            view |= {"on_cache": mask[..., :-rows].mT, "on_rows": mask[..., -rows:]}
-        outputs |= {names[name]: tensor for name, tensor in view.items()}
+            mask = torch.cat([inputs[_mask_port(layer)]] * (layer.heads // layer.kv_heads), dim=2)
+            outputs |= {f"on_cache_{kind}": mask[..., :-rows].mT, f"on_rows_{kind}": mask[..., -rows:]}
+
     if spec.per_layer_size:  # each layer's own embedding of a token is blended with a projection of the common one
-        own = inputs[contract.PER_LAYER_EMBEDDINGS]
-        projected = weights.linear("embedding_projection", inputs[contract.EMBEDDINGS]).reshape(own.shape)
-        blended = (weights.norm("embedding_norm", projected) + own) * 0.5**0.5
+        per_layer = inputs[contract.PER_LAYER_EMBEDDINGS]
+        projected = weights.linear("embedding_projection", inputs[contract.EMBEDDINGS]).reshape(per_layer.shape)
+        blended = (weights.norm("embedding_norm", projected) + per_layer) * 0.5**0.5
         outputs |= {f"embedding_{index}": blended[:, :, index] for index in range(len(spec.layers))}
     return outputs
 
 
-class Pass(Generic[_Tensor]):
-    """Leads one pass through the layers in turn, and gives each its inputs."""
+class ForwardPass(Generic[_Tensor]):
+    """Takes the hidden states through the layers one at a time, and gives each layer its inputs."""
 
     def __init__(self, spec: ModelSpec, geometry: Geometry, hidden: _Tensor, inputs: Mapping[str, _Tensor]) -> None:
-        """`inputs` are the signature's, with the results of `open_pass`. `geometry` has the caches."""
-        self.hidden, self._layers, self._inputs, self._next = hidden, spec.layers, inputs, 0
-        self._sources = geometry.sources(spec)
-        self._shared: dict[int, dict[str, _Tensor]] = {}  # the keys and values that later layers read
+        """`inputs` are the signature's, with the outputs of `run_prologue`."""
+        self.hidden = hidden
+        self._inputs = inputs
+        self._cache_of_layer = geometry.sources(spec)
+        self._layers = enumerate(spec.layers)
+        self._shared_kv: dict[int, dict[str, _Tensor]] = {}  # by cache: the new keys and values that later layers read
 
     def advance(self, run: Callable[[dict[str, _Tensor]], dict[str, _Tensor]]) -> dict[str, _Tensor]:
-        """Runs the next layer, `run`. Returns its K/V slices, by the contract's names."""
-        index, layer, source = self._next, self._layers[self._next], self._sources[self._next]
-        names = _view_names(layer) | ({"embedding": f"embedding_{index}"} if layer.per_layer_size else {})
-        if names["on_cache"] not in self._inputs:  # the pass was opened for an NPU
+        """Runs the next layer through `run`. Returns its new keys and values, by their port names."""
+        index, layer = next(self._layers)
+        cache = self._cache_of_layer[index]
+        inputs = {name: self._inputs[port] for name, port in self._input_ports(index, layer, cache).items()}
+        outputs = run(inputs | self._shared_kv.get(cache, {}) | {"hidden": self.hidden})
+        self.hidden = outputs.pop("hidden")
+        if outputs and cache in self._cache_of_layer[index + 1 :]:
+            self._shared_kv[cache] = outputs
+        slices = {"keys": contract.slice_name("k", cache), "values": contract.slice_name("v", cache)}
+        return {slices[name]: tensor for name, tensor in outputs.items()}
+
+    def _input_ports(self, index: int, layer: LayerSpec, cache: int) -> dict[str, str]:
+        """Maps the names of `run_layer`'s inputs to their names in this pass."""
+        names = {name: f"{name}_{_attention_kind(layer)}" for name in ("cos", "sin", "on_cache", "on_rows")}
+        if layer.per_layer_size:
+            names["embedding"] = f"embedding_{index}"
+        if names["on_cache"] not in self._inputs:  # the prologue ran for an NPU
             del names["on_cache"], names["on_rows"]
-            names["mask"] = contract.MASKS[layer.is_local]
-        names |= {"cached_keys": contract.cache_name("k", source), "cached_values": contract.cache_name("v", source)}
-        inputs = {name: self._inputs[port] for name, port in names.items()} | self._shared.get(source, {})
-        made = run(inputs | {"hidden": self.hidden})
-        self.hidden, self._next = made.pop("hidden"), index + 1
-        if made and source in self._sources[index + 1 :]:
-            self._shared[source] = made
-        return {contract.slice_name(name[0], source): rows for name, rows in made.items()}
+            names["mask"] = _mask_port(layer)
+        return names | {
+            "cached_keys": contract.cache_name("k", cache),
+            "cached_values": contract.cache_name("v", cache),
+        }
 
 
 def run_layers(
     spec: ModelSpec, geometry: Geometry, weights: Sequence[Weights], hidden: Tensor, inputs: Tensors
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the hidden states before the final norm, and the K/V slices. The opening's `weights` come first."""
-    run = Pass(spec, geometry, hidden, {**inputs, **open_pass(spec, weights[0], inputs)})
-    slices: dict[str, Tensor] = {}
-    for layer, own in zip(spec.layers, weights[1:], strict=True):
-        slices |= run.advance(functools.partial(run_layer, layer, own))
-    return run.hidden, slices
+    """Returns the hidden states before the final norm, and the new keys and values.
+
+    `weights` are the prologue's, and then each layer's.
+    """
+    forward = ForwardPass(spec, geometry, hidden, {**inputs, **run_prologue(spec, weights[0], inputs)})
+    new_kv: dict[str, Tensor] = {}
+    for layer, layer_weights in zip(spec.layers, weights[1:], strict=True):
+        new_kv |= forward.advance(functools.partial(run_layer, layer, layer_weights))
+    return forward.hidden, new_kv
 
 
 def score(spec: ModelSpec, weights: Weights, hidden: Tensor) -> dict[str, Tensor]:
-    """A centred LM head lacks its mean row, and takes hidden states less their centre, with their channels smoothed."""
-    states, tensors = weights.norm("norm", hidden), weights.tensors
-    if HEAD_CENTRE in tensors:
+    """Applies the final norm and the LM head. Returns the logits, and the normed states as the activations."""
+    states = weights.norm("norm", hidden)
+    tensors = weights.tensors
+    if HEAD_CENTRE in tensors:  # the head lacks its mean row, and takes centred and smoothed states
         logits = weights.linear(HEAD, (states - tensors[HEAD_CENTRE]) * tensors[HEAD_SMOOTHING])
         logits = logits + (states * tensors[HEAD_MEAN_ROW]).mean(dim=-1, keepdim=True) * spec.hidden_size
     else:
@@ -89,9 +112,14 @@ def score(spec: ModelSpec, weights: Weights, hidden: Tensor) -> dict[str, Tensor
 
 
 def capped(spec: ModelSpec, logits: Tensor) -> Tensor:
+    """Applies logit soft-capping, if the model has it."""
     return (logits / spec.logit_cap).tanh() * spec.logit_cap if spec.logit_cap else logits
 
 
-def _view_names(layer: LayerSpec) -> dict[str, str]:
-    kind = f"{'local' if layer.is_local else 'global'}_{layer.heads // layer.kv_heads}"
-    return {name: f"{name}_{kind}" for name in ("cos", "sin", "on_cache", "on_rows")}
+def _attention_kind(layer: LayerSpec) -> str:
+    """Names the layers that can share one rope and one mask: those with the same window and query group size."""
+    return f"{'local' if layer.is_local else 'global'}_{layer.heads // layer.kv_heads}"
+
+
+def _mask_port(layer: LayerSpec) -> str:
+    return contract.LOCAL_MASK if layer.is_local else contract.MASK

@@ -1,4 +1,7 @@
-"""One layer of the static decoder: T new rows attend to a read-only cache of S slots, and to each other."""
+"""One layer of the static decoder: T new rows attend to a read-only KV cache of S slots, and to each other.
+
+G is the number of query heads that share a KV head. The order of the operations here is their order in the graph.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -10,137 +13,164 @@ from torch import Tensor, nn
 from converters.modeling.spec import LayerSpec
 
 Tensors = Mapping[str, Tensor]
-BIAS = "_bias"  # after the name of a linear layer
-DOWN_OFFSET = "down_offset"  # for an NPU, the bias of "down", which is added after the rows have their size back
+BIAS = "_bias"  # follows the name of a linear layer
+DOWN_OFFSET = "down_offset"  # for an NPU, the bias of "down", which is added after the rows are scaled back
 _HEADS_AT_ONCE = 4
-_STREAM_NORMS = ("attention_norm", "mlp_norm", "norm")  # they read the residual stream
+_RESIDUAL_NORMS = ("attention_norm", "mlp_norm", "norm")  # the norms that read the residual stream
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """The tensors of one part of a model by name, with the two operations that use most of them."""
+    """The tensors of one part of a model by name, with the operations that use them."""
 
     tensors: Tensors
     epsilon: float
-    for_npu: bool = False  # the same results, in forms that suit float16, fixed scales and the vendors' compilers
-    stream_scale: float = 1.0  # for float16: the residual stream is this share of the model's own
-    watch: Callable[[str, Tensor], None] = lambda name, rows: None  # is shown the input of each linear layer
+    for_npu: bool = False  # computes the same results in forms that suit float16, fixed scales and NPU compilers
+    residual_scale: float = 1.0  # the residual stream is this multiple of the model's own, so that it fits float16
+    observe: Callable[[str, Tensor], None] = lambda name, rows: None  # is called with each linear layer's input
 
     def linear(self, name: str, rows: Tensor) -> Tensor:
-        self.watch(name, rows)
+        self.observe(name, rows)
         return nn.functional.linear(rows, self.tensors[name], self.tensors.get(name + BIAS))
 
     def down(self, rows: Tensor) -> Tensor:
-        """The MLP's last layer. A first token's row is thousands of times the others here, too much for one scale."""
+        """Applies the MLP's down projection.
+
+        The first token's row is thousands of times the others here, which is too much for an NPU's one fixed scale.
+        So for an NPU each row is normalized before the matmul, and scaled back after it.
+        """
         if not self.for_npu:
             return self.linear("down", rows)
-        sizes = rows.abs().amax(dim=-1, keepdim=True).clamp(min=2**-10)
-        result = self.linear("down", rows * (1 / sizes)) * sizes
-        return result + self.tensors[DOWN_OFFSET] if DOWN_OFFSET in self.tensors else result
+        peaks = rows.abs().amax(dim=-1, keepdim=True).clamp(min=2**-10)
+        output = self.linear("down", rows * (1 / peaks)) * peaks
+        return output + self.tensors[DOWN_OFFSET] if DOWN_OFFSET in self.tensors else output
 
     def norm(self, name: str | None, rows: Tensor) -> Tensor:
-        """An RMS norm, which without a `name` has no weights."""
+        """Applies an RMS norm. Without a `name` it has no weight."""
         epsilon: float | Tensor = self.epsilon
-        if self.for_npu:  # in float16, the square of 256 overflows
-            scale = self.stream_scale if name in _STREAM_NORMS else 1.0
+        if self.for_npu:  # the square of 256 overflows float16, so rows first shrink to a peak of 16
+            scale = self.residual_scale if name in _RESIDUAL_NORMS else 1.0
             factor = 16 / rows.abs().amax(dim=-1, keepdim=True).clamp(min=16 * scale)
-            shrinking = factor if scale == 1 else factor * scale  # against the model's own rows
-            rows, epsilon = rows * factor, epsilon * shrinking * shrinking
+            total_factor = factor if scale == 1 else factor * scale  # relative to the model's own rows
+            rows = rows * factor
+            epsilon = epsilon * total_factor * total_factor
         # With epsilon outside the mean, litert-torch 0.10 adds a reshape, and every operation costs load time.
         normed = rows * torch.rsqrt((rows * rows + epsilon).mean(dim=-1, keepdim=True))
         return normed if name is None else normed * self.tensors[name]
 
 
 def run_layer(spec: LayerSpec, weights: Weights, inputs: Tensors) -> dict[str, Tensor]:
-    """Returns the next `hidden` and, unless the layer shares a cache, this pass's `keys` and `values`.
+    """Returns the next `hidden` and, unless the layer shares a cache, the new rows' `keys` and `values`.
+
+    The inputs:
 
     hidden         [1, T, hidden_size]
     cos, sin       [1, 1, T, head_size]; the first half of the sine is negated
-    cached_keys    [1, kv_heads, S, head_size], with the mask on_cache [1, 1, S, group * T]
+    cached_keys    [1, kv_heads, S, head_size]
     cached_values  [1, kv_heads, head_size, S]
-    keys, values   the same with T for S, with the mask on_rows [1, 1, group * T, T]; of the layer whose cache it shares
-    mask           [1, 1, T, S + T], for an NPU, in place of those two
-    embedding      [1, T, per_layer_size], if it has its own
+    keys, values   the same with T for S; only if the layer shares a cache, from the layer that owns it
+    on_cache       [1, 1, S, G * T], the mask on the cache
+    on_rows        [1, 1, G * T, T], the mask on the new rows
+    mask           [1, 1, T, S + T]; for an NPU, in place of those two
+    embedding      [1, T, per_layer_size]; only if the layer has its own
     """
     hidden = inputs["hidden"]
-    attended, made = _attention(spec, weights, weights.norm("attention_norm", hidden), inputs)
-    hidden = hidden + (weights.norm("after_attention", attended) if spec.norms_branches else attended)
+    update, new_kv = _attention(spec, weights, weights.norm("attention_norm", hidden), inputs)
+    hidden = hidden + (weights.norm("after_attention", update) if spec.has_post_norms else update)
+
     normed = weights.norm("mlp_norm", hidden)
-    mixed = weights.down(_activated(spec, weights.linear("gate", normed)) * weights.linear("up", normed))
-    hidden = hidden + (weights.norm("after_mlp", mixed) if spec.norms_branches else mixed)
+    update = weights.down(_activate(spec, weights.linear("gate", normed)) * weights.linear("up", normed))
+    hidden = hidden + (weights.norm("after_mlp", update) if spec.has_post_norms else update)
+
     if spec.per_layer_size:
-        gated = _activated(spec, weights.linear("embedding_gate", hidden)) * inputs["embedding"]
+        gated = _activate(spec, weights.linear("embedding_gate", hidden)) * inputs["embedding"]
         hidden = hidden + weights.norm("after_embedding", weights.linear("embedding_output", gated))
-    return made | {"hidden": hidden * weights.tensors["factor"] if spec.scales_output else hidden}
+    if spec.has_output_scale:
+        hidden = hidden * weights.tensors["factor"]
+    return new_kv | {"hidden": hidden}
 
 
-def _activated(spec: LayerSpec, rows: Tensor) -> Tensor:
+def _activate(spec: LayerSpec, rows: Tensor) -> Tensor:
     return nn.functional.silu(rows) if spec.activation == "silu" else nn.functional.gelu(rows, approximate="tanh")
 
 
 def _attention(spec: LayerSpec, weights: Weights, hidden: Tensor, inputs: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
-    count, made = hidden.shape[1], {}
-    qkv = weights.linear("qkv", hidden).reshape(1, count, -1, spec.head_size).transpose(1, 2)
+    """Returns the attention block's output [1, T, hidden_size], and the new rows' keys and values."""
+    rows = hidden.shape[1]
+    qkv = weights.linear("qkv", hidden).reshape(1, rows, -1, spec.head_size).transpose(1, 2)
     if spec.shares_cache:
-        queries = _placed(spec, weights, qkv, inputs)
+        queries = _norm_and_rope(spec, weights, qkv, inputs)
+        new_kv = {}
     else:
         qk, values = qkv.split([spec.heads + spec.kv_heads, spec.kv_heads], dim=1)
-        queries, keys = _placed(spec, weights, qk, inputs).split([spec.heads, spec.kv_heads], dim=1)
-        made = {"keys": keys, "values": (weights.norm(None, values) if spec.norms_values else values).mT}
+        queries, keys = _norm_and_rope(spec, weights, qk, inputs).split([spec.heads, spec.kv_heads], dim=1)
+        values = weights.norm(None, values) if spec.has_value_norm else values
+        new_kv = {"keys": keys, "values": values.mT}
 
-    # A KV head's whole query group becomes rows of one product, so the cache is read once and never repeated.
+    # A KV head's G query heads become rows of one matmul, so the cache is read once and never repeated.
     queries = queries.reshape(1, spec.kv_heads, -1, spec.head_size)
     if weights.for_npu:
-        mixed = _attend_on_npu(queries, {**inputs, **made}, count).reshape(1, -1, count, spec.head_size).transpose(1, 2)
+        attended = _attend_on_npu(queries, {**inputs, **new_kv}, rows)
+        by_row = attended.reshape(1, -1, rows, spec.head_size).transpose(1, 2)
     else:
-        mixed = (
-            _attend(queries, {**inputs, **made}).reshape(spec.kv_heads, spec.head_size, -1, count).permute(3, 0, 2, 1)
-        )
-    return weights.linear("output", mixed.reshape(1, count, -1)), made
+        attended = _attend(queries, {**inputs, **new_kv})
+        by_row = attended.reshape(spec.kv_heads, spec.head_size, -1, rows).permute(3, 0, 2, 1)
+    return weights.linear("output", by_row.reshape(1, rows, -1)), new_kv
 
 
-def _placed(spec: LayerSpec, weights: Weights, heads: Tensor, inputs: Tensors) -> Tensor:
-    heads = weights.norm("heads_norm", heads) if spec.norms_heads else heads
+def _norm_and_rope(spec: LayerSpec, weights: Weights, heads: Tensor, inputs: Tensors) -> Tensor:
+    """Applies the QK norm and the rope to query and key heads [1, heads, T, head_size]."""
+    heads = weights.norm("heads_norm", heads) if spec.has_qk_norm else heads
     if not spec.has_rope:
         return heads
-    first, second = heads.chunk(2, dim=-1)
-    return heads * inputs["cos"] + torch.cat([second, first], dim=-1) * inputs["sin"]
+    first_half, second_half = heads.chunk(2, dim=-1)
+    return heads * inputs["cos"] + torch.cat([second_half, first_half], dim=-1) * inputs["sin"]
 
 
 def _attend(queries: Tensor, inputs: Tensors) -> Tensor:
-    """Attention: from scaled queries [1, kv_heads, group * T, head_size] to [1, kv_heads, head_size, group * T].
+    """Computes attention, from scaled queries [1, kv_heads, G * T, head_size] to [1, kv_heads, head_size, G * T].
 
-    XNNPACK repacks a product's right operand on every run, so the cache stands on the left and is read in place. No
-    transpose follows a product directly: litert-torch 0.10 would fold it, and swap the operands back.
+    XNNPACK repacks a matmul's right operand on every run, so the cache is the left one, and is read in place. No
+    transpose directly follows a matmul: litert-torch 0.10 would fold it, and swap the operands back.
     """
-    scores = (bmm_4d(inputs["cached_keys"], queries) + inputs["on_cache"]).mT
+    cache_scores = (bmm_4d(inputs["cached_keys"], queries) + inputs["on_cache"]).mT
     if "keys" not in inputs:  # a drafter sees only the main model's cache
-        return bmm_4d(inputs["cached_values"], scores.softmax(dim=-1))
-    own = bmm_4d(queries, inputs["keys"]) + inputs["on_rows"]
-    sizes = [scores.shape[-1], own.shape[-1]]
-    on_cache, on_rows = torch.cat([scores, own], dim=-1).softmax(dim=-1).split(sizes, dim=-1)
+        return bmm_4d(inputs["cached_values"], cache_scores.softmax(dim=-1))
+    row_scores = bmm_4d(queries, inputs["keys"]) + inputs["on_rows"]
+    probabilities = torch.cat([cache_scores, row_scores], dim=-1).softmax(dim=-1)
+    on_cache, on_rows = probabilities.split([cache_scores.shape[-1], row_scores.shape[-1]], dim=-1)
     return bmm_4d(inputs["cached_values"], on_cache) + bmm_4d(inputs["values"], on_rows)
 
 
-def _attend_on_npu(queries: Tensor, inputs: Tensors, count: int) -> Tensor:
-    """Attention for an NPU: from scaled queries [1, kv_heads, group * T, head_size] to the same shape.
+def _attend_on_npu(queries: Tensor, inputs: Tensors, rows: int) -> Tensor:
+    """Computes attention for an NPU, from scaled queries [1, kv_heads, G * T, head_size] to the same shape.
 
-    It takes a few heads at a time, since Qualcomm's compiler would spill the scores of all out of the chip's memory.
+    It takes a few heads at a time, since Qualcomm's compiler would spill the scores of all out of on-chip memory.
     """
-    step = max(_HEADS_AT_ONCE * count // queries.shape[2], 1)
-    parts = [inputs[name] for name in ("cached_keys", "cached_values", "keys", "values") if name in inputs]
-    mixed = [
-        _attend_heads(inputs["mask"], count, *(one[:, first : first + step] for one in (queries, *parts)))
-        for first in range(0, queries.shape[1], step)
+    kv_heads_at_once = max(_HEADS_AT_ONCE * rows // queries.shape[2], 1)
+    operands = [
+        queries,
+        *(inputs[name] for name in ("cached_keys", "cached_values", "keys", "values") if name in inputs),
     ]
-    return torch.cat(mixed, dim=1)
+    groups = [slice(first, first + kv_heads_at_once) for first in range(0, queries.shape[1], kv_heads_at_once)]
+    attended = [_attend_heads(inputs["mask"], rows, *(operand[:, heads] for operand in operands)) for heads in groups]
+    return torch.cat(attended, dim=1)
 
 
-def _attend_heads(mask: Tensor, count: int, queries: Tensor, keys: Tensor, values: Tensor, *own: Tensor) -> Tensor:
-    """The mask is broadcast. Qualcomm's chips add one that is repeated for each head to the wrong rows, above 1 MiB."""
-    scores = bmm_4d(queries, keys)
-    if not own:  # a drafter's rows all have one position, and so one row of the mask
-        return bmm_4d((scores + mask[..., :-1]).softmax(dim=-1), values)
-    scores = torch.cat([scores, bmm_4d(queries, own[0])], dim=-1)
-    both = (scores.reshape(1, -1, count, scores.shape[-1]) + mask).softmax(dim=-1).reshape(scores.shape)
-    return bmm_4d(both[..., :-count], values) + bmm_4d(both[..., -count:], own[1])
+def _attend_heads(
+    mask: Tensor,
+    rows: int,
+    queries: Tensor,
+    cached_keys: Tensor,
+    cached_values: Tensor,
+    keys: Tensor | None = None,
+    values: Tensor | None = None,
+) -> Tensor:
+    scores = bmm_4d(queries, cached_keys)
+    if keys is None:  # a drafter's rows all have one position, and so one row of the mask
+        return bmm_4d((scores + mask[..., :-1]).softmax(dim=-1), cached_values)
+    scores = torch.cat([scores, bmm_4d(queries, keys)], dim=-1)
+    # The mask is broadcast: above 1 MiB, Qualcomm's chips add one that is repeated for each head to the wrong rows.
+    masked = scores.reshape(1, -1, rows, scores.shape[-1]) + mask
+    probabilities = masked.softmax(dim=-1).reshape(scores.shape)
+    return bmm_4d(probabilities[..., :-rows], cached_values) + bmm_4d(probabilities[..., -rows:], values)

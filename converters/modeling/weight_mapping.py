@@ -1,6 +1,6 @@
 """Turns transformers' weights into the static decoder's, one part at a time.
 
-Queries, keys and values get one projection, and every constant factor goes into a weight.
+Queries, keys and values get one fused projection, and every constant factor is folded into a weight.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +12,11 @@ from converters.modeling.layer import BIAS
 from converters.modeling.rope import Rope
 from converters.modeling.spec import LayerSpec, ModelSpec
 
-Reader = Callable[[str], Tensor | None]  # gives a float32 copy of a weight by transformers' name, if there is one
-_BRANCH_NORMS = {
+Reader = Callable[[str], Tensor | None]  # returns a float32 copy of a weight by transformers' name, if there is one
+
+# Our names and transformers'. With post-norms, "post_attention_layernorm" means another norm than it does in Llama.
+_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+_POST_NORMS = {
     "after_attention": "post_attention_layernorm",
     "mlp_norm": "pre_feedforward_layernorm",
     "after_mlp": "post_feedforward_layernorm",
@@ -21,81 +24,97 @@ _BRANCH_NORMS = {
 
 
 def all_weights(spec: ModelSpec, ropes: Sequence[Rope], read: Reader) -> list[dict[str, Tensor]]:
-    """The opening's, and then each layer's."""
-    return [opening_weights(spec, read), *(layer_weights(spec, ropes, one, read) for one in range(len(spec.layers)))]
+    """Returns the prologue's weights, and then each layer's."""
+    layers = [layer_weights(spec, ropes, index, read) for index in range(len(spec.layers))]
+    return [prologue_weights(spec, read), *layers]
 
 
-def opening_weights(spec: ModelSpec, read: Reader) -> dict[str, Tensor]:
+def prologue_weights(spec: ModelSpec, read: Reader) -> dict[str, Tensor]:
     if not spec.per_layer_size:
         return {}
+    projection = _required(read, "model.per_layer_model_projection.weight")
     return {
-        "embedding_projection": _weight(read, "model.per_layer_model_projection") * spec.hidden_size**-0.5,
-        "embedding_norm": _weight(read, "model.per_layer_projection_norm") + spec.norm_offset,
+        "embedding_projection": projection * spec.hidden_size**-0.5,
+        "embedding_norm": _norm(spec, read, "model.per_layer_projection_norm"),
     }
 
 
 def final_norm(spec: ModelSpec, read: Reader) -> dict[str, Tensor]:
-    return {"norm": _weight(read, "model.norm") + spec.norm_offset}
+    return {"norm": _norm(spec, read, "model.norm")}
 
 
 def layer_weights(spec: ModelSpec, ropes: Sequence[Rope], index: int, read: Reader) -> dict[str, Tensor]:
-    layer, prefix = spec.layers[index], f"model.layers.{index}."
-    rope = ropes[-1 if layer.is_local else 0] if layer.has_rope else Rope.of(torch.zeros(0), 1, layer.head_size)
-    query_factors = layer.scaling * rope.gains**2
+    layer = spec.layers[index]
+    prefix = f"model.layers.{index}"
+    rope = ropes[-1] if layer.is_local else ropes[0]
+    if not layer.has_rope:
+        rope = Rope.of(torch.zeros(0), 1, layer.head_size)
+    query_factors = layer.scaling * rope.gains**2  # [head_size]; the queries carry the keys' gain too
 
-    norms = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-    norms |= _BRANCH_NORMS if layer.norms_branches else {}
-    norms |= {"after_embedding": "post_per_layer_input_norm"} if layer.per_layer_size else {}
-    tensors = {name: _weight(read, prefix + own) + spec.norm_offset for name, own in norms.items()}
-    if layer.norms_heads:  # one norm for queries and keys, with a row of weights for each head
-        rows = [(_weight(read, f"{prefix}self_attn.q_norm") + spec.norm_offset)[rope.order] * query_factors]
-        rows *= layer.heads
+    norms = _NORMS | _POST_NORMS if layer.has_post_norms else _NORMS
+    tensors = {name: _norm(spec, read, f"{prefix}.{module}") for name, module in norms.items()}
+    if layer.per_layer_size:
+        tensors["after_embedding"] = _norm(spec, read, f"{prefix}.post_per_layer_input_norm")
+    if layer.has_qk_norm:  # one norm serves queries and keys, with a row of weights for each head
+        rows = [_norm(spec, read, f"{prefix}.self_attn.q_norm")[rope.order] * query_factors] * layer.heads
         if not layer.shares_cache:
-            rows += [(_weight(read, f"{prefix}self_attn.k_norm") + spec.norm_offset)[rope.order]] * layer.kv_heads
-        tensors["heads_norm"], query_factors = torch.stack(rows)[None, :, None], torch.ones(layer.head_size)
-    if layer.scales_output:
-        tensors["factor"] = _present(read(f"{prefix}layer_scalar"))
+            rows += [_norm(spec, read, f"{prefix}.self_attn.k_norm")[rope.order]] * layer.kv_heads
+        tensors["heads_norm"] = torch.stack(rows)[None, :, None]
+        query_factors = torch.ones(layer.head_size)  # the norm has them now, and would undo them in the projection
+    if layer.has_output_scale:
+        tensors["factor"] = _required(read, f"{prefix}.layer_scalar")
 
-    for kind, suffix in (("weight", ""), ("bias", BIAS)):
-        linears = _linears(spec, layer, rope, query_factors, _within(read, f"{prefix}{{}}.{kind}"))
-        tensors |= {name + suffix: tensor for name, tensor in linears.items()}
+    matrices = _projections(spec, layer, rope, query_factors, lambda module: read(f"{prefix}.{module}.weight"))
+    biases = _projections(spec, layer, rope, query_factors, lambda module: read(f"{prefix}.{module}.bias"))
+    return tensors | matrices | {name + BIAS: bias for name, bias in biases.items()}
+
+
+def _projections(
+    spec: ModelSpec, layer: LayerSpec, rope: Rope, query_factors: Tensor, read: Reader
+) -> dict[str, Tensor]:
+    """Returns the matrices of a layer's projections or, if `read` gives biases, those biases that exist."""
+    gate, up = _read_split(read, spec.names.gate_and_up, [layer.mlp_size] * 2) or (None, None)
+    found = {
+        "qkv": _fused_qkv(spec, layer, rope, query_factors, read),
+        "gate": gate,
+        "up": up,
+        "output": read("self_attn.o_proj"),
+        "down": read(spec.names.down),
+        "embedding_gate": read("per_layer_input_gate"),
+        "embedding_output": read("per_layer_projection"),
+    }
+    tensors = {name: tensor for name, tensor in found.items() if tensor is not None}
+    for name in tensors.keys() & {"output", "down"}:
+        tensors[name].mul_(layer.residual_factor)
     return tensors
 
 
-def _linears(spec: ModelSpec, layer: LayerSpec, rope: Rope, query_factors: Tensor, read: Reader) -> dict[str, Tensor]:
-    """A layer's projections: their weights, or those biases that there are."""
-    names, linears = spec.names, {}
+def _fused_qkv(spec: ModelSpec, layer: LayerSpec, rope: Rope, query_factors: Tensor, read: Reader) -> Tensor | None:
+    query, key, value = spec.names.qkv
+    modules = [query, key, key if layer.keys_are_values else value]
     sizes = [heads * layer.head_size for heads in (layer.heads, layer.kv_heads, layer.kv_heads)]
-    wanted = names.qkv[: 1 if layer.shares_cache else 2 if layer.keys_are_values else 3]
-    if parts := _parts(read, wanted, sizes):
-        parts += parts[-1:] if len(parts) == 2 else []
-        heads = [part.reshape(len(part) // layer.head_size, layer.head_size, -1) for part in parts]
-        heads[:2] = [one[:, rope.order] for one in heads[:2]]
-        heads[0] *= query_factors[:, None]
-        linears["qkv"] = torch.cat(heads).reshape(-1, *parts[0].shape[1:])
-    linears |= zip(("gate", "up"), _parts(read, names.gate_and_up, [layer.mlp_size] * 2), strict=False)
-    for name, own in (("output", "self_attn.o_proj"), ("down", names.down)):
-        if (tensor := read(own)) is not None:
-            linears[name] = tensor.mul_(layer.branch_factor)
-    for name, own in (("embedding_gate", "per_layer_input_gate"), ("embedding_output", "per_layer_projection")):
-        if layer.per_layer_size and (tensor := read(own)) is not None:
-            linears[name] = tensor
-    return linears
+    parts = _read_split(read, [query] if layer.shares_cache else modules, sizes)
+    if not parts:
+        return None
+    by_head = [part.reshape(len(part) // layer.head_size, layer.head_size, -1) for part in parts]
+    by_head[:2] = [queries_or_keys[:, rope.order] for queries_or_keys in by_head[:2]]
+    by_head[0] *= query_factors[:, None]
+    return torch.cat(by_head).reshape(-1, *parts[0].shape[1:])
 
 
-def _parts(read: Reader, names: Sequence[str], sizes: Sequence[int]) -> list[Tensor]:
-    found = [tensor for name in dict.fromkeys(names) if (tensor := read(name)) is not None]
-    return list(found[0].split(sizes)) if 0 < len(found) < len(names) else found
+def _read_split(read: Reader, modules: Sequence[str], sizes: Sequence[int]) -> list[Tensor]:
+    """Reads a tensor for each module, or none. If all are one fused module, its rows are split by `sizes`."""
+    by_module = {module: read(module) for module in set(modules)}
+    tensors = [tensor for tensor in map(by_module.get, modules) if tensor is not None]
+    is_fused = len(by_module) == 1 and len(tensors) > 1
+    return list(tensors[0].split(sizes)) if is_fused else tensors
 
 
-def _within(read: Reader, pattern: str) -> Reader:
-    return lambda name: read(pattern.format(name))
+def _norm(spec: ModelSpec, read: Reader, module: str) -> Tensor:
+    return _required(read, f"{module}.weight") + spec.norm_offset
 
 
-def _weight(read: Reader, module: str) -> Tensor:
-    return _present(read(f"{module}.weight"))
-
-
-def _present(tensor: Tensor | None) -> Tensor:
+def _required(read: Reader, name: str) -> Tensor:
+    tensor = read(name)
     assert tensor is not None, "the weights have been checked against the config"
     return tensor

@@ -1,1 +1,1 @@
-"""The bundle with its metadata, and its compilation for a chip."""
+"""Packs the graphs and their metadata into a bundle, and compiles a bundle for a chip."""

@@ -1,123 +1,142 @@
 """Compiles a bundle's main model and drafter for one chip, ahead of time, through LiteRT. It needs no torch."""
 
-import collections
 import dataclasses
 import importlib.util
 import os
 import re
 import sys
 import tempfile
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.aot.aot_compile import aot_compile
 
-from converters.packing import parts
-from converters.packing.float16_range import largest_activation
+from converters.packing import partitioning
 from converters.packing.pack import pack, unpack
 from converters.reports import Reports
 from litert_executor.backends import chip_limits, chips, intel
+from litert_executor.backends.litert.device import Device, create_environment
+from litert_executor.backends.litert.graph import Graph, Signature
 from litert_executor.backends.qualcomm import compiler, sdk
-from litert_executor.bundle import contract
+from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
 from litert_executor.errors import Error
+from litert_executor.executor.stages import Embedder
 from litert_executor.graph import outline
 from litert_executor.graph.compatibility import admit
+from litert_executor.graph.editing import SignatureEditor, kind_of, read_signatures
+from litert_executor.graph.writer import write_tflite
 
-_PART_BYTES = {chips.QUALCOMM.name: 400e6}  # its compiler takes about three times the weights, for each signature
+# The most weights in one part of the main model. Qualcomm's compiler takes about three times that for each signature.
+_PART_BYTES = {chips.QUALCOMM.name: 400e6}
 # OpenVINO's CPU device would otherwise round to bfloat16, and quantize activations, where the processor can.
 _STAND_IN_FLAGS = {
     "intel_openvino_graph_backends": "cpu",
     "intel_openvino_configs_map": "INFERENCE_PRECISION_HINT=f32,DYNAMIC_QUANTIZATION_GROUP_SIZE=0",
 }
+_PROBED_TOKENS = 8
+_PROBED_OPERATORS = (schema.BuiltinOperator.ADD, schema.BuiltinOperator.MUL, schema.BuiltinOperator.FULLY_CONNECTED)
 
 
 def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, output: Path, reports: Reports) -> None:
-    """Writes the bundle to `output`, and its working files beside it.
+    """Writes the compiled bundle to `output`, and its working files beside it.
 
-    With `shared_from`, the path from its final folder to `bundle`, its signatures share their weights.
+    With `shared_from`, the path from the output's final folder to `bundle`, the signatures share their weights.
     """
     manifest = bundle.manifest()
     if manifest.soc is not None:
         raise Error(f"{bundle.path} is compiled for {manifest.soc} already. Give the bundle that it was compiled from.")
-    kept = [name for name in bundle.graphs() if name not in contract.MTP_GRAPHS]
-    kept += contract.MTP_GRAPHS if admit(bundle) else ()
+    sections = [section for section in bundle.graphs() if section not in contract.MTP_GRAPHS]
+    if admit(bundle):  # it has a drafter that can run
+        sections += contract.MTP_GRAPHS
     chip_limits.check_bundle(bundle, chip)
-    libraries = None
-    if chip.vendor is chips.QUALCOMM:
-        sdk.check_chip(chip, manifest.quantize)
-        libraries = sdk.compiler_libraries(output.parent / "sdk")
-    else:
-        _check_sdk(chip)
-    graphs = unpack(bundle, kept, output.parent)
+    graph_compiler = _GraphCompiler(chip, manifest.quantize, output.parent, shares_weights=bool(shared_from))
+    graphs = unpack(bundle, sections, output.parent)
     if chip.vendor is chips.QUALCOMM and manifest.quantize not in STATIC:
         reports.send(progress="measuring the activations")
         _check_fits_float16(bundle, graphs, chip)
 
-    traffic: dict[str, collections.Counter[str]] = {}
-    for section in (section for section in contract.ACCELERATED if section in graphs):
-        for counts in _compile_section(bundle, section, graphs[section], chip, libraries, bool(shared_from), reports):
-            for name, count in counts.items():
-                traffic.setdefault(name, collections.Counter()).update(count)
+    for section in contract.ACCELERATED:
+        if section in graphs:
+            _compile_section(bundle, section, graphs[section], graph_compiler, reports)
+
     reports.send(progress="packing the bundle")
-    totals = {name: dict(count) for name, count in traffic.items()}
-    origin = {"path": shared_from, "checksum": bundle.graphs_checksum()} if shared_from else None
-    manifest = dataclasses.replace(manifest, soc=chip.name, traffic=totals or None, shared_from=origin)
+    manifest = dataclasses.replace(
+        manifest,
+        soc=chip.name,
+        traffic={name: dict(counts) for name, counts in graph_compiler.traffic.items()} or None,
+        shared_from={"path": shared_from, "checksum": bundle.graphs_checksum()} if shared_from else None,
+    )
     pack(bundle.texts(), manifest, graphs, output)
-    if untaken := [name for name, one in outline.coverage(Bundle.open(output)).items() if not one.pieces]:
-        remedy = "--mtp none" if untaken[0].startswith(contract.LITERT_LM_DRAFTER) else "--quantize a16w8"
-        raise Error(f"The compiler for {chip.name} took no operation of {untaken[0]}. Convert the model with {remedy}.")
+    for name, coverage in outline.coverage(Bundle.open(output)).items():
+        if not coverage.pieces:
+            remedy = "--mtp none" if name.startswith(contract.LITERT_LM_DRAFTER) else "--quantize a16w8"
+            raise Error(f"The compiler for {chip.name} took no operation of {name}. Convert the model with {remedy}.")
+
+
+class _GraphCompiler:
+    """Compiles .tflite files for one chip. The constructor raises if the vendor's SDK is missing."""
+
+    def __init__(self, chip: chips.Chip, quantize: str, scratch: Path, *, shares_weights: bool) -> None:
+        self.chip = chip
+        self.traffic = defaultdict[str, Counter[str]](Counter)  # by signature; only Qualcomm's compiler reports it
+        self._shares_weights = shares_weights
+        if chip.vendor is chips.QUALCOMM:
+            sdk.check_chip(chip, quantize)
+            self._qualcomm_libraries = sdk.compiler_libraries(scratch / "sdk")
+        else:
+            _check_sdk(chip)
+
+    def compile(self, graph: Path) -> Path:
+        """Returns the compiled file."""
+        if self.chip.vendor is not chips.QUALCOMM:
+            return _aot_compile(graph, self.chip)
+        compiled = graph.with_suffix(".compiled")
+        traffic = compiler.compile_graph(
+            graph, compiled, self.chip, self._qualcomm_libraries, shares_weights=self._shares_weights
+        )
+        for name, counts in traffic.items():
+            self.traffic[name].update(counts)
+        return compiled
 
 
 def _compile_section(
-    bundle: Bundle, section: str, graph: Path, chip: chips.Chip, libraries: Path | None, shares: bool, reports: Reports
-) -> list[dict[str, dict[str, int]]]:
-    """Replaces a graph by its compiled form, in parts if it is large. Returns each part's traffic, if known."""
-    most = _PART_BYTES.get(chip.vendor.name) if section == contract.MAIN else None
-    sources, results, traffic = parts.cut(graph, most) if most else [graph], [], []
-    for number, part in enumerate(sources, start=1):
-        reports.send(progress=f"compiling {section}" + f", part {number} of {len(sources)}" * (len(sources) > 1))
-        if libraries:
-            results.append(part.with_suffix(".compiled"))
-            traffic.append(compiler.compile_graph(part, results[-1], chip, libraries, shares_weights=shares))
-        else:
-            results.append(_compiled(part, chip))
+    bundle: Bundle, section: str, graph: Path, graph_compiler: _GraphCompiler, reports: Reports
+) -> None:
+    """Replaces the file `graph` by its compiled form. A large main model is compiled in parts."""
+    max_bytes = _PART_BYTES.get(graph_compiler.chip.vendor.name)
+    parts = partitioning.split(graph, max_bytes) if max_bytes and section == contract.MAIN else [graph]
+    compiled = []
+    for number, part in enumerate(parts, start=1):
+        detail = f", part {number} of {len(parts)}" if len(parts) > 1 else ""
+        reports.send(progress=f"compiling {section}{detail}")
+        compiled.append(graph_compiler.compile(part))
         part.unlink()
-    if len(results) > 1:
-        parts.join(results, outline.signature_ports(bundle, section), graph)
-        for result in results:
-            result.unlink()
-    else:
-        results[0].replace(graph)
-    return traffic
-
-
-def _check_fits_float16(bundle: Bundle, graphs: dict[str, Path], chip: chips.Chip) -> None:
-    peak = largest_activation(bundle, graphs)
-    if peak > chip_limits.FLOAT16_MAX:
-        remedy = "Use the CPU of that chip."
-        if sdk.has_int16_attention(chip):
-            remedy = "Convert the checkpoint with --quantize a16w8, whose graphs keep inside that range."
-        raise Error(
-            f"A tensor of {bundle.path} reaches {peak:,.0f}, and {chip.name} computes in float16, which ends at "
-            f"{chip_limits.FLOAT16_MAX:,.0f}. {remedy}"
-        )
+    if len(compiled) == 1:
+        compiled[0].replace(graph)
+        return
+    partitioning.join(compiled, outline.signature_ports(bundle, section), graph)
+    for part in compiled:
+        part.unlink()
 
 
 def _check_sdk(chip: chips.Chip) -> None:
     if chip.vendor is chips.INTEL:
         intel.check_openvino()
         sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # importing it would send telemetry
-    is_given = chip.vendor.name == "google" and os.environ.get("GOOGLE_TENSOR_COMPILER_LIB")
-    if not (chip.name == chips.STAND_IN or is_given or importlib.util.find_spec(chip.vendor.sdk)):
+    is_in_environment = chip.vendor.name == "google" and os.environ.get("GOOGLE_TENSOR_COMPILER_LIB")
+    if not (chip.name == chips.STAND_IN or is_in_environment or importlib.util.find_spec(chip.vendor.sdk)):
         raise Error(
             f"Compiling for {chip.name} needs its vendor's SDK, which is missing. Install it with "
             f"`pip install {chip.vendor.package}`, or use --soc {chips.STAND_IN}, a stand-in that runs anywhere."
         )
 
 
-def _compiled(graph: Path, chip: chips.Chip) -> Path:
+def _aot_compile(graph: Path, chip: chips.Chip) -> Path:
     tempfile.tempdir = str(graph.parent)  # the compiler leaves copies of the graph, and its log, in this folder
     flags: dict[str, Any] = _STAND_IN_FLAGS if chip.name == chips.STAND_IN else {}
     try:
@@ -128,3 +147,76 @@ def _compiled(graph: Path, chip: chips.Chip) -> Path:
         print(*lines, sep="\n", file=sys.stderr)
         raise chips.compile_failure(graph.stem, chip, lines) from None
     return result.models[0].path
+
+
+def _check_fits_float16(bundle: Bundle, graphs: dict[str, Path], chip: chips.Chip) -> None:
+    """Refuses a graph that was not converted for an NPU, if it would overflow there.
+
+    The norms of a16w8 and a16w4 cannot overflow, and `convert` has measured all their tensors.
+    """
+    peak = _largest_activation(bundle, graphs)
+    if peak > chip_limits.FLOAT16_MAX:
+        remedy = "Use the CPU of that chip."
+        if sdk.has_int16_attention(chip):
+            remedy = "Convert the checkpoint with --quantize a16w8, whose graphs keep inside that range."
+        raise Error(
+            f"A tensor of {bundle.path} reaches {peak:,.0f}, and {chip.name} computes in float16, which ends at "
+            f"{chip_limits.FLOAT16_MAX:,.0f}. {remedy}"
+        )
+
+
+def _largest_activation(bundle: Bundle, graphs: dict[str, Path]) -> float:
+    """Returns the largest magnitude that `decode` computes for a few tokens, each at position 0.
+
+    A norm squares the residual stream, which is largest at a text's first token.
+    """
+    signatures = outline.signature_ports(bundle, contract.MAIN)
+    decode_ports = conformance.largest_decode(signatures)
+    name = next(name for name, ports in signatures.items() if ports is decode_ports)
+    probed = graphs[contract.MAIN].with_suffix(".probed")
+    weight_cache = probed.with_suffix(".packed")  # keeps XNNPACK's copy of the weights out of memory
+    _write_with_intermediates(graphs[contract.MAIN], name, probed)
+
+    device = Device.create(create_environment(), "cpu", None)
+    decode = Graph(device, probed, str(weight_cache)).bind(name)
+    embedders = {
+        port: Embedder(Graph(device, graphs[section]))
+        for port, section in contract.EMBEDDERS.items()
+        if port in decode.inputs and section in graphs
+    }
+    _set_position_zero(decode)
+    peaks = []
+    vocabulary_size = decode.outputs[contract.LOGITS].shape[-1]
+    for token in range(1, vocabulary_size, max(vocabulary_size // _PROBED_TOKENS, 1)):
+        for port, embedder in embedders.items():
+            embeddings, _ = embedder.run([token])
+            decode.inputs[port].write(embeddings)
+        decode.run()
+        peaks += [np.abs(buffer.fetch()).max() for buffer in decode.outputs.values()]
+    probed.unlink()
+    weight_cache.unlink(missing_ok=True)
+    return float(max(peaks))
+
+
+def _write_with_intermediates(source: Path, name: str, output: Path) -> None:
+    """Writes one signature, with the float results of its additions, multiplications and linear layers as outputs."""
+    model = read_signatures(np.memmap(source, np.uint8, "r").data, lambda other: other == name)
+    graph = SignatureEditor(model, model.signatureDefs[0])
+    ports = graph.ports("outputs")
+    for operator in graph.subgraph.operators:
+        result = operator.outputs[0]
+        is_float = graph.tensors[result].type == schema.TensorType.FLOAT32
+        if is_float and kind_of(model, operator) in _PROBED_OPERATORS and result not in ports.values():
+            ports[f"result_{result}"] = result
+    graph.set_ports("outputs", ports)
+    write_tflite(model, output)
+
+
+def _set_position_zero(decode: Signature) -> None:
+    """Fills the rope and the masks for position 0, where nothing rotates and the row sees only itself."""
+    for port, buffer in decode.inputs.items():
+        if port in contract.ROPES:
+            buffer.write(1 if port.endswith("cos") else 0)
+        elif port in contract.MASKS:
+            with buffer.editing() as mask:
+                mask[..., :-1] = contract.MASKED

@@ -1,4 +1,4 @@
-"""The sections that tell LiteRT-LM of a model's text and caches."""
+"""The bundle's sections that are not graphs: the tokenizer, and LiteRT-LM's metadata of the model and its caches."""
 
 import zlib
 from typing import Any
@@ -11,26 +11,67 @@ from converters.modeling.geometry import Geometry
 from converters.packing.litert_lm_template import template_for_litert_lm
 from litert_executor.bundle import contract
 
-_THOUGHTS = ("<think>", "</think>"), ("<|channel>thought\n", "<channel|>")  # the second are Gemma 4's markers
+_THOUGHT_MARKERS = (
+    ("<think>", "</think>"),
+    ("<|channel>thought\n", "<channel|>"),  # Gemma 4's
+)
 
 
 def text_sections(text: Text, family: Family, geometry: Geometry, context: int) -> dict[str, bytes]:
-    """The metadata and the tokenizer."""
-    description = text.tokenizer_json().encode()
+    """Returns the content of the metadata and tokenizer sections, by their names."""
+    tokenizer = text.tokenizer_json().encode()
     sections = {
-        contract.METADATA: _metadata(text, family, context).SerializeToString(),
-        contract.TOKENIZER: len(description).to_bytes(8, "little") + zlib.compress(description),
+        contract.METADATA: _llm_metadata(text, family, context).SerializeToString(),
+        contract.TOKENIZER: len(tokenizer).to_bytes(8, "little") + zlib.compress(tokenizer),
     }
     if geometry.window:
         sections[contract.EXECUTOR_METADATA] = _executor_metadata(geometry, context).SerializeToString()
     return sections
 
 
-def _executor_metadata(geometry: Geometry, context: int) -> Any:
-    """The section that describes the caches.
+def _llm_metadata(text: Text, family: Family, context: int) -> Any:
+    metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=context)
+    template = text.chat_template or ""
+    getattr(metadata.llm_model_type, _model_type(family, template)).SetInParent()
+    for start, end in _THOUGHT_MARKERS:
+        if end in template:
+            metadata.channels.add(channel_name="thought", start=start, end=end)
+    start_token = _start_token(text)
+    if start_token is not None:
+        metadata.start_token.token_ids.ids.append(start_token)
+    for token in text.stop_tokens():
+        metadata.stop_tokens.add().token_ids.ids.append(token)
+    if template:
+        metadata.jinja_prompt_template = template_for_litert_lm(
+            template, text.special_tokens(), has_start_token=start_token is not None
+        )
+    return metadata
 
-    LiteRT-LM 0.18 makes its masks on the host, and without this takes every sliding window for 512.
+
+def _model_type(family: Family, template: str) -> str:
+    """Returns the field of LlmModelType, by which LiteRT-LM chooses how to pass tools and parse their calls."""
+    garbles_tools = family.litert_lm_type == "gemma3" and "tools" in template  # that type turns them into Python source
+    if family.litert_lm_type and not garbles_tools:
+        return family.litert_lm_type
+    return "qwen2p5" if "<tool_call>" in template else "generic_model"  # many models use Qwen's form of a call
+
+
+def _start_token(text: Text) -> int | None:
+    """Returns the metadata's start token, which LiteRT-LM puts before each prompt. It tokenizes the rest separately.
+
+    Where that would give other tokens than transformers does, there is none, and the template writes it.
     """
+    start = text.start_token()
+    prompt = text.sample_prompt()
+    if start is None or prompt is None:
+        return start
+    whole = text.tokenizer.encode(prompt, add_special_tokens=False)
+    rest = text.tokenizer.encode(prompt.removeprefix(text.tokenizer.bos_token), add_special_tokens=False)
+    return start if whole == [start, *rest] else None
+
+
+def _executor_metadata(geometry: Geometry, context: int) -> Any:
+    """Describes the KV caches. LiteRT-LM 0.18 makes its masks on the host, and otherwise assumes a window of 512."""
     metadata = executor_metadata_pb2.ExecutorMetadata()
     settings = metadata.llm_executor_metadata
     settings.max_history_size = context
@@ -38,56 +79,15 @@ def _executor_metadata(geometry: Geometry, context: int) -> Any:
     masks.attention_mask_type = masks.local_attention_mask_type = executor_metadata_pb2.ATTENTION_MASK_TYPE_CAUSAL
     masks.sliding_window_size = geometry.window
     for kind, layer in geometry.cache_parts():
+        port = contract.cache_name(kind, layer)
         scope = "LOCAL" if geometry.caches[layer].is_local else "GLOBAL"
-        sides = ("prefill_input_name", "prefill_output_name", "decode_input_name", "decode_output_name")
         settings.state_buffers.add(
-            **dict.fromkeys(sides, contract.cache_name(kind, layer)),
+            prefill_input_name=port,
+            prefill_output_name=port,
+            decode_input_name=port,
+            decode_output_name=port,
             type=f"TYPE_{scope}_{'KEY' if kind == 'k' else 'VALUE'}_CACHE",
             sequence_axis=2 if kind == "k" else 3,
             maximum_sequence_length=context,
         )
     return metadata
-
-
-def _metadata(text: Text, family: Family, context: int) -> Any:
-    metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=context)
-    _describe_replies(metadata, family, text.chat_template or "")
-    if (start := _start_token(text)) is not None:
-        metadata.start_token.token_ids.ids.append(start)
-    for token in text.stop_tokens():
-        metadata.stop_tokens.add().token_ids.ids.append(token)
-    if text.chat_template:
-        metadata.jinja_prompt_template = template_for_litert_lm(
-            text.chat_template, text.special_tokens(), has_start_token=start is not None
-        )
-    return metadata
-
-
-def _describe_replies(metadata: Any, family: Family, template: str) -> None:
-    """Sets the model's type and channels.
-
-    By its type, LiteRT-LM finds a model's tool calls, and by its channels, its thoughts.
-    """
-    kind = family.litert_lm_type
-    if not kind or (kind == "gemma3" and "tools" in template):  # that type turns tools into Python source
-        kind = (
-            "qwen2p5" if "<tool_call>" in template else "generic_model"
-        )  # others have taken over Qwen's form of a call
-    getattr(metadata.llm_model_type, kind).SetInParent()
-    for start, end in _THOUGHTS:
-        if end in template:
-            metadata.channels.add(channel_name="thought", start=start, end=end)
-
-
-def _start_token(text: Text) -> int | None:
-    """The start token for the metadata, if any.
-
-    LiteRT-LM puts it before each prompt, and tokenizes the rest apart. Where that differs, the template does it.
-    """
-    start, prompt = text.start_token(), text.rendered([{"role": "user", "content": "Hello"}], opens_reply=True)
-    if start is None or prompt is None:
-        return start
-    whole, rest = text.tokenizer([prompt, prompt.removeprefix(text.tokenizer.bos_token)], add_special_tokens=False)[
-        "input_ids"
-    ]
-    return start if whole == [start, *rest] else None

@@ -1,4 +1,4 @@
-"""Packs graphs, tokenizer and metadata into one .litertlm file."""
+"""Packs graphs, tokenizer and metadata into one .litertlm file, and unpacks the graphs again. It needs no torch."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -13,8 +13,8 @@ from litert_executor.bundle.container import CHECKSUM_KEY, NAME_KEY
 from litert_executor.bundle.manifest import FORMAT_VERSION, Manifest
 from litert_executor.store import storage
 
-# The builder's method for each section, and the file name by which it knows that the content is ready.
-_TEXTS = {
+# For each section: the builder's method, and a file name whose suffix tells it to take the content as it is.
+_TEXT_SECTIONS = {
     contract.METADATA: ("add_llm_metadata", "metadata.pb"),
     contract.EXECUTOR_METADATA: ("add_executor_metadata", "executor.pb"),
     contract.TOKENIZER: ("add_hf_tokenizer", "tokenizer.zlib"),
@@ -23,15 +23,19 @@ _TEXTS = {
 
 
 def pack(texts: Mapping[str, bytes], manifest: Manifest, graphs: Mapping[str, Path], output: Path) -> None:
-    """Leaves its working files beside `output`."""
+    """Writes a bundle from its sections, each with a checksum. It leaves working files beside `output`."""
     bundle = builder.LitertLmFileBuilder()
     for section, content in texts.items():
-        method, name = _TEXTS[section]
-        (path := output.with_name(name)).write_bytes(content)
+        method, file_name = _TEXT_SECTIONS[section]
+        path = output.with_name(file_name)
+        path.write_bytes(content)
         getattr(bundle, method)(str(path), additional_metadata=[_checksum(path)])
-    ours = output.with_name("manifest.json")
-    ours.write_bytes(dataclasses.replace(manifest, graphs=list(graphs), format_version=FORMAT_VERSION).to_bytes())
-    bundle.add_generic_binary_data(str(ours), [_label(NAME_KEY, contract.MANIFEST), _checksum(ours)])
+
+    path = output.with_name("manifest.json")
+    path.write_bytes(dataclasses.replace(manifest, graphs=list(graphs), format_version=FORMAT_VERSION).to_bytes())
+    name = builder.Metadata(NAME_KEY, contract.MANIFEST, builder.DType.STRING)
+    bundle.add_generic_binary_data(str(path), [name, _checksum(path)])
+
     for section, path in graphs.items():
         bundle.add_tflite_model(str(path), builder.TfLiteModelType(section), additional_metadata=[_checksum(path)])
     with output.open("wb") as file:
@@ -39,6 +43,7 @@ def pack(texts: Mapping[str, bytes], manifest: Manifest, graphs: Mapping[str, Pa
 
 
 def unpack(bundle: Bundle, sections: Iterable[str], folder: Path) -> dict[str, Path]:
+    """Extracts graphs into `folder`, and returns their files by section."""
     graphs = {section: folder / f"{section}.tflite" for section in sections}
     for section, path in graphs.items():
         bundle.extract(section, path)
@@ -46,8 +51,4 @@ def unpack(bundle: Bundle, sections: Iterable[str], folder: Path) -> dict[str, P
 
 
 def _checksum(path: Path) -> Any:
-    return _label(CHECKSUM_KEY, storage.file_checksum(path))
-
-
-def _label(key: str, value: str) -> Any:
-    return builder.Metadata(key, value, builder.DType.STRING)
+    return builder.Metadata(CHECKSUM_KEY, storage.file_checksum(path), builder.DType.STRING)

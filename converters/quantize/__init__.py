@@ -1,1 +1,1 @@
-"""Calibration, and the recipes that turn float weights into integers."""
+"""Calibration, quantization of weights and activations, and the measurement of what they cost in accuracy."""

@@ -1,65 +1,146 @@
-"""Runs some text through the float model, one layer at a time, and notes what each linear layer is given."""
+"""Calibration: the texts that a conversion uses, and the statistics that they give each linear layer's input.
+
+exchanges.jsonl is model-written. Each line has a prompt and a reply. The last line is held out, to check and measure.
+"""
 
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from converters.checkpoint.checkpoint import Checkpoint
-from converters.checkpoint.reference import begin_pass
+from converters.checkpoint.weights import EMBEDDING, PER_LAYER_EMBEDDING
+from converters.modeling.decoder import ForwardPass, run_prologue
 from converters.modeling.layer import Tensors, Weights, run_layer
+from converters.modeling.rope import cos_and_sin
 from converters.modeling.spec import LayerSpec
+from litert_executor.bundle import contract
+from litert_executor.bundle.options import IN_FOUR_BITS
+from litert_executor.executor.masks import fill_mask, narrow_mask
 
-_GROUP = 2048  # inputs whose covariance is kept together. A whole MLP's would cost more than the layer itself.
+MAX_PROMPT_TOKENS = 16_384  # of all a user's prompts together
+_MAX_TEXT_TOKENS = 768
+_HELD_OUT_TOKENS = 192
+_KEPT_START_TOKENS = 4  # of a held-out text that is too long
+_EXCHANGES_PER_TEXT = 4  # so that a long system prompt does not crowd them out
+_TEXTS_FOR_SMOOTHING = 2  # only 4-bit weights gain from more
+_CHANNELS_PER_COVARIANCE = 2048  # the covariance of a whole MLP's channels would be larger than the layer itself
 
 
-class Inputs:
-    """The statistics of a linear layer's input."""
+def built_in_texts(checkpoint: Checkpoint, quantize: str) -> list[list[int]]:
+    exchanges = _read_exchanges()[:-1]
+    texts = [exchanges[begin : begin + _EXCHANGES_PER_TEXT] for begin in range(0, len(exchanges), _EXCHANGES_PER_TEXT)]
+    if quantize not in IN_FOUR_BITS:
+        texts = texts[:_TEXTS_FOR_SMOOTHING]
+    return [_tokenize(checkpoint, text)[:_MAX_TEXT_TOKENS] for text in texts]
+
+
+def prompt_texts(checkpoint: Checkpoint, prompts: Sequence[str]) -> Iterator[list[int]]:
+    """Yields calibration texts from the user's prompts, as many as fit in `MAX_PROMPT_TOKENS`."""
+    total = 0
+    for prompt in prompts:
+        start = prompt[: 16 * _MAX_TEXT_TOKENS]  # spares the tokenizer most of a huge prompt
+        tokens = _tokenize(checkpoint, [[start]])[:_MAX_TEXT_TOKENS]
+        total += len(tokens)
+        if total > MAX_PROMPT_TOKENS:
+            return
+        yield tokens
+
+
+def held_out_text(checkpoint: Checkpoint) -> list[int]:
+    """Returns the text on which the bundle is checked. If a system prompt makes it too long, its middle is cut."""
+    tokens = _tokenize(checkpoint, _read_exchanges()[-1:])
+    excess = max(len(tokens) - min(_HELD_OUT_TOKENS, checkpoint.context), 0)
+    return tokens[:_KEPT_START_TOKENS] + tokens[_KEPT_START_TOKENS + excess :]
+
+
+def _read_exchanges() -> list[list[str]]:
+    return [json.loads(line) for line in Path(__file__).with_name("exchanges.jsonl").read_bytes().splitlines()]
+
+
+def _tokenize(checkpoint: Checkpoint, exchanges: Sequence[Sequence[str]]) -> list[int]:
+    """Tokenizes one conversation, in the chat template if that works. An exchange is a prompt and maybe a reply."""
+    messages = [
+        {"role": role, "content": content}
+        for exchange in exchanges
+        for role, content in zip(("user", "assistant"), exchange, strict=False)
+    ]
+    chat = checkpoint.text.render(messages, opens_reply=messages[-1]["role"] == "user")
+    raw = "\n\n".join(message["content"] for message in messages)
+    tokens = checkpoint.text.tokenizer(chat or raw, add_special_tokens=not chat, verbose=False)["input_ids"]
+    return [token for token in tokens if token < checkpoint.spec.vocabulary_size] or [0]
+
+
+def begin_pass(checkpoint: Checkpoint, prologue: Weights, tokens: Sequence[int]) -> ForwardPass[Tensor]:
+    """Starts one pass of the static decoder over a whole text, with an empty cache. The caller runs the layers."""
+    spec = checkpoint.spec
+    geometry = checkpoint.geometry
+    rows = len(tokens)
+    inputs = geometry.inputs(rows, slots=1)
+    inputs |= cos_and_sin([rope.frequencies for rope in checkpoint.ropes], torch.arange(rows))
+    inputs[contract.EMBEDDINGS] = checkpoint.weights[EMBEDDING].rows(torch.tensor(tokens))[None] * spec.embedding_factor
+    if spec.per_layer_size:
+        per_layer = checkpoint.weights[PER_LAYER_EMBEDDING].rows(torch.tensor(tokens)) * spec.per_layer_size**0.5
+        inputs[contract.PER_LAYER_EMBEDDINGS] = per_layer.reshape(1, rows, *geometry.per_layer)
+    for name in inputs.keys() & contract.MASKS:
+        fill_mask(inputs[name][0, 0].numpy(), range(-1, rows - 1), 0)  # each row's parent is the row before it
+    if geometry.window:
+        narrow_mask(inputs[contract.LOCAL_MASK][0, 0].numpy(), range(rows), geometry.window - 1)
+    return ForwardPass(spec, geometry, inputs[contract.EMBEDDINGS], inputs | run_prologue(spec, prologue, inputs))
+
+
+class InputStats:
+    """The statistics of one linear layer's input: channel sizes for smoothing and, if asked, covariances for GPTQ."""
 
     def __init__(self, *, with_covariances: bool) -> None:
-        self._powers, self._with_covariances = torch.zeros(()), with_covariances
-        self.covariances: list[Tensor] = []  # of each group of channels
+        self._fourth_powers = torch.zeros(())  # [channels] after the first update
+        self._with_covariances = with_covariances
+        self.covariances: list[Tensor] = []  # [channels, channels], for each group of consecutive channels
 
-    def note(self, rows: Tensor) -> None:
-        """Counts a text's inputs to a weight. `rows` are one text's, [T, channels]."""
-        squares = rows[1:].square()  # a first token's are outliers in every model
-        self._powers = self._powers + squares.div_(squares.mean(dim=1, keepdim=True) + 1e-30).square_().sum(dim=0)
+    def update(self, rows: Tensor) -> None:
+        """Adds one text's inputs, [T, channels]."""
+        squares = rows[1:].square()  # the first token's are outliers in every model
+        squares /= squares.mean(dim=1, keepdim=True) + 1e-30
+        self._fourth_powers = self._fourth_powers + squares.square_().sum(dim=0)
         if self._with_covariances:
-            groups = rows.split(_GROUP, dim=1)
+            groups = rows.split(_CHANNELS_PER_COVARIANCE, dim=1)
             self.covariances = self.covariances or [torch.zeros(group.shape[1], group.shape[1]) for group in groups]
             for covariance, group in zip(self.covariances, groups, strict=True):
                 covariance.addmm_(group.T, group)
 
     @property
-    def peaks(self) -> Tensor:
-        """How large each channel tends to get beside the rest of its row, up to a common factor."""
-        return self._powers**0.25
+    def channel_sizes(self) -> Tensor:
+        """How large each channel tends to get relative to its row, up to a common factor."""
+        return self._fourth_powers**0.25
 
     def divide(self, factors: Tensor) -> None:
-        """Divides the channels by these factors from now on."""
-        for covariance, part in zip(self.covariances, factors.split(_GROUP), strict=False):
-            covariance.div_(part).div_(part[:, None])
+        """Updates the covariances for inputs whose channels are divided by these factors."""
+        for covariance, group in zip(self.covariances, factors.split(_CHANNELS_PER_COVARIANCE), strict=False):
+            covariance.div_(group).div_(group[:, None])
 
 
 class Calibration:
-    def __init__(self, checkpoint: Checkpoint, opening: Weights, texts: Sequence[Sequence[int]]) -> None:
-        self._passes, self._epsilon = [begin_pass(checkpoint, opening, text) for text in texts], opening.epsilon
+    """Takes the calibration texts through the float model, one layer at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, prologue: Weights, texts: Sequence[Sequence[int]]) -> None:
+        self._passes = [begin_pass(checkpoint, prologue, text) for text in texts]
+        self._epsilon = prologue.epsilon
 
     @property
     def hidden(self) -> list[Tensor]:
         """Each text's hidden states [T, hidden_size], after the layers so far."""
-        return [one.hidden[0] for one in self._passes]
+        return [forward.hidden[0] for forward in self._passes]
 
-    def advance(self, layer: LayerSpec, tensors: Tensors, inputs: dict[str, Inputs]) -> float:
-        """Runs the next layer, and returns the largest magnitude among its keys and values.
+    def advance(self, layer: LayerSpec, tensors: Tensors, stats: Mapping[str, InputStats]) -> float:
+        """Runs the next layer, and updates the `stats` of its linear layers. Returns its largest key or value."""
 
-        `inputs` are to note what the linear layers of those names are given.
-        """
+        def observe(name: str, rows: Tensor) -> None:
+            if name in stats:
+                stats[name].update(rows[0])
 
-        def watch(name: str, rows: Tensor) -> None:
-            if name in inputs:
-                inputs[name].note(rows[0])
-
-        run = functools.partial(run_layer, layer, Weights(tensors, self._epsilon, watch=watch))
-        return max((float(part.abs().max()) for one in self._passes for part in one.advance(run).values()), default=0)
+        run = functools.partial(run_layer, layer, Weights(tensors, self._epsilon, observe=observe))
+        new_kv = (tensor for forward in self._passes for tensor in forward.advance(run).values())
+        return max((float(tensor.abs().max()) for tensor in new_kv), default=0)

@@ -6,13 +6,13 @@ from typing import Any
 from ai_edge_litert.tools import flatbuffer_utils
 from ai_edge_quantizer import quantizer, recipe
 
-from converters.export.gpu_workarounds import safe_for_gpu
+from converters.export.lowering import with_gpu_workarounds
 
 
 def read_drafter(path: Path, quantize: str) -> Any:
-    """The file as flatbuffer objects. It gets int8 beside any quantized main model: int4 would cost too many drafts."""
+    """Returns the file as flatbuffer objects, in int8 beside any quantized model: int4 would lose too many drafts."""
     if quantize == "none":
-        return safe_for_gpu(flatbuffer_utils.read_model(path))
+        return with_gpu_workarounds(flatbuffer_utils.read_model(path))
     plan = quantizer.Quantizer(str(path), recipe.dynamic_wi8_afp32())
     result = plan.quantize(enable_progress_bar=False, enable_progress_report=False)
-    return safe_for_gpu(flatbuffer_utils.read_model_from_bytearray(result.quantized_model))
+    return with_gpu_workarounds(flatbuffer_utils.read_model_from_bytearray(result.quantized_model))

@@ -1,75 +1,129 @@
-"""Which weights get how many bits, for each `--quantize`."""
+"""Weight quantization: which weights get how many bits for each `--quantize`, and how they are rounded.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+A weight is [outputs, inputs]. In 8 bits it has a scale for each row. In 4 bits it has one for each block of a row or,
+for an NPU, for each row.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from converters.export.store import Rows
+from converters.export.template import Rows
+from converters.modeling.layer import Tensors
 from converters.modeling.spec import ModelSpec
-from converters.quantize.calibration import Inputs
-from converters.quantize.rounding import BLOCK, in_int4, in_int8
-from converters.quantize.smoothing import SMOOTHED
+from converters.quantize.calibration import InputStats
+from converters.quantize.rescaling import SMOOTHED
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC
 from litert_executor.errors import Error
 
-_READERS = {"output": ("output",), "gate": ("gate", "up"), "down": ("down",)}  # by input
+_BLOCK = 32  # inputs that share a scale in int4
+# For each input: the weights that read it, and may get 4 bits. QKV keeps 8, since it gains the most from each byte.
+_INT4_READERS = {"output": ("output",), "gate": ("gate", "up"), "down": ("down",)}
+_BLOCK_CLIP_RATIOS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72)
+_ROW_CLIP_RATIOS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48, 0.4)  # a whole row has larger outliers than a block
+_GPTQ_DAMPING = 0.1  # of the median variance; a few thousand tokens give only a rough covariance
+_VALUES_AT_ONCE = 1 << 16  # these stay in the processor's cache while each clip ratio is tried
 
 
-def plainly(tensors: Mapping[str, Tensor], quantize: str) -> dict[str, Iterable[Rows]]:
-    """Matrices in int8, unless all stays float. Each is rounded only when its rows are read."""
-    return {name: map(rounding_of(tensor, quantize), [tensor]) for name, tensor in tensors.items()}
+def stats_to_collect(spec: ModelSpec, index: int, quantize: str) -> dict[str, InputStats]:
+    """Returns empty statistics for the inputs that a layer's quantization needs. Those for GPTQ have covariances."""
+    layer = spec.layers[index]
+    keeps_int8 = index >= len(spec.layers) - len(spec.layers) // 10  # the last tenth gains much from each byte
+    input_sizes = {"output": layer.heads * layer.head_size, "gate": spec.hidden_size, "down": layer.mlp_size}
+    stats = {} if quantize in STATIC else {name: InputStats(with_covariances=False) for name in SMOOTHED}
+    if quantize in IN_FOUR_BITS and not keeps_int8:
+        stats |= {name: InputStats(with_covariances=True) for name, size in input_sizes.items() if size % _BLOCK == 0}
+    return stats
 
 
-def rounding_of(tensor: Tensor, quantize: str) -> Callable[[Tensor], Rows]:
-    return in_int8 if tensor.ndim == 2 and quantize != "none" else Rows
-
-
-def inputs_to_watch(spec: ModelSpec, index: int, quantize: str) -> dict[str, Inputs]:
-    """The inputs that calibration measures. Those with covariances are read by weights that get 4 bits."""
-    narrow = _in_four_bits(spec, index) if quantize in IN_FOUR_BITS else set()
-    return {
-        name: Inputs(with_covariances=name in narrow) for name in narrow.union(() if quantize in STATIC else SMOOTHED)
+def quantize_weights(tensors: Tensors, stats: Mapping[str, InputStats], quantize: str) -> dict[str, Iterable[Rows]]:
+    """Quantizes a part's matrices: to int4 where `stats` has covariances, and otherwise to int8. Vectors stay float."""
+    # `map` is lazy, so only one weight's int8 copy is in memory at a time.
+    quantized: dict[str, Iterable[Rows]] = {
+        name: map(to_int8 if tensor.ndim == 2 and quantize != "none" else Rows, [tensor])
+        for name, tensor in tensors.items()
     }
-
-
-def quantized_layer(
-    tensors: Mapping[str, Tensor], inputs: Mapping[str, Inputs], quantize: str
-) -> dict[str, Iterable[Rows]]:
-    """Quantizes a layer's weights. An NPU takes 4 bits only with one scale for each row."""
-    parts = plainly(tensors, "int8")
-    for name, readers in _READERS.items():
-        if name in inputs and inputs[name].covariances:
+    for name, readers in _INT4_READERS.items():
+        if name in stats and stats[name].covariances:
+            stacked = torch.cat([tensors[reader] for reader in readers])
+            values, scales, _ = to_int4(stacked, stats[name].covariances, in_blocks=quantize not in STATIC)
+            assert scales is not None
             sizes = [len(tensors[reader]) for reader in readers]
-            joined = torch.cat([tensors[reader] for reader in readers])
-            rounded = in_int4(joined, inputs[name].covariances, in_blocks=quantize not in STATIC)
-            assert rounded.scales is not None
-            rows = zip(readers, rounded.values.split(sizes), rounded.scales.split(sizes), strict=True)
-            parts |= {reader: [Rows(values, scales, is_packed=True)] for reader, values, scales in rows}
-    return parts
+            for reader, own_values, own_scales in zip(readers, values.split(sizes), scales.split(sizes), strict=True):
+                quantized[reader] = [Rows(own_values, own_scales, is_int4=True)]
+    return quantized
 
 
 def int4_caveats(spec: ModelSpec, quantize: str) -> Iterator[str]:
-    """Says which layers cannot be cut into blocks. Raises if none can."""
+    """Yields a warning if some weights cannot be divided into blocks. Raises if none can."""
     layer = spec.layers[0]
     sizes = {
         "hidden_size": spec.hidden_size,
         "intermediate_size": layer.mlp_size,
         "attention size": layer.heads * layer.head_size,
     }
-    odd = [f"{name} is {size}" for name, size in sizes.items() if size % BLOCK]
-    reason = f"{quantize} works on blocks of {BLOCK} inputs, but this model's {' and its '.join(odd)}"
-    if len(odd) == len(sizes):
+    indivisible = [f"{name} is {size}" for name, size in sizes.items() if size % _BLOCK]
+    reason = f"{quantize} works on blocks of {_BLOCK} inputs, but this model's {' and its '.join(indivisible)}"
+    if len(indivisible) == len(sizes):
         raise Error(f"{reason}. Use --quantize {'a16w8' if quantize in STATIC else 'int8'}.")
-    if odd:
+    if indivisible:
         yield f"{reason}. The layers that take those get int8."
 
 
-def _in_four_bits(spec: ModelSpec, index: int) -> set[str]:
-    """The inputs of a layer whose readers get 4 bits.
+def to_int8(weight: Tensor) -> Rows:
+    minima, maxima = weight.aminmax(dim=1)
+    scales = torch.maximum(-minima, maxima).clamp(min=1e-12) / 127
+    return Rows((weight / scales[:, None]).round_().to(torch.int8), scales)
 
-    Queries, keys and values keep 8, and so does the last tenth of the layers: they gain the most from each byte.
+
+def to_int4(weight: Tensor, covariances: Sequence[Tensor], *, in_blocks: bool = True) -> Rows:
+    """Quantizes a weight to 4 bits by GPTQ. `covariances` are those of consecutive groups of its inputs."""
+    inputs = weight.shape[1]
+    variances = torch.cat([covariance.diagonal() for covariance in covariances])
+    importance = (variances + variances.median()).reshape(-1, _BLOCK if in_blocks else inputs)
+    clip_ratios = _BLOCK_CLIP_RATIOS if in_blocks else _ROW_CLIP_RATIOS
+    chunks = weight.split(max(_VALUES_AT_ONCE // inputs, 1))
+    scales = torch.cat([_best_scales(chunk, importance, clip_ratios) for chunk in chunks]).expand(-1, inputs // _BLOCK)
+
+    group_sizes = [len(covariance) for covariance in covariances]
+    group_scales = scales.split([size // _BLOCK for size in group_sizes], dim=1)
+    values = torch.cat(list(map(_gptq, weight.split(group_sizes, dim=1), group_scales, covariances)), dim=1)
+    return Rows(values, scales if in_blocks else scales[:, 0], is_int4=True)
+
+
+def _best_scales(weight: Tensor, importance: Tensor, clip_ratios: Sequence[float]) -> Tensor:
+    """Returns the scales [rows, blocks] with the least squared error, weighted by `importance` [blocks, block size]."""
+    blocks = weight.reshape(len(weight), *importance.shape)
+    unclipped = torch.maximum(blocks.amax(-1) / 7, blocks.amin(-1) / -8)
+    candidates = (unclipped * torch.tensor(clip_ratios)[:, None, None]).clamp(2**-24, 2**15)
+    # The file holds float16, which XNNPACK rounds to bfloat16. These are exact in both.
+    candidates = candidates.bfloat16().half().float()
+    scaled = blocks / candidates[..., None]
+    errors = scaled.sub_(scaled.round().clamp_(-8, 7)).square_().mul_(importance).sum(-1) * candidates**2
+    return candidates.gather(0, errors.min(dim=0, keepdim=True).indices)[0]
+
+
+def _gptq(weight: Tensor, scales: Tensor, covariance: Tensor) -> Tensor:
+    """Rounds input by input, the largest variance first, and lets the remaining inputs make up for the error so far.
+
+    With the covariance as L D Lᵀ, the output's error is that of (weight - rounded) L. Going from the last input to
+    the first makes each element of that matrix as small as rounding allows, and needs no inverse.
     """
-    layer, count = spec.layers[index], len(spec.layers)
-    sizes = {"output": layer.heads * layer.head_size, "gate": spec.hidden_size, "down": layer.mlp_size}
-    return {name for name, size in sizes.items() if size % BLOCK == 0 and index < count - count // 10}
+    variances, order = covariance.diagonal().sort()
+    damped = covariance[order][:, order].double()
+    damped.diagonal().add_(_GPTQ_DAMPING * variances.median() + 1e-3 * variances + 1e-12)
+    cholesky = torch.linalg.cholesky(damped)
+    feedback = (cholesky / cholesky.diagonal()).T.float().contiguous()  # [to an input, from a later one]
+
+    errors = weight.T[order].contiguous()  # [inputs, outputs]; a row holds the weights until it is rounded
+    input_scales = scales.T[order // _BLOCK].contiguous()
+    quantized = torch.empty_like(errors)
+    for end in range(len(errors), 0, -_BLOCK):
+        begin = end - _BLOCK
+        targets = errors[begin:end].addmm(feedback[begin:end, end:], errors[end:])
+        for index in reversed(range(begin, end)):
+            target = targets[index - begin].addmv_(errors[index + 1 : end].T, feedback[index, index + 1 : end])
+            torch.div(target, input_scales[index], out=quantized[index]).round_().clamp_(-8, 7)
+            errors[index].addcmul_(quantized[index], input_scales[index], value=-1)
+    return quantized.to(torch.int8)[order.argsort()].T

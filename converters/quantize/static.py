@@ -1,4 +1,6 @@
-"""Turns graphs with integer weights into a16w8 or a16w4, whose products and cache have int16 at fixed scales.
+"""Rewrites graphs with integer weights as a16w8 or a16w4, whose matmuls and KV cache are int16 at fixed scales.
+
+A scale is looked up by a key that is the same in every signature: a cache's port name, or a name from `_operands`.
 
 ai-edge-quantizer 0.10 has static recipes, but it cannot give one scale to tensors in different signatures and files,
 and it leaves a signature's K/V outputs pointing at the wrong tensors.
@@ -14,29 +16,33 @@ from ai_edge_litert import schema_py_generated as schema
 from litert_executor.bundle import contract
 from litert_executor.graph.editing import SignatureEditor, kind_of, needed_for, quantization, text
 
-Scales = Mapping[str, float]  # by the keys that `measured` gives
-_OPERATOR, _INT16 = schema.BuiltinOperator, schema.TensorType.INT16
-_WEIGHTS = (schema.TensorType.INT8, schema.TensorType.INT4)
+Scales = Mapping[str, float]  # by key
+INT16_MAX = np.iinfo(np.int16).max
+_OPERATOR = schema.BuiltinOperator
+_INT16 = schema.TensorType.INT16
+_INTEGER_WEIGHTS = (schema.TensorType.INT8, schema.TensorType.INT4)
+_VALUE_CACHE = contract.cache_name("v", 0).removesuffix("0")  # starts the key of every layer's values
 
 
-def measured(graph: SignatureEditor) -> Iterator[tuple[str, int]]:
-    """The tensors that need a scale, each with a key that is the same in every signature."""
+def tensors_to_scale(graph: SignatureEditor) -> Iterator[tuple[str, int]]:
+    """Yields the key and the index of each tensor whose range must be measured."""
     for name, index in graph.ports("outputs").items():
-        if cache := contract.cache_of_slice(name):
+        cache = contract.cache_of_slice(name)
+        if cache:
             yield cache, index
-    caches = _caches(graph)
+    caches = _cache_tensors(graph)
     for operator in graph.subgraph.operators:
         yield from ((key, index) for key, index in _operands(graph, operator, caches) if index not in caches)
 
 
-def make_static(model: Any, scales: Scales, *, products: bool) -> None:
-    """The cache always becomes int16. Linear layers and attention do with `products`."""
+def make_static(model: Any, scales: Scales, *, matmuls: bool) -> None:
+    """Makes the KV cache int16 in every signature and, with `matmuls`, the linear layers and attention too."""
     for signature in model.signatureDefs:
-        _Rewrite(SignatureEditor(model, signature), scales).run(products=products)
+        _Int16Rewriter(SignatureEditor(model, signature), scales).run(matmuls=matmuls)
 
 
-def cache_scales(model: Any) -> dict[str, float]:
-    """The cache's scales, in a main model that is static already."""
+def read_cache_scales(model: Any) -> dict[str, float]:
+    """Returns the KV cache's scales from a main model that is static already."""
     graph = SignatureEditor(model, model.signatureDefs[0])
     caches = {name: graph.tensors[index] for name, index in graph.ports("inputs").items() if contract.is_cache(name)}
     return {name: float(tensor.quantization.scale[0]) for name, tensor in caches.items() if tensor.type == _INT16}
@@ -45,16 +51,21 @@ def cache_scales(model: Any) -> dict[str, float]:
 def retype_cache_updates(aux: Any, scales: Scales) -> None:
     """Gives the cache-update graphs the cache's type. They only copy, so they need no other change."""
     for graph in (SignatureEditor(aux, signature) for signature in aux.signatureDefs):
-        for name, index in [*graph.ports("inputs").items(), *graph.ports("outputs").items()]:
-            if cache := name if contract.is_cache(name) else contract.cache_of_slice(name):
-                graph.tensors[index].type, graph.tensors[index].quantization = _INT16, quantization([scales[cache]])
+        for index, cache in _cache_ports(graph).items():
+            graph.tensors[index].type = _INT16
+            graph.tensors[index].quantization = quantization([scales[cache]])
 
 
-def _caches(graph: SignatureEditor) -> dict[int, str]:
-    """The tensors that have a cache's scale, with its name: the cache, a pass's slice of it, and their parts."""
-    ports = {index: name for side in ("inputs", "outputs") for name, index in graph.ports(side).items()}
-    names = {index: contract.cache_of_slice(name) or name for index, name in ports.items()}
-    caches = {index: name for index, name in names.items() if contract.is_cache(name)}
+def _cache_ports(graph: SignatureEditor) -> dict[int, str]:
+    """Maps each port that is a cache, or the new rows for one, to that cache's name."""
+    ports = [*graph.ports("inputs").items(), *graph.ports("outputs").items()]
+    names = {index: contract.cache_of_slice(name) or name for name, index in ports}
+    return {index: name for index, name in names.items() if contract.is_cache(name)}
+
+
+def _cache_tensors(graph: SignatureEditor) -> dict[int, str]:
+    """Maps every tensor that has a cache's scale to that cache's name: those ports, and any heads sliced from them."""
+    caches = _cache_ports(graph)
     for operator in graph.subgraph.operators:
         if kind_of(graph.model, operator) in (_OPERATOR.SLICE, _OPERATOR.DEQUANTIZE) and operator.inputs[0] in caches:
             caches[operator.outputs[0]] = caches[operator.inputs[0]]
@@ -62,96 +73,108 @@ def _caches(graph: SignatureEditor) -> dict[int, str]:
 
 
 def _operands(graph: SignatureEditor, operator: Any, caches: Mapping[int, str]) -> list[tuple[str, int]]:
-    """A product's tensors that are not weights, the output last."""
+    """Returns the key and the index of a matmul's activations, with the output last. Other operators have none."""
     kind = kind_of(graph.model, operator)
-    if kind == _OPERATOR.FULLY_CONNECTED and (weight := graph.tensors[operator.inputs[1]]).type in _WEIGHTS:
-        return [(f"into {weight.buffer}", operator.inputs[0]), (f"out of {weight.buffer}", operator.outputs[0])]
-    if kind == _OPERATOR.BATCH_MATMUL:  # all shapes keep the template's names
+    if kind == _OPERATOR.FULLY_CONNECTED and graph.tensors[operator.inputs[1]].type in _INTEGER_WEIGHTS:
+        weight = graph.tensors[operator.inputs[1]].buffer
+        return [(f"into {weight}", operator.inputs[0]), (f"out of {weight}", operator.outputs[0])]
+    if kind == _OPERATOR.BATCH_MATMUL:  # every signature keeps the template's tensor names
         indices = [*operator.inputs, *operator.outputs]
-        left, right, result = (caches.get(index) or text(graph.tensors[index].name) for index in indices)
-        # An entry must count alike in the cache and among the rows, so both products have room for the same values.
-        if _is_values(right):
+        left, right, output = (caches.get(index) or text(graph.tensors[index].name) for index in indices)
+        # A token must count the same whether it is cached or a new row, so the matmuls on both share their scales.
+        if right.startswith(_VALUE_CACHE):
             left = "probabilities"
         elif contract.is_cache(right):
-            result = f"scores of {left}"
-        return list(zip((left, right, result), indices, strict=True))
+            output = f"scores of {left}"
+        return list(zip((left, right, output), indices, strict=True))
     return []
 
 
-def _is_values(key: str) -> bool:
-    return key.startswith(contract.cache_name("v", 0)[:-1])
+class _Int16Rewriter:
+    """Rewrites one signature. Matmuls get QUANTIZE before them and DEQUANTIZE after; all else stays float."""
 
-
-class _Rewrite:
     def __init__(self, graph: SignatureEditor, scales: Scales) -> None:
-        self._graph, self._scales = graph, scales
-        self._rounded: dict[tuple[int, float], int] = {}  # a float tensor's int16 form, by its index and the scale
+        self._graph = graph
+        self._scales = scales
+        self._int16_forms: dict[tuple[int, float], int] = {}  # by a float tensor's index and the scale
 
-    def run(self, *, products: bool) -> None:
-        graph, inputs, outputs = self._graph, self._graph.ports("inputs"), self._graph.ports("outputs")
-        caches = _caches(graph)
-        plan = [(one, _operands(graph, one, caches) if products else []) for one in graph.subgraph.operators]
+    def run(self, *, matmuls: bool) -> None:
+        graph = self._graph
+        inputs = graph.ports("inputs")
+        outputs = graph.ports("outputs")
+        caches = _cache_tensors(graph)
+        # The keys come from tensor names, which the rewrite changes, so they are read first.
+        plan = [(operator, _operands(graph, operator, caches)) for operator in graph.subgraph.operators]
         graph.subgraph.operators = []
+
         for name in filter(contract.is_cache, list(inputs)):
-            inputs[name] = self._renamed(self._given(name, inputs[name]), inputs[name])
+            inputs[name] = self._take_name(self._add_int16_input(name, inputs[name]), inputs[name])
         for operator, operands in plan:
-            if operands:
-                self._add_product(operator, operands)
+            if operands and matmuls:
+                self._add_matmul(operator, operands)
                 continue
             graph.subgraph.operators.append(operator)
             if operator.inputs[0] in caches and operator.outputs[0] in caches:
-                self._slice_too(caches[operator.inputs[0]], operator)
+                self._add_int16_slice(caches[operator.inputs[0]], operator)
         for name, index in outputs.items():
-            if cache := contract.cache_of_slice(name):
-                outputs[name] = self._renamed(self._taken(cache, index), index)
+            cache = contract.cache_of_slice(name)
+            if cache:
+                outputs[name] = self._take_name(self._quantize(cache, index), index)
+
         graph.set_ports("inputs", inputs)
         graph.set_ports("outputs", outputs)
         graph.subgraph.operators, _ = needed_for(graph.subgraph, outputs.values())
 
-    def _add_product(self, original: Any, operands: list[tuple[str, int]]) -> None:
-        graph, operator, (key, result) = self._graph, copy.copy(original), operands[-1]
+    def _add_matmul(self, original: Any, operands: list[tuple[str, int]]) -> None:
+        graph = self._graph
+        *inputs, (output_key, output) = operands
+        operator = copy.copy(original)
         operator.builtinOptions = copy.copy(original.builtinOptions)
         operator.builtinOptions.asymmetricQuantizeInputs = False
-        operator.inputs = [self._taken(*operand) for operand in operands[:-1]]
-        scale, bias = self._scales[key], -1
-        if _is_values(values := operands[1][0]):  # one entry may get all the attention. The cache has a bit to spare.
-            scale = max(scale, self._scales[values] / 2)
-        if len(operator.inputs) == 1:  # a linear layer, whose bias stays float
-            bias = [*original.inputs, -1][2]
-            operator.inputs += [original.inputs[1], -1]
-        if bias >= 0:  # the result was measured with it
-            data = graph.model.buffers[graph.tensors[bias].buffer].data
-            scale += float(np.abs(np.frombuffer(data, np.float32)).max()) / np.iinfo(np.int16).max
-        shape = graph.tensors[result].shape
+        operator.inputs = [self._quantize(key, index) for key, index in inputs]
+
+        scale = self._scales[output_key]
+        right_key, _ = inputs[-1]
+        if right_key.startswith(_VALUE_CACHE):  # one token may get all the attention; the cache has a bit to spare
+            scale = max(scale, self._scales[right_key] / 2)
+        if kind_of(graph.model, original) == _OPERATOR.FULLY_CONNECTED:
+            operator.inputs += [original.inputs[1], -1]  # the bias stays float, and is added below
+        bias = original.inputs[2] if len(original.inputs) > 2 else -1
+        if bias >= 0:  # the output was measured with the bias, and may be larger without it
+            bias_values = np.frombuffer(graph.model.buffers[graph.tensors[bias].buffer].data, np.float32)
+            scale += float(np.abs(bias_values).max()) / INT16_MAX
+
+        shape = graph.tensors[output].shape
         operator.outputs = [graph.tensor(shape, _INT16, scale)]
         graph.subgraph.operators.append(operator)
-        plain = graph.run(_OPERATOR.DEQUANTIZE, operator.outputs, result if bias < 0 else graph.tensor(shape))
+        dequantized = graph.run(_OPERATOR.DEQUANTIZE, operator.outputs, output if bias < 0 else graph.tensor(shape))
         if bias >= 0:
-            graph.run(_OPERATOR.ADD, [plain, bias], result, schema.AddOptionsT())
+            graph.run(_OPERATOR.ADD, [dequantized, bias], output, schema.AddOptionsT())
 
-    def _slice_too(self, key: str, original: Any) -> None:
-        """Takes some heads of a cache as they are, in int16."""
-        graph, scale, result = self._graph, self._scales[key], original.outputs[0]
-        inputs = [self._taken(key, original.inputs[0]), *original.inputs[1:]]
-        sliced = graph.tensor(graph.tensors[result].shape, _INT16, scale)
-        self._rounded[result, scale] = graph.run(_OPERATOR.SLICE, inputs, sliced)
+    def _add_int16_slice(self, key: str, original: Any) -> None:
+        """Repeats a slice of a cache's heads on the int16 cache, so that a matmul reads them with no conversion."""
+        inputs = [self._quantize(key, original.inputs[0]), *original.inputs[1:]]
+        self._graph.run(_OPERATOR.SLICE, inputs, self._new_int16_form(key, original.outputs[0]))
 
-    def _given(self, key: str, index: int) -> int:
-        """Adds an int16 tensor, from which the float one is now made."""
-        graph, scale = self._graph, self._scales[key]
-        rounded = self._rounded[index, scale] = graph.tensor(graph.tensors[index].shape, _INT16, scale)
-        graph.run(_OPERATOR.DEQUANTIZE, [rounded], index)
-        return rounded
+    def _add_int16_input(self, key: str, index: int) -> int:
+        """Adds an int16 tensor, from which a former float input is now dequantized."""
+        quantized = self._new_int16_form(key, index)
+        self._graph.run(_OPERATOR.DEQUANTIZE, [quantized], index)
+        return quantized
 
-    def _taken(self, key: str, index: int) -> int:
-        """The int16 form of a float tensor."""
-        graph, scale = self._graph, self._scales[key]
-        if (index, scale) not in self._rounded:
-            rounded = graph.tensor(graph.tensors[index].shape, _INT16, scale)
-            self._rounded[index, scale] = graph.run(_OPERATOR.QUANTIZE, [index], rounded)
-        return self._rounded[index, scale]
+    def _quantize(self, key: str, index: int) -> int:
+        """Returns the int16 form of a float tensor, and adds a QUANTIZE if there is none yet."""
+        if (index, self._scales[key]) not in self._int16_forms:
+            self._graph.run(_OPERATOR.QUANTIZE, [index], self._new_int16_form(key, index))
+        return self._int16_forms[index, self._scales[key]]
 
-    def _renamed(self, port: int, former: int) -> int:
+    def _new_int16_form(self, key: str, index: int) -> int:
+        scale = self._scales[key]
+        self._int16_forms[index, scale] = self._graph.tensor(self._graph.tensors[index].shape, _INT16, scale)
+        return self._int16_forms[index, scale]
+
+    def _take_name(self, port: int, former_port: int) -> int:
+        """Swaps the names of two tensors, and returns the first."""
         tensors = self._graph.tensors
-        tensors[port].name, tensors[former].name = tensors[former].name, tensors[port].name
+        tensors[port].name, tensors[former_port].name = tensors[former_port].name, tensors[port].name
         return port

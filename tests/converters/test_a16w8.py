@@ -1,3 +1,5 @@
+"""The static quantizations for NPUs, a16w8 and a16w4."""
+
 import collections
 import json
 
@@ -22,8 +24,8 @@ def static(converted):
     return converted["a16w8"]
 
 
-def cache_codings(bundle):
-    """Every type and scale that any port of any graph gives each layer's keys or values."""
+def cache_quantizations(bundle):
+    """Returns every type and scale that a port of any graph has, for each layer's keys and values."""
     found = collections.defaultdict(set)
     for section in json.loads(command.run("inspect", bundle, "--json")[0])["sections"].values():
         for ports in section.get("signatures", {}).values():
@@ -34,23 +36,26 @@ def cache_codings(bundle):
 
 
 def test_cache_is_int16_with_one_scale_in_every_signature_and_section(static):
-    codings = cache_codings(static.bundle)
-    assert sorted(codings) == ["k_0", "k_1", "v_0", "v_1"]
-    assert all(len(one) == 1 and min(one)[0] == "int16" for one in codings.values())
-    assert len({min(one)[1] for one in codings.values()}) == 4
+    quantizations = cache_quantizations(static.bundle)
+    assert sorted(quantizations) == ["k_0", "k_1", "v_0", "v_1"]
+    assert all(len(found) == 1 for found in quantizations.values())
+    types, scales = zip(*set.union(*quantizations.values()), strict=True)
+    assert set(types) == {"int16"}
+    assert len(set(scales)) == 4
 
 
 @pytest.mark.parametrize("section", [MAIN, DRAFTER])
-def test_products_take_int16_at_a_fixed_scale(static, section):
+def test_matmuls_take_int16_at_a_fixed_scale(static, section):
     kinds = {"FULLY_CONNECTED", "BATCH_MATMUL"}
     model = flatbuffer_utils.read_model_from_bytearray(lx.Bundle.open(static.bundle).read(section))
-    operands = [
-        (kind, subgraph.tensors[operator.inputs[0]].type, len(subgraph.tensors[operator.outputs[0]].quantization.scale))
-        for subgraph in model.subgraphs
-        for operator in subgraph.operators
-        if (kind := flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)) in kinds
-    ]
-    assert set(operands) == {(kind, schema.TensorType.INT16, 1) for kind in kinds}
+    found = set()
+    for subgraph in model.subgraphs:
+        for operator in subgraph.operators:
+            kind = flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)
+            if kind in kinds:
+                output_scales = subgraph.tensors[operator.outputs[0]].quantization.scale
+                found.add((kind, subgraph.tensors[operator.inputs[0]].type, len(output_scales)))
+    assert found == {(kind, schema.TensorType.INT16, 1) for kind in kinds}
 
 
 @pytest.mark.parametrize(("name", "accelerator"), [("a16w8", "cpu"), ("a16w8 compiled", "npu")])
@@ -64,22 +69,23 @@ def test_logits_are_near_transformers_and_the_head_drafts(converted, name, accel
         assert llm.generate(random_tokens(8), max_tokens=60, drafter="mtp", ignore_eos=True).stats.tokens_per_pass > 1.1
 
 
+def is_printable_ascii(text):
+    return text.isascii() and text.isprintable()
+
+
 def test_litert_lm_gives_our_text(static):
     with lx.load(static.bundle) as llm, npu_engine(static.bundle) as engine:
-        results = (
-            (text, llm.generate(text, raw=True, max_tokens=4, drafter="none")) for text in map(str, range(10**4))
-        )
-        text, ours = next(
-            (text, r) for text, r in results if len(r.text) >= 4 and r.text.isascii() and r.text.isprintable()
-        )
-        assert litert_lm_sequel(engine, text, 4) == ours.text
+        prompts = map(str, range(10**4))
+        answers = ((prompt, llm.generate(prompt, raw=True, max_tokens=4, drafter="none").text) for prompt in prompts)
+        prompt, ours = next((prompt, text) for prompt, text in answers if is_printable_ascii(text) and len(text) >= 4)
+        assert litert_lm_sequel(engine, prompt, 4) == ours
 
 
 def test_new_head_gets_the_bundles_cache_scales(static, tmp_path):
     (tmp_path / "prompts").write_text('{"prompt": "Name three rivers."}\n{"prompt": "1 + 2 = 日本"}')
     flags = ["--mtp", static.head, "--calibration", tmp_path / "prompts"]
     command.run("convert", static.bundle, *flags, "-o", tmp_path / "m.litertlm")
-    assert cache_codings(tmp_path / "m.litertlm") == cache_codings(static.bundle)
+    assert cache_quantizations(tmp_path / "m.litertlm") == cache_quantizations(static.bundle)
     with lx.load(tmp_path / "m.litertlm") as llm:
         assert llm.generate(random_tokens(8), max_tokens=60, drafter="mtp", ignore_eos=True).stats.tokens_per_pass > 1.1
 
@@ -97,19 +103,23 @@ def test_saved_cache_is_used_only_with_its_own_scales(static, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("name", ["a16w8", pytest.param("gemma4 a16w8", marks=pytest.mark.extended), "phi3 a16w4"])
-def test_operations_are_on_the_lists_of_mediatek_and_google(converted, name):
-    """But for the steps that put a drafter's logits in the vocabulary's order."""
-    for signature, one in outline.coverage(lx.Bundle.open(converted[name].bundle)).items():
+def test_mediatek_and_google_support_every_operation(converted, name):
+    """The exceptions are the operations that put a drafter's logits in the vocabulary's order."""
+    for signature, coverage in outline.coverage(lx.Bundle.open(converted[name].bundle)).items():
         has_every_token = signature.startswith("mtp_drafter") and "reduced" not in signature
-        assert one.left.keys() - plugin_lists.MEDIATEK_TAKES <= ({"GATHER", "TOPK_V2"} if has_every_token else set())
-        assert not one.left.keys() & plugin_lists.GOOGLE_REFUSES
+        assert coverage.left.keys() - plugin_lists.MEDIATEK_TAKES <= (
+            {"GATHER", "TOPK_V2"} if has_every_token else set()
+        )
+        assert not coverage.left.keys() & plugin_lists.GOOGLE_REFUSES
 
 
 def test_a16w4_has_one_scale_for_each_row_of_four_bits_and_stays_near_transformers(converted):
-    model, tokens = converted["phi3 a16w4"], random_tokens(20)
+    model = converted["phi3 a16w4"]
+    tokens = random_tokens(20)
     graph = flatbuffer_utils.read_model_from_bytearray(lx.Bundle.open(model.bundle).read(MAIN)).subgraphs[0]
-    narrow = [tensor for tensor in graph.tensors if tensor.type == schema.TensorType.INT4]
-    assert narrow and all(len(one.quantization.scale) == one.shape[0] for one in narrow)
+    int4_weights = [tensor for tensor in graph.tensors if tensor.type == schema.TensorType.INT4]
+    assert int4_weights
+    assert all(len(weight.quantization.scale) == weight.shape[0] for weight in int4_weights)
     with lx.load(model.bundle) as llm:
         assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.95
 
@@ -129,7 +139,8 @@ def test_wide_step_gives_each_node_the_guess_of_its_own_step(converted, name):
 def test_first_tokens_outliers_cost_the_other_tokens_no_precision(tmp_path):
     """As in real models, one neuron gives the first token a value thousands of times the others'."""
     model = tiny.Converted(tiny.save_checkpoint(tmp_path / "model", "grouped"), tmp_path / "m.litertlm")
-    weights, first = model.model.model, model.model.model.layers[0]
+    weights = model.model.model
+    first = weights.layers[0]
     weights.embed_tokens.weight[:, 0] = 0
     weights.embed_tokens.weight[0] = 100 * (torch.arange(48) == 0)
     first.self_attn.o_proj.weight[0] = first.self_attn.v_proj.weight[:, 0] = 0

@@ -16,7 +16,7 @@ from tests import families, tiny
 TOKENS = tiny.random_tokens(12)
 
 
-def adapted(base, folder, vocabulary=None, kind=transformers.AutoModelForCausalLM, **options):
+def save_adapter(base, folder, vocabulary=None, kind=transformers.AutoModelForCausalLM, **options):
     """Saves an adapter with random weights, and returns its logits after `TOKENS`."""
     torch.manual_seed(0)
     model = kind.from_pretrained(base, dtype=torch.float32)
@@ -30,8 +30,8 @@ def adapted(base, folder, vocabulary=None, kind=transformers.AutoModelForCausalL
         return model(input_ids=torch.tensor([TOKENS])).logits[0, -1].numpy()
 
 
-def test_adapter_converts_to_the_merged_model_with_the_text_of_its_base(grouped, tmp_path, capsys):
-    expected = adapted(grouped.checkpoint, tmp_path / "lora", target_modules="all-linear")
+def test_adapter_converts_to_the_merged_model_with_the_tokenizer_of_its_base(grouped, tmp_path, capsys):
+    expected = save_adapter(grouped.checkpoint, tmp_path / "lora", target_modules="all-linear")
     assert np.abs(expected - grouped.logits(TOKENS)).max() > 1
     shapes = {"context": 64, "widths": [4], "prefill_lengths": [16]}
     path = lx.convert(tmp_path / "lora", str(tmp_path / "m.litertlm"), quantize="none", **shapes)
@@ -62,14 +62,14 @@ def test_adapter_converts_to_the_merged_model_with_the_text_of_its_base(grouped,
     ],
 )
 def test_each_kind_of_lora_gives_the_logits_of_peft(converted, tmp_path, name, options):
-    expected = adapted(converted[name].checkpoint, tmp_path, **options)
+    expected = save_adapter(converted[name].checkpoint, tmp_path, **options)
     with eager.load(tmp_path, context=64) as llm:
         np.testing.assert_allclose(llm.executor.prefill(TOKENS), expected, atol=1e-3)
 
 
 def test_adapter_of_a_model_with_images_is_merged_into_its_text_part(tmp_path):
     base = families.save_checkpoint(tmp_path / "base", "gemma3", multimodal=True)
-    expected = adapted(
+    expected = save_adapter(
         base, tmp_path / "lora", kind=transformers.Gemma3ForConditionalGeneration, target_modules=["q_proj"]
     )
     with eager.load(tmp_path / "lora", context=64) as llm:
@@ -77,13 +77,13 @@ def test_adapter_of_a_model_with_images_is_merged_into_its_text_part(tmp_path):
 
 
 def test_tokenizer_of_the_adapter_comes_before_that_of_its_base(grouped, tmp_path):
-    adapted(grouped.checkpoint, tmp_path, target_modules=["q_proj"])
+    save_adapter(grouped.checkpoint, tmp_path, target_modules=["q_proj"])
     tiny.byte_level_tokenizer("A{{ messages[0].content }}").save_pretrained(tmp_path)
     with eager.load(tmp_path, context=64) as llm:
         assert llm.generate("b", max_tokens=1).prompt_tokens == grouped.tokenizer.encode("Ab")
 
 
-def test_adapter_config_that_is_left_beside_merged_weights_is_passed_over(grouped, tmp_path):
+def test_adapter_config_that_is_left_beside_merged_weights_is_ignored(grouped, tmp_path):
     folder = shutil.copytree(grouped.checkpoint, tmp_path / "merged")
     (folder / "adapter_config.json").write_text("{}")
     with eager.load(folder, context=64) as llm:
@@ -104,7 +104,7 @@ def test_adapter_config_that_is_left_beside_merged_weights_is_passed_over(groupe
     ],
 )
 def test_adapter_that_cannot_be_merged_is_refused_by_name(converted, tmp_path, monkeypatch, changes, cause):
-    adapted(converted["grouped"].checkpoint, tmp_path, target_modules=["q_proj"])
+    save_adapter(converted["grouped"].checkpoint, tmp_path, target_modules=["q_proj"])
     path = tmp_path / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     monkeypatch.chdir(converted["llama3"].checkpoint.parent)

@@ -11,7 +11,7 @@ import transformers
 import litert_executor as lx
 from converters import eager
 from converters.packing.metadata import text_sections
-from converters.quantize import texts
+from converters.quantize import calibration
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import tokenizer_json
 from tests import tiny
@@ -50,7 +50,8 @@ def test_tied_model_that_was_saved_without_its_lm_head_is_the_same_model(grouped
 @pytest.mark.parametrize("name", ["LlamaTokenizerFast", "LlamaTokenizer", "GemmaTokenizer", "Qwen2Tokenizer"])
 def test_tokens_are_those_of_tokenizer_json_whatever_class_is_named(folder, name):
     edit(folder / "tokenizer_config.json", tokenizer_class=name)
-    checkpoint, text = opened(folder), "the user  12 naïve\n cafe\u0301"
+    checkpoint = opened(folder)
+    text = "the user  12 naïve\n cafe\u0301"
     own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     section = text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, CONTEXT)[contract.TOKENIZER]
     bundled = tokenizers.Tokenizer.from_buffer(tokenizer_json(section))
@@ -59,7 +60,7 @@ def test_tokens_are_those_of_tokenizer_json_whatever_class_is_named(folder, name
 
 
 @pytest.mark.parametrize("is_special", [True, False])
-def test_structured_output_works_with_a_token_that_has_no_row(folder, is_special):
+def test_structured_output_works_with_a_token_that_has_no_embedding(folder, is_special):
     tokenizer = tiny.byte_level_tokenizer()
     tokenizer.add_tokens([f"<spare{index}>" for index in range(320 - len(tokenizer))], special_tokens=True)
     tokenizer.add_tokens(["abc"], special_tokens=is_special)
@@ -74,11 +75,9 @@ def test_template_that_fails_without_tools_converts_and_takes_them(converted, tm
     template = "{{ bos_token }}" + tiny.WITH_TOOLS.replace("tools or []", "tools").replace("<|im_end|>", "</s>")
     (folder / "chat_template.jinja").write_text(template)
     checkpoint = opened(folder)
-    assert (
-        b"tool.function.name"
-        in text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, CONTEXT)[contract.METADATA]
-    )
-    assert "get_time" in checkpoint.text.tokenizer.decode(texts.built_in_texts(checkpoint, "int8")[0])
+    sections = text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, CONTEXT)
+    assert b"tool.function.name" in sections[contract.METADATA]
+    assert "get_time" in checkpoint.text.tokenizer.decode(calibration.built_in_texts(checkpoint, "int8")[0])
     expected = checkpoint.text.tokenizer.apply_chat_template(HELLO, TOOLS, add_generation_prompt=True)["input_ids"]
     with eager.load(folder, context=CONTEXT) as llm:
         assert llm.generate(HELLO, tools=TOOLS, max_tokens=1).prompt_tokens == expected
@@ -89,7 +88,9 @@ def test_template_that_fails_without_tools_converts_and_takes_them(converted, tm
 @pytest.mark.parametrize("edge", ["", "\n", "\n\n  "])
 def test_named_templates_are_chosen_as_in_transformers(folder, edge):
     templates = {"default": tiny.CHATML, "tool_use": tiny.WITH_TOOLS, "rag": "unused"}
-    tiny.byte_level_tokenizer({name: edge + one + edge for name, one in templates.items()}).save_pretrained(folder)
+    tiny.byte_level_tokenizer({name: edge + source + edge for name, source in templates.items()}).save_pretrained(
+        folder
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     with eager.load(folder, context=CONTEXT) as llm:
         for tools in (None, TOOLS):

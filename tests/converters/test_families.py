@@ -48,7 +48,8 @@ def test_prefill_gives_transformers_logits(family, family_llm, count):
 @settings(max_examples=15)
 @given(tree=trees(), cached=st.integers(1, 60))
 def test_every_row_of_any_tree_has_its_own_window(family, family_llm, tree, cached):
-    executor, prefix = family_llm.executor, random_tokens(cached)
+    executor = family_llm.executor
+    prefix = random_tokens(cached)
     executor.truncate(0)
     executor.prefill(prefix)
     expected = [family.logits(prefix + spelled(tree, row)) for row in range(len(tree))]
@@ -63,7 +64,7 @@ def test_every_drafter_gives_transformers_tokens_after_the_window_has_wrapped(fa
     assert family_llm.generate(prompt, max_tokens=40, drafter=chosen, ignore_eos=True).tokens == expected
 
 
-def test_saved_conversation_goes_on_from_its_cache(family, family_llm, tmp_path):
+def test_saved_conversation_continues_from_its_cache(family, family_llm, tmp_path):
     chat = family_llm.conversation()
     chat.send(TEXTS[1], max_tokens=8)
     chat.save(tmp_path / "chat")
@@ -93,7 +94,8 @@ def test_litert_lm_npu_executor_gives_our_greedy_text(family, family_llm, specul
     ],
 )
 def test_litert_lm_renders_two_turns_of_templates_like_the_published_ones(converted, tmp_path, source):
-    model, template = converted["qwen3"], template_for_litert_lm(source, {}, has_start_token=False)
+    model = converted["qwen3"]
+    template = template_for_litert_lm(source, {}, has_start_token=False)
     with npu_engine(surgery.changed(model.bundle, tmp_path, lambda graphs: None, template)) as engine:
         history = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
         with engine.create_conversation(messages=history, max_output_tokens=2) as chat:
@@ -133,7 +135,8 @@ def test_teacher_records_what_transformers_computes_and_the_bundle_caches(family
     assert np.corrcoef(recorded.activations.flatten(), expected.flatten())[0, 1] > 0.95
     family_llm.executor.truncate(0)
     family_llm.executor.prefill(recorded.tokens.tolist())
-    keys, cached = recorded.caches[0, 0].transpose(0, 1).numpy(), cached_entries(family_llm.executor)[2 * layers[0]]
+    keys = recorded.caches[0, 0].transpose(0, 1).numpy()
+    cached = cached_entries(family_llm.executor)[2 * layers[0]]
     assert np.linalg.norm(keys - cached) < 0.15 * np.linalg.norm(cached)
 
 
@@ -158,7 +161,8 @@ def test_teacher_records_what_transformers_computes_and_the_bundle_caches(family
 )
 def test_other_settings_give_transformers_tokens_with_a_head_of_ours(tmp_path, name, changes):
     model = Converted(families.save_checkpoint(tmp_path / name, name, **changes), None)
-    prompt, head = random_tokens(30), heads.save_random_head(model.checkpoint, tmp_path / "head")
+    prompt = random_tokens(30)
+    head = heads.save_random_head(model.checkpoint, tmp_path / "head")
     with eager.load(model.checkpoint, context=64, prefill_lengths=[8], mtp=head) as llm:
         np.testing.assert_allclose(llm.executor.prefill(prompt), model.logits(prompt), atol=1e-3)
         assert llm.generate(prompt, max_tokens=20, drafter="mtp", ignore_eos=True).tokens == model.greedy(prompt, 20)
@@ -224,7 +228,8 @@ def test_phi_3_with_the_auto_map_of_its_published_checkpoints_runs_as_transforme
 
 
 def test_norm_for_npu_survives_outliers_that_overflow_the_plain_one():
-    original, hidden = torch.nn.RMSNorm(64, 1e-5).requires_grad_(False), torch.randn(2, 64)
+    original = torch.nn.RMSNorm(64, 1e-5).requires_grad_(False)
+    hidden = torch.randn(2, 64)
     hidden[0, 5] = 30_000
     plain, scaled = (Weights({}, 1e-5, for_npu).norm(None, hidden.half()) for for_npu in (False, True))
     np.testing.assert_allclose(scaled, original(hidden), atol=1e-2)

@@ -1,3 +1,5 @@
+"""The structure of the exported graphs, and the checks that refuse a wrong one."""
+
 import collections
 import io
 from unittest import mock
@@ -34,9 +36,8 @@ def operators(model, subgraph):
 )
 def test_no_dimension_is_dynamic(each, section):
     tensors = [tensor for subgraph in graph(each.bundle, section).subgraphs for tensor in subgraph.tensors]
-    assert (
-        min(size for tensor in tensors for size in [*tensor.shape, *(tensor.shapeSignature or [])]) >= 0
-    )  # dynamic is -1
+    sizes = [size for tensor in tensors for size in [*tensor.shape, *(tensor.shapeSignature or [])]]
+    assert min(sizes) >= 0  # a dynamic one is -1
 
 
 def test_every_main_signature_takes_every_cache_and_the_mask(each):
@@ -68,12 +69,13 @@ def test_chunk_runs_the_lm_head_on_one_row(grouped):
     rows = collections.defaultdict(list)
     for subgraph in model.subgraphs:
         for name, op in operators(model, subgraph):
-            if name == "FULLY_CONNECTED" and (shape := subgraph.tensors[op.outputs[0]].shape)[-1] == 320:
+            shape = subgraph.tensors[op.outputs[0]].shape
+            if name == "FULLY_CONNECTED" and shape[-1] == 320:
                 rows[subgraph.name.decode()].append(np.prod(shape[:-1]))
     assert [rows[name] for name in ("prefill_16", "chunk_16", "decode", "verify_16")] == [[], [1], [1], [16]]
 
 
-def test_cache_is_read_in_place_as_the_left_operand_of_a_product(grouped):
+def test_cache_is_read_in_place_as_the_left_operand_of_a_matmul(grouped):
     model = graph(grouped.bundle)
     (decode,) = (signature for signature in model.signatureDefs if signature.signatureKey == b"decode")
     caches = {port.tensorIndex for port in decode.inputs if port.name.startswith(b"kv_cache")}
@@ -114,32 +116,34 @@ def test_drafters_sentinels_are_rewritten_beside_any_real_dimension(dimensions, 
 
 
 @pytest.fixture
-def converting(tmp_path, monkeypatch):
-    """Converts a checkpoint that is open already, up to its main model."""
+def convert_opened(tmp_path):
+    """Converts a checkpoint that is open already. It skips the aux graphs, so it must fail by the main model."""
 
     def run(checkpoint):
-        monkeypatch.setattr(Checkpoint, "to_convert", lambda *arguments: checkpoint)
-        monkeypatch.setattr(convert, "export_aux", lambda *arguments: None)
         job = convert.Job(tmp_path / "output", None, [], Reports(io.StringIO()))
-        convert.convert(Source(tmp_path), "", ConvertOptions(context=64), job)
+        with mock.patch.object(Checkpoint, "open", return_value=checkpoint), mock.patch.object(convert, "write_aux"):
+            convert.convert(Source(tmp_path), "", ConvertOptions(context=64), job)
 
     return run
 
 
-def test_layer_that_differs_from_transformers_is_named_and_its_kind_was_lowered_once(grouped, converting, monkeypatch):
-    checkpoint, lowered = opened(grouped.checkpoint, whole=False), mock.Mock(wraps=template.lower)
+def test_layer_that_differs_from_transformers_is_named_and_its_kind_was_lowered_once(
+    grouped, convert_opened, monkeypatch
+):
+    checkpoint = opened(grouped.checkpoint, whole=False)
+    lowered = mock.Mock(wraps=template.lower)
     monkeypatch.setattr(template, "lower", lowered)
     checkpoint.model.model.norm.variance_epsilon = 1.0  # as an option that we did not know of might
     with pytest.raises(lx.Error, match="The logits differ from transformers'"):
-        converting(checkpoint)
-    assert lowered.call_count == 2  # the opening, and both layers
+        convert_opened(checkpoint)
+    assert lowered.call_count == 2  # once for the prologue, and once for both layers
     checkpoint.model.model.layers[0].self_attn.scaling *= 1.05
     with pytest.raises(lx.Error, match="Layer 0's results differ from transformers'"):
-        converting(checkpoint)
+        convert_opened(checkpoint)
 
 
-def test_layer_that_is_lowered_wrongly_is_refused(grouped, converting, monkeypatch):
-    def swapping(*arguments):
+def test_layer_that_is_lowered_wrongly_is_refused(grouped, convert_opened, monkeypatch):
+    def lower_with_wrong_activation(*arguments):
         model = lower(*arguments)
         for code in model.operatorCodes:
             if code.builtinCode == schema.BuiltinOperator.LOGISTIC:
@@ -147,13 +151,14 @@ def test_layer_that_is_lowered_wrongly_is_refused(grouped, converting, monkeypat
         return model
 
     lower = template.lower
-    monkeypatch.setattr(template, "lower", swapping)
+    monkeypatch.setattr(template, "lower", lower_with_wrong_activation)
     with pytest.raises(lx.Error, match="a lowered layer's hidden differs from torch's"):
-        converting(opened(grouped.checkpoint, whole=False))
+        convert_opened(opened(grouped.checkpoint, whole=False))
 
 
 def test_opened_checkpoint_holds_no_matrix_and_gives_transformers_logits(converted):
-    model, tokens = converted["gemma4"], random_tokens(9)
+    model = converted["gemma4"]
+    tokens = random_tokens(9)
     streamed = opened(model.checkpoint, whole=False).model
     assert max(weight.numel() for weight in streamed.parameters()) == model.model.config.hidden_size
     np.testing.assert_allclose(streamed(torch.tensor([tokens])).logits[0, -1], model.logits(tokens), atol=1e-4)

@@ -1,4 +1,4 @@
-"""What a user is told when the hub says no. The hub is a server of our own, on loopback."""
+"""What a user is told when the hub refuses. The hub is a server of our own, on loopback."""
 
 import http.server
 import os
@@ -33,7 +33,7 @@ def hub():
         server.shutdown()
 
 
-def message(port, name, tmp_path, **variables):
+def hub_refusal(port, name, tmp_path, **variables):
     plain = {key: value for key, value in os.environ.items() if not key.upper().startswith(("HF_", "HUGGING"))}
     own = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path), "no_proxy": "*", "NO_PROXY": "*"}
     return refusal("convert", name, "-o", tmp_path / "m.litertlm", "--revision", "v2", env=plain | own | variables)
@@ -53,12 +53,12 @@ def message(port, name, tmp_path, **variables):
     ],
 )
 def test_each_refusal_has_its_own_message(hub, tmp_path, answer, token, cause):
-    assert cause in message(hub, f"owner/{answer}", tmp_path, **({"HF_TOKEN": token} if token else {}))
+    assert cause in hub_refusal(hub, f"owner/{answer}", tmp_path, **({"HF_TOKEN": token} if token else {}))
 
 
-def test_hub_that_cannot_be_reached_is_told_from_offline_mode(tmp_path):
+def test_hub_that_cannot_be_reached_is_distinguished_from_offline_mode(tmp_path):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         port = silent.getsockname()[1]
-        assert "the hub cannot be reached" in message(port, "owner/model", tmp_path)
-        assert "HF_HUB_OFFLINE is set" in message(port, "owner/model", tmp_path, HF_HUB_OFFLINE="1")
+        assert "the hub cannot be reached" in hub_refusal(port, "owner/model", tmp_path)
+        assert "HF_HUB_OFFLINE is set" in hub_refusal(port, "owner/model", tmp_path, HF_HUB_OFFLINE="1")

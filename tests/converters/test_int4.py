@@ -1,3 +1,5 @@
+"""A whole int4 bundle: its weights' types, its logits, and its text in LiteRT-LM."""
+
 import collections
 import re
 
@@ -17,7 +19,7 @@ TEXTS = ("The quick brown fox. ", "1 + 2 = 3; ", "WHY? ", "naïve {x: [y]} ")
 
 @pytest.fixture(scope="module")
 def int4(tmp_path_factory):
-    """The scales of its blocks differ, so that a misplaced one shows."""
+    """A tiny Llama whose blocks have different scales, so that a misplaced scale shows."""
     folder = tmp_path_factory.mktemp("int4")
     torch.manual_seed(0)
     sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
@@ -25,13 +27,14 @@ def int4(tmp_path_factory):
     model = transformers.LlamaForCausalLM(config).requires_grad_(False)
     for weight in model.model.layers.parameters():
         if weight.shape[1:] == (64,):
-            steps = 2.0 ** torch.randint(-8, -5, (len(weight), 2)).repeat_interleave(32, dim=1)
-            weight.copy_(torch.randint(-7, 8, weight.shape) * steps)
+            scales = 2.0 ** torch.randint(-8, -5, (len(weight), 2)).repeat_interleave(32, dim=1)
+            weight.copy_(torch.randint(-7, 8, weight.shape) * scales)
     model.save_pretrained(folder / "checkpoint")
     tiny.byte_level_tokenizer().save_pretrained(folder / "checkpoint")
     head = heads.save_random_head(folder / "checkpoint", folder / "head")
     flags = ["--quantize", "int4", "--mtp", head, "--context", 64, "--prefill-lengths", 8, "--widths", 4]
-    (prompts := folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "{text * 20}"}}\n' for text in TEXTS))
+    prompts = folder / "prompts.jsonl"
+    prompts.write_text("".join(f'{{"prompt": "{text * 20}"}}\n' for text in TEXTS))
     _, err = command.run(
         "convert", folder / "checkpoint", "-o", folder / "m.litertlm", *flags, "--calibration", prompts
     )

@@ -17,10 +17,10 @@ TYPES = {"llama": "generic_model", "qwen2": "qwen2p5", "qwen3": "qwen3", "gemma3
 QUESTION = {"role": "user", "content": "Time?"}
 CALL = {"type": "function", "function": {"name": "clock", "arguments": {"zone": 'it\'s "é"', "late": True, "at": [1]}}}
 HISTORY = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
-EACH = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+EACH_MESSAGE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
 CALLS = (
     "{%% for m in messages %%}{%% for call in m.tool_calls or [] %%}{{ %s }}{%% endfor %%}{%% endfor %%}"
-    + EACH.replace("%", "%%")
+    + EACH_MESSAGE.replace("%", "%%")
 )
 
 
@@ -34,7 +34,7 @@ def clock(zone: str) -> str:
 
 
 @pytest.fixture
-def made(grouped, tmp_path):
+def make_bundle(grouped, tmp_path):
     """Gives the tiny Llama's graphs another template, family and tokens. Returns the bundle and the tokenizer."""
 
     def make(template, family="llama", tokens=()):
@@ -42,7 +42,8 @@ def made(grouped, tmp_path):
         tokenizer = tiny.byte_level_tokenizer(template)
         tokenizer.add_tokens(list(tokens))
         tokenizer.save_pretrained(folder)
-        checkpoint, bundle = tiny.opened(folder), lx.Bundle.open(grouped.bundle)
+        checkpoint = tiny.opened(folder)
+        bundle = lx.Bundle.open(grouped.bundle)
         family = importlib.import_module(f"converters.modeling.families.{family}").FAMILY
         texts = text_sections(checkpoint.text, family, checkpoint.geometry, tiny.CONTEXT)
         pack(texts, bundle.manifest(), unpack(bundle, bundle.graphs(), tmp_path), tmp_path / "made.litertlm")
@@ -51,13 +52,13 @@ def made(grouped, tmp_path):
     return make
 
 
-def rendered(bundle, messages, tools=None):
+def litert_lm_prompt(bundle, messages, tools=None):
     settings = {"messages": messages[:-1], "tools": tools, "automatic_tool_calling": False}
     with npu_engine(bundle) as engine, engine.create_conversation(**settings) as chat:
         return chat.render_message_to_string(messages[-1])
 
 
-def expected(tokenizer, messages, tools=None):
+def transformers_prompt(tokenizer, messages, tools=None):
     return tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False)
 
 
@@ -66,8 +67,8 @@ def expected(tokenizer, messages, tools=None):
     [
         # As Llama 3.1's.
         "{% if not tools is defined %}{% set tools = none %}{% endif %}{% if tools is not none %}Call!{% endif %}"
-        + EACH,
-        "{% if tools is none and documents is none %}Plain.{% endif %}{{ tools is iterable }}" + EACH,
+        + EACH_MESSAGE,
+        "{% if tools is none and documents is none %}Plain.{% endif %}{{ tools is iterable }}" + EACH_MESSAGE,
         CALLS % "call.function | tojson(indent=4)",
         CALLS % "call.function | tojson(sort_keys=true, separators=(',', ':'))",
         CALLS % "call.function.arguments | tojson",
@@ -78,38 +79,39 @@ def expected(tokenizer, messages, tools=None):
         "  {% endif %}\n.items() .strip(){% endfor %}",
     ],
 )
-def test_prompt_is_transformers(made, template):
-    (bundle, tokenizer), messages = made(template), [*HISTORY, QUESTION]
-    assert rendered(bundle, messages) == expected(tokenizer, messages)
+def test_litert_lm_renders_the_same_prompt_as_transformers(make_bundle, template):
+    bundle, tokenizer = make_bundle(template)
+    messages = [*HISTORY, QUESTION]
+    assert litert_lm_prompt(bundle, messages) == transformers_prompt(tokenizer, messages)
 
 
-def test_whole_template_gives_transformers_prompt_through_a_call_and_its_result(made, chat_template):
-    bundle, tokenizer = made(chat_template)
+def test_whole_template_gives_transformers_prompt_through_a_call_and_its_result(make_bundle, chat_template):
+    bundle, tokenizer = make_bundle(chat_template)
     call = {"id": "call00000", "type": "function", "function": {"name": "clock", "arguments": {"zone": 'it\'s "é"'}}}
     answer = {"role": "tool", "content": "noon", "tool_call_id": "call00000"}
     history = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, answer]
     history += [{"role": "assistant", "content": "Noon."}, QUESTION]
     definition = litert_lm.tool_from_function(clock).get_tool_description()
     for messages in ([QUESTION], history):
-        assert rendered(bundle, messages, [clock]) == expected(tokenizer, messages, [definition])
+        assert litert_lm_prompt(bundle, messages, [clock]) == transformers_prompt(tokenizer, messages, [definition])
 
 
 @pytest.mark.parametrize("family", TYPES)
-def test_family_has_its_type_and_gets_tools_and_their_results_as_in_transformers(made, family):
+def test_family_has_its_type_and_gets_tools_and_their_results_as_in_transformers(make_bundle, family):
     listed = (
         "{% for tool in tools %}{{ tool.function.name }}({{ tool.function.parameters.required | join }}){% endfor %}"
     )
-    bundle, tokenizer = made(listed + CALLS % "call.function.name", family)
+    bundle, tokenizer = make_bundle(listed + CALLS % "call.function.name", family)
     assert lx.Bundle.open(bundle).metadata().llm_model_type.WhichOneof("model_type") == TYPES[family]
     result = {"role": "tool", "content": [{"type": "tool_response", "name": "clock", "response": "noon"}]}
-    found = rendered(bundle, [*HISTORY, result], [clock])
-    assert found == expected(tokenizer, [*HISTORY, {"role": "tool", "content": "noon"}], [clock])
+    found = litert_lm_prompt(bundle, [*HISTORY, result], [clock])
+    assert found == transformers_prompt(tokenizer, [*HISTORY, {"role": "tool", "content": "noon"}], [clock])
 
 
-def test_gemma3_has_its_type_with_a_template_that_takes_no_tools(made):
-    bundle, tokenizer = made(EACH, "gemma3")
+def test_gemma3_has_its_type_with_a_template_that_takes_no_tools(make_bundle):
+    bundle, tokenizer = make_bundle(EACH_MESSAGE, "gemma3")
     assert lx.Bundle.open(bundle).metadata().llm_model_type.WhichOneof("model_type") == "gemma3"
-    assert rendered(bundle, [QUESTION]) == expected(tokenizer, [QUESTION])
+    assert litert_lm_prompt(bundle, [QUESTION]) == transformers_prompt(tokenizer, [QUESTION])
 
 
 @pytest.mark.parametrize(
@@ -124,9 +126,9 @@ def test_gemma3_has_its_type_with_a_template_that_takes_no_tools(made):
         ("gemma4", "<channel|>", '<|channel>thought\nhm<channel|><|tool_call>call:clock{zone:<|"|>a<|"|>}<tool_call|>'),
     ],
 )
-def test_thought_and_tool_call_are_parsed(made, family, markers, reply):
+def test_thought_and_tool_call_are_parsed(make_bundle, family, markers, reply):
     """The model may write one token only, which is the whole reply."""
-    bundle, tokenizer = made(f"{{# {markers} #}}{EACH}", family, [reply])
+    bundle, tokenizer = make_bundle(f"{{# {markers} #}}{EACH_MESSAGE}", family, [reply])
     others = litert_lm.SuppressTokensConfig([token for token in range(320) if token != len(tokenizer) - 1])
     settings = {"tools": [clock], "automatic_tool_calling": False, "max_output_tokens": 1}
     with npu_engine(bundle) as engine, engine.create_conversation(**settings) as chat:
@@ -136,6 +138,6 @@ def test_thought_and_tool_call_are_parsed(made, family, markers, reply):
 
 
 def test_template_that_cannot_be_adapted_gets_a_warning():
-    assert list(template_caveats(EACH, {})) == []
-    (warning,) = template_caveats("{% filter upper %}" + EACH + "{% endfilter %}", {})
+    assert list(template_caveats(EACH_MESSAGE, {})) == []
+    (warning,) = template_caveats("{% filter upper %}" + EACH_MESSAGE + "{% endfilter %}", {})
     assert "FilterBlock on line 1" in warning

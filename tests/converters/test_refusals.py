@@ -1,3 +1,5 @@
+"""Checkpoints and options that cannot be converted are refused by name, and leave no file behind."""
+
 import json
 import shutil
 import types
@@ -26,7 +28,7 @@ def configure(checkpoint, changes):
 
 
 def refused_conversion(source, tmp_path, *flags, **settings):
-    """The bundle that was there before must survive."""
+    """Returns the error message, and checks that the bundle that was at the output path survives."""
     output = tmp_path / "out" / "m.litertlm"
     output.parent.mkdir()
     output.write_bytes(b"old")
@@ -170,7 +172,8 @@ def test_settings_that_would_change_greedy_text_are_found(checkpoint):
 
 
 def test_output_may_not_replace_a_shard_of_any_name(checkpoint):
-    index, shard = checkpoint / "model.safetensors.index.json", next(checkpoint.glob("model-00001*"))
+    index = checkpoint / "model.safetensors.index.json"
+    shard = next(checkpoint.glob("model-00001*"))
     index.write_text(index.read_text().replace(shard.name, "first.safetensors"))
     renamed = shard.rename(checkpoint / "first.safetensors")
     assert "part of the checkpoint" in refusal("convert", checkpoint, "-o", renamed)
@@ -191,7 +194,8 @@ def test_fp8_weights_are_named_though_config_json_is_silent(tmp_path, is_declare
 
 
 def test_mlx_adapter_is_named(checkpoint, tmp_path):
-    (folder := tmp_path / "adapters").mkdir()
+    folder = tmp_path / "adapters"
+    folder.mkdir()
     config = {"model": str(checkpoint), "fine_tune_type": "lora", "lora_parameters": {"rank": 8, "scale": 20.0}}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     message = refused_conversion(folder, tmp_path)

@@ -1,16 +1,16 @@
-"""Gemma 3: sliding layers with a rope of their own, and norms on both sides of each branch."""
+"""Gemma 3: sliding-window layers with a rope of their own, and norms before and after attention and the MLP."""
 
 import dataclasses
 from typing import Any
 
-from converters.modeling.families import UNSWITCHED_ROPE_TYPES, Family, qwen2
+from converters.modeling.families import FIXED_ROPE_TYPES, Family, qwen2
 from converters.modeling.spec import ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:
     scaling = config.query_pre_attn_scalar**-0.5
     return dataclasses.replace(
-        qwen2.describe(config, scaling=scaling, activation="gelu_tanh", norms_heads=True, norms_branches=True),
+        qwen2.describe(config, scaling=scaling, activation="gelu_tanh", has_qk_norm=True, has_post_norms=True),
         has_local_rope=True,
         norm_offset=1.0,
         embedding_factor=config.hidden_size**0.5,
@@ -19,14 +19,14 @@ def describe(config: Any) -> ModelSpec:
 
 
 FAMILY = Family(
-    dict.fromkeys(("gemma3_text", "gemma3"), "Gemma3ForCausalLM"),
-    describe,
-    {
+    classes={"gemma3_text": "Gemma3ForCausalLM", "gemma3": "Gemma3ForCausalLM"},
+    describe=describe,
+    supported={
         "hidden_activation": ("gelu_pytorch_tanh",),
         "use_bidirectional_attention": (None, False),
-        "rope_type": UNSWITCHED_ROPE_TYPES,
+        "rope_type": FIXED_ROPE_TYPES,
     },
     multimodal_caps_logits=False,
-    unused=("attn_logit_softcapping",),
+    ignored_options=("attn_logit_softcapping",),
     litert_lm_type="gemma3",
 )

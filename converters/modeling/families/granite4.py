@@ -1,4 +1,4 @@
-"""Granite 4's checkpoints that have attention in every layer, and no experts: Granite 3 with a fused MLP."""
+"""Granite 4: Granite 3 with a fused MLP. Checkpoints with Mamba layers or experts are not supported."""
 
 import dataclasses
 from typing import Any
@@ -14,9 +14,9 @@ def describe(config: Any) -> ModelSpec:
 
 
 FAMILY = Family(
-    {"granitemoehybrid": "GraniteMoeHybridForCausalLM"},
-    describe,
-    {
+    classes={"granitemoehybrid": "GraniteMoeHybridForCausalLM"},
+    describe=describe,
+    supported={
         "hidden_act": SILU,
         "layer_types": ("attention", FULL),
         "num_local_experts": (0,),

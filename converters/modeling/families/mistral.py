@@ -1,4 +1,4 @@
-"""Mistral: Llama in which every layer may slide or, in Ministral, some."""
+"""Mistral: Llama with an optional sliding window, in every layer or, in Ministral, in some."""
 
 import dataclasses
 from typing import Any
@@ -8,10 +8,14 @@ from converters.modeling.spec import ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:
-    if config.model_type == "ministral":  # what transformers makes of a checkpoint with layer_types
+    if config.model_type == "ministral":  # transformers gives this type to a Mistral checkpoint with layer_types
         return qwen2.describe(config)
     spec = llama.describe(config, is_local=config.sliding_window is not None)
     return dataclasses.replace(spec, window=config.sliding_window)
 
 
-FAMILY = Family({"mistral": "MistralForCausalLM", "ministral": "MinistralForCausalLM"}, describe, {"hidden_act": SILU})
+FAMILY = Family(
+    classes={"mistral": "MistralForCausalLM", "ministral": "MinistralForCausalLM"},
+    describe=describe,
+    supported={"hidden_act": SILU},
+)

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with projection biases, and some layers that may slide."""
+"""Qwen2 and Qwen2.5: Llama with projection biases, and a sliding window in some layers."""
 
 import dataclasses
 from typing import Any
@@ -7,16 +7,16 @@ from converters.modeling.families import SILU, SLIDING, Family, llama
 from converters.modeling.spec import ModelSpec
 
 
-def describe(config: Any, **changes: Any) -> ModelSpec:
-    """The spec of a Qwen2 model. `changes` go to every layer."""
-    spec = llama.describe(config, **changes)
-    layers = (dataclasses.replace(spec.layers[0], is_local=kind == SLIDING) for kind in config.layer_types)
-    return spec.changed(layers, window=config.sliding_window)
+def describe(config: Any, **layer_overrides: Any) -> ModelSpec:
+    """Returns a Qwen2 model's spec. `layer_overrides` are fields of `LayerSpec`, for every layer."""
+    spec = llama.describe(config, **layer_overrides)
+    layers = tuple(dataclasses.replace(spec.layers[0], is_local=kind == SLIDING) for kind in config.layer_types)
+    return dataclasses.replace(spec, layers=layers, window=config.sliding_window)
 
 
 FAMILY = Family(
-    {"qwen2": "Qwen2ForCausalLM"},
-    describe,
-    {"hidden_act": SILU, "dual_chunk_attention_config": (None,)},
+    classes={"qwen2": "Qwen2ForCausalLM"},
+    describe=describe,
+    supported={"hidden_act": SILU, "dual_chunk_attention_config": (None,)},
     litert_lm_type="qwen2p5",
 )

@@ -5,8 +5,8 @@ import functools
 from converters.modeling.families import SILU, Family, qwen2
 
 FAMILY = Family(
-    {"qwen3": "Qwen3ForCausalLM"},
-    functools.partial(qwen2.describe, norms_heads=True),
-    {"hidden_act": SILU},
+    classes={"qwen3": "Qwen3ForCausalLM"},
+    describe=functools.partial(qwen2.describe, has_qk_norm=True),
+    supported={"hidden_act": SILU},
     litert_lm_type="qwen3",
 )

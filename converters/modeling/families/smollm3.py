@@ -9,8 +9,9 @@ from converters.modeling.spec import ModelSpec
 
 def describe(config: Any) -> ModelSpec:
     spec = qwen2.describe(config)
-    flags = zip(spec.layers, config.no_rope_layers, strict=False)  # whatever the name says, 1 means rope
-    return spec.changed(dataclasses.replace(layer, has_rope=bool(flag)) for layer, flag in flags)
+    flags = zip(spec.layers, config.no_rope_layers, strict=False)  # despite the name, 1 means that it has a rope
+    layers = tuple(dataclasses.replace(layer, has_rope=bool(flag)) for layer, flag in flags)
+    return dataclasses.replace(spec, layers=layers)
 
 
-FAMILY = Family({"smollm3": "SmolLM3ForCausalLM"}, describe, {"hidden_act": SILU})
+FAMILY = Family(classes={"smollm3": "SmolLM3ForCausalLM"}, describe=describe, supported={"hidden_act": SILU})

@@ -1,0 +1,101 @@
+"""Changes to the weights that leave the float result alone, and make it survive quantization or float16.
+
+- Smoothing (SmoothQuant). Activations are quantized with one scale a row, so a few large channels would cost all the
+  others their precision. Their size is moved into the weights that read them.
+- Centring the LM head. Its rows and its inputs are mostly their means, which can stay in float.
+- Scaling the residual stream, for an NPU, whose only float is float16. Norms ignore the stream's scale, so where it
+  would overflow, as Gemma 3's does, all that is added to it shrinks by one power of two.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from converters.modeling.decoder import HEAD, HEAD_CENTRE, HEAD_MEAN_ROW, HEAD_SMOOTHING
+from converters.modeling.layer import BIAS, Tensors
+from converters.modeling.spec import LayerSpec
+from converters.quantize.calibration import InputStats
+
+FLOAT16_MAX = 65504.0
+_RESIDUAL_HEADROOM = 4.0  # for other text than the one that was measured
+
+# For each smoothed input: the weights that read it, and the weight that produces it. The output projection's input is
+# left out, since its factors would go into the cached values, which MTP heads are trained on.
+SMOOTHED = {
+    "qkv": (("qkv",), "attention_norm"),
+    "gate": (("gate", "up"), "mlp_norm"),
+    "down": (("down",), "up"),
+}
+
+
+def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats]) -> None:
+    """Smooths a layer's weights in place, and updates `stats` to match."""
+    for name, (readers, producer) in SMOOTHED.items():
+        column_squares = sum((_column_squares(tensors[reader]) for reader in readers), torch.zeros(()))
+        factors = _smoothing_factors(stats[name].channel_sizes, column_squares)
+        stats[name].divide(factors)
+        for reader in readers:
+            tensors[reader].mul_(factors)
+        for tensor in (tensors[name] for name in (producer, producer + BIAS) if name in tensors):
+            tensor.div_(factors[:, None] if tensor.ndim == 2 else factors)
+
+
+def centred_head(
+    read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[Tensor]
+) -> tuple[Iterator[Tensor], dict[str, Tensor]]:
+    """Centres and smooths the LM head. Returns its new rows, and the vectors that `decoder.score` needs with them.
+
+    `read_chunks` gives fresh copies of the head's rows at each call. `states` has each text's normed hidden states.
+    """
+    centre = torch.cat(list(states)).mean(dim=0)
+    stats = InputStats(with_covariances=False)
+    for rows in states:
+        stats.update(rows - centre)
+    sums, counts = zip(*((chunk.sum(dim=0), len(chunk)) for chunk in read_chunks()), strict=True)
+    mean_row = torch.stack(sums).sum(dim=0) / sum(counts)
+
+    column_squares = torch.zeros(())
+    biases = []
+    for chunk in read_chunks():
+        column_squares = column_squares + _column_squares(chunk.sub_(mean_row))
+        biases.append(chunk @ centre)
+    factors = _smoothing_factors(stats.channel_sizes, column_squares)
+    vectors = {
+        HEAD_CENTRE: centre,
+        HEAD_SMOOTHING: 1 / factors,
+        HEAD_MEAN_ROW: mean_row,
+        HEAD + BIAS: torch.cat(biases),
+    }
+    return (chunk.sub_(mean_row).mul_(factors) for chunk in read_chunks()), vectors
+
+
+def _column_squares(weight: Tensor) -> Tensor:
+    """Sums the squares in each column. Rows are normalized first, since each is quantized with its own scale."""
+    squares = weight.square()
+    return (1 / (squares.mean(dim=1) + 1e-30)) @ squares
+
+
+def _smoothing_factors(channel_sizes: Tensor, column_squares: Tensor) -> Tensor:
+    """Returns the factors that leave each input channel and its weight column equally large."""
+
+    def relative(sizes: Tensor) -> Tensor:
+        return (sizes / (sizes.mean() + 1e-30)).clamp(min=0.05)  # a dead one would get an extreme factor
+
+    return (relative(channel_sizes) / relative(column_squares.sqrt())).sqrt()
+
+
+def residual_scale(hidden: Iterable[Tensor]) -> float:
+    """Returns the power of two that keeps the residual stream within float16. `hidden` is that stream on some text."""
+    peak = max(float(states.abs().max()) for states in hidden)
+    return 2.0 ** -math.ceil(math.log2(max(_RESIDUAL_HEADROOM * peak / FLOAT16_MAX, 1.0)))
+
+
+def scale_residual(layer: LayerSpec, tensors: Tensors, scale: float) -> None:
+    """Changes a layer's weights in place, for a residual stream that is multiplied by `scale`."""
+    writers = ("after_attention", "after_mlp") if layer.has_post_norms else ("output", "down")
+    for name in tensors.keys() & {*writers, *(writer + BIAS for writer in writers), "after_embedding"}:
+        tensors[name].mul_(scale)
+    if layer.per_layer_size:  # this gate reads the stream with no norm
+        tensors["embedding_gate"].div_(scale)
