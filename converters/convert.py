@@ -63,7 +63,7 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     manifest = checkpoint.manifest(name, options)
     head = load_head(job.head, manifest, checkpoint.geometry, shipped=options.mtp is None)
     texts = text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, options.graph_context)
-    graphs = {name: job.output.with_name(f"{name}.tflite") for name in (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER)}
+    graphs = {key: job.output.with_name(f"{key}.tflite") for key in (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER)}
     contents = _Contents(texts, manifest, graphs)
     contents.update_manifest(litert_lm_caveats=list(_litert_lm_caveats(checkpoint, options)))
     for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options), *contents.manifest.litert_lm_caveats]:

@@ -38,7 +38,7 @@ def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats]) -> None:
         stats[name].divide(factors)
         for reader in readers:
             tensors[reader].mul_(factors)
-        for tensor in (tensors[name] for name in (producer, producer + BIAS) if name in tensors):
+        for tensor in (tensors[key] for key in (producer, producer + BIAS) if key in tensors):
             tensor.div_(factors[:, None] if tensor.ndim == 2 else factors)
 
 
