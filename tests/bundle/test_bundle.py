@@ -49,7 +49,7 @@ def test_bundle_of_a_bare_graph_is_refused_for_what_it_lacks(grouped, tmp_path):
 
 
 def test_one_changed_bit_in_any_section_is_found(grouped, tmp_path, cache):
-    lx.load(grouped.bundle).close()  # sound copies in the weight cache must not hide it
+    lx.load(grouped.bundle).close()  # intact copies in the weight cache must not hide it
     for name, section in lx.Bundle.open(grouped.bundle).sections.items():
         data = bytearray(grouped.bundle.read_bytes())
         data[section.begin + section.size // 2] ^= 1
@@ -71,10 +71,10 @@ def test_damaged_header_is_refused_or_harmless(grouped, changes):
     for index, value in changes.items():
         data[index] = value
     path.write_bytes(data)
-    sound = lx.Bundle.open(grouped.bundle)
+    intact = lx.Bundle.open(grouped.bundle)
     with contextlib.suppress(lx.Error):
         bundle = lx.Bundle.open(path)
-        assert all(bundle.read(name) == sound.read(name) for name in sound.sections)
+        assert all(bundle.read(name) == intact.read(name) for name in intact.sections)
 
 
 def test_later_format_says_to_upgrade():
@@ -93,3 +93,18 @@ def test_stored_bundle_still_gives_its_tokens(version, drafter):
         expected["tokens"],
         expected["text"],
     )
+
+
+@pytest.mark.parametrize("drafter", ["none", "mtp"])
+def test_stored_bundle_with_the_optional_fields_gives_its_tokens_within_and_beyond_its_graphs(drafter):
+    """A Phi-3 with 64 slots, a reduced head, and a longrope that switches after 128 tokens. Never convert it again.
+
+    The expected values were recorded from transformers.
+    """
+    bundle = STORED / "format_2_longrope.litertlm"
+    short, long = json.loads(bundle.with_suffix(".json").read_text())
+    for expected, context, expected_context in ((short, None, 64), (long, 256, 256)):
+        with lx.load(bundle, context=context) as llm:
+            result = llm.generate(expected["prompt"], max_tokens=len(expected["tokens"]), drafter=drafter)
+            assert llm.context == expected_context
+        assert (result.prompt_tokens, result.tokens) == (expected["prompt_tokens"], expected["tokens"])
