@@ -15,12 +15,13 @@ def command(module: str, arguments: Sequence[str]) -> list[str]:
 
 
 def environment() -> dict[str, str]:
-    """Gives the child our cache folder, and our packages even if the app's PYTHONPATH has others of their names."""
-    home, inherited = str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")
+    """The child's environment: our cache folder, and our packages ahead of any of the app's with the same names."""
+    package_root = str(Path(__file__).parent.parent)
+    inherited = os.environ.get("PYTHONPATH")
     variables = {**os.environ, storage.CACHE_VARIABLE: str(storage.cache_folder())}
-    if not inherited and home == sysconfig.get_path("purelib"):
-        return variables
-    return {**variables, "PYTHONPATH": os.pathsep.join(filter(None, [home, inherited]))}
+    if inherited or package_root != sysconfig.get_path("purelib"):
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [package_root, inherited]))
+    return variables
 
 
 def run(module: str, arguments: Sequence[str]) -> subprocess.CompletedProcess[bytes]:

@@ -26,7 +26,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
         listing = re.fullmatch(r"/api/models/owner/(\w+)(/revision/\w+)?(\?.*)?", self.path)
         file = re.fullmatch(r"/owner/(\w+)/resolve/\w+/(.*)", self.path)
         self.server.paths.append(self.path)
-        if not (files := REPOSITORIES.get((listing or file or "  ")[1])):
+        request = listing or file
+        files = request and REPOSITORIES.get(request[1])
+        if not files:
             return self.answer(404, b"", "RepoNotFound")
         if listing:
             siblings = [{"rfilename": name} for name in files]

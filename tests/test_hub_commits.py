@@ -118,7 +118,8 @@ def test_checkpoint_is_converted_again_when_main_has_moved_and_the_hub_answers(h
     if through_lora:  # a new adapter changes nothing
         adapted = peft.get_peft_model(Converted(old, None).model, peft.LoraConfig(r=2))
         adapted.peft_config["default"].base_model_name_or_path = name
-        adapted.save_pretrained(name := tmp_path / "lora", save_embedding_layers=False)
+        name = tmp_path / "lora"
+        adapted.save_pretrained(name, save_embedding_layers=False)
 
     def outcome():
         tokens, was_converted = hub.generate(name)
@@ -137,7 +138,8 @@ def test_checkpoint_is_converted_again_when_main_has_moved_and_the_hub_answers(h
 def test_bundle_follows_main_and_is_found_after_a_download_of_only_itself(hub, grouped, tmp_path, name):
     old, new = STORED / "format_1.litertlm", grouped.bundle
     assert bundle_tokens(old) != bundle_tokens(new)
-    (folder := tmp_path / "repository").mkdir()
+    folder = tmp_path / "repository"
+    folder.mkdir()
     (folder / "README.md").write_text("It is not downloaded.")
     shutil.copy(old, folder / "m.litertlm")
     hub.push("owner/model", folder)

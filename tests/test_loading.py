@@ -17,6 +17,7 @@ from litert_executor.bundle.options import ConvertOptions
 from litert_executor.store import hub, storage
 from litert_executor.store.cache import in_use
 from tests import command
+from tests.backends.test_logs import XNNPACK_LINE
 from tests.waiting import wait_for
 
 
@@ -25,7 +26,7 @@ def entries(cache):
 
 
 @pytest.mark.extended
-def test_killed_conversion_and_two_at_once_end_in_one_sound_entry(converted, cache, tmp_path):
+def test_killed_conversion_and_two_at_once_end_in_one_intact_entry(converted, cache, tmp_path):
     model = converted["int8"]
     arguments = ["generate", model.checkpoint, "hi", "--max-tokens", "1", "--json"]
     with subprocess.Popen([*command.COMMAND, *arguments], stderr=subprocess.DEVNULL) as killed:
@@ -57,7 +58,7 @@ def test_conversion_that_runs_out_of_disk_leaves_nothing(grouped, cache):
 
 @pytest.fixture
 def conversions(grouped, cache, monkeypatch):
-    """Stands a finished bundle in for the converter, and lists what it was asked for."""
+    """Replaces the converter by a copy of a finished bundle, and lists what it was asked for."""
     sources = []
     monkeypatch.setattr(hub, "bundle_in", lambda name, revision: None)
 
@@ -156,7 +157,8 @@ def test_cache_folder_keeps_what_was_used_last_within_its_limit(grouped, convers
 
 def test_command_lists_the_cache_folder_and_clears_only_our_idle_entries(grouped, conversions, cache):
     with lx.load("some/model") as llm:
-        (theirs := cache / "bundles" / "notes").mkdir()
+        theirs = cache / "bundles" / "notes"
+        theirs.mkdir()
         listing = json.loads(command.run("cache", "--json")[0])
         sizes = {entry["name"].partition("-")[0]: entry["bytes"] for entry in listing["entries"]}
         assert sizes.keys() == {"bundles/model", "weights/entry"}
@@ -239,4 +241,5 @@ for spare in [1 << 30, *range(0, 160 << 20, 1 << 20)]:
         os._exit(0)
     assert not os.waitpid(process, 0)[1], spare
 """
-    assert set(command.python(script, converted[name].bundle).splitlines()) == {"ran", "memory"}
+    printed = command.python(script, converted[name].bundle).replace(XNNPACK_LINE, "")
+    assert set(printed.splitlines()) == {"ran", "memory"}

@@ -1,17 +1,40 @@
-"""`convert`, for Python and for the command."""
+"""`convert`, for Python and for the command, and the child process that does the work.
 
+The converter runs in a process of its own, so that torch and its gigabytes never stay in an app.
+"""
+
+import contextlib
+import dataclasses
+import difflib
+import importlib.util
+import json
+import logging
 import os
-from collections.abc import Iterable
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from litert_executor import checks
-from litert_executor.api.converter_process import convert_checkpoint, run_job
-from litert_executor.api.loading import checkpoint_source, is_bundle
+from litert_executor import checks, child
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.bundle.options import ConvertOptions
-from litert_executor.errors import OptionError
+from litert_executor.bundle.options import ConvertOptions, flag
+from litert_executor.errors import ConversionError, OptionError
+from litert_executor.store import storage
 
+BUNDLE_SUFFIX = ".litertlm"
+CHECKPOINT_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", "adapter_model.safetensors")
+ADAPTER_CONFIG = "adapter_config.json"
+NAMED_TEMPLATES = "additional_chat_templates"  # a checkpoint's subfolder
+CONFIGS = ("config.json", ADAPTER_CONFIG)  # a checkpoint or a LoRA has one of them
+_LOGGER = logging.getLogger(__name__)
+_CONVERTER_PACKAGES = ("torch", "litert_torch", "transformers")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIX = re.compile(r"\.[a-z]+")  # unlike the end of a version, such as Qwen2.5
 _Path = str | os.PathLike[str]
 
 
@@ -39,33 +62,186 @@ def convert(
         "revision": revision,
         "mtp": mtp,
         "calibration": calibration,
+        "widths": widths,
+        "prefill_lengths": prefill_lengths,
+        "cache_sizes": cache_sizes,
+        "allow_inaccurate": allow_inaccurate,
     }
-    options |= {"widths": widths, "prefill_lengths": prefill_lengths, "cache_sizes": cache_sizes}
-    options |= {"allow_inaccurate": allow_inaccurate}
-    # A bundle's options cannot be changed, so it matters which were asked for.
+    # A bundle's options cannot be changed, so it matters which were given. `!=` would fail on a numpy array.
     given = {name: value for name, value in options.items() if repr(value) != repr(getattr(ConvertOptions, name))}
     return convert_with(source, output, given)
 
 
 def convert_with(source: _Path, output: _Path, given: dict[str, Any]) -> Path:
-    """Converts a checkpoint, or changes a bundle's head. `given` has only the options that were asked for."""
-    output, given = checks.path("--output", output), dict(given)
+    """Converts a checkpoint, or changes a bundle's head. `given` has only the options that the caller set."""
+    output = checks.path("--output", output)
+    given = dict(given)
     if given.get("mtp", "none") != "none":
         head = checks.path("--mtp", given["mtp"])
         checks.not_replaced(head, output)
-        given["mtp"] = str(head if head != Path("none") else head.absolute())
+        given["mtp"] = str(head.absolute() if head == Path("none") else head)  # a file of that name is still a head
     if "calibration" in given:
-        given["calibration"] = str(checks.path("--calibration", given["calibration"]).absolute())
-        checks.not_replaced(Path(given["calibration"]), output)
+        calibration = checks.path("--calibration", given["calibration"]).absolute()
+        checks.not_replaced(calibration, output)
+        given["calibration"] = str(calibration)
+
     if is_bundle(checks.path("The source", source)):
         bundle = Bundle.open(source)
-        if fixed := [f"--{name.replace('_', '-')}" for name in given if name not in ("mtp", "calibration")]:
+        fixed = [name for name in given if name not in ("mtp", "calibration")]
+        if fixed:
             raise OptionError(
-                f"{', '.join(fixed)} cannot be changed in a bundle. Convert its checkpoint again.",
-                option=fixed[0][2:].replace("-", "_"),
+                f"{', '.join(map(flag, fixed))} cannot be changed in a bundle. Convert its checkpoint again.",
+                option=fixed[0],
             )
         run_job("replace-head", "Changing the head of", str(bundle.path), output, given)
     else:
         options = ConvertOptions(**given)
         convert_checkpoint(checkpoint_source(source, options.revision), output, options)
     return output
+
+
+# These look at names through os.path, because Path's methods raise on one that is too long, or not ours to see.
+
+
+def is_bundle(path: Path) -> bool:
+    """Whether a path is meant as a bundle: it is a file, or it does not exist and has a bundle's suffix."""
+    return not os.path.isdir(path) and (os.path.exists(path) or path.suffix == BUNDLE_SUFFIX)  # noqa: PTH110, PTH112
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether a name that is no file is OWNER/REPOSITORY, and not a mistyped file in a folder here."""
+    path = Path(name)
+    looks_like_file = _FILE_SUFFIX.fullmatch(path.suffix) and os.path.isdir(path.parent)  # noqa: PTH112
+    return bool(_HUB_NAME.fullmatch(name)) and not looks_like_file
+
+
+def checkpoint_source(model: _Path, revision: str | None = None) -> str:
+    """The full path of a checkpoint folder, or a hub name as it is."""
+    path = checks.path("The checkpoint", model)
+    if os.path.isdir(path):  # noqa: PTH112
+        if revision is not None:
+            raise OptionError(
+                f"{path} is a folder, and only a hub name has revisions. Leave the revision out.", option="revision"
+            )
+        return str(path.resolve())
+    if os.path.exists(path):  # noqa: PTH110
+        raise OptionError(f"{path} is a file. Give a checkpoint's folder, or its hub name.", option="model")
+    if not (isinstance(model, str) and is_hub_name(model)):
+        raise OptionError(f"{path} does not exist: there is no such file or folder. {_advice(path)}", option="model")
+    return model
+
+
+def _advice(missing: Path) -> str:
+    with contextlib.suppress(OSError):
+        neighbours = [path.name for path in missing.parent.iterdir()]
+        similar = difflib.get_close_matches(missing.name, neighbours, n=1, cutoff=0.8)
+        if similar:
+            return f"Did you mean {missing.with_name(similar[0])}?"
+    return "Check the path, or give a hub name as OWNER/NAME."
+
+
+def convert_checkpoint(source: str, output: Path, options: ConvertOptions) -> None:
+    """Converts a checkpoint folder or a hub name."""
+    run_job("convert", "Converting", source, output, dataclasses.asdict(options))
+
+
+def compile_bundle(source: Path, output: Path, soc: str, shares_weights: bool) -> None:
+    shared_from = os.path.relpath(source, output.absolute().parent) if shares_weights else None
+    run_job("compile", "Compiling", str(source), output, {"soc": soc, "shared_from": shared_from})
+
+
+def missing_packages() -> list[str]:
+    """The packages that converting needs, and that are not installed."""
+    return [name for name in _CONVERTER_PACKAGES if importlib.util.find_spec(name) is None]
+
+
+def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[str, object]) -> None:
+    """Runs one of the jobs in `converters.__main__`. `output` is replaced atomically, and only if it succeeds."""
+    missing = missing_packages() if job != "compile" else []
+    if missing:
+        message = (
+            f"{title} {source} needs {', '.join(missing)}. Install litert-executor with its [convert] extra. "
+            "Running a .litertlm bundle needs none of them."
+        )
+        if not Path(source).is_absolute():
+            message = f"There is no file or folder {source}, so it is taken for a hub name. {message}"
+        raise ConversionError(message, source=source)
+    if output.exists() and not output.is_file():
+        raise OptionError(f"{output} is not a file. Give the name of the file to write.", option="output")
+    if output.exists() and output.absolute().parent.resolve() == Path(source) and _is_checkpoint_file(output):
+        raise OptionError(
+            f"-o would replace {output}, which is part of the checkpoint. Choose another name.", option="output"
+        )
+    with storage.explaining_failure(output), storage.replacing(output) as partial:
+        arguments = [job, source, str(partial.absolute()), json.dumps(settings)]
+        _run_converter(arguments, f"{title} {Path(source).name}", source, partial.parent)
+
+
+def _is_checkpoint_file(path: Path) -> bool:
+    index = path.with_name("model.safetensors.index.json")  # it may give shards any name
+    is_shard = index.is_file() and json.dumps(path.name).encode() in index.read_bytes()
+    return is_shard or any(map(path.match, CHECKPOINT_FILES))
+
+
+def _run_converter(arguments: Sequence[str], title: str, source: str, scratch: Path) -> None:
+    verbose = _LOGGER.isEnabledFor(logging.DEBUG)
+    with (
+        tempfile.TemporaryFile(dir=scratch) as log,
+        subprocess.Popen(
+            child.command("converters", arguments),
+            stdin=subprocess.PIPE,  # the child ends when this closes, so it never outlives us
+            stdout=subprocess.PIPE,
+            stderr=None if verbose else log,
+            env=child.environment(),
+        ) as process,
+    ):
+        assert process.stdout is not None
+        try:
+            _show_reports(title, source, process.stdout)
+            status = process.wait()
+        finally:
+            process.kill()
+        if status < 0:
+            raise ConversionError(
+                f"The converter was killed ({signal.strsignal(-status)}). "
+                "Check that there is enough memory and disk space, and try again.",
+                source=source,
+            )
+        if status:
+            log.seek(0)
+            last_lines = b"".join(log.readlines()[-3:]).decode(errors="replace").strip()
+            raise ConversionError(
+                "The converter failed. Check that there is enough memory and disk space; "
+                f"the command's --verbose shows its whole log, which ends:\n{last_lines}",
+                source=source,
+            )
+
+
+def _show_reports(title: str, source: str, reports: Iterable[bytes]) -> None:
+    """Shows the child's reports, which are JSON lines, on stderr. It raises any error among them."""
+    from tqdm import tqdm  # not needed to load a bundle
+
+    done = threading.Event()
+    with tqdm(desc=title, bar_format="{desc} [{elapsed}]", leave=False) as bar:
+
+        def keep_clock_running() -> None:
+            while not done.wait(1):
+                bar.refresh()
+
+        if sys.stderr and sys.stderr.isatty():
+            threading.Thread(target=keep_clock_running, daemon=True).start()
+        try:
+            for report in map(json.loads, reports):
+                if "errno" in report:
+                    raise OSError(report["errno"], report["error"])
+                if "error" in report:
+                    raise ConversionError(report["error"], source=source)
+                if "warning" in report:
+                    bar.clear()
+                    _LOGGER.warning("%s", report["warning"])
+                elif "note" in report:
+                    bar.write(report["note"], file=sys.stderr)
+                else:
+                    bar.set_description_str(f"{title}: {report['progress']}")
+        finally:
+            done.set()

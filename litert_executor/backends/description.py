@@ -1,48 +1,31 @@
-"""Describes a bundle from its graphs' own tensors, without compiling them."""
+"""The description of a bundle that `inspect` prints. It is read from the graphs' tensors, without compiling them."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from litert_executor.backends import chips
-from litert_executor.bundle import conformance, contract, cpu_layout, other_exporters
+from litert_executor.bundle import conformance, contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.bundle.conformance import Port
+from litert_executor.bundle.conformance import Port, Ports
 from litert_executor.bundle.contract import Role, Shape
-from litert_executor.bundle.litert_lm_limits import litert_lm_obstacle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.bundle.options import STATIC
 from litert_executor.graph import outline
 
 
 def describe(bundle: Bundle) -> dict[str, Any]:
-    """What `inspect --json` prints. Checks every section's checksum first."""
-    manifest, sections = bundle.manifest(), dict[str, dict[str, Any]]()
-    for name, section in bundle.sections.items():
+    """The object of `inspect --json`. It verifies every section's checksum first."""
+    for name in bundle.sections:
         bundle.copy(name, None)
-        sections[name] = {"bytes": section.size}
-    ports = {name: outline.signature_ports(bundle, name) for name in bundle.graphs()}
-    for name, signatures in ports.items():
-        sections[name]["signatures"] = {
-            signature: {"inputs": _tensors(one.inputs), "outputs": _tensors(one.outputs)}
-            for signature, one in signatures.items()
-        }
-    if manifest.soc:
-        coverage = outline.coverage(bundle)
-        for graph in bundle.accelerated():
-            for name, signature in sections[graph]["signatures"].items():
-                signature["left_on_cpu"] = dict(coverage[name].left)
-
-    shapes = _shapes(bundle, ports[contract.MAIN])
-    for name, shape in shapes.items():
-        sections[contract.MAIN]["signatures"][name] |= {"rows": shape.rows, "slots": shape.slots}
+    manifest = bundle.manifest()
+    ports = {section: outline.signature_ports(bundle, section) for section in bundle.graphs()}
+    shapes = _main_shapes(bundle, ports[contract.MAIN])
+    context = max((shape.slots for shape in shapes.values()), default=0)
+    obstacle = _litert_lm_obstacle(bundle, ports[contract.MAIN], context)
 
     def rows_of(*roles: Role) -> list[int]:
         return sorted({shape.rows for shape in shapes.values() if shape.role in roles})
 
-    context = max((shape.slots for shape in shapes.values()), default=0)
-    obstacle = (
-        None if bundle.has_cpu_layout else _obstacle(bundle, conformance.largest_decode(ports[contract.MAIN]), context)
-    )
     return {
         "path": str(bundle.path),
         "bytes": bundle.path.stat().st_size,
@@ -51,7 +34,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "revision": manifest.revision,
         "foreign": manifest.from_other_exporter,
         "layout": "CPU/GPU" if bundle.has_cpu_layout else "NPU",
-        "unused_media": other_exporters.other_media(bundle.sections),
+        "unused_media": bundle.other_media(),
         "quantize": manifest.quantize,
         "soc": manifest.soc,
         "stand_in": manifest.soc == chips.STAND_IN if manifest.soc else None,
@@ -67,8 +50,39 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "runs_in_stock": obstacle is None,
         "stock_obstacle": obstacle,
         "stock_caveats": list(manifest.litert_lm_caveats),
-        "sections": sections,
+        "sections": _sections(bundle, ports, shapes),
     }
+
+
+def _sections(bundle: Bundle, ports: Mapping[str, Mapping[str, Ports]], shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    sections: dict[str, Any] = {name: {"bytes": section.size} for name, section in bundle.sections.items()}
+    coverage = outline.coverage(bundle) if bundle.manifest().soc else None
+    for section, signatures in ports.items():
+        sections[section]["signatures"] = {}
+        for name, signature in signatures.items():
+            described: dict[str, Any] = {"inputs": _tensors(signature.inputs), "outputs": _tensors(signature.outputs)}
+            if coverage and section in contract.ACCELERATED:
+                described["left_on_cpu"] = dict(coverage[name].left)
+            if section == contract.MAIN and name in shapes:
+                described |= {"rows": shapes[name].rows, "slots": shapes[name].slots}
+            sections[section]["signatures"][name] = described
+    return sections
+
+
+def _tensors(ports: dict[str, Port]) -> dict[str, dict[str, Any]]:
+    described: dict[str, Any] = {name: {"shape": list(port.shape), "type": port.type} for name, port in ports.items()}
+    for name, port in ports.items():
+        if port.scales:
+            described[name]["scale"] = port.scales[0]
+    return described
+
+
+def _main_shapes(bundle: Bundle, main: Mapping[str, Ports]) -> dict[str, Shape]:
+    if not bundle.has_cpu_layout:
+        return conformance.main_shapes(main)
+    with_positions = {name: ports for name, ports in main.items() if contract.INPUT_POS in ports.inputs}
+    decode = cpu_layout.decode_name(with_positions)
+    return cpu_layout.shapes(with_positions, cpu_layout.likely_slots(main[decode])) if decode else {}
 
 
 def _cpu_context(manifest: Manifest, slots: int) -> int | None:
@@ -79,26 +93,11 @@ def _cpu_context(manifest: Manifest, slots: int) -> int | None:
     return min(default, slots) if manifest.quantize in STATIC else default
 
 
-def _shapes(bundle: Bundle, main: Mapping[str, conformance.Ports]) -> dict[str, Shape]:
-    if not bundle.has_cpu_layout:
-        return {name: shape for name, one in main.items() if (shape := one.shape())}
-    placed = {name: ports for name, ports in main.items() if contract.INPUT_POS in ports.inputs}
-    return (
-        cpu_layout.shapes(placed, cpu_layout.likely_slots(placed[name]))
-        if (name := cpu_layout.decode_name(placed))
-        else {}
-    )
-
-
-def _obstacle(bundle: Bundle, decode: conformance.Ports | None, context: int) -> str | None:
+def _litert_lm_obstacle(bundle: Bundle, main: Mapping[str, Ports], context: int) -> str | None:
+    if bundle.has_cpu_layout:
+        return None
     if bundle.manifest().soc == chips.STAND_IN:
         return "it is compiled for the stand-in, and LiteRT-LM's simulation takes only bundles that are not compiled"
-    sizes = [port.shape[-1] for name, port in decode.inputs.items() if name in contract.ROPES] if decode else []
-    return litert_lm_obstacle(context, max(sizes, default=0), bundle.manifest().longrope)
-
-
-def _tensors(ports: dict[str, Port]) -> dict[str, dict[str, Any]]:
-    return {
-        name: {"shape": list(port.shape), "type": port.type} | ({"scale": port.scales[0]} if port.scales else {})
-        for name, port in ports.items()
-    }
+    decode = conformance.largest_decode(main)
+    head_sizes = [decode.inputs[name].shape[-1] for name in decode.inputs.keys() & contract.ROPES] if decode else []
+    return contract.litert_lm_obstacle(context, max(head_sizes, default=0), bundle.manifest().longrope)

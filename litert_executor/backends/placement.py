@@ -1,4 +1,4 @@
-"""Makes sure that a bundle can run on the accelerator that was asked for, before LiteRT could fall back silently."""
+"""Checks that a bundle can run on the accelerator that was asked for, before LiteRT can fall back silently."""
 
 import dataclasses
 import logging
@@ -7,24 +7,22 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from litert_executor.backends import chip_limits, chips, intel
-from litert_executor.backends.litert.device import STAND_IN_NOTE, Device
-from litert_executor.backends.litert.environment import EMULATOR, NPUS
-from litert_executor.backends.litert.vulkan import has_only_emulated_gpus
+from litert_executor.backends import chips, intel
+from litert_executor.backends.litert.device import EMULATOR, NPUS, STAND_IN_NOTE, Device, has_only_emulated_gpus
 from litert_executor.backends.qualcomm import sdk
-from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.bundle import REMEDY, Bundle
 from litert_executor.bundle.options import STATIC
-from litert_executor.bundle.other_exporters import REMEDY
 from litert_executor.errors import AcceleratorError, Error
 from litert_executor.graph import outline
 
 _LOGGER = logging.getLogger(__name__)
 _COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
+# Why LiteRT's GPU accelerator cannot run a quantization.
 _NOT_ON_GPU = dict.fromkeys(STATIC, "has no int16 operations") | {"int4": "crashes on its blocks of weights"}
 
 
 def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
-    """The device for the main model and the drafter, and what reports must call it."""
+    """The device for the main model and the drafter, and its label in reports."""
     check_machine(device, bundle)
     if device.accelerator == "cpu":
         return device, "cpu"
@@ -32,16 +30,21 @@ def place(device: Device, bundle: Bundle) -> tuple[Device, str]:
     if device.accelerator == "gpu":
         _check_fits_gpu(bundle, coverage)
         return device, f"gpu {STAND_IN_NOTE}" if has_only_emulated_gpus() else "gpu"
-    if untaken := [name for name, one in coverage.items() if not one.pieces]:
+    return _place_on_npu(device, bundle, coverage)
+
+
+def _place_on_npu(device: Device, bundle: Bundle, coverage: Mapping[str, outline.Coverage]) -> tuple[Device, str]:
+    uncompiled = [name for name, signature in coverage.items() if not signature.pieces]
+    if uncompiled:
         raise AcceleratorError(
-            f"No operation of {untaken[0]} in {bundle.path} was compiled for the NPU, and we do not fall back. "
+            f"No operation of {uncompiled[0]} in {bundle.path} was compiled for the NPU, and we do not fall back. "
             f"Make the bundle with {_COMPILE}.",
             accelerator=device.accelerator,
         )
     if bundle.manifest().soc == chips.STAND_IN:
         intel.keep_cpu_in_float32()
         device = dataclasses.replace(device, is_stand_in=True)
-    left = {name: one.left for name, one in coverage.items() if one.left}
+    left = {name: signature.left for name, signature in coverage.items() if signature.left}
     label = label_of(bundle, device.accelerator)
     if not left:
         return device, label
@@ -69,24 +72,27 @@ def check_machine(device: Device, bundle: Bundle) -> None:
             f"fall back. Ask for 'cpu', or for the {device.accelerator.upper()} use a bundle of ours. {REMEDY}",
             accelerator=device.accelerator,
         )
-    if soc is not None and device.accelerator in NPUS:
-        chip_limits.check_bundle(bundle, chips.Chip.named(soc))
-    if device.accelerator == EMULATOR:
-        _check_emulator(bundle)
+    if soc is None:
+        if device.accelerator in NPUS:
+            raise not_compiled(f"The bundle {bundle.path}", device.accelerator)
         return
-    if soc is None and device.accelerator == "npu":
-        raise not_compiled(f"The bundle {bundle.path}", device.accelerator)
-    if soc is not None and device.accelerator != "npu":
+    if device.accelerator not in NPUS:
         raise AcceleratorError(
             f"The bundle {bundle.path} was compiled for {soc}, so it cannot run on the {device.accelerator.upper()}. "
             "Ask for the accelerator 'npu', or use the bundle that it was compiled from.",
             accelerator=device.accelerator,
         )
-    if soc is not None:
-        _check_chip(chips.Chip.named(soc), Path(device.environment.options.dispatch_library_path or "/nonexistent"))
+    chip = chips.Chip.named(soc)
+    chips.check_bundle(bundle, chip)
+    if device.accelerator == EMULATOR:
+        _check_emulator(bundle, chip)
+    else:
+        _check_dispatch_library(chip, device.environment.options.dispatch_library_path)
+        _check_chip_is_present(chip)
 
 
 def not_compiled(what: str, accelerator: str) -> Error:
+    """The error for asking an NPU to run `what`, a checkpoint or a bundle that is not compiled for it."""
     if accelerator == EMULATOR:
         return AcceleratorError(
             f"{what} is not compiled for a Qualcomm chip, and the emulator runs nothing else. Compile a bundle with "
@@ -101,16 +107,19 @@ def not_compiled(what: str, accelerator: str) -> Error:
 
 
 def listed(operations: Mapping[str, int]) -> str:
+    """Counts of operations as text, such as "1 GATHER, 2 TOPK_V2"."""
     return ", ".join(f"{count} {kind}" for kind, count in sorted(operations.items()))
 
 
 def _check_fits_gpu(bundle: Bundle, coverage: Mapping[str, outline.Coverage]) -> None:
-    if flaw := _NOT_ON_GPU.get(quantize := bundle.manifest().quantize):
+    quantize = bundle.manifest().quantize
+    if quantize in _NOT_ON_GPU:
         raise AcceleratorError(
-            f"{bundle.path} is {quantize}, and LiteRT's GPU accelerator {flaw}. Convert with --quantize int8.",
+            f"{bundle.path} is {quantize}, and LiteRT's GPU accelerator {_NOT_ON_GPU[quantize]}. "
+            "Convert with --quantize int8.",
             accelerator="gpu",
         )
-    if any("EMBEDDING_LOOKUP" in one.left for one in coverage.values()):
+    if any("EMBEDDING_LOOKUP" in signature.left for signature in coverage.values()):
         raise AcceleratorError(
             f"{bundle.path} has a lookup on which LiteRT's GPU accelerator crashes. Convert it again, or delete it if "
             "it is in the cache folder.",
@@ -118,12 +127,11 @@ def _check_fits_gpu(bundle: Bundle, coverage: Mapping[str, outline.Coverage]) ->
         )
 
 
-def _check_emulator(bundle: Bundle) -> None:
-    manifest = bundle.manifest()
-    if manifest.soc is None or chips.Chip.named(manifest.soc).vendor is not chips.QUALCOMM:
+def _check_emulator(bundle: Bundle, chip: chips.Chip) -> None:
+    if chip.vendor is not chips.QUALCOMM:
         raise not_compiled(f"The bundle {bundle.path}", EMULATOR)
     sdk.check_emulator()
-    if manifest.shared_from:
+    if bundle.manifest().shared_from:
         raise AcceleratorError(
             f"The signatures of {bundle.path} share their weights, on which the emulator crashes. Compile it with "
             "--no-weight-sharing, or use `load`, which makes such a build.",
@@ -131,8 +139,9 @@ def _check_emulator(bundle: Bundle) -> None:
         )
 
 
-def _check_chip(chip: chips.Chip, dispatch: Path) -> None:
-    if not any(dispatch.glob(f"*LiteRtDispatch_{chip.vendor.library}*")) and not any(dispatch.glob("*Dispatch.dll")):
+def _check_dispatch_library(chip: chips.Chip, folder: str | None) -> None:
+    patterns = (f"*LiteRtDispatch_{chip.vendor.library}*", "*Dispatch.dll")
+    if not (folder and any(any(Path(folder).glob(pattern)) for pattern in patterns)):
         emulator = f" Without the chip, ask for '{EMULATOR}'." if chip.vendor is chips.QUALCOMM else ""
         raise AcceleratorError(
             f"The bundle was compiled for {chip.name}, but the environment has no dispatch library for that NPU. "
@@ -140,11 +149,16 @@ def _check_chip(chip: chips.Chip, dispatch: Path) -> None:
             f"as the environment's dispatch_library_path. For another chip, use {_COMPILE}.{emulator}",
             accelerator="npu",
         )
+
+
+def _check_chip_is_present(chip: chips.Chip) -> None:
+    """Refuses another chip's bundle, on Intel and on Android. Elsewhere only the vendor's driver can tell."""
     if chip.name == chips.STAND_IN:
         intel.check_openvino()
         return
     if chip.vendor is chips.INTEL:
-        if (architecture := intel.npu_architecture()) is None:
+        architecture = intel.npu_architecture()
+        if architecture is None:
             raise AcceleratorError(
                 f"The bundle was compiled for {chip.name}, but OpenVINO finds no NPU here, and we do not fall back. "
                 f"Install Intel's NPU driver, or compile for the stand-in with --soc {chips.STAND_IN}.",
@@ -162,10 +176,7 @@ def _check_chip(chip: chips.Chip, dispatch: Path) -> None:
 
 
 def _android_soc() -> str:
-    """The chip's name on Android.
-
-    Elsewhere only the vendor's driver knows the chip, and refuses a graph for another.
-    """
+    """The chip's name on Android, and an empty string elsewhere."""
     if not shutil.which("getprop"):
         return ""
     return subprocess.run(["getprop", "ro.soc.model"], capture_output=True, text=True).stdout.strip().replace(" ", "_")

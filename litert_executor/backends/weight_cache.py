@@ -1,8 +1,8 @@
 """Loads a bundle's large graphs through the cache folder, so that their weights are mapped, and packed only once.
 
-An entry holds each graph as its own file, plain or with fused attention, and XNNPACK's packed weights. Its name comes
-from all that they depend on, so a stale entry is never found. Every file is checked before it is used, so a damaged one
-is rebuilt. Files appear whole, so processes can load from one entry at the same time.
+An entry holds each graph as its own file, plain or fused, and XNNPACK's packed weights. Its name is a hash of all that
+they depend on, so a stale entry is never found. Every file's checksum is verified before it is used, so a damaged one
+is rebuilt. Files appear atomically, so processes can load from one entry at the same time.
 """
 
 import contextlib
@@ -18,8 +18,7 @@ from typing import BinaryIO
 
 from litert_executor.backends.cpu.fused_graph import FusedGraph
 from litert_executor.backends.cpu.kernel import OPERANDS_REVISION, Kernels, Recipe
-from litert_executor.backends.litert.device import Device, platform_name
-from litert_executor.backends.litert.environment import EMULATOR
+from litert_executor.backends.litert.device import EMULATOR, Device, platform_name
 from litert_executor.backends.litert.graph import IN_MEMORY, Bindable, Graph
 from litert_executor.backends.litert.host_memory import is_lack_of_memory, require_memory
 from litert_executor.bundle import contract
@@ -27,14 +26,15 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.store import cache, storage
 
 _LOGGER = logging.getLogger(__name__)
-_GRAPH_SUFFIX, _PACKED_SUFFIX = ".tflite", ".xnnpack"
-_LARGE = (contract.EMBEDDER, contract.PER_LAYER_EMBEDDER, *contract.ACCELERATED)
-_THREAD_BYTES = 9 << 20  # of addresses: the usual stack, and a kernel's scratch
-_Maker = Callable[[Device, Path | bytes, str], Graph]
+_GRAPH_SUFFIX = ".tflite"
+_PACKED_SUFFIX = ".xnnpack"
+_CACHED_SECTIONS = (contract.EMBEDDER, contract.PER_LAYER_EMBEDDER, *contract.ACCELERATED)
+_THREAD_BYTES = 9 << 20  # of address space: the usual stack, and a kernel's scratch
+_GraphMaker = Callable[[Device, Path | bytes, str], Graph]  # as Graph's constructor
 
 
 def entry_of(bundle: Bundle) -> Path:
-    checksums = [str(bundle.sections[name].checksum) for name in _LARGE if name in bundle.sections]
+    checksums = [str(bundle.sections[name].checksum) for name in _CACHED_SECTIONS if name in bundle.sections]
     key = " ".join([*checksums, platform_name()])
     return storage.cache_folder() / cache.WEIGHTS / f"entry-{storage.short_hash(key)}"
 
@@ -43,30 +43,33 @@ class BundleGraphs:
     """A bundle's graphs by section, each loaded when it is first asked for."""
 
     def __init__(self, device: Device, bundle: Bundle, entry: Path) -> None:
-        self._device, self._bundle = device, bundle
-        self._entry: Path | None = entry  # until it proves unwritable
+        self._device = device
+        self._bundle = bundle
+        self._entry: Path | None = entry  # None once it has proved unwritable
         self.loaded: dict[str, Bindable] = {}
 
     def __getitem__(self, section: str) -> Bindable:
-        if section not in self.loaded:
-            is_emulated = self._device.accelerator == EMULATOR and section in contract.ACCELERATED
-            self.loaded[section] = _emulated(self._bundle, section) if is_emulated else self._load(section)
-        return self.loaded[section]
+        if section in self.loaded:
+            return self.loaded[section]
+        if self._device.accelerator == EMULATOR and section in contract.ACCELERATED:
+            from litert_executor.backends.qualcomm.emulator import EmulatedGraph  # it needs the [qualcomm] extra
+
+            return self.loaded.setdefault(section, EmulatedGraph(self._bundle, section))
+        return self.loaded.setdefault(section, self._load(section))
 
     def loading(self) -> contextlib.AbstractContextManager[None]:
         """Keeps the entry from eviction while graphs are loaded and prepared. After that, their files are mapped."""
-        return cache.in_use(self._entry) if self._entry and _is_spellable(self._entry) else contextlib.nullcontext()
+        return cache.in_use(self._entry) if self._entry and _litert_takes(self._entry) else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def folder(self) -> Iterator[Path]:
-        """The entry, for graphs that must be files. If it cannot be written, a folder that lasts for the block."""
+        """A folder for graphs that must be files: the entry or, if that cannot be written, a temporary one."""
         assert self._entry
         try:
             _open_entry(self._entry)
             tempfile.TemporaryFile(dir=self._entry).close()
         except OSError as error:
-            _warn_of_no_cache(self._entry, error)
-            self._entry = None
+            self._give_up_entry(self._entry, error)
         with contextlib.nullcontext(self._entry) if self._entry else tempfile.TemporaryDirectory() as folder:
             self._entry = Path(folder)
             yield self._entry
@@ -75,143 +78,122 @@ class BundleGraphs:
     def load_as(
         self, kind: type[Graph], files: Mapping[str, Path | None], names: Mapping[str, Collection[str]]
     ) -> None:
-        """Loads sections as graphs of that kind, each from its file or from the bundle, for these signatures or all."""
+        """Loads sections as graphs of that kind, each from its derived file or, for None, from the bundle.
+
+        `names` has the signatures that a section will run, if not all.
+        """
         for section, file in files.items():
-            self.loaded[section] = self._load(section, None, kind, file, names.get(section, ()))
+            self.loaded[section] = self._load(section, make=kind, derived=file, names=names.get(section, ()))
 
     def fuse(self, recipe: Recipe, files: Mapping[str, Path | None]) -> Kernels:
-        """Loads sections with our own operations, each from its file or derived here. Returns their KV cache."""
-        kernels = list[Kernels]()
+        """Loads sections with our own operations, and returns the kernels that they share.
+
+        Each section comes from its derived file or, for None, is fused here. If one fails, none is loaded.
+        """
+        kernels: Kernels | None = None
 
         def make(device: Device, source: Path | bytes, weight_cache: str) -> Graph:
-            # Without the products, XNNPACK has too little to do for threads of its own.
+            nonlocal kernels
+            # Without the matmuls, XNNPACK has too little to do for threads of its own.
             graph = FusedGraph(device.for_stages() if recipe.has_linears else device, source, weight_cache)
-            kernels[:] = kernels or [graph.new_kernels(device.threads, recipe)]
-            graph.kernels = kernels[0]
-            require_memory()  # to compile it, now that the KV cache has its share
+            kernels = graph.kernels = kernels or graph.new_kernels(device.threads, recipe)
+            require_memory()  # for compiling it, now that the KV cache has taken its share
             return graph
 
         self.loaded |= {section: self._load(section, recipe, make, file) for section, file in files.items()}
-        return kernels[0]
+        assert kernels
+        return kernels
 
     def _load(
         self,
         section: str,
         recipe: Recipe | None = None,
-        make: _Maker = Graph,
+        make: _GraphMaker = Graph,
         derived: Path | None = None,
         names: Collection[str] = (),
     ) -> Graph:
-        bundle, device = self._bundle, self._device if section in contract.ACCELERATED else self._device.for_stages()
-        is_on_cpu = section in contract.ACCELERATED and device.accelerator == "cpu"
-        is_packed = is_on_cpu and not (recipe and recipe.has_linears)  # by XNNPACK
-        size = derived.stat().st_size if derived else bundle.sections[section].size
-        require_memory(mapped=size * (2 if is_packed else 1) + (device.threads - 1) * _THREAD_BYTES)
-        if entry := section in _LARGE and self._entry:
+        """Loads a section from the entry or, if that cannot be written, from memory."""
+        is_accelerated = section in contract.ACCELERATED
+        device = self._device if is_accelerated else self._device.for_stages()
+        xnnpack_packs = is_accelerated and device.accelerator == "cpu" and not (recipe and recipe.has_linears)
+        size = derived.stat().st_size if derived else self._bundle.sections[section].size
+        require_memory(mapped=size * (2 if xnnpack_packs else 1) + (device.threads - 1) * _THREAD_BYTES)
+
+        entry = self._entry
+        if entry and section in _CACHED_SECTIONS:
             try:
-                before = _open_entry(entry)
-                file = derived or (
-                    _fused_file(entry, bundle, section, recipe) if recipe else _graph_file(entry, bundle, section)
-                )
-                packed = _packed_weights(file, lambda path: make(device, file, path), names) if is_packed else ""
-                if before != set(entry.iterdir()):
-                    cache.trim([entry, bundle.path.parent])
+                files_before = _open_entry(entry)
+                file = derived or self._graph_file(entry, section, recipe)
+                packed = _packed_weights(file, lambda path: make(device, file, path), names) if xnnpack_packs else ""
+                if files_before != set(entry.iterdir()):
+                    cache.trim([entry, self._bundle.path.parent])
                 return make(device, file, str(packed))
             except OSError as error:
                 if is_lack_of_memory(error):
                     raise
-                _warn_of_no_cache(entry, error)
-                self._entry = None
-        if derived:
-            return make(device, derived, IN_MEMORY if is_packed else "")
+                self._give_up_entry(entry, error)
+
         content = io.BytesIO()
+        if not derived:
+            self._write_graph(section, recipe, content)
+        return make(device, derived or content.getvalue(), IN_MEMORY if xnnpack_packs else "")
+
+    def _graph_file(self, entry: Path, section: str, recipe: Recipe | None) -> Path:
+        """The section's file in the entry, fused if there is a recipe. It is written if it is absent or damaged."""
         if recipe:
-            _write_fused(bundle, section, content, recipe)
+            stem = f"{section}_{recipe.name}_{OPERANDS_REVISION}"
+            path = sound_file(entry, stem, _GRAPH_SUFFIX)
+            if not path:
+                with storage.scratch_folder(entry / stem) as scratch:
+                    with (scratch / "graph").open("wb") as file:
+                        self._write_graph(section, recipe, file)
+                    return publish(scratch / "graph", entry, stem, _GRAPH_SUFFIX)
         else:
-            bundle.copy(section, content)
-        return make(device, content.getvalue(), IN_MEMORY if is_packed else "")
-
-
-def _warn_of_no_cache(entry: Path, error: OSError) -> None:
-    _LOGGER.warning(
-        "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
-        "Set %s to a folder with room.",
-        os.fsencode(entry.parent).decode(errors="backslashreplace"),  # so that a log can hold it
-        error.strerror,
-        storage.CACHE_VARIABLE,
-    )
-
-
-def _emulated(bundle: Bundle, section: str) -> Bindable:
-    from litert_executor.backends.qualcomm.emulator import EmulatedGraph
-
-    return EmulatedGraph(bundle, section)
-
-
-def _open_entry(entry: Path) -> set[Path]:
-    """Marks the entry as used, and returns its files."""
-    if not _is_spellable(entry):
-        raise OSError(errno.EILSEQ, "LiteRT takes only paths of one line in valid UTF-8")
-    entry.mkdir(parents=True, exist_ok=True)
-    cache.mark_used(entry)
-    return set(entry.iterdir())
-
-
-def _graph_file(entry: Path, bundle: Bundle, section: str) -> Path:
-    path = entry / f"{section}{_GRAPH_SUFFIX}"
-    if path.exists() and _is_sound(path, bundle.sections[section].checksum):
-        bundle.copy(section, None)  # a damaged bundle must not pass here, only to fail where it is shipped
-    else:
-        bundle.extract(section, path)
-    return path
-
-
-def _fused_file(entry: Path, bundle: Bundle, section: str, recipe: Recipe) -> Path:
-    stem = f"{section}_{recipe.name}_{OPERANDS_REVISION}"
-    if path := sound_file(entry, stem, _GRAPH_SUFFIX):
-        bundle.copy(section, None)
+            path = entry / f"{section}{_GRAPH_SUFFIX}"
+            if not _has_checksum(path, self._bundle.sections[section].checksum):
+                self._bundle.extract(section, path)
+                return path
+        self._bundle.copy(section, None)  # a damaged bundle must not pass here, only to fail where it is shipped
         return path
-    with storage.scratch_folder(entry / stem) as scratch:
-        with (partial := scratch / "graph").open("wb") as file:
-            _write_fused(bundle, section, file, recipe)
-        return publish(partial, entry, stem, _GRAPH_SUFFIX)
 
+    def _write_graph(self, section: str, recipe: Recipe | None, file: BinaryIO) -> None:
+        if recipe:
+            from litert_executor.backends.cpu.derivation import write_fused  # slow to import, and a warm load skips it
 
-def _write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) -> None:
-    from litert_executor.backends.cpu.fusion import write_fused
+            write_fused(self._bundle, section, file, recipe)
+        else:
+            self._bundle.copy(section, file)
 
-    write_fused(bundle, section, file, recipe)
-
-
-def _packed_weights(graph: Path, load: Callable[[str], Graph], names: Collection[str]) -> Path:
-    """The file for these signatures, or all, which lies beside the graph. `load` takes the path of a weight cache."""
-    entry, stem = graph.parent, graph.stem.partition("-")[0]
-    stem += f"_{storage.short_hash(repr([graph.name, sorted(names)]))}"
-    if path := sound_file(entry, stem, _PACKED_SUFFIX):
-        return path
-    # XNNPACK does not survive a failed write, so make sure of the room first.
-    if shutil.disk_usage(entry).free < 1.2 * graph.stat().st_size + (1 << 20):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    with storage.scratch_folder(entry / "packing") as scratch:
-        load(str(packing := scratch / "weights")).prepare(names)
-        return publish(packing, entry, stem, _PACKED_SUFFIX)
+    def _give_up_entry(self, entry: Path, error: OSError) -> None:
+        self._entry = None
+        _LOGGER.warning(
+            "The weight cache in %s cannot be written (%s), so this load takes more time and memory. "
+            "Set %s to a folder with room.",
+            os.fsencode(entry.parent).decode(errors="backslashreplace"),  # a log cannot hold invalid UTF-8
+            error.strerror,
+            storage.CACHE_VARIABLE,
+        )
 
 
 def publish(partial: Path, entry: Path, stem: str, suffix: str) -> Path:
-    """A file that we have derived is named for its own checksum."""
+    """Moves a derived file into the entry, under a name that ends in its checksum."""
     return partial.replace(entry / f"{stem}-{storage.file_checksum(partial)}{suffix}")
 
 
 def sound_file(entry: Path, stem: str, suffix: str) -> Path | None:
+    """The file that was published under this stem, if it is there and intact."""
     return next(filter(is_sound_file, entry.glob(f"{stem}-*{suffix}")), None)
 
 
 def is_sound_file(path: Path) -> bool:
-    """Whether a file that was published is there, and unchanged."""
-    return path.exists() and _is_sound(path, path.stem.rpartition("-")[2])
+    """Whether a published file is there and intact."""
+    return _has_checksum(path, path.stem.rpartition("-")[2])
 
 
-def _is_sound(path: Path, checksum: str | None) -> bool:
+def _has_checksum(path: Path, checksum: str | None) -> bool:
+    """Whether a file is there and has this checksum. A damaged one is removed."""
+    if not path.exists():
+        return False
     if storage.file_checksum(path) == checksum:
         return True
     _LOGGER.warning("The cached file %s is damaged, and will be rebuilt.", path)
@@ -219,5 +201,31 @@ def _is_sound(path: Path, checksum: str | None) -> bool:
     return False
 
 
-def _is_spellable(path: Path) -> bool:
+def _packed_weights(graph: Path, load: Callable[[str], Graph], names: Collection[str]) -> Path:
+    """The file of XNNPACK's packed weights for these signatures, or for all. `load` takes a weight cache's path."""
+    entry = graph.parent
+    key = storage.short_hash(repr([graph.name, sorted(names)]))
+    stem = f"{graph.stem.partition('-')[0]}_{key}"
+    path = sound_file(entry, stem, _PACKED_SUFFIX)
+    if path:
+        return path
+    # XNNPACK does not survive a failed write, so make sure of the room first.
+    if shutil.disk_usage(entry).free < 1.2 * graph.stat().st_size + (1 << 20):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with storage.scratch_folder(entry / "packing") as scratch:
+        load(str(scratch / "weights")).prepare(names)
+        return publish(scratch / "weights", entry, stem, _PACKED_SUFFIX)
+
+
+def _open_entry(entry: Path) -> set[Path]:
+    """Creates the entry, marks it as used, and returns its files."""
+    if not _litert_takes(entry):
+        raise OSError(errno.EILSEQ, "LiteRT takes only paths of one line in valid UTF-8")
+    entry.mkdir(parents=True, exist_ok=True)
+    cache.mark_used(entry)
+    return set(entry.iterdir())
+
+
+def _litert_takes(path: Path) -> bool:
+    """Whether a path can go into LiteRT's options: it has no line break, and no surrogate for an undecodable byte."""
     return not any(character == "\n" or "\ud800" <= character <= "\udfff" for character in str(path))

@@ -1,4 +1,4 @@
-"""An opened bundle: its metadata, and checked access to its sections."""
+"""An opened bundle: its metadata, and access to its sections that verifies their checksums."""
 
 import dataclasses
 import functools
@@ -6,6 +6,7 @@ import io
 import mmap
 import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,15 +14,19 @@ from google.protobuf.message import DecodeError
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
 from litert_executor import checks
-from litert_executor.bundle import contract, other_exporters
-from litert_executor.bundle.container import Section, read_sections
+from litert_executor.bundle import contract
+from litert_executor.bundle.container import WEIGHTS_SUFFIX, Section, read_sections
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.errors import BundleError, DamagedBundleError
 from litert_executor.store import storage
 
+# Ends each message about a bundle from another exporter that cannot be used.
+REMEDY = "Make one from the model's Hugging Face checkpoint: `litert-executor convert CHECKPOINT -o OUT.litertlm`."
 _GRAPHS = (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER, *contract.MTP_GRAPHS)
-_MOST_COMPRESSION = 20  # of a tokenizer; another exporter's section has no checksum, and may state any size
 _TEXTS = (contract.METADATA, contract.EXECUTOR_METADATA, contract.TOKENIZER, contract.SENTENCEPIECE)
+_MEDIA = {"vision": "images", "audio": "audio"}  # by a word in the names of their sections
+_TOKENIZER_SIZE_BYTES = 8  # a tokenizer's section starts with its uncompressed size
+_MAX_COMPRESSION = 20  # of a tokenizer; another exporter's section has no checksum, and may state any size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,37 +42,39 @@ class Bundle:
         location = checks.path("The bundle", path).absolute()
         with _open_file(location) as file:
             sections = read_sections(file, location)
-            if contract.MANIFEST not in sections and not any(section.checksum for section in sections.values()):
-                other_exporters.check_layout(sections, location)
-                sections = other_exporters.with_checksums(sections, file)
-            elif contract.MANIFEST not in sections:
-                raise DamagedBundleError.of(location, f"incomplete: it has no {contract.MANIFEST} section")
+            if contract.MANIFEST not in sections:
+                if any(section.checksum for section in sections.values()):  # only our converter writes those
+                    raise DamagedBundleError.of(location, f"incomplete: it has no {contract.MANIFEST} section")
+                _check_other_exporter(sections, location)
+                sections = {name: _with_checksum(section, file) for name, section in sections.items()}
         bundle = cls(location, sections)
-        manifest = bundle.manifest()
-        required = {
-            *([contract.MAIN] if bundle.has_cpu_layout else contract.GRAPHS),
-            contract.METADATA,
-            *manifest.graphs,
-        }
-        if contract.SENTENCEPIECE not in sections:
-            required.add(contract.TOKENIZER)
-        if manifest.mtp_tokens is not None or (
-            sections.keys() & contract.MTP_GRAPHS and not manifest.from_other_exporter
-        ):
-            required.update(contract.MTP_GRAPHS)
-        if missing := sorted(required - sections.keys()):
-            raise DamagedBundleError.of(location, f"incomplete: it has no {' or '.join(missing)} section")
-        if bundle.has_head and not (manifest.mtp_tokens or manifest.mtp_fingerprint or manifest.from_other_exporter):
-            raise BundleError(
-                f"The MTP head in {location} is from another exporter. "
-                "Convert the checkpoint again, with or without --mtp.",
-                path=location,
-            )
+        bundle._check_complete()
         return bundle
+
+    def _check_complete(self) -> None:
+        manifest = self.manifest()
+        is_ours = not manifest.from_other_exporter
+        required = {contract.MAIN, contract.METADATA, *manifest.graphs}
+        if not self.has_cpu_layout:
+            required.update(contract.GRAPHS)
+        if contract.SENTENCEPIECE not in self.sections:
+            required.add(contract.TOKENIZER)
+        if manifest.mtp_tokens is not None or (is_ours and self.sections.keys() & contract.MTP_GRAPHS):
+            required.update(contract.MTP_GRAPHS)
+        missing = sorted(required - self.sections.keys())
+        if missing:
+            raise DamagedBundleError.of(self.path, f"incomplete: it has no {' or '.join(missing)} section")
+        if is_ours and self.has_head and not (manifest.mtp_tokens or manifest.mtp_fingerprint):
+            raise BundleError(
+                f"The MTP head in {self.path} is from another exporter. "
+                "Convert the checkpoint again, with or without --mtp.",
+                path=self.path,
+            )
 
     @property
     def has_head(self) -> bool:
-        return self.sections.keys() >= set(contract.MTP_GRAPHS[: 1 if self.has_cpu_layout else 2])
+        """Whether it has an MTP drafter. In the CPU/GPU layout that needs no aux graphs."""
+        return contract.MTP_DRAFTER in self.sections and (self.has_cpu_layout or contract.MTP_AUX in self.sections)
 
     @property
     def has_cpu_layout(self) -> bool:
@@ -81,6 +88,10 @@ class Bundle:
     def accelerated(self) -> list[str]:
         """The sections whose graphs go on an accelerator."""
         return [name for name in contract.ACCELERATED if name in self.sections]
+
+    def other_media(self) -> list[str]:
+        """What the model takes besides text."""
+        return [medium for word, medium in _MEDIA.items() if any(word in name for name in self.sections)]
 
     def graphs_checksum(self) -> str:
         return storage.short_hash(repr([self.sections[name].checksum for name in self.graphs()]))
@@ -97,7 +108,12 @@ class Bundle:
         if contract.MANIFEST in self.sections:
             return Manifest.from_bytes(self.read(contract.MANIFEST), self.path)
         return Manifest(
-            self.path.stem, str(self.sections[contract.MAIN].checksum), "unknown", None, {}, from_other_exporter=True
+            source=self.path.stem,
+            fingerprint=str(self.sections[contract.MAIN].checksum),
+            quantize="unknown",
+            chat_template=None,
+            special_tokens={},
+            from_other_exporter=True,
         )
 
     def metadata(self) -> Any:
@@ -131,7 +147,8 @@ class Bundle:
         if contract.SENTENCEPIECE in self.sections:
             return self.sections[contract.SENTENCEPIECE].size
         section = self.read(contract.TOKENIZER)
-        return min(int.from_bytes(section[:8], "little"), _MOST_COMPRESSION * len(section))
+        stated_size = int.from_bytes(section[:_TOKENIZER_SIZE_BYTES], "little")
+        return min(stated_size, _MAX_COMPRESSION * len(section))
 
     def read(self, name: str) -> bytes:
         content = io.BytesIO()
@@ -139,7 +156,7 @@ class Bundle:
         return content.getvalue()
 
     def copy(self, name: str, target: BinaryIO | None) -> None:
-        """Writes a section to `target`, if there is one, and raises if it was damaged."""
+        """Verifies a section's checksum, while it copies the section to `target`, if there is one."""
         section = self.sections[name]
         with _open_file(self.path) as file:
             file.seek(section.begin)
@@ -153,9 +170,10 @@ class Bundle:
 
     def mapped(self, name: str) -> tuple[mmap.mmap, memoryview]:
         """A private mapping of the file, and the section in it."""
+        section = self.sections[name]
         with _open_file(self.path) as file:
-            whole, section = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), self.sections[name]
-        return whole, memoryview(whole)[section.begin :][: section.size]
+            whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return whole, memoryview(whole)[section.begin : section.begin + section.size]
 
     def extract(self, name: str, target: Path) -> None:
         with storage.replacing(target) as partial, partial.open("wb") as file:
@@ -163,7 +181,28 @@ class Bundle:
 
 
 def tokenizer_json(section: bytes) -> bytes:
-    return zlib.decompress(section[8:])  # after the uncompressed size
+    return zlib.decompress(section[_TOKENIZER_SIZE_BYTES:])
+
+
+def _check_other_exporter(sections: Mapping[str, Section], path: Path) -> None:
+    if contract.MAIN not in sections:
+        raise BundleError(
+            f"The bundle {path} is from another exporter, and has no {contract.MAIN} section "
+            f"to generate text with. {REMEDY}",
+            path=path,
+        )
+    if any(graph + WEIGHTS_SUFFIX in sections for graph in contract.ACCELERATED):
+        raise BundleError(
+            f"The bundle {path} is from another exporter, and keeps its weights in a section apart from its graph, "
+            f"which we cannot run. {REMEDY}",
+            path=path,
+        )
+
+
+def _with_checksum(section: Section, file: BinaryIO) -> Section:
+    """Gives another exporter's section a checksum, which identifies the model but cannot show earlier damage."""
+    file.seek(section.begin)
+    return dataclasses.replace(section, checksum=storage.checksum(file, section.size))
 
 
 def _open_file(path: Path) -> BinaryIO:

@@ -1,4 +1,7 @@
-"""Holds a bundle's signatures to the contract. Each fault is a phrase that follows the signature's name."""
+"""Checks a bundle's signatures against the contract.
+
+Each fault is a phrase that follows the signature's name in a message, such as "lacks the input mask_global".
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -6,12 +9,23 @@ from collections.abc import Iterator, Mapping
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 
-_FILLED = (contract.EMBEDDINGS, contract.PER_LAYER_EMBEDDINGS, *contract.ROPES, *contract.MASKS)
+# The inputs that the host fills, and the outputs that it reads as numbers.
+_MAIN_INPUTS = (
+    contract.EMBEDDINGS,
+    contract.PER_LAYER_EMBEDDINGS,
+    contract.LAST_TOKEN_POS,
+    *contract.ROPES,
+    *contract.MASKS,
+)
+_DRAFTER_INPUTS = (contract.ACTIVATIONS, contract.INPUT_POS, *contract.ROPES, *contract.MASKS)
+_SCORES = (contract.LOGITS, contract.DRAFT_LOGITS, contract.ACTIVATIONS, contract.PROJECTED_ACTIVATIONS)
 _INTEGERS = (contract.LAST_TOKEN_POS, contract.INPUT_POS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Port:
+    """One input or output of a signature."""
+
     shape: tuple[int, ...]
     type: str
     scales: tuple[float, ...] = ()
@@ -19,97 +33,123 @@ class Port:
     is_dynamic: bool = False
 
     def encoding(self) -> str:
-        """A port's type and scale. It is equal for two ports that can share bytes."""
+        """Describes the type and quantization. Two ports can share a buffer only if these are equal."""
         scales = f" with scale {', '.join(f'{scale:.6g}' for scale in self.scales)}" if self.scales else ""
-        return f"{self.type}{scales}{f' and zero point {self.zero_points[0]}' if any(self.zero_points) else ''}"
+        zero_point = f" and zero point {self.zero_points[0]}" if any(self.zero_points) else ""
+        return self.type + scales + zero_point
 
 
 @dataclasses.dataclass(frozen=True)
 class Ports:
+    """A signature's inputs and outputs, by name."""
+
     inputs: dict[str, Port]
     outputs: dict[str, Port]
 
     def input_shapes(self) -> contract.Shapes:
         return {name: port.shape for name, port in self.inputs.items()}
 
+    def caches(self) -> dict[str, Port]:
+        return {name: port for name, port in self.inputs.items() if contract.is_cache(name)}
+
     def shape(self) -> Shape | None:
-        """The shape of a signature of the main model, if it has the mask to tell by."""
+        """The shape of a signature of the main model. None if it has no mask to read that from."""
         has_mask = contract.MASK in self.inputs and len(self.inputs[contract.MASK].shape) == 4
         return contract.shape_of(self.input_shapes(), self.outputs) if has_mask else None
 
 
+def main_shapes(main: Mapping[str, Ports]) -> dict[str, Shape]:
+    """The shape of each signature of the main model that has one."""
+    shapes = {name: ports.shape() for name, ports in main.items()}
+    return {name: shape for name, shape in shapes.items() if shape}
+
+
 def largest_decode(main: Mapping[str, Ports]) -> Ports | None:
-    decodes = {shape.slots: ports for ports in main.values() if (shape := ports.shape()) and shape.role is Role.DECODE}
-    return decodes[max(decodes)] if decodes else None
+    """The decode signature with the largest cache."""
+    by_slots = {shape.slots: main[name] for name, shape in main_shapes(main).items() if shape.role is Role.DECODE}
+    return by_slots[max(by_slots)] if by_slots else None
 
 
 def main_faults(ports: Ports, decode: Ports | None) -> Iterator[str]:
-    """What is wrong with a signature of the main model.
-
-    `decode` is the bundle's largest, which every signature must agree with.
-    """
-    if missing := {contract.EMBEDDINGS, contract.COS, contract.SIN, contract.MASK} - ports.inputs.keys():
+    """What is wrong with a signature of the main model. It must agree with `decode`, the `largest_decode`."""
+    missing = {contract.EMBEDDINGS, contract.COS, contract.SIN, contract.MASK} - ports.inputs.keys()
+    if missing:
         yield f"lacks the input {', '.join(sorted(missing))}"
         return
-    shape, reference = ports.shape(), decode and decode.shape()
-    if not (shape and decode and reference and shape.slots <= reference.slots):
+    shape = ports.shape()
+    decode_shape = decode and decode.shape()
+    if not (shape and decode and decode_shape and shape.slots <= decode_shape.slots):
         yield "has no decode signature for its cache"
         return
-    if (local := ports.inputs.get(contract.LOCAL_MASK)) and local.shape != ports.inputs[contract.MASK].shape:
-        yield f"has ring-buffer caches: its sliding layers hold {local.shape[-1] - shape.rows} of {shape.slots} slots"
+    local_mask = ports.inputs.get(contract.LOCAL_MASK)
+    if local_mask and local_mask.shape != ports.inputs[contract.MASK].shape:
+        local_slots = local_mask.shape[-1] - shape.rows
+        yield f"has ring-buffer caches: its sliding layers hold {local_slots} of {shape.slots} slots"
         return
-    yield from _host_faults(ports, (*_FILLED, contract.LAST_TOKEN_POS))
-    if not (parts := contract.cache_parts(decode.inputs)):
-        yield f"lacks the input {contract.cache_name('k', 0)}"
-    for kind, layer in parts:
-        cache, rows = contract.cache_name(kind, layer), contract.slice_name(kind, layer)
-        yield from _cache_faults(cache, ports.inputs, shape.slots, decode, (kind, layer))
-        yield from _cache_faults(rows, ports.outputs, shape.rows, decode, (kind, layer))
-    if extra := set(filter(contract.is_cache, ports.inputs)) - {contract.cache_name(*part) for part in parts}:
-        yield f"has caches that are not numbered from 0 on, such as {min(extra)}"
-    if logits := ports.outputs.get(contract.LOGITS):
-        expected = (1, 1 if shape.role is Role.CHUNK else shape.rows, decode.outputs[contract.LOGITS].shape[-1])
+    yield from _host_port_faults(ports, _MAIN_INPUTS)
+    yield from _cache_faults(ports, shape, decode)
+    logits = ports.outputs.get(contract.LOGITS)
+    if logits:
+        scored_rows = 1 if shape.role is Role.CHUNK else shape.rows
+        expected = (1, scored_rows, decode.outputs[contract.LOGITS].shape[-1])
         if logits.shape != expected:
             yield f"has {contract.LOGITS} of shape {list(logits.shape)}, not {list(expected)}"
 
 
 def drafter_faults(ports: Ports, main: Mapping[str, Ports]) -> Iterator[str]:
-    caches = {name: port for name, port in ports.inputs.items() if contract.is_cache(name)}
+    """What is wrong with a signature of the drafter."""
+    caches = ports.caches()
     if not (caches and contract.ACTIVATIONS in ports.inputs and contract.PROJECTED_ACTIVATIONS in ports.outputs):
         yield f"lacks a cache, {contract.ACTIVATIONS} or {contract.PROJECTED_ACTIVATIONS}"
     if not ports.outputs.keys() & {contract.LOGITS, contract.DRAFT_LOGITS}:
         yield f"lacks the output {contract.LOGITS}"
-    if any(contract.LOGITS in one.outputs and contract.ACTIVATIONS not in one.outputs for one in main.values()):
+    if any(contract.LOGITS in other.outputs and contract.ACTIVATIONS not in other.outputs for other in main.values()):
         yield f"needs {contract.ACTIVATIONS} from the main model, which does not give them"
-    yield from _host_faults(ports, (*contract.ROPES, *contract.MASKS, contract.ACTIVATIONS, contract.INPUT_POS))
-    for name, port in caches.items():
-        offered = [one.inputs[name] for one in main.values() if name in one.inputs]
-        if port.shape not in (other.shape for other in offered):
-            yield f"takes {name} of shape {list(port.shape)}, which the main model does not have"
-        elif port.encoding() != offered[0].encoding():
-            yield f"takes {name} as {port.encoding()}, but the main model has {offered[0].encoding()}"
+    yield from _host_port_faults(ports, _DRAFTER_INPUTS)
+    for name, cache in caches.items():
+        main_caches = [other.inputs[name] for other in main.values() if name in other.inputs]
+        if cache.shape not in (other.shape for other in main_caches):
+            yield f"takes {name} of shape {list(cache.shape)}, which the main model does not have"
+        elif cache.encoding() != main_caches[0].encoding():
+            yield f"takes {name} as {cache.encoding()}, but the main model has {main_caches[0].encoding()}"
 
 
-def _host_faults(ports: Ports, known: tuple[str, ...]) -> Iterator[str]:
-    """The faults of the tensors that the host writes or reads as numbers."""
-    scores = (contract.LOGITS, contract.DRAFT_LOGITS, contract.ACTIVATIONS, contract.PROJECTED_ACTIVATIONS)
-    written = [(name, port) for name, port in ports.inputs.items() if not contract.is_cache(name)]
-    if unknown := [name for name, _ in written if name not in known]:
+def _host_port_faults(ports: Ports, known_inputs: tuple[str, ...]) -> Iterator[str]:
+    """The faults of the ports that the host writes or reads as numbers."""
+    unknown = [name for name in ports.inputs if name not in known_inputs and not contract.is_cache(name)]
+    if unknown:
         yield f"takes {unknown[0]}, which is not in the contract"
-    for name, port in [*written, *((name, port) for name, port in ports.outputs.items() if name in scores)]:
-        if name not in unknown and port.type != (expected := "int32" if name in _INTEGERS else "float32"):
+    written = [(name, port) for name, port in ports.inputs.items() if name in known_inputs]
+    read = [(name, port) for name, port in ports.outputs.items() if name in _SCORES]
+    for name, port in written + read:
+        expected = "int32" if name in _INTEGERS else "float32"
+        if port.type != expected:
             yield f"has {name} in {port.type}, not {expected}"
 
 
-def _cache_faults(
-    name: str, side: Mapping[str, Port], size: int, decode: Ports, part: tuple[str, int]
-) -> Iterator[str]:
-    cache, one_row = decode.inputs.get(contract.cache_name(*part)), decode.outputs.get(contract.slice_name(*part))
-    if name not in side:
-        yield f"lacks {name}"
-    elif not (cache and one_row and (axis := contract.slot_axis(cache.shape, one_row.shape))):
-        yield f"has {name} in layer {part[1]}, where decode's slice is not one slot of its cache"
-    elif side[name].shape != (expected := (*cache.shape[:axis], size, *cache.shape[axis + 1 :])):
-        yield f"has {name} of shape {list(side[name].shape)}, not {list(expected)}, in layer {part[1]}"
-    elif side[name].encoding() != cache.encoding():
-        yield f"has {name} as {side[name].encoding()}, but decode's cache of layer {part[1]} is {cache.encoding()}"
+def _cache_faults(ports: Ports, shape: Shape, decode: Ports) -> Iterator[str]:
+    """The faults of a main signature's caches and slices, which must be decode's but for their number of slots."""
+    parts = contract.cache_parts(decode.inputs)
+    if not parts:
+        yield f"lacks the input {contract.cache_name('k', 0)}"
+    for kind, layer in parts:
+        cache_name = contract.cache_name(kind, layer)
+        slice_name = contract.slice_name(kind, layer)
+        cache = decode.inputs.get(cache_name)
+        one_row = decode.outputs.get(slice_name)
+        axis = contract.slot_axis(cache.shape, one_row.shape) if cache and one_row else None
+        for name, side, slots in ((cache_name, ports.inputs, shape.slots), (slice_name, ports.outputs, shape.rows)):
+            port = side.get(name)
+            if not port:
+                yield f"lacks {name}"
+            elif not (cache and axis):
+                yield f"has {name} in layer {layer}, where decode's slice is not one slot of its cache"
+            else:
+                expected = (*cache.shape[:axis], slots, *cache.shape[axis + 1 :])
+                if port.shape != expected:
+                    yield f"has {name} of shape {list(port.shape)}, not {list(expected)}, in layer {layer}"
+                elif port.encoding() != cache.encoding():
+                    yield f"has {name} as {port.encoding()}, but decode's cache of layer {layer} is {cache.encoding()}"
+    extra = ports.caches().keys() - {contract.cache_name(*part) for part in parts}
+    if extra:
+        yield f"has caches that are not numbered from 0 on, such as {min(extra)}"

@@ -1,4 +1,4 @@
-"""Reads the table of sections at the head of a .litertlm file."""
+"""The .litertlm container: the table of sections in its header."""
 
 import dataclasses
 import os
@@ -33,6 +33,7 @@ class Section:
 
 
 def read_sections(file: BinaryIO, path: Path) -> dict[str, Section]:
+    """The sections by name. Raises unless the header is intact and the file is long enough for all of them."""
     size = os.fstat(file.fileno()).st_size
     preamble = file.read(_PREAMBLE.size)
     if not preamble:
@@ -62,7 +63,8 @@ def read_sections(file: BinaryIO, path: Path) -> dict[str, Section]:
         raise DamagedBundleError.of(path, "damaged: its header cannot be read") from None
     if any(section.size < 0 for section in sections.values()):
         raise DamagedBundleError.of(path, "damaged: a section ends before it begins")
-    if (needed := max((section.begin + section.size for section in sections.values()), default=0)) > size:
+    needed = max((section.begin + section.size for section in sections.values()), default=0)
+    if needed > size:
         raise DamagedBundleError.of(path, f"truncated: it has {size:,} of its {needed:,} bytes")
     return sections
 
@@ -82,5 +84,6 @@ def _read_entry(entry: Any) -> tuple[str, Section]:
         or labels.get(NAME_KEY)
         or core.any_section_data_type_to_string(kind)
     )
-    name += WEIGHTS_SUFFIX if kind == schema.AnySectionDataType.TFLiteWeights else ""
+    if kind == schema.AnySectionDataType.TFLiteWeights:
+        name += WEIGHTS_SUFFIX
     return name, Section(entry.BeginOffset(), entry.EndOffset() - entry.BeginOffset(), labels.get(CHECKSUM_KEY))

@@ -1,10 +1,16 @@
-"""The names and shapes of LiteRT-LM's NPU layout, and of what we add to it. No other module spells them."""
+"""The names, shapes and limits of LiteRT-LM's NPU layout, and of what we add to it. No other module spells them.
+
+A *section* is one part of the bundle's file. A *signature* is one entry point of a graph, with fixed shapes, and its
+named inputs and outputs are its *ports*. A *slice* is the output that holds a pass's new keys or values.
+"""
 
 import dataclasses
 import enum
 import itertools
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import TypeVar
+
+from litert_executor.bundle.manifest import LongRope
 
 _Port = TypeVar("_Port")
 Shapes = Mapping[str, tuple[int, ...]]
@@ -71,7 +77,7 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """One signature of the main model."""
+    """The role and size of one signature of the main model."""
 
     role: Role
     rows: int
@@ -95,18 +101,22 @@ def cache_parts(inputs: Container[str]) -> list[tuple[str, int]]:
 
 
 def caches_among(inputs: Mapping[str, _Port]) -> list[_Port]:
-    """Each layer's keys, and then its values."""
+    """The cache ports among `inputs`, in the order k0, v0, k1, v1, and so on."""
     return [inputs[cache_name(*part)] for part in cache_parts(inputs)]
 
 
 def is_cache(port: str) -> bool:
-    return port.startswith((cache_name("k", 0)[:-1], cache_name("v", 0)[:-1]))
+    return port.startswith(("kv_cache_k_", "kv_cache_v_"))
+
+
+def layer_of(port: str) -> int:
+    """The layer of a cache or a slice."""
+    return int(port.rpartition("_")[2])
 
 
 def cache_of_slice(port: str) -> str | None:
     """The cache that a slice is written to. None for any other port."""
-    prefix = slice_name("k", 0)[:-3]
-    return cache_name("k", 0)[:-3] + port.removeprefix(prefix) if port.startswith(prefix) else None
+    return port.replace("kv_slice_", "kv_cache_", 1) if port.startswith("kv_slice_") else None
 
 
 def has_per_layer_embeddings(inputs: Shapes) -> bool:
@@ -115,7 +125,10 @@ def has_per_layer_embeddings(inputs: Shapes) -> bool:
 
 
 def slot_axis(cache: Sequence[int], one_row: Sequence[int]) -> int | None:
-    """The one axis, 2 or 3, on which a cache differs from decode's slice of it. Bundles for Qualcomm swap ours."""
+    """The axis of a cache's slots, 2 or 3, found from the shape of decode's slice. None if the shapes do not fit.
+
+    Bundles that LiteRT-LM exports for Qualcomm have these two axes the other way round.
+    """
     axes = [axis for axis in (2, 3) if [*cache[:axis], 1, *cache[axis + 1 :]] == list(one_row)]
     return axes[0] if len(cache) == 4 and len(axes) == 1 else None
 
@@ -133,39 +146,75 @@ def shape_of(inputs: Shapes, outputs: Container[str]) -> Shape:
 
 
 def shapes_to_run(shapes: Collection[Shape]) -> list[Shape]:
-    """Chunks make LiteRT-LM's prefill needless. A cache size counts only if it has every pass that the context has."""
+    """The signatures that the executor uses.
+
+    Chunks replace LiteRT-LM's prefill. A smaller cache is used only if it has every pass that the largest has.
+    """
     if any(shape.role is Role.CHUNK for shape in shapes):
         shapes = [shape for shape in shapes if shape.role is not Role.PREFILL]
-    passes = {size: {(s.role, s.rows) for s in shapes if s.slots == size} for size in {s.slots for s in shapes}}
-    usual = passes[max(passes)]
-    return [shape for shape in shapes if passes[shape.slots] >= usual and (shape.role, shape.rows) in usual]
+    passes: dict[int, set[tuple[Role, int]]] = {}  # by slots
+    for shape in shapes:
+        passes.setdefault(shape.slots, set()).add((shape.role, shape.rows))
+    required = passes[max(passes)]
+    return [shape for shape in shapes if passes[shape.slots] >= required and (shape.role, shape.rows) in required]
 
 
 def main_signature(shape: Shape, *, context: int, first_width: int) -> str:
-    name = (
-        shape.role.value if _is_unnumbered(shape.role, shape.rows, first_width) else f"{shape.role.value}_{shape.rows}"
-    )
-    return _for_cache(name, shape.slots, context)
+    name = shape.role.value + _rows_suffix(shape.role, shape.rows, first_width)
+    return name + _cache_suffix(shape.slots, context)
 
 
 def drafter_signature(rows: int, slots: int, *, context: int, reduced: bool) -> str:
-    return _for_cache(LITERT_LM_DRAFTER + "_reduced" * reduced + (f"_{rows}" if rows > 1 else ""), slots, context)
+    name = f"{LITERT_LM_DRAFTER}_reduced" if reduced else LITERT_LM_DRAFTER
+    rows_suffix = f"_{rows}" if rows > 1 else ""
+    return name + rows_suffix + _cache_suffix(slots, context)
 
 
 def stage_signature(stage: str, role: Role, rows: int, *, first_width: int) -> str:
     """The signature that runs `stage` ("embedder", "rope", "mask" or "cache_update") for a main signature."""
-    name = f"{Role.PREFILL.value if role is Role.CHUNK else role.value}_{stage}"
-    return name if _is_unnumbered(role, rows, first_width) else f"{name}_{rows}"
+    prefix = Role.PREFILL if role is Role.CHUNK else role
+    return f"{prefix.value}_{stage}{_rows_suffix(role, rows, first_width)}"
 
 
-def _for_cache(name: str, slots: int, context: int) -> str:
-    """A signature's name for a cache size.
+def _rows_suffix(role: Role, rows: int, first_width: int) -> str:
+    """The end of a name that gives the rows. LiteRT-LM knows one verify width, under the bare name."""
+    is_bare = role is Role.DECODE or (role is Role.VERIFY and rows == first_width)
+    return "" if is_bare else f"_{rows}"
 
-    Smaller caches end in `_ctxS`: LiteRT-LM would take `_cache_S` as its own, and want aux graphs for each.
+
+def _cache_suffix(slots: int, context: int) -> str:
+    """The end of a name that marks a smaller cache. For `_cache_S`, LiteRT-LM would want aux graphs of each size."""
+    return "" if slots == context else f"_ctx{slots}"
+
+
+def litert_lm_obstacle(context: int, head_size: int, longrope: LongRope | None = None) -> str | None:
+    """Why LiteRT-LM would give wrong text from a bundle, if it would.
+
+    Its NPU executor (0.18) guesses layouts from shapes, and fails silently where it guesses wrong.
     """
-    return name if slots == context else f"{name}_ctx{slots}"
+    if context % 64:
+        return f"its masks need a context that is a multiple of 64, not {context:,}"
+    if context <= head_size:
+        return f"its cache update needs a context above the head size, {head_size}"
+    if longrope and context > longrope["length"]:
+        return (
+            f"it cannot switch a longrope, so texts of up to {longrope['length']:,} tokens get the factors of longer "
+            f"ones, unless --context is at most {longrope['length']}"
+        )
+    return None
 
 
-def _is_unnumbered(role: Role, rows: int, first_width: int) -> bool:
-    """Whether a signature's name leaves out its rows. LiteRT-LM knows one verify width, under the bare name."""
-    return role is Role.DECODE or (role is Role.VERIFY and rows == first_width)
+def litert_lm_prefill_rows(
+    longest: int, context: int, head_sizes: Collection[int], window: int | None, *, may_double: bool
+) -> int:
+    """A prefill length near `longest` that LiteRT-LM's NPU executor (0.18) can run.
+
+    It must divide the context, because the cache update writes whole chunks. It must differ from every head size,
+    because LiteRT-LM cannot tell which way round a square slice is. It must fit the sliding window, because the masks
+    take all rows of a pass to be inside it.
+    """
+    should_double = may_double and longest in head_sizes and 2 * longest < context
+    most = 2 * longest if should_double else longest
+    most = min(most, window or most)
+    fitting = [rows for rows in range(2, most + 1) if context % rows == 0 and rows not in head_sizes]
+    return max(fitting, default=longest)

@@ -1,6 +1,7 @@
-"""LiteRT-LM's CPU/GPU layout, whose graphs make their own rope and write their own cache.
+"""LiteRT-LM's CPU/GPU layout, whose graphs compute their own rope and write their own KV cache.
 
-Its ports go by several names. Everywhere else they have the contract's.
+Its exporters give the same port several names. `contract_name` maps them to the contract's, which all other code uses.
+As in `conformance`, each fault is a phrase that follows the signature's name in a message.
 """
 
 import math
@@ -8,43 +9,48 @@ import re
 from collections.abc import Iterator, Mapping
 
 from litert_executor.bundle import contract
-from litert_executor.bundle.conformance import Port, Ports
+from litert_executor.bundle.conformance import Ports
 from litert_executor.bundle.contract import Role, Shape
 
 PARAMETERS = "param_tensor"  # [start, end, end, 0, ...] of the slots that a pass writes
-_NAMES = {
+_CONTRACT_NAMES = {
     "tokens": contract.TOKEN_IDS,
     "positions": contract.INPUT_POS,
-    **dict.fromkeys(["mask", "attn_mask"], contract.MASK),  # [1, 1, T, S]
-    **dict.fromkeys(["local_mask", "attn_mask_local", "local_attn_mask"], contract.LOCAL_MASK),
+    "mask": contract.MASK,  # [1, 1, T, S]
+    "attn_mask": contract.MASK,
+    "local_mask": contract.LOCAL_MASK,
+    "attn_mask_local": contract.LOCAL_MASK,
+    "local_attn_mask": contract.LOCAL_MASK,
 }
 _SCORES = (contract.LOGITS, contract.ACTIVATIONS, contract.PROJECTED_ACTIVATIONS)
-_PLACING = {contract.INPUT_POS: {"int32"}, PARAMETERS: {"int32"}} | {
-    mask: {"float32", "float16", "bool"} for mask in contract.MASKS
+# The types that each input may have.
+_CACHE_TYPES = {"float32", "float16", "int16", "int8"}
+_POSITION_INPUTS = {
+    contract.INPUT_POS: {"int32"},
+    PARAMETERS: {"int32"},
+    contract.MASK: {"float32", "float16", "bool"},
+    contract.LOCAL_MASK: {"float32", "float16", "bool"},
 }
-_MAIN_INPUTS = _PLACING | {
+_MAIN_INPUTS = _POSITION_INPUTS | {
     contract.TOKEN_IDS: {"int32"},
     contract.EMBEDDINGS: {"float32"},
     contract.PER_LAYER_EMBEDDINGS: {"float32"},
 }
-_CACHE_TYPES = {"float32", "float16", "int16", "int8"}
+_DRAFTER_INPUTS = _POSITION_INPUTS | {contract.ACTIVATIONS: {"float32"}}
 
 
-def own_name(port: str) -> str:
-    """The contract's name for a port."""
-    return _NAMES.get(port) or re.sub(r"^([kv])_cache_", r"kv_cache_\1_", port)
-
-
-def renamed(ports: Ports) -> Ports:
-    return Ports(*({own_name(name): port for name, port in side.items()} for side in (ports.inputs, ports.outputs)))
+def contract_name(port: str) -> str:
+    return _CONTRACT_NAMES.get(port) or re.sub(r"^([kv])_cache_", r"kv_cache_\1_", port)
 
 
 def decode_name(main: Mapping[str, Ports]) -> str | None:
     """The decode signature with the largest cache."""
-    names = [name for name in main if re.fullmatch(r"decode(_cache_\d+)?", name)]
-    return max(
-        names, key=lambda name: sum(math.prod(port.shape) for port in _caches(main[name]).values()), default=None
-    )
+    cache_sizes = {
+        name: sum(math.prod(cache.shape) for cache in ports.caches().values())
+        for name, ports in main.items()
+        if re.fullmatch(r"decode(_cache_\d+)?", name)
+    }
+    return max(cache_sizes, key=cache_sizes.__getitem__, default=None)
 
 
 def roles(main: Mapping[str, Ports], decode: str) -> dict[str, Role]:
@@ -52,73 +58,77 @@ def roles(main: Mapping[str, Ports], decode: str) -> dict[str, Role]:
     found = {decode: Role.DECODE}
     for name, ports in main.items():
         match = re.fullmatch(r"(prefill|verify)(_\d+)?(_cache_\d+)?", name)
-        if match and _caches(ports) == _caches(main[decode]):
+        if match and ports.caches() == main[decode].caches():
             found[name] = Role(match[1])
     return found
 
 
-def rows_of(ports: Ports) -> int:
-    return math.prod(ports.inputs[contract.INPUT_POS].shape)
-
-
 def likely_slots(decode: Ports) -> int:
-    """The size of the cache, as far as the ports tell it: the mask's or, without one, a cache's longest axis."""
-    if mask := decode.inputs.get(contract.MASK):
-        return mask.shape[-1]
-    return max((size for cache in _caches(decode).values() for size in cache.shape), default=0)
+    """The cache's slots, as far as the ports show them: the mask's width, or else a cache's longest axis."""
+    if contract.MASK in decode.inputs:
+        return decode.inputs[contract.MASK].shape[-1]
+    return max((size for cache in decode.caches().values() for size in cache.shape), default=0)
 
 
 def shapes(main: Mapping[str, Ports], slots: int) -> dict[str, Shape]:
-    """The signatures that can run, of a main model without faults."""
-    found = {
-        name: Shape(role, rows_of(main[name]), slots) for name, role in roles(main, decode_name(main) or "").items()
-    }
+    """The shapes of the signatures that can run. The main model must have no faults."""
+    role_of = roles(main, decode_name(main) or "")
+    found = {name: Shape(role, _rows(main[name]), slots) for name, role in role_of.items()}
     return {name: shape for name, shape in found.items() if shape.role is Role.DECODE or 1 < shape.rows <= slots}
 
 
 def main_faults(ports: Ports, role: Role) -> Iterator[str]:
-    """What is wrong with a signature of the main model. Each fault is a phrase that follows its name."""
-    yield from _port_faults(ports, _MAIN_INPUTS)
-    fed = ports.inputs.get(contract.TOKEN_IDS) or ports.inputs.get(contract.EMBEDDINGS)
-    if not fed or contract.INPUT_POS not in ports.inputs:
+    """What is wrong with a signature of the main model."""
+    yield from _type_faults(ports, _MAIN_INPUTS)
+    tokens = ports.inputs.get(contract.TOKEN_IDS) or ports.inputs.get(contract.EMBEDDINGS)
+    if not tokens or contract.INPUT_POS not in ports.inputs:
         yield "lacks tokens or embeddings, or their positions"
         return
-    if (rows := rows_of(ports)) > 1 and role is Role.DECODE:
+    rows = _rows(ports)
+    if rows > 1 and role is Role.DECODE:
         yield f"takes {rows} positions, not 1"
-    if fed.shape[:2] != (1, rows):
-        yield f"takes rows of shape {list(fed.shape)}, and we run one text at a time"
-    if not (parts := contract.cache_parts(ports.inputs)) or len(parts) != len(_caches(ports)):
+    if tokens.shape[:2] != (1, rows):
+        yield f"takes rows of shape {list(tokens.shape)}, and we run only graphs with a batch size of 1"
+    parts = contract.cache_parts(ports.inputs)
+    if not parts or len(parts) != len(ports.caches()):
         yield "has no keys and values that are numbered from 0 on"
-    for name, cache in _caches(ports).items():
+    for name, cache in ports.caches().items():
         if ports.outputs.get(name) != cache or len(cache.shape) != 4 or cache.shape[0] != 1:
             yield f"does not take and return {name} as one cache of one text"
-    masks = {ports.inputs[name].shape[-1:] for name in contract.MASKS if name in ports.inputs}
-    if len(masks) > 1:
-        yield f"has ring-buffer caches: its masks are for {' and '.join(str(size) for (size,) in sorted(masks))} slots"
+    mask_widths = sorted({ports.inputs[name].shape[-1:] for name in contract.MASKS if name in ports.inputs})
+    if len(mask_widths) > 1:
+        yield f"has ring-buffer caches: its masks are for {' and '.join(str(size) for (size,) in mask_widths)} slots"
     logits = ports.outputs.get(contract.LOGITS)
     if role is not Role.PREFILL and not (logits and logits.shape[:-1] == (1, rows)):
         yield f"gives no {contract.LOGITS} for each row"
 
 
 def drafter_faults(ports: Ports, decode: Ports) -> Iterator[str]:
-    yield from _port_faults(ports, _PLACING | {contract.ACTIVATIONS: {"float32"}})
-    embeddings, states = decode.inputs.get(contract.EMBEDDINGS), decode.outputs.get(contract.ACTIVATIONS)
-    if not (embeddings and states):
+    """What is wrong with a signature of the drafter."""
+    yield from _type_faults(ports, _DRAFTER_INPUTS)
+    embeddings = decode.inputs.get(contract.EMBEDDINGS)
+    hidden_states = decode.outputs.get(contract.ACTIVATIONS)
+    if not (embeddings and hidden_states):
         yield f"needs a main model that takes {contract.EMBEDDINGS} and gives {contract.ACTIVATIONS}"
         return
-    wanted = {contract.PROJECTED_ACTIVATIONS: states.shape, contract.LOGITS: decode.outputs[contract.LOGITS].shape}
-    wanted[contract.ACTIVATIONS] = (1, 1, embeddings.shape[-1] + states.shape[-1])
-    for name, shape in wanted.items():
-        if not (port := (ports.outputs | ports.inputs).get(name)) or port.shape != shape:
+    expected = {
+        contract.PROJECTED_ACTIVATIONS: hidden_states.shape,
+        contract.LOGITS: decode.outputs[contract.LOGITS].shape,
+        contract.ACTIVATIONS: (1, 1, embeddings.shape[-1] + hidden_states.shape[-1]),
+    }
+    found = {name: port.shape for name, port in (ports.outputs | ports.inputs).items()}
+    for name, shape in expected.items():
+        if found.get(name) != shape:
             yield f"has no {name} of shape {list(shape)}"
-    for name, cache in _caches(ports).items():
+    for name, cache in ports.caches().items():
         if cache != decode.inputs.get(name):
             yield f"takes a {name} that the main model does not have"
 
 
-def _port_faults(ports: Ports, known: Mapping[str, set[str]]) -> Iterator[str]:
+def _type_faults(ports: Ports, known_inputs: Mapping[str, set[str]]) -> Iterator[str]:
     for name, port in ports.inputs.items():
-        if not (types := _CACHE_TYPES if contract.is_cache(name) else known.get(name)):
+        types = _CACHE_TYPES if contract.is_cache(name) else known_inputs.get(name)
+        if not types:
             is_state = name.startswith("kv_cache_")
             yield f"takes {name}, {'the state of a layer without attention' if is_state else 'which we cannot fill'}"
         elif port.type not in types:
@@ -130,5 +140,5 @@ def _port_faults(ports: Ports, known: Mapping[str, set[str]]) -> Iterator[str]:
             yield f"has {name} in {ports.outputs[name].type}, not float32"
 
 
-def _caches(ports: Ports) -> dict[str, Port]:
-    return {name: port for name, port in ports.inputs.items() if contract.is_cache(name)}
+def _rows(ports: Ports) -> int:
+    return math.prod(ports.inputs[contract.INPUT_POS].shape)

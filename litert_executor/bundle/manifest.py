@@ -1,4 +1,4 @@
-"""Our own section of a bundle: what LiteRT-LM's metadata has no field for."""
+"""The manifest: our own section of a bundle, for what LiteRT-LM's metadata has no field for."""
 
 import dataclasses
 import json
@@ -13,11 +13,11 @@ _STORED_AS = {"from_other_exporter": "is_foreign"}
 
 
 class LongRope(TypedDict):
-    """A rope with other frequencies, at every position, once the text has more than `length` tokens."""
+    """A rope that switches every position from `short` to `long` frequencies once a text exceeds `length` tokens."""
 
     length: int
     short: list[float]  # [head_size]
-    long: list[float]
+    long: list[float]  # [head_size]
 
 
 class HubBase(TypedDict):
@@ -30,6 +30,8 @@ class HubBase(TypedDict):
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
+    """Stored as JSON. A reader ignores fields that it does not know, and gives missing ones their defaults."""
+
     source: str  # the checkpoint's name
     fingerprint: str  # of its weights, whatever their sharding
     quantize: str
@@ -45,9 +47,9 @@ class Manifest:
     from_other_exporter: bool = False  # if so, LiteRT-LM's metadata says how to treat text
     # Earlier releases of version 2 ignore these.
     revision: str | None = None  # the checkpoint's commit, if it came from the hub
-    ties_scales: bool = False  # whether int16 attention has room for the same values from the cache as from the rows
+    ties_scales: bool = False  # whether int16 attention covers one range for cached values and for the rows' own
     traffic: dict[str, dict[str, int]] | None = None  # the bytes that each signature moves and spills, by its compiler
-    # If its compiled signatures share weights: the "path" from its folder to its source, and that one's "checksum".
+    # If its compiled signatures share weights: the relative "path" and the "checksum" of its source bundle.
     shared_from: dict[str, str] | None = None
     base: HubBase | None = None
     # The length that the model was made for. Without it, the rope and window may be wrong beyond the graphs' slots.
@@ -55,20 +57,22 @@ class Manifest:
     default_context: int | None = None  # for `load`; without it, the graphs' slots
     longrope: LongRope | None = None
     float32_cache: bool = False  # whether its keys or values are out of float16's range
-    litert_lm_caveats: Sequence[str] = ()  # what its chat template or its widths keep from working there
+    litert_lm_caveats: Sequence[str] = ()  # what its chat template or widths keep from working in LiteRT-LM
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:
-        return json.dumps({_STORED_AS.get(name, name): one for name, one in dataclasses.asdict(self).items()}).encode()
+        stored = {_STORED_AS.get(name, name): value for name, value in dataclasses.asdict(self).items()}
+        return json.dumps(stored).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes, path: Path) -> "Manifest":
-        fields = json.loads(data)
-        if (version := fields["format_version"]) > FORMAT_VERSION:
+        stored = json.loads(data)
+        version = stored["format_version"]
+        if version > FORMAT_VERSION:
             raise BundleError(
                 f"The bundle {path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade litert-executor.",
                 path=path,
             )
         keys = {field.name: _STORED_AS.get(field.name, field.name) for field in dataclasses.fields(cls)}
-        return cls(**{name: fields[key] for name, key in keys.items() if key in fields})
+        return cls(**{name: stored[key] for name, key in keys.items() if key in stored})

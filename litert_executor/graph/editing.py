@@ -1,4 +1,4 @@
-"""Edits a .tflite model that is held as flatbuffer objects."""
+"""Reads and edits a .tflite model as the flatbuffer schema's Python objects."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from litert_executor.graph.outline import each
 
-_PLACEHOLDER = 127  # in the old field for an operator's code, where the code does not fit
+ABSENT = -1  # the tensor index of an optional input that is left out
+_MAX_DEPRECATED_CODE = 127  # the old one-byte field for an operator's code holds this for all larger codes
 
 
 def empty_model() -> Any:
@@ -18,22 +19,25 @@ def empty_model() -> Any:
 
 
 def model_beside(other: Any) -> Any:
-    """A model without signatures that shares the other's constants and kinds of operation, present and future."""
+    """A model without signatures that shares the other's lists of buffers and operator codes, as they grow too."""
     model = empty_model()
-    model.buffers, model.operatorCodes = other.buffers, other.operatorCodes
+    model.buffers = other.buffers
+    model.operatorCodes = other.operatorCodes
     return model
 
 
 def without_unused(model: Any) -> Any:
-    """The same model, with the constants that none of its signatures holds left empty."""
-    used, lean = {tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors}, copy.copy(model)
+    """A copy of the model in which the buffers that no tensor refers to are empty."""
+    used = {tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors}
+    lean = copy.copy(model)
     lean.buffers = [buffer if index in used else schema.BufferT() for index, buffer in enumerate(model.buffers)]
     return lean
 
 
-def read_signatures(content: memoryview, is_wanted: Callable[[str], bool]) -> Any:
-    """A model with only some signatures, since each takes a good part of a second. The weights stay in the file."""
-    packed, model = schema.Model.GetRootAs(content), empty_model()
+def read_signatures(content: memoryview, is_wanted: Callable[[str], bool] = lambda name: True) -> Any:
+    """Reads a model with only the wanted signatures, since each can take most of a second. No weight is copied."""
+    packed = schema.Model.GetRootAs(content)
+    model = empty_model()
     model.operatorCodes = [schema.OperatorCodeT.InitFromObj(code) for code in each(packed, "OperatorCodes")]
     model.metadata = [schema.MetadataT.InitFromObj(entry) for entry in each(packed, "Metadata")]
     model.buffers = [schema.BufferT.InitFromObj(buffer) for buffer in each(packed, "Buffers")]
@@ -48,55 +52,58 @@ def read_signatures(content: memoryview, is_wanted: Callable[[str], bool]) -> An
     return model
 
 
-def constant(model: Any, values: NDArray[Any], scales: Any = None) -> Any:
-    """A tensor that any number of the model's subgraphs may hold. `scales` are for its rows."""
+def constant(model: Any, values: NDArray[Any]) -> Any:
+    """A constant tensor, which any number of the model's subgraphs may hold."""
     model.buffers.append(schema.BufferT(data=np.ascontiguousarray(values).reshape(-1).view(np.uint8)))
     kind = getattr(schema.TensorType, values.dtype.name.upper())
-    table = None if scales is None else quantization(scales)
-    return schema.TensorT(list(values.shape), kind, len(model.buffers) - 1, name="constant", quantization=table)
+    return schema.TensorT(list(values.shape), kind, len(model.buffers) - 1, name="constant")
 
 
 def quantization(scales: Any) -> Any:
+    """The parameters of a symmetric quantization."""
     return schema.QuantizationParametersT(
         scale=np.asarray(scales, np.float32), zeroPoint=np.zeros(len(scales), np.int64)
     )
 
 
 def kind_of(model: Any, operator: Any) -> int:
+    """An operator's `BuiltinOperator`."""
     code = model.operatorCodes[operator.opcodeIndex]
     return max(code.builtinCode, code.deprecatedBuiltinCode)
 
 
 def text(name: str | bytes) -> str:
-    """Names are bytes once they have been read from a file."""
+    """A name as a string. The schema gives bytes for names that were read from a file."""
     return name.decode() if isinstance(name, bytes) else name
 
 
 def needed_for(subgraph: Any, outputs: Iterable[int]) -> tuple[list[Any], set[int]]:
     """The operators, in order, and the tensors that the outputs depend on."""
-    operators, tensors = [], set(outputs)
+    operators = []
+    tensors = set(outputs)
     for operator in reversed(subgraph.operators):
         if tensors.intersection(operator.outputs):
             operators.append(operator)
             tensors.update(operator.inputs, operator.outputs)
-    return operators[::-1], tensors - {-1}
+    return operators[::-1], tensors - {ABSENT}
 
 
 def add_signature(
     model: Any, name: str, source: Any, inputs: Mapping[str, int], outputs: Mapping[str, int]
 ) -> "SignatureEditor":
-    """Gives the model a copy of as much of the subgraph `source` as lies between these ports."""
+    """Adds a signature to the model: a copy of the part of the subgraph `source` that these outputs depend on."""
     operators, needed = needed_for(source, outputs.values())
     needed.update(inputs.values())
-    needed |= {blocks.scales for index in needed if (blocks := _blocks(source.tensors[index]))}
-    renumbered = {-1: -1} | {old: new for new, old in enumerate(sorted(needed))}  # -1 is an absent optional input
+    blockwise = {index for index in needed if getattr(source.tensors[index].quantization, "details", None)}
+    needed |= {source.tensors[index].quantization.details.scales for index in blockwise}  # a tensor of their own
+    renumbered = {ABSENT: ABSENT} | {old: new for new, old in enumerate(sorted(needed))}
     graph = SignatureEditor.new(model, name)
     for index in sorted(needed):
         tensor = copy.copy(source.tensors[index])
         tensor.name = f"t{index}"  # the converter's own names would take megabytes
-        if blocks := _blocks(tensor):
+        if index in blockwise:
             tensor.quantization = copy.deepcopy(tensor.quantization)
-            tensor.quantization.details.scales = renumbered[blocks.scales]
+            tensor.quantization.details.scales = renumbered[tensor.quantization.details.scales]
         graph.add(tensor)
     for original in operators:
         operator = copy.copy(original)
@@ -111,14 +118,13 @@ def add_signature(
     return graph
 
 
-def _blocks(tensor: Any) -> Any:
-    """Blockwise quantization, which keeps its scales in a tensor of their own, or None."""
-    return getattr(tensor.quantization, "details", None)
-
-
 class SignatureEditor:
+    """One signature of a model, with its subgraph. Tensors go by their indices."""
+
     def __init__(self, model: Any, signature: Any) -> None:
-        self.model, self.signature, self.subgraph = model, signature, model.subgraphs[signature.subgraphIndex]
+        self.model = model
+        self.signature = signature
+        self.subgraph = model.subgraphs[signature.subgraphIndex]
         self.tensors = self.subgraph.tensors
 
     @classmethod
@@ -132,21 +138,22 @@ class SignatureEditor:
         return len(self.tensors) - 1
 
     def tensor(self, shape: Sequence[int], kind: int = schema.TensorType.FLOAT32, scale: float | None = None) -> int:
-        table = None if scale is None else quantization([scale])
-        return self.add(
-            schema.TensorT(list(shape), kind, name=f"n{len(self.tensors)}", quantization=table, hasRank=True)
-        )
+        """Adds a tensor for an input or for an operator's result."""
+        parameters = None if scale is None else quantization([scale])
+        name = f"n{len(self.tensors)}"
+        return self.add(schema.TensorT(list(shape), kind, name=name, quantization=parameters, hasRank=True))
 
     def constant(self, values: NDArray[Any]) -> int:
         return self.add(constant(self.model, values))
 
     def run(self, kind: int, inputs: Sequence[int], output: int, options: Any = None) -> int:
-        """Appends an operation, and returns its output."""
+        """Appends an operator, and returns its output."""
         codes = self.model.operatorCodes
         known = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in codes]
         if kind not in known:
-            codes.append(schema.OperatorCodeT(min(kind, _PLACEHOLDER), builtinCode=kind))
-        operator = schema.OperatorT([*known, kind].index(kind), list(inputs), [output], builtinOptions=options)
+            codes.append(schema.OperatorCodeT(min(kind, _MAX_DEPRECATED_CODE), builtinCode=kind))
+            known.append(kind)
+        operator = schema.OperatorT(known.index(kind), list(inputs), [output], builtinOptions=options)
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
         self.subgraph.operators.append(operator)

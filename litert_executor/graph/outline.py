@@ -1,4 +1,4 @@
-"""Reads a bundle's signatures from its graphs' own flatbuffers, without compiling them."""
+"""Reads facts about a bundle's signatures straight from their flatbuffers, without unpacking or compiling them."""
 
 import collections
 import contextlib
@@ -13,44 +13,41 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.conformance import Port, Ports
 from litert_executor.errors import DamagedBundleError
 
-DISPATCHED = "DISPATCH_OP"  # stands for all the operations of one piece that was compiled for an NPU
+DISPATCHED = "DISPATCH_OP"  # the custom operator that stands for one piece of a graph that was compiled for an NPU
+
+
+class Coverage(NamedTuple):
+    """How much of a signature an NPU's compiler took."""
+
+    pieces: int  # that were compiled
+    left: collections.Counter[str]  # the operators that stay on the CPU, by kind
 
 
 def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
     """Each signature's ports, by the contract's names."""
+    types = _enum_names("TensorType")
+
+    def ports(signature: Any, subgraph: Any, side: str) -> dict[str, Port]:
+        tensors = _port_tensors(bundle, signature, side)
+        return {name: _port(subgraph.Tensors(index), types) for name, index in tensors.items()}
+
     with _model(bundle, section) as model:
-        types = _names("TensorType")
-
-        def side(subgraph: Any, ports: Any) -> dict[str, Port]:
-            return {port.Name().decode(): _port(subgraph.Tensors(port.TensorIndex()), types) for port in ports}
-
-        found = {
-            name: Ports(side(subgraph, each(signature, "Inputs")), side(subgraph, each(signature, "Outputs")))
+        return {
+            name: Ports(ports(signature, subgraph, "Inputs"), ports(signature, subgraph, "Outputs"))
             for name, signature, subgraph in _signatures(model)
         }
-    return {name: cpu_layout.renamed(ports) for name, ports in found.items()} if bundle.has_cpu_layout else found
-
-
-class Coverage(NamedTuple):
-    pieces: int  # that were compiled for an NPU
-    left: collections.Counter[str]  # how often each other kind of operation occurs
 
 
 def coverage(bundle: Bundle) -> dict[str, Coverage]:
-    """What was compiled and what was left, by signature of the main model and the drafter."""
+    """The coverage of each signature of the main model and the drafter."""
     found = {}
     for section in bundle.accelerated():
         with _model(bundle, section) as model:
             kinds = _kinds(model)
             for name, _, subgraph in _signatures(model):
-                counts = collections.Counter(kinds[one.OpcodeIndex()] for one in each(subgraph, "Operators"))
+                counts = collections.Counter(kinds[operator.OpcodeIndex()] for operator in each(subgraph, "Operators"))
                 found[name] = Coverage(counts.pop(DISPATCHED, 0), counts)
     return found
-
-
-def constant_bytes(bundle: Bundle, section: str) -> int:
-    with _model(bundle, section) as model:
-        return sum(buffer.Size() or buffer.DataLength() for buffer in each(model, "Buffers"))
 
 
 def is_compiled(bundle: Bundle, section: str) -> bool:
@@ -59,7 +56,7 @@ def is_compiled(bundle: Bundle, section: str) -> bool:
 
 
 def dynamic_tensors(bundle: Bundle, section: str) -> dict[str, list[str]]:
-    """The names of those that have a dimension without a fixed size, by signature."""
+    """The names of the tensors that have a dimension without a fixed size, by signature."""
     with _model(bundle, section) as model:
         return {
             name: [
@@ -72,33 +69,48 @@ def dynamic_tensors(bundle: Bundle, section: str) -> dict[str, list[str]]:
 
 
 def unread_inputs(bundle: Bundle, section: str) -> dict[str, set[str]]:
-    """The inputs that no operation takes, by signature."""
-    found, own = {}, cpu_layout.own_name if bundle.has_cpu_layout else str
+    """The inputs that no operator reads, by signature."""
+    found = {}
     with _model(bundle, section) as model:
         for name, signature, subgraph in _signatures(model):
             read = {index for operator in each(subgraph, "Operators") for index in each(operator, "Inputs")}
-            found[name] = {
-                own(port.Name().decode()) for port in each(signature, "Inputs") if port.TensorIndex() not in read
-            }
+            inputs = _port_tensors(bundle, signature, "Inputs")
+            found[name] = {port for port, index in inputs.items() if index not in read}
     return found
 
 
 def mask_sizes(bundle: Bundle, section: str) -> dict[str, int]:
-    """By signature, the size of the largest mask that is added to attention scores, with its repeats for heads."""
+    """By signature, the elements of the largest mask that is added to attention scores, with any repeats for heads."""
     found = {}
     with _model(bundle, section) as model:
         kinds = _kinds(model)
         for name, signature, subgraph in _signatures(model):
-            masks = {port.TensorIndex() for port in each(signature, "Inputs") if port.Name().decode() in contract.MASKS}
+            inputs = _port_tensors(bundle, signature, "Inputs")
+            masks = {index for port, index in inputs.items() if port in contract.MASKS}
             added = set()
             for operator in each(subgraph, "Operators"):
-                if taken := masks.intersection(each(operator, "Inputs")):
-                    if kinds[operator.OpcodeIndex()] == "ADD":
-                        added |= taken
-                    else:
-                        masks.update(each(operator, "Outputs"))
+                read_masks = masks.intersection(each(operator, "Inputs"))
+                if kinds[operator.OpcodeIndex()] == "ADD":
+                    added |= read_masks
+                elif read_masks:
+                    masks.update(each(operator, "Outputs"))
             found[name] = max((math.prod(each(subgraph.Tensors(index), "Shape")) for index in added), default=0)
     return found
+
+
+def type_name(code: int) -> str:
+    """The numpy name of a `TensorType`."""
+    return _enum_names("TensorType")[code].lower()
+
+
+def operator_name(code: int | None) -> str:
+    return str(code) if code is None else _enum_names("BuiltinOperator").get(code, str(code))
+
+
+def each(table: Any, field: str) -> Iterator[Any]:
+    """The items of a flatbuffer table's vector `field`."""
+    length = getattr(table, f"{field}Length")()
+    return map(getattr(table, field), range(length))
 
 
 @contextlib.contextmanager
@@ -116,30 +128,27 @@ def _schema() -> Any:
     return schema_py_generated
 
 
-def _names(enumeration: str) -> dict[int, str]:
+def _enum_names(enumeration: str) -> dict[int, str]:
     return {code: name for name, code in vars(getattr(_schema(), enumeration)).items() if name.isupper()}
 
 
-def type_name(code: int) -> str:
-    """The element type's name in numpy."""
-    return _names("TensorType")[code].lower()
-
-
-def operator_name(code: int | None) -> str:
-    return _names("BuiltinOperator").get(-1 if code is None else code, str(code))
-
-
-def each(table: Any, field: str) -> Iterator[Any]:
-    return map(getattr(table, field), range(getattr(table, f"{field}Length")()))
-
-
 def _signatures(model: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The name, the definition and the subgraph of each signature."""
     for signature in each(model, "SignatureDefs"):
         yield signature.SignatureKey().decode(), signature, model.Subgraphs(signature.SubgraphIndex())
 
 
+def _port_tensors(bundle: Bundle, signature: Any, side: str) -> dict[str, int]:
+    """Tensor indices by the contract's names of their ports. `side` is "Inputs" or "Outputs"."""
+    tensors = {port.Name().decode(): port.TensorIndex() for port in each(signature, side)}
+    if bundle.has_cpu_layout:
+        return {cpu_layout.contract_name(name): index for name, index in tensors.items()}
+    return tensors
+
+
 def _kinds(model: Any) -> list[str]:
-    names = _names("BuiltinOperator")
+    """The name of each of the model's operator codes."""
+    names = _enum_names("BuiltinOperator")
     return [
         (code.CustomCode() or b"").decode() or names[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
         for code in each(model, "OperatorCodes")
@@ -147,8 +156,11 @@ def _kinds(model: Any) -> list[str]:
 
 
 def _port(tensor: Any, types: dict[int, str]) -> Port:
-    table = tensor.Quantization()
-    scales, zeros = (tuple(each(table, field)) if table else () for field in ("Scale", "ZeroPoint"))
+    quantization = tensor.Quantization()
     return Port(
-        tuple(each(tensor, "Shape")), types[tensor.Type()].lower(), scales, zeros, -1 in each(tensor, "ShapeSignature")
+        shape=tuple(each(tensor, "Shape")),
+        type=types[tensor.Type()].lower(),
+        scales=tuple(each(quantization, "Scale")) if quantization else (),
+        zero_points=tuple(each(quantization, "ZeroPoint")) if quantization else (),
+        is_dynamic=-1 in each(tensor, "ShapeSignature"),
     )

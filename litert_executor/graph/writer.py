@@ -20,13 +20,13 @@ def write_tflite(model: Any, path: Path) -> None:
 
 
 def pack_tflite(model: Any, file: BinaryIO, inline_bytes: int = 256) -> None:
-    """Constants larger than `inline_bytes` follow the flatbuffer, where they are aligned and never copied in memory."""
+    """Writes a model. Constants above `inline_bytes` are appended to the flatbuffer: aligned, and without a copy."""
     model = copy.copy(model)
     model.subgraphs = _sharing_tables(model.subgraphs)
     contents = [None if buffer.data is None else np.frombuffer(buffer.data, np.uint8) for buffer in model.buffers]
     appended = {index: data for index, data in enumerate(contents) if data is not None and data.size > inline_bytes}
     model.buffers = [
-        # A field of value 0 is not stored, so 1 keeps the place of the offset.
+        # A field of value 0 is not stored, so 1 reserves room for the real offset.
         schema.BufferT(offset=1, size=appended[index].size) if index in appended else schema.BufferT(data=data)
         for index, data in enumerate(contents)
     ]
@@ -45,14 +45,16 @@ def pack_tflite(model: Any, file: BinaryIO, inline_bytes: int = 256) -> None:
 
 @contextlib.contextmanager
 def rewrite_tflite(path: Path) -> Iterator[Any]:
-    """The file as flatbuffer objects, which replace it when the block ends."""
-    yield (model := flatbuffer_utils.read_model(path))
-    write_tflite(model, changed := path.with_suffix(".changed"))  # its weights are still mapped from the old file
+    """Yields a file's model to edit, and writes it back when the block ends."""
+    model = flatbuffer_utils.read_model(path)
+    yield model
+    changed = path.with_suffix(".changed")  # the weights are still mapped from the old file
+    write_tflite(model, changed)
     changed.replace(path)
 
 
 class _PackedOnce:
-    """Stands in for a flatbuffer table, so that all who refer to it point at one copy."""
+    """Stands in for a flatbuffer table, so that every reference to it points at one copy."""
 
     def __init__(self, table: Any) -> None:
         self._table = table
@@ -65,7 +67,10 @@ class _PackedOnce:
 
 
 def _sharing_tables(subgraphs: list[Any]) -> list[Any]:
-    """Signatures repeat most tensors and operations, and packing is slow. Scales alone would add 2% for each."""
+    """Copies of the subgraphs in which equal tensors, operators and scales are stored once.
+
+    Signatures repeat most of them, and packing is slow. The scales alone would add 2% to the file for each signature.
+    """
     shared: dict[Hashable, _PackedOnce] = {}
 
     def once(table: Any) -> _PackedOnce:
@@ -73,21 +78,21 @@ def _sharing_tables(subgraphs: list[Any]) -> list[Any]:
         return shared.setdefault((type(table), *fields), _PackedOnce(table))
 
     def tensor_once(original: Any) -> _PackedOnce:
-        tensor, table = copy.copy(original), original.quantization
-        tensor.quantization = None if table is None or (table.scale is None and table.details is None) else once(table)
+        tensor = copy.copy(original)
+        table = original.quantization
+        is_quantized = table is not None and (table.scale is not None or table.details is not None)
+        tensor.quantization = once(table) if is_quantized else None
         return once(tensor)
 
     copies = [copy.copy(subgraph) for subgraph in subgraphs]
     for subgraph in copies:
-        subgraph.tensors, subgraph.operators = (
-            list(map(tensor_once, subgraph.tensors)),
-            list(map(once, subgraph.operators)),
-        )
+        subgraph.tensors = [tensor_once(tensor) for tensor in subgraph.tensors]
+        subgraph.operators = [once(operator) for operator in subgraph.operators]
     return copies
 
 
 def _hashable(value: Any) -> Hashable:
-    """A nested table counts as equal only to itself."""
+    """A table's field as a dictionary key. A nested table is equal only to itself."""
     if isinstance(value, np.ndarray | memoryview | bytearray):
         return np.asarray(value).dtype, bytes(np.ascontiguousarray(value).data)
     return tuple(value) if isinstance(value, list) else value

@@ -1,4 +1,7 @@
-"""The entries of the cache folder: listing them, and keeping their size within a limit."""
+"""The entries of the cache folder: listing them, locking them, and evicting the least recently used.
+
+An entry is a folder with one converted bundle, or with one bundle's graphs and packed weights.
+"""
 
 import contextlib
 import math
@@ -10,15 +13,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
-
 from litert_executor.errors import Error
 from litert_executor.store import storage
 
-BUNDLES, WEIGHTS = "bundles", "weights"
+BUNDLES = "bundles"
+WEIGHTS = "weights"
 LIMIT_VARIABLE = "LITERT_EXECUTOR_CACHE_GB"
 _DEFAULT_LIMIT = "20"
-_NAMES = {BUNDLES: r".*-[0-9a-f]{16}", WEIGHTS: r"entry-[0-9a-f]{16}"}  # the folder may hold things that are not ours
+# The folder may also hold things that are not ours.
+_ENTRY_NAMES = {BUNDLES: r".*-[0-9a-f]{16}", WEIGHTS: r"entry-[0-9a-f]{16}"}
 
 
 class Entry(NamedTuple):
@@ -28,38 +31,46 @@ class Entry(NamedTuple):
 
 
 def entries() -> list[Entry]:
-    """The one that was used longest ago comes first."""
-    return sorted(_entries())
+    """All entries, the least recently used first."""
+    found = []
+    for kind, pattern in _ENTRY_NAMES.items():
+        for path in (storage.cache_folder() / kind).glob("*/"):
+            with contextlib.suppress(OSError):  # another process may be removing it
+                if re.fullmatch(pattern, path.name) and not path.is_symlink():
+                    size = sum(file.lstat().st_size for file in path.rglob("*"))
+                    found.append(Entry(path.stat().st_mtime, path, size))
+    return sorted(found)
 
 
 def limit() -> float:
     """The most bytes that the cache folder may hold."""
-    given = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT
+    gigabytes = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT
     with contextlib.suppress(ValueError):
-        if 0 <= (size := float(given) * 1e9) < math.inf:
+        size = float(gigabytes) * 1e9
+        if 0 <= size < math.inf:
             return size
-    raise Error(f"{LIMIT_VARIABLE} must be a number of gigabytes, such as 20 or 0.5, not {given!r}.")
+    raise Error(f"{LIMIT_VARIABLE} must be a number of gigabytes, such as 20 or 0.5, not {gigabytes!r}.")
 
 
 def mark_used(entry: Path) -> None:
-    with contextlib.suppress(OSError):  # a read-only entry is still good
+    with contextlib.suppress(OSError):  # a read-only entry is still usable
         os.utime(entry)
 
 
-def trim(spared: Collection[Path]) -> None:
-    """Removes the entries that were used longest ago, until the rest are within the limit, in use or `spared`."""
+def trim(keep: Collection[Path]) -> None:
+    """Evicts the least recently used entries until the rest are within the limit, in use, or in `keep`."""
     found = entries()
     excess = sum(entry.size for entry in found) - limit()
     for entry in found:
-        if excess > 0 and entry.path not in spared and remove(entry.path):
+        if excess > 0 and entry.path not in keep and remove(entry.path):
             excess -= entry.size
 
 
 @contextlib.contextmanager
 def in_use(entry: Path) -> Iterator[None]:
-    """Makes the entry's folder, and keeps every process from removing it during the block.
+    """Creates the entry's folder, and keeps every process from removing it during the block.
 
-    Where that fails, as in a folder that cannot be written, so will whatever writes there, and say so.
+    A failure, as in a read-only folder, is ignored: whatever writes there next will report it.
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
@@ -69,16 +80,16 @@ def in_use(entry: Path) -> Iterator[None]:
 
 
 def remove(entry: Path) -> bool:
-    """Returns whether it is gone. One that is `in_use` stays. A model that has been loaded goes on without it."""
-    with contextlib.suppress(OSError), _locked(entry, shared=False) as is_there:
-        if is_there:
+    """Removes an entry unless it is `in_use`, and returns whether it is gone. A loaded model does not need it."""
+    with contextlib.suppress(OSError), _locked(entry, shared=False) as exists:
+        if exists:
             shutil.rmtree(entry)
     return not entry.exists()
 
 
 @contextlib.contextmanager
 def _locked(folder: Path, *, shared: bool) -> Iterator[bool]:
-    """Gives whether the folder is there. An exclusive lock is never waited for: it raises OSError."""
+    """Locks a folder, and yields whether it exists. An exclusive lock raises OSError instead of waiting."""
     if sys.platform == "win32":  # which removes no file that is open
         yield folder.exists()
         return
@@ -91,21 +102,9 @@ def _locked(folder: Path, *, shared: bool) -> Iterator[bool]:
         return
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat())  # it may have gone meanwhile
+        # It may have been removed, and even made again, while we waited for the lock.
+        yield folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat())
     finally:
         with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not do, if a fork has copied the descriptor
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing does not unlock it if a fork has copied the descriptor
         os.close(descriptor)
-
-
-def conversion_lock(entry: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(f"{entry}.lock")
-
-
-def _entries() -> Iterator[Entry]:
-    for kind, name in _NAMES.items():
-        for path in (storage.cache_folder() / kind).glob("*/"):
-            with contextlib.suppress(OSError):  # others may be clearing up too
-                if re.fullmatch(name, path.name) and not path.is_symlink():
-                    size = sum(file.lstat().st_size for file in path.rglob("*"))
-                    yield Entry(path.stat().st_mtime, path, size)

@@ -1,4 +1,4 @@
-"""Finds bundles and commits on the Hugging Face hub, or in its cache. It is slow to import."""
+"""Bundles and commits on the Hugging Face hub, or in its cache. This module is slow to import."""
 
 import contextlib
 import logging
@@ -16,35 +16,35 @@ from litert_executor.store import storage
 _LOGGER = logging.getLogger(__name__)
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 _SUFFIX = ".litertlm"
-_LACKING = "no such file. Give the repository's name alone to see its bundles."
-_PATIENCE = 3.0  # seconds that the hub has to answer, where there is a cached copy to go on with
+_NO_SUCH_FILE = "no such file. Give the repository's name alone to see its bundles."
+_TIMEOUT = 3.0  # seconds that the hub has to answer, when there is a cached copy to fall back on
 
 
 def current_commit(name: str, revision: str | None, files: Sequence[str]) -> str | None:
-    """The commit that the hub serves the first of these files from. None if it does not say so quickly.
+    """The commit that `revision` points to now. None if the hub does not answer quickly.
 
-    A mirror's page of a repository may name a commit that it does not hold, so a file is asked for.
+    It asks for the first of `files` that exists, because a mirror's listing may name a commit that it does not hold.
     """
     answers = queue.SimpleQueue[str | None]()
-    # A timeout does not bound the look-up of the host's name, so the wait is for a thread.
-    threading.Thread(target=lambda: answers.put(_commit_serving(name, revision, files)), daemon=True).start()
+    # A timeout does not bound the look-up of the host's name, so a thread makes the request.
+    threading.Thread(target=lambda: answers.put(_commit_of_first_file(name, revision, files)), daemon=True).start()
     try:
-        return answers.get(timeout=_PATIENCE)
+        return answers.get(timeout=_TIMEOUT)
     except queue.Empty:
         return None
 
 
-def _commit_serving(name: str, revision: str | None, files: Sequence[str]) -> str | None:
+def _commit_of_first_file(name: str, revision: str | None, files: Sequence[str]) -> str | None:
     with contextlib.suppress(Exception):  # whatever is wrong with the hub, the cached copy is still good
         for file in files:
             with contextlib.suppress(errors.RemoteEntryNotFoundError):
                 url = huggingface_hub.hf_hub_url(name, file, revision=revision)
-                return huggingface_hub.get_hf_file_metadata(url, timeout=_PATIENCE).commit_hash
+                return huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT).commit_hash
     return None
 
 
 def cached_snapshot(name: str, revision: str | None, needed: Sequence[str] = ()) -> Path | None:
-    """The folder of what was fetched earlier, unless it is known to lack a file that fits a `needed` pattern."""
+    """The folder of an earlier download. None if there is none, or it is known to lack a `needed` file pattern."""
     try:
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, local_files_only=True, allow_patterns=list(needed)
@@ -57,38 +57,37 @@ def cached_snapshot(name: str, revision: str | None, needed: Sequence[str] = ())
 def bundle_in(name: str, revision: str | None) -> str | None:
     """The file of a repository's one bundle. None if the repository is a checkpoint or a LoRA, or has no bundle."""
     files = _cached_files(name, revision)
-    has_cached_model = len(_bundles(files)) == 1 or _has_weights(files)
+    timeout = _TIMEOUT if len(_bundles(files)) == 1 or _has_weights(files) else None
     try:
-        with explaining(name, revision, lacking=_LACKING):
-            listing = huggingface_hub.model_info(
-                name, revision=revision, timeout=_PATIENCE if has_cached_model else None
-            )
-        files = [one.rfilename for one in listing.siblings or ()]
+        with explaining(name, revision, lacking=_NO_SUCH_FILE):
+            listing = huggingface_hub.model_info(name, revision=revision, timeout=timeout)
+        files = [sibling.rfilename for sibling in listing.siblings or ()]
     except Error as error:
         if len(_bundles(files)) != 1:
             raise
         _LOGGER.warning("%s Meanwhile its %s is used, which was fetched earlier.", error, *_bundles(files))
-    if len(bundles := _bundles(files)) > 1:
+    bundles = _bundles(files)
+    if len(bundles) > 1:
         listed = "".join(f"\n  {name}/{file}" for file in bundles)
         raise OptionError(f"{name} holds {len(bundles)} bundles. Name one of them:{listed}", option="model")
     return next(iter(bundles), None)
 
 
 def download_bundle(name: str, file: str, revision: str | None) -> Path:
-    """The file of the hub's current commit or, if that cannot be had, the cached one."""
+    """Downloads a bundle at the hub's current commit. If that fails, an earlier download is used."""
     folder = cached_snapshot(name, revision)
     if folder and (folder / file).is_file():
         commit = current_commit(name, revision, [file])
         if commit in (None, folder.name):
             return folder / file
-        try:  # by its commit first, since the client moves its branch before it has the file
-            with explaining(name, commit, lacking=_LACKING):
+        try:  # by commit first, because the hub's client updates its cached branch before it has the file
+            with explaining(name, commit, lacking=_NO_SUCH_FILE):
                 huggingface_hub.hf_hub_download(name, file, revision=commit)
         except Error as error:
             _LOGGER.warning("%s has changed, but the %s that was fetched earlier is used. %s", name, file, error)
             return folder / file
     try:
-        with explaining(name, revision, lacking=_LACKING):
+        with explaining(name, revision, lacking=_NO_SUCH_FILE):
             return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
     except Error as error:
         path = Path(name, file)
@@ -110,18 +109,22 @@ def _cached_files(name: str, revision: str | None) -> list[str]:
 
 @contextlib.contextmanager
 def explaining(name: str, revision: str | None, *, lacking: str) -> Iterator[None]:
-    """Says truly why the hub failed. `lacking` follows the name, if it has the repository but not the file."""
+    """Turns any failure of the hub's client into an `Error` that gives the real cause.
+
+    If the repository exists but the file does not, the message is "NAME on the hub has " and then `lacking`.
+    """
     try:
         yield
     except Exception as error:  # the hub's client, its HTTP library and the disk each raise their own kinds
-        raise Error(_explained(error, name, revision, lacking)) from None
+        raise Error(_explanation(error, name, revision, lacking)) from None
 
 
-def _explained(error: BaseException, name: str, revision: str | None, lacking: str) -> str:
+def _explanation(error: BaseException, name: str, revision: str | None, lacking: str) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:  # "not cached" hides the real failure
         error = error.__cause__
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    has_token, absent = huggingface_hub.get_token() is not None, f"There is no file or folder {name}"
+    has_token = huggingface_hub.get_token() is not None
+    absent = f"There is no file or folder {name}"
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{name} has no revision {revision!r} on the hub. Give one of its branches, tags or commits."
     if isinstance(error, errors.RemoteEntryNotFoundError):

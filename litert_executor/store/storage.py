@@ -1,8 +1,10 @@
-"""Files that are whole or absent: the cache folder, atomic writes and checksums."""
+"""Files that are whole or absent: the cache folder's location, atomic writes, checksums and our tensor files."""
 
 import contextlib
 import contextvars
+import dataclasses
 import errno
+import json
 import os
 import shutil
 import stat
@@ -14,6 +16,8 @@ from typing import Any, BinaryIO
 import filelock
 import numpy as np
 import platformdirs
+import safetensors
+import safetensors.numpy
 import xxhash
 from numpy.typing import NDArray
 
@@ -28,8 +32,8 @@ _CHOSEN_CACHE: contextvars.ContextVar[Path | None] = contextvars.ContextVar("cho
 
 
 def cache_folder() -> Path:
-    folder = _CHOSEN_CACHE.get() or os.environ.get(CACHE_VARIABLE)
-    folder = folder or platformdirs.user_cache_dir("litert-executor", appauthor=False)
+    chosen = _CHOSEN_CACHE.get() or os.environ.get(CACHE_VARIABLE)
+    folder = chosen or platformdirs.user_cache_dir("litert-executor", appauthor=False)
     return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown user
 
 
@@ -45,7 +49,7 @@ def using_cache_folder(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def scratch_folder(target: Path) -> Iterator[Path]:
-    """A folder beside `target` that lasts for the block. Those that killed writers of `target` left are removed."""
+    """A temporary folder beside `target`. It first removes any that a killed writer of `target` left behind."""
     prefix = f".{short_hash(target.name)}.partial-"
     for lock in target.parent.glob(f"{prefix}*/{_SCRATCH_LOCK}"):
         with contextlib.suppress(OSError), filelock.FileLock(lock, timeout=0):
@@ -55,7 +59,7 @@ def scratch_folder(target: Path) -> Iterator[Path]:
     scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
     try:
         with filelock.FileLock(scratch / _SCRATCH_LOCK):
-            (scratch / _CLAIMED).touch()  # until now, a free lock did not mean a dead owner
+            (scratch / _CLAIMED).touch()  # from here on, a free lock means that the owner has died
             yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -63,9 +67,9 @@ def scratch_folder(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """A path to write, alone in a scratch folder. It replaces `target` if the block succeeds.
+    """Writes a file atomically: yields a path in a scratch folder, which replaces `target` if the block succeeds.
 
-    As with an ordinary write, a symbolic link is followed, and a file keeps its mode and, as far as we may, its owner.
+    As with an ordinary write, a symbolic link is followed, and the file keeps its mode and, if permitted, its owner.
     """
     target = Path(os.path.realpath(target))
     with scratch_folder(target) as scratch:
@@ -77,14 +81,14 @@ def replacing(target: Path) -> Iterator[Path]:
             old = target.stat()
             with contextlib.suppress(PermissionError, AttributeError):  # Windows has no owners
                 os.chown(partial, old.st_uid, old.st_gid)
-            with contextlib.suppress(PermissionError):  # nor has FAT modes
+            with contextlib.suppress(PermissionError):  # FAT has no modes
                 partial.chmod(stat.S_IMODE(old.st_mode))
         partial.replace(target)
 
 
 @contextlib.contextmanager
 def explaining_failure(target: Path) -> Iterator[None]:
-    """Explains an OSError from a block that writes a file that the user named."""
+    """Turns an OSError into an `Error`, around a block that writes a file that the user named."""
     try:
         yield
     except OSError as error:
@@ -94,7 +98,7 @@ def explaining_failure(target: Path) -> Iterator[None]:
 
 
 def check_writable(target: Path) -> None:
-    """Refuses a file that could not be written, before the long work that makes its content."""
+    """Raises if a file could not be written. Call it before the long work that makes the content."""
     with explaining_failure(target), scratch_folder(Path(os.path.realpath(target))):
         if target.exists() and not target.is_file():
             raise Error(f"{target} is not a file. Give the name of the file to write.")
@@ -103,7 +107,7 @@ def check_writable(target: Path) -> None:
 def checksum(file: BinaryIO, size: int, copy_to: BinaryIO | None = None) -> str:
     """The checksum of the next `size` bytes, or of as many as there are. It detects damage, not forgery."""
     digest = xxhash.xxh3_128()
-    while size and (block := file.read(min(size, _BLOCK_BYTES))):
+    while block := file.read(min(size, _BLOCK_BYTES)):
         digest.update(block)
         size -= len(block)
         if copy_to:
@@ -117,7 +121,7 @@ def file_checksum(path: Path) -> str:
 
 
 def tensors_checksum(text: str, tensors: Mapping[str, NDArray[Any]]) -> str:
-    """The checksum of all that one of our safetensors files holds."""
+    """The checksum of a safetensors file's JSON `text` and its tensors."""
     digest = xxhash.xxh3_128(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
@@ -128,3 +132,49 @@ def tensors_checksum(text: str, tensors: Mapping[str, NDArray[Any]]) -> str:
 def short_hash(text: str) -> str:
     """Sixteen hex digits that stand for `text` in a file name."""
     return xxhash.xxh3_64_hexdigest(text.encode(errors="surrogateescape"))
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorFormat:
+    """One of our stored formats: a safetensors file with versioned JSON and a checksum in its metadata."""
+
+    key: str  # of the JSON in the metadata
+    version: int
+    noun: str  # what messages call such a file
+    writer: str  # the call or command that writes one
+
+    def write(self, path: Path, fields: Mapping[str, Any], tensors: dict[str, NDArray[Any]]) -> None:
+        text = json.dumps({"format_version": self.version, **fields})
+        # safetensors ignores strides.
+        tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+        metadata = {self.key: text, "checksum": tensors_checksum(text, tensors)}
+        with explaining_failure(path), replacing(path) as partial:
+            partial.write_bytes(safetensors.numpy.save(tensors, metadata))
+
+    def read(self, path: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+        """The JSON's fields and the tensors."""
+        unreadable = f"{path} is damaged, or is not a {self.noun}"
+        remedy = f"Give a file that `{self.writer}` wrote."
+        try:
+            if not path.is_file():
+                raise Error(f"There is no file {path}. {remedy}")
+            path.open("rb").close()  # safetensors does not say why it cannot open a file
+            with safetensors.safe_open(path, "np") as content:
+                metadata = content.metadata() or {}
+                if self.key not in metadata:
+                    raise Error(f"{unreadable}. {remedy}")
+                tensors = {name: content.get_tensor(name) for name in content.keys()}  # noqa: SIM118 - not a dict
+            fields = json.loads(metadata[self.key])
+            is_too_new = fields["format_version"] > self.version
+        except PermissionError as error:
+            raise Error(f"{path} cannot be read: {error.strerror}. Check its rights.") from None
+        except (safetensors.SafetensorError, OSError, TypeError, ValueError, KeyError, AttributeError) as error:
+            raise Error(f"{unreadable} ({error}). Use another copy.") from None
+        if is_too_new:
+            raise Error(
+                f"The {self.noun} in {path} has format version {fields['format_version']}, and this release reads up "
+                f"to {self.version}. Upgrade litert-executor."
+            )
+        if metadata.get("checksum") != tensors_checksum(metadata[self.key], tensors):
+            raise Error(f"The {self.noun} in {path} is damaged: it fails its checksum. Use another copy.")
+        return fields, tensors

@@ -35,7 +35,8 @@ def on_npu(request, converted, environment):
 
 @pytest.mark.parametrize("drafter", EVERY_DRAFTER)
 def test_every_drafter_gives_transformers_tokens_through_every_cache_size(on_npu, drafter):
-    (model, llm), prompt = on_npu, random_tokens(6) * 3
+    model, llm = on_npu
+    prompt = random_tokens(6) * 3
     expected = model.greedy(prompt, 60)
     result = llm.generate(prompt, max_tokens=60, drafter=make_drafter(drafter, prompt + expected), ignore_eos=True)
     assert (result.tokens, result.stats.accelerator) == (expected, STAND_IN)
@@ -119,10 +120,8 @@ def with_update_slice(graph):
 
 
 def test_what_the_npu_leaves_is_reported_by_compile_load_and_check(grouped, tmp_path, caplog):
-    source, partly = (
-        surgery.changed(grouped.bundle, tmp_path, surgery.in_signatures("verify_16", with_update_slice)),
-        tmp_path / "npu.litertlm",
-    )
+    source = surgery.changed(grouped.bundle, tmp_path, surgery.in_signatures("verify_16", with_update_slice))
+    partly = tmp_path / "npu.litertlm"
     report = json.loads(command.run("compile", source, "--soc", "intel-cpu", "-o", partly, "--json")[0])["signatures"]
     assert (report["verify_16"]["left_on_cpu"], report["verify"]["left_on_cpu"]) == ({"DYNAMIC_UPDATE_SLICE": 1}, {})
     assert report["verify_16"]["taken"]["FULLY_CONNECTED"] == 2 * 5 + 1
@@ -206,7 +205,8 @@ def test_compile_names_the_unknown_chip_or_the_missing_sdk(grouped, tmp_path, so
 def test_failed_compile_leaves_the_old_output(grouped, compiled, tmp_path):
     """The user's SDK goes before the extra's. This one has no libraries, so the real plugin starts, and fails."""
     (tmp_path / "ai_edge_litert_sdk_qualcomm.py").write_text("def path_to_sdk_libs(): return '.'")
-    (output := tmp_path / "out" / "m.litertlm").parent.mkdir()
+    output = tmp_path / "out" / "m.litertlm"
+    output.parent.mkdir()
     output.write_bytes(b"old")
     with_sdk = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
     message = command.refusal("compile", grouped.bundle, "--soc", "SM8650", "-o", output, env=with_sdk)

@@ -102,7 +102,8 @@ def test_large_model_is_compiled_in_parts(converted, tmp_path, monkeypatch, name
     source = lx.Bundle.open(model.bundle)
     monkeypatch.setattr(compilation, "_PART_BYTES", {chip.vendor.name: source.sections[surgery.MAIN].size / 2.5})
     monkeypatch.setattr(tempfile, "tempdir", None)
-    compilation.compile_bundle(source, chip, None, output := tmp_path / "npu.litertlm", Reports(io.StringIO()))
+    output = tmp_path / "npu.litertlm"
+    compilation.compile_bundle(source, chip, None, output, Reports(io.StringIO()))
     assert outline.coverage(lx.Bundle.open(output))["decode"] == (3, {})
     with lx.load(output, accelerator) as llm:
         assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.98

@@ -25,13 +25,18 @@ def files(cache):
     return {path: (path.stat().st_ino, path.read_bytes()) for path in cache.rglob("*") if path.is_file()}
 
 
+def our_log(caplog):
+    """torch logs a warning when the first test imports it."""
+    return [record for record in caplog.records if record.name.startswith("litert_executor")]
+
+
 def test_warm_load_writes_nothing(grouped, cache, caplog):
     assert_runs(grouped)
     before = files(cache)
     assert_runs(grouped)
     assert files(cache) == before
     assert sorted(path.suffix for path in before) == [".tflite"] * 3 + [".xnnpack"] * 2
-    assert not caplog.records
+    assert not our_log(caplog)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +97,7 @@ def test_read_only_cache_is_still_used(grouped, cache, caplog, monkeypatch):
     for module, name in ((os, "utime"), (os, "mkdir"), (tempfile, "mkdtemp"), (Path, "unlink")):
         monkeypatch.setattr(module, name, refuse)
     assert_runs(grouped)
-    assert not caplog.records
+    assert not our_log(caplog)
 
 
 def test_processes_that_fill_the_cache_at_once_all_succeed(grouped, cache):

@@ -1,6 +1,6 @@
-"""Finds each attention in a graph of one row, and cuts it out for the fused operation to take its place.
+"""Finds each attention in another exporter's one-row graph, and cuts it out for the fused operation to replace.
 
-It takes the heads to lie in their usual order. Whatever that misses, the check against the graph's own results finds.
+It assumes that the heads lie in their usual order. If they do not, the comparison with the graph's own logits fails.
 """
 
 import io
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
+from numpy.typing import NDArray
 
 from litert_executor.backends.cpu.kernel import Mode, Plan, View
 from litert_executor.backends.litert.device import Device
-from litert_executor.backends.litert.graph import Graph
-from litert_executor.backends.litert.in_place_graph import place_chain
+from litert_executor.backends.litert.graph import Graph, place_chain
 from litert_executor.bundle import contract
 from litert_executor.graph import outline
 from litert_executor.graph.dataflow import Dataflow, PatternError
@@ -23,206 +23,273 @@ from litert_executor.graph.editing import SignatureEditor, add_signature, model_
 from litert_executor.graph.writer import pack_tflite
 
 _FLOAT = schema.TensorType.FLOAT32
-_KEEPS_VALUES = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.CAST, Kind.DEQUANTIZE)
-_REPEATS = (Kind.BROADCAST_TO, Kind.TILE, Kind.GATHER, Kind.GATHER_ND)  # a KV head, for each of its queries
-_HIDDEN = -1e3  # a mask's value below it leaves nothing of a score
+_VALUE_KEEPING_OPS = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.CAST, Kind.DEQUANTIZE)
+_REPEATING_OPS = (Kind.BROADCAST_TO, Kind.TILE, Kind.GATHER, Kind.GATHER_ND)  # a KV head, for each of its queries
+_SELECTS = (Kind.SELECT, Kind.SELECT_V2)
+_MASKED_BELOW = -1e3  # a mask's value below this hides a slot
 
 
 class Caches(NamedTuple):
+    """The geometry of a graph's KV cache."""
+
     sizes: Sequence[tuple[int, int]]  # each layer's KV heads and head size
     slots: int
     window: int | None  # that the host puts into a local mask
 
 
 class Cut(NamedTuple):
-    """What is left of a graph's attentions: operations from queries, keys and values to the tensors in `plans`."""
+    """The attentions that were cut out. Each leaves one operator, from its queries, keys and values to its result."""
 
-    plans: dict[int, Plan]
-    window: int | None  # how many slots before the last a sliding layer sees
+    plans: dict[int, Plan]  # by that result
+    window: int | None  # how many slots before its own a row sees in a sliding layer
 
 
-class _Operand(NamedTuple):
-    cache: str
-    entry: int | None  # the row's own keys or values, if the graph writes them
+class _CacheOperand(NamedTuple):
+    """The keys or the values of an attention."""
+
+    cache: str  # its port
+    update: int | None  # the row's own keys or values, if the graph writes them
     scale: float
+
+
+class _Mask(NamedTuple):
+    tensor: int
+    visible: bool  # the value of a boolean mask where a slot is seen; an additive mask has 0 there
 
 
 class _Attention(NamedTuple):
-    mixing: Any  # the product of the probabilities with the values
+    value_matmul: Any  # the operator that multiplies the probabilities with the values
     queries: int
-    keys: _Operand
-    values: _Operand
-    scale: float
-    masks: list[tuple[int, bool]]  # each tensor, and whether it is true, or added, where a slot is seen
+    keys: _CacheOperand
+    values: _CacheOperand
+    scale: float  # of the scores
+    masks: list[_Mask]
+
+
+def cache_sizes(shapes: Sequence[Sequence[int]], slot_axes: Sequence[int]) -> list[tuple[int, int]]:
+    """Each layer's KV heads and head size. Both arguments are in the order k0, v0, k1, v1, and so on."""
+    sizes = [
+        tuple(size for axis, size in enumerate(shape) if axis not in (0, slot_axis))
+        for shape, slot_axis in zip(shapes, slot_axes, strict=True)
+    ]
+    key_sizes = sizes[0::2]
+    if key_sizes != sizes[1::2] or not all(map(math.prod, sizes)):
+        raise PatternError("its keys and its values differ in size")
+    return [(kv_heads, head_size) for kv_heads, head_size in key_sizes]
 
 
 def cut_attentions(graph: SignatureEditor, caches: Caches, device: Device) -> Cut:
-    tracer, plans, written = _Tracer(Dataflow(graph)), dict[int, Plan](), set[int]()
-    attentions = [found for operator in graph.subgraph.operators if (found := tracer.attention(operator))]
+    flow = Dataflow(graph)
+    attentions = list(filter(None, map(_Matcher(flow).attention, graph.subgraph.operators)))
     if not attentions:
         raise PatternError("it has no attention of a form that we know")
     windows = _windows(graph, attentions, caches, device)
-    if len(sliding := {*windows} - {None}) > 1:
+    sliding = {window for window in windows if window is not None}
+    if len(sliding) > 1:
         raise PatternError("its layers have sliding windows of several sizes")
-    for one, window in zip(attentions, windows, strict=True):
-        layer = int(one.keys.cache.rpartition("_")[2])
-        (kv_heads, size), result = caches.sizes[layer], one.mixing.outputs[0]
-        group, rest = divmod(tracer.flow.size(result), kv_heads * size)
-        is_paired = (one.keys.cache, one.values.cache) == tuple(contract.cache_name(kind, layer) for kind in "kv")
-        if rest or not is_paired or tracer.flow.size(one.queries) != tracer.flow.size(result):
-            raise PatternError(f"the queries, keys and values of layer {layer} do not belong together")
-        operands, mode = [_as_floats(graph, one.queries, one.scale * one.keys.scale, one.mixing)], Mode.READS_CACHE
-        if one.keys.entry is not None and one.values.entry is not None:
-            mode = Mode.READS_ROWS if layer in written else Mode.WRITES_ROWS
-            written.add(layer)
-        if mode is Mode.WRITES_ROWS:
-            operands += [_as_floats(graph, entry, 1.0, one.mixing) for entry in (one.keys.entry, one.values.entry)]
-        if one.values.scale != 1 or graph.tensors[result].type != _FLOAT:
-            raise PatternError(f"layer {layer} mixes its values in another type or scale than they have")
-        entries = View(0, size, kv_heads * size)
-        views = View(0, size, kv_heads * group * size), entries, entries
-        plans[result], one.mixing.inputs = Plan(mode, layer, group, 1, window is not None, False, *views), operands
-    return Cut(plans, min(filter(None, sliding), default=None))
+
+    plans = {}
+    written = set()  # of several attentions on one cache, only the first writes the row's keys and values
+    for attention, window in zip(attentions, windows, strict=True):
+        if attention.keys.update is None or attention.values.update is None:
+            mode = Mode.READS_CACHE
+        else:
+            mode = Mode.READS_ROWS if attention.keys.cache in written else Mode.WRITES_ROWS
+            written.add(attention.keys.cache)
+        plans[attention.value_matmul.outputs[0]] = _cut(flow, attention, caches, mode, slides=window is not None)
+    return Cut(plans, min(sliding, default=None))
 
 
-class _Tracer:
-    """Follows an attention backwards, from the product with the values."""
+def _cut(flow: Dataflow, attention: _Attention, caches: Caches, mode: Mode, *, slides: bool) -> Plan:
+    """Rewires the value matmul to take the fused operation's operands, and returns that operation's plan."""
+    matmul, queries, keys, values, scale, _ = attention
+    layer = contract.layer_of(keys.cache)
+    kv_heads, head_size = caches.sizes[layer]
+    result = matmul.outputs[0]
+    group, remainder = divmod(flow.size(result), kv_heads * head_size)
+    is_one_layer = keys.cache == contract.cache_name("k", layer) and values.cache == contract.cache_name("v", layer)
+    if remainder or not is_one_layer or flow.size(queries) != flow.size(result):
+        raise PatternError(f"the queries, keys and values of layer {layer} do not belong together")
+    if values.scale != 1 or flow.graph.tensors[result].type != _FLOAT:
+        raise PatternError(f"layer {layer} mixes its values in another type or scale than they have")
 
-    def __init__(self, flow: Dataflow) -> None:
-        self.flow, self._after_cache = flow, {index for index, name in flow.inputs.items() if contract.is_cache(name)}
-        for operator in flow.graph.subgraph.operators:
-            if self._after_cache.intersection(operator.inputs):
-                self._after_cache.update(operator.outputs)
-
-    def attention(self, mixing: Any) -> _Attention | None:
-        flow = self.flow
-        if flow.kind(mixing.outputs[0]) != Kind.BATCH_MATMUL or not (values := self._operand(mixing.inputs[1])):
-            return None
-        if not values.cache.startswith(contract.cache_name("v", 0)[:-1]):
-            return None
-        tensor = flow.unmoved(mixing.inputs[0], _KEEPS_VALUES)
-        if flow.kind(tensor) in (Kind.SELECT, Kind.SELECT_V2):  # torch's zeros for a row that sees nothing
-            tensor = flow.unmoved(flow.makers[tensor].inputs[2], _KEEPS_VALUES)
-        (scores,), masks = flow.operands(tensor, Kind.SOFTMAX), list[tuple[int, bool]]()
-        scale = flow.makers[tensor].builtinOptions.beta
-        while (kind := flow.kind(scores := flow.unshaped(scores))) != Kind.BATCH_MATMUL:
-            operands = sorted(flow.makers[scores].inputs, key=self._after_cache.__contains__)
-            if scaled := self._scaled(scores):
-                scores, scale = scaled[0], scale * scaled[1]
-            elif kind == Kind.ADD and operands[0] not in self._after_cache:
-                scores, masks = operands[1], [*masks, (operands[0], True)]
-            elif kind in (Kind.SELECT, Kind.SELECT_V2) and self._hides(operands[1]):
-                masks.append((operands[0], flow.makers[scores].inputs[1] == operands[2]))
-                scores = operands[2]
-            else:
-                raise PatternError(f"its attention has the operation {outline.operator_name(kind)} on its scores")
-        queries, product = flow.makers[scores].inputs
-        if not (keys := self._operand(product)) or flow.makers[scores].builtinOptions.adjX:
-            raise PatternError("its attention's scores are not the products of queries with cached keys")
-        return _Attention(mixing, queries, keys, values, scale, masks)
-
-    def _operand(self, tensor: int) -> _Operand | None:
-        """The cache that a tensor holds, rearranged, repeated or scaled."""
-        flow, scale = self.flow, 1.0
-        while scaled := self._scaled(tensor := flow.unmoved(tensor, (*_KEEPS_VALUES, *_REPEATS))):
-            tensor, scale = scaled[0], scale * scaled[1]
-        entry = None
-        if flow.kind(tensor) == Kind.DYNAMIC_UPDATE_SLICE:
-            tensor, entry, _ = flow.makers[tensor].inputs
-        name = flow.inputs.get(tensor, "")
-        return _Operand(name, entry, scale) if contract.is_cache(name) else None
-
-    def _scaled(self, tensor: int) -> tuple[int, float] | None:
-        """Matches a product or quotient with one constant number. Gives the other operand and the factor."""
-        if (kind := self.flow.kind(tensor)) not in (Kind.MUL, Kind.DIV):
-            return None
-        left, right = self.flow.makers[tensor].inputs
-        if (number := self._number(right)) is not None:
-            return left, number if kind == Kind.MUL else 1 / number
-        return (right, number) if kind == Kind.MUL and (number := self._number(left)) is not None else None
-
-    def _hides(self, tensor: int) -> bool:
-        return (self._number(tensor) or 0) < _HIDDEN
-
-    def _number(self, tensor: int) -> float | None:
-        """The one value of a float constant."""
-        if tensor in self.flow.makers or tensor in self.flow.inputs or self.flow.graph.tensors[tensor].type != _FLOAT:
-            return None
-        values = self.flow.values(tensor, np.float32)
-        return float(values[0]) if (values == values[0]).all() else None
+    matmul.inputs = [_as_floats(flow.graph, queries, scale * keys.scale, matmul)]
+    if mode is Mode.WRITES_ROWS:
+        matmul.inputs += [_as_floats(flow.graph, update, 1.0, matmul) for update in (keys.update, values.update)]
+    kv_view = View(0, head_size, kv_heads * head_size)
+    return Plan(
+        mode=mode,
+        cache=layer,
+        group=group,
+        rows=1,
+        slides=slides,
+        rotates=False,
+        queries=View(0, head_size, kv_heads * group * head_size),
+        keys=kv_view,
+        values=kv_view,
+    )
 
 
-def _as_floats(graph: SignatureEditor, tensor: Any, factor: float, user: Any) -> int:
-    """A tensor's values in float32, times `factor`. A quantized cache's entries thus stay rounded as they were."""
-    given, operators = graph.tensors[tensor], graph.subgraph.operators
-    end, shape = len(operators), given.shape
-    if given.type != _FLOAT:
-        is_quantized = given.quantization is not None and given.quantization.scale is not None
-        tensor = graph.run(Kind.DEQUANTIZE if is_quantized else Kind.CAST, [tensor], graph.tensor(shape))
+def _as_floats(graph: SignatureEditor, tensor: Any, factor: float, consumer: Any) -> int:
+    """A tensor in float32, times `factor`, computed just before `consumer`. Quantized values keep their rounding."""
+    original = graph.tensors[tensor]
+    operators = graph.subgraph.operators
+    first_new = len(operators)
+    if original.type != _FLOAT:
+        is_quantized = original.quantization is not None and original.quantization.scale is not None
+        tensor = graph.run(Kind.DEQUANTIZE if is_quantized else Kind.CAST, [tensor], graph.tensor(original.shape))
     if factor != 1:
         operands = [tensor, graph.constant(np.array([factor], np.float32))]
-        tensor = graph.run(Kind.MUL, operands, graph.tensor(shape), schema.MulOptionsT())
-    place = operators.index(user)
-    operators[:] = [*operators[:place], *operators[end:], *operators[place:end]]
+        tensor = graph.run(Kind.MUL, operands, graph.tensor(original.shape), schema.MulOptionsT())
+    position = operators.index(consumer)
+    operators[position:] = operators[first_new:] + operators[position:first_new]
     return int(tensor)
+
+
+class _Matcher:
+    """Matches an attention backwards, from its matmul with the values."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        self._depends_on_cache = {tensor for tensor, name in flow.input_names.items() if contract.is_cache(name)}
+        for operator in flow.graph.subgraph.operators:
+            if self._depends_on_cache.intersection(operator.inputs):
+                self._depends_on_cache.update(operator.outputs)
+
+    def attention(self, operator: Any) -> _Attention | None:
+        """None if the operator is no matmul with cached values. Raises if it is, but the rest does not match."""
+        flow = self._flow
+        values = (
+            self._cache_operand(operator.inputs[1]) if flow.kind(operator.outputs[0]) == Kind.BATCH_MATMUL else None
+        )
+        if not (values and values.cache.startswith("kv_cache_v_")):
+            return None
+        probabilities = flow.before(operator.inputs[0], _VALUE_KEEPING_OPS)
+        if flow.kind(probabilities) in _SELECTS:  # torch gives zeros to a row that sees nothing
+            probabilities = flow.before(flow.producers[probabilities].inputs[2], _VALUE_KEEPING_OPS)
+        (logits,) = flow.operands(probabilities, Kind.SOFTMAX)
+        key_matmul, scale, masks = self._scores(logits, flow.producers[probabilities].builtinOptions.beta)
+        queries, read_keys = key_matmul.inputs
+        keys = self._cache_operand(read_keys)
+        if not keys or key_matmul.builtinOptions.adjX:
+            raise PatternError("its attention's scores are not the matmul of queries with cached keys")
+        return _Attention(operator, queries, keys, values, scale, masks)
+
+    def _scores(self, tensor: int, scale: float) -> tuple[Any, float, list[_Mask]]:
+        """Follows a softmax's input back to its matmul, and returns that, the total scale and the masks on the way."""
+        flow = self._flow
+        masks: list[_Mask] = []
+        while True:
+            tensor = flow.before_reshapes(tensor)
+            kind = flow.kind(tensor)
+            producer = flow.producers[tensor]
+            if kind == Kind.BATCH_MATMUL:
+                return producer, scale, masks
+            operands = sorted(producer.inputs, key=lambda operand: operand in self._depends_on_cache)  # scores last
+            scaled = self._scaled(tensor)
+            if scaled:
+                tensor, factor = scaled
+                scale *= factor
+            elif kind == Kind.ADD and operands[0] not in self._depends_on_cache:
+                mask, tensor = operands
+                masks.append(_Mask(mask, visible=True))
+            elif kind in _SELECTS and (self._scalar(operands[1]) or 0) < _MASKED_BELOW:
+                mask, _, tensor = operands
+                masks.append(_Mask(mask, visible=producer.inputs[1] == tensor))
+            else:
+                raise PatternError(f"its attention has the operation {outline.operator_name(kind)} on its scores")
+
+    def _cache_operand(self, tensor: int) -> _CacheOperand | None:
+        """Matches a cache that may have been updated, rearranged, repeated or scaled."""
+        flow = self._flow
+        tensor = flow.before(tensor, (*_VALUE_KEEPING_OPS, *_REPEATING_OPS))
+        scaled = self._scaled(tensor)
+        if scaled:
+            unscaled, factor = scaled
+            operand = self._cache_operand(unscaled)
+            return operand._replace(scale=operand.scale * factor) if operand else None
+        update = None
+        if flow.kind(tensor) == Kind.DYNAMIC_UPDATE_SLICE:
+            tensor, update, _ = flow.producers[tensor].inputs
+        name = flow.input_names.get(tensor, "")
+        return _CacheOperand(name, update, 1.0) if contract.is_cache(name) else None
+
+    def _scaled(self, tensor: int) -> tuple[int, float] | None:
+        """Matches x * constant or x / constant, and returns x and the factor."""
+        kind = self._flow.kind(tensor)
+        if kind not in (Kind.MUL, Kind.DIV):
+            return None
+        left, right = self._flow.producers[tensor].inputs
+        number = self._scalar(right)
+        if number is not None:
+            return left, number if kind == Kind.MUL else 1 / number
+        number = self._scalar(left) if kind == Kind.MUL else None
+        return None if number is None else (right, number)
+
+    def _scalar(self, tensor: int) -> float | None:
+        """The value of a float constant whose elements are all equal."""
+        flow = self._flow
+        if tensor in flow.producers or tensor in flow.input_names or flow.graph.tensors[tensor].type != _FLOAT:
+            return None
+        values = flow.values(tensor, np.float32)
+        return float(values[0]) if (values == values[0]).all() else None
 
 
 def _windows(
     graph: SignatureEditor, attentions: Sequence[_Attention], caches: Caches, device: Device
 ) -> list[int | None]:
-    """For each attention, how many slots before the last it sees, or None for all. It runs the masks to find out."""
-    if not all(one.masks for one in attentions):
+    """Each attention's sliding window, or None if it sees every earlier slot. It runs the masks to find out."""
+    if not all(attention.masks for attention in attentions):
         raise PatternError("an attention has no mask")
     last = caches.slots - 1
     positions = sorted({0, 1, last // 3, last // 2, last - 1, last})
-    by_position = _mask_values(graph, {mask for one in attentions for mask, _ in one.masks}, positions, caches, device)
+    distances = np.array(positions)[:, None] - np.arange(caches.slots)  # [positions, slots]
+    masks = {mask.tensor for attention in attentions for mask in attention.masks}
+    by_position = _run_masks(graph, masks, positions, caches, device)
     windows = []
-    for one in attentions:
-        seen = [_seen(one.masks, values, caches.slots) for values in by_position]
-        window, distances = int(seen[-1].sum()) - 1, np.array(positions)[:, None] - np.arange(caches.slots)
-        if window < 1 or not np.array_equal(seen, (distances >= 0) & (distances <= window)):
+    for attention in attentions:
+        visible = [_visible_slots(attention.masks, values, caches.slots) for values in by_position]
+        window = int(visible[-1].sum()) - 1
+        if window < 1 or not np.array_equal(visible, (distances >= 0) & (distances <= window)):
             raise PatternError("a mask is neither causal nor a sliding window")
         windows.append(window if window < last else None)
     return windows
 
 
-def _mask_values(
+def _run_masks(
     graph: SignatureEditor, masks: set[int], positions: Sequence[int], caches: Caches, device: Device
-) -> list[dict[int, Any]]:
-    inputs = {name: index for name, index in graph.ports("inputs").items() if not contract.is_cache(name)}
-    made, model, content = masks - {*inputs.values()}, model_beside(graph.model), io.BytesIO()
-    outputs = {f"mask_{index}": index for index in made}
+) -> list[dict[int, NDArray[Any]]]:
+    """The values of the `masks` tensors at each position, from a small graph that computes nothing else."""
+    inputs = {name: tensor for name, tensor in graph.ports("inputs").items() if not contract.is_cache(name)}
+    outputs = {f"mask_{tensor}": tensor for tensor in masks - set(inputs.values())}
+    model = model_beside(graph.model)
     probe = add_signature(model, "masks", graph.subgraph, inputs, outputs)
-    place = probe.ports("inputs")[contract.INPUT_POS]  # a graph needs an operation, even if no mask takes one
-    probe.add_port("outputs", "place", probe.run(Kind.CAST, [place], probe.tensor(probe.tensors[place].shape)))
+    # LiteRT needs a graph to have an operator, even if every mask is an input.
+    input_pos = probe.ports("inputs")[contract.INPUT_POS]
+    probe.add_port("outputs", "unused", probe.run(Kind.CAST, [input_pos], probe.tensor(probe.tensors[input_pos].shape)))
+    content = io.BytesIO()
     pack_tflite(without_unused(model), content)
-    signature, found = Graph(device, content.getvalue()).bind("masks"), []
-    buffers = {index: signature.inputs[name] for name, index in inputs.items() if index in masks}
-    buffers |= {index: signature.outputs[name] for name, index in outputs.items()}
+
+    signature = Graph(device, content.getvalue()).bind("masks")
+    buffers = {tensor: signature.inputs[name] for name, tensor in inputs.items() if tensor in masks}
+    buffers |= {tensor: signature.outputs[name] for name, tensor in outputs.items()}
+    found = []
     for position in positions:
         place_chain(signature.inputs, position, 1, caches.window)
         signature.run()
-        found.append({index: buffer.fetch().copy() for index, buffer in buffers.items()})
+        found.append({tensor: buffer.fetch().copy() for tensor, buffer in buffers.items()})
     return found
 
 
-def _seen(masks: Sequence[tuple[int, bool]], values: Mapping[int, Any], slots: int) -> Any:
-    seen = np.ones(slots, bool)
-    for tensor, is_true_where_seen in masks:
-        rows = values[tensor].reshape(-1, slots)
-        shows = rows == is_true_where_seen if rows.dtype == bool else rows == 0
-        if (shows != shows[0]).any() or not (rows.dtype == bool or (shows | (rows < _HIDDEN)).all()):
+def _visible_slots(masks: Sequence[_Mask], values: Mapping[int, NDArray[Any]], slots: int) -> NDArray[np.bool]:
+    """Which slots all of an attention's masks let through, [slots]."""
+    visible = np.ones(slots, bool)
+    for mask in masks:
+        heads = values[mask.tensor].reshape(-1, slots)
+        is_boolean = heads.dtype == bool
+        shown = heads == (mask.visible if is_boolean else 0)
+        adds_bias = not is_boolean and not (shown | (heads < _MASKED_BELOW)).all()
+        if adds_bias or (shown != shown[0]).any():
             raise PatternError("a mask adds a bias, or differs between heads")
-        seen &= shows[0]
-    return seen
-
-
-def cache_sizes(shapes: Sequence[Sequence[int]], axes: Sequence[int]) -> list[tuple[int, int]]:
-    """Each layer's KV heads and head size, from the shapes of its keys and its values, and their axes of slots."""
-    sizes = [
-        tuple(size for axis, size in enumerate(shape) if axis not in (0, at))
-        for shape, at in zip(shapes, axes, strict=True)
-    ]
-    if sizes[::2] != sizes[1::2] or not all(map(math.prod, sizes)):
-        raise PatternError("its keys and its values differ in size")
-    return [(kv_heads, head_size) for kv_heads, head_size in sizes[::2]]
+        visible &= shown[0]
+    return visible

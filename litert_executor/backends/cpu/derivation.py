@@ -1,151 +1,233 @@
-"""Writes graphs that are derived from a bundle's own, or raises `PatternError` where those do not allow it."""
+"""Writes the graphs that the CPU runs, which are derived from a bundle's own. So no bundle holds an operation of ours.
 
+In a bundle that our converter wrote, each signature is fused as it is. In one of the CPU/GPU layout, every signature
+is first widened from the one-row `decode`; those functions raise `PatternError` where its graph does not allow that.
+"""
+
+import json
 import mmap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from ai_edge_litert import schema_py_generated as schema
 
 from litert_executor.backends.cpu.attention_extraction import Caches, cut_attentions
-from litert_executor.backends.cpu.fusion import write_outlined
+from litert_executor.backends.cpu.attention_fusion import fuse_attention
+from litert_executor.backends.cpu.fused_graph import OUTLINE_KEY, NotFusableError
 from litert_executor.backends.cpu.kernel import ATTENTION, Plan, Recipe
-from litert_executor.backends.cpu.matmul_fusion import Packed, fuse_linears, weight_bits
+from litert_executor.backends.cpu.matmul_fusion import PackedWeights, fuse_matmuls, weight_bits
 from litert_executor.backends.litert.device import Device
-from litert_executor.bundle import contract, cpu_layout
+from litert_executor.bundle import conformance, contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.graph import outline
 from litert_executor.graph.dataflow import Dataflow, PatternError
-from litert_executor.graph.editing import SignatureEditor, add_signature, model_beside, needed_for, read_signatures
+from litert_executor.graph.editing import (
+    SignatureEditor,
+    add_signature,
+    model_beside,
+    needed_for,
+    read_signatures,
+    without_unused,
+)
 from litert_executor.graph.inlining import inline_composites
-from litert_executor.graph.widening import Batch
+from litert_executor.graph.widening import Widener
 from litert_executor.graph.writer import pack_tflite
 
-_ROW_AXES = {contract.INPUT_POS: -1, contract.MASK: 2, contract.LOCAL_MASK: 2}  # of other inputs, the second
-_MOST_OTHERS = 0.05  # the share of the weights that may be left to XNNPACK's one thread beside our own products
+_ROW_AXES = {contract.INPUT_POS: -1, contract.MASK: 2, contract.LOCAL_MASK: 2}  # in other inputs it is axis 1
+_MAX_UNFUSED_SHARE = 0.05  # of the weights: beside our matmuls, XNNPACK has only one thread for the rest
+
+
+def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) -> None:
+    """Writes a section of one of our own bundles with our operations, or raises `NotFusableError`."""
+    bundle.copy(section, None)  # so that damage is reported as such
+    ports = outline.signature_ports(bundle, section)
+    runs_as = _signatures_to_run(section, ports)
+    mapping, content = bundle.mapped(section)
+    plain = read_signatures(content, lambda name: name in runs_as.values())
+    fused = model_beside(plain)
+    packed = _packed_weights(mapping, recipe)
+    for signature in plain.signatureDefs:
+        name = signature.signatureKey.decode()
+        graph = SignatureEditor(plain, signature)
+        try:
+            fuse_attention(graph)
+            if packed:
+                fuse_matmuls(graph, packed)
+        except (PatternError, ValueError, LookupError) as error:  # the last two for other shapes or operand counts
+            raise NotFusableError(f"{name} has operations of an unknown form ({error})") from error
+        outputs = {port: tensor for port, tensor in graph.ports("outputs").items() if not contract.cache_of_slice(port)}
+        inputs = _inputs_for(graph, outputs)
+        if any(map(contract.is_cache, inputs)):
+            raise NotFusableError(f"{name} reads a cache outside its attention")
+        add_signature(fused, name, graph.subgraph, inputs, outputs)
+    plain_outline = {name: [runs_as[name], ports[name].input_shapes(), list(ports[name].outputs)] for name in runs_as}
+    _write(fused, plain_outline, file)
+
+
+def _signatures_to_run(section: str, ports: Mapping[str, conformance.Ports]) -> dict[str, str]:
+    """For each plain signature that the executor uses, the one whose fused form runs in its place."""
+    if section != contract.MAIN:
+        reduced = [name for name in ports if contract.DRAFT_LOGITS in ports[name].outputs]
+        return {name: name for name in reduced or ports}
+    # Fused attention reads any number of slots, so the largest cache's signatures serve for all sizes.
+    names = {shape: name for name, shape in conformance.main_shapes(ports).items()}
+    shapes = contract.shapes_to_run(names)
+    context = max(shape.slots for shape in shapes)
+    return {names[shape]: names[Shape(shape.role, shape.rows, context)] for shape in shapes}
 
 
 class Source:
-    """A section's signature of one row, with the contract's names and without composites."""
+    """A one-row signature of a bundle in the CPU/GPU layout, with the contract's port names and without composites."""
 
     def __init__(self, bundle: Bundle, section: str, name: str) -> None:
-        self.name, (self._mapping, self.content) = name, bundle.mapped(section)
-        model = read_signatures(self.content, name.__eq__)
+        self.name = name
+        self.mapping, self.content = bundle.mapped(section)
+        model = read_signatures(self.content, lambda other: other == name)
         self.graph = SignatureEditor(model, model.signatureDefs[0])
         for side in ("inputs", "outputs"):
-            self.graph.set_ports(side, {cpu_layout.own_name(port): at for port, at in self.graph.ports(side).items()})
+            ports = self.graph.ports(side)
+            self.graph.set_ports(side, {cpu_layout.contract_name(port): tensor for port, tensor in ports.items()})
         inline_composites(self.graph, self.content)
 
     def quantization(self) -> str:
-        """The name that `Recipe.of` goes by: "int8" if our own products can take nearly all the weights."""
+        """The name for `Recipe.of`: "none" for float, "int8" if our matmuls can take nearly all weights, or "other"."""
         flow = Dataflow(self.graph)
-        products = [tensor for tensor in flow.makers if flow.kind(tensor) == schema.BuiltinOperator.FULLY_CONNECTED]
-        weights = {tensor: flow.makers[tensor].inputs[1] for tensor in products}
-        if all(
-            self.graph.tensors[one].type == schema.TensorType.FLOAT32 and one not in flow.makers
-            for one in weights.values()
-        ):
+        weights = {
+            result: operator.inputs[1]
+            for result, operator in flow.producers.items()
+            if flow.kind(result) == schema.BuiltinOperator.FULLY_CONNECTED
+        }
+        is_float = all(self.graph.tensors[tensor].type == schema.TensorType.FLOAT32 for tensor in weights.values())
+        if is_float and flow.producers.keys().isdisjoint(weights.values()):  # dequantized weights are float too
             return "none"
-        others = sum(flow.size(weights[tensor]) for tensor in products if not weight_bits(flow, tensor))
-        return "int8" if others <= _MOST_OTHERS * sum(map(flow.size, weights.values())) else "other"
-
-    def release_pages(self) -> None:
-        self._mapping.madvise(mmap.MADV_DONTNEED)
+        unfused = sum(flow.size(tensor) for result, tensor in weights.items() if not weight_bits(flow, result))
+        return "int8" if unfused <= _MAX_UNFUSED_SHARE * sum(map(flow.size, weights.values())) else "other"
 
 
 class Fusing(NamedTuple):
+    """What a `Source` is fused for."""
+
     caches: Caches
     recipe: Recipe
     device: Device
 
 
 def write_fused_main(source: Source, shapes: Mapping[str, Shape], fusing: Fusing, file: BinaryIO) -> int | None:
-    """Writes these signatures, with our own operations. Returns the sliding window, if there is one."""
-    cut, model = cut_attentions(source.graph, fusing.caches, fusing.device), model_beside(source.graph.model)
-    flow, packed = Dataflow(source.graph), Packed(source.release_pages) if fusing.recipe.has_linears else None
+    """Writes signatures of these shapes, with our operations. Returns the sliding window, if there is one."""
+    cut = cut_attentions(source.graph, fusing.caches, fusing.device)
+    model = model_beside(source.graph.model)
+    flow = Dataflow(source.graph)
+    packed = _packed_weights(source.mapping, fusing.recipe)
     for name, shape in shapes.items():
-        graph, plans = _batched(flow, shape, (contract.LOGITS, contract.ACTIVATIONS), cut.plans)
+        graph, plans = _widen(flow, shape, (contract.LOGITS, contract.ACTIVATIONS), cut.plans)
         _add_fused(model, name, graph, plans, packed, shape.rows)
-    _write_outlined(model, fusing.caches, file)
+    _write(model, _cache_outline(model, fusing.caches), file)
     return cut.window
 
 
 def write_fused_drafter(source: Source, fusing: Fusing, file: BinaryIO) -> int | None:
     """As `write_fused_main`, for the drafter's one signature."""
-    cut, model = cut_attentions(source.graph, fusing.caches, fusing.device), model_beside(source.graph.model)
-    packed = Packed(source.release_pages) if fusing.recipe.has_linears else None
-    _add_fused(model, source.name, source.graph, cut.plans, packed, 1)
-    _write_outlined(model, fusing.caches, file)
+    cut = cut_attentions(source.graph, fusing.caches, fusing.device)
+    model = model_beside(source.graph.model)
+    _add_fused(model, source.name, source.graph, cut.plans, _packed_weights(source.mapping, fusing.recipe), rows=1)
+    _write(model, _cache_outline(model, fusing.caches), file)
     return cut.window
 
 
 def write_with_chains(source: Source, shapes: Mapping[str, Shape], file: BinaryIO) -> None:
-    """Writes the section's whole model, and signatures that verify chains with its own attention and its own cache."""
-    packed, model, flow = (
-        schema.Model.GetRootAs(source.content),
-        model_beside(source.graph.model),
-        Dataflow(source.graph),
-    )
-    model.subgraphs = [schema.SubGraphT.InitFromObj(one) for one in outline.each(packed, "Subgraphs")]
-    model.signatureDefs = [schema.SignatureDefT.InitFromObj(one) for one in outline.each(packed, "SignatureDefs")]
+    """Writes the section's whole model, plus signatures that verify chains with its own attention and cache."""
+    original = schema.Model.GetRootAs(source.content)
+    model = model_beside(source.graph.model)
+    model.subgraphs = list(map(schema.SubGraphT.InitFromObj, outline.each(original, "Subgraphs")))
+    model.signatureDefs = list(map(schema.SignatureDefT.InitFromObj, outline.each(original, "SignatureDefs")))
+    flow = Dataflow(source.graph)
     for name, shape in shapes.items():
-        graph, _ = _batched(flow, shape, source.graph.ports("outputs"), {})
+        graph, _ = _widen(flow, shape, source.graph.ports("outputs"), {})
         add_signature(model, name, graph.subgraph, graph.ports("inputs"), graph.ports("outputs"))
     pack_tflite(model, file)
 
 
-def _batched(
-    flow: Dataflow, shape: Shape, wanted: Collection[str], plans: Mapping[int, Plan]
+def _widen(
+    flow: Dataflow, shape: Shape, output_names: Collection[str], plans: Mapping[int, Plan]
 ) -> tuple[SignatureEditor, dict[int, Plan]]:
-    """The graph in that shape with these outputs, and the plans of its attentions by their new results."""
-    outputs = {name: tensor for name, tensor in flow.graph.ports("outputs").items() if name in wanted}
-    batch, made = Batch(flow, shape.rows, plans), dict[int, Plan]()
+    """The graph widened to `shape`, with these outputs, and the plans of its attentions by their new results."""
+    widener = Widener(flow, shape.rows, opaque=plans)
+    graph = widener.graph
     for name, tensor in flow.graph.ports("inputs").items():
         if contract.is_cache(name) or name == cpu_layout.PARAMETERS:
-            batch.graph.set_ports("inputs", batch.graph.ports("inputs") | {name: tensor})
+            graph.set_ports("inputs", graph.ports("inputs") | {name: tensor})
         else:
             sizes = list(flow.shape(tensor))
             sizes[_ROW_AXES.get(name, 1)] = shape.rows
-            batch.take(name, tensor, tuple(sizes))
+            widener.add_input(name, tensor, tuple(sizes))
+
+    outputs = {name: tensor for name, tensor in flow.graph.ports("outputs").items() if name in output_names}
     operators, _ = needed_for(flow.graph.subgraph, outputs.values())
-    left = sum(operator.outputs[0] in plans for operator in operators)
+    attention_count = sum(operator.outputs[0] in plans for operator in operators)
+    wide_plans = {}
     for operator in operators:
-        batch.add(operator)
-        if plan := plans.get(result := operator.outputs[0]):
-            made[batch.made(result)] = plan._replace(rows=shape.rows)
-            if len(made) == left and shape.role is Role.CHUNK:  # the other rows have left their keys and values
-                batch.graph.add_port(
-                    "inputs", contract.LAST_TOKEN_POS, place := batch.graph.tensor([1], schema.TensorType.INT32)
-                )
-                batch.pick(place)
-    batch.graph.set_ports(
-        "outputs", {name: at if contract.is_cache(name) else batch.output(at) for name, at in outputs.items()}
-    )
-    return batch.graph, made
+        widener.add_operator(operator)
+        result = operator.outputs[0]
+        if result in plans:
+            wide_plans[widener.widened(result)] = plans[result]._replace(rows=shape.rows)
+            # After the last attention, every row's keys and values are written, and a chunk scores only one row.
+            if len(wide_plans) == attention_count and shape.role is Role.CHUNK:
+                row_index = graph.tensor([1], schema.TensorType.INT32)
+                graph.add_port("inputs", contract.LAST_TOKEN_POS, row_index)
+                widener.keep_one_row(row_index)
+    outputs |= {name: widener.output(tensor) for name, tensor in outputs.items() if not contract.is_cache(name)}
+    graph.set_ports("outputs", outputs)
+    return graph, wide_plans
 
 
 def _add_fused(
-    model: Any, name: str, graph: SignatureEditor, plans: Mapping[int, Plan], packed: Packed | None, rows: int
+    model: Any, name: str, graph: SignatureEditor, plans: Mapping[int, Plan], packed: PackedWeights | None, rows: int
 ) -> None:
+    """Adds a signature to the model: `graph`, with our operations in place of its cut attentions and its matmuls."""
     flow = Dataflow(graph)
     for result, plan in plans.items():
-        queries, keys, values = [*flow.makers[result].inputs, *flow.makers[result].inputs[:1] * 2][:3]
+        # An operand that is not read, such as the rope's cos and sin, still needs a tensor, so the queries stand in.
+        queries, *keys_and_values = flow.producers[result].inputs
+        keys, values = keys_and_values or (queries, queries)
         flow.replace(result, ATTENTION, plan.packed(), [queries, keys, values, queries, queries])
-    if packed is not None:
-        fuse_linears(graph, packed, rows)
-    _, needed = needed_for(graph.subgraph, graph.ports("outputs").values())
-    inputs = {port: tensor for port, tensor in graph.ports("inputs").items() if tensor in needed}
+    if packed:
+        fuse_matmuls(graph, packed, rows)
+    inputs = _inputs_for(graph, graph.ports("outputs"))
     if inputs.keys() & {*contract.MASKS, cpu_layout.PARAMETERS} or any(map(contract.is_cache, inputs)):
         raise PatternError("it reads a cache or a mask outside an attention of a form that we know")
     add_signature(model, name, graph.subgraph, inputs, graph.ports("outputs"))
 
 
-def _write_outlined(model: Any, caches: Caches, file: BinaryIO) -> None:
-    """Adds the outline that a `FusedGraph` takes the sizes of its caches from."""
-    shapes = {
-        contract.cache_name("k", layer): (1, kv_heads, caches.slots, size)
-        for layer, (kv_heads, size) in enumerate(caches.sizes)
+def _cache_outline(model: Any, caches: Caches) -> dict[str, list[object]]:
+    """An outline for a model without plain signatures. `FusedGraph` takes only the caches' sizes from its inputs."""
+    key_shapes = {
+        contract.cache_name("k", layer): (1, kv_heads, caches.slots, head_size)
+        for layer, (kv_heads, head_size) in enumerate(caches.sizes)
     }
-    graphs = [SignatureEditor(model, signature) for signature in model.signatureDefs]
-    described = {(name := one.signature.signatureKey): [name, shapes, list(one.ports("outputs"))] for one in graphs}
-    write_outlined(model, described, file)
+    return {
+        signature.signatureKey: [signature.signatureKey, key_shapes, [port.name for port in signature.outputs]]
+        for signature in model.signatureDefs
+    }
+
+
+def _packed_weights(mapping: mmap.mmap, recipe: Recipe) -> PackedWeights | None:
+    """None unless the recipe has our matmuls.
+
+    The plain weights' pages are released as each is packed, so that the process never holds the model twice.
+    """
+    return PackedWeights(lambda: mapping.madvise(mmap.MADV_DONTNEED)) if recipe.has_linears else None
+
+
+def _inputs_for(graph: SignatureEditor, outputs: Mapping[str, int]) -> dict[str, int]:
+    """The inputs that these outputs depend on."""
+    _, needed = needed_for(graph.subgraph, outputs.values())
+    return {port: tensor for port, tensor in graph.ports("inputs").items() if tensor in needed}
+
+
+def _write(model: Any, plain_outline: Mapping[str, Sequence[object]], file: BinaryIO) -> None:
+    """Writes a fused model, with the outline of the plain signatures that `FusedGraph` reads from its metadata."""
+    fused = without_unused(model)
+    fused.metadata = [schema.MetadataT(OUTLINE_KEY, len(fused.buffers))]
+    fused.buffers.append(schema.BufferT(data=json.dumps(plain_outline).encode()))
+    pack_tflite(fused, file, inline_bytes=0)  # LiteRT gives a custom operation only constants that are aligned

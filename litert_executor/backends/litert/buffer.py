@@ -1,4 +1,4 @@
-"""A signature's tensor, which the host reads and writes as a numpy array."""
+"""The buffers of a signature's ports, which the host reads and writes as numpy arrays."""
 
 import contextlib
 import ctypes
@@ -15,6 +15,8 @@ from litert_executor.backends.litert.c_api import Handle
 
 
 class Buffer:
+    """One port's memory, on the host or on an accelerator."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
@@ -27,7 +29,7 @@ class Buffer:
         return self.editing()
 
     def fetch(self) -> NDArray[Any]:
-        """Its content, to read until it is next written."""
+        """Its content, which is valid until the buffer is next written."""
         raise NotImplementedError
 
     def write(self, values: Any) -> None:
@@ -41,7 +43,9 @@ class HostBuffer(Buffer):
     """A buffer that is only a numpy array."""
 
     def __init__(self, array: NDArray[Any]) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.array = array
+        self.shape = array.shape
+        self.dtype = array.dtype
         self._editing = contextlib.nullcontext(array)
 
     def editing(self) -> contextlib.AbstractContextManager[NDArray[Any]]:
@@ -64,10 +68,11 @@ class MappedBuffer(HostBuffer):
     def clear(self) -> None:
         """Sets it to zeros. Where it can, it also frees the pages until they are written again."""
         content = self.array.reshape(-1).view(np.uint8)
-        head = -self._address % mmap.PAGESIZE
-        pages = max(content.size - head, 0) // mmap.PAGESIZE * mmap.PAGESIZE
-        if pages and host_memory.release_pages(self._address + head, pages):
-            content[:head] = content[head + pages :] = 0
+        first_page = -self._address % mmap.PAGESIZE
+        page_bytes = max(content.size - first_page, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        if page_bytes and host_memory.release_pages(self._address + first_page, page_bytes):
+            content[:first_page] = 0
+            content[first_page + page_bytes :] = 0
         else:
             self.write(0)
 
@@ -76,7 +81,9 @@ class DeviceBuffer(Buffer):
     """An accelerator's memory, which the host sees only while it holds the lock."""
 
     def __init__(self, handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._handle, self.shape, self.dtype = handle, shape, dtype
+        self._handle = handle
+        self.shape = shape
+        self.dtype = dtype
 
     def editing(self) -> contextlib.AbstractContextManager[NDArray[Any]]:
         return self._locked(host_memory.READ_WRITE)
@@ -99,7 +106,7 @@ class DeviceBuffer(Buffer):
 
 
 def buffer_of(handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-    """A LiteRT tensor buffer, set to zeros."""
+    """Wraps a LiteRT tensor buffer, and sets it to zeros."""
     address = host_memory.host_address(handle)
     buffer = DeviceBuffer(handle, shape, dtype) if address is None else MappedBuffer(handle, address, shape, dtype)
     buffer.clear()
@@ -107,7 +114,10 @@ def buffer_of(handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any]) -> B
 
 
 def stacked(buffers: Sequence[Buffer]) -> NDArray[Any] | None:
-    """One view of all the buffers, along a new first axis, if they lie evenly spaced. Keep them while you use it."""
+    """One view of all the buffers, along a new first axis. None unless they lie evenly spaced in the host's memory.
+
+    The view does not keep the buffers alive.
+    """
     arrays = [buffer.array for buffer in buffers if isinstance(buffer, HostBuffer) and buffer.shape == buffers[0].shape]
     strides = set(np.diff([array.ctypes.data for array in arrays]).tolist()) or {0}
     if len(strides) > 1 or len(arrays) < len(buffers):

@@ -15,11 +15,9 @@ from typing import Any
 import ai_edge_litert
 import numpy as np
 
-# Which of the two supported releases of ai-edge-litert is installed: 2.3, which the converter needs, or 2.4.
-
+# Two releases of ai-edge-litert are supported: 2.3, which the converter needs, and 2.4.
 IS_LITERT_2_3 = ai_edge_litert.__version__.startswith("2.3.")
-
-
+LITERT_FOLDER = Path(ai_edge_litert.__file__).parent
 _DTYPES = {1: "f4", 2: "i4", 3: "u1", 4: "i8", 6: "?", 7: "i2", 9: "i1", 10: "f2"}  # by LiteRtElementType
 
 
@@ -49,13 +47,15 @@ class TensorType(ctypes.Structure):
 class Handle:
     """Owns one of LiteRT's objects, and stands for it in calls.
 
-    The object is destroyed with the last reference, and before what it `needs`. So nothing is freed under a call that
-    another thread is in. A forked child destroys nothing of its parent's, whose threads it would wait for.
+    The object is destroyed when the last reference goes, and before what it `needs`. So nothing is freed while another
+    thread is in a call with it. A forked child destroys nothing of its parent's: it would wait for threads it lacks.
     """
 
     def __init__(self, kind: str, pointer: ctypes.c_void_p, *needs: object) -> None:
-        self._as_parameter_, self.address = pointer, pointer.value
-        weakref.finalize(self, _destroy, function(f"Destroy{kind}"), pointer, os.getpid(), needs).atexit = False
+        self._as_parameter_ = pointer  # what ctypes passes in its place
+        self.address = pointer.value
+        finalizer = weakref.finalize(self, _destroy, function(f"Destroy{kind}"), pointer, os.getpid(), needs)
+        finalizer.atexit = False  # an app's atexit handler may still use the model
 
 
 @functools.cache
@@ -65,23 +65,32 @@ def function(name: str) -> Any:
 
 
 def call(name: str, *arguments: object) -> None:
-    if status := function(name)(*arguments):
+    status = function(name)(*arguments)
+    if status:
         raise CallError(f"LiteRt{name} returned status {status}")
 
 
 def get(name: str, *arguments: object, kind: Any = ctypes.c_void_p) -> Any:
-    """Calls a function whose last parameter takes its result."""
-    call(name, *arguments, ctypes.byref(result := kind()))
+    """Calls a function that returns its result through its last parameter."""
+    result = kind()
+    call(name, *arguments, ctypes.byref(result))
     return result
 
 
-def _destroy(
-    destroy: Callable[[ctypes.c_void_p], object], pointer: ctypes.c_void_p, process: int, needs: object
-) -> None:
+def get_size(name: str, *arguments: object) -> int:
+    return get(name, *arguments, kind=ctypes.c_size_t).value
+
+
+def get_text(name: str, *arguments: object) -> str:
+    return get(name, *arguments, kind=ctypes.c_char_p).value.decode()
+
+
+def _destroy(destroy: Callable[..., object], pointer: ctypes.c_void_p, process: int, needs: object) -> None:
+    """`needs` is here only so that the finalizer keeps it alive."""
     if process == os.getpid():
         destroy(pointer)
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(min(Path(ai_edge_litert.__file__).parent.glob("libLiteRt.*"))))
+    return ctypes.CDLL(str(min(LITERT_FOLDER.glob("libLiteRt.*"))))

@@ -1,35 +1,39 @@
-"""A .tflite graph in LiteRT, and its signatures with buffers bound once."""
+"""A .tflite graph loaded into LiteRT, and its signatures, each bound once to its buffers."""
 
+import contextlib
 import ctypes
 import dataclasses
-import functools
 import math
 import mmap
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
 
 from litert_executor.backends.litert import c_api, host_memory
 from litert_executor.backends.litert.buffer import Buffer, buffer_of
 from litert_executor.backends.litert.c_api import IS_LITERT_2_3, Handle, TensorType
 from litert_executor.backends.litert.device import Device
-from litert_executor.backends.litert.environment import compile_options, environment_handle
-from litert_executor.backends.litert.logs import compile_quietly
+from litert_executor.bundle import contract, cpu_layout
 from litert_executor.errors import AcceleratorError
 
 IN_MEMORY = ":memory"  # XNNPACK's name for a weight cache that has no file
-# LiteRT 2.4 may hand a graph to the driver only when it first runs.
+# LiteRT 2.4 may hand a graph to the driver only when it first runs, so a run can fail for the same reasons as a load.
 _NPU_ADVICE = "Check the NPU's driver, and that the bundle was compiled for this chip with the SDK that is installed."
-_NOT_COMPILED = {
+_LOAD_FAILURES = {
     "cpu": "LiteRT could not load a graph. Check that there is enough memory.",
     "gpu": "LiteRT could not put a graph on the GPU, and we do not fall back. It found no GPU with a working driver, "
     "or one that lacks an operation. Install the driver, or ask for 'cpu'.",
     "npu": f"LiteRT could not put a graph on the NPU, and we do not fall back. {_NPU_ADVICE}",
 }
+_MASKED_SHARE = 0.7  # of the type's lowest number, as in LiteRT-LM, since a graph may add a mask of its own
 
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
+    """One entry point of a graph. Write its `inputs`, `run` it, and read its `outputs`."""
+
     name: str
     inputs: dict[str, Buffer]
     outputs: dict[str, Buffer]
@@ -40,7 +44,7 @@ class Signature:
 
 
 class Bindable(Protocol):
-    """What an executor asks of a graph. Its signatures share each buffer that has the same name, shape and type."""
+    """What an executor needs of a graph. Its signatures share each buffer that has the same name, shape and type."""
 
     def output_names(self) -> dict[str, list[str]]:
         """Each signature's outputs."""
@@ -48,12 +52,12 @@ class Bindable(Protocol):
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]: ...
 
     def prepare(self, names: Collection[str] = ()) -> None:
-        """Says which signatures will be bound, if not all, so that none other takes time. Only one call counts."""
+        """Compiles the signatures that will be bound, or by default all. Only the first call has an effect."""
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         """Gives a signature its buffers.
 
-        Each of `groups` names tensors that the host would like to see `stacked`, if they have one shape.
+        Where it can, it lays out the ports of each of `groups` that have one shape so that they can be `stacked`.
         """
 
     def share_buffers_of(self, other: Any) -> None:
@@ -61,22 +65,35 @@ class Bindable(Protocol):
 
 
 class Graphs(Protocol):
+    """A model's graphs, by section."""
+
     def __getitem__(self, section: str, /) -> Bindable: ...
 
 
+class _BoundPort(NamedTuple):
+    handle: Handle  # LiteRT's view of the buffer
+    buffer: Buffer  # the host's
+
+
 class Graph:
-    """A `Bindable` in LiteRT. Other threads go on while it loads or runs."""
+    """A `Bindable` in LiteRT. It releases the GIL while it loads or runs.
+
+    In its private methods, `side` is "Input" or "Output", as in the names of LiteRT's functions.
+    """
 
     def __init__(self, device: Device, source: Path | bytes | memoryview, weight_cache: str = "") -> None:
         """Without a `weight_cache`, XNNPACK packs a copy of the weights for each signature."""
-        self._device, self._weight_cache, self._compiled = device, weight_cache, list[Handle]()
+        self._device = device
         self._accelerator = "cpu" if device.on_cpu else device.accelerator
-        self._buffers: dict[tuple[object, ...], tuple[Handle, Buffer]] = {}
-        self._explained(functools.partial(self._load, source))
-        count = c_api.get("GetNumModelSignatures", self._model, kind=ctypes.c_size_t).value
-        found = [c_api.get("GetModelSignature", self._model, ctypes.c_size_t(index)) for index in range(count)]
-        self._signatures = {_text("GetSignatureKey", signature): signature for signature in found}
-        self._ports: dict[tuple[str, str], dict[str, TensorType]] = {}
+        self._weight_cache = weight_cache
+        self._compiled: Handle | None = None
+        self._buffers: dict[tuple[object, ...], _BoundPort] = {}  # by port, shape, type, and whether on the host
+        self._ports: dict[tuple[str, str], dict[str, TensorType]] = {}  # by signature and side
+        with self._explaining_failure():
+            self._load(source)
+        count = c_api.get_size("GetNumModelSignatures", self._model)
+        signatures = [c_api.get("GetModelSignature", self._model, ctypes.c_size_t(index)) for index in range(count)]
+        self._signatures = {c_api.get_text("GetSignatureKey", signature): signature for signature in signatures}
 
     def output_names(self) -> dict[str, list[str]]:
         return {name: list(self._side(name, "Output")) for name in self._signatures}
@@ -86,65 +103,75 @@ class Graph:
 
     def metadata(self, key: str) -> bytes:
         address = ctypes.c_void_p()
-        size = c_api.get("GetModelMetadata", self._model, key.encode(), ctypes.byref(address), kind=ctypes.c_size_t)
-        return ctypes.string_at(address, size.value)
+        size = c_api.get_size("GetModelMetadata", self._model, key.encode(), ctypes.byref(address))
+        return ctypes.string_at(address, size)
 
     def prepare(self, names: Collection[str] = ()) -> None:
-        """Compiles these signatures, or all of them."""
         if not self._compiled:
-            self._explained(functools.partial(self._compile, list(names or self._signatures)))
+            with self._explaining_failure():
+                self._compile(list(names or self._signatures))
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         self.prepare()
         group_of = {port: group for group in groups for port in group}
-        sides = [self._shared(name, side, group_of) for side in ("Input", "Output")]
-        arguments = self._run_arguments(name, [[handle for handle, _ in side.values()] for side in sides])
+        inputs = self._bind_side(name, "Input", group_of)
+        outputs = self._bind_side(name, "Output", group_of)
+        handles = [[bound.handle for bound in side.values()] for side in (inputs, outputs)]
+        arguments = self._run_arguments(name, handles)
+        # `run` must not refer to `self`: that cycle would keep a closed model until the garbage collector runs.
+        run_model = c_api.function("RunCompiledModel")
+        accelerator = self._device.accelerator
         advice = _NPU_ADVICE if self._accelerator == "npu" else "Check that there is enough memory."
-        # `run` must not hold `self`: that cycle would keep a closed model until the garbage collector comes.
-        run_model, accelerator = c_api.function("RunCompiledModel"), self._device.accelerator
 
-        def run(buffers: object = sides) -> None:  # they must last as long as their addresses
-            if status := run_model(*arguments):
+        def run(keep_alive: object = handles) -> None:  # `arguments` has only the buffers' addresses
+            status = run_model(*arguments)
+            if status:
                 raise AcceleratorError(
-                    f"LiteRT could not run {name} (status {status}). {advice}",
-                    accelerator=accelerator,
+                    f"LiteRT could not run {name} (status {status}). {advice}", accelerator=accelerator
                 )
 
-        inputs, outputs = ({port: buffer for port, (_, buffer) in side.items()} for side in sides)
-        return Signature(name, inputs, outputs, run)
+        return Signature(
+            name,
+            {port: bound.buffer for port, bound in inputs.items()},
+            {port: bound.buffer for port, bound in outputs.items()},
+            run,
+        )
 
     def share_buffers_of(self, other: Self) -> None:
         self._buffers = other._buffers
 
     def add_operations(self, options: Handle) -> object:
-        """A subclass registers its custom operations here, and returns what they need to last."""
+        """A subclass registers its custom operations here, and returns an object that must outlive them."""
 
-    def _explained(self, step: Callable[[], None]) -> None:
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
         try:
-            step()
+            yield
         except c_api.CallError as error:
             raise AcceleratorError(
-                f"{_NOT_COMPILED[self._accelerator]} Run with --verbose to see its log.\n{error}",
+                f"{_LOAD_FAILURES[self._accelerator]} Run with --verbose to see its log.\n{error}",
                 accelerator=self._device.accelerator,
             ) from error
 
     def _load(self, source: Path | bytes | memoryview) -> None:
-        self._environment = environment_handle(self._device.environment, self._device.accelerator)
+        self._environment = self._device.environment_handle()
         if isinstance(source, bytes):
-            (aligned := mmap.mmap(-1, len(source))).write(source)
+            aligned = mmap.mmap(-1, len(source))
+            aligned.write(source)
             source = memoryview(aligned)
+        content = None
         if isinstance(source, memoryview):
-            content: object = (ctypes.c_byte * len(source)).from_buffer(source)
+            content = (ctypes.c_byte * len(source)).from_buffer(source)
             pointer = c_api.get("CreateModelFromBuffer", self._environment, content, ctypes.c_size_t(len(source)))
         else:
-            content, pointer = None, c_api.get("CreateModelFromFile", self._environment, bytes(source))
+            pointer = c_api.get("CreateModelFromFile", self._environment, bytes(source))
         self._model = Handle("Model", pointer, self._environment, content)
 
     def _compile(self, names: list[str]) -> None:
-        options = compile_options(self._device.hardware(), self._device.threads, self._weight_cache, names)
+        options = self._device.compile_options(self._weight_cache, names)
         operations = self.add_operations(options)
-        pointer = compile_quietly(self._accelerator, self._environment, self._model, options)
-        self._compiled.append(Handle("CompiledModel", pointer, self._model, options, operations))
+        pointer = c_api.get("CreateCompiledModel", self._environment, self._model, options)
+        self._compiled = Handle("CompiledModel", pointer, self._model, options, operations)
         if self._device.is_stand_in and self._accelerator == "npu" and not IS_LITERT_2_3:
             self._run_on_host_buffers(names[0])
 
@@ -153,61 +180,69 @@ class Graph:
 
         Intel's dispatch library in LiteRT 2.4 learns its device at the first run, and until then allocates on the NPU.
         """
-        sides = [[_host_buffer(tensor) for tensor in self._side(name, side).values()] for side in ("Input", "Output")]
-        c_api.call("RunCompiledModel", *self._run_arguments(name, sides))
+        handles = [list(map(_host_buffer, self._side(name, side).values())) for side in ("Input", "Output")]
+        c_api.call("RunCompiledModel", *self._run_arguments(name, handles))
 
     def _run_arguments(self, name: str, sides: Iterable[Sequence[Handle]]) -> list[object]:
-        """For LiteRtRunCompiledModel. `sides` are the buffers of the inputs and those of the outputs."""
-        arguments: list[object] = [*self._compiled, self._index(name)]
+        """The arguments of LiteRtRunCompiledModel. `sides` has the inputs' buffers, and then the outputs'."""
+        arguments: list[object] = [self._compiled, self._index(name)]
         for handles in sides:
-            addresses = [handle.address for handle in handles]
-            arguments += ctypes.c_size_t(len(handles)), (ctypes.c_void_p * len(handles))(*addresses)
+            addresses = (ctypes.c_void_p * len(handles))(*(handle.address for handle in handles))
+            arguments += [ctypes.c_size_t(len(handles)), addresses]
         return arguments
 
     def _index(self, name: str) -> ctypes.c_size_t:
         return ctypes.c_size_t(list(self._signatures).index(name))
 
     def _side(self, name: str, side: str) -> dict[str, TensorType]:
-        """A signature's ports in LiteRT's order. `side` is "Input" or "Output"."""
+        """The types of a signature's inputs or outputs, in LiteRT's order."""
         if (name, side) not in self._ports:
-            signature, ports = self._signatures[name], {}
-            count = c_api.get(f"GetNumSignature{side}s", signature, kind=ctypes.c_size_t).value
-            for index in map(ctypes.c_size_t, range(count)):
+            signature = self._signatures[name]
+            ports = {}
+            for index in map(ctypes.c_size_t, range(c_api.get_size(f"GetNumSignature{side}s", signature))):
                 tensor = c_api.get(f"GetSignature{side}TensorByIndex", signature, index)
-                port = _text(f"GetSignature{side}Name", signature, index)
+                port = c_api.get_text(f"GetSignature{side}Name", signature, index)
                 ports[port] = c_api.get("GetRankedTensorType", tensor, kind=TensorType)
             self._ports[name, side] = ports
         return self._ports[name, side]
 
-    def _shared(self, name: str, side: str, group_of: Mapping[str, Sequence[str]]) -> dict[str, tuple[Handle, Buffer]]:
-        tensors, found, is_accelerated = self._side(name, side), {}, self._accelerator != "cpu"
+    def _bind_side(self, name: str, side: str, group_of: Mapping[str, Sequence[str]]) -> dict[str, _BoundPort]:
+        """The buffers of a signature's inputs or outputs. It allocates only those that no other signature has."""
+        tensors = self._side(name, side)
+        is_accelerated = self._accelerator != "cpu"
+        bound = {}
         for index, (port, tensor) in enumerate(tensors.items()):
-            # An accelerator takes host buffers for what it does not read, and fails on its own there.
-            made = {port: self._new_buffer(name, side, index, tensor)} if is_accelerated else {}
-            shape, on_host = tensor.shape, all(map(host_memory.host_address, made.values()))
-            kind = shape, tensor.dtype, on_host
-            if (port, *kind) not in self._buffers:
-                made = made or {port: self._new_buffer(name, side, index, tensor)}
+            # An accelerator wants a host buffer for a port that it does not read, and fails on one of its own there.
+            # Only a new buffer shows which kind this port needs.
+            handle = self._new_buffer(name, side, index, tensor) if is_accelerated else None
+            is_on_host = handle is None or bool(host_memory.host_address(handle))
+            shape = tensor.shape
+            layout = (shape, tensor.dtype, is_on_host)
+            if (port, *layout) not in self._buffers:
+                handles = {port: handle or self._new_buffer(name, side, index, tensor)}
                 group = [other for other in group_of.get(port, ()) if tensors[other].shape == shape]
                 if group and not is_accelerated:
-                    size = c_api.get("GetTensorBufferSize", made[port], kind=ctypes.c_size_t).value
-                    made = dict(zip(group, host_memory.evenly_spaced(tensor, size, len(group)), strict=True))
-                for member, handle in made.items():
-                    self._buffers[member, *kind] = handle, buffer_of(handle, shape, tensor.dtype)
-            found[port] = self._buffers[port, *kind]
-        return found
+                    size = c_api.get_size("GetTensorBufferSize", handles[port])
+                    handles = dict(zip(group, host_memory.evenly_spaced(tensor, size, len(group)), strict=True))
+                for member, new in handles.items():
+                    self._buffers[member, *layout] = _BoundPort(new, buffer_of(new, shape, tensor.dtype))
+            bound[port] = self._buffers[port, *layout]
+        return bound
 
     def _new_buffer(self, name: str, side: str, index: int, tensor: TensorType) -> Handle:
-        place = self._index(name), ctypes.c_size_t(index)
         try:
-            wanted = c_api.get(f"GetCompiledModel{side}BufferRequirements", *self._compiled, *place)
-            made = "CreateManagedTensorBufferFromRequirements", self._environment, ctypes.byref(tensor), wanted
-            return Handle("TensorBuffer", c_api.get(*made), self._environment)
+            requirements = c_api.get(
+                f"GetCompiledModel{side}BufferRequirements", self._compiled, self._index(name), ctypes.c_size_t(index)
+            )
+            pointer = c_api.get(
+                "CreateManagedTensorBufferFromRequirements", self._environment, ctypes.byref(tensor), requirements
+            )
         except c_api.CallError as error:
             raise AcceleratorError(
                 f"LiteRT could not make a buffer for {name} ({error}). Check the free memory.",
                 accelerator=self._device.accelerator,
             ) from error
+        return Handle("TensorBuffer", pointer, self._environment)
 
 
 def _host_buffer(tensor: TensorType) -> Handle:
@@ -215,5 +250,30 @@ def _host_buffer(tensor: TensorType) -> Handle:
     return host_memory.evenly_spaced(tensor, size, 1)[0]
 
 
-def _text(name: str, *arguments: object) -> str:
-    return c_api.get(name, *arguments, kind=ctypes.c_char_p).value.decode()
+class InPlaceGraph(Graph):
+    """A graph in the CPU/GPU layout, with the contract's port names. Each cache is one buffer, as input and output."""
+
+    def _side(self, name: str, side: str) -> dict[str, TensorType]:
+        return {cpu_layout.contract_name(port): tensor for port, tensor in super()._side(name, side).items()}
+
+
+def place_chain(inputs: Mapping[str, Buffer], start: int, rows: int, window: int | None) -> None:
+    """Writes an `InPlaceGraph`'s positions, masks and parameters, for a chain of rows in the slots from `start` on.
+
+    In a local mask, a row sees `window` positions before its own.
+    """
+    end = start + rows
+    positions = np.arange(start, end)[:, None]
+    if contract.INPUT_POS in inputs:
+        inputs[contract.INPUT_POS].write(positions.reshape(inputs[contract.INPUT_POS].shape))
+    if cpu_layout.PARAMETERS in inputs:
+        with inputs[cpu_layout.PARAMETERS].editing() as parameters:
+            parameters.flat[:3] = (start, end, end)
+    for name in inputs.keys() & contract.MASKS:
+        buffer = inputs[name]
+        distances = positions - np.arange(buffer.shape[-1])  # [rows, slots]
+        visible = distances >= 0
+        if name == contract.LOCAL_MASK and window is not None:
+            visible &= distances <= window
+        mask = visible if buffer.dtype == bool else np.where(visible, 0, _MASKED_SHARE * np.finfo(buffer.dtype).min)
+        buffer.write(mask.reshape(buffer.shape))

@@ -1,4 +1,4 @@
-"""The host's view of LiteRT's buffers, and memory that goes back to the system."""
+"""The host's memory: where LiteRT's buffers lie in it, giving pages back, and finding out early that it is short."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ _HEADROOM = 48 << 20  # for the small allocations of one step of a load, or of t
 
 
 def host_address(handle: Handle) -> int | None:
-    """Where the buffer lies in this process's heap, if it does."""
+    """The address of a buffer in the host's memory. None for one on an accelerator."""
     try:
         return c_api.get("GetTensorBufferHostMemory", handle).value
     except c_api.CallError:
@@ -29,9 +29,10 @@ def host_address(handle: Handle) -> int | None:
 
 @contextlib.contextmanager
 def locked(handle: Handle, mode: int) -> Iterator[int]:
-    """The address at which the host may see an accelerator's buffer during the block."""
+    """Locks an accelerator's buffer for the block, and yields the address at which the host sees it."""
     address = ctypes.c_void_p()
-    if status := c_api.function("LockTensorBuffer")(handle, ctypes.byref(address), mode):
+    status = c_api.function("LockTensorBuffer")(handle, ctypes.byref(address), mode)
+    if status:
         raise AcceleratorError(
             f"LiteRT could not lock a buffer of the accelerator (status {status}). Load the model again."
         )
@@ -46,10 +47,13 @@ def evenly_spaced(tensor: TensorType, size: int, count: int) -> list[Handle]:
     """Host buffers of `size` bytes each, one after another in one block of memory."""
     stride = (size // _ALIGNMENT + 2) * _ALIGNMENT  # XNNPACK's kernels read a little past a tensor's end
     block = mmap.mmap(-1, count * stride, access=mmap.ACCESS_COPY)
-    begin, handles = ctypes.addressof(ctypes.c_byte.from_buffer(block)), []
+    begin = ctypes.addressof(ctypes.c_byte.from_buffer(block))
+    handles = []
     for index in range(count):
-        memory = ctypes.c_void_p(begin + index * stride), ctypes.c_size_t(size)
-        pointer = c_api.get("CreateTensorBufferFromHostMemory", ctypes.byref(tensor), *memory, None)
+        address = ctypes.c_void_p(begin + index * stride)
+        pointer = c_api.get(
+            "CreateTensorBufferFromHostMemory", ctypes.byref(tensor), address, ctypes.c_size_t(size), None
+        )
         handles.append(Handle("TensorBuffer", pointer, block))
     return handles
 
@@ -72,7 +76,7 @@ def require_memory(allocated: int = 0, mapped: int = 0) -> None:
 
 @contextlib.contextmanager
 def explaining_lack_of_memory(model: Path, accelerator: str) -> Iterator[None]:
-    """Names memory as the cause when a block that loads a model runs out of it, or would."""
+    """Raises an `AcceleratorError` that names memory, if a block that loads a model runs out of it or is about to."""
     try:
         require_memory()
         yield
@@ -87,12 +91,11 @@ def explaining_lack_of_memory(model: Path, accelerator: str) -> Iterator[None]:
 
 
 def is_lack_of_memory(error: OSError | ImportError) -> bool:
-    """The dynamic loader gives no error number."""
+    """Whether an error means that memory ran out. The dynamic loader says so only in words."""
     return getattr(error, "errno", None) == errno.ENOMEM or "failed to map segment" in str(error)
 
 
 @functools.cache
 def _madvise() -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return prototype(("madvise", ctypes.CDLL(None)))

@@ -5,7 +5,6 @@ LiteRT's wheel has no Qualcomm dispatch library, so onnxruntime hands each conte
 
 import functools
 import importlib
-import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -16,25 +15,30 @@ import onnxruntime_qnn
 from numpy.typing import NDArray
 
 from litert_executor.backends.litert.buffer import Buffer, HostBuffer
+from litert_executor.backends.litert.device import EMULATOR, default_variable
 from litert_executor.backends.litert.graph import Signature
-from litert_executor.backends.qualcomm.pieces import Piece, pieces_of
+from litert_executor.backends.qualcomm.compiler import Piece, pieces_of
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.conformance import Port
 from litert_executor.errors import AcceleratorError
 from litert_executor.graph import outline
 from litert_executor.graph.editing import SignatureEditor, read_signatures, text
 
 _Arrays = Mapping[str, NDArray[Any]]
-_DOMAIN, _ONLY_ERRORS = "com.microsoft", 3
-_NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
+_DOMAIN = "com.microsoft"
+_ONLY_ERRORS = 3  # onnxruntime's log severity
 
 
 class EmulatedGraph:
     """A `Bindable` whose signatures consist of compiled pieces alone. They are loaded when they first run."""
 
     def __init__(self, bundle: Bundle, section: str) -> None:
-        self._content, self._ports = memoryview(bundle.read(section)), outline.signature_ports(bundle, section)
-        model = read_signatures(self._content, lambda name: True)
-        self._graphs = {text(one.signatureKey): SignatureEditor(model, one) for one in model.signatureDefs}
+        self._content = memoryview(bundle.read(section))
+        self._ports = outline.signature_ports(bundle, section)
+        model = read_signatures(self._content)
+        self._graphs = {
+            text(signature.signatureKey): SignatureEditor(model, signature) for signature in model.signatureDefs
+        }
         self._buffers: dict[tuple[str, tuple[int, ...]], HostBuffer] = {}
 
     def output_names(self) -> dict[str, list[str]]:
@@ -50,13 +54,11 @@ class EmulatedGraph:
         self._buffers = other._buffers
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
-        graph, ports = self._graphs[name], self._ports[name]
-        buffers: list[dict[str, Buffer]] = []
-        arrays: dict[int, NDArray[Any]] = {}
-        for side, declared in (("inputs", ports.inputs), ("outputs", ports.outputs)):
-            own = {port: self._buffer(port, one.shape, one.type) for port, one in declared.items()}
-            arrays |= {index: own[port].array for port, index in graph.ports(side).items()}
-            buffers.append({**own})
+        graph = self._graphs[name]
+        inputs = self._buffers_for(self._ports[name].inputs)
+        outputs = self._buffers_for(self._ports[name].outputs)
+        arrays = {tensor: inputs[port].fetch() for port, tensor in graph.ports("inputs").items()}
+        arrays |= {tensor: outputs[port].fetch() for port, tensor in graph.ports("outputs").items()}
         steps = [self._step(graph, piece, arrays) for piece in pieces_of(graph.model, graph.signature)]
 
         def run() -> None:
@@ -67,16 +69,16 @@ class EmulatedGraph:
                 raise AcceleratorError(
                     f"The emulator could not run {name}. Check that there is enough memory, and compile the bundle "
                     f"with an SDK no newer than the [qualcomm] extra's.\n{error}",
-                    accelerator="npu-emulator",
+                    accelerator=EMULATOR,
                 ) from None
 
-        return Signature(name, buffers[0], buffers[1], run)
+        return Signature(name, inputs, outputs, run)
 
     def _step(self, graph: SignatureEditor, piece: Piece, arrays: dict[int, NDArray[Any]]) -> Callable[[], None]:
-        """Prepares one compiled piece to run. `arrays` are by tensor, and gain those that only later pieces read."""
+        """A function that runs one piece on `arrays`, by tensor. Those that only later pieces read are added here."""
         for index in piece.outputs - arrays.keys():
             arrays[index] = np.zeros(graph.tensors[index].shape, outline.type_name(graph.tensors[index].type))
-        # A tensor of the binary has its name in the graph, with only such characters as an identifier may have.
+        # The binary names its tensors as the graph does, but with only the characters of an identifier.
         inputs, outputs = (
             {re.sub(r"\W+", "_", text(graph.tensors[index].name)): arrays[index] for index in indices}
             for indices in (piece.inputs, piece.outputs)
@@ -89,48 +91,43 @@ class EmulatedGraph:
 
         return run
 
-    def _buffer(self, port: str, shape: tuple[int, ...], dtype: str) -> HostBuffer:
-        return self._buffers.setdefault((port, shape), HostBuffer(np.zeros(shape, dtype)))
+    def _buffers_for(self, ports: Mapping[str, Port]) -> dict[str, Buffer]:
+        return {
+            name: self._buffers.setdefault((name, port.shape), HostBuffer(np.zeros(port.shape, port.type)))
+            for name, port in ports.items()
+        }
 
 
 def _session(graph: str, binary: memoryview, inputs: _Arrays, outputs: _Arrays) -> Any:
     """An onnxruntime session for a model of one node, which stands for the binary's `graph`."""
-    taken, given = (
-        [
-            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in side.items()
-        ]
-        for side in (inputs, outputs)
-    )
     context: dict[str, Any] = {"source": "QNN", "main_context": 1, "embed_mode": 1, "ep_cache_context": bytes(binary)}
     node = onnx.helper.make_node("EPContext", list(inputs), list(outputs), graph, domain=_DOMAIN, **context)
     opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid(_DOMAIN, 1)]
-    model = onnx.helper.make_model(
-        onnx.helper.make_graph([node], graph, taken, given), ir_version=10, opset_imports=opsets
-    )
+    onnx_graph = onnx.helper.make_graph([node], graph, _value_infos(inputs), _value_infos(outputs))
+    model = onnx.helper.make_model(onnx_graph, ir_version=10, opset_imports=opsets)
 
     onnxruntime = _onnxruntime()
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = _ONLY_ERRORS, 1
+    options.log_severity_level = _ONLY_ERRORS
+    options.intra_op_num_threads = 1
     options.add_provider_for_devices(_devices(onnxruntime), {"backend_path": onnxruntime_qnn.get_qnn_htp_path()})
     return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
 
 
+def _value_infos(arrays: _Arrays) -> list[Any]:
+    return [
+        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in arrays.items()
+    ]
+
+
 @functools.cache
 def _onnxruntime() -> Any:
-    """Imports onnxruntime with Qualcomm's provider.
-
-    It would send telemetry, unless a variable forbids that while it starts.
-    """
-    is_ours = _NO_TELEMETRY not in os.environ
-    os.environ.setdefault(_NO_TELEMETRY, "1")
-    try:
+    """Imports onnxruntime with Qualcomm's provider, and without the telemetry that it would otherwise start."""
+    with default_variable("ORT_DISABLE_TELEMETRY", "1"):
         onnxruntime = importlib.import_module("onnxruntime")
         if not _devices(onnxruntime):
             onnxruntime.register_execution_provider_library(onnxruntime_qnn.EP_NAME, onnxruntime_qnn.get_library_path())
-    finally:
-        if is_ours:
-            del os.environ[_NO_TELEMETRY]
     return onnxruntime
 
 
