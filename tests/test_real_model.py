@@ -20,14 +20,20 @@ from converters.packing.litert_lm_template import template_for_litert_lm
 from litert_executor import plugin
 from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 from tests import command
+from tests.demo_model import NAME, shared_cache
 from tests.litert_lm_runtime import litert_lm_reply, npu_engine
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.tiny import Converted
 
 pytestmark = pytest.mark.slow
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [prompt.text for prompt in read_prompts(str(BUILT_IN))]
 LONG = "\n\n".join(TEXTS * 2) + "\n\nWhich of these texts is about a library?"  # over 1,000 tokens
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _shared_cache(tmp_path_factory):
+    with shared_cache(tmp_path_factory):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +138,7 @@ def test_long_prefill_shows_progress_only_at_a_terminal():
         ("shared_environment", r"Expected (\[.*\]), and one pass gave \1"),
         ("streaming_chat", r"\([1-9]\d+ tokens of the history were already cached"),
         ("json_extraction", r'"destination": ".*",\n  "pier": \d+,\n  "takes_cars": (true|false)'),
+        ("batch_answers", r"France: .*Paris"),
         ("custom_drafter", r"47 passes without drafts, and 3 with them"),
     ],
 )
