@@ -1,7 +1,4 @@
 // Build with -ffp-contract=off: a compiler that fuses operations as it likes could round two paths differently.
-//
-// The cache is a run of segments, so it grows at one end. A segment holds, for each cache and KV head in turn, keys
-// [SEGMENT / BLOCK, head_size, BLOCK] and then values [SEGMENT, head_size].
 #define _GNU_SOURCE
 #include "attention.h"
 
@@ -13,16 +10,13 @@
 
 enum {
   SEGMENT = 256,  // positions with one maximum. Their weights, of up to 2^23 each, must add up within 32 bits.
-  BLOCK = 64,     // slots whose keys lie side by side; a multiple of every variant's panel
   TILE = 6,       // queries that share one reading of the cache
-  BATCH = 48,     // queries in a task
+  BUNCH = 48,     // queries in a task
   MOST_ROWS = 2048,
   MOST_HEADS = 1024,
   MOST_CHANNELS = 1024,
   MOST_SLOTS = 1 << 24,
-  FIRST_SLOTS = 4096,  // that a new cache has addresses for
   SCORES_STRIDE = SEGMENT + MOST_ROWS + BLOCK + 16,  // a tree's rows lie in later slots than their positions
-  HUGE_PAGE = 2 << 20,
 };
 static const float MASKED = -3e4f;  // as in the bundle's masks
 static const float LARGEST_HALF = 65504;
@@ -30,12 +24,12 @@ static const float LARGEST_HALF = 65504;
 // sums[row, column] (+)= left[row, k] * right[k, column], for k in order and one panel of columns.
 typedef struct {
   const float *left;
-  const char *right, *ahead;  // both in the cache; the second is fetched meanwhile
+  const char *right, *ahead;  // both in the cache; the second is prefetched meanwhile
   float *sums;
   size_t left_stride, right_stride, sums_stride;
   int depth, resumes;
-  Ahead *later;  // and so is this, from further on
-} Product;
+  Ahead *later;  // the next segment, which is prefetched too
+} Matmul;
 
 // A query's softmax over some of its keys, not yet divided by its total.
 typedef struct {
@@ -46,7 +40,7 @@ typedef struct {
 typedef struct {
   const char *name;
   int panel;
-  void (*multiply)(const Product *product, int rows, int is_half);
+  void (*multiply)(const Matmul *matmul, int rows, int is_half);
   void (*weigh)(float *scores, int count, Partial *partial);
   void (*merge)(Partial *whole, const Partial *part, int size);
   void (*rotate)(float *to, const float *from, const float *cos, const float *sin, int size);
@@ -109,41 +103,55 @@ static const Variant *variant_at(int index) { return (void)index, NULL; }
 
 typedef struct {
   int kv_heads, size;
-  size_t offset;  // in a segment
+  size_t keys, values;  // their offsets in a block
 } Cache;
 
 // One thread's own.
 typedef struct {
   _Alignas(64) float scores[TILE * SCORES_STRIDE];
-  float queries[BATCH * MOST_CHANNELS];
-  char partials[(BATCH + TILE) * (sizeof(Partial) + MOST_CHANNELS * sizeof(float))];
+  float queries[BUNCH * MOST_CHANNELS];
+  char partials[(BUNCH + TILE) * (sizeof(Partial) + MOST_CHANNELS * sizeof(float))];
 } Scratch;
+
+// One sequence's part of the pass.
+typedef struct {
+  Sequence sequence;
+  int first_row, deepest;
+  const int32_t *parents, *depths;  // of its own rows
+} Tree;
+
+// One operation, for one tree. A KV head's queries are numbered by row, and then within their group.
+typedef struct {
+  const Attention *attention;
+  const Tree *tree;
+  const Cache *cache;
+  const Tensor *operands;
+  const Plan *plan;
+  int queries, bunches, first_segment, segments;
+  size_t partial_bytes;
+  atomic_int *overflows;  // set if a key or a value does not fit the cache's type
+  int first_task;         // where all trees share one run of the pool
+} Job;
 
 struct Attention {
   const Variant *variant;
   Pool *pool;
-  int threads, is_half, context, cache_count;
-  size_t number_bytes, segment_bytes;
-  char *memory, *mapping;  // the first is aligned to a huge page, within the second
-  size_t usable, reserved;  // from `memory` on: the bytes with memory behind them, and those with addresses
+  int threads, is_half, cache_count;
+  size_t number_bytes;
   Scratch *scratches;
   char *partials;  // of every segment, where tasks share a query's keys
   size_t partials_bytes;
-  int length, count, window, deepest;  // of the pass
+  int tree_count, rows, window;  // of the pass
   int32_t parents[MOST_ROWS], depths[MOST_ROWS];
+  Tree trees[MOST_ROWS];
+  Job jobs[MOST_ROWS];
   Cache caches[];
 };
 
-// One operation. A KV head's queries are numbered by row, and then within their group.
+// Where the next segment's keys and values lie, block by block.
 typedef struct {
-  const Attention *attention;
-  const Cache *cache;
-  const Tensor *operands;
-  Plan plan;
-  int queries, batches, first_segment, segments;
-  size_t partial_bytes;
-  atomic_int *overflows;  // set if a key or a value does not fit the cache's type
-} Job;
+  Ahead keys[SEGMENT / BLOCK], values[SEGMENT / BLOCK];
+} NextSegment;
 
 // The positions that a query sees in one segment. The last is that of `row`, unless it is cached.
 typedef struct {
@@ -154,14 +162,14 @@ static void fill(float *from, const float *to, float value) {
   while (from < to) *from++ = value;
 }
 
-static char *key_at(const Attention *a, const Cache *cache, int head, int slot) {
-  const size_t numbers = ((size_t)head * 2 * SEGMENT + slot % SEGMENT / BLOCK * BLOCK) * cache->size + slot % BLOCK;
-  return a->memory + slot / SEGMENT * a->segment_bytes + cache->offset + numbers * a->number_bytes;
+static char *key_at(const Job *job, int head, int slot) {
+  const size_t numbers = (size_t)head * job->cache->size * BLOCK + slot % BLOCK;
+  return job->tree->sequence.blocks[slot / BLOCK] + job->cache->keys + numbers * job->attention->number_bytes;
 }
 
-static char *value_at(const Attention *a, const Cache *cache, int head, int slot) {
-  const size_t numbers = ((size_t)(head * 2 + 1) * SEGMENT + slot % SEGMENT) * cache->size;
-  return a->memory + slot / SEGMENT * a->segment_bytes + cache->offset + numbers * a->number_bytes;
+static char *value_at(const Job *job, int head, int slot) {
+  const size_t numbers = ((size_t)head * BLOCK + slot % BLOCK) * job->cache->size;
+  return job->tree->sequence.blocks[slot / BLOCK] + job->cache->values + numbers * job->attention->number_bytes;
 }
 
 // Copies one key. A stride is BLOCK in the cache, and 1 outside it.
@@ -176,8 +184,9 @@ static void copy_key(const Attention *a, char *to, int to_stride, const char *fr
 static void load_head(const Job *job, float *to, int operand, const View *view, int head, int row) {
   const int size = job->cache->size;
   const float *from = job->operands[operand].data, *cos = job->operands[COS].data, *sin = job->operands[SIN].data;
+  row += job->tree->first_row;
   from += view->offset + (size_t)head * view->head_stride + (size_t)row * view->row_stride;
-  if (job->plan.rotates && operand != VALUES) {
+  if (job->plan->rotates && operand != VALUES) {
     job->attention->variant->rotate(to, from, cos + row * size, sin + row * size, size);
   } else {
     memcpy(to, from, size * sizeof(float));
@@ -191,54 +200,58 @@ static void write_rows(const void *context, int task, int thread) {
   const int size = job->cache->size, head = task % job->cache->kv_heads, first = task / job->cache->kv_heads * BLOCK;
   float *floats = a->scratches[thread].queries;
   char *numbers = (char *)(a->is_half ? floats + MOST_CHANNELS : floats);
-  for (int row = first; row < least(first + BLOCK, a->count); row++) {
-    load_head(job, floats, KEYS, &job->plan.keys, head, row);
+  for (int row = first; row < least(first + BLOCK, job->tree->sequence.rows); row++) {
+    const int slot = job->tree->sequence.length + row;
+    load_head(job, floats, KEYS, &job->plan->keys, head, row);
     if (a->is_half && !a->variant->narrow(numbers, floats, size)) *job->overflows = 1;
-    copy_key(a, key_at(a, job->cache, head, a->length + row), BLOCK, numbers, 1, size);
-    load_head(job, floats, VALUES, &job->plan.values, head, row);
+    copy_key(a, key_at(job, head, slot), BLOCK, numbers, 1, size);
+    load_head(job, floats, VALUES, &job->plan->values, head, row);
     if (a->is_half && !a->variant->narrow(numbers, floats, size)) *job->overflows = 1;
-    memcpy(value_at(a, job->cache, head, a->length + row), numbers, size * a->number_bytes);
+    memcpy(value_at(job, head, slot), numbers, size * a->number_bytes);
   }
 }
 
 // A row lies in the slot of its position if all the rows before it are its ancestors.
-static int is_displaced(const Attention *a, int row) { return a->depths[row] != row; }
+static int is_displaced(const Tree *tree, int row) { return tree->depths[row] != row; }
 
 static Span span_of(const Job *job, int row, int segment) {
-  const Attention *a = job->attention;
-  const int position = a->length + a->depths[row];
-  const int end = job->plan.mode == WRITES_ROWS || job->plan.mode == READS_ROWS ? position + 1 : a->length;
-  const int begin = job->plan.slides ? position - a->window : 0;
+  const Tree *tree = job->tree;
+  const int length = tree->sequence.length, position = length + tree->depths[row];
+  const int end = job->plan->mode == WRITES_ROWS || job->plan->mode == READS_ROWS ? position + 1 : length;
+  const int begin = job->plan->slides ? position - job->attention->window : 0;
   Span span = {most(segment * SEGMENT, begin), least((segment + 1) * SEGMENT, end), row};
-  while (is_displaced(a, span.row) && a->length + a->depths[span.row] >= span.end) span.row = a->parents[span.row];
+  while (is_displaced(tree, span.row) && length + tree->depths[span.row] >= span.end) {
+    span.row = tree->parents[span.row];
+  }
   return span;
 }
 
-// `scores` are those of the slots from `first` to `last`, which hold all of the span.
-static void hide_the_rest(const Attention *a, Span span, float *scores, int first, int last) {
-  for (int row = span.row; is_displaced(a, row) && span.begin < span.end; row = a->parents[row], span.end--) {
-    fill(scores + (a->length + row + 1 - first), scores + (last - first), -INFINITY);
-    last = a->length + row;
+// Masks every slot outside the span. `scores` are those of the slots from `first` to `last`, which hold all of it.
+static void mask_scores(const Tree *tree, Span span, float *scores, int first, int last) {
+  for (int row = span.row; is_displaced(tree, row) && span.begin < span.end; row = tree->parents[row], span.end--) {
+    const int slot = tree->sequence.length + row;
+    fill(scores + (slot + 1 - first), scores + (last - first), -INFINITY);
+    last = slot;
   }
   fill(scores + (span.end - first), scores + (last - first), -INFINITY);
   fill(scores, scores + (span.begin - first), -INFINITY);
 }
 
-// Of the slots from `first` to `last`, which are whole blocks.
+// Multiplies queries with the keys of the slots from `first` to `last`, which are whole blocks.
 static void score(const Job *job, int head, const float *queries, int count, float *scores, int first, int last,
-                  Ahead *later) {
+                  NextSegment *next) {
   const Attention *a = job->attention;
   const size_t size = job->cache->size;
-  Product product = {.left = queries, .left_stride = size, .right_stride = BLOCK, .sums_stride = SCORES_STRIDE};
-  product.depth = size;
-  product.later = later;
+  Matmul matmul = {.left = queries, .left_stride = size, .right_stride = BLOCK, .sums_stride = SCORES_STRIDE};
+  matmul.depth = size;
   for (int slot = first; slot < last; slot += a->variant->panel) {
     const int block = slot / BLOCK * BLOCK, is_last = block + BLOCK == last;
-    product.right = key_at(a, job->cache, head, slot);
-    product.ahead = is_last ? value_at(a, job->cache, head, first) : key_at(a, job->cache, head, block + BLOCK);
-    product.ahead += (slot - block) * size * a->number_bytes;
-    product.sums = scores + (slot - first);
-    a->variant->multiply(&product, count, a->is_half);
+    matmul.right = key_at(job, head, slot);
+    matmul.ahead = is_last ? value_at(job, head, first) : key_at(job, head, block + BLOCK);
+    matmul.ahead += (slot - block) * size * a->number_bytes;
+    matmul.later = &next->keys[slot % SEGMENT / BLOCK];
+    matmul.sums = scores + (slot - first);
+    a->variant->multiply(&matmul, count, a->is_half);
   }
 }
 
@@ -248,50 +261,51 @@ static Partial *partial_at(const Job *job, char *partials, size_t index) {
 
 // Gives each of a tile's queries, from number `query` on, its Partial of one segment.
 static void attend(const Job *job, int head, int segment, int query, int count, const float *queries, char *partials,
-                   float *scores, Ahead *later) {
+                   float *scores, NextSegment *next) {
   const Attention *a = job->attention;
   Span spans[TILE];
   int begin = INT32_MAX, end = 0;  // the slots that any of them sees
   for (int index = 0; index < count; index++) {
-    const Span span = spans[index] = span_of(job, (query + index) / job->plan.group, segment);
+    const Span span = spans[index] = span_of(job, (query + index) / job->plan->group, segment);
     partial_at(job, partials, index)->total = 0;
     if (span.begin >= span.end) continue;
     begin = least(begin, span.begin);
-    end = most(end, is_displaced(a, span.row) ? a->length + span.row + 1 : span.end);
+    end = most(end, is_displaced(job->tree, span.row) ? job->tree->sequence.length + span.row + 1 : span.end);
   }
   if (!end) return;
 
   const int first = begin / BLOCK * BLOCK, last = rounded_up(end, BLOCK);
-  score(job, head, queries, count, scores, first, last, later);
+  score(job, head, queries, count, scores, first, last, next);
   for (int index = 0; index < count; index++) {
     if (spans[index].begin >= spans[index].end) continue;  // its sums will be noise, under a total of 0
-    hide_the_rest(a, spans[index], scores + index * SCORES_STRIDE, first, last);
+    mask_scores(job->tree, spans[index], scores + index * SCORES_STRIDE, first, last);
     a->variant->weigh(scores + index * SCORES_STRIDE, last - first, partial_at(job, partials, index));
   }
 
   // A last panel that passes the head's end reads the next slot's channels, into the padding of the sums.
-  Product product = {.left_stride = SCORES_STRIDE, .right_stride = job->cache->size, .later = later};
-  product.sums_stride = job->partial_bytes / sizeof(float);
-  for (int slot = begin; slot < end; slot += product.depth, product.resumes = 1) {
-    product.depth = least(BLOCK - slot % BLOCK, end - slot);
-    product.left = scores + (slot - first);
-    const char *values = value_at(a, job->cache, head, slot);
-    const char *next = slot + product.depth < end ? value_at(a, job->cache, head, slot + product.depth) : values;
+  Matmul matmul = {.left_stride = SCORES_STRIDE, .right_stride = job->cache->size};
+  matmul.sums_stride = job->partial_bytes / sizeof(float);
+  for (int slot = begin; slot < end; slot += matmul.depth, matmul.resumes = 1) {
+    matmul.depth = least(BLOCK - slot % BLOCK, end - slot);
+    matmul.left = scores + (slot - first);
+    const char *values = value_at(job, head, slot);
+    matmul.later = &next->values[slot % SEGMENT / BLOCK];
+    const char *following = slot + matmul.depth < end ? value_at(job, head, slot + matmul.depth) : values;
     for (int channel = 0; channel < job->cache->size; channel += a->variant->panel) {
-      product.right = values + channel * a->number_bytes;
-      product.ahead = next + channel * BLOCK * a->number_bytes;
-      product.sums = partial_at(job, partials, 0)->sums + channel;
-      a->variant->multiply(&product, count, a->is_half);
+      matmul.right = values + channel * a->number_bytes;
+      matmul.ahead = following + channel * BLOCK * a->number_bytes;
+      matmul.sums = partial_at(job, partials, 0)->sums + channel;
+      a->variant->multiply(&matmul, count, a->is_half);
     }
   }
 }
 
-// Loads the queries of a batch into the scratch, and returns how many they are.
+// Loads the queries of a bunch into the scratch, and returns how many they are.
 static int load_queries(const Job *job, Scratch *scratch, int head, int first) {
-  const int count = least(BATCH, job->queries - first), group = job->plan.group;
+  const int count = least(BUNCH, job->queries - first), group = job->plan->group;
   for (int query = first; query < first + count; query++) {
     float *to = scratch->queries + (query - first) * job->cache->size;
-    load_head(job, to, QUERIES, &job->plan.queries, head * group + query % group, query / group);
+    load_head(job, to, QUERIES, &job->plan->queries, head * group + query % group, query / group);
   }
   return count;
 }
@@ -302,35 +316,45 @@ static void clear(const Job *job, Partial *whole) {
 }
 
 static void put_result(const Job *job, int head, int query, const Partial *whole) {
-  const size_t size = job->cache->size, group = job->plan.group;
+  const size_t size = job->cache->size, group = job->plan->group;
+  const size_t row = job->tree->first_row + query / group;
   float *result = job->operands[RESULT].data;
-  result += ((query / group * job->cache->kv_heads + head) * group + query % group) * size;
+  result += ((row * job->cache->kv_heads + head) * group + query % group) * size;
   const float scale = whole->total ? 1 / whole->total : 0;
   for (size_t channel = 0; channel < size; channel++) result[channel] = whole->sums[channel] * scale;
 }
 
-// The part of the cache that comes after this one, to be fetched while `count` queries attend to this one.
-static Ahead after(const Job *job, int head, int segment, int count) {
-  const Attention *a = job->attention;
-  const int is_last = segment + 1 == job->first_segment + job->segments, tiles = (count + TILE - 1) / TILE;
-  if (is_last && head + 1 == job->cache->kv_heads) return (Ahead){a->memory, 0};
-  const char *next = key_at(a, job->cache, head + is_last, (is_last ? job->first_segment : segment + 1) * SEGMENT);
-  return ahead_at(next, tiles);
+// The segment that follows this one, to be prefetched while `count` queries attend to this one.
+static NextSegment segment_after(const Job *job, int head, int segment, int count) {
+  const int tiles = (count + TILE - 1) / TILE;
+  if (++segment == job->first_segment + job->segments) {
+    segment = job->first_segment;
+    head++;
+  }
+  NextSegment next;
+  for (int index = 0; index < SEGMENT / BLOCK; index++) {
+    const int slot = segment * SEGMENT + index * BLOCK;
+    const int exists = head < job->cache->kv_heads && slot < job->tree->sequence.length;
+    const Ahead nothing = {(const char *)job, 0};
+    next.keys[index] = exists ? ahead_at(key_at(job, head, slot), tiles) : nothing;
+    next.values[index] = exists ? ahead_at(value_at(job, head, slot), tiles) : nothing;
+  }
+  return next;
 }
 
-// For many queries. A task is one batch of them, with all its keys.
-static void attend_batch(const void *context, int task, int thread) {
+// For many queries. A task is one bunch of them, with all its keys.
+static void attend_bunch(const void *context, int task, int thread) {
   const Job *job = context;
   Scratch *scratch = &job->attention->scratches[thread];
-  const int size = job->cache->size, head = task / job->batches, first = task % job->batches * BATCH;
+  const int size = job->cache->size, head = task / job->bunches, first = task % job->bunches * BUNCH;
   const int count = load_queries(job, scratch, head, first);
-  char *wholes = scratch->partials, *parts = (char *)partial_at(job, wholes, BATCH);
+  char *wholes = scratch->partials, *parts = (char *)partial_at(job, wholes, BUNCH);
   for (int index = 0; index < count; index++) clear(job, partial_at(job, wholes, index));
   for (int segment = job->first_segment; segment < job->first_segment + job->segments; segment++) {
-    Ahead later = after(job, head, segment, count);
+    NextSegment next = segment_after(job, head, segment, count);
     for (int done = 0; done < count; done += TILE) {
       const int tile = least(TILE, count - done);
-      attend(job, head, segment, first + done, tile, scratch->queries + done * size, parts, scratch->scores, &later);
+      attend(job, head, segment, first + done, tile, scratch->queries + done * size, parts, scratch->scores, &next);
       for (int index = 0; index < tile; index++) {
         job->attention->variant->merge(partial_at(job, wholes, done + index), partial_at(job, parts, index), size);
       }
@@ -339,19 +363,19 @@ static void attend_batch(const void *context, int task, int thread) {
   for (int index = 0; index < count; index++) put_result(job, head, first + index, partial_at(job, wholes, index));
 }
 
-// For few queries. A task is one batch of them with one segment, so that even one KV head has work for all threads.
+// For few queries. A task is one bunch of them with one segment, so that even one KV head has work for all threads.
 static void attend_segment(const void *context, int task, int thread) {
   const Job *job = context;
   Scratch *scratch = &job->attention->scratches[thread];
-  const int part = task / job->batches, first = task % job->batches * BATCH;
+  const int part = task / job->bunches, first = task % job->bunches * BUNCH;
   const int head = part / job->segments, segment = job->first_segment + part % job->segments;
   const int count = load_queries(job, scratch, head, first);
-  Ahead later = after(job, head, segment, count);
+  NextSegment next = segment_after(job, head, segment, count);
   for (int done = 0, tiles = (count + TILE - 1) / TILE; tiles; tiles--) {
     const int tile = (count - done) / tiles;  // as even as can be, since a tile of one or two is slow
     char *parts = (char *)partial_at(job, job->attention->partials, (size_t)part * job->queries + first + done);
     const float *queries = scratch->queries + done * job->cache->size;
-    attend(job, head, segment, first + done, tile, queries, parts, scratch->scores, &later);
+    attend(job, head, segment, first + done, tile, queries, parts, scratch->scores, &next);
     done += tile;
   }
 }
@@ -373,24 +397,24 @@ static void merge_segments(const void *context, int head, int thread) {
 // For SCORES_CACHE. A task is one KV head.
 static void score_slots(const void *context, int head, int thread) {
   const Job *job = context;
-  const Attention *a = job->attention;
-  Scratch *scratch = &a->scratches[thread];
+  const int length = job->tree->sequence.length;
+  Scratch *scratch = &job->attention->scratches[thread];
   const size_t slots = job->operands[RESULT].bytes / sizeof(float) / job->cache->kv_heads / job->queries;
   float *results = (float *)job->operands[RESULT].data + head * job->queries * slots;
   load_queries(job, scratch, head, 0);
-  const int begin = (size_t)a->length > slots ? a->length - (int)slots : 0;  // the result has the latest that fit
-  for (int first = begin / BLOCK * BLOCK, count; first < a->length; first += count) {
-    count = least(SEGMENT, a->length - first);
+  const int begin = (size_t)length > slots ? length - (int)slots : 0;  // the result has the latest that fit
+  for (int first = begin / BLOCK * BLOCK, count; first < length; first += count) {
+    count = least(SEGMENT, length - first);
     const int skipped = most(begin - first, 0);
-    Ahead later = {a->memory, 0};
-    score(job, head, scratch->queries, job->queries, scratch->scores, first, first + rounded_up(count, BLOCK), &later);
+    NextSegment next = {0};  // prefetches nothing
+    score(job, head, scratch->queries, job->queries, scratch->scores, first, first + rounded_up(count, BLOCK), &next);
     for (int query = 0; query < job->queries; query++) {
       const float *scores = scratch->scores + query * SCORES_STRIDE + skipped;
       memcpy(results + query * slots + (first + skipped - begin), scores, (count - skipped) * sizeof(float));
     }
   }
   for (int query = 0; query < job->queries; query++) {
-    fill(results + query * slots + (a->length - begin), results + (query + 1) * slots, MASKED);
+    fill(results + query * slots + (length - begin), results + (query + 1) * slots, MASKED);
   }
 }
 
@@ -403,7 +427,9 @@ static int holds(const Tensor *tensor, const View *view, int64_t heads, int64_t 
 // The KV heads that a plan is for, as a cache of their own.
 static Cache part_of(const Attention *a, const Plan *plan) {
   Cache part = a->caches[plan->cache];
-  part.offset += (size_t)plan->first_head * 2 * SEGMENT * part.size * a->number_bytes;
+  const size_t skipped = (size_t)plan->first_head * BLOCK * part.size * a->number_bytes;
+  part.keys += skipped;
+  part.values += skipped;
   part.kv_heads = plan->kv_heads ? plan->kv_heads : part.kv_heads;
   return part;
 }
@@ -411,7 +437,7 @@ static Cache part_of(const Attention *a, const Plan *plan) {
 // A plan comes from a file, so nothing in it is trusted.
 static int is_sound(const Attention *a, const Plan *plan, const Tensor *operands) {
   if (!is_within(plan->mode, READS_CACHE, SCORES_CACHE) || !is_within(plan->cache, 0, a->cache_count - 1)) return 0;
-  if (!a->count || !is_within(plan->rows, a->count, MOST_ROWS) || !is_within(plan->group, 1, MOST_HEADS)) return 0;
+  if (!a->rows || !is_within(plan->rows, a->rows, MOST_ROWS) || !is_within(plan->group, 1, MOST_HEADS)) return 0;
   const int all = a->caches[plan->cache].kv_heads;
   if (!is_within(plan->kv_heads, 0, all)) return 0;
   if (!is_within(plan->first_head, 0, plan->kv_heads ? all - plan->kv_heads : 0)) return 0;
@@ -428,8 +454,9 @@ static int is_sound(const Attention *a, const Plan *plan, const Tensor *operands
   return rows == 1 && plan->group <= TILE && floats >= (size_t)heads;
 }
 
-// `work` is counted in products, or in numbers moved. A thread wakes in about the time of 200,000.
-static void share(const Attention *a, Task *task, const Job *job, int tasks, size_t work) {
+// Runs tasks on the pool, or alone if they are too little work. `work` counts multiplications, or numbers moved.
+// A thread wakes in about the time of 200,000.
+static void run_tasks(const Attention *a, Task *task, const void *job, int tasks, size_t work) {
   if (work >= (pool_is_awake(a->pool) ? 20000 : 200000)) {
     pool_run(a->pool, task, job, tasks);
   } else {
@@ -437,159 +464,145 @@ static void share(const Attention *a, Task *task, const Job *job, int tasks, siz
   }
 }
 
+// One kind of task, for the jobs of all trees.
+typedef struct {
+  const Attention *attention;
+  Task *task;
+} Batch;
+
+static void run_batch_task(const void *context, int task, int thread) {
+  const Batch *batch = context;
+  const Job *job = &batch->attention->jobs[batch->attention->tree_count - 1];
+  while (job->first_task > task) job--;
+  batch->task(job, task - job->first_task, thread);
+}
+
+// Runs every tree's tasks in one run of the pool, so that short sequences keep all threads busy.
+static void run_batch(Attention *a, Task *task, int (*count_tasks)(const Job *), size_t work) {
+  int tasks = 0;
+  for (Job *job = a->jobs; job < a->jobs + a->tree_count; job++) {
+    job->first_task = tasks;
+    tasks += count_tasks(job);
+  }
+  run_tasks(a, run_batch_task, &(Batch){a, task}, tasks, work);
+}
+
+static int write_tasks(const Job *job) {
+  return job->cache->kv_heads * ((job->tree->sequence.rows + BLOCK - 1) / BLOCK);
+}
+
+static int bunch_tasks(const Job *job) { return job->cache->kv_heads * job->bunches; }
+
+// Fills in a job's queries and segments for its tree, and returns its work.
+static size_t size_job(Job *job) {
+  const Sequence *sequence = &job->tree->sequence;
+  const int begin = job->plan->slides ? most(sequence->length - job->attention->window, 0) : 0;
+  const int end = sequence->length + job->tree->deepest + 1;
+  job->queries = sequence->rows * job->plan->group;
+  job->bunches = (job->queries + BUNCH - 1) / BUNCH;
+  job->first_segment = begin / SEGMENT;
+  job->segments = (end - 1) / SEGMENT + 1 - job->first_segment;
+  job->partial_bytes = sizeof(Partial) + rounded_up(job->cache->size, BLOCK) * sizeof(float);
+  return (size_t)job->cache->kv_heads * job->cache->size * (end - begin) * most(job->queries, TILE);
+}
+
+// Splits one tree's keys among the threads, and then merges their results.
+static Status attend_by_segments(Attention *a, const Job *job, size_t work) {
+  const size_t parts = (size_t)job->cache->kv_heads * job->segments;
+  const size_t bytes = parts * job->queries * job->partial_bytes;
+  if (bytes > a->partials_bytes) {
+    free(a->partials);
+    a->partials = aligned_alloc(64, 2 * bytes);
+    a->partials_bytes = a->partials ? 2 * bytes : 0;
+    if (!a->partials) return NO_MEMORY;
+  }
+  run_tasks(a, attend_segment, job, parts * job->bunches, work);
+  run_tasks(a, merge_segments, job, job->cache->kv_heads, bytes);
+  return OK;
+}
+
 Status attention_run(Attention *a, const Tensor operands[OPERANDS]) {
-  atomic_int overflows = 0;
-  Job job = {.attention = a, .operands = operands, .overflows = &overflows};
+  Plan plan;
   if (operands[PLAN].bytes != sizeof(Plan)) return BAD_SHAPE;
-  memcpy(&job.plan, operands[PLAN].data, sizeof(Plan));
-  if (!is_sound(a, &job.plan, operands)) return BAD_SHAPE;
+  memcpy(&plan, operands[PLAN].data, sizeof(Plan));
+  if (!is_sound(a, &plan, operands)) return BAD_SHAPE;
 
-  const Cache part = part_of(a, &job.plan);
-  job.cache = &part;
-  const int kv_heads = job.cache->kv_heads, size = job.cache->size;
-  const int begin = job.plan.slides ? most(a->length - a->window, 0) : 0, end = a->length + a->deepest + 1;
-  job.queries = a->count * job.plan.group;
-  job.batches = (job.queries + BATCH - 1) / BATCH;
-  job.first_segment = begin / SEGMENT;
-  job.segments = (end - 1) / SEGMENT + 1 - job.first_segment;
-  job.partial_bytes = sizeof(Partial) + rounded_up(size, BLOCK) * sizeof(float);
-  const size_t channels = (size_t)kv_heads * size, work = channels * (end - begin) * most(job.queries, TILE);
+  const Cache cache = part_of(a, &plan);
+  atomic_int overflows = 0;
+  size_t work = 0;
+  int tasks = 0;
+  for (int index = 0; index < a->tree_count; index++) {
+    Job *job = &a->jobs[index];
+    *job = (Job){a, &a->trees[index], &cache, operands, &plan, .overflows = &overflows};
+    work += size_job(job);
+    tasks += bunch_tasks(job);
+  }
 
-  if (job.plan.mode == SCORES_CACHE) {
-    share(a, score_slots, &job, kv_heads, work / 2);
+  if (plan.mode == SCORES_CACHE) {  // it has one row, and so one tree
+    run_tasks(a, score_slots, a->jobs, cache.kv_heads, work / 2);
     return OK;
   }
-  if (job.plan.mode == WRITES_ROWS) share(a, write_rows, &job, kv_heads * ((a->count + BLOCK - 1) / BLOCK), work);
+  if (plan.mode == WRITES_ROWS) run_batch(a, write_rows, write_tasks, work);
   if (overflows) return OUT_OF_RANGE;
-  if (kv_heads * job.batches >= 6 * a->threads) {
-    share(a, attend_batch, &job, kv_heads * job.batches, work);
+  if (tasks >= 6 * a->threads) {
+    run_batch(a, attend_bunch, bunch_tasks, work);
   } else {
-    const size_t parts = (size_t)kv_heads * job.segments, bytes = parts * job.queries * job.partial_bytes;
-    if (bytes > a->partials_bytes) {
-      free(a->partials);
-      a->partials = aligned_alloc(64, 2 * bytes);
-      a->partials_bytes = a->partials ? 2 * bytes : 0;
-      if (!a->partials) return NO_MEMORY;
+    for (const Job *job = a->jobs; job < a->jobs + a->tree_count; job++) {
+      if (attend_by_segments(a, job, work / a->tree_count)) return NO_MEMORY;
     }
-    share(a, attend_segment, &job, parts * job.batches, work);
-    share(a, merge_segments, &job, kv_heads, bytes);
   }
-  const size_t row_bytes = channels * job.plan.group * sizeof(float);
-  memset((char *)operands[RESULT].data + a->count * row_bytes, 0, (job.plan.rows - a->count) * row_bytes);  // padding
+  const size_t row_bytes = (size_t)cache.kv_heads * cache.size * plan.group * sizeof(float);
+  memset((char *)operands[RESULT].data + a->rows * row_bytes, 0, (plan.rows - a->rows) * row_bytes);  // the padding
   return OK;
 }
 
-// With room for a panel that passes the last value.
-static size_t bytes_for(const Attention *a, size_t slots) {
-  return rounded_up(rounded_up(slots, SEGMENT) / SEGMENT * a->segment_bytes + BLOCK * sizeof(float), HUGE_PAGE);
+// Whether a sequence's block table has room for so many slots after its cached ones.
+static int has_room(const Sequence *sequence, int slots) {
+  if (!is_within(sequence->length, 0, MOST_SLOTS)) return 0;
+  return sequence->length + slots <= (int64_t)sequence->block_count * BLOCK;
 }
 
-static void *map(size_t bytes, int protection) {
-  void *address = mmap(NULL, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return address == MAP_FAILED ? NULL : address;
-}
-
-// Puts memory behind addresses that were only reserved.
-static Status back(char *from, size_t bytes) {
-  if (bytes && mprotect(from, bytes, PROT_READ | PROT_WRITE)) return NO_MEMORY;
-#ifdef MADV_HUGEPAGE
-  madvise(from, bytes, MADV_HUGEPAGE);
-#endif
-  return OK;
-}
-
-static void release(char *from, size_t bytes) {
-  mmap(from, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
-}
-
-// Moves the cache to a range of addresses of this size. Each page is freed once it has moved, so memory does not peak.
-static Status reserve(Attention *a, size_t bytes) {
-  char *mapping = map(bytes + HUGE_PAGE, PROT_NONE), *memory = (char *)rounded_up((size_t)mapping, HUGE_PAGE);
-  if (!mapping) return NO_MEMORY;
-  if (back(memory, a->usable)) {
-    munmap(mapping, bytes + HUGE_PAGE);
-    return NO_MEMORY;
-  }
-  for (size_t at = 0; at < a->usable; at += HUGE_PAGE) {
-    memcpy(memory + at, a->memory + at, HUGE_PAGE);
-    release(a->memory + at, HUGE_PAGE);
-  }
-  if (a->mapping) munmap(a->mapping, a->reserved + HUGE_PAGE);
-  a->mapping = mapping;
-  a->memory = memory;
-  a->reserved = bytes;
-  return OK;
-}
-
-static Status make_room(Attention *a, int slots) {
-  const size_t bytes = bytes_for(a, slots);
-  if (bytes <= a->usable) return OK;
-  // Addresses count against RLIMIT_AS, so where twice as many cannot be had, those that are needed will do.
-  if (bytes > a->reserved && reserve(a, 2 * bytes) && reserve(a, bytes)) return NO_MEMORY;
-  if (back(a->memory + a->usable, bytes - a->usable)) return NO_MEMORY;
-  a->usable = bytes;
-  return OK;
-}
-
-void attention_truncate(Attention *a, int length) {
-  const size_t bytes = bytes_for(a, most(length, 0));
-  a->count = 0;
-  if (bytes >= a->usable) return;
-  release(a->memory + bytes, a->usable - bytes);
-  a->usable = bytes;
-}
-
-Status attention_begin(Attention *a, int length, int count, const int32_t *parents, int window) {
-  a->count = a->deepest = 0;
-  if (!is_within(length, 0, a->context) || !is_within(count, 1, MOST_ROWS) || window < 0) return BAD_SHAPE;
-  for (int row = 0; row < count; row++) {
-    if (!is_within(parents[row], row ? 0 : -1, row - 1)) return BAD_SHAPE;
-    a->parents[row] = parents[row];
-    a->depths[row] = row ? a->depths[parents[row]] + 1 : 0;
-    a->deepest = most(a->deepest, a->depths[row]);
-  }
-  if (make_room(a, length + count)) return NO_MEMORY;
-  a->length = length;
-  a->count = count;
-  a->window = window;
-  return OK;
-}
-
-Status attention_keep(Attention *a, int length, int count, const int32_t *rows) {
-  if (!is_within(length, 0, a->context) || !is_within(count, 0, a->context - length)) return BAD_SHAPE;
+Status attention_begin(Attention *a, int count, const Sequence *sequences, const int32_t *parents, int window) {
+  a->rows = 0;  // no operation runs until the whole description has been accepted
+  if (!is_within(count, 1, MOST_ROWS) || window < 0) return BAD_SHAPE;
+  int first_row = 0;
   for (int index = 0; index < count; index++) {
-    if (!is_within(rows[index], index ? rows[index - 1] + 1 : 0, MOST_ROWS - 1)) return BAD_SHAPE;
+    const Sequence *sequence = &sequences[index];
+    if (!is_within(sequence->rows, 1, MOST_ROWS - first_row) || !has_room(sequence, sequence->rows)) return BAD_SHAPE;
+    int32_t *own_parents = a->parents + first_row, *depths = a->depths + first_row;
+    int deepest = 0;
+    for (int row = 0; row < sequence->rows; row++) {
+      const int parent = parents[first_row + row];
+      if (!is_within(parent, row ? 0 : -1, row - 1)) return BAD_SHAPE;
+      own_parents[row] = parent;
+      depths[row] = row ? depths[parent] + 1 : 0;
+      deepest = most(deepest, depths[row]);
+    }
+    a->trees[index] = (Tree){*sequence, first_row, deepest, own_parents, depths};
+    first_row += sequence->rows;
   }
-  if (count && bytes_for(a, length + rows[count - 1] + 1) > a->usable) return BAD_SHAPE;
+  a->tree_count = count;
+  a->window = window;
+  a->rows = first_row;
+  return OK;
+}
+
+Status attention_commit(Attention *a, const Sequence *sequence, const int32_t *path) {
+  const int count = sequence->rows;
+  if (!is_within(count, 1, MOST_ROWS)) return BAD_SHAPE;
+  for (int index = 0; index < count; index++) {
+    if (!is_within(path[index], index ? path[index - 1] + 1 : 0, MOST_ROWS - 1)) return BAD_SHAPE;
+  }
+  if (!has_room(sequence, path[count - 1] + 1)) return BAD_SHAPE;
+  const Tree tree = {.sequence = *sequence};
   for (const Cache *cache = a->caches; cache < a->caches + a->cache_count; cache++) {
+    const Job job = {.attention = a, .tree = &tree, .cache = cache};
     for (int head = 0; head < cache->kv_heads; head++) {
       for (int index = 0; index < count; index++) {
-        const int to = length + index, from = length + rows[index];
+        const int to = sequence->length + index, from = sequence->length + path[index];
         if (to == from) continue;
-        copy_key(a, key_at(a, cache, head, to), BLOCK, key_at(a, cache, head, from), BLOCK, cache->size);
-        memcpy(value_at(a, cache, head, to), value_at(a, cache, head, from), cache->size * a->number_bytes);
-      }
-    }
-  }
-  return OK;
-}
-
-Status attention_copy(Attention *a, int index, int begin, int count, void *keys, void *values, int inward) {
-  if (!is_within(index, 0, a->cache_count - 1) || !is_within(begin, 0, a->context)) return BAD_SHAPE;
-  if (!is_within(count, 0, a->context - begin)) return BAD_SHAPE;
-  if (make_room(a, begin + count)) return NO_MEMORY;
-  const Cache *cache = &a->caches[index];
-  const size_t bytes = cache->size * a->number_bytes;
-  for (int head = 0; head < cache->kv_heads; head++) {
-    for (int slot = begin; slot < begin + count; slot++) {
-      const size_t offset = ((size_t)(slot - begin) * cache->kv_heads + head) * bytes;
-      char *key = (char *)keys + offset, *value = (char *)values + offset;
-      if (inward) {
-        copy_key(a, key_at(a, cache, head, slot), BLOCK, key, 1, cache->size);
-        memcpy(value_at(a, cache, head, slot), value, bytes);
-      } else {
-        copy_key(a, key, 1, key_at(a, cache, head, slot), BLOCK, cache->size);
-        memcpy(value, value_at(a, cache, head, slot), bytes);
+        copy_key(a, key_at(&job, head, to), BLOCK, key_at(&job, head, from), BLOCK, cache->size);
+        memcpy(value_at(&job, head, to), value_at(&job, head, from), cache->size * a->number_bytes);
       }
     }
   }
@@ -601,9 +614,9 @@ const char *attention_variant(int index) {
   return variant ? variant->name : NULL;
 }
 
-Attention *attention_create(Pool *pool, int variant, int is_half, int context, int count, const CacheShape *caches) {
+Attention *attention_create(Pool *pool, int variant, int is_half, int count, const CacheShape *caches) {
   if (!variant_at(variant)) return NULL;
-  if (!is_within(context, 1, MOST_SLOTS) || !is_within(count, 1, 1024)) return NULL;
+  if (!is_within(count, 1, 1024)) return NULL;
   for (const CacheShape *cache = caches; cache < caches + count; cache++) {
     if (!is_within(cache->kv_heads, 1, MOST_HEADS) || !is_within(cache->head_size, 1, MOST_CHANNELS)) return NULL;
   }
@@ -614,21 +627,22 @@ Attention *attention_create(Pool *pool, int variant, int is_half, int context, i
   a->threads = pool_threads(pool);
   a->is_half = is_half;
   a->number_bytes = is_half ? 2 : 4;
-  a->context = context;
   a->cache_count = count;
+  size_t offset = 0;
   for (int index = 0; index < count; index++) {
-    a->caches[index] = (Cache){caches[index].kv_heads, caches[index].head_size, a->segment_bytes};
-    a->segment_bytes += 2 * SEGMENT * a->number_bytes * caches[index].kv_heads * caches[index].head_size;
+    const CacheShape shape = caches[index];
+    const size_t bytes = BLOCK * a->number_bytes * shape.kv_heads * shape.head_size;
+    a->caches[index] = (Cache){shape.kv_heads, shape.head_size, offset, offset + bytes};
+    offset += 2 * bytes;
   }
-  a->scratches = map(a->threads * sizeof(Scratch), PROT_READ | PROT_WRITE);
-  if (a->scratches && reserve(a, bytes_for(a, FIRST_SLOTS)) == OK) return a;
-  attention_destroy(a);
+  a->scratches = mmap(NULL, a->threads * sizeof(Scratch), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (a->scratches != MAP_FAILED) return a;
+  free(a);
   return NULL;
 }
 
 void attention_destroy(Attention *a) {
-  if (a->mapping) munmap(a->mapping, a->reserved + HUGE_PAGE);
-  if (a->scratches) munmap(a->scratches, a->threads * sizeof(Scratch));
+  munmap(a->scratches, a->threads * sizeof(Scratch));
   free(a->partials);
   free(a);
 }

@@ -1,4 +1,4 @@
-// Attention for the CPU, over a KV cache of its own. kernel.py mirrors these declarations.
+// Paged attention for the CPU, for a batch of draft trees. kernel.py mirrors these declarations.
 //
 // A query's result is the same bits whatever else is in its pass, and however many threads there are: its keys are cut
 // into segments at fixed positions, and every sum runs in the order of positions or is exact.
@@ -10,7 +10,17 @@
 #include "pool.h"
 #include "tensor.h"
 
+// The caller owns the KV cache, in blocks of BLOCK slots. For each layer's cache in turn, a block holds the keys
+// [kv_heads, head_size, BLOCK] and then the values [kv_heads, BLOCK, head_size]. BLOCK_PADDING readable bytes follow.
+enum { BLOCK = 64, BLOCK_PADDING = 256 };
+
 typedef struct Attention Attention;
+
+// One sequence of a pass. Its `rows` follow those of the sequence before it.
+typedef struct {
+  char *const *blocks;  // its block table, with room for `length + rows` slots
+  int32_t block_count, length, rows;
+} Sequence;
 
 typedef struct {
   int32_t kv_heads, head_size;
@@ -43,25 +53,19 @@ enum { QUERIES = LIKE_RESULT + 1, KEYS, VALUES, COS, SIN, RESULT, OPERANDS };
 // The name of a set of vector instructions that this processor has, the best at 0. NULL past the last.
 const char *attention_variant(int index);
 
-// `is_half` makes the cache float16. It takes memory and addresses as it grows, up to `context` slots. Returns NULL if a
-// size is out of range, or there is no memory.
-Attention *attention_create(Pool *pool, int variant, int is_half, int context, int count, const CacheShape *caches);
+// `is_half` makes the cache float16. Returns NULL if a size is out of range, or there is no memory.
+Attention *attention_create(Pool *pool, int variant, int is_half, int count, const CacheShape *caches);
 void attention_destroy(Attention *attention);
 
-// Describes the next pass: a tree of `count` rows after `length` cached tokens. In a sliding window, a row sees the
-// `window` positions before its own.
-Status attention_begin(Attention *attention, int length, int count, const int32_t *parents, int window);
+// Describes the next pass: a tree for each of `count` sequences. `parents` has each row's parent within its own tree.
+// In a sliding window, a row sees the `window` positions before its own. The block tables must outlast the pass.
+Status attention_begin(Attention *attention, int count, const Sequence *sequences, const int32_t *parents, int window);
 
 // Returns OUT_OF_RANGE if a float16 cache cannot hold a key or a value.
 Status attention_run(Attention *attention, const Tensor operands[OPERANDS]);
 
-// Moves the given rows of the last tree that was written, which rise, to the slots that follow `length`.
-Status attention_keep(Attention *attention, int length, int count, const int32_t *rows);
-
-// Copies `count` slots of one cache, from `begin` on, out or in. `keys` and `values` are [count, kv_heads, head_size].
-Status attention_copy(Attention *attention, int cache, int begin, int count, void *keys, void *values, int inward);
-
-// Gives the memory of the slots from `length` on back to the system.
-void attention_truncate(Attention *attention, int length);
+// Moves the accepted rows of a tree to the slots that follow the sequence's `length`. `path` lists them in rising
+// order, and the sequence's `rows` says how many they are.
+Status attention_commit(Attention *attention, const Sequence *sequence, const int32_t *path);
 
 #endif

@@ -27,7 +27,7 @@ INLINE void NAMED(add_products)(Floats (*sums)[COLUMNS], const float *left, size
   }
 }
 
-INLINE void NAMED(multiply_rows)(const Product *p, const int rows, const int is_half) {
+INLINE void NAMED(multiply_rows)(const Matmul *p, const int rows, const int is_half) {
   const size_t bytes = is_half ? 2 : 4, left_stride = p->left_stride, right_stride = p->right_stride * bytes;
   const float *left = p->left, *end = left + p->depth;
   const char *right = p->right, *ahead = p->ahead;
@@ -56,7 +56,7 @@ INLINE void NAMED(multiply_rows)(const Product *p, const int rows, const int is_
   *p->later = later;
 }
 
-static TARGET void NAMED(multiply)(const Product *p, int rows, int is_half) {
+static TARGET void NAMED(multiply)(const Matmul *p, int rows, int is_half) {
   UNROLLED for (int known = 1; known <= TILE; known++) {  // with both as constants, the sums stay in registers
     if (rows == known && is_half) NAMED(multiply_rows)(p, known, 1);
     if (rows == known && !is_half) NAMED(multiply_rows)(p, known, 0);

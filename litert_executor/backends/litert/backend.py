@@ -1,0 +1,360 @@
+"""The back end of plain graphs, whose KV cache is a fixed number of slots.
+
+Sequences share the slots, and the mask keeps them apart. A sequence stays in its slots until they are needed, and is
+then swapped out to blocks in the host's memory.
+"""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.backends.interface import Backend, CachedSequence, SequenceRows
+from litert_executor.backends.kv_cache import BLOCK_TOKENS, BlockPool, KvCache, KvSpec, KvTensors
+from litert_executor.backends.litert.buffer import Buffer, stacked
+from litert_executor.backends.litert.graph import Bindable, Signature
+from litert_executor.backends.litert.in_place_graph import place_chain
+from litert_executor.bundle import contract
+from litert_executor.bundle.contract import MASKED, Role, Shape
+
+_Index = slice | NDArray[np.intp]
+# For each axis that a cache may have its slots on, the transposition to [slots, kv_heads, head_size].
+_SLOTS_FIRST = {1: (0, 1, 2), 2: (1, 0, 2), 3: (2, 0, 1)}
+
+
+class KvBuffers:
+    """A signature's buffers of each layer's keys and then its values: the cache, or the rows of a pass."""
+
+    def __init__(self, buffers: Sequence[Buffer], slot_axes: Sequence[int]) -> None:
+        self.buffers = buffers
+        self._orders = [_SLOTS_FIRST[axis] for axis in slot_axes]
+        self._stacks = []  # all keys and all values, [slots, kv_heads, head_size, layers], where one view holds them
+        for kind in (0, 1):
+            stack = stacked(buffers[kind::2])
+            if stack is not None and len(set(slot_axes[kind::2])) == 1:
+                self._stacks.append(np.moveaxis(stack[:, 0], 0, -1).transpose(*self._orders[kind], 3))
+
+    def specs(self) -> list[KvSpec]:
+        return [
+            KvSpec(buffer.shape[1 + order[1]], buffer.shape[1 + order[2]], buffer.dtype)
+            for buffer, order in zip(self.buffers, self._orders, strict=True)
+        ]
+
+    def read(self, index: int, slots: _Index) -> NDArray[Any]:
+        """A copy of these slots of one buffer, [slots, kv_heads, head_size]."""
+        with self.buffers[index].reading() as array:
+            return array[0].transpose(self._orders[index])[slots].copy(order="K")
+
+    def write(self, index: int, slots: _Index, rows: NDArray[Any]) -> None:
+        with self.buffers[index].editing() as array:
+            array[0].transpose(self._orders[index])[slots] = rows
+
+    def copy_from(self, source: "KvBuffers", source_slots: _Index, slots: _Index) -> None:
+        """Copies all layers at once if it can, since a small copy's cost is mostly numpy's overhead."""
+        if len(self._stacks) == len(source._stacks) == 2:
+            for target_stack, source_stack in zip(self._stacks, source._stacks, strict=True):
+                target_stack[slots] = source_stack[source_slots]
+        else:
+            for index in range(len(self.buffers)):
+                self.write(index, slots, source.read(index, source_slots))
+
+
+class SlotCache(KvCache):
+    """A KV cache whose tokens lie in the graphs' slots, in its blocks, or in both.
+
+    Its blocks are written only for a fork, a save or a swap. Until then they take addresses but no memory.
+    """
+
+    def __init__(self, backend: "PlainBackend") -> None:
+        super().__init__(backend.pool)
+        self._backend = backend
+        self.slots: NDArray[np.intp] | None = None  # of each position; None while it is swapped out
+        self._in_blocks = 0  # how many leading tokens the blocks hold
+
+    def fork(self, length: int) -> Self:
+        self.flush(length)
+        twin = super().fork(length)
+        twin.truncate(length)
+        self._backend.track(twin)
+        return twin
+
+    def truncate(self, length: int) -> None:
+        self._in_blocks = min(self._in_blocks, length)
+        if self.slots is not None:
+            self.slots = self.slots[:length]
+        super().truncate(length)
+
+    def read(self, length: int) -> KvTensors:
+        self.flush(length)
+        return super().read(length)
+
+    def write(self, begin: int, tensors: KvTensors) -> None:
+        super().write(begin, tensors)
+        self._in_blocks = begin + len(tensors[0])
+
+    def flush(self, length: int) -> None:
+        """Makes the blocks hold the first `length` tokens, a block at a time so that memory does not peak."""
+        while self.slots is not None and self._in_blocks < length:
+            begin = self._in_blocks
+            end = min(begin - begin % BLOCK_TOKENS + BLOCK_TOKENS, length)
+            slots = _as_index(self.slots[begin:end])
+            buffers = self._backend.buffers
+            self.write(begin, [buffers.read(index, slots) for index in range(len(buffers.buffers))])
+
+    def swap_out(self) -> None:
+        if self.slots is not None:
+            self.flush(len(self.slots))
+            self.slots = None
+
+
+class PlainBackend(Backend):
+    """For graphs in the NPU layout, which read the cache through a mask and return their rows' keys and values.
+
+    A pass pays for every slot, so of the graphs' cache sizes it uses the smallest that holds the active sequences.
+    """
+
+    def bind(self, graph: Bindable, names: Mapping[Shape, str]) -> dict[Shape, Signature]:
+        decode_shape = Shape(Role.DECODE, 1, max(shape.slots for shape in names))
+        parts = contract.cache_parts(graph.input_shapes(names[decode_shape]))
+        cache_ports = [contract.cache_name(*part) for part in parts]
+        row_ports = [contract.slice_name(*part) for part in parts]
+        groups = [cache_ports[::2], cache_ports[1::2], row_ports[::2], row_ports[1::2]]
+        signatures = {shape: graph.bind(name, groups) for shape, name in names.items()}
+
+        decode = signatures[decode_shape]
+        axes = [
+            contract.slot_axis(decode.inputs[cache_port].shape, decode.outputs[row_port].shape) or 0
+            for cache_port, row_port in zip(cache_ports, row_ports, strict=True)
+        ]
+        self._bind_caches(signatures, axes)
+        self._rows = {
+            shape: KvBuffers([signature.outputs[port] for port in row_ports], axes)
+            for shape, signature in signatures.items()
+        }
+        return signatures
+
+    def _bind_caches(self, signatures: Mapping[Shape, Signature], slot_axes: Sequence[int]) -> None:
+        self.caches = {
+            shape: KvBuffers(contract.caches_among(signature.inputs), slot_axes)
+            for shape, signature in signatures.items()
+        }
+        self.cache_sizes = tuple(sorted(shape.slots for shape in signatures if shape.role is Role.DECODE))
+        self._size = self.cache_sizes[0]
+        self.pool = BlockPool(self.buffers.specs())
+        # Every cache that may have slots, the least recently active first, and whether it is active now.
+        self._tracked: weakref.WeakKeyDictionary[SlotCache, bool] = weakref.WeakKeyDictionary()
+
+    @property
+    def buffers(self) -> KvBuffers:
+        """The slots of the cache size in use."""
+        return self.caches[Shape(Role.DECODE, 1, self._size)]
+
+    def new_cache(self) -> SlotCache:
+        return SlotCache(self)
+
+    def track(self, cache: SlotCache) -> None:
+        self._tracked[cache] = False
+
+    def cache_size(self, length: int) -> int:
+        return self._size
+
+    def is_repeatable(self, sequence: CachedSequence) -> bool:
+        return self._size == self.smallest_size(sequence.length) and _is_in_order(_slot_cache(sequence.cache))
+
+    def activate(self, sequences: Sequence[CachedSequence], *, is_repeatable: bool) -> None:
+        active = {_slot_cache(cache): length for cache, length in sequences}
+        for cache in self._resident():
+            self._tracked[cache] = False
+            if is_repeatable and not (cache in active and _is_in_order(cache)):
+                cache.swap_out()
+        for cache, length in active.items():
+            cache.truncate(length)  # an interrupt may have left it longer
+            if cache.slots is None:
+                self._tracked.pop(cache, None)
+            self._tracked[cache] = True
+
+        full_blocks = [block for cache, length in active.items() for block in cache.blocks[: length // BLOCK_TOKENS]]
+        shared_tokens = BLOCK_TOKENS * (len(full_blocks) - len(set(full_blocks)))
+        self._resize(self.smallest_size(sum(active.values()) - shared_tokens))
+        for cache, length in active.items():
+            if cache.slots is None:
+                self._swap_in(cache, length)
+
+    def begin_pass(self, signature: Signature, sequences: Sequence[SequenceRows], window: int | None) -> None:
+        with signature.inputs[contract.MASK].editing() as mask:
+            fill_mask(mask[0, 0], sequences)
+        if window is not None:
+            with signature.inputs[contract.LOCAL_MASK].editing() as mask:
+                fill_mask(mask[0, 0], sequences, window)
+
+    def commit(self, sequence: CachedSequence, shape: Shape, first_row: int, path: Sequence[int]) -> None:
+        cache = _slot_cache(sequence.cache)
+        cache.reserve(sequence.length, sequence.length + len(path))
+        slots = self._allocate(len(path))
+        self._write_rows(shape, first_row + np.array(path), slots)
+        cache.slots = np.concatenate([_slots_of(cache), slots])
+
+    def begin_draft(self, sequence: CachedSequence, window: int | None) -> NDArray[np.intp]:
+        return _slots_of(sequence.cache)
+
+    def pass_rows(self, shape: Shape, index: int, count: int) -> NDArray[Any]:
+        """The keys or values of the first rows of a signature's last pass, in the buffer at `index`."""
+        return self._rows[shape].read(index, slice(count))
+
+    def _write_rows(self, shape: Shape, rows: NDArray[np.intp], slots: NDArray[np.intp]) -> None:
+        self.buffers.copy_from(self._rows[shape], _as_index(rows), _as_index(slots))
+
+    def _resident(self) -> list[SlotCache]:
+        return [cache for cache in self._tracked if cache.slots is not None]
+
+    def _allocate(self, count: int) -> NDArray[np.intp]:
+        """The first free slots. It swaps idle sequences out before it turns to a larger cache."""
+        while True:
+            resident = self._resident()
+            is_free = np.ones(self._size, bool)
+            for cache in resident:
+                is_free[cache.slots] = False
+            free = np.flatnonzero(is_free)
+            if len(free) >= count:
+                return free[:count]
+            idle = [cache for cache in resident if not self._tracked[cache]]
+            if idle:
+                idle[0].swap_out()
+            else:
+                assert self._size < self.cache_sizes[-1], "the scheduler admits only sequences that fit together"
+                self._resize(self.smallest_size(self._size + count - len(free)))
+
+    def _resize(self, size: int) -> None:
+        if size == self._size:
+            return
+        end = 0
+        for cache in self._resident():
+            cache_end = _slots_of(cache).max(initial=-1) + 1
+            if cache_end > size:
+                cache.swap_out()
+            else:
+                end = max(end, cache_end)
+        old = self.buffers
+        self.caches[Shape(Role.DECODE, 1, size)].copy_from(old, slice(end), slice(end))
+        self._size = size
+        for buffer in old.buffers:
+            buffer.clear()  # frees its pages
+
+    def _swap_in(self, cache: SlotCache, length: int) -> None:
+        """Shares the slots of a prefix that is resident already, and copies the rest from the cache's blocks."""
+        prefixes = [_slots_of(other)[: min(_shared_tokens(cache, other), length)] for other in self._resident()]
+        cache.slots = max(prefixes, key=len, default=np.zeros(0, np.intp))
+        try:
+            position = len(cache.slots)
+            slots = np.concatenate([cache.slots, self._allocate(length - position)])
+            while position < length:
+                block, offset = divmod(position, BLOCK_TOKENS)
+                targets = slots[position : (block + 1) * BLOCK_TOKENS]
+                for index, tensor in enumerate(self.pool.tensors(cache.blocks[block])):
+                    self.buffers.write(index, _as_index(targets), tensor[offset : offset + len(targets)])
+                position += len(targets)
+            cache.slots = slots
+        except BaseException:
+            cache.slots = None
+            raise
+
+
+class InPlaceBackend(PlainBackend):
+    """For graphs in LiteRT-LM's CPU/GPU layout, which write a chain's rows straight into the slots of its positions.
+
+    So only one sequence is in the slots at a time.
+    """
+
+    takes_trees = False
+
+    def __init__(self, slot_axes: Sequence[int]) -> None:
+        self._slot_axes = slot_axes
+        self._pass_start = 0  # the slot of the last pass's first row
+
+    def bind(self, graph: Bindable, names: Mapping[Shape, str]) -> dict[Shape, Signature]:
+        signatures = {shape: graph.bind(name) for shape, name in names.items()}
+        self._bind_caches(signatures, self._slot_axes)
+        return signatures
+
+    def max_cached(self, shape: Shape) -> int:
+        return shape.slots - shape.rows
+
+    def activate(self, sequences: Sequence[CachedSequence], *, is_repeatable: bool) -> None:
+        super().activate(sequences, is_repeatable=True)
+
+    def begin_pass(self, signature: Signature, sequences: Sequence[SequenceRows], window: int | None) -> None:
+        (sequence,) = sequences
+        self._pass_start = sequence.length
+        place_chain(signature.inputs, sequence.length, signature.inputs[contract.INPUT_POS].shape[-1], window)
+
+    def pass_rows(self, shape: Shape, index: int, count: int) -> NDArray[Any]:
+        return self.caches[shape].read(index, slice(self._pass_start, self._pass_start + count))
+
+    def _write_rows(self, shape: Shape, rows: NDArray[np.intp], slots: NDArray[np.intp]) -> None:
+        """They are in place. The next pass overwrites the rows that were rejected."""
+
+
+def fill_mask(mask: NDArray[np.float32], sequences: Sequence[SequenceRows], window: int | None = None) -> None:
+    """Lets each row see its sequence's slots, its ancestors and itself. `mask` is [width, slots + width].
+
+    With a `window`, a row sees only that many positions before its own. No other row sees a row of padding.
+    """
+    width = mask.shape[0]
+    slots = mask.shape[1] - width
+    mask[...] = MASKED
+    first_row = 0
+    for cache, _, parents, positions in sequences:
+        own_slots = _slots_of(cache)
+        end_row = first_row + len(parents)
+        among_rows = mask[first_row:end_row, slots + first_row : slots + end_row]
+        for row, parent in enumerate(parents):
+            if row:
+                among_rows[row] = among_rows[parent]
+            among_rows[row, row] = 0.0
+        if window is None:
+            mask[first_row:end_row, _as_index(own_slots)] = 0.0
+        else:
+            for row, position in enumerate(positions, first_row):
+                mask[row, own_slots[max(position - window, 0) :]] = 0.0
+            among_rows[np.subtract.outer(positions, positions) > window] = MASKED
+        first_row = end_row
+
+    # Padding is given ordinary work, so that its activations stay in the range that a quantized graph expects.
+    padding = np.arange(first_row, width)
+    mask[first_row:, _as_index(own_slots)] = 0.0
+    mask[padding, slots + padding] = 0.0
+
+
+def _as_index(indices: NDArray[np.intp]) -> _Index:
+    """A slice if the indices are consecutive, since numpy copies through one much faster."""
+    if len(indices) and (np.diff(indices) == 1).all():
+        return slice(indices[0], indices[-1] + 1)
+    return indices
+
+
+def _slot_cache(cache: KvCache) -> SlotCache:
+    assert isinstance(cache, SlotCache)
+    return cache
+
+
+def _slots_of(cache: KvCache) -> NDArray[np.intp]:
+    slots = _slot_cache(cache).slots
+    assert slots is not None, "the sequence was activated"
+    return slots
+
+
+def _is_in_order(cache: SlotCache) -> bool:
+    """Whether each token lies in the slot of its position."""
+    return cache.slots is not None and np.array_equal(cache.slots, np.arange(len(cache.slots)))
+
+
+def _shared_tokens(first: KvCache, second: KvCache) -> int:
+    """The tokens in the leading blocks that both caches have."""
+    count = 0
+    for one, other in zip(first.blocks, second.blocks, strict=False):
+        if one is not other:
+            break
+        count += BLOCK_TOKENS
+    return count
