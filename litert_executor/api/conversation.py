@@ -17,23 +17,21 @@ from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.fair_lock import FairLock
 from litert_executor.engine.options import GenerateOptions, Keywords
-from litert_executor.engine.prompting import reply_form
+from litert_executor.engine.prompting import PreparedPrompt, prepare_prompt
 from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
+from litert_executor.executor.batch import SequenceState
 from litert_executor.engine.session import Session
-from litert_executor.engine.snapshot import Snapshot, shared_length
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.sampling.processors import LogitsProcessor
 from litert_executor.text.calls.detection import call_format
-from litert_executor.text.calls.format import calling_message
+from litert_executor.text.calls.format import calling_message, calls_made
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.messages import INSTRUCTIONS, Messages, checked_messages
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
 from litert_executor.text.reply_parser import ReplyForm
 from litert_executor.text.tools import GivenTools, checked_tools
-
-# A conversation's messages, seen as turns. A turn begins with a user's message.
 
 _REFILL = 0.75  # of the context. A drop means a whole new prefill, so it makes room for several turns.
 
@@ -47,7 +45,8 @@ def opening_messages(system: object, messages: object) -> Messages:
 def new_messages(message: object) -> Messages:
     """What `send` takes: a user's text, one message or several."""
     given = [{"role": "user", "content": message}] if isinstance(message, str) else message
-    if not (messages := checked_messages([given] if isinstance(given, Mapping) else given)):
+    messages = checked_messages([given] if isinstance(given, Mapping) else given)
+    if not messages:
         raise OptionError(
             "There is no message to send. Give a string, a message or a list of messages.", option="message"
         )
@@ -55,12 +54,14 @@ def new_messages(message: object) -> Messages:
 
 
 def turn_starts(messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    """The index of each user's message, with which a turn begins."""
     return [index for index, message in enumerate(messages) if message["role"] == "user"]
 
 
 def without_oldest(messages: Messages, count_tokens: Callable[[Messages], float], reply: int, context: int) -> Messages:
     """Leaves room for a reply of that many tokens, as far as it can. The last turn stays, and so do instructions."""
-    starts, reply = turn_starts(messages), min(reply, context // 2)
+    starts = turn_starts(messages)
+    reply = min(reply, context // 2)
     if len(starts) < 2 or count_tokens(messages) + reply <= context:
         return messages
 
@@ -73,10 +74,9 @@ def without_oldest(messages: Messages, count_tokens: Callable[[Messages], float]
     return from_turn(starts[bisect.bisect_left(starts, True, 1, len(starts) - 1, key=fits)])
 
 
-# A reply that is under way, and the message that it adds to a history.
-
-
 class Reply:
+    """A reply that is under way, and the message that it adds to a history."""
+
     def __init__(
         self,
         request: Request,
@@ -87,13 +87,11 @@ class Reply:
         form: ReplyForm,
     ) -> None:
         """`before` is a copy of the history. `shown` is that with the new messages, less any dropped turns."""
-        self.request, self.before, self.form, self._template, self._tools = (
-            request,
-            before,
-            form,
-            template,
-            options.tools,
-        )
+        self.request = request
+        self.before = before
+        self.form = form
+        self._template = template
+        self._tools = options.tools
         self.prompt = list(shown)
         self.message = self.prompt.pop() if options.continue_final_message else {"role": "assistant", "content": ""}
         self._start = self.message["content"].removesuffix(form.open_call)
@@ -128,20 +126,23 @@ class Conversation:
         messages: Messages,
         tools: GivenTools | None,
         drop_oldest: bool,
-        snapshot: Snapshot | None = None,
+        state: SequenceState | None = None,
         template: ChatTemplate | None = None,
     ) -> None:
         """`template` takes the place of the model's own."""
         engine.executor.check_open()
-        if (template := template or engine.language.template) is None:
+        template = template or engine.language.template
+        if template is None:
             raise Error("This model has no chat template, so it cannot hold a conversation. Use generate.")
-        self.messages, self.template = messages, template
+        self.messages = messages
+        self.template = template
         self.drop_oldest = checks.switch("drop_oldest", drop_oldest)
-        self._engine, self._tools = engine, None if tools is None else checked_tools(tools)
+        self._engine = engine
+        self._tools = None if tools is None else checked_tools(tools)
         if self._tools:
             self.encoded([{"role": "user", "content": "?"}])  # refuses a template that takes no tools
             call_format(template, engine.language)  # and calls that could not be read
-        self._session = engine.exclusively(functools.partial(engine.cache.adopt, snapshot)) if snapshot else Session()
+        self._session = engine.exclusively(functools.partial(engine.cache.adopt, state)) if state else Session()
         self._lock = FairLock()
         self._shown: PromptOptions | None = None  # how the last reply's prompt was rendered
         self._next_call = 0  # the number of the next call's id, which a history that has lost turns does not show
@@ -151,12 +152,13 @@ class Conversation:
     def restored(cls, engine: Engine, path: Path) -> Self:
         engine.executor.check_open()
         saved = Saved.read(path, engine)
-        return cls(engine, saved.messages, saved.tools, saved.drop_oldest, saved.snapshot)
+        return cls(engine, saved.messages, saved.tools, saved.drop_oldest, saved.state)
 
     def send(self, message: Message, **options: Unpack[Keywords]) -> Result:
         """Answers a message, with the options of `Model.generate`. If it raises, the history is as it was."""
         chosen = self.checked(options)
-        cancel, gave_up = chosen.cancel, threading.Event()
+        cancel = chosen.cancel
+        gave_up = threading.Event()
         undo: list[tuple[Messages, Reply]] = []
 
         def gives_up() -> bool:
@@ -168,7 +170,9 @@ class Conversation:
             if gave_up.is_set():  # another reply is under way, and the history is that one's
                 request = self._engine.request(self.encoded(new_messages(message)), GenerateOptions(cancel=gave_up))
                 return readers.result(self._engine, request)
-            undo.append((self.messages, reply := self.begin(message, chosen)))
+            history = self.messages
+            reply = self.begin(message, chosen)
+            undo.append((history, reply))
             result = readers.result(self._engine, reply.request)
             self.record(reply, Piece(result.text, result))
             return result
@@ -200,7 +204,7 @@ class Conversation:
     def fork(self) -> "Conversation":
         """A copy that goes its own way, and needs no new prefill."""
         saved = self._saved(cache=True)
-        return Conversation(self._engine, saved.messages, saved.tools, saved.drop_oldest, saved.snapshot, self.template)
+        return Conversation(self._engine, saved.messages, saved.tools, saved.drop_oldest, saved.state, self.template)
 
     def rewind(self, turns: int = 1) -> None:
         """Takes back the last messages of the user, each with all that followed it."""
@@ -212,17 +216,18 @@ class Conversation:
                 raise OptionError(
                     f"The conversation has {len(starts) - 1} turn(s), so {turns} cannot be taken back.", option="turns"
                 )
-            self.messages, self._newest = list(self.messages[: starts[-1 - turns]]), None
+            self.messages = list(self.messages[: starts[-1 - turns]])
+            self._newest = None
 
         self._lock.run(take_back)
 
     def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
-        """Writes the history and, with `cache`, its cache entries. An existing file is replaced only by a whole one."""
+        """Writes the history and, with `cache`, its KV cache. An existing file is replaced only by a whole one."""
         target = checks.path("The file to save to", path)
         self._saved(cache=checks.switch("cache", cache)).write(target, self._engine)
 
     def close(self) -> None:
-        """Frees its cache entries. `messages` stays."""
+        """Frees its KV cache. `messages` stays."""
         self._lock.run(self._session.close)
 
     def __enter__(self) -> Self:
@@ -237,12 +242,14 @@ class Conversation:
         self._engine.executor.check_open()
 
     def encoded(self, messages: Messages, options: PromptOptions | None = None) -> list[int]:
-        options, context = options or PromptOptions(tools=self._tools), self._engine.executor.context
+        options = options or PromptOptions(tools=self._tools)
+        context = self._engine.executor.context
         return encode_prompt(messages, self._engine.language.tokenizer, self.template, options, context=context)
 
     def checked(self, options: Mapping[str, Any]) -> GenerateOptions:
         """The options of one turn, in which the conversation's tools are the default."""
-        if (chosen := GenerateOptions.of({"tools": self._tools, **options})).raw:
+        chosen = GenerateOptions.of({"tools": self._tools, **options})
+        if chosen.raw:
             raise OptionError(
                 "raw skips the chat template, which a conversation needs. Leave it out, or use generate.", option="raw"
             )
@@ -254,17 +261,17 @@ class Conversation:
         def prepare() -> Reply:
             self.check_open()
             history = checked_messages(self.messages)
-            whole = history + new_messages(message)
-            messages, tokens = self._fitted(whole, chosen)
-            form = reply_form(whole, tokens, chosen, self._engine.language, self.template)
-            if self.drop_oldest:
-                form = dataclasses.replace(form, first_call=max(form.first_call, self._next_call))
+            messages = self._fitted(history + new_messages(message), chosen)
+            tokens, form = self._prepared(messages, chosen)
+            if self.drop_oldest:  # the turns that were dropped made calls too
+                first_call = calls_made(history, form.calls.opening) if form.calls else 0
+                form = dataclasses.replace(form, first_call=max(form.first_call, first_call, self._next_call))
             request = self._engine.request(tokens, chosen, form, self._session, processors)
             reply = Reply(request, history, messages, self.template, chosen, form)
-            self._newest, self._shown = (
-                reply.message,
-                PromptOptions(False, chosen.thinking, None, chosen.template_options, tools=chosen.tools),
+            self._shown = PromptOptions(
+                thinking=chosen.thinking, template_options=chosen.template_options, tools=chosen.tools
             )
+            self._newest = reply.message
             return reply
 
         return self._lock.run(prepare)
@@ -281,22 +288,31 @@ class Conversation:
             if piece.result:
                 self._next_call = max(self._next_call, reply.form.first_call + len(piece.result.tool_calls))
             if not reply.is_listed:
-                self.messages, reply.is_listed = [*reply.prompt, reply.message], True
+                self.messages = [*reply.prompt, reply.message]
+                reply.is_listed = True
 
         self._lock.run(add)
         return piece
 
-    def _fitted(self, messages: Messages, options: GenerateOptions) -> tuple[Messages, list[int]]:
+    def _fitted(self, messages: Messages, options: GenerateOptions) -> Messages:
+        """The messages, less the oldest turns if those must go and may."""
+
         def count_tokens(some: Messages) -> float:
             try:
                 return len(self.encoded(some, options))
             except ContextFullError:
                 return math.inf
 
+        if not self.drop_oldest:
+            return messages
         context = self._engine.executor.context
-        if self.drop_oldest:
-            messages = without_oldest(messages, count_tokens, options.max_tokens or context, context)
-        if len(tokens := self.encoded(messages, options)) > context:
+        return without_oldest(messages, count_tokens, options.max_tokens or context, context)
+
+    def _prepared(self, messages: Messages, options: GenerateOptions) -> PreparedPrompt:
+        context = self._engine.executor.context
+        prepared = prepare_prompt(messages, options, self._engine.language, context, self.template)
+        tokens = prepared.tokens
+        if len(tokens) > context:
             has_past = len(turn_starts(messages)) > 1
             raise ContextFullError(
                 f"The context is full: with this message the conversation has {len(tokens):,} tokens, and the context "
@@ -305,16 +321,15 @@ class Conversation:
                 tokens=len(tokens),
                 context=context,
             )
-        return messages, tokens
+        return prepared
 
     def _saved(self, *, cache: bool) -> Saved:
-        """The history, and only those entries that belong to it: the cache may hold turns that were taken back."""
+        """The history, and only the cached tokens that belong to it: the cache may hold turns that were taken back."""
         self.check_open()
-        messages, kept = self._lock.run(lambda: checked_messages(self.messages)), 0
-        snapshot = (
-            self._engine.exclusively(functools.partial(self._engine.cache.snapshot, self._session)) if cache else None
-        )
-        if snapshot and messages:
-            with contextlib.suppress(Error):  # a history that cannot be rendered has no entries either
-                kept = shared_length(snapshot.tokens, self.encoded(messages, self._shown))
-        return Saved(messages, self._tools, self.drop_oldest, snapshot.cut(kept) if snapshot and kept else None)
+        messages = self._lock.run(lambda: checked_messages(self.messages))
+        tokens: list[int] = []
+        if cache and messages:
+            with contextlib.suppress(Error):  # a history that cannot be rendered has no cached tokens either
+                tokens = self.encoded(messages, self._shown)
+        fork = functools.partial(self._engine.cache.fork, self._session, tokens)
+        return Saved(messages, self._tools, self.drop_oldest, self._engine.exclusively(fork) if tokens else None)

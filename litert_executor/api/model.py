@@ -9,10 +9,10 @@ from litert_executor.api.conversation import Conversation, opening_messages
 from litert_executor.engine import readers, scoring
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions, Keywords
-from litert_executor.engine.prompting import reply_form
+from litert_executor.engine.prompting import prepare_prompt
 from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
-from litert_executor.errors import OptionError
+from litert_executor.errors import Error, OptionError
 from litert_executor.executor.tree import integers
 from litert_executor.sampling.options import MOST_ALTERNATIVES
 from litert_executor.sampling.sampler import Logprob
@@ -22,10 +22,11 @@ from litert_executor.text.tools import GivenTools
 
 
 class Model:
-    """Made by `load`. Calls from several threads are served in turn."""
+    """Made by `load`. Calls from several threads share its passes."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self.executor = engine, engine.executor
+        self._engine = engine
+        self.executor = engine.executor
 
     @property
     def context(self) -> int:
@@ -35,6 +36,29 @@ class Model:
     def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> Result:
         """Answers a string, a list of messages or a list of token ids. docs/api.md describes the options."""
         return readers.result(self._engine, self._request(prompt, options))
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Keywords]) -> list[Result]:
+        """Answers many prompts in shared passes. Each result is what `generate` gives for that prompt alone.
+
+        Every prompt is checked before any is run.
+        """
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise OptionError(
+                f"prompts must be a list of prompts, not {type(prompts).__name__}. For one prompt, use generate.",
+                option="prompts",
+            )
+        chosen = GenerateOptions.of(options)
+        self.executor.check_open()
+        prepared = []
+        for index, prompt in enumerate(prompts):
+            try:
+                prepared.append(prepare_prompt(prompt, chosen, self._engine.language, self.context))
+                self.executor.checked_prompt(prepared[-1].tokens)
+            except Error as error:
+                error.args = (f"prompts[{index}]: {error}",)
+                raise
+        requests = (self._engine.request(one.tokens, chosen, one.form) for one in prepared)
+        return list(readers.results(self._engine, requests))
 
     def stream(self, prompt: Prompt, **options: Unpack[Keywords]) -> Generator[Piece, None, None]:
         """As `generate`, piece by piece. Bad input is refused here, before the first piece is asked for."""
@@ -53,7 +77,8 @@ class Model:
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The text of token ids, with special tokens spelled out."""
         self.executor.check_open()
-        self.executor.check_vocabulary(tokens := integers(tokens, "Token ids"), "The list", "tokens")
+        tokens = integers(tokens, "Token ids")
+        self.executor.check_vocabulary(tokens, "The list", "tokens")
         return self._engine.language.tokenizer.decode(tokens, with_special=True)
 
     def score(
@@ -65,16 +90,14 @@ class Model:
         """
         alternatives = checks.whole_number("logprobs", logprobs, 0, MOST_ALTERNATIVES)
         self.executor.check_open()
-        tokenizer, context = self._engine.language.tokenizer, self.executor.context
+        tokenizer = self._engine.language.tokenizer
         text = text if isinstance(text, str) else integers(text, "A text to score that is not a string")
         if prompt is None:
-            whole = encode_prompt(text, tokenizer, None, PromptOptions(raw=raw), context=context)
+            whole = encode_prompt(text, tokenizer, None, PromptOptions(raw=raw), context=self.context)
             before, tokens = whole[:1], whole[1:]
         else:
-            before, tokens = (
-                self._encoded(prompt, PromptOptions(raw=raw)),
-                encode_sequel(text, tokenizer, raw=raw, context=context),
-            )
+            before = self._encoded(prompt, PromptOptions(raw=raw))
+            tokens = encode_sequel(text, tokenizer, raw=raw, context=self.context)
         if not tokens:
             raise OptionError(
                 "There is no token to score. Give a longer text, or a prompt for it to follow.", option="text"
@@ -96,7 +119,7 @@ class Model:
         return Conversation(self._engine, opening_messages(system, messages), tools, drop_oldest)
 
     def restore(self, path: str | os.PathLike[str]) -> Conversation:
-        """The conversation that `Conversation.save` wrote, with its cache entries."""
+        """The conversation that `Conversation.save` wrote, with its KV cache."""
         return Conversation.restored(self._engine, checks.path("The saved conversation", path))
 
     def close(self) -> None:
@@ -110,9 +133,7 @@ class Model:
         self.close()
 
     def _request(self, prompt: Prompt, options: Mapping[str, Any]) -> Request:
-        chosen, language = GenerateOptions.of(options), self._engine.language
-        tokens = self.executor.checked_prompt(self._encoded(prompt, chosen))
-        return self._engine.request(tokens, chosen, reply_form(prompt, tokens, chosen, language, language.template))
+        return self._engine.request_for(prompt, GenerateOptions.of(options))
 
     def _encoded(self, prompt: Prompt, options: PromptOptions) -> list[int]:
         self.executor.check_open()

@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from litert_executor.bundle import contract
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.session import Session
-from litert_executor.engine.snapshot import Snapshot
+from litert_executor.executor.batch import SequenceState
 from litert_executor.errors import Error
 from litert_executor.store import storage
 from litert_executor.store.tensor_file import TensorFormat
@@ -21,8 +24,8 @@ from litert_executor.text.tools import Tools
 
 _LOGGER = logging.getLogger(__name__)
 _FORMAT = TensorFormat("litert_executor_conversation", 1, "saved conversation", "save")
-_AXES = {"k": (1, 0, 2), "v": (1, 2, 0)}  # from a snapshot's to those of a bundle's cache
-_ROPE_MARKS = "has_long_rope"  # the tensor of a longrope's marks, which follow the layers' keys and values
+_AXES = {"k": (1, 0, 2), "v": (1, 2, 0)}  # from [tokens, kv_heads, head_size] to the axes of a bundle's cache
+_ROPE_MARKS = "has_long_rope"  # [tokens, 1, 1]: whether each token has a longrope's long frequencies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,70 +33,80 @@ class Saved:
     messages: Messages
     tools: Tools | None
     drop_oldest: bool
-    snapshot: Snapshot | None
+    state: SequenceState | None
 
     def write(self, path: Path, engine: Engine) -> None:
         storage.check_writable(path)
-        manifest, snapshot = engine.manifest, self.snapshot or Snapshot([], [], 0, None)
+        manifest = engine.manifest
+        runner = engine.executor.runner
+        state = self.state or runner.new_state()
         fields = {
             "source": manifest.source,
             "fingerprint": manifest.fingerprint,
             "quantize": manifest.quantize,
             "cache_scales": manifest.cache_scales,
-            "in_whole_chunks": snapshot.in_whole_chunks,
-            **engine.executor.traits(),
+            "in_whole_chunks": state.in_whole_chunks - state.in_whole_chunks % runner.prefill_lengths[-1],
+            **runner.cache_traits(),
+            "messages": self.messages,
+            "tools": self.tools,
+            "drop_oldest": self.drop_oldest,
         }
-        fields |= {"messages": self.messages, "tools": self.tools, "drop_oldest": self.drop_oldest}
-        tensors = {"tokens": np.array(snapshot.tokens, np.int32)}
-        entries = snapshot.entries()
-        if len(entries) % 2:
-            tensors[_ROPE_MARKS] = entries.pop()
-        for index, part in enumerate(entries):
-            kind = "kv"[index % 2]
-            tensors[contract.cache_name(kind, index // 2)] = part.transpose(_AXES[kind])
+        tensors: dict[str, NDArray[Any]] = {"tokens": np.array(state.tokens, np.int32)}
+        if state.tokens:
+            for index, part in enumerate(engine.exclusively(functools.partial(state.kv_cache.read, state.length))):
+                kind = "kv"[index % 2]
+                tensors[contract.cache_name(kind, index // 2)] = part.transpose(_AXES[kind])
+            if runner.switching_rope:
+                tensors[_ROPE_MARKS] = np.full((state.length, 1, 1), state.has_long_rope, np.uint8)
         _FORMAT.write(path, fields, tensors)
 
     @classmethod
     def read(cls, path: Path, engine: Engine) -> "Saved":
         fields, tensors = _FORMAT.read(path)
-        manifest, traits = engine.manifest, engine.executor.traits()
+        manifest = engine.manifest
         if fields["fingerprint"] != manifest.fingerprint:
             raise Error(
                 f"The conversation in {path} is from another model: {fields['source']}, with fingerprint "
                 f"{fields['fingerprint'][:12]}, not {manifest.source}, with {manifest.fingerprint[:12]}. Load that one."
             )
-        saved = cls(fields["messages"], fields["tools"], fields["drop_oldest"], None)
-        if not len(tensors["tokens"]):
-            return saved
-        is_coded_alike = (fields["quantize"], fields.get("cache_scales")) == (manifest.quantize, manifest.cache_scales)
-        ropes = fields["rope"], traits["rope"]
-        is_rope_alike = len(ropes[0]) == len(ropes[1]) and np.allclose(*ropes, rtol=1e-3, atol=1e-7)
-        if not (is_coded_alike and is_rope_alike):
-            _LOGGER.warning(
-                "The conversation in %s was saved with another quantization or rope, so its next turn prefills anew.",
-                path,
-            )
-            return saved
-        tokens = tensors["tokens"].tolist()[: engine.executor.context]
-        if traits["arithmetic"] not in (None, fields.get("arithmetic")):
-            _LOGGER.warning(
-                "The conversation in %s was saved on another processor, accelerator or release, which rounds "
-                "differently. Its %d cached tokens are prefilled again now, so that its text stays the same.",
-                *(path, len(tokens)),
-            )
-            return dataclasses.replace(saved, snapshot=_prefilled(engine, tokens))
-        like = engine.executor.empty_entries()
-        entries = [
-            tensors[contract.cache_name(kind, layer)].transpose(np.argsort(_AXES[kind]))
-            for kind, layer in contract.cache_parts(tensors)
-        ]
-        if _ROPE_MARKS in tensors:
-            entries.append(tensors[_ROPE_MARKS])
-        in_whole_chunks = fields["in_whole_chunks"] if fields["prefill_shapes"] == traits["prefill_shapes"] else 0
-        return dataclasses.replace(saved, snapshot=Snapshot.of(tokens, entries, like, in_whole_chunks))
+        state = _restored_state(path, fields, tensors, engine) if len(tensors["tokens"]) else None
+        return cls(fields["messages"], fields["tools"], fields["drop_oldest"], state)
 
 
-def _prefilled(engine: Engine, tokens: list[int]) -> Snapshot | None:
-    session = Session()
-    readers.result(engine, engine.request(tokens, GenerateOptions(max_tokens=1), session=session))
-    return engine.exclusively(functools.partial(engine.cache.snapshot, session))
+def _restored_state(
+    path: Path, fields: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]], engine: Engine
+) -> SequenceState | None:
+    """The file's KV cache, if this model can go on from it."""
+    manifest = engine.manifest
+    traits = engine.executor.runner.cache_traits()
+    is_coded_alike = (fields["quantize"], fields.get("cache_scales")) == (manifest.quantize, manifest.cache_scales)
+    ropes = fields["rope"], traits["rope"]
+    is_rope_alike = len(ropes[0]) == len(ropes[1]) and np.allclose(*ropes, rtol=1e-3, atol=1e-7)
+    if not (is_coded_alike and is_rope_alike):
+        _LOGGER.warning(
+            "The conversation in %s was saved with another quantization or rope, so its next turn prefills anew.", path
+        )
+        return None
+    tokens = tensors["tokens"].tolist()[: engine.executor.context]
+    if traits["arithmetic"] not in (None, fields.get("arithmetic")):
+        _LOGGER.warning(
+            "The conversation in %s was saved on another processor, accelerator or release, which rounds "
+            "differently. Its %d cached tokens are prefilled again now, so that its text stays the same.",
+            path,
+            len(tokens),
+        )
+        session = Session()
+        readers.result(engine, engine.request(tokens, GenerateOptions(max_tokens=1), session=session))
+        return engine.exclusively(functools.partial(engine.cache.fork, session))
+
+    keys_and_values = [
+        tensors[contract.cache_name(kind, layer)].transpose(np.argsort(_AXES[kind]))[: len(tokens)]
+        for kind, layer in contract.cache_parts(tensors)
+    ]
+    state = engine.executor.runner.new_state()
+    engine.exclusively(functools.partial(state.kv_cache.write, 0, keys_and_values))
+    state.tokens = tokens
+    state.has_long_rope = _ROPE_MARKS in tensors and bool(tensors[_ROPE_MARKS].all())
+    if fields["prefill_shapes"] == traits["prefill_shapes"]:
+        state.in_whole_chunks = min(fields["in_whole_chunks"], len(tokens))
+    return state

@@ -11,7 +11,7 @@ from litert_executor.check.comparison import Judge, judge_of_drafts
 from litert_executor.check.golden import Golden
 from litert_executor.check.report import Case
 from litert_executor.check.sketches import Sketches
-from litert_executor.engine.snapshot import shared_length
+from litert_executor.executor.batch import common_prefix_length
 from litert_executor.executor.draft_step import Guess
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.tree import DraftTree
@@ -45,7 +45,7 @@ def drafts_at(golden: Golden, root: int) -> Sketches:
 
 def advance(executor: Executor, tokens: Sequence[int], keep: int) -> NDArray[np.float32]:
     """Caches `tokens`, keeping at most `keep` of those that are there. Returns the last one's logits."""
-    executor.truncate(min(keep, shared_length(executor.tokens, list(tokens[:-1]))))
+    executor.truncate(min(keep, common_prefix_length(executor.tokens, list(tokens[:-1]))))
     return executor.prefill(tokens[len(executor.tokens) :])
 
 
@@ -70,7 +70,7 @@ def check_agreement(
             fault = judge.difference(found, first.setdefault("logits", found), [root - 1], "decode")
             cases += [Case("agreement", f"{route} in {executor.slots} slots", fault)] if width != 1 else []
             if executor.has_drafter:
-                drafter = executor.draft_pipeline().drafter
+                drafter = executor.draft_pipelines()[0].drafter
                 found = sketches.of_guesses(
                     chain(executor, golden.tokens[root : root + DEPTH]), executor.vocabulary_size
                 )
@@ -104,7 +104,7 @@ def check_borders(executor: Executor, golden: Golden, judge: Judge) -> Iterator[
 
 def check_fused(executor: Executor, golden: Golden, tolerance: float, head: str | None) -> list[Case]:
     """Holds the CPU's fused attention to the golden, and each route through it to the very same logits."""
-    if not executor.arithmetic:
+    if not executor.backend.is_batch_invariant:
         return [Case("fused attention", "all", skipped="it cannot be used here")]
     cases = [*check_borders(executor, golden, Judge(golden.trace, tolerance))]
     cases += check_agreement(executor, golden, (_NO_DIFFERENCE, tolerance), head)
@@ -117,7 +117,7 @@ def speculate(executor: Executor, prompt: Sequence[int], answer: Sequence[int]) 
     rest, passes = list(answer), 0
     while len(rest) > _DRAFTS:
         guessed = [int(one.tokens[one.probabilities.argmax()]) for one in chain(executor, rest[:_DRAFTS])]
-        kept = 1 + shared_length(guessed, rest[1:])
+        kept = 1 + common_prefix_length(guessed, rest[1:])
         for begin in range(0, kept, executor.widths[-1]):
             executor.verify(tree := DraftTree.chain(rest[begin:kept][: executor.widths[-1]]))
             executor.commit(range(len(tree)))

@@ -75,11 +75,11 @@ def _samples(rig: Rig, golden: Golden, tolerance: float) -> Iterator[_Sample]:
         expected = sketches.of_guesses(calls.chain(executor, [golden.tokens[root]]), executor.vocabulary_size)
 
         def differs(expected: sketches.Sketches = expected, root: int = root) -> str | None:
-            found = sketches.of_guesses([executor.draft_pipeline().guesses(1)[0]()], executor.vocabulary_size)
-            judge = judge_of_drafts(golden.drafts or expected, tolerance, executor.draft_pipeline().drafter)
+            found = sketches.of_guesses([executor.draft_pipelines()[0].guesses(1)[0]()], executor.vocabulary_size)
+            judge = judge_of_drafts(golden.drafts or expected, tolerance, executor.draft_pipelines()[0].drafter)
             return judge.difference(found, expected, [root], "this machine's run")
 
-        yield _Sample(contract.MTP_DRAFTER, executor.draft_pipeline().drafter, differs)
+        yield _Sample(contract.MTP_DRAFTER, executor.draft_pipelines()[0].drafter, differs)
 
 
 def _load_outputs(signature: Signature, folder: Path) -> str | None:

@@ -14,6 +14,8 @@ from litert_executor.check.sketches import Sketches
 from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.executor.pipeline import Pipeline
+from litert_executor.executor.batch import BatchItem, SequenceState
+from litert_executor.executor.tree import DraftTree
 from litert_executor.graph import outline
 
 
@@ -35,31 +37,31 @@ class Rig:
 
     def __init__(self, executor: PlainExecutor, bundle: Bundle, tokens: list[int]) -> None:
         self.executor, self.tokens = executor, tokens[: executor.context]
-        self.pipelines = list(executor.layout.pipelines(executor.graphs, None, ContextSettings(), every=True).values())
+        self.backend = executor.layout.plain_backend()
+        pipelines = executor.layout.pipelines(executor.graphs, self.backend, ContextSettings(), every=True)
+        self.pipelines = list(pipelines.values())
         self._ports = {
             name: port
             for one in outline.signature_ports(bundle, contract.MAIN).values()
             for name, port in one.inputs.items()
         }
-        caches = self.pipelines[0].caches
         self._names = [contract.cache_name(*part) for part in contract.cache_parts(self.pipelines[0].main.inputs)]
         self._rows = [  # of the text, as the passes of `walk` made them
-            np.zeros((len(self.tokens), *caches.part(index).shape[1:]), buffer.dtype)
-            for index, buffer in enumerate(caches.buffers)
+            np.zeros((len(self.tokens), spec.kv_heads, spec.head_size), spec.dtype) for spec in self.backend.pool.specs
         ]
 
     def walk(self, *roles: Role) -> Iterator[Probe]:
         """Runs the text through the widest signatures of these roles, each pass in the smallest cache that fits."""
         start, loaded = 0, None
         while start < len(self.tokens):
-            fitting = [one for one in self.pipelines if one.shape.role in roles and one.most_cached >= start]
+            fitting = [one for one in self.pipelines if one.shape.role in roles and one.max_cached >= start]
             pipeline = min(fitting, key=lambda one: (one.shape.slots, -one.shape.rows))
             probe = Probe(pipeline, start, min(pipeline.shape.rows, len(self.tokens) - start))
             self._load(pipeline, start, since=loaded[1] if loaded and loaded[0] is pipeline else None)
             self._fill(probe)
             pipeline.main.run()
             for index, rows in enumerate(self._rows):
-                rows[start : start + probe.count] = pipeline.slices.part(index)[: probe.count]
+                rows[start : start + probe.count] = self._pass_rows(probe, index)
             yield probe
             loaded, start = (pipeline, start), start + probe.count
 
@@ -74,7 +76,7 @@ class Rig:
     def last(self, pipeline: Pipeline) -> Probe:
         """A probe with the cache as full as the text allows."""
         count = self.first(pipeline).count
-        return Probe(pipeline, min(pipeline.most_cached, len(self.tokens) - count), count)
+        return Probe(pipeline, min(pipeline.max_cached, len(self.tokens) - count), count)
 
     def padded(self, pipeline: Pipeline) -> Probe:
         last = self.last(pipeline)
@@ -90,7 +92,7 @@ class Rig:
         self._fill(probe)
         if with_litter:
             for index, rows in enumerate(self._rows):
-                pipeline.caches.write(index, probe.start, rows[::-1][:unused])
+                self._write(pipeline, index, probe.start, rows[::-1][:unused])
             if buffer := pipeline.main.inputs.get(contract.EMBEDDINGS):
                 with buffer.editing() as embeddings:
                     embeddings[0, probe.count :] = -embeddings[0, 0, ::-1]
@@ -115,19 +117,19 @@ class Rig:
             pipeline.main.run()
             yield
             for index in range(len(self._rows)):
-                pipeline.caches.write(index, end, pipeline.slices.part(index)[: probe.count])
+                self._write(pipeline, index, end, self._pass_rows(probe, index))
 
     def logits(self, probe: Probe) -> NDArray[np.float32] | None:
-        return None if probe.pipeline.shape.role is Role.PREFILL else probe.pipeline.scores(probe.count).logits
+        return None if probe.pipeline.shape.role is Role.PREFILL else probe.pipeline.scores().logits[: probe.count]
 
     def sketched(self, probe: Probe, top_tokens: NDArray[Any]) -> Sketches:
         """The outputs of the last run. `top_tokens` end with those of the probe's last position."""
         pipeline, ports, found = probe.pipeline, self._ports, {}
         for index, name in enumerate(self._names):
             (scale, *_), (zero, *_) = ports[name].scales or (1.0,), ports[name].zero_points or (0,)
-            found[name] = sketches.sketch((pipeline.slices.part(index)[: probe.count] - np.float32(zero)) * scale)
+            found[name] = sketches.sketch((self._pass_rows(probe, index) - np.float32(zero)) * scale)
         if (logits := self.logits(probe)) is not None:
-            if (activations := pipeline.hidden_states()[: len(logits)]).size:
+            if (activations := pipeline.scores().activations[: len(logits)]).size:
                 found[contract.ACTIVATIONS] = sketches.sketch(activations)
             found |= sketches.of_logits(logits, top_tokens[-len(logits) :])
         return found
@@ -137,9 +139,18 @@ class Rig:
         self.executor.truncate(0)
         for index, rows in enumerate(self._rows):
             if since is None:
-                pipeline.caches.buffers[index].clear()
-            pipeline.caches.write(index, since or 0, rows[since:length])
+                self.backend.caches[pipeline.shape].buffers[index].clear()
+            self._write(pipeline, index, since or 0, rows[since:length])
 
     def _fill(self, probe: Probe) -> None:
-        tokens = self.tokens[probe.start : probe.start + probe.count]
-        probe.pipeline.fill(tokens, range(-1, probe.count - 1), probe.positions, probe.start)
+        cache = self.backend.new_cache()
+        cache.slots = np.arange(probe.start)
+        state = SequenceState([cache], self.tokens[: probe.start])
+        chain = DraftTree.chain(self.tokens[probe.start : probe.start + probe.count])
+        probe.pipeline.fill([BatchItem(state, chain)])
+
+    def _pass_rows(self, probe: Probe, index: int) -> NDArray[Any]:
+        return self.backend.pass_rows(probe.pipeline.shape, index, probe.count)
+
+    def _write(self, pipeline: Pipeline, index: int, start: int, rows: NDArray[Any]) -> None:
+        self.backend.caches[pipeline.shape].write(index, slice(start, start + len(rows)), rows)

@@ -29,7 +29,7 @@ def check_cache(rig: Rig, golden: Golden, manifest: Manifest) -> Iterator[Case]:
     if not rig.executor.takes_trees:
         yield Case("cache", "all", skipped="its graphs read a pass's own rows from the cache too")
         return
-    if rig.pipelines[0].caches.buffers[0].dtype.kind != "f" and not manifest.ties_scales:
+    if rig.backend.pool.specs[0].dtype.kind != "f" and not manifest.ties_scales:
         yield Case("cache", "all", skipped="the bundle rounds its cache and its rows otherwise; convert it again")
         return
     for pipeline in rig.pipelines:
@@ -76,11 +76,11 @@ def check_drafter_inputs(
     for root in calls.roots(executor, golden).values():
         calls.advance(executor, golden.tokens[:root], keep=root)
         first, second = calls.chain(executor, tokens := golden.tokens[root : root + 2])
-        steps = [executor.draft_pipeline().drafter]
-        if executor.draft_width > 1:  # the node that counts is its last
-            others = [(tokens[0], -first.hidden_state)] * (executor.draft_width - 1)
-            wide = executor.draft_nodes([*others, (tokens[1], first.hidden_state)])[-1]()
-            steps.append(step := executor.draft_pipeline(wide=True).drafter)
+        steps = [executor.draft_pipelines()[0].drafter]
+        if executor.runner.draft_width > 1:  # the node that counts is its last
+            others = [(tokens[0], -first.hidden_state)] * (executor.runner.draft_width - 1)
+            wide = executor.runner.draft_nodes(executor.state, [*others, (tokens[1], first.hidden_state)])[-1]()
+            steps.append(step := executor.draft_pipelines()[-1].drafter)
             found, expected = (sketches.of_guesses([one], executor.vocabulary_size) for one in (wide, second))
             judge = judge_of_drafts(golden.drafts or expected, tolerance, step)
             yield Case(

@@ -1,17 +1,23 @@
-"""The engine: one executor, shared by all the requests of a model."""
+"""The engine: one model's passes, shared by all its requests."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from litert_executor.bundle.manifest import Manifest
+from litert_executor.engine.loop import EngineLoop
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES, PrefixCache
+from litert_executor.engine.prompting import prepare_prompt
 from litert_executor.engine.request import Request
-from litert_executor.engine.scheduler import Scheduler
+from litert_executor.engine.scheduler import Batch, Scheduler
 from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
+from litert_executor.engine.stats import Meter
+from litert_executor.executor.batch import Scored
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.tree import Scores
 from litert_executor.sampling.guide import Guide
 from litert_executor.sampling.processors import LogitsProcessor, Penalties, Suppression
 from litert_executor.sampling.sampler import Sampler
@@ -20,6 +26,7 @@ from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.speculator import Speculator
 from litert_executor.speculation.widths import PassCosts
 from litert_executor.text.language import Language
+from litert_executor.text.prompt import Prompt
 from litert_executor.text.reply_parser import ReplyForm
 
 _LOGGER = logging.getLogger(__name__)
@@ -30,31 +37,49 @@ class Engine:
     def __init__(
         self, executor: Executor, language: Language, manifest: Manifest, cache_megabytes: float = DEFAULT_MEGABYTES
     ) -> None:
-        self.executor, self.language, self.manifest = executor, language, manifest
+        self.executor = executor
+        self.language = language
+        self.manifest = manifest
+        self._costs = PassCosts(executor.widths, executor.accelerator, skips_padding=executor.backend.skips_padding)
         self.cache = PrefixCache(executor, int(cache_megabytes * 1e6))
-        self.scheduler = Scheduler(self.cache)
+        self.scheduler = Scheduler(executor, self.cache, self._costs)
+        self.loop = EngineLoop()
         self.on_prefill: Callable[[int, int], object] | None = None  # is told a chunk's tokens, and how many are left
-        self._costs, self._memory = PassCosts(executor.accelerator, pays_by_row=executor.skips_padding), Memory()
+        self._memory = Memory()  # what "auto" has learned
         self._vocabulary: Vocabulary | None = None
         self._warned_of_greedy = False
 
-    def step(self, request: Request) -> None:
-        """Runs one pass of the main model, for the request whose turn it is."""
-        if self.cache.activate(request):  # some of its tokens are not cached yet
-            return self._prefill_chunk(request)
-        tree, width = request.propose()
-        while request.goes_on() and self.cache.activate(request):  # an app's drafter has used the model itself
-            self._prefill_chunk(request)
-        if not request.goes_on():
-            return None
-        scores = self.executor.score(tree, width)
-        path = request.accept(tree, width, scores)  # stop rules may cut the run short
-        self.cache.commit(request, path)
-        return request.observe(tree, scores, path)
+    def step(self, requests: Sequence[Request]) -> None:
+        """Runs one pass of the main model, for as many of the requests as it holds."""
+        self.executor.check_open()
+        batch = self.scheduler.schedule(requests)  # for each request, a prefill chunk or a draft tree
+        scores = self._forward(batch)
+        committed = []
+        for request, item, item_scores in zip(batch.requests, batch.items, scores, strict=False):
+            with request.catching_errors():
+                path = request.accept(item, item_scores, batch.width)  # stop rules may cut the run short
+                self.executor.runner.commit(item.state, path)
+                request.record_commit(item)
+                committed.append((request, item, item_scores, path))
 
-    def take_turn(self, request: Request) -> None:
-        """Waits for the request's turn, and steps it until the scheduler ends that."""
-        self.scheduler.take_turn(request, self.step)
+        # An app's code may use the model itself, so it runs only once the pass is committed.
+        for request, item, item_scores, path in committed:
+            with request.catching_errors():
+                if self.on_prefill and item.scored is not Scored.ALL:
+                    self.on_prefill(len(path), request.missing)
+                request.observe(item, item_scores, path)
+
+    def request_for(
+        self,
+        prompt: Prompt,
+        options: GenerateOptions,
+        session: Session | None = None,
+        processors: Sequence[LogitsProcessor] = (),
+    ) -> Request:
+        """As `request`, for any form of prompt."""
+        self.executor.check_open()
+        prepared = prepare_prompt(prompt, options, self.language, self.executor.context)
+        return self.request(prepared.tokens, options, prepared.form, session, processors)
 
     def request(
         self,
@@ -66,7 +91,7 @@ class Engine:
     ) -> Request:
         """Validates the prompt and options, and returns a request that has not started.
 
-        With a `session`, the request's cache entries are kept after it ends.
+        With a `session`, the request's KV cache is kept after it ends.
         """
         executor = self.executor
         executor.check_open()
@@ -76,31 +101,32 @@ class Engine:
         prompt = executor.checked_prompt(tokens)
         self._warn_if_greedy(options)
 
-        own: list[LogitsProcessor] = [Penalties(options, prompt)] if Penalties.are_in(options) else []
+        built_in: list[LogitsProcessor] = [Penalties(options, prompt)] if Penalties.are_in(options) else []
         if self.language.suppressed_tokens:
-            own.append(Suppression(self.language.suppressed_tokens, executor.vocabulary_size))
+            built_in.append(Suppression(self.language.suppressed_tokens, executor.vocabulary_size))
         is_guided = Guide.is_needed(options, options)
         guide = Guide(options, options, form, self.vocabulary()) if is_guided else None
-        sampler = Sampler(options, executor.vocabulary_size, [*own, *processors], guide)
+        sampler = Sampler(options, executor.vocabulary_size, [*built_in, *processors], guide)
         answer_grammar = guide.answer_grammar if guide else ()
         sequence = TokenSequence(prompt, options, form, self.language, executor.context, answer_grammar)
         # Plain quantized graphs round by shape. If no timing picks the shapes, earlier calls must not either.
         is_repeatable = self.is_quantized and (options.width is not None or options.drafter == "none")
-        is_isolated = options.isolated or (is_repeatable and not executor.arithmetic)
+        is_isolated = options.isolated or (is_repeatable and not executor.backend.is_batch_invariant)
         memory = Memory() if is_isolated else self._memory
         speculator = Speculator(options, executor, self._costs, sampler, sequence.stop_tokens, memory)
-        request = Request(executor, sequence, sampler, speculator, session, options.schema_class)
+        meter = Meter(executor.accelerator, lambda: executor.graph_seconds)
+        request = Request(sequence, options, sampler, speculator, meter, session)
         request.is_repeatable = is_repeatable
         return request
 
     def exclusively(self, work: Callable[[], _Result]) -> _Result:
-        """Runs work on the cache in a turn of its own."""
+        """Runs work on the cache between two passes."""
 
         def checked() -> _Result:
             self.executor.check_open()
             return work()
 
-        return self.scheduler.run(checked)
+        return self.loop.run(checked)
 
     def vocabulary(self) -> Vocabulary:
         """The tokens as grammars see them. It is made when it is first needed."""
@@ -117,13 +143,30 @@ class Engine:
             self._memory = Memory()
             self.executor.close()
 
-        self.scheduler.close(free)
+        self.loop.lock.run(free)
 
-    def _prefill_chunk(self, request: Request) -> None:
-        count, logits = self.cache.prefill_chunk(request)
-        if self.on_prefill:
-            self.on_prefill(count, self.cache.missing(request))
-        request.prefilled(logits)
+    def _forward(self, batch: Batch) -> list[Scores]:
+        """Runs and times a pass. Returns no scores if it fails."""
+        if not batch.items:
+            return []
+        runner = self.executor.runner
+        start = time.perf_counter()
+        try:
+            scores = runner.forward(batch.items, batch.width)
+        except Exception as error:
+            if len(batch.requests) == 1:
+                batch.requests[0].fail(error)
+            for request in batch.requests:  # one text can spoil a pass, as by a float16 overflow, so each tries alone
+                request.is_quarantined = True
+            return []
+        if any(item.scored is Scored.ALL for item in batch.items):
+            rows = sum(len(item.tree) for item in batch.items)
+            self._costs.record_pass(rows, batch.width, batch.cost_class, time.perf_counter() - start)
+        for request in batch.requests:
+            request.record_pass()
+        if len(scores) > 1 and any(request.speculator.runs_app_code for request in batch.requests):
+            return [one.copy() for one in scores]  # an app's drafter may run another pass before all are observed
+        return scores
 
     def _warn_if_greedy(self, options: GenerateOptions) -> None:
         narrows = (options.top_k or 0) > 1 or 0 < options.top_p < 1 or 0 < options.min_p < 1

@@ -12,8 +12,9 @@ _POLL_SECONDS = 0.01
 
 
 class _Ticket:
-    def __init__(self, is_urgent: bool) -> None:
-        self.process, self.thread, self.is_urgent = os.getpid(), threading.get_ident(), is_urgent
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self.thread = threading.get_ident()
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
 
 
@@ -29,18 +30,21 @@ class FairLock:
         self._tickets: list[_Ticket] = []  # the first holds the lock
         self.was_held_at_fork = False
 
-    def waiting(self) -> list[bool]:
-        """For each thread that waits, whether it is urgent."""
-        return [ticket.is_urgent for ticket in self._tickets[1:]]
+    @property
+    def is_held_here(self) -> bool:
+        """Whether the calling thread holds it."""
+        return any(ticket.thread == threading.get_ident() for ticket in self._tickets[:1])
 
-    def run(
-        self, work: Callable[[], _Result], *, gives_up: Callable[[], bool] | None = None, is_urgent: bool = True
-    ) -> _Result:
+    def waiting(self) -> int:
+        """How many threads wait for it."""
+        return len(self._tickets[1:])
+
+    def run(self, work: Callable[[], _Result], *, gives_up: Callable[[], bool] | None = None) -> _Result:
         """Runs the work when its turn has come.
 
         If `gives_up` comes true meanwhile, the work runs without the lock. It must then stay true.
         """
-        ticket = _Ticket(is_urgent)
+        ticket = _Ticket()
         for other in self._tickets[:]:
             if other.process != ticket.process:
                 self.was_held_at_fork = True

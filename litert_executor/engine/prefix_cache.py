@@ -1,207 +1,197 @@
-"""Decides what the executor's KV cache holds, and which entries are kept beside it."""
+"""Finds the cached tokens that a request can reuse, and keeps all sequences' KV caches within a memory limit."""
 
+import collections
 import itertools
-import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from litert_executor.engine import snapshot as snapshots
+from litert_executor.backends.kv_cache import BLOCK_TOKENS, Block, blocks_for
 from litert_executor.engine.request import Request
 from litert_executor.engine.session import Session
-from litert_executor.engine.snapshot import Block, Snapshot, shared_length, token_bytes
+from litert_executor.executor.batch import SequenceState, common_prefix_length
 from litert_executor.executor.executor import Executor
 
 DEFAULT_MEGABYTES = 512
 
 
+class Prefix(NamedTuple):
+    """The first `length` tokens of a state, which a request may start from."""
+
+    state: SequenceState | None
+    length: int
+
+    @property
+    def full_blocks(self) -> list[Block]:
+        """The blocks that the request would never write, and so would share."""
+        return self.state.kv_cache.blocks[: self.length // BLOCK_TOKENS] if self.state else []
+
+
+class Footprint:
+    """The room that a set of running sequences takes, with shared blocks counted once."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.kept_blocks: set[Block] = set()  # that they hold now and will not replace
+        self._blocks = 0
+        self._longest = 0
+
+    @property
+    def counted_blocks(self) -> int:
+        """The blocks that count towards the limit. The longest sequence is free, so that any one can run."""
+        return self._blocks - blocks_for(self._longest)
+
+    def add(self, prefix: Prefix, planned_length: int) -> None:
+        """Adds a sequence that will grow from a prefix to the planned length."""
+        full_blocks = prefix.full_blocks
+        shared = len(self.kept_blocks.intersection(full_blocks))
+        self.kept_blocks.update(full_blocks)
+        self.tokens += planned_length - shared * BLOCK_TOKENS
+        self._blocks += blocks_for(planned_length) - shared
+        self._longest = max(self._longest, planned_length)
+
+
 class PrefixCache:
-    """Shares one KV cache among sessions. Use it only in a turn.
+    """Knows the state of every session. Use it only under the engine's lock.
 
-    A session that is swapped out keeps a snapshot of its entries, which is faster than a new prefill. Snapshots stay
-    within `limit` bytes: the least recently used go first, and those of unfinished requests last.
+    The executor's own state is the longest one that is running, or that ran last. All others together stay within
+    `limit` bytes. The least recently used lose their last blocks first, and those of unfinished requests go last.
 
-    Tokens beyond a session's `reuse_limit` are neither compared nor restored, so its timing does not depend on them.
+    Tokens beyond a session's `reuse_limit` are never compared, so its timing does not depend on them.
     """
 
     def __init__(self, executor: Executor, limit: int) -> None:
-        self._executor, self.limit = executor, limit
-        self._like = executor.empty_entries()
-        self._token_bytes = token_bytes(self._like)
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()  # that may have a snapshot
-        self._owner: Callable[[], Session | None] = _nobody  # whose entries the executor holds
-        self._active: tuple[weakref.ref[Request], object] | None = None  # with the revision that its last pass left
-        self._copies: list[weakref.ref[Block]] = []  # of the executor's first entries, as far as those are unchanged
+        self._executor = executor
+        self._block_bytes = executor.backend.pool.block_bytes
+        self.max_blocks = limit // self._block_bytes
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._clock = itertools.count(1)
-        self.swap_seconds = 0.0  # a moving average
-
-    def activate(self, request: Request) -> int:
-        """Leaves the executor with as many of the request's tokens as can be had. Returns how many are missing."""
-        self._executor.check_open()
-        if not (self._active and self._active[0]() is request and self._active[1] == self._executor.revision):
-            self._swap_in(request)
-        return self.missing(request)
-
-    def missing(self, request: Request) -> int:
-        return request.needed - self._executor.length
-
-    def prefill_chunk(self, request: Request) -> tuple[int, NDArray[np.float32] | None]:
-        """Caches the active request's next chunk. Returns its length, and its logits if it was the last."""
-        chunk = self._executor.prefill_chunk(request.sequence.tokens[self._executor.length : request.needed])
-        self._mark(request)
-        return chunk
-
-    def commit(self, request: Request, path: Sequence[int]) -> None:
-        self._executor.commit(path)
-        self._mark(request)
-
-    def can_swap_out(self) -> bool:
-        """Whether the executor's entries can be kept without evicting those of another unfinished request."""
-        busy = [session for session in self._sessions if session.is_busy and session is not self._owner()]
-        return self._size_with(busy, self._executor.length) <= self.limit
-
-    def snapshot(self, session: Session) -> Snapshot | None:
-        """All that a session has cached, for a fork or a file."""
-        return self._capture(self._executor.length) if self._owner() is session else session.snapshot
-
-    def adopt(self, snapshot: Snapshot) -> Session:
-        """A new session with these entries, as far as the limit lets."""
-        if _size(snapshot.blocks) > self.limit:
-            snapshot = snapshot.cut(self.limit // self._token_bytes // snapshots.BLOCK_TOKENS * snapshots.BLOCK_TOKENS)
-        self._keep(session := Session(), snapshot)
-        self._evict(0)
-        return session
 
     @property
     def size(self) -> int:
-        """The bytes of all snapshots."""
-        return self._size_with(self._sessions, 0)
+        """The bytes that count towards the limit."""
+        blocks = {block for state in self._states().values() for block in state.kv_cache.blocks}
+        return len(blocks.difference(self._executor.state.kv_cache.blocks)) * self._block_bytes
+
+    def find(self, request: Request) -> Prefix:
+        """The longest prefix of a request's tokens that it may reuse: its session's own, unless another is longer."""
+        own = request.session.state
+        if own and self._is_unchanged(request, own):
+            return Prefix(own, own.length)
+        sources: dict[SequenceState, Session | None] = {self._executor.state: None}
+        sources |= {state: session for session, state in self._states().items()}
+        best = self._reusable(request, own, request.session) if own else Prefix(None, 0)
+        for state, session in sources.items():
+            prefix = self._reusable(request, state, session)
+            if prefix.length > best.length:
+                best = prefix
+        return best
+
+    def attach(self, request: Request, prefix: Prefix) -> None:
+        """Gives a request a state that holds the prefix, and nothing more."""
+        session = request.session
+        runner = self._executor.runner
+        if prefix.state is None:
+            state = runner.new_state()
+        elif prefix.state is session.state:
+            state = prefix.state
+            if prefix.length < state.length:
+                state.truncate(prefix.length)
+        else:
+            state = prefix.state.fork(prefix.length)
+        state.has_long_rope = runner.needs_long_rope(len(request.sequence.tokens))
+
+        if request.cached is None:
+            request.meter.reused_tokens = state.length
+        elif state.length < request.cached:
+            request.was_evicted = True
+        request.state = state
+        request.cached = state.length
+        session.is_busy = True
+        self._keep(session, state)
+
+    def make_room(self, running: Sequence[Request], footprint: Footprint) -> None:
+        """Evicts as much of the other sessions' states as the running requests need."""
+        self._executor.state = max((request.state for request in running), key=lambda state: state.length)
+        states = {request.state for request in running}
+        self._evict(self.max_blocks - footprint.counted_blocks, footprint.kept_blocks, states)
+
+    def can_keep_unfinished(self) -> bool:
+        """Whether all unfinished requests can keep their tokens while something else runs."""
+        states = [state for session, state in self._states().items() if session.is_busy]
+        return len({block for state in states for block in state.kv_cache.blocks}) <= self.max_blocks
+
+    def fork(self, session: Session, tokens: list[int] | None = None) -> SequenceState | None:
+        """A copy of a session's state, as far as it holds these `tokens`. It shares the session's blocks."""
+        state = session.state
+        if state is None:
+            return None
+        return state.fork(state.length if tokens is None else common_prefix_length(state.tokens, tokens))
+
+    def adopt(self, state: SequenceState | None) -> Session:
+        """A new session with this state, as far as the limit lets."""
+        session = Session()
+        if state:
+            self._keep(session, state)
+            latest = self._executor.state
+            self._evict(self.max_blocks, set(latest.kv_cache.blocks), {latest})
+        return session
 
     def clear(self) -> None:
         for session in self._sessions:
-            session.snapshot = None
+            session.state = None
 
-    def _mark(self, request: Request) -> None:
-        request.cached, self._active = self._executor.length, (weakref.ref(request), self._executor.revision)
+    def _states(self) -> dict[Session, SequenceState]:
+        states = {session: session.state for session in self._sessions}  # read once: any thread may close a session
+        return {session: state for session, state in states.items() if state}
 
-    def _swap_in(self, request: Request) -> None:
-        executor, session, start = self._executor, request.session, time.perf_counter()
-        owner, self._active = self._owner(), None
-        tokens = request.sequence.tokens[: request.needed]
-        held = shared_length(executor.tokens, tokens[: session.reuse_limit(owner)])
-        found = self._best_snapshot(request, tokens, held)  # first, since the swap may evict it
-        session.is_busy = True
-        if is_swap := bool(owner and owner is not session and owner.is_open):
-            assert owner
-            self._swap_out(owner, incoming=session)
-        if found or owner is not session:
-            self._owner = _nobody
-        if found:
-            self._restore(found)
-            held = len(found.tokens)
-        if is_swap:
-            self.swap_seconds += (time.perf_counter() - start - self.swap_seconds) * (0.25 if self.swap_seconds else 1)
-
-        executor.truncate(self._reusable(request, tokens, held))
-        # Only now is all that the executor holds its own. Its snapshot stays, so that the next copies only what is new.
-        self._owner = weakref.ref(session)
-        if request.cached is None:
-            request.meter.reused_tokens = executor.length
-        self._mark(request)
-        request.meter.restart()
-
-    def _best_snapshot(self, request: Request, tokens: list[int], held: int) -> Snapshot | None:
-        """A resumed request's own. Otherwise the one with most of its tokens, if that is over the executor's `held`."""
-        own = request.session.snapshot
-        if own and len(own.tokens) == request.cached and own.tokens == tokens[: request.cached]:
-            return own
-        best, most = None, held
-        for session in self._sessions:
-            snapshot = session.snapshot
-            allowed = tokens[: request.session.reuse_limit(session)]
-            length = shared_length(snapshot.tokens, allowed) if snapshot else 0
-            if length > most:
-                best, most = snapshot, length
-        return best.cut(most) if best else None
-
-    def _reusable(self, request: Request, tokens: list[int], length: int) -> int:
-        """How many of `length` cached tokens the request can keep. A draw needs the pass that gave the last one."""
-        executor = self._executor
-        if length == request.cached == executor.length and (length < len(tokens) or executor.can_draft):
-            return length  # it is where it was
-        length = min(length, len(tokens) - 1)
-        if request.is_repeatable and not executor.arithmetic:
-            # Passes of different shapes round differently. A fresh prefill would run these in the very same passes.
-            return min(executor.in_whole_chunks, length - length % executor.prefill_lengths[-1])
-        return length
-
-    def _swap_out(self, session: Session, incoming: Session) -> None:
-        """Keeps as many of the executor's entries as there is room for."""
-        others = [other for other in self._sessions if other.is_busy and other is not incoming]
-        room = self.limit - (0 if session.is_busy else self._size_with(others, 0))
-        length = min(self._executor.length, room // self._token_bytes)
-        shared, session.snapshot = self._unchanged_blocks(length), None  # held here, so that they outlive the eviction
-        self._evict(length, first=incoming)
-        self._keep(session, self._capture(length))
-        del shared
-
-    def _keep(self, session: Session, snapshot: Snapshot) -> None:
+    def _keep(self, session: Session, state: SequenceState) -> None:
         self._sessions.add(session)
-        session.snapshot, session.last_used = snapshot if snapshot.tokens else None, next(self._clock)
+        session.last_used = next(self._clock)
+        if session.is_open:
+            session.state = state
 
-    def _evict(self, length: int, first: Session | None = None) -> None:
-        """Makes room for a snapshot of the executor's first `length` entries."""
-        kept = [session for session in self._sessions if session.snapshot]
-        kept.sort(key=lambda session: (session is not first, session.is_busy, session.last_used), reverse=True)
-        while kept and self._size_with(kept, length) > self.limit:
-            kept.pop().snapshot = None
-
-    def _size_with(self, sessions: Iterable[Session], length: int) -> int:
-        """The bytes of these sessions' snapshots, with one of the executor's first `length` entries."""
-        shared = self._unchanged_blocks(length)
-        blocks = [block for session in sessions if (snapshot := session.snapshot) for block in snapshot.blocks]
-        return _size({*shared, *blocks}) + (length - sum(block.length for block in shared)) * self._token_bytes
-
-    def _unchanged_blocks(self, length: int) -> list[Block]:
-        """The blocks that a snapshot of the first `length` entries need not copy again."""
-        blocks: list[Block] = []
-        for begin, copy in zip(range(0, length, snapshots.BLOCK_TOKENS), self._copies, strict=False):
-            block, end = copy(), min(begin + snapshots.BLOCK_TOKENS, length)
-            if block is None or begin + block.length != end or end > self._executor.unchanged:
-                break
-            blocks.append(block)
-        return blocks
-
-    def _capture(self, length: int) -> Snapshot:
-        executor, blocks = self._executor, self._unchanged_blocks(length)
-        for begin in range(len(blocks) * snapshots.BLOCK_TOKENS, length, snapshots.BLOCK_TOKENS):
-            blocks.append(block := Block(self._like, min(snapshots.BLOCK_TOKENS, length - begin)))
-            executor.read_entries(begin, block.entries)
-        self._note_copies(blocks, length)
-        hidden_state = executor.hidden_state if length == executor.length else None
-        return Snapshot(executor.tokens[:length], blocks, executor.in_whole_chunks, hidden_state)
-
-    def _restore(self, snapshot: Snapshot) -> None:
-        """Writes only the blocks that the executor does not hold already."""
-        held, length = self._unchanged_blocks(self._executor.length), len(snapshot.tokens)
-        same = sum(
-            1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], zip(held, snapshot.blocks, strict=False))
+    def _is_unchanged(self, request: Request, state: SequenceState) -> bool:
+        """Whether a state is as the request's last pass left it. An eviction or the app may have changed it."""
+        tokens = request.sequence.tokens
+        return (
+            state is request.state
+            and state.length == request.cached
+            and (state.length < request.needed or (request.has_first_token and state.hidden_state is not None))
+            and state.has_long_rope == self._executor.runner.needs_long_rope(len(tokens))
+            and state.tokens == tokens[: state.length]
         )
-        keep, rest = min(same * snapshots.BLOCK_TOKENS, length), [block.entries for block in snapshot.blocks[same:]]
-        self._executor.restore(snapshot.tokens, keep, rest, snapshot.in_whole_chunks, snapshot.hidden_state)
-        self._note_copies(snapshot.blocks, length)
 
-    def _note_copies(self, blocks: Sequence[Block], length: int) -> None:
-        self._copies = []  # in this order, so that an interrupt never leaves a stale block trusted
-        self._executor.unchanged = length
-        self._copies = [weakref.ref(block) for block in blocks]
+    def _reusable(self, request: Request, state: SequenceState, owner: Session | None) -> Prefix:
+        runner = self._executor.runner
+        tokens = request.sequence.tokens
+        if state.has_long_rope != runner.needs_long_rope(len(tokens)):
+            return Prefix(None, 0)
+        # The last token is run again, since a draw needs its logits and a draft needs its hidden state.
+        allowed = min(request.needed - 1, request.session.reuse_limit(owner))
+        length = common_prefix_length(state.tokens, tokens[:allowed])
+        if request.is_repeatable and not runner.backend.is_batch_invariant:
+            # Passes of different shapes round differently. A fresh prefill would run these in the very same passes.
+            length = min(length, state.in_whole_chunks)
+            length -= length % runner.prefill_lengths[-1]
+        return Prefix(state, length)
 
-
-def _nobody() -> None:
-    return None
-
-
-def _size(blocks: Iterable[Block]) -> int:
-    return sum(block.size for block in blocks)
+    def _evict(self, room: int, uncounted: set[Block], in_use: set[SequenceState]) -> None:
+        """Cuts states that are not `in_use` until they hold at most `room` blocks, beside the `uncounted` ones."""
+        idle = [(session, state) for session, state in self._states().items() if state not in in_use]
+        holders = collections.Counter(block for _, state in idle for block in state.kv_cache.blocks)
+        excess = len(holders.keys() - uncounted) - room
+        if excess <= 0:
+            return
+        for session, state in sorted(idle, key=lambda pair: (pair[0].is_busy, pair[0].last_used)):
+            blocks = state.kv_cache.blocks[:]
+            while excess > 0 and blocks and blocks[-1] not in uncounted:
+                block = blocks.pop()
+                holders[block] -= 1
+                if not holders[block]:
+                    excess -= 1
+            state.truncate(min(len(blocks) * BLOCK_TOKENS, state.length))
+            if not blocks:
+                self._sessions.discard(session)
+            if excess <= 0:
+                return

@@ -1,15 +1,14 @@
-"""The three ways to read a request: whole, as a stream, and as an async stream."""
+"""The ways to read requests: whole, as a stream, as an async stream, and many at once."""
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import AsyncGenerator, Generator
+import itertools
+from collections.abc import AsyncGenerator, Generator, Iterable
 
 from litert_executor.engine.engine import Engine
+from litert_executor.engine.loop import Reader
 from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
-
-_POLL_SECONDS = 0.01  # for a `cancel` event, which cannot wake an event loop
 
 
 def result(engine: Engine, request: Request) -> Result:
@@ -20,47 +19,93 @@ def result(engine: Engine, request: Request) -> Result:
 
 def pieces(engine: Engine, request: Request, *, streams: bool = True) -> Generator[Piece, None, None]:
     """Unless it `streams`, all the text comes as one piece."""
+
+    def would_be_evicted_again() -> bool:
+        """Such a stream runs to its end, or it would be prefilled anew for each piece."""
+        return request.was_evicted and not engine.cache.can_keep_unfinished()
+
     request.is_streamed = streams
+    reader = Reader()
     try:
-        while request.pieces or not request.is_finished:
-            if request.pieces:
-                yield request.pieces.popleft()
-            else:
-                engine.take_turn(request)
+        _add(engine, reader, request)
+        while True:
+            if not request.has_output:
+                engine.loop.wait(reader, engine.step, would_be_evicted_again)
+            piece = _take(request)
+            yield piece
+            if piece.result:
+                return
     finally:
-        request.abandon()
+        engine.loop.remove(reader)
 
 
 async def async_pieces(engine: Engine, request: Request, *, streams: bool = True) -> AsyncGenerator[Piece, None]:
-    """The turns run in the scheduler's thread. Cancelling the task ends them within one pass."""
-    loop, changed = asyncio.get_running_loop(), asyncio.Event()
+    """The passes run in the engine's thread. Cancelling the task ends them within one pass."""
+    event_loop = asyncio.get_running_loop()
+    has_news = asyncio.Event()
 
-    def wake(*_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(changed.set)
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # the event loop has closed
+            event_loop.call_soon_threadsafe(has_news.set)
 
-    request.is_streamed, request.on_piece, turn = streams, wake, None
-    poll = _POLL_SECONDS if request.sequence.has_cancel_event else None
+    request.is_streamed = streams
+    reader = Reader()
     try:
+        _add(engine, reader, request)
         while True:
-            changed.clear()
-            is_idle = turn is None or turn.done()  # before the look at the pieces, so that none comes in between
-            if request.pieces:
-                yield (piece := request.pieces.popleft())
-                if piece.result:
-                    return
-            elif is_idle:
-                if turn:
-                    turn.result()  # raises what the turn raised
-                turn = engine.scheduler.submit(functools.partial(engine.take_turn, request))
-                turn.add_done_callback(wake)
-            elif turn and request.sequence.is_cancelled() and turn.cancel():  # it had not begun
-                request.goes_on()
-            else:
+            engine.loop.begin_waiting(reader, wake)
+            while not reader.is_served():
+                engine.loop.start_thread(engine.step)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(poll):
-                        await changed.wait()
+                    async with asyncio.timeout(reader.poll_seconds):
+                        await has_news.wait()
+                has_news.clear()
+            reader.is_waiting = False
+            piece = _take(request)
+            yield piece
+            if piece.result:
+                return
     finally:
-        request.abandon()
-        if turn:
-            turn.cancel()
+        engine.loop.remove(reader)
+
+
+def results(engine: Engine, requests: Iterable[Request]) -> Generator[Result, None, None]:
+    """Runs many requests at once, and yields their results in order. It takes a request when there is room for it."""
+    upcoming = enumerate(requests)
+    window = 2 * engine.scheduler.max_running  # those that wait for a prefix leave their rows to later ones
+    index_of: dict[Request, int] = {}
+    ended: dict[int, Piece | BaseException] = {}
+    reader = Reader()
+    try:
+        for wanted in itertools.count():
+            while wanted not in ended:
+                for index, request in itertools.islice(upcoming, window - len(reader.requests)):
+                    request.is_interactive = False
+                    index_of[request] = index
+                    _add(engine, reader, request)
+                if not reader.requests:
+                    return
+                engine.loop.wait(reader, engine.step, keeps_stepping=lambda: False)
+                for request in [one for one in reader.requests if one.has_output]:
+                    ended[index_of.pop(request)] = request.error or request.pieces.popleft()
+                    reader.requests.remove(request)
+            outcome = ended.pop(wanted)
+            if isinstance(outcome, BaseException):
+                raise outcome
+            assert outcome.result
+            yield outcome.result
+    finally:
+        engine.loop.remove(reader)
+
+
+def _add(engine: Engine, reader: Reader, request: Request) -> None:
+    engine.scheduler.enqueue(request)
+    reader.requests.append(request)
+
+
+def _take(request: Request) -> Piece:
+    """The next piece, or else the error that came after the last."""
+    if request.pieces:
+        return request.pieces.popleft()
+    assert request.error
+    raise request.error

@@ -1,87 +1,130 @@
 """One call's state, from its prompt to its result."""
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece, Result
 from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
 from litert_executor.engine.stats import Meter
 from litert_executor.errors import ContextFullError, Error, OptionError
-from litert_executor.executor.executor import Executor
+from litert_executor.executor.batch import BatchItem, Scored, SequenceState
 from litert_executor.executor.tree import DraftTree, Scores
 from litert_executor.sampling.sampler import Sampler
-from litert_executor.speculation.acceptance import accept
-from litert_executor.speculation.speculator import Speculator
+from litert_executor.speculation.growth import Prices
+from litert_executor.speculation.speculator import Speculator, accept
 
 
 class Request:
-    """The engine advances it, and a reader takes its `pieces`. It never touches the cache itself."""
+    """The engine advances it, and a reader takes its `pieces` or its `error`."""
 
     def __init__(
         self,
-        executor: Executor,
         sequence: TokenSequence,
+        options: GenerateOptions,
         sampler: Sampler,
         speculator: Speculator,
+        meter: Meter,
         session: Session | None,
-        schema_class: Any,
     ) -> None:
-        self.sequence, self.sampler, self._speculator, self._schema_class = sequence, sampler, speculator, schema_class
-        self.session, self._owns_session = session or Session(), session is None
-        self._executor = executor
-        self.meter = Meter(executor.accelerator, lambda: executor.graph_seconds)
-        self.pieces: collections.deque[Piece] = collections.deque()  # that the reader has yet to take
-        self.on_piece: Callable[[], object] | None = None
-        self.is_streamed = False  # otherwise all its text comes as one piece
-        self.is_repeatable = False  # whether it may reuse only entries that a fresh prefill would round alike
-        self.is_prefilling = True  # until its first token is drawn
-        self.has_lost_entries = False  # whether it has had to be prefilled again
-        self.is_finished = False
-        self.cached: int | None = None  # how many of its tokens were cached after its last pass
+        self.sequence = sequence
         self.prompt_length = len(sequence.tokens)
+        self.sampler = sampler
+        self.speculator = speculator
+        self.meter = meter
+        self.width = options.width
+        self._schema_class = options.schema_class
+        self._context = contextvars.copy_context()  # an app's drafter runs in it, whichever thread steps the engine
+
+        # The scheduler's and the prefix cache's.
+        self.session = session or Session()
+        self._owns_session = session is None
+        self.state = SequenceState([])  # until the prefix cache attaches it
+        self.cached: int | None = None  # how many of its tokens were cached after its last pass
+        self.queue_position = 0
+        self.is_repeatable = False  # whether its text must not depend on what else the model runs, or has run
+        self.is_interactive = True  # otherwise it is part of a batch, and only throughput counts
+        self.is_quarantined = False  # whether a pass that it shared has failed
+        self.was_evicted = False
+
+        # The reader's.
+        self.pieces: collections.deque[Piece] = collections.deque()  # that it has yet to take
+        self.error: BaseException | None = None
+        self.on_output: Callable[[], object] | None = None
+        self.is_streamed = False  # otherwise all its text comes as one piece
+
+        self.has_first_token = False
+        self.is_finished = False
+        self._started = threading.Lock()  # taken once: by the engine, or by a cancel that comes before it
+        self._is_started = False
+        self._proposal: DraftTree | None = None
         self._given: list[Piece] = []
         self._calls: list[dict[str, Any]] = []  # that have been checked
 
     @property
     def needed(self) -> int:
         """How many of its tokens must be cached before it can draw. The last one drawn is the root of the next tree."""
-        return len(self.sequence.tokens) - (not self.is_prefilling)
+        return len(self.sequence.tokens) - 1 if self.has_first_token else len(self.sequence.tokens)
 
     @property
-    def pieces_given(self) -> int:
-        return len(self._given)
+    def missing(self) -> int:
+        """How many tokens it has yet to prefill."""
+        return self.needed - self.state.length
 
-    def goes_on(self) -> bool:
-        """Whether it wants another pass. The first time that it does not, it gives its last piece."""
-        if not self.sequence.goes_on() and not self.is_finished:
+    @property
+    def has_output(self) -> bool:
+        return bool(self.pieces) or self.error is not None
+
+    def start(self) -> bool:
+        """Claims it for the engine. Returns False if its reader has withdrawn it."""
+        self._is_started = self._is_started or self._started.acquire(blocking=False)
+        return self._is_started
+
+    def withdraw_if_cancelled(self) -> None:
+        """Finishes a cancelled request that the engine has not started. Its reader calls this, without any lock."""
+        if self.sequence.is_cancelled() and self._started.acquire(blocking=False):
+            self.finish_if_over()
+
+    def finish_if_over(self) -> None:
+        """Gives the last piece, if the answer has ended or been cancelled."""
+        self.sequence.finish_if_cancelled()
+        if self.sequence.finish_reason and not self.is_finished:
             self._finish()
-        return not self.is_finished
 
-    def prefilled(self, logits: NDArray[np.float32] | None) -> None:
-        """Follows each chunk. The prompt's last one has logits, from which the first token is drawn."""
-        stage, self.has_lost_entries = "prefill" if self.is_prefilling else "buffers", not self.is_prefilling
-        if self.is_prefilling and logits is not None:
-            prompt, self.is_prefilling = list(self.sequence.tokens), False
-            self.sequence.extend([self.sampler.draw(logits, len(prompt))], is_complete=self.sampler.is_complete)
-            self._speculator.start(prompt)
-        self.meter.lap(stage)
-        self._give_text()
+    def prefill_item(self, count: int) -> BatchItem:
+        """The next `count` tokens that are not cached."""
+        start = self.state.length
+        chunk = DraftTree.chain(self.sequence.tokens[start : start + count])
+        return BatchItem(self.state, chunk, Scored.LAST if count == self.missing else Scored.NONE)
 
-    def propose(self) -> tuple[DraftTree, int]:
-        depth = min(self.sequence.room - 1, self._executor.max_depth)
-        proposal = self._speculator.propose(self.sequence.tokens, depth=depth)
-        self.meter.lap("draft", in_graphs="draft_graphs")
-        return proposal
+    def propose(self, prices: Prices, max_depth: int) -> DraftTree:
+        """The draft tree for its next pass. The drafter is asked once, even if that pass is put off."""
+        if self._proposal is None:
+            self.meter.resume()
+            depth = min(self.sequence.room - 1, max_depth)
+            self._proposal = self._context.run(self.speculator.propose, self.sequence.tokens, self.state, prices, depth)
+            self.meter.lap("draft", in_graphs="draft_graphs")
+        return self._proposal
 
-    def accept(self, tree: DraftTree, width: int, scores: Scores) -> list[int]:
-        """Draws tokens from a pass, and returns the rows to commit."""
-        self._speculator.pricing.record(len(tree), width, self.meter.lap("buffers", in_graphs="graphs"))
+    def record_pass(self) -> None:
+        if self.has_first_token:
+            self.meter.lap("buffers", in_graphs="graphs")
+        else:
+            self.meter.lap("prefill")
+
+    def accept(self, item: BatchItem, scores: Scores, width: int) -> list[int]:
+        """Draws tokens from its rows of a pass, and returns the rows to commit."""
+        tree = item.tree
+        if item.scored is not Scored.ALL:
+            return list(range(len(tree)))
+        self.meter.resume()
+        self._proposal = None
         path, tokens = accept(tree, scores, self.sampler, len(self.sequence.tokens))
         self.meter.lap("accept")
         drafters = [tree.sources[row][0] for row in path[1:]]
@@ -90,18 +133,46 @@ class Request:
         self.meter.lap("text")
         return path
 
-    def observe(self, tree: DraftTree, scores: Scores, path: list[int]) -> None:
-        self.meter.lap("commit")
-        self._speculator.observe(tree, scores, path)
-        if self.sequence.finish_reason:
-            self._speculator.finish(self.sequence.tokens, self.prompt_length)
-        self.meter.lap("draft")
+    def record_commit(self, item: BatchItem) -> None:
+        self.cached = item.state.length
+        self.meter.lap("commit" if self.has_first_token else "prefill")
+
+    def observe(self, item: BatchItem, scores: Scores, path: list[int]) -> None:
+        """Shows the drafter a committed pass, and gives the reader the new text. The prompt's end gives a token."""
+        if item.scored is Scored.ALL:
+            self.meter.resume()
+            self._context.run(self.speculator.observe, item.tree, scores, path)
+            if self.sequence.finish_reason:
+                self.speculator.finish(self.sequence.tokens, self.prompt_length)
+            self.meter.lap("draft")
+        elif item.scored is Scored.LAST and not self.has_first_token:
+            prompt = list(self.sequence.tokens)
+            self.has_first_token = True
+            token = self.sampler.draw(scores.logits[0], len(prompt))
+            self.sequence.extend([token], is_complete=self.sampler.is_complete)
+            self._context.run(self.speculator.start, prompt)
+            self.meter.lap("prefill")
         self._give_text()
+        self.finish_if_over()
+
+    @contextlib.contextmanager
+    def catching_errors(self) -> Iterator[None]:
+        """Sends an error to this request's reader, so that the others in its pass go on."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+        self.abandon()
+        if self.on_output:
+            self.on_output()
 
     def abandon(self) -> None:
-        """Its reader has left. Any thread may call it."""
+        """Ends it without a result. Any thread may call it."""
         if not self.is_finished:
-            self.sequence.cancel()
+            self.is_finished = True
             self._release_session()
 
     def _check_new_calls(self) -> None:
@@ -111,34 +182,38 @@ class Request:
 
     def _give_text(self) -> None:
         self._check_new_calls()
-        if self.is_streamed and not self.sequence.finish_reason and (piece := self.sequence.take_piece()).text:
-            self._given.append(piece)
-            self._give(piece)
+        if self.is_streamed and not self.sequence.finish_reason:
+            piece = self.sequence.take_piece()
+            if piece.text:
+                self._given.append(piece)
+                self._give(piece)
 
     def _give(self, piece: Piece) -> None:
         self.pieces.append(piece)
-        if self.on_piece:
-            self.on_piece()
+        if self.on_output:
+            self.on_output()
 
     def _finish(self) -> None:
-        sequence, last = self.sequence, self.sequence.take_piece()
+        sequence = self.sequence
         assert sequence.finish_reason
-        prompt, answer = sequence.tokens[: self.prompt_length], sequence.tokens[self.prompt_length :]
-        pieces, logprobs = [*self._given, last], self.sampler.logprobs
+        last = sequence.take_piece()
+        pieces = [*self._given, last]
         text = "".join(piece.text for piece in pieces)
         content = "".join(piece.content for piece in pieces)
+        answer = sequence.tokens[self.prompt_length :]
+        logprobs = self.sampler.logprobs
         self._check_new_calls()
         result = Result(
-            text,
-            answer,
-            prompt,
-            sequence.finish_reason,
-            self.meter.stats(),
-            logprobs and logprobs[: len(answer)],
-            self._calls or sequence.answer_as_calls(text),
-            "".join(piece.reasoning for piece in pieces),
-            content,
-            self._parsed(content),
+            text=text,
+            tokens=answer,
+            prompt_tokens=sequence.tokens[: self.prompt_length],
+            finish_reason=sequence.finish_reason,
+            stats=self.meter.stats(),
+            logprobs=logprobs and logprobs[: len(answer)],
+            tool_calls=self._calls or sequence.answer_as_calls(text),
+            reasoning="".join(piece.reasoning for piece in pieces),
+            content=content,
+            parsed=self._parsed(content),
         )
         self._release_session()
         self.is_finished = True
@@ -148,7 +223,8 @@ class Request:
         """The answer as an instance of its class, or else the error that says why it is none."""
         if not self._schema_class or self.sequence.parser.calls:
             return None
-        name, reason = self._schema_class.__name__, self.sequence.finish_reason
+        name = self._schema_class.__name__
+        reason = self.sequence.finish_reason
         length = len(self.sequence.tokens)
         if reason == "length":
             return OptionError(

@@ -1,102 +1,231 @@
-"""Decides which request runs, and for how long."""
+"""Continuous batching: decides which requests run, and shares out the rows of each pass among them."""
 
-import concurrent.futures
-import contextvars
-import functools
-import os
+import itertools
 import time
-from collections.abc import Callable
-from typing import TypeVar
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from litert_executor.engine.fair_lock import FairLock
-from litert_executor.engine.prefix_cache import PrefixCache
+from litert_executor.engine.prefix_cache import Footprint, Prefix, PrefixCache
 from litert_executor.engine.request import Request
-from litert_executor.errors import Error
+from litert_executor.executor.batch import BatchItem, Scored, common_prefix_length
+from litert_executor.executor.executor import Executor
+from litert_executor.executor.model_runner import narrowest
+from litert_executor.executor.tree import DraftTree, prune
+from litert_executor.speculation.widths import PassCosts, fixed_prices, share_of, share_rows
 
-_Result = TypeVar("_Result")
-_SWAPS_A_TURN = 24  # a contested turn lasts as long as this many swaps of the cache, so that they cost about 4%
-_LONGEST_TURN = 1.0  # seconds
+_TURN_SECONDS = 1.0  # how long requests run before they give way to an interactive one that cannot join them
+_LOOKAHEAD = 16  # tokens that each running request has room for. In a shared pass, no tree has more rows.
+_ADMISSION_HEADROOM = 32  # more tokens that all must have room for before one joins, so that it is not soon preempted
+_WORTH_WAITING = 8  # tokens of a common prefix, for which a request waits until another has prefilled them
+
+
+class Batch(NamedTuple):
+    requests: list[Request]
+    items: list[BatchItem]  # one for each request
+    width: int  # the rows of the pass, with its padding
+    cost_class: int = 0
 
 
 class Scheduler:
-    """Round robin, in order of arrival.
+    """Admits requests in order of arrival, as many as there are rows and memory for.
 
-    A request's passes run in the thread that reads it, so that an app's drafter and an interrupt stay with their
-    caller. Async requests share one thread of the scheduler's own.
+    A request that no longer fits is preempted: it waits, and its state may be evicted like any other.
     """
 
-    def __init__(self, cache: PrefixCache) -> None:
-        self._cache, self._lock = cache, FairLock()
-        self._submitted: set[concurrent.futures.Future[None]] = set()  # turns for our own thread
-        self._process = os.getpid()
-        self._thread = _one_thread()
+    def __init__(self, executor: Executor, cache: PrefixCache, costs: PassCosts) -> None:
+        self._executor = executor
+        self._cache = cache
+        self._costs = costs
+        self._positions = itertools.count(1)
+        self._running: weakref.WeakSet[Request] = weakref.WeakSet()  # in the last step
+        self._turn_start = 0.0
 
-    def take_turn(self, request: Request, step: Callable[[Request], None]) -> None:
-        """Waits for the request's turn, and steps it until that is over. A cancelled request stops waiting."""
+    @property
+    def max_running(self) -> int:
+        """Each running request needs a row in every pass."""
+        return self._executor.widths[-1] if self._executor.takes_trees else 1
 
-        def turn() -> None:
-            began, given = time.perf_counter(), request.pieces_given
-            request.meter.restart()
-            while request.goes_on():
-                self._check_process()
-                step(request)
-                if request.goes_on() and self._is_over(
-                    request, time.perf_counter() - began, request.pieces_given > given
-                ):
-                    return
+    def enqueue(self, request: Request) -> None:
+        """Puts a request at the end of the queue. Any thread may call it."""
+        request.queue_position = next(self._positions)
 
-        gives_up = request.sequence.is_cancelled if request.sequence.has_cancel_event else None
-        self._lock.run(turn, gives_up=gives_up, is_urgent=request.is_streamed)
+    def schedule(self, requests: Sequence[Request]) -> Batch:
+        """The next pass. It is empty if no request is left."""
+        running = self._admit(requests)
+        if any(request.speculator.runs_app_code and not request.missing for request in running):
+            self._batch_of(running)  # asks the drafters. An app's may use the model, and so evict any sequence.
+            running = self._admit(requests)
+        batch = self._batch_of(running)
+        if any(request.sequence.is_cancelled() for request in batch.requests):
+            return Batch([], [], 0)  # no pass begins after a cancel, even one that came during the drafting
+        return batch
 
-    def submit(self, turn: Callable[[], None]) -> concurrent.futures.Future[None]:
-        """Runs a turn in the scheduler's own thread, so that none of the app's threads waits for it."""
-        if self._process != os.getpid():  # a forked child has only the record of the thread
-            self._process, self._submitted, self._thread = os.getpid(), set(), _one_thread()
-        try:
-            future = self._thread.submit(functools.partial(contextvars.copy_context().run, turn))
-        except RuntimeError:  # Python is exiting, and runs no more threads
-            turn()
-            (future := concurrent.futures.Future[None]()).set_result(None)
-        self._submitted.add(future)
-        future.add_done_callback(self._submitted.discard)
-        return future
+    def _admit(self, requests: Sequence[Request]) -> list[Request]:
+        """Chooses the requests that run, and makes their sequences the active ones."""
+        for request in requests:
+            if request.sequence.is_cancelled() and request.start():
+                with request.catching_errors():
+                    request.finish_if_over()
+        queue = sorted((one for one in requests if not one.is_finished), key=lambda one: one.queue_position)
 
-    def run(self, work: Callable[[], _Result]) -> _Result:
-        """Gives short work a turn."""
+        running: list[Request] = []
+        prefixes: list[Prefix] = []
+        for request in queue:
+            if running and (len(running) == self.max_running or self._runs_alone(running[0])):
+                break
+            prefix = self._cache.find(request)
+            if self._must_wait(request, prefix, running, queue):
+                continue
+            if running and not self._can_join([*running, request], [*prefixes, prefix]):
+                break
+            if request.start():
+                self._cache.attach(request, prefix)
+                running.append(request)
+                prefixes.append(Prefix(request.state, request.state.length))
+        if running:
+            self._activate(running, prefixes)
+            self._take_turns(running, queue)
+        return running
 
-        def turn() -> _Result:
-            self._check_process()
-            return work()
+    def _runs_alone(self, request: Request) -> bool:
+        """A `width` holds for a whole pass, and plain quantized graphs round a row by what else is in its pass."""
+        rounds_by_batch = request.is_repeatable and not self._executor.backend.is_batch_invariant
+        return request.width is not None or rounds_by_batch or request.is_quarantined
 
-        return self._lock.run(turn)
-
-    def close(self, free: Callable[[], None]) -> None:
-        self._lock.run(free)
-
-    def _is_over(self, request: Request, seconds: float, has_given: bool) -> bool:
-        """A stream's turn ends with each piece, unless others wait: it then runs ahead, as a swap has its cost.
-
-        So does one that has been evicted and would be again.
-        """
-        waiting = self._lock.waiting()
-        if self._process == os.getpid():
-            waiting += [True for future in list(self._submitted) if not future.running()]
-        if not waiting:
-            return has_given and not (request.has_lost_entries and not self._cache.can_swap_out())
-        if seconds < min(_SWAPS_A_TURN * self._cache.swap_seconds, _LONGEST_TURN):
+    def _must_wait(self, request: Request, prefix: Prefix, running: list[Request], queue: list[Request]) -> bool:
+        """Whether another request is using its session or its drafter, or is about to prefill a part of its prompt."""
+        if any(other.session is request.session for other in running):
+            return True
+        if request.cached is not None:
             return False
-        # Calls that nobody watches are done soonest one after another, so among them only a prefill gives way.
-        gives_way = request.is_streamed or request.is_prefilling or any(waiting)
-        return gives_way and self._cache.can_swap_out()
+        drafter = request.speculator.app_drafter
+        if drafter is not None:
+            if any(other.speculator.app_drafter is drafter and other.cached is not None for other in queue):
+                return True
+        for other in running:
+            if other.missing and not self._runs_alone(request):
+                allowed = min(request.needed - 1, request.session.reuse_limit(other.session))
+                common = common_prefix_length(other.sequence.tokens, request.sequence.tokens[:allowed])
+                if common >= max(prefix.length, other.state.length) + _WORTH_WAITING:
+                    return True
+        return False
 
-    def _check_process(self) -> None:
-        if self._lock.was_held_at_fork:
-            raise Error(
-                "This process was forked while another thread was using the model, whose state is lost here. "
-                "Load the model again in this process, or fork while it is idle."
-            )
+    def _can_join(self, requests: list[Request], prefixes: list[Prefix]) -> bool:
+        """Whether the last of these requests can run beside the others."""
+        if self._runs_alone(requests[-1]):
+            return False
+        headroom = 0 if requests[-1] in self._running else _ADMISSION_HEADROOM
+        footprint = _footprint(requests, prefixes, _LOOKAHEAD + headroom)
+        backend = self._executor.backend
+        has_slots = not backend.has_fixed_slots or footprint.tokens <= backend.cache_sizes[-1]
+        return has_slots and footprint.counted_blocks <= self._cache.max_blocks
+
+    def _activate(self, running: list[Request], prefixes: list[Prefix]) -> None:
+        for request in running:
+            request.meter.shares_passes = len(running) > 1
+        self._cache.make_room(running, _footprint(running, prefixes, _LOOKAHEAD))
+        is_repeatable = running[0].is_repeatable and len(running) == 1
+        self._executor.runner.activate([request.state for request in running], is_repeatable=is_repeatable)
+        for request in running:
+            if request not in self._running or len(running) == 1:
+                request.meter.restart()  # its time in the queue, or with its reader, is no part of any stage
+        self._running = weakref.WeakSet(running)
+
+    def _take_turns(self, running: list[Request], queue: list[Request]) -> None:
+        """Sends the running requests to the end of the queue, once an interactive one has waited long enough."""
+        if not any(request.is_interactive and request not in self._running for request in queue):
+            self._turn_start = time.monotonic()
+        elif time.monotonic() - self._turn_start >= _TURN_SECONDS:
+            self._turn_start = time.monotonic()
+            if self._cache.can_keep_unfinished():  # or they would undo each other's prefills for ever
+                for request in running:
+                    self.enqueue(request)
+
+    def _batch_of(self, running: list[Request]) -> Batch:
+        """Prompts go through the wide prefill signatures, unless that would make an interactive answer pause."""
+        prefilling = [request for request in running if request.missing]
+        decoding = [request for request in running if not request.missing]
+        widest = self._executor.widths[-1]
+        if len(running) == len(prefilling) == 1:
+            return self._prefill_batch(prefilling)
+        has_long_prompts = sum(request.missing for request in prefilling) > widest
+        if has_long_prompts and not any(request.is_interactive for request in decoding):
+            return self._prefill_batch(prefilling)
+        return self._mixed_batch(decoding, prefilling) if running else Batch([], [], 0)
+
+    def _prefill_batch(self, prefilling: list[Request]) -> Batch:
+        """A pass of a prefill signature, which scores one row at most. Other prompts stop short of their last token."""
+        runner = self._executor.runner
+        unscored = sum(request.missing - 1 for request in prefilling)
+        may_score = runner.prefill_gives_logits or not unscored
+        rows = runner.chunk_length(prefilling[0].state, unscored + may_score)
+        chunks = _share_prefill(prefilling, rows, max_scored=int(may_score))
+        return Batch(list(chunks), list(chunks.values()), rows)
+
+    def _mixed_batch(self, decoding: list[Request], prefilling: list[Request]) -> Batch:
+        """A pass of a verify signature. Each root gets a row, then prompts, which are sure work, and then drafts."""
+        widths = self._executor.widths
+        chunks = _share_prefill(prefilling, widths[-1] - len(decoding), max_scored=len(prefilling))
+        prefill_rows = sum(len(item.tree) for item in chunks.values())
+        cost_class = self._executor.backend.cost_class(sum(one.state.length for one in (*decoding, *chunks)))
+        trees = self._draft_trees(decoding, prefill_rows, cost_class)
+        items = {request: BatchItem(request.state, tree) for request, tree in trees.items()} | chunks
+        if not items:
+            return Batch([], [], 0)
+        rows = sum(len(item.tree) for item in items.values())
+        width = next(iter(items)).width or narrowest(rows, widths)
+        return Batch(list(items), list(items.values()), width, cost_class)
+
+    def _draft_trees(self, decoding: list[Request], prefill_rows: int, cost_class: int) -> dict[Request, DraftTree]:
+        """Each request's tree, pruned to its share of the rows."""
+        if not decoding:
+            return {}
+        is_shared = len(decoding) > 1 or prefill_rows > 0
+        if is_shared:
+            costs = self._costs.prices_by_row(cost_class)
+            prices = share_of(costs, len(decoding), prefill_rows)
+        elif decoding[0].width or not decoding[0].speculator.drafts:
+            prices = costs = fixed_prices(decoding[0].width or 1)
+        else:
+            prices = costs = self._costs.prices(cost_class)
+
+        trees = {}
+        for request in sorted(decoding, key=lambda request: request.speculator.runs_app_code):  # see `schedule`
+            with request.catching_errors():
+                tree = request.propose(prices, self._executor.runner.max_depth(request.state))
+                room = _planned_length(request, _LOOKAHEAD) - request.needed if is_shared else len(tree)
+                trees[request] = prune(tree, rows=room, depth=room)
+        must_draft = not is_shared and decoding[0].speculator.must_draft
+        counts = share_rows(list(trees.values()), costs.passes, other_rows=prefill_rows, least_drafts=int(must_draft))
+        return {
+            request: prune(tree, rows=count, depth=count)
+            for (request, tree), count in zip(trees.items(), counts, strict=True)
+        }
 
 
-def _one_thread() -> concurrent.futures.ThreadPoolExecutor:
-    """The thread starts with the first turn, and ends when this is dropped."""
-    return concurrent.futures.ThreadPoolExecutor(1, "litert-executor")
+def _planned_length(request: Request, lookahead: int) -> int:
+    """The tokens that a request will have cached, or be verifying, within so many more."""
+    sequence = request.sequence
+    return min(request.needed + lookahead, len(sequence.tokens) + sequence.room - 1)
+
+
+def _footprint(requests: Sequence[Request], prefixes: Sequence[Prefix], lookahead: int) -> Footprint:
+    footprint = Footprint()
+    for request, prefix in zip(requests, prefixes, strict=True):
+        footprint.add(prefix, _planned_length(request, lookahead))
+    return footprint
+
+
+def _share_prefill(requests: Sequence[Request], rows: int, *, max_scored: int) -> dict[Request, BatchItem]:
+    """Shares rows evenly among prompts, so that a short one is not held up. At most `max_scored` reach their end."""
+    chunks = {}
+    for index, request in enumerate(sorted(requests, key=lambda request: request.missing)):
+        share = -(-rows // (len(requests) - index))
+        count = min(request.missing if max_scored else request.missing - 1, share)
+        if count:
+            chunks[request] = request.prefill_item(count)
+            rows -= count
+            if chunks[request].scored is Scored.LAST:
+                max_scored -= 1
+    return chunks

@@ -13,6 +13,8 @@ from litert_executor.text.reply_text import ReplyText
 
 
 class TokenSequence:
+    """A prompt and its answer so far. It turns tokens into text, and applies the rules that end the answer."""
+
     def __init__(
         self,
         prompt: list[int],
@@ -25,11 +27,14 @@ class TokenSequence:
         self.tokens = list(prompt)
         self.finish_reason: str | None = None
         self.ending: list[int] = []  # the stop token, once one is drawn
-        asking = language.tokenizer.special_tokens_in([form.calls.stop] if form.calls else [])
-        self.stop_tokens = () if options.ignore_eos else language.stop_tokens | asking.keys()
+        call_stops = language.tokenizer.special_tokens_in([form.calls.stop] if form.calls else [])
+        self.stop_tokens = () if options.ignore_eos else language.stop_tokens | call_stops.keys()
         # The last token is never cached, so a full cache has given one more than it holds.
-        wanted = len(prompt) + (options.max_tokens or context + 1)
-        self._limit, self._reason_at_limit = (wanted, "length") if wanted <= context + 1 else (context + 1, "context")
+        self._limit = context + 1
+        self._reason_at_limit = "context"
+        if options.max_tokens and len(prompt) + options.max_tokens <= self._limit:
+            self._limit = len(prompt) + options.max_tokens
+            self._reason_at_limit = "length"
         self._form = form
         self._marker_of = language.tokenizer.marker_of
         self._names = options.callable_tools
@@ -46,7 +51,9 @@ class TokenSequence:
         self.reasoning_tokens = 0
         self._event = options.cancel
         self._is_cancelled = False
-        self._new_text = self._new_reasoning = self._new_content = ""
+        self._new_text = ""
+        self._new_reasoning = ""
+        self._new_content = ""
         self._drafted_by: list[str | None] = []  # for each character of the new text, and of what is held back
 
     @property
@@ -68,10 +75,9 @@ class TokenSequence:
             self.cancel()
         return self._is_cancelled
 
-    def goes_on(self) -> bool:
+    def finish_if_cancelled(self) -> None:
         if not self.finish_reason and self.is_cancelled():
             self._finish("cancelled")
-        return not self.finish_reason
 
     def extend(self, drawn: Sequence[int], drafters: Sequence[str] = (), *, is_complete: bool = False) -> int:
         """Emits tokens until a rule ends the text. Returns how many it used, counting a stop token.

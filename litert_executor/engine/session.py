@@ -1,17 +1,17 @@
-"""Whoever wants its cached tokens kept while others use the model."""
+"""A session keeps a sequence's state in the prefix cache between passes, and between requests."""
 
 import sys
 import weakref
 from collections.abc import Mapping
 
-from litert_executor.engine.snapshot import Snapshot
+from litert_executor.executor.batch import SequenceState
 
 
 class Session:
     """A conversation, or an unfinished request. Dropping it frees its KV cache. Only `PrefixCache` fills it."""
 
     def __init__(self) -> None:
-        self.snapshot: Snapshot | None = None  # from when it was last swapped out
+        self.state: SequenceState | None = None
         self.last_used = 0
         self.is_busy = False  # whether a request of its own has begun and not ended
         self.is_open = True
@@ -29,4 +29,5 @@ class Session:
 
     def close(self) -> None:
         """Frees its KV cache, and keeps none from now on. Any thread may call it."""
-        self.is_open, self.snapshot = False, None
+        self.is_open = False
+        self.state = None

@@ -57,7 +57,9 @@ class Meter:
 
     def __init__(self, accelerator: str, graph_clock: Callable[[], float]) -> None:
         """`graph_clock` gives the seconds that have been spent inside LiteRT."""
-        self._accelerator, self._graph_clock = accelerator, graph_clock
+        self._accelerator = accelerator
+        self._graph_clock = graph_clock
+        self.shares_passes = False  # whether other requests are running too
         self.reused_tokens = 0
         self._seconds: dict[str, float] = collections.defaultdict(float, graphs=0.0)
         self._widths: collections.Counter[int] = collections.Counter()
@@ -67,18 +69,24 @@ class Meter:
 
     def restart(self) -> None:
         """Leaves the time since the last lap out of every stage."""
-        self._mark, self._graph_mark = time.perf_counter(), self._graph_clock()
+        self._mark = time.perf_counter()
+        self._graph_mark = self._graph_clock()
 
-    def lap(self, stage: str, in_graphs: str | None = None) -> float:
-        """Adds the time since the last lap to a stage, and returns it. `in_graphs` takes its part inside LiteRT."""
-        seconds, inside = time.perf_counter() - self._mark, self._graph_clock() - self._graph_mark
+    def resume(self) -> None:
+        """Counts the time since the last lap as the host's work for other requests, if there are any."""
+        if self.shares_passes:
+            self.lap("other_requests")
+
+    def lap(self, stage: str, in_graphs: str | None = None) -> None:
+        """Adds the time since the last lap to a stage. The stage `in_graphs` takes its part inside LiteRT."""
+        seconds = time.perf_counter() - self._mark
+        inside = self._graph_clock() - self._graph_mark
         self._mark += seconds
         self._graph_mark += inside
         self._seconds[stage] += seconds
         if in_graphs and inside > 1e-9:
             self._seconds[stage] -= inside
             self._seconds[in_graphs] += inside
-        return seconds
 
     def count_pass(self, tree: DraftTree, width: int, path: Sequence[int]) -> None:
         self._widths[width] += 1
@@ -88,7 +96,8 @@ class Meter:
 
     def stats(self) -> Stats:
         stages = {stage: seconds for stage, seconds in self._seconds.items() if stage != "prefill"}
-        passes, seconds = self._widths.total(), sum(stages.values())
+        passes = self._widths.total()
+        seconds = sum(stages.values())
         tokens = passes + self._by_depth.accepted.total()
         return Stats(
             accelerator=self._accelerator,

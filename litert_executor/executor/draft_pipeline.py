@@ -1,5 +1,6 @@
 """One step of the MTP drafter, from a token and its hidden state to the probabilities of the next token."""
 
+import abc
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,51 +10,58 @@ from numpy.typing import NDArray
 from litert_executor.backends.litert.graph import Graphs, Signature
 from litert_executor.bundle import contract
 from litert_executor.executor.draft_step import Guess, Node
-from litert_executor.executor.kv_cache import KvCache
-from litert_executor.executor.masks import fill_mask
+from litert_executor.executor.batch import SequenceState
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.executor.stages import run_at, sliding_window, timed_run
 
 
 class _LogitTokens:
-    """The token that each of the drafter's logits stands for. One past the vocabulary is any other token."""
+    """The token that each of the head's logits stands for: its reduced vocabulary, any other token, then each slot."""
 
     def __init__(self, reduced_vocabulary: Sequence[int], vocabulary_size: int) -> None:
-        self.other = len(reduced_vocabulary)
-        self._fixed = np.array([*reduced_vocabulary, vocabulary_size])
-        # Of the logits that stand for one token, one gathers the probability of all: for each token, which one.
-        self._gatherer_of = np.full(vocabulary_size + 1, len(self._fixed), np.int32)
-        self._gatherer_of[self._fixed] = np.arange(len(self._fixed))
+        self.other_logit = len(reduced_vocabulary)
+        self.other_token = vocabulary_size  # an id that no real token has
+        self._fixed = np.array([*reduced_vocabulary, self.other_token])
+        # Several logits may stand for one token. For each token, this is the one that collects their probability.
+        self._collector_of = np.full(vocabulary_size + 1, len(self._fixed), np.int32)
+        self._collector_of[self._fixed] = np.arange(len(self._fixed))
 
-    def with_copies(self, cached: Sequence[int]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """The token and the gatherer of each logit, where the head copies from these cached tokens."""
-        copies, first_copy = np.array(cached, np.intp), len(self._fixed)
-        unknown = np.flatnonzero(self._gatherer_of[copies] >= first_copy)[::-1]  # so that a token's first slot wins
-        self._gatherer_of[copies[unknown]] = first_copy + unknown
-        gatherers = np.concatenate([np.arange(first_copy), self._gatherer_of[copies]])
-        return np.concatenate([self._fixed, copies]), gatherers
+    def with_copies(self, slot_tokens: NDArray[np.intp]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The token and the collector of each logit, where the slots hold these tokens."""
+        first_copy = len(self._fixed)
+        is_copy_only = self._collector_of[slot_tokens] >= first_copy
+        slots = np.flatnonzero(is_copy_only)[::-1]  # backwards, so that a token's first slot wins
+        self._collector_of[slot_tokens[slots]] = first_copy + slots
+        collectors = np.concatenate([np.arange(first_copy), self._collector_of[slot_tokens]])
+        return np.concatenate([self._fixed, slot_tokens]), collectors
 
 
-class DraftPipeline:
+class DraftPipeline(abc.ABC):
     """Reads one size of the main model's cache in place. It borrows the embedder of that size's decode."""
 
-    def __init__(self, drafter: Signature, decode: Pipeline) -> None:
-        self.drafter, self._stages, self._kernels = drafter, decode.stages, decode.kernels
+    def __init__(self, drafter: Signature, decode: Pipeline, window: int | None = None) -> None:
+        self.drafter = drafter
         self.rows = drafter.inputs[contract.ACTIVATIONS].shape[1]
-        self._window: int | None = None  # as in `Stages`
+        self._stages = decode.stages
+        self._backend = decode.backend
+        self._window = window  # as in `Stages`
         self._scores = contract.DRAFT_LOGITS if contract.DRAFT_LOGITS in drafter.outputs else contract.LOGITS
-        self._tokens = np.zeros(0, np.intp)  # that its logits stand for
+        self._tokens = np.arange(drafter.outputs[self._scores].shape[-1])  # that its logits stand for
 
-    def place(self, cache: KvCache) -> None:
-        """Points the drafter at the end of the cache. Call it before a chain, and after any pass."""
-        if position := self.drafter.inputs.get(contract.INPUT_POS):
-            position.write(len(cache.tokens))
-        if self._kernels:
-            self._kernels.begin(len(cache.tokens), [-1], self._window)
+    @abc.abstractmethod
+    def place(self, state: SequenceState) -> None:
+        """Points the drafter at the end of a sequence. Call it before a chain of steps, and after any pass."""
+
+    def _begin(self, state: SequenceState) -> NDArray[np.intp]:
+        """Writes the position, and returns the slots of the sequence's latest tokens."""
+        if contract.INPUT_POS in self.drafter.inputs:
+            self.drafter.inputs[contract.INPUT_POS].write(state.length)
+        return self._backend.begin_draft(state.cached, self._window)
 
     def run(self, nodes: Sequence[Node]) -> tuple[list[Callable[[], Guess]], float]:
         """Runs one step for up to `rows` nodes. Returns their guesses, and the seconds spent inside the graphs."""
-        inputs, seconds = np.zeros(self.drafter.inputs[contract.ACTIVATIONS].shape, np.float32), 0.0
+        inputs = np.zeros(self.drafter.inputs[contract.ACTIVATIONS].shape, np.float32)
+        seconds = 0.0
         for row, (token, hidden_state) in enumerate(nodes):
             embedding, embedding_seconds = self._stages.embedders[contract.EMBEDDINGS].run([token])
             np.concatenate([embedding[0, 0], hidden_state], out=inputs[0, row])
@@ -86,23 +94,26 @@ class _OurHead(DraftPipeline):
     def __init__(self, drafter: Signature, decode: Pipeline, logit_tokens: _LogitTokens) -> None:
         super().__init__(drafter, decode)
         self._logit_tokens = logit_tokens
-        self._slots = decode.shape.slots
-        self._gatherers = np.zeros(0, np.intp)
+        self._collectors = np.zeros(0, np.intp)
 
-    def place(self, cache: KvCache) -> None:
-        super().place(cache)
-        inputs, length = self.drafter.inputs, len(cache.tokens)
-        angles = self._stages.angles([length])
+    def place(self, state: SequenceState) -> None:
+        slots = self._begin(state)
+        inputs = self.drafter.inputs
+        angles = self._stages.angles([state.length], [state.has_long_rope])
         for name in (contract.COS, contract.SIN):
             inputs[name].write(angles[name])
-        with inputs[contract.MASK].editing() as mask:
-            fill_mask(mask[0, 0], [-1], min(length, self._slots))
-        self._tokens, self._gatherers = self._logit_tokens.with_copies(cache.tokens[-self._slots :])
+        with inputs[contract.MASK].editing() as mask:  # [1, 1, 1, slots + 1]
+            mask[...] = contract.MASKED
+            mask[..., slots] = 0.0
+            mask[..., -1] = 0.0
+        slot_tokens = np.full(slots.max() + 1, self._logit_tokens.other_token)
+        slot_tokens[slots] = state.tokens[-len(slots) :]
+        self._tokens, self._collectors = self._logit_tokens.with_copies(slot_tokens)
 
     def _guess(self, logits: NDArray[np.float32], hidden_state: NDArray[np.float32]) -> Guess:
-        weights = _softmax(logits)
-        weights[self._logit_tokens.other] = 0
-        return Guess(self._tokens, np.bincount(self._gatherers, weights, len(weights)), hidden_state)
+        probabilities = np.bincount(self._collectors, _softmax(logits), len(logits))
+        probabilities[self._logit_tokens.other_logit] = 0
+        return Guess(self._tokens, probabilities, hidden_state)
 
 
 class _Assistant(DraftPipeline):
@@ -112,37 +123,49 @@ class _Assistant(DraftPipeline):
     """
 
     def __init__(self, drafter: Signature, decode: Pipeline, aux: Sequence[Signature], context: int) -> None:
-        super().__init__(drafter, decode)
+        masks = [stage for stage in aux if contract.LOCAL_MASK in stage.outputs]
+        super().__init__(drafter, decode, sliding_window(masks, context) if masks else None)  # not the main model's
         self._aux = [stage for stage in aux if stage.outputs.keys() & drafter.inputs.keys()]
-        if masks := [stage for stage in aux if contract.LOCAL_MASK in stage.outputs]:
-            self._window = sliding_window(masks, context)  # it need not be the main model's
-        self._tokens = np.arange(drafter.outputs[contract.LOGITS].shape[-1])
 
-    def place(self, cache: KvCache) -> None:
-        super().place(cache)
+    def place(self, state: SequenceState) -> None:
+        slots = self._begin(state)
         for stage in self._aux:
-            for name, values in run_at(stage, len(cache.tokens)).items():
-                if buffer := self.drafter.inputs.get(name):
-                    buffer.write(values[..., : buffer.shape[-1]])  # the masks are made for the largest cache
+            for name, values in run_at(stage, state.length).items():
+                if name in self.drafter.inputs:
+                    buffer = self.drafter.inputs[name]
+                    values = values[..., : buffer.shape[-1]]  # the masks are made for the largest cache
+                    buffer.write(_mask_by_slot(values, slots) if name in contract.MASKS else values)
+
+
+def _mask_by_slot(mask: NDArray[np.float32], slots: NDArray[np.intp]) -> NDArray[np.float32]:
+    """Moves each position's column of a mask to its slot. The later columns fill the other slots, in order."""
+    is_other = np.ones(mask.shape[-1], bool)
+    is_other[slots] = False
+    moved = np.empty_like(mask)
+    moved[..., slots] = mask[..., : len(slots)]
+    moved[..., is_other] = mask[..., len(slots) :]
+    return moved
 
 
 def bind_draft_pipelines(
     graphs: Graphs, decodes: Mapping[int, Pipeline], reduced_vocabulary: Sequence[int] | None, context: int
 ) -> dict[int, list[DraftPipeline]]:
-    """The drafter's pipelines by cache size, as `decodes` is.
-
-    Each has the step of one row, and then a wide one if there is one.
-    """
-    graph, pipelines = graphs[contract.MTP_DRAFTER], dict[int, list[DraftPipeline]]()
+    """The drafter's pipelines for each cache size: the step of one row, and then a wide one if there is one."""
+    graph = graphs[contract.MTP_DRAFTER]
     graph.share_buffers_of(graphs[contract.MAIN])
     make: Callable[[Signature, Pipeline], DraftPipeline]
     if reduced_vocabulary is None:
         aux = [graphs[contract.MTP_AUX].bind(stage) for stage in contract.MTP_STAGES]
-        make, scores = functools.partial(_Assistant, aux=aux, context=context), contract.LOGITS
+        make = functools.partial(_Assistant, aux=aux, context=context)
+        scores = contract.LOGITS
     else:
         logit_tokens = _LogitTokens(reduced_vocabulary, decodes[max(decodes)].vocabulary_size)
-        make, scores = functools.partial(_OurHead, logit_tokens=logit_tokens), contract.DRAFT_LOGITS
-    graph.prepare(names := [name for name, outputs in graph.output_names().items() if scores in outputs])
+        make = functools.partial(_OurHead, logit_tokens=logit_tokens)
+        scores = contract.DRAFT_LOGITS
+    names = [name for name, outputs in graph.output_names().items() if scores in outputs]
+    graph.prepare(names)
+
+    pipelines: dict[int, list[DraftPipeline]] = {}
     for name in sorted(names, key=lambda name: graph.input_shapes(name)[contract.ACTIVATIONS]):
         cache, shape = next(port for port in graph.input_shapes(name).items() if contract.is_cache(port[0]))
         for slots, decode in decodes.items():

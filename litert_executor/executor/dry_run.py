@@ -23,7 +23,7 @@ from litert_executor.bundle.conformance import Port
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.options import CPU_SHAPES
 from litert_executor.errors import AcceleratorError
-from litert_executor.executor.cpu_layout import CpuLayout
+from litert_executor.executor.layout import CpuLayout
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.preparation import IF_SHORT_OF_MEMORY, UNFIT, UNWRITABLE, Preparation, Way
 from litert_executor.executor.reference import compare, reference_of
@@ -92,8 +92,8 @@ def _try(bundle: Bundle, folder: Path, way: Way, device: Device) -> Preparation:
     reference = reference_of(bundle, device, folder)
     found = _Trial(bundle, folder, reference.layout, device).prepare(way)
     graphs, layout = BundleGraphs(device, bundle, folder), found.layout
-    kernels = found.load(graphs, folder)
-    executor = Executor(graphs, "cpu", has_head=bool(layout.drafter), mtp_tokens=None, kernels=kernels, layout=layout)
+    backend = found.load(graphs, folder)
+    executor = Executor(graphs, "cpu", has_head=bool(layout.drafter), mtp_tokens=None, backend=backend, layout=layout)
     compare(executor, reference, is_float=found.quantization == "none")
     return found
 

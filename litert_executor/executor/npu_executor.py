@@ -14,6 +14,8 @@ from litert_executor.backends.litert.environment import EMULATOR
 from litert_executor.backends.litert.host_memory import explaining_lack_of_memory, require_memory
 from litert_executor.backends.placement import place
 from litert_executor.backends.weight_cache import BundleGraphs, entry_of
+from litert_executor.backends.interface import Backend
+from litert_executor.backends.litert.backend import PlainBackend
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
@@ -62,13 +64,19 @@ class NpuExecutor(Executor):
             require_memory()
         self._settings.warn_if_beyond_model()
 
-    def _context_settings(self, bundle: Bundle, kernels: Kernels | None) -> ContextSettings:
-        return ContextSettings.of(bundle.manifest(), self._requested, is_fused=kernels is not None)
+    def _context_settings(self, bundle: Bundle, backend: Backend) -> ContextSettings:
+        return ContextSettings.of(bundle.manifest(), self._requested, is_fused=not backend.has_fixed_slots)
 
     def _set_up(self, device: Device, bundle: Bundle, label: str, has_head: bool) -> None:
-        kernels, tokens = self._fuse(bundle), bundle.manifest().mtp_tokens
-        settings = self._context_settings(bundle, kernels)
-        super().__init__(self.graphs, label, has_head=has_head, mtp_tokens=tokens, kernels=kernels, settings=settings)
+        backend = self._backend(bundle)
+        super().__init__(
+            self.graphs,
+            label,
+            has_head=has_head,
+            mtp_tokens=bundle.manifest().mtp_tokens,
+            backend=backend,
+            settings=self._context_settings(bundle, backend),
+        )
         if device.accelerator not in ("cpu", EMULATOR):
             self._warm_up(device)
         for section in bundle.graphs() - self.graphs.loaded.keys():
@@ -76,16 +84,15 @@ class NpuExecutor(Executor):
 
     def _set_up_prepared(self, bundle: Bundle) -> None:
         with prepared(bundle, self.graphs, self._device.threads, fuses=self._FUSES) as (found, folder):
-            kernels, layout = found.load(self.graphs, folder), found.layout
-            has_head = bool(layout.drafter)
+            backend = found.load(self.graphs, folder)
             super().__init__(
                 self.graphs,
                 "cpu",
-                has_head=has_head,
+                has_head=bool(found.layout.drafter),
                 mtp_tokens=None,
-                kernels=kernels,
-                layout=layout,
-                settings=self._context_settings(bundle, kernels),
+                backend=backend,
+                layout=found.layout,
+                settings=self._context_settings(bundle, backend),
             )
 
     def close(self) -> None:
@@ -102,25 +109,25 @@ class NpuExecutor(Executor):
                 "Load it again in this process."
             )
 
-    def _fuse(self, bundle: Bundle) -> Kernels | None:
+    def _backend(self, bundle: Bundle) -> Backend:
+        """The CPU's kernels where they can run this bundle, and otherwise its plain graphs."""
         if not is_for_fusing(bundle, self._device.accelerator):
-            return None
-        try:
-            if not (obstacle := kernel.obstacle()):
-                recipe = Recipe.of(bundle.manifest().quantize)
-                if bundle.manifest().float32_cache:
-                    recipe = recipe._replace(is_half=False)
+            return PlainBackend()
+        obstacle = kernel.obstacle()
+        if not obstacle:
+            recipe = Recipe.of(bundle.manifest().quantize)
+            if bundle.manifest().float32_cache:
+                recipe = recipe._replace(is_half=False)
+            try:
                 return self.graphs.fuse(recipe, dict.fromkeys(bundle.accelerated()))
-        except NotFusableError as error:
-            obstacle = f"{error}. Convert the checkpoint again"
+            except NotFusableError as error:
+                obstacle = f"{error}. Convert the checkpoint again"
         _warn_of_plain_attention(obstacle)
-        return None
+        return PlainBackend()
 
     def _warm_up(self, device: Device) -> None:
-        """A driver may accept a graph, and refuse it only when it first runs."""
-        pipelines = [*self._prefilling.values(), *self._verifying.values()]
-        drafters = [one.drafter for of_size in self._drafting.values() for one in of_size]
-        for signature in [*(one.main for one in pipelines), *drafters]:
+        """Runs every signature once, since a driver may accept a graph and refuse it only when it first runs."""
+        for signature in self.runner.signatures():
             on_device = [isinstance(b, DeviceBuffer) for port, b in signature.inputs.items() if contract.is_cache(port)]
             # LiteRT-LM's prefill does not read its last cache. Elsewhere, a host buffer would be a stale cache.
             may_leave_some = not (signature.outputs.keys() & _SCORES or device.shares_with_cpu)
@@ -136,7 +143,7 @@ class NpuExecutor(Executor):
 class GraphSizedExecutor(NpuExecutor):
     """Keeps to the slots and the rope of the bundle's graphs, which are what `check` examines."""
 
-    def _context_settings(self, bundle: Bundle, kernels: Kernels | None) -> ContextSettings:
+    def _context_settings(self, bundle: Bundle, backend: Backend) -> ContextSettings:
         return ContextSettings(self._requested)
 
 
@@ -145,8 +152,9 @@ class PlainExecutor(GraphSizedExecutor):
 
     _FUSES = False
 
-    def _fuse(self, bundle: Bundle) -> None:
+    def _backend(self, bundle: Bundle) -> Backend:
         self.graphs[contract.MAIN].prepare()
+        return PlainBackend()
 
 
 def is_for_fusing(bundle: Bundle, accelerator: str) -> bool:

@@ -22,11 +22,12 @@ from litert_executor.backends.cpu import kernel
 from litert_executor.backends.cpu.kernel import Kernels, Recipe
 from litert_executor.backends.litert.in_place_graph import InPlaceGraph
 from litert_executor.backends.weight_cache import BundleGraphs
+from litert_executor.backends.interface import Backend
 from litert_executor.bundle import contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.errors import BundleError, DamagedBundleError
-from litert_executor.executor.cpu_layout import CpuLayout
+from litert_executor.executor.layout import CpuLayout
 from litert_executor.graph import outline
 from litert_executor.store import cache, storage
 
@@ -69,14 +70,14 @@ class Preparation:
         shapes = {name: Shape(**one | {"role": Role(one["role"])}) for name, one in fields["layout"]["shapes"].items()}
         return cls(**fields | {"layout": CpuLayout(**fields["layout"] | {"shapes": shapes})})
 
-    def load(self, graphs: BundleGraphs, folder: Path) -> Kernels | None:
-        """Loads the main model and the drafter. Returns the kernels that fused graphs share."""
+    def load(self, graphs: BundleGraphs, folder: Path) -> Backend:
+        """Loads the main model and the drafter, and returns the back end that runs them."""
         sections = contract.ACCELERATED[: 1 + bool(self.layout.drafter)]
         files = {section: folder / self.files[section] if section in self.files else None for section in sections}
         if self.layout.is_fused:
             return graphs.fuse(Recipe.of(self.quantization), files)
         graphs.load_as(InPlaceGraph, files, {contract.MAIN: list(self.layout.shapes)})
-        return None
+        return self.layout.plain_backend()
 
 
 @contextlib.contextmanager

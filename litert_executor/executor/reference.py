@@ -13,7 +13,7 @@ from litert_executor.backends.litert.in_place_graph import InPlaceGraph, place_c
 from litert_executor.backends.weight_cache import BundleGraphs
 from litert_executor.bundle import contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.executor.cpu_layout import CpuLayout
+from litert_executor.executor.layout import CpuLayout
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.stages import Stages
 from litert_executor.executor.tree import DraftTree
@@ -90,7 +90,7 @@ def _slot_axis(cache: NDArray[np.generic]) -> int:
 
 def compare(executor: Executor, reference: Reference, *, is_float: bool) -> None:
     """Raises `PatternError` if one of the executor's signatures disagrees with the reference."""
-    limit = _WORST_FLOAT if is_float else _QUANTIZED_AND_FUSED if executor.arithmetic else _QUANTIZED
+    limit = _WORST_FLOAT if is_float else _QUANTIZED_AND_FUSED if executor.backend.is_batch_invariant else _QUANTIZED
     for what, found, expected in _results(executor, reference):
         errors = (found - expected).std(axis=-1) / expected.std(axis=-1)
         error = np.quantile(errors, 1.0 if is_float else 0.75)
@@ -107,7 +107,7 @@ def _results(
     tokens, logits, lead = reference.tokens, reference.logits, min(_LEAD, len(reference.tokens) // 2)
     for rows in executor.prefill_lengths[1:]:
         executor.truncate(0)
-        _, last = executor.prefill_chunk(tokens[:lead], rows)
+        last = executor.prefill_chunk(tokens[:lead], rows)
         if last is not None:
             yield f"the last row of a prefill of {rows} rows", last[None], logits[lead - 1 : lead]
         found = [executor.prefill([token]) for token in tokens[executor.length : lead + 2]]

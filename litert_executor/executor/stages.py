@@ -1,4 +1,4 @@
-"""What the small graphs around the main model give a pass: embeddings, rope and the size of a sliding window."""
+"""The small graphs around the main model: embeddings, rope and the size of a sliding window."""
 
 import dataclasses
 import time
@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from litert_executor.backends.litert.buffer import Buffer
 from litert_executor.backends.litert.graph import Bindable, Graphs, Signature
 from litert_executor.bundle import contract
-from litert_executor.executor.longrope import RopeSwitch
+from litert_executor.bundle.manifest import LongRope
 
-_SEEN = -1.0  # a mask's value above it hides nothing
+_VISIBLE = -1.0  # a mask's value above it hides nothing
+
+Angles = dict[str, NDArray[np.float32]]  # cosines and sines [rows, 1, head_size], by the main model's input
 
 
 class Embedder:
@@ -27,11 +29,13 @@ class Embedder:
 
     def run(self, tokens: Sequence[int]) -> tuple[NDArray[np.float32], float]:
         """The tokens' embeddings, and the seconds spent inside the graph."""
-        if signature := self._by_rows.get(len(tokens)):
+        signature = self._by_rows.get(len(tokens))
+        if signature:
             signature.inputs[contract.TOKEN_IDS].write(tokens)
             seconds = timed_run(signature)
             return signature.outputs[contract.EMBEDDINGS].fetch(), seconds
-        assert len(tokens) > 1, "an embedder has a signature of one row"  # in some of LiteRT-LM's bundles, no other
+        # In some of LiteRT-LM's bundles, an embedder has only a signature of one row.
+        assert len(tokens) > 1
         rows = [(embedded.copy(), seconds) for embedded, seconds in (self.run([token]) for token in tokens)]
         return np.concatenate([embedded for embedded, _ in rows], axis=1), sum(seconds for _, seconds in rows)
 
@@ -40,14 +44,14 @@ class Rope:
     """Runs the bundle's own rope graph once over each position that a text reaches, so a pass only looks rows up."""
 
     def __init__(self, signature: Signature) -> None:
-        self._signature, self._known = signature, 0
+        self._signature = signature
+        self._known = 0  # positions
         self._step = signature.inputs[contract.INPUT_POS].shape[0]
         self._tables = {  # [positions, 1, head_size]. They grow with the text.
             name: np.empty((self._step, *buffer.shape[2:]), np.float32) for name, buffer in signature.outputs.items()
         }
 
-    def at(self, positions: Sequence[int]) -> dict[str, NDArray[np.float32]]:
-        """The cosines and sines of these positions, by the name of the main model's input."""
+    def at(self, positions: Sequence[int], is_long: Sequence[bool]) -> Angles:
         while self._known <= max(positions):
             for name, rows in run_at(self._signature, self._known).items():
                 if len(self._tables[name]) == self._known:
@@ -57,10 +61,27 @@ class Rope:
         return {name: table.take(positions, axis=0) for name, table in self._tables.items()}
 
 
+class SwitchingRope:
+    """Phi's longrope, whose frequencies change at every position once a text passes the model's original length.
+
+    Keys and values that were cached under the other frequencies must then be computed again, as transformers does.
+    """
+
+    def __init__(self, longrope: LongRope) -> None:
+        self.length = longrope["length"]  # of the longest text with the short frequencies
+        self.frequencies = np.array([longrope["short"], longrope["long"]], np.float32)  # [2, head_size]
+
+    def at(self, positions: Sequence[int], is_long: Sequence[bool]) -> Angles:
+        frequencies = self.frequencies[np.array(is_long, np.intp), None]
+        rounded = np.array(positions, np.float32)[:, None, None] * frequencies
+        angles = rounded.astype(np.float64)  # numpy's float32 cosine rounds differently on different processors
+        return {contract.COS: np.cos(angles).astype(np.float32), contract.SIN: np.sin(angles).astype(np.float32)}
+
+
 @dataclasses.dataclass(frozen=True)
 class Stages:
     embedders: dict[str, Embedder]  # by the main model's input that each fills
-    rope: Rope | RopeSwitch | None  # unless the main model makes its own
+    rope: Rope | SwitchingRope | None  # None if the main model makes its own
     window: int | None  # how many positions before its own a row sees in sliding layers
 
     @classmethod
@@ -70,29 +91,27 @@ class Stages:
         if contract.has_per_layer_embeddings(inputs):
             embedders[contract.PER_LAYER_EMBEDDINGS] = Embedder(graphs[contract.PER_LAYER_EMBEDDER])
         aux = graphs[contract.AUX]
-        ropes, masks = (
-            [name for name, outputs in aux.output_names().items() if output in outputs]
-            for output in (contract.COS, contract.LOCAL_MASK)
-        )
-        rope = max(ropes, key=lambda name: aux.input_shapes(name)[contract.INPUT_POS])
-        aux.prepare([rope, *masks])
+        ropes = [name for name, outputs in aux.output_names().items() if contract.COS in outputs]
+        masks = [name for name, outputs in aux.output_names().items() if contract.LOCAL_MASK in outputs]
+        longest_rope = max(ropes, key=lambda name: aux.input_shapes(name)[contract.INPUT_POS])
+        aux.prepare([longest_rope, *masks])
         window = sliding_window([aux.bind(name) for name in masks], context) if contract.LOCAL_MASK in inputs else None
-        return cls(embedders, Rope(aux.bind(rope)), window)
+        return cls(embedders, Rope(aux.bind(longest_rope)), window)
 
     @classmethod
     def without_rope(cls, graphs: Graphs, inputs: Container[str], window: int | None) -> "Stages":
         """For a main model with these inputs, in the CPU/GPU layout."""
-        return cls(
-            {name: Embedder(graphs[at]) for name, at in contract.EMBEDDERS.items() if name in inputs}, None, window
-        )
+        embedders = {name: Embedder(graphs[section]) for name, section in contract.EMBEDDERS.items() if name in inputs}
+        return cls(embedders, None, window)
 
-    def angles(self, positions: Sequence[int]) -> dict[str, NDArray[np.float32]]:
-        return self.rope.at(positions) if self.rope else {}
+    def angles(self, positions: Sequence[int], is_long: Sequence[bool]) -> Angles:
+        """`is_long` says for each row whether it has a longrope's long frequencies."""
+        return self.rope.at(positions, is_long) if self.rope else {}
 
     def embed(self, inputs: Mapping[str, Buffer], tokens: Sequence[int]) -> float:
         """Writes the tokens, or their embeddings, to a main signature. Returns the seconds spent inside the graphs."""
-        if buffer := inputs.get(contract.TOKEN_IDS):
-            buffer.write(tokens)
+        if contract.TOKEN_IDS in inputs:
+            inputs[contract.TOKEN_IDS].write(tokens)
         seconds = 0.0
         for name, embedder in self.embedders.items():
             embeddings, embedding_seconds = embedder.run(tokens)
@@ -125,7 +144,7 @@ def sliding_window(masks: Sequence[Signature], context: int) -> int:
     slots = max(by_slots)
     for position in range(slots, context + slots, slots):
         mask = run_at(by_slots[slots], position)[contract.LOCAL_MASK][0, 0, 0, :slots]
-        hidden = int((mask <= _SEEN).sum())
+        hidden = int((mask <= _VISIBLE).sum())
         if hidden:
             break
     return position - hidden

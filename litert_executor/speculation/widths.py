@@ -1,112 +1,138 @@
-"""Chooses the width of a pass, from its drafts' acceptance probabilities and from what passes cost on this device."""
+"""What passes cost on this device, and how the rows of a pass are shared out among draft trees."""
 
 import collections
 import itertools
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from litert_executor.backends.litert.environment import EMULATOR
-from litert_executor.executor.executor import Executor
+from litert_executor.executor.model_runner import narrowest
 from litert_executor.executor.tree import DraftTree
 from litert_executor.speculation.growth import Prices
 
-STEP = 0  # stands among the widths for a step of the MTP head
+STEP = 0  # stands among the sizes of pass for a step of the MTP head
 
-_Result = TypeVar("_Result")
 _FIXED_STEP_PRICE = 0.005  # as a share of a pass. A constant, so that no clock shapes the tree of a fixed width.
 _SAMPLES = 5
-_LIFETIME = 400  # passes; a width that was timed in a busy moment then gets another try
+_LIFETIME = 400  # passes; a size that was timed in a busy moment then gets another try
 # Guesses on the low side, as shares of a one-row pass, so that what is untimed gets tried.
-_ROW_COST, _STEP_COST = 0.08, 0.05
-_PARTLY_FILLED = (2, 3)  # rows at which a pass is priced too, where its padding is free
+_ROW_COST = 0.08
+_STEP_COST = 0.05
 _NPU_ROW_COST = 0.002  # its passes wait for the weights
+_PARTLY_FILLED = (2, 3)  # rows at which a pass is priced too, where its padding is free
 
 
 class PassCosts:
-    """The recent times of each width, for each of an executor's cost classes. They outlive a call."""
-
-    def __init__(self, accelerator: str = "cpu", *, pays_by_row: bool = False) -> None:
-        """An emulator's times say nothing of a chip's, so there the guesses stay.
-
-        Where a pass `pays_by_row`, a wide one may cost as much as eight narrow ones, which is too much for a mere try.
-        """
-        self._pays_by_row = pays_by_row
-        self._row_cost = _NPU_ROW_COST if accelerator.startswith("npu") else _ROW_COST
-        self._is_timed = not accelerator.startswith(EMULATOR)
-        self._passes = 0
-        self._times: dict[tuple[int, int], collections.deque[float]] = {}
-        self._known: dict[tuple[int, int], tuple[float, int]] = {}  # the seconds, and the pass at which they expire
-
-    def record(self, width: int, cost_class: int, seconds: float) -> None:
-        """Counts one time. The estimate is a median that leans low: noise only adds, and a first run is slow."""
-        if not self._is_timed:
-            return
-        shape = width, cost_class
-        times = self._times.setdefault(shape, collections.deque(maxlen=_SAMPLES))
-        if shape in self._known and self._known[shape][1] <= self._passes:
-            del self._known[shape]
-            times.clear()
-        times.append(seconds)
-        self._passes += width != STEP
-        if len(times) > 1:
-            self._known[shape] = sorted(times)[(len(times) - 1) // 2], self._passes + _LIFETIME
-
-    def prices(self, widths: Sequence[int], cost_class: int) -> Prices:
-        guesses = {width: 1 + self._row_cost * (width - 1) for width in widths}
-        known = {width: seconds for width in widths if (seconds := self._seconds(width, cost_class))}
-        unit = min((seconds / guesses[width] for width, seconds in known.items()), default=1.0)
-        step = self._seconds(STEP, cost_class) if known else None
-        passes = {width: known.get(width, unit * guesses[width]) for width in widths}
-        for narrower, width in itertools.pairwise(widths if self._pays_by_row else ()):
-            if width not in known and narrower > max(_PARTLY_FILLED):
-                passes[width] = passes[narrower] * guesses[width] / guesses[narrower]
-        return Prices(passes, step or unit * _STEP_COST)
-
-    def _seconds(self, width: int, cost_class: int) -> float | None:
-        seconds, expiry = self._known.get((width, cost_class), (None, 0))
-        return seconds if self._passes < expiry else None
-
-
-class Pricing:
-    """One request's view of the costs: it times its passes and the head's steps, and prices its next pass.
+    """The recent times of each size of pass, for each of the back end's cost classes. They outlive a call.
 
     Where padding is free, a pass is priced by the rows in use. On a slow CPU two or three often pay best.
     """
 
-    def __init__(self, executor: Executor, costs: PassCosts, fixed_width: int | None) -> None:
-        self._executor, self._costs, self._is_fixed = executor, costs, fixed_width is not None
-        self.prices = Prices({fixed_width or 1: 1.0}, _FIXED_STEP_PRICE)
-        partly_filled = [rows for rows in _PARTLY_FILLED if executor.skips_padding and rows < executor.widths[-1]]
-        self._sizes = sorted({*executor.widths, *partly_filled})
+    def __init__(self, widths: Sequence[int], accelerator: str = "cpu", *, skips_padding: bool = False) -> None:
+        partly_filled = [rows for rows in _PARTLY_FILLED if skips_padding and rows < widths[-1]]
+        self._sizes = sorted({*widths, *partly_filled})
+        self._skips_padding = skips_padding
+        self._row_cost = _NPU_ROW_COST if accelerator.startswith("npu") else _ROW_COST
+        self._is_timed = not accelerator.startswith(EMULATOR)  # an emulator's times say nothing of a chip's
+        self._passes = 0
+        # By size and cost class: the latest times, and their estimate with the pass at which it expires.
+        self._times: dict[tuple[int, int], collections.deque[float]] = {}
+        self._estimates: dict[tuple[int, int], tuple[float, int]] = {}
 
-    def update(self) -> None:
-        if not self._is_fixed:
-            self.prices = self._costs.prices(self._sizes, self._executor.cost_class)
+    def record_pass(self, rows: int, width: int, cost_class: int, seconds: float) -> None:
+        self.record(narrowest(rows, self._sizes) if self._skips_padding else width, cost_class, seconds)
 
-    def record(self, rows: int, width: int, seconds: float) -> None:
-        size = holding(rows, self._sizes) if self._executor.skips_padding else width
-        self._costs.record(size, self._executor.cost_class, seconds)
+    def record(self, size: int, cost_class: int, seconds: float) -> None:
+        """Counts one time. The estimate is a median that leans low: noise only adds, and a first run is slow."""
+        if not self._is_timed:
+            return
+        key = size, cost_class
+        times = self._times.setdefault(key, collections.deque(maxlen=_SAMPLES))
+        if key in self._estimates and self._seconds(size, cost_class) is None:  # it has expired
+            del self._estimates[key]
+            times.clear()
+        times.append(seconds)
+        if size != STEP:
+            self._passes += 1
+        if len(times) > 1:
+            self._estimates[key] = sorted(times)[(len(times) - 1) // 2], self._passes + _LIFETIME
 
-    def timed_step(self, step: Callable[..., _Result]) -> Callable[..., _Result]:
-        def run(*arguments: Any) -> _Result:
-            start = time.perf_counter()
-            result = step(*arguments)
-            self._costs.record(STEP, self._executor.cost_class, time.perf_counter() - start)
-            return result
+    def prices(self, cost_class: int) -> Prices:
+        """The seconds of each size of pass, and of a step of the head. What has not been timed is guessed."""
+        guesses = {size: 1 + self._row_cost * (size - 1) for size in self._sizes}
+        estimates = {size: self._seconds(size, cost_class) for size in self._sizes}
+        known = {size: seconds for size, seconds in estimates.items() if seconds}
+        unit = min((seconds / guesses[size] for size, seconds in known.items()), default=1.0)
+        passes = {size: known.get(size, unit * guesses[size]) for size in self._sizes}
+        if self._skips_padding:
+            # A wide pass may cost as much as eight narrow ones, which is too much for a mere try.
+            for narrower, size in itertools.pairwise(self._sizes):
+                if size not in known and narrower > max(_PARTLY_FILLED):
+                    passes[size] = passes[narrower] * guesses[size] / guesses[narrower]
+        step = self._seconds(STEP, cost_class) if known else None
+        return Prices(passes, step or unit * _STEP_COST)
 
-        return run
+    def prices_by_row(self, cost_class: int) -> Prices:
+        """As `prices`, for every number of rows up to the widest pass."""
+        passes, step = self.prices(cost_class)
+        counts = range(1, self._sizes[-1] + 1)
+        if self._skips_padding:
+            seconds = np.interp(counts, list(passes), list(passes.values())).tolist()
+        else:
+            seconds = [passes[narrowest(rows, passes)] for rows in counts]
+        return Prices(dict(zip(counts, seconds, strict=True)), step)
+
+    def _seconds(self, size: int, cost_class: int) -> float | None:
+        seconds, expiry = self._estimates.get((size, cost_class), (None, 0))
+        return seconds if self._passes < expiry else None
 
 
-def holding(rows: int, widths: Iterable[int]) -> int:
-    """The narrowest of the widths that holds so many rows."""
-    return min(width for width in widths if width >= rows)
+def fixed_prices(width: int) -> Prices:
+    """The prices for a request that has chosen its width."""
+    return Prices({width: 1.0}, _FIXED_STEP_PRICE)
 
 
-def choose_width(tree: DraftTree, costs: Mapping[int, float], *, must_draft: bool) -> int:
-    """The width with the most expected tokens for its cost. A tree without probabilities is verified whole."""
-    enough, probabilities = holding(len(tree), costs), tree.chances
-    if probabilities is None or enough == 1:
-        return enough
-    candidates = [width for width in costs if width <= enough and (width > 1 or not must_draft)]
-    return max(candidates, key=lambda width: (1 + sum(probabilities[1:width])) / costs[width])
+def share_of(by_row: Prices, trees: int, other_rows: int) -> Prices:
+    """One tree's prices in a pass of several `trees` and `other_rows`, if every tree has as many rows as it has.
+
+    A tree may ask for twice its even share of the spare rows, so that better drafts can win rows from worse ones.
+    """
+    widest = max(by_row.passes)
+    spare = widest - other_rows - trees
+    budget = 1 + min(spare, 2 * -(-spare // trees))
+    passes = {}
+    for rows in range(1, budget + 1):
+        total = other_rows + trees * rows
+        passes[rows] = by_row.passes[min(total, widest)] * max(total / widest, 1) / trees
+    return Prices(passes, by_row.step)
+
+
+def share_rows(
+    trees: Sequence[DraftTree], costs: Mapping[int, float], *, other_rows: int = 0, least_drafts: int = 0
+) -> list[int]:
+    """How many first rows of each tree to verify, for the most expected tokens a second.
+
+    `costs` has the seconds of each size of pass that may be chosen. Every root gets a row, and the likeliest drafts
+    get the others. A tree without probabilities is verified whole, as far as there are rows.
+    """
+    drafts = []  # minus the rank, the row, the tree and the probability
+    for index, tree in enumerate(trees):
+        chances = tree.chances or [1.0] * len(tree)
+        ranks = itertools.accumulate(chances[1:], min)  # a row cannot be verified without those before it
+        drafts += [(-rank, row, index, chances[row]) for row, rank in enumerate(ranks, start=1)]
+    drafts.sort()
+
+    certain_rows = other_rows + len(trees)
+    required = max(least_drafts, sum(len(tree) - 1 for tree in trees if tree.chances is None))
+    largest = narrowest(min(certain_rows + len(drafts), max(costs)), costs)
+    smallest = narrowest(min(certain_rows + required, largest), costs)
+
+    def tokens_per_second(size: int) -> float:
+        return (certain_rows + sum(chance for *_, chance in drafts[: size - certain_rows])) / costs[size]
+
+    best = max((size for size in costs if smallest <= size <= largest), key=tokens_per_second)
+    counts = [1] * len(trees)
+    for _, _, index, _ in drafts[: best - certain_rows]:
+        counts[index] += 1
+    return counts

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from litert_executor.backends.cpu.kernel import Kernels, Recipe
 from litert_executor.backends.litert.c_api import Handle
@@ -12,8 +13,13 @@ from litert_executor.backends.litert.graph import Graph, Signature
 from litert_executor.bundle import contract
 from litert_executor.bundle.options import MAX_CONTEXT
 
-# Its metadata has, for each plain signature: the one that runs in its place, its inputs' shapes and its outputs.
-OUTLINE_KEY = "litert_executor_plain_signatures"
+OUTLINE_KEY = "litert_executor_plain_signatures"  # of the metadata that has a `_PlainSignature` for each name
+
+
+class _PlainSignature(NamedTuple):
+    fused_name: str  # of the signature that runs in its place
+    input_shapes: dict[str, list[int]]
+    outputs: list[str]
 
 
 class NotFusableError(Exception):
@@ -26,7 +32,7 @@ class FusedGraph(Graph):
     def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
         super().__init__(device, source, weight_cache)
         self.kernels: Kernels | None = None  # set it before the graph is prepared
-        self._plain = json.loads(self.metadata(OUTLINE_KEY))
+        self._plain = {name: _PlainSignature(*fields) for name, fields in json.loads(self.metadata(OUTLINE_KEY)).items()}
         self._bound: dict[str, Signature] = {}
 
     def new_kernels(self, threads: int, recipe: Recipe) -> Kernels:
@@ -34,21 +40,23 @@ class FusedGraph(Graph):
         inputs = max(map(self.input_shapes, self._plain), key=lambda shapes: shapes[contract.cache_name("k", 0)])
         keys = [inputs[contract.cache_name(*part)] for part in contract.cache_parts(inputs)[::2]]
         caches = [(kv_heads, head_size) for _, kv_heads, _, head_size in keys]
-        return Kernels(caches, max(keys[0][2], MAX_CONTEXT), threads, recipe)
+        return Kernels(caches, threads, recipe)
 
     def output_names(self) -> dict[str, list[str]]:
-        return {name: outputs for name, (_, _, outputs) in self._plain.items()}
+        return {name: plain.outputs for name, plain in self._plain.items()}
 
     def input_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
-        return {port: tuple(shape) for port, shape in self._plain[name][1].items()}
+        return {port: tuple(shape) for port, shape in self._plain[name].input_shapes.items()}
 
     def prepare(self, names: Collection[str] = ()) -> None:
-        super().prepare({self._plain[name][0] for name in names})
+        super().prepare({self._plain[name].fused_name for name in names})
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
-        if (own := self._plain[name][0]) not in self._bound:
-            self._bound[own] = super().bind(own)
-        signature, kernels = self._bound[own], self.kernels
+        fused_name = self._plain[name].fused_name
+        if fused_name not in self._bound:
+            self._bound[fused_name] = super().bind(fused_name)
+        signature = self._bound[fused_name]
+        kernels = self.kernels
         assert kernels
 
         def run() -> None:

@@ -1,9 +1,9 @@
-"""The CPU's own operations, which attention.h and linear.h declare."""
+"""The CPU back end: our own attention and matmul kernels, which attention.h and linear.h declare."""
 
 import ctypes
 import enum
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,18 +15,24 @@ from litert_executor.backends.litert import c_api
 from litert_executor.backends.litert.c_api import Handle
 from litert_executor.backends.litert.device import platform_name
 from litert_executor.backends.litert.host_memory import is_lack_of_memory
-from litert_executor.errors import AcceleratorError, Error
+from litert_executor.errors import AcceleratorError
+from litert_executor.backends.interface import Backend, CachedSequence, SequenceRows
+from litert_executor.backends.kv_cache import BlockPool, KvCache, KvSpec
+from litert_executor.backends.litert.graph import Bindable, Signature
+from litert_executor.bundle.contract import Role, Shape
 from litert_executor.store import storage
 
 ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
-_REVISION = 3  # raise it when the operations' rounding changes, so that no saved cache entry is used again
-OPERANDS_REVISION = 4  # raise it, in operation.c too, when their operands change, so that no derived graph is
+_REVISION = 3  # Raise it when the kernels' rounding changes, so that no saved KV cache is used again.
+OPERANDS_REVISION = 5  # Raise it, in operation.c too, when the kernels' interface changes.
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
-_SPIN_BESIDE_XNNPACK, _SPIN_ALONE = 5, 1000
+_SPIN_BESIDE_XNNPACK = 5
+_SPIN_ALONE = 1000
+_CHEAP_TOKENS = 512  # in a cache this short, attention is a small part of a pass
 _FAULTS = {
     1: "An operation of the CPU was given tensors that do not fit each other. Convert the bundle again.",
-    2: "There is no memory left for a pass or for the KV cache. Shorten the text, or free some memory.",
+    2: "There is no memory left for a pass. Shorten the text, or free some memory.",
     3: "A key or a value is beyond the range of the float16 KV cache, ±65,504, so the text cannot go on. Convert the "
     "checkpoint again with a --calibration file that has such prompts, or with --quantize none: the cache is then "
     "float32.",
@@ -34,6 +40,8 @@ _FAULTS = {
 
 
 class Mode(enum.IntEnum):
+    """Which keys an attention operation reads, and whether it writes any."""
+
     READS_CACHE = 0
     WRITES_ROWS = 1
     READS_ROWS = 2
@@ -41,12 +49,16 @@ class Mode(enum.IntEnum):
 
 
 class View(NamedTuple):
+    """Where [heads, rows, head_size] lies in a tensor, counted in floats."""
+
     offset: int = 0
     head_stride: int = 0
     row_stride: int = 0
 
 
 class Plan(NamedTuple):
+    """What one attention operation in a graph does."""
+
     mode: Mode
     cache: int
     group: int
@@ -67,18 +79,35 @@ class Recipe(NamedTuple):
     """What the CPU does itself for a bundle."""
 
     is_half: bool  # whether the KV cache is float16
-    has_linears: bool  # whether products with quantized weights are ours too, or XNNPACK's
+    has_linears: bool  # whether matmuls with quantized weights are ours too, or XNNPACK's
 
     @classmethod
     def of(cls, quantize: str) -> "Recipe":
-        return cls(quantize != "none", quantize in ("int8", "int4") and bool(kernel_library().linear_pays()))
+        has_linears = quantize in ("int8", "int4") and bool(kernel_library().linear_pays())
+        return cls(is_half=quantize != "none", has_linears=has_linears)
 
     @property
     def name(self) -> str:
         return f"{'linears' if self.has_linears else 'attention'}{_REVISION}"
 
 
+class _Sequence(ctypes.Structure):
+    _fields_ = (
+        ("blocks", ctypes.POINTER(ctypes.c_void_p)),
+        ("block_count", ctypes.c_int32),
+        ("length", ctypes.c_int32),
+        ("rows", ctypes.c_int32),
+    )
+
+    @classmethod
+    def of(cls, cache: KvCache, length: int, rows: int) -> "_Sequence":
+        table = (ctypes.c_void_p * len(cache.blocks))(*(block.address for block in cache.blocks))
+        return cls(table, len(table), length, rows)
+
+
 class _Shared(ctypes.Structure):
+    """The operations' user data, as operation.c declares it."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("attention", "linear", "get_memory", "get_size")),
         ("rows", ctypes.c_int32),
@@ -104,73 +133,106 @@ def variant() -> str:
     return (kernel_library().attention_variant(0) or b"").decode()
 
 
-class Kernels:
-    """The KV cache and the threads that a model's operations share. Use it from one thread at a time."""
+class Kernels(Backend):
+    """Runs fused graphs. Attention reads each sequence's blocks in place, so no sequence is ever copied or swapped."""
 
-    def __init__(self, caches: Sequence[tuple[int, int]], context: int, threads: int, recipe: Recipe) -> None:
-        """Each of `caches` is a layer's KV heads and head size. `context` is only a limit: the cache grows with use."""
-        self.caches, self.dtype = caches, np.dtype(np.float16 if recipe.is_half else np.float32)
+    has_fixed_slots = False
+
+    def __init__(self, caches: Sequence[tuple[int, int]], threads: int, recipe: Recipe) -> None:
+        """Each of `caches` is a layer's KV heads and head size."""
+        dtype = np.dtype(np.float16 if recipe.is_half else np.float32)
+        self.pool = BlockPool([KvSpec(*cache, dtype) for cache in caches for _ in "kv"], uses_huge_pages=True)
         self.skips_padding = recipe.has_linears
-        # All that it rounds by.
-        self.arithmetic = storage.short_hash(f"{recipe.name} {self.dtype} {variant()} {platform_name()}")
-        self._library, shapes = kernel_library(), _integers([size for cache in caches for size in cache])
-        weakref.finalize(self, _destroy, made := list[tuple[str, ctypes.c_void_p]]()).atexit = False
+        self.numerics = storage.short_hash(f"{recipe.name} {dtype} {variant()} {platform_name()}")
+        self._in_pass: object = None  # keeps alive the memory that the kernel has pointers to
 
-        def create(kind: str, *arguments: object) -> ctypes.c_void_p:
-            if not (address := getattr(self._library, f"{kind}_create")(*arguments)):
-                raise AcceleratorError(
-                    f"There is too little memory for a KV cache and {threads} threads. Free some, or use fewer.",
-                    accelerator="cpu",
-                )
-            made.append((kind, ctypes.c_void_p(address)))
-            return made[-1][1]
+        self._library = kernel_library()
+        self._handles: list[tuple[str, ctypes.c_void_p]] = []
+        finalizer = weakref.finalize(self, _destroy, self._handles)
+        finalizer.atexit = False  # an app's atexit handler may still use the model
 
-        pool = create("pool", threads, _SPIN_ALONE if recipe.has_linears else _SPIN_BESIDE_XNNPACK)
-        self._pointer = create("attention", pool, 0, recipe.is_half, context, len(caches), shapes)
-        getters = (c_api.function(f"GetTensorBuffer{what}") for what in ("HostMemory", "PackedSize"))
-        linear = create("linear", pool, 0) if recipe.has_linears else None
-        self._shared = _Shared(self._pointer, linear, *(ctypes.cast(getter, ctypes.c_void_p) for getter in getters))
+        thread_pool = self._create("pool", threads, _SPIN_ALONE if recipe.has_linears else _SPIN_BESIDE_XNNPACK)
+        shapes = _integers([size for cache in caches for size in cache])
+        self._attention = self._create("attention", thread_pool, 0, recipe.is_half, len(caches), shapes)
+        self._shared = _Shared(
+            attention=self._attention,
+            linear=self._create("linear", thread_pool, 0) if recipe.has_linears else None,
+            get_memory=ctypes.cast(c_api.function("GetTensorBufferHostMemory"), ctypes.c_void_p),
+            get_size=ctypes.cast(c_api.function("GetTensorBufferPackedSize"), ctypes.c_void_p),
+        )
 
     def register(self, options: Handle) -> None:
+        """Adds the kernels to a graph's options, as custom operations."""
         operations = {ATTENTION: self._library.attention_operation}
-        operations |= {LINEAR: self._library.linear_operation} if self._shared.linear else {}
+        if self._shared.linear:
+            operations[LINEAR] = self._library.linear_operation
         for name, operation in operations.items():
             c_api.call("AddCustomOpKernelOption", options, name.encode(), 1, operation, ctypes.byref(self._shared))
 
-    def begin(self, length: int, parents: Sequence[int], window: int | None) -> None:
-        """The next pass is a tree after `length` cached tokens. In sliding layers, a row sees `window` before it."""
-        self._shared.rows, self._shared.status = len(parents), 0
-        _check(self._library.attention_begin(self._pointer, length, len(parents), _integers(parents), window or 0))
+    def bind(self, graph: Bindable, names: Mapping[Shape, str]) -> dict[Shape, Signature]:
+        self.cache_sizes = tuple(sorted(shape.slots for shape in names if shape.role is Role.DECODE))
+        return {shape: graph.bind(name) for shape, name in names.items()}
+
+    def new_cache(self) -> KvCache:
+        return KvCache(self.pool)
+
+    def cache_size(self, length: int) -> int:
+        return self.smallest_size(length)
+
+    def cost_class(self, tokens: int) -> int:
+        return (tokens // _CHEAP_TOKENS).bit_length()
+
+    def activate(self, sequences: Sequence[CachedSequence], *, is_repeatable: bool) -> None:
+        self._library.attention_begin(self._attention, 0, None, None, 0)  # forgets the last pass's block tables
+        self._in_pass = None
+
+    def begin_pass(self, signature: Signature, sequences: Sequence[SequenceRows], window: int | None) -> None:
+        self._begin(sequences, window)
+
+    def begin_draft(self, sequence: CachedSequence, window: int | None) -> NDArray[np.intp]:
+        self._begin([SequenceRows(*sequence, parents=[-1], positions=[sequence.length])], window)
+        return np.arange(min(sequence.length, self.cache_sizes[-1]))
 
     def check_pass(self) -> None:
-        """Raises if an operation has failed since `begin`."""
+        """Raises if an operation has failed since the pass began."""
         _check(self._shared.status)
 
-    def keep(self, length: int, rows: Sequence[int]) -> None:
-        """Caches these rows of the last pass, after `length` tokens."""
-        _check(self._library.attention_keep(self._pointer, length, len(rows), _integers(rows)))
+    def commit(self, sequence: CachedSequence, shape: Shape, first_row: int, path: Sequence[int]) -> None:
+        is_in_place = path[-1] == len(path) - 1  # the pass wrote each row after the cached slots
+        if not is_in_place:
+            accepted = _Sequence.of(*sequence, rows=len(path))
+            _check(self._library.attention_commit(self._attention, ctypes.byref(accepted), _integers(path)))
 
-    def copy(self, begin: int, entries: Sequence[NDArray[Any]], *, inward: bool) -> None:
-        """Copies the slots from `begin` on. `entries` are each layer's K and V, [slots, kv_heads, head_size]."""
-        count, wanted = len(entries[0]), [cache for cache in self.caches for _ in "kv"]
-        if [(part.shape, part.dtype) for part in entries] != [((count, *shape), self.dtype) for shape in wanted]:
-            raise Error("The cache entries do not have this model's shapes. Start again from the messages.")
-        assert all(part.flags.c_contiguous for part in entries)
-        for index in range(len(self.caches)):
-            keys, values = (ctypes.c_void_p(part.ctypes.data) for part in entries[2 * index : 2 * index + 2])
-            _check(self._library.attention_copy(self._pointer, index, begin, count, keys, values, inward))
+    def _begin(self, sequences: Sequence[SequenceRows], window: int | None) -> None:
+        tables = (_Sequence * len(sequences))()
+        parents: list[int] = []
+        for index, (cache, length, own_parents, _) in enumerate(sequences):
+            cache.reserve(length, length + len(own_parents))
+            tables[index] = _Sequence.of(cache, length, len(own_parents))
+            parents += own_parents
+        self._in_pass = tables, [sequence.cache.blocks[:] for sequence in sequences]
+        self._shared.rows = len(parents)
+        self._shared.status = 0
+        _check(self._library.attention_begin(self._attention, len(tables), tables, _integers(parents), window or 0))
 
-    def truncate(self, length: int) -> None:
-        self._library.attention_truncate(self._pointer, length)
+    def _create(self, kind: str, *arguments: object) -> ctypes.c_void_p:
+        handle = ctypes.c_void_p(getattr(self._library, f"{kind}_create")(*arguments))
+        if not handle:
+            raise AcceleratorError(
+                "There is too little memory for the kernels and their threads. Free some, or use fewer threads.",
+                accelerator="cpu",
+            )
+        self._handles.append((kind, handle))
+        return handle
 
 
 def _integers(values: Sequence[int]) -> Any:
     return (ctypes.c_int32 * len(values))(*values)
 
 
-def _destroy(made: list[tuple[str, ctypes.c_void_p]]) -> None:
-    for kind, pointer in reversed(made):
-        getattr(kernel_library(), f"{kind}_destroy")(pointer)
+def _destroy(handles: list[tuple[str, ctypes.c_void_p]]) -> None:
+    for kind, handle in reversed(handles):
+        getattr(kernel_library(), f"{kind}_destroy")(handle)
 
 
 def _check(status: int) -> None:

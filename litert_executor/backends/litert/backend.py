@@ -4,6 +4,7 @@ Sequences share the slots, and the mask keeps them apart. A sequence stays in it
 then swapped out to blocks in the host's memory.
 """
 
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -143,7 +144,7 @@ class PlainBackend(Backend):
         self.cache_sizes = tuple(sorted(shape.slots for shape in signatures if shape.role is Role.DECODE))
         self._size = self.cache_sizes[0]
         self.pool = BlockPool(self.buffers.specs())
-        # Every cache that may have slots, the least recently active first, and whether it is active now.
+        # Every cache that may have slots, in the order that they came in, and whether it is active now.
         self._tracked: weakref.WeakKeyDictionary[SlotCache, bool] = weakref.WeakKeyDictionary()
 
     @property
@@ -172,14 +173,14 @@ class PlainBackend(Backend):
         for cache, length in active.items():
             cache.truncate(length)  # an interrupt may have left it longer
             if cache.slots is None:
-                self._tracked.pop(cache, None)
+                self._tracked.pop(cache, None)  # it goes to the end of the queue
             self._tracked[cache] = True
 
         full_blocks = [block for cache, length in active.items() for block in cache.blocks[: length // BLOCK_TOKENS]]
         shared_tokens = BLOCK_TOKENS * (len(full_blocks) - len(set(full_blocks)))
         self._resize(self.smallest_size(sum(active.values()) - shared_tokens))
         for cache, length in active.items():
-            if cache.slots is None:
+            if cache.slots is None or len(cache.slots) < length:
                 self._swap_in(cache, length)
 
     def begin_pass(self, signature: Signature, sequences: Sequence[SequenceRows], window: int | None) -> None:
@@ -246,19 +247,15 @@ class PlainBackend(Backend):
         """Shares the slots of a prefix that is resident already, and copies the rest from the cache's blocks."""
         prefixes = [_slots_of(other)[: min(_shared_tokens(cache, other), length)] for other in self._resident()]
         cache.slots = max(prefixes, key=len, default=np.zeros(0, np.intp))
-        try:
-            position = len(cache.slots)
-            slots = np.concatenate([cache.slots, self._allocate(length - position)])
-            while position < length:
-                block, offset = divmod(position, BLOCK_TOKENS)
-                targets = slots[position : (block + 1) * BLOCK_TOKENS]
-                for index, tensor in enumerate(self.pool.tensors(cache.blocks[block])):
-                    self.buffers.write(index, _as_index(targets), tensor[offset : offset + len(targets)])
-                position += len(targets)
-            cache.slots = slots
-        except BaseException:
-            cache.slots = None
-            raise
+        position = len(cache.slots)
+        slots = np.concatenate([cache.slots, self._allocate(length - position)])
+        while position < length:
+            block, offset = divmod(position, BLOCK_TOKENS)
+            targets = slots[position : (block + 1) * BLOCK_TOKENS]
+            for index, tensor in enumerate(self.pool.tensors(cache.blocks[block])):
+                self.buffers.write(index, _as_index(targets), tensor[offset : offset + len(targets)])
+            position += len(targets)
+        cache.slots = slots
 
 
 class InPlaceBackend(PlainBackend):
@@ -287,7 +284,8 @@ class InPlaceBackend(PlainBackend):
     def begin_pass(self, signature: Signature, sequences: Sequence[SequenceRows], window: int | None) -> None:
         (sequence,) = sequences
         self._pass_start = sequence.length
-        place_chain(signature.inputs, sequence.length, signature.inputs[contract.INPUT_POS].shape[-1], window)
+        rows = math.prod(signature.inputs[contract.INPUT_POS].shape)
+        place_chain(signature.inputs, sequence.length, rows, window)
 
     def pass_rows(self, shape: Shape, index: int, count: int) -> NDArray[Any]:
         return self.caches[shape].read(index, slice(self._pass_start, self._pass_start + count))

@@ -69,6 +69,6 @@ static int run_linear(Shared *shared, size_t inputs, void *const *given, size_t 
   return shared->status = linear_run(shared->linear, operands, shared->rows);
 }
 
-const int library_revision_5 = 1;  // kernel.py looks for the name, to notice a library built from older sources
+const int operands_revision_5 = 1;  // kernel.py looks for the name, to notice a library built from older sources
 const Operation attention_operation = {init, get_layouts, run_attention, destroy};
 const Operation linear_operation = {init, get_layouts, run_linear, destroy};

@@ -1,0 +1,78 @@
+"""What a pass is made of: for each sequence, its state and a tree of new rows."""
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.backends.interface import CachedSequence
+from litert_executor.backends.kv_cache import KvCache, LayerState
+from litert_executor.executor.tree import DraftTree
+
+
+@dataclasses.dataclass(eq=False)
+class SequenceState:
+    """All that a model remembers of one text."""
+
+    layers: list[LayerState]  # one for each kind of layer. The first is the KV cache of all attention layers.
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    hidden_state: NDArray[np.float32] | None = None  # of the last token, if its pass scored it. The head starts there.
+    has_long_rope: bool = False  # whether the tokens were cached with a longrope's long frequencies
+    in_whole_chunks: int = 0  # leading tokens that were prefilled just as a fresh model would prefill them
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def kv_cache(self) -> KvCache:
+        cache = self.layers[0]
+        assert isinstance(cache, KvCache)
+        return cache
+
+    @property
+    def cached(self) -> CachedSequence:
+        return CachedSequence(self.kv_cache, len(self.tokens))
+
+    def fork(self, length: int) -> "SequenceState":
+        """The state after the first `length` tokens. It shares their memory, and goes its own way."""
+        return SequenceState(
+            layers=[layer.fork(length) for layer in self.layers],
+            tokens=self.tokens[:length],
+            hidden_state=self.hidden_state if length == self.length else None,
+            has_long_rope=self.has_long_rope,
+            in_whole_chunks=min(self.in_whole_chunks, length),
+        )
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` tokens, and frees the memory beyond them."""
+        if length < self.length:
+            self.hidden_state = None
+        self.in_whole_chunks = min(self.in_whole_chunks, length)
+        del self.tokens[length:]  # before the layers, so that an interrupt leaves no token without its state
+        for layer in self.layers:
+            layer.truncate(length)
+
+
+class Scored(enum.Enum):
+    """Which rows of a tree need logits."""
+
+    ALL = enum.auto()  # a draft tree
+    LAST = enum.auto()  # the chunk that ends a prompt
+    NONE = enum.auto()  # an earlier chunk
+
+
+class BatchItem(NamedTuple):
+    state: SequenceState
+    tree: DraftTree  # its root follows the state's tokens. A chunk of a prompt is a chain.
+    scored: Scored = Scored.ALL
+
+
+def common_prefix_length(first: list[int], second: list[int]) -> int:
+    end = min(len(first), len(second))
+    start = 0
+    while start < end and first[start : start + 64] == second[start : start + 64]:  # far quicker than token by token
+        start += 64
+    return next((index for index in range(start, end) if first[index] != second[index]), end)
