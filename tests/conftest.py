@@ -28,6 +28,7 @@ def pytest_addoption(parser):
     group.addoption("--templates", help="a folder of real chat templates that write tool calls, as .jinja files")
     group = parser.getgroup("tests/backends")
     group.addoption("--cross-compiler", help="builds the kernel for another processor (default: cc, with sanitizers)")
+    group.addoption("--sanitizers", default="address,undefined", help="for cc to build the kernel with, such as thread")
     group.addoption("--emulator", help="runs what that has built")
 
 

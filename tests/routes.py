@@ -1,10 +1,10 @@
-"""Holds a bundle to the promise that a position's logits do not depend on how it was reached."""
+"""Checks that a position's logits do not depend on how it was reached."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from litert_executor.engine.snapshot import shared_length
+from litert_executor.executor.batch import common_prefix_length
 from tests.strategies import path_to, spelled, trees
 from tests.tiny import random_tokens
 
@@ -15,7 +15,7 @@ def assert_one_result_by_every_route(bundle):
         text = random_tokens(executor.context - executor.widths[-1] - 1)
 
         def decoded(tokens):
-            one_by_one.truncate(shared_length(one_by_one.tokens, tokens[:-1]))
+            one_by_one.truncate(common_prefix_length(one_by_one.tokens, tokens[:-1]))
             return [one_by_one.prefill([token]) for token in tokens[len(one_by_one.tokens) :]][-1].tobytes()
 
         @settings(max_examples=15)
@@ -25,7 +25,7 @@ def assert_one_result_by_every_route(bundle):
             choice=st.integers(0, 99),
         )
         def check(ends, tree, choice):
-            executor.truncate(shared_length(executor.tokens, text[: min(ends) - 1]))  # left by earlier examples
+            executor.truncate(common_prefix_length(executor.tokens, text[: min(ends) - 1]))  # left by earlier examples
             for end in sorted(ends):
                 assert executor.prefill(text[len(executor.tokens) : end]).tobytes() == decoded(text[:end])
             widths = [width for width in executor.widths if width >= len(tree)]

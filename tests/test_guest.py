@@ -1,7 +1,6 @@
 """The library inside an app: it leaves the process as it found it, whatever the app does."""
 
 import gc
-import importlib
 import multiprocessing
 import os
 import stat
@@ -164,13 +163,20 @@ def test_model_starts_the_threads_that_were_asked_for(grouped):
     assert int(app(script, grouped.bundle)[0]) >= 3
 
 
-def test_released_imports_of_the_drafters_give_the_same_classes():
-    from drafters.errors import Error
-    from drafters.protocol import Drafter, Scores
-    from drafters.tree import DraftTree
+def test_threads_that_share_passes_neither_hold_up_the_exit_nor_are_cut_short_by_it(grouped):
+    script = """
+        llm, started = lx.load(bundle, threads=1), threading.Barrier(5)
 
-    assert importlib.import_module("drafters.context").ContextDrafter and importlib.import_module("drafters.mtp").Guess
-    assert (Error, Drafter, Scores, DraftTree) == (lx.Error, lx.Drafter, lx.Scores, lx.DraftTree)
+        def answer(calls):
+            started.wait()
+            tokens = [llm.generate([5], max_tokens=30, ignore_eos=True).tokens for _ in range(calls)]
+            os.write(1, f"{tokens[-1]}\\n".encode())
+
+        for calls in (5, 5, 10**9, 10**9):
+            threading.Thread(target=answer, args=[calls], daemon=calls > 5).start()
+        started.wait()
+    """
+    assert app(script, grouped.bundle)[0].splitlines() == [str(grouped.greedy([5], 30))] * 2
 
 
 def test_exit_handler_from_before_the_load_can_send_and_save(grouped, llm, tmp_path):

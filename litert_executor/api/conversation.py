@@ -20,9 +20,9 @@ from litert_executor.engine.options import GenerateOptions, Keywords
 from litert_executor.engine.prompting import PreparedPrompt, prepare_prompt
 from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
-from litert_executor.executor.batch import SequenceState
 from litert_executor.engine.session import Session
 from litert_executor.errors import ContextFullError, Error, OptionError
+from litert_executor.executor.batch import SequenceState
 from litert_executor.sampling.processors import LogitsProcessor
 from litert_executor.text.calls.detection import call_format
 from litert_executor.text.calls.format import calling_message, calls_made
@@ -262,11 +262,12 @@ class Conversation:
             self.check_open()
             history = checked_messages(self.messages)
             messages = self._fitted(history + new_messages(message), chosen)
-            tokens, form = self._prepared(messages, chosen)
+            prepared = self._prepared(messages, chosen)
+            form = prepared.form
             if self.drop_oldest:  # the turns that were dropped made calls too
                 first_call = calls_made(history, form.calls.opening) if form.calls else 0
                 form = dataclasses.replace(form, first_call=max(form.first_call, first_call, self._next_call))
-            request = self._engine.request(tokens, chosen, form, self._session, processors)
+            request = self._engine.request(prepared.tokens, chosen, form, self._session, processors)
             reply = Reply(request, history, messages, self.template, chosen, form)
             self._shown = PromptOptions(
                 thinking=chosen.thinking, template_options=chosen.template_options, tools=chosen.tools

@@ -15,8 +15,8 @@ from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.session import Session
-from litert_executor.executor.batch import SequenceState
 from litert_executor.errors import Error
+from litert_executor.executor.batch import SequenceState
 from litert_executor.store import storage
 from litert_executor.store.tensor_file import TensorFormat
 from litert_executor.text.messages import Messages

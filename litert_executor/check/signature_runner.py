@@ -11,10 +11,10 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
 from litert_executor.check import sketches
 from litert_executor.check.sketches import Sketches
+from litert_executor.executor.batch import BatchItem, SequenceState
 from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.executor.pipeline import Pipeline
-from litert_executor.executor.batch import BatchItem, SequenceState
 from litert_executor.executor.tree import DraftTree
 from litert_executor.graph import outline
 

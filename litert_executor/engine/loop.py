@@ -54,6 +54,12 @@ class EngineLoop:
         self.lock = FairLock()  # is held for one step at a time
         self._start_afresh()
 
+    def _start_afresh(self) -> None:
+        self._readers: list[Reader] = []  # changed only by single calls, which are atomic
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "litert-executor")  # it ends when this is dropped
+        self._serving: concurrent.futures.Future[None] | None = None
+        self._process = os.getpid()
+
     def run(self, work: Callable[[], _Result]) -> _Result:
         """Runs short work between two steps."""
 
@@ -72,7 +78,7 @@ class EngineLoop:
             return not is_nested and any(one.thread != thread and one.runnable() for one in self._readers[:])
 
         def step_alone() -> None:
-            while not reader.has_output or (keeps_stepping() and reader.runnable()):
+            while not reader.has_output or (self.lock.is_held_here and keeps_stepping()):
                 self._check_process()
                 step(reader.requests)
                 if self.lock.waiting() or has_company():
@@ -105,37 +111,35 @@ class EngineLoop:
     def remove(self, reader: Reader) -> None:
         """Ends the requests of a reader that has left."""
         for request in reader.requests:
-            request.abandon()
+            request.release()
         with contextlib.suppress(ValueError):  # it never waited
             self._readers.remove(reader)
 
     def start_thread(self, step: Step) -> None:
         """Has the engine's own thread step for as long as any reader waits."""
         if self._serving and not (self._serving.running() or self._serving.done()):
-            return  # a run that has yet to begin will see this reader too
+            return  # a step that has yet to begin will see this reader too
         try:
             self._serving = self._thread.submit(self._serve, step)
-        except RuntimeError:  # Python is exiting, and starts no more threads
-            self._serve(step)
-
-    def _start_afresh(self) -> None:
-        self._readers: list[Reader] = []  # changed only by single calls, which are atomic
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "litert-executor")  # it ends when this is dropped
-        self._serving: concurrent.futures.Future[None] | None = None
-        self._process = os.getpid()
+        except RuntimeError:  # Python is exiting, and runs no more threads. The readers must take turns at stepping.
+            self.lock.run(lambda: self._step_for_all(step))
+            for request in self._wanted():
+                request.wake_reader()
 
     def _serve(self, step: Step) -> None:
-        def step_for_all() -> None:
-            requests = self._wanted()
-            try:
-                self._check_process()
-                step(requests)
-            except BaseException as error:  # it has no caller to raise to
-                for request in requests:
-                    request.fail(error)
+        """Runs one step and submits the next, so that Python's exit need not wait for the requests to end."""
+        if self._wanted():
+            self.lock.run(lambda: self._step_for_all(step))
+            self.start_thread(step)
 
-        while self._wanted():
-            self.lock.run(step_for_all)
+    def _step_for_all(self, step: Step) -> None:
+        requests = self._wanted()
+        try:
+            self._check_process()
+            step(requests)
+        except BaseException as error:  # it has no caller to raise to
+            for request in requests:
+                request.fail(error)
 
     def _wanted(self) -> list[Request]:
         """The requests of the waiting readers and, if there are any, the streams whose readers may soon be back."""

@@ -33,13 +33,13 @@ class Footprint:
     def __init__(self) -> None:
         self.tokens = 0
         self.kept_blocks: set[Block] = set()  # that they hold now and will not replace
+        self.lengths: list[int] = []  # that each is planned to reach
         self._blocks = 0
-        self._longest = 0
 
     @property
     def counted_blocks(self) -> int:
         """The blocks that count towards the limit. The longest sequence is free, so that any one can run."""
-        return self._blocks - blocks_for(self._longest)
+        return self._blocks - blocks_for(max(self.lengths))
 
     def add(self, prefix: Prefix, planned_length: int) -> None:
         """Adds a sequence that will grow from a prefix to the planned length."""
@@ -48,7 +48,7 @@ class Footprint:
         self.kept_blocks.update(full_blocks)
         self.tokens += planned_length - shared * BLOCK_TOKENS
         self._blocks += blocks_for(planned_length) - shared
-        self._longest = max(self._longest, planned_length)
+        self.lengths.append(planned_length)
 
 
 class PrefixCache:
@@ -75,7 +75,7 @@ class PrefixCache:
 
     def find(self, request: Request) -> Prefix:
         """The longest prefix of a request's tokens that it may reuse: its session's own, unless another is longer."""
-        own = request.session.state
+        own = _own_state(request)
         if own and self._is_unchanged(request, own):
             return Prefix(own, own.length)
         sources: dict[SequenceState, Session | None] = {self._executor.state: None}
@@ -93,7 +93,7 @@ class PrefixCache:
         runner = self._executor.runner
         if prefix.state is None:
             state = runner.new_state()
-        elif prefix.state is session.state:
+        elif prefix.state is _own_state(request):
             state = prefix.state
             if prefix.length < state.length:
                 state.truncate(prefix.length)
@@ -112,7 +112,7 @@ class PrefixCache:
 
     def make_room(self, running: Sequence[Request], footprint: Footprint) -> None:
         """Evicts as much of the other sessions' states as the running requests need."""
-        self._executor.state = max((request.state for request in running), key=lambda state: state.length)
+        self._executor.state = running[footprint.lengths.index(max(footprint.lengths))].state
         states = {request.state for request in running}
         self._evict(self.max_blocks - footprint.counted_blocks, footprint.kept_blocks, states)
 
@@ -127,6 +127,8 @@ class PrefixCache:
         if state is None:
             return None
         return state.fork(state.length if tokens is None else common_prefix_length(state.tokens, tokens))
+
+    snapshot = fork
 
     def adopt(self, state: SequenceState | None) -> Session:
         """A new session with this state, as far as the limit lets."""
@@ -195,3 +197,10 @@ class PrefixCache:
                 self._sessions.discard(session)
             if excess <= 0:
                 return
+
+
+def _own_state(request: Request) -> SequenceState | None:
+    """Its session's state. If another thread closes the session, a request that has begun keeps what it has."""
+    if request.session.is_open or request.cached is None:
+        return request.session.state
+    return request.state

@@ -22,7 +22,7 @@ def pieces(engine: Engine, request: Request, *, streams: bool = True) -> Generat
 
     def would_be_evicted_again() -> bool:
         """Such a stream runs to its end, or it would be prefilled anew for each piece."""
-        return request.was_evicted and not engine.cache.can_keep_unfinished()
+        return request.was_evicted and not request.is_finished and not engine.cache.can_keep_unfinished()
 
     request.is_streamed = streams
     reader = Reader()
@@ -74,7 +74,7 @@ def results(engine: Engine, requests: Iterable[Request]) -> Generator[Result, No
     upcoming = enumerate(requests)
     window = 2 * engine.scheduler.max_running  # those that wait for a prefix leave their rows to later ones
     index_of: dict[Request, int] = {}
-    ended: dict[int, Piece | BaseException] = {}
+    ended: dict[int, Request] = {}
     reader = Reader()
     try:
         for wanted in itertools.count():
@@ -87,13 +87,11 @@ def results(engine: Engine, requests: Iterable[Request]) -> Generator[Result, No
                     return
                 engine.loop.wait(reader, engine.step, keeps_stepping=lambda: False)
                 for request in [one for one in reader.requests if one.has_output]:
-                    ended[index_of.pop(request)] = request.error or request.pieces.popleft()
+                    ended[index_of.pop(request)] = request
                     reader.requests.remove(request)
-            outcome = ended.pop(wanted)
-            if isinstance(outcome, BaseException):
-                raise outcome
-            assert outcome.result
-            yield outcome.result
+            piece = _take(ended.pop(wanted))
+            assert piece.result
+            yield piece.result
     finally:
         engine.loop.remove(reader)
 

@@ -78,6 +78,10 @@ class Request:
         return self.needed - self.state.length
 
     @property
+    def has_proposal(self) -> bool:
+        return self._proposal is not None
+
+    @property
     def has_output(self) -> bool:
         return bool(self.pieces) or self.error is not None
 
@@ -165,15 +169,20 @@ class Request:
 
     def fail(self, error: BaseException) -> None:
         self.error = self.error or error
-        self.abandon()
+        self.release()
+        self.wake_reader()
+
+    def wake_reader(self) -> None:
         if self.on_output:
             self.on_output()
 
-    def abandon(self) -> None:
-        """Ends it without a result. Any thread may call it."""
+    def release(self) -> None:
+        """Ends it, with or without a result. Any thread may call it."""
         if not self.is_finished:
             self.is_finished = True
-            self._release_session()
+            self.session.is_busy = False
+            if self._owns_session:
+                self.session.close()
 
     def _check_new_calls(self) -> None:
         """No reader is told that a call is whole before it is known to fit its tool."""
@@ -190,8 +199,7 @@ class Request:
 
     def _give(self, piece: Piece) -> None:
         self.pieces.append(piece)
-        if self.on_output:
-            self.on_output()
+        self.wake_reader()
 
     def _finish(self) -> None:
         sequence = self.sequence
@@ -215,8 +223,9 @@ class Request:
             content=content,
             parsed=self._parsed(content),
         )
-        self._release_session()
-        self.is_finished = True
+        self.state.truncate(self.state.length)  # frees the room that it had for drafts
+        self.state = SequenceState([])
+        self.release()
         self._give(dataclasses.replace(last, result=result))
 
     def _parsed(self, content: str) -> Any:
@@ -245,8 +254,3 @@ class Request:
         except ValueError as error:  # from a validator, which no schema can express
             faults = "; ".join(fault["msg"] for fault in getattr(error, "errors", list)())
             return Error(f"{name} refuses the answer: {faults}. `content` has its JSON.")
-
-    def _release_session(self) -> None:
-        self.session.is_busy = False
-        if self._owns_session:
-            self.session.close()

@@ -53,10 +53,10 @@ class Scheduler:
     def schedule(self, requests: Sequence[Request]) -> Batch:
         """The next pass. It is empty if no request is left."""
         running = self._admit(requests)
-        if any(request.speculator.runs_app_code and not request.missing for request in running):
-            self._batch_of(running)  # asks the drafters. An app's may use the model, and so evict any sequence.
-            running = self._admit(requests)
+        unasked = [one for one in running if one.speculator.runs_app_code and not one.has_proposal]
         batch = self._batch_of(running)
+        if any(request.has_proposal or request.is_finished for request in unasked):
+            return self.schedule(requests)  # an app's drafter may have used the model, and so evicted any sequence
         if any(request.sequence.is_cancelled() for request in batch.requests):
             return Batch([], [], 0)  # no pass begins after a cancel, even one that came during the drafting
         return batch
@@ -71,13 +71,13 @@ class Scheduler:
 
         running: list[Request] = []
         prefixes: list[Prefix] = []
-        for request in queue:
-            if running and (len(running) == self.max_running or self._runs_alone(running[0])):
-                break
+        left_out: list[Request] = []
+        for index, request in enumerate(queue):
             prefix = self._cache.find(request)
             if self._must_wait(request, prefix, running, queue):
                 continue
             if running and not self._can_join([*running, request], [*prefixes, prefix]):
+                left_out = queue[index:]
                 break
             if request.start():
                 self._cache.attach(request, prefix)
@@ -85,7 +85,7 @@ class Scheduler:
                 prefixes.append(Prefix(request.state, request.state.length))
         if running:
             self._activate(running, prefixes)
-            self._take_turns(running, queue)
+            self._take_turns(running, left_out)
         return running
 
     def _runs_alone(self, request: Request) -> bool:
@@ -100,11 +100,11 @@ class Scheduler:
         if request.cached is not None:
             return False
         drafter = request.speculator.app_drafter
-        if drafter is not None:
-            if any(other.speculator.app_drafter is drafter and other.cached is not None for other in queue):
-                return True
+        drafters_in_use = [other.speculator.app_drafter for other in queue if other.cached is not None]
+        if drafter is not None and any(drafter is other for other in drafters_in_use):
+            return True
         for other in running:
-            if other.missing and not self._runs_alone(request):
+            if other.missing and not self._runs_alone(other):
                 allowed = min(request.needed - 1, request.session.reuse_limit(other.session))
                 common = common_prefix_length(other.sequence.tokens, request.sequence.tokens[:allowed])
                 if common >= max(prefix.length, other.state.length) + _WORTH_WAITING:
@@ -113,7 +113,7 @@ class Scheduler:
 
     def _can_join(self, requests: list[Request], prefixes: list[Prefix]) -> bool:
         """Whether the last of these requests can run beside the others."""
-        if self._runs_alone(requests[-1]):
+        if len(requests) > self.max_running or self._runs_alone(requests[0]) or self._runs_alone(requests[-1]):
             return False
         headroom = 0 if requests[-1] in self._running else _ADMISSION_HEADROOM
         footprint = _footprint(requests, prefixes, _LOOKAHEAD + headroom)
@@ -122,19 +122,19 @@ class Scheduler:
         return has_slots and footprint.counted_blocks <= self._cache.max_blocks
 
     def _activate(self, running: list[Request], prefixes: list[Prefix]) -> None:
-        for request in running:
-            request.meter.shares_passes = len(running) > 1
         self._cache.make_room(running, _footprint(running, prefixes, _LOOKAHEAD))
         is_repeatable = running[0].is_repeatable and len(running) == 1
         self._executor.runner.activate([request.state for request in running], is_repeatable=is_repeatable)
         for request in running:
-            if request not in self._running or len(running) == 1:
-                request.meter.restart()  # its time in the queue, or with its reader, is no part of any stage
+            was_with_reader = request.is_streamed and not request.meter.shares_passes
+            if was_with_reader or request not in self._running:
+                request.meter.restart()  # that time, like its time in the queue, is no part of any stage
+            request.meter.shares_passes = len(running) > 1
         self._running = weakref.WeakSet(running)
 
-    def _take_turns(self, running: list[Request], queue: list[Request]) -> None:
+    def _take_turns(self, running: list[Request], left_out: list[Request]) -> None:
         """Sends the running requests to the end of the queue, once an interactive one has waited long enough."""
-        if not any(request.is_interactive and request not in self._running for request in queue):
+        if not any(request.is_interactive for request in left_out):
             self._turn_start = time.monotonic()
         elif time.monotonic() - self._turn_start >= _TURN_SECONDS:
             self._turn_start = time.monotonic()
@@ -184,18 +184,20 @@ class Scheduler:
         is_shared = len(decoding) > 1 or prefill_rows > 0
         if is_shared:
             costs = self._costs.prices_by_row(cost_class)
-            prices = share_of(costs, len(decoding), prefill_rows)
         elif decoding[0].width or not decoding[0].speculator.drafts:
-            prices = costs = fixed_prices(decoding[0].width or 1)
+            costs = fixed_prices(decoding[0].width or 1)
         else:
-            prices = costs = self._costs.prices(cost_class)
+            costs = self._costs.prices(cost_class)
+        prices = share_of(costs, len(decoding), prefill_rows) if is_shared else costs
 
         trees = {}
-        for request in sorted(decoding, key=lambda request: request.speculator.runs_app_code):  # see `schedule`
+        # An app's drafters go last: the MTP head needs the sequences as they were activated.
+        for request in sorted(decoding, key=lambda request: request.speculator.runs_app_code):
             with request.catching_errors():
-                tree = request.propose(prices, self._executor.runner.max_depth(request.state))
+                max_depth = self._executor.runner.max_depth(request.state)
+                tree = request.propose(prices, max_depth)
                 room = _planned_length(request, _LOOKAHEAD) - request.needed if is_shared else len(tree)
-                trees[request] = prune(tree, rows=room, depth=room)
+                trees[request] = prune(tree, rows=room, depth=max_depth)
         must_draft = not is_shared and decoding[0].speculator.must_draft
         counts = share_rows(list(trees.values()), costs.passes, other_rows=prefill_rows, least_drafts=int(must_draft))
         return {

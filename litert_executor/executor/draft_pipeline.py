@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from litert_executor.backends.litert.graph import Graphs, Signature
 from litert_executor.bundle import contract
-from litert_executor.executor.draft_step import Guess, Node
 from litert_executor.executor.batch import SequenceState
+from litert_executor.executor.draft_step import Guess, Node
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.executor.stages import run_at, sliding_window, timed_run
 

@@ -23,8 +23,8 @@ from litert_executor.bundle.conformance import Port
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.options import CPU_SHAPES
 from litert_executor.errors import AcceleratorError
-from litert_executor.executor.layout import CpuLayout
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.layout import CpuLayout
 from litert_executor.executor.preparation import IF_SHORT_OF_MEMORY, UNFIT, UNWRITABLE, Preparation, Way
 from litert_executor.executor.reference import compare, reference_of
 from litert_executor.graph import outline

@@ -7,15 +7,15 @@ from typing import Any
 
 from litert_executor.backends.cpu import kernel
 from litert_executor.backends.cpu.fused_graph import NotFusableError
-from litert_executor.backends.cpu.kernel import Kernels, Recipe
+from litert_executor.backends.cpu.kernel import Recipe
+from litert_executor.backends.interface import Backend
+from litert_executor.backends.litert.backend import PlainBackend
 from litert_executor.backends.litert.buffer import DeviceBuffer
 from litert_executor.backends.litert.device import Device
 from litert_executor.backends.litert.environment import EMULATOR
 from litert_executor.backends.litert.host_memory import explaining_lack_of_memory, require_memory
 from litert_executor.backends.placement import place
 from litert_executor.backends.weight_cache import BundleGraphs, entry_of
-from litert_executor.backends.interface import Backend
-from litert_executor.backends.litert.backend import PlainBackend
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC

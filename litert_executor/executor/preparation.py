@@ -19,10 +19,10 @@ import filelock
 from litert_executor import child
 from litert_executor.backends import weight_cache
 from litert_executor.backends.cpu import kernel
-from litert_executor.backends.cpu.kernel import Kernels, Recipe
+from litert_executor.backends.cpu.kernel import Recipe
+from litert_executor.backends.interface import Backend
 from litert_executor.backends.litert.in_place_graph import InPlaceGraph
 from litert_executor.backends.weight_cache import BundleGraphs
-from litert_executor.backends.interface import Backend
 from litert_executor.bundle import contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role, Shape

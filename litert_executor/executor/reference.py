@@ -13,8 +13,8 @@ from litert_executor.backends.litert.in_place_graph import InPlaceGraph, place_c
 from litert_executor.backends.weight_cache import BundleGraphs
 from litert_executor.bundle import contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.executor.layout import CpuLayout
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.layout import CpuLayout
 from litert_executor.executor.stages import Stages
 from litert_executor.executor.tree import DraftTree
 from litert_executor.graph import compatibility, outline

@@ -40,8 +40,12 @@ class PassCosts:
         self._times: dict[tuple[int, int], collections.deque[float]] = {}
         self._estimates: dict[tuple[int, int], tuple[float, int]] = {}
 
-    def record_pass(self, rows: int, width: int, cost_class: int, seconds: float) -> None:
-        self.record(narrowest(rows, self._sizes) if self._skips_padding else width, cost_class, seconds)
+    def record_pass(self, rows: int, width: int, cost_class: int, seconds: float, *, is_shared: bool = False) -> None:
+        size = narrowest(rows, self._sizes) if self._skips_padding else width
+        if is_shared and rows < size:  # shared passes are priced row by row, so it counts as the full one would
+            by_row = self.prices_by_row(cost_class).passes
+            seconds *= by_row[size] / by_row[rows]
+        self.record(size, cost_class, seconds)
 
     def record(self, size: int, cost_class: int, seconds: float) -> None:
         """Counts one time. The estimate is a median that leans low: noise only adds, and a first run is slow."""

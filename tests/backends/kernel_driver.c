@@ -9,13 +9,47 @@
 #include "attention.h"
 #include "linear.h"
 
-enum { VARIANT, CREATE, BEGIN, RUN, KEEP, COPY, TRUNCATE, MULTIPLY };
+enum { VARIANT, CREATE, BEGIN, RUN, COMMIT, STORE, LOAD, MULTIPLY };
+enum { MOST_SEQUENCES = 8, MOST_BLOCKS = 64 };
 
 static Pool *pool;
 static Attention *attention;
 static Linear *linear;
+static char *tables[MOST_SEQUENCES][MOST_BLOCKS];  // of each sequence's KV cache
+static int block_counts[MOST_SEQUENCES];
+
+static void free_blocks(int sequence) {
+  while (block_counts[sequence]) free(tables[sequence][--block_counts[sequence]]);
+}
+
+static void store(int sequence, int count, const Tensor *content) {
+  const size_t bytes = content->bytes / count;
+  free_blocks(sequence);
+  for (int index = 0; index < count; index++) {
+    tables[sequence][index] = calloc(1, bytes + BLOCK_PADDING);
+    memcpy(tables[sequence][index], (char *)content->data + index * bytes, bytes);
+  }
+  block_counts[sequence] = count;
+}
+
+static void load(int sequence, const Tensor *content) {
+  const size_t bytes = content->bytes / block_counts[sequence];
+  for (int index = 0; index < block_counts[sequence]; index++) {
+    memcpy((char *)content->data + index * bytes, tables[sequence][index], bytes);
+  }
+}
+
+// `sizes` has each sequence's length and rows.
+static int32_t begin(int count, const int32_t *sizes, const int32_t *parents, int window) {
+  Sequence sequences[MOST_SEQUENCES];
+  for (int index = 0; index < count; index++) {
+    sequences[index] = (Sequence){tables[index], block_counts[index], sizes[2 * index], sizes[2 * index + 1]};
+  }
+  return attention_begin(attention, count, sequences, parents, window);
+}
 
 static void destroy(void) {
+  for (int sequence = 0; sequence < MOST_SEQUENCES; sequence++) free_blocks(sequence);
   if (linear) linear_destroy(linear);
   if (attention) attention_destroy(attention);
   if (pool) pool_destroy(pool);
@@ -37,19 +71,20 @@ static int32_t obey(int command, const Tensor *blocks) {
       destroy();
       pool = pool_create(n[1], 20);
       linear = linear_create(pool, n[0]);
-      return !(attention = attention_create(pool, n[0], n[2], n[3], n[4], blocks[1].data));
+      return !(attention = attention_create(pool, n[0], n[2], n[3], blocks[1].data));
     case BEGIN:
-      return attention_begin(attention, n[0], n[1], blocks[1].data, n[2]);
+      return begin(n[0], blocks[1].data, blocks[2].data, n[1]);
     case RUN:
       return attention_run(attention, blocks);
-    case KEEP:
-      return attention_keep(attention, n[0], n[1], blocks[1].data);
-    case COPY:
-      return attention_copy(attention, n[0], n[1], n[2], blocks[1].data, blocks[2].data, n[3]);
+    case COMMIT:
+      return attention_commit(attention, &(Sequence){tables[0], block_counts[0], n[0], n[1]}, blocks[1].data);
+    case STORE:
+      store(n[0], n[1], &blocks[1]);
+      return 0;
     case MULTIPLY:
       return linear_run(linear, blocks + 1, n[0]);
     default:
-      attention_truncate(attention, n[0]);
+      load(n[0], &blocks[1]);
       return 0;
   }
 }

@@ -10,9 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from litert_executor.backends.cpu.kernel import Mode, Plan, View
-from tests.backends.driver import BAD_SHAPE, BEGIN, COPY, CREATE, KEEP, OUT_OF_RANGE, RUN, TRUNCATE
-
-CONTEXT = 1000
+from litert_executor.backends.kv_cache import BlockPool, KvCache, KvSpec
+from tests.backends.driver import BAD_SHAPE, BEGIN, COMMIT, CREATE, LOAD, OUT_OF_RANGE, RUN, STORE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +50,34 @@ class Case:
         return [*self.path(self.parents[row]), row] if row >= 0 else []
 
     def load(self, driver, variant, threads=None):
-        caches = [1, 5, self.kv_heads, self.size]
-        driver.do(CREATE, [variant, threads or self.threads, self.is_half, CONTEXT, 2], caches)
-        driver.do(COPY, [1, 0, self.length, True], *self.cached)
+        driver.do(CREATE, [variant, threads or self.threads, self.is_half, 2], [1, 5, self.kv_heads, self.size])
+        self.store(driver)
+
+    def empty_cache(self, slots):
+        specs = [KvSpec(*shape, np.dtype(self.dtype)) for shape in ((1, 5), (self.kv_heads, self.size)) for _ in "kv"]
+        cache = KvCache(BlockPool(specs))
+        cache.reserve(0, slots)
+        return cache
+
+    def store(self, driver, sequence=0, cached=None):
+        """Gives the driver's sequence these keys and values, and room for the tree."""
+        keys, values = self.cached if cached is None else cached
+        cache = self.empty_cache(max(len(keys), self.length + len(self.parents)))
+        other_layer = np.zeros((len(keys), 1, 5), self.dtype)
+        cache.write(0, [other_layer, other_layer, keys, values])
+        content = [block.memory[: cache.pool.block_bytes] for block in cache.blocks]
+        driver.do(STORE, [sequence, len(content)], np.array(content))
+
+    def stored(self, driver, length):
+        """The keys and values that the driver holds."""
+        cache = self.empty_cache(self.length + len(self.parents))
+        _, content = driver.do(LOAD, [0], np.zeros((len(cache.blocks), cache.pool.block_bytes), np.uint8))
+        for block, numbers in zip(cache.blocks, content, strict=True):
+            block.memory[: len(numbers)] = numbers
+        return cache.read(length)[2:]
+
+    def begin(self, driver):
+        driver.do(BEGIN, [1, self.window or 0], [self.length, len(self.parents)], list(self.parents))
 
     def operands(self, mode, rows, result=None):
         qkv = self.qkv[rows]
@@ -64,7 +88,7 @@ class Case:
         return [plan.packed(), [], qkv, qkv, qkv, self.cos[rows], self.sin[rows], result]
 
     def run(self, driver, mode=Mode.WRITES_ROWS, result=None):
-        driver.do(BEGIN, [self.length, len(self.parents), self.window or 0], list(self.parents))
+        self.begin(driver)
         return driver.do(RUN, *self.operands(mode, slice(None), result))[-1]
 
     def new(self):
@@ -117,7 +141,7 @@ def test_every_variant_of_the_processor_is_built(driver, request):
 
 @settings(max_examples=40)
 @given(case=cases())
-@example(case=Case(kv_heads=3, group=4, length=200, parents=tuple(range(-1, 129))))  # tasks of whole batches
+@example(case=Case(kv_heads=3, group=4, length=200, parents=tuple(range(-1, 129))))  # tasks of whole bunches
 @example(case=Case(length=255, parents=(-1, *[0] * 69), window=1))  # rows far from their positions, over a border
 def test_each_row_attends_to_the_cache_and_its_ancestors(driver, case):
     for variant in range(len(driver.variants)):
@@ -133,18 +157,17 @@ def test_each_row_attends_to_the_cache_and_its_ancestors(driver, case):
 @example(case=Case(kv_heads=3, group=4, length=200, parents=tuple(range(-1, 129))), row=69, threads=1)
 def test_a_row_has_the_same_bits_in_a_tree_as_token_by_token_and_leaves_the_same_cache(driver, case, row, threads):
     path = case.path(row % len(case.parents))
-    blank = np.zeros((2, case.length + len(path), case.kv_heads, case.size), case.dtype)
     for variant in range(len(driver.variants)):
         case.load(driver, variant)
         in_tree = case.run(driver)[path]
-        driver.do(KEEP, [case.length, len(path)], path)
-        kept = driver.do(COPY, [1, 0, len(blank[0]), False], *blank)[1:]
+        driver.do(COMMIT, [case.length, len(path)], path)
+        kept = case.stored(driver, case.length + len(path))
         for found, old, new in zip(kept, case.cached, case.new()[1:], strict=True):
             np.testing.assert_array_equal(found, np.concatenate([old, new[path]]))
 
         case.load(driver, variant, threads)
         for depth, step in enumerate(path):
-            driver.do(BEGIN, [case.length + depth, 1, case.window or 0], [-1])
+            driver.do(BEGIN, [1, case.window or 0], [case.length + depth, 1], [-1])
             assert driver.do(RUN, *case.operands(Mode.WRITES_ROWS, [step]))[-1].tobytes() == in_tree[depth].tobytes()
 
 
@@ -167,7 +190,7 @@ def test_slots_that_no_row_sees_do_not_matter(driver, litter):
     clean = case.run(driver)
     littered = np.full((2, 700, case.kv_heads, case.size), litter, case.dtype)
     littered[:, case.length - 40 : case.length] = case.cached[:, -40:]
-    driver.do(COPY, [1, 0, 700, True], *littered)
+    case.store(driver, cached=littered)
     assert case.run(driver).tobytes() == clean.tobytes()
 
 
@@ -192,22 +215,27 @@ def test_scores_are_those_of_the_latest_slots_that_the_result_holds(driver, slot
     np.testing.assert_allclose(found, np.einsum("hc,shc->hs", case.new()[0][0], keys), atol=1e-5)
 
 
-def test_cache_keeps_its_slots_when_it_outgrows_its_addresses(driver):
-    rows = np.random.default_rng(0).normal(size=(2, 20_000, 2, 64)).astype(np.float32)
-    driver.do(CREATE, [0, 1, False, 20_000, 1], [2, 64])
-    for begin in range(0, 20_000, 2_500):
-        driver.do(COPY, [0, begin, 2_500, True], *rows[:, begin : begin + 2_500])
-    assert np.array_equal(driver.do(COPY, [0, 0, 20_000, False], *np.zeros_like(rows))[1:], rows)
+@settings(max_examples=25)
+@given(first=cases(most_rows=20, padding=0), data=st.data())
+def test_a_tree_has_the_same_bits_in_a_batch_as_alone(driver, first, data):
+    in_common = ("kv_heads", "group", "size", "padding", "window", "is_half", "rotates")
+    others = st.lists(cases(most_rows=20, **{name: getattr(first, name) for name in in_common}), min_size=1, max_size=7)
+    batch = [first, *data.draw(others)]
+    for variant in range(len(driver.variants)):
+        alone = []
+        for case in batch:
+            case.load(driver, variant)
+            alone.append(case.run(driver))
 
-
-def test_truncated_cache_keeps_its_first_slots_and_grows_again(driver):
-    case = Case(kv_heads=8, size=128, length=250, is_half=False)  # a segment is larger than a huge page
-    case.load(driver, 0)
-    before = case.run(driver)
-    driver.do(BEGIN, [CONTEXT - 1, 1, 0], [-1])
-    driver.do(TRUNCATE, [case.length])
-    assert driver.ask(KEEP, [CONTEXT - 1, 1], [0])[0] == BAD_SHAPE
-    assert case.run(driver).tobytes() == before.tobytes()
+        for sequence, case in enumerate(batch):
+            case.store(driver, sequence)
+        sizes = [size for case in batch for size in (case.length, len(case.parents))]
+        driver.do(BEGIN, [len(batch), first.window or 0], sizes, [row for case in batch for row in case.parents])
+        each = [case.operands(Mode.WRITES_ROWS, slice(None)) for case in batch]
+        plan = each[0][0]
+        plan[3] = sum(sizes[1::2])  # its rows
+        tensors = [np.concatenate(parts) for parts in list(zip(*each, strict=True))[2:]]
+        assert driver.do(RUN, plan, [], *tensors)[-1].tobytes() == np.concatenate(alone).tobytes()
 
 
 @given(
@@ -216,7 +244,7 @@ def test_truncated_cache_keeps_its_first_slots_and_grows_again(driver):
 def test_no_plan_makes_it_touch_memory_outside_its_tensors(driver, field, value, mode):
     case = Case(length=20)
     case.load(driver, 0)
-    driver.do(BEGIN, [case.length, 4, 0], list(case.parents))
+    case.begin(driver)
     operands = case.operands(mode, slice(None))
     operands[0][field] = value
     is_refused = driver.ask(RUN, *operands)[0] == BAD_SHAPE
@@ -235,19 +263,21 @@ def test_operand_that_is_too_short_is_refused(driver, operand):
 
 
 @pytest.mark.parametrize(
-    ("command", "numbers", "rows"),
+    ("command", "blocks"),
     [
-        (BEGIN, [CONTEXT + 1, 1, 0], [-1]),
-        (BEGIN, [-1, 1, 0], [-1]),
-        (BEGIN, [0, 0, 0], []),
-        (BEGIN, [0, 2, 0], [-1, 1]),
-        (BEGIN, [0, 2, 0], [-1, -1]),
-        (BEGIN, [0, 2049, 0], list(range(-1, 2048))),
-        (KEEP, [0, 2], [1, 1]),
-        (KEEP, [0, 1], [-1]),
-        (KEEP, [CONTEXT, 1], [0]),
+        (BEGIN, ([1, 0], [320, 1], [-1])),  # beyond its five blocks
+        (BEGIN, ([1, 0], [-1, 1], [-1])),
+        (BEGIN, ([1, 0], [0, 0], [])),
+        (BEGIN, ([0, 0], [], [])),
+        (BEGIN, ([1, 0], [0, 2], [-1, 1])),
+        (BEGIN, ([1, 0], [0, 2], [-1, -1])),
+        (BEGIN, ([2, 0], [0, 1, 0, 1], [-1, -1])),  # the second has no block
+        (BEGIN, ([1, 0], [0, 2049], list(range(-1, 2048)))),
+        (COMMIT, ([0, 2], [1, 1])),
+        (COMMIT, ([0, 1], [-1])),
+        (COMMIT, ([319, 2], [0, 1])),
     ],
 )
-def test_pass_that_cannot_be_is_refused(driver, command, numbers, rows):
+def test_pass_that_cannot_be_is_refused(driver, command, blocks):
     Case().load(driver, 0)
-    assert driver.ask(command, numbers, rows)[0] == BAD_SHAPE
+    assert driver.ask(command, *blocks)[0] == BAD_SHAPE

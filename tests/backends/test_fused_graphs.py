@@ -44,7 +44,7 @@ def test_int8_logits_are_as_near_to_transformers_as_those_of_the_plain_graphs(co
 
     def error(kind):
         with kind(environment, lx.Bundle.open(model.bundle)) as executor:
-            assert bool(executor.arithmetic) == (kind is lx.NpuExecutor)
+            assert executor.backend.is_batch_invariant == (kind is lx.NpuExecutor)
             found = [executor.prefill(text[begin : begin + 3]) for begin in range(0, 60, 3)]
         return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
@@ -63,7 +63,7 @@ def test_every_family_and_released_format_is_fused_and_agrees_with_its_plain_gra
             yield from executor.draft(9, None)
 
     with lx.NpuExecutor(environment, bundle) as fused, PlainExecutor(environment, bundle) as plain:
-        assert fused.arithmetic and not plain.arithmetic
+        assert fused.backend.is_batch_invariant and not plain.backend.is_batch_invariant
         for found, expected in zip(outputs(fused), outputs(plain), strict=True):
             np.testing.assert_allclose(found, expected, atol=2e-4)
 
@@ -85,11 +85,11 @@ def test_cache_takes_memory_for_the_tokens_in_use_and_gives_it_back():
     def megabytes():
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
-    rows, before = [np.ones((2048, 8, 128), np.float16)] * 16, megabytes()  # 67 MB, of a context of 4.3 GB
-    kernels = kernel.Kernels([(8, 128)] * 8, 131_072, 1, kernel.Recipe.of("int8"))
-    kernels.copy(0, rows, inward=True)
+    rows, before = [np.ones((2048, 8, 128), np.float16)] * 16, megabytes()  # 67 MB
+    cache = kernel.Kernels([(8, 128)] * 8, 1, kernel.Recipe.of("int8")).new_cache()
+    cache.write(0, rows)
     assert 60 < megabytes() - before < 80
-    kernels.truncate(0)
+    cache.truncate(0)
     assert megabytes() - before < 10
 
 

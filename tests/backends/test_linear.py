@@ -47,7 +47,7 @@ class Case:
         return [plan.packed(), [], given, packed_weights(self.parts), self.norm, added, np.full_like(added, np.nan)]
 
     def run(self, driver, threads=2, rows=slice(None), used=2048, is_narrow=False):
-        driver.do(CREATE, [is_narrow, threads, True, 16, 1], [1, 2])
+        driver.do(CREATE, [is_narrow, threads, True, 1], [1, 2])
         return driver.do(MULTIPLY, [used], *self.operands(rows))[-1]
 
     def expected(self):

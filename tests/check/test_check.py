@@ -122,9 +122,9 @@ def test_host_that_feeds_the_drafter_the_wrong_row_is_caught(grouped, checked, m
     commit = Executor.commit
 
     def from_the_root(executor, rows):
-        root = executor._verified[1].hidden_states()[0].copy()
+        root = executor.runner._uncommitted[executor.state].scores.activations[0].copy()
         commit(executor, rows)
-        executor.hidden_state = root
+        executor.state.hidden_state = root
 
     monkeypatch.setattr(Executor, "commit", from_the_root)
     first = checked(grouped.bundle).failures[0]

@@ -5,6 +5,8 @@ import pytest
 
 import litert_executor as lx
 from converters import eager
+from litert_executor.executor.batch import Scored
+from litert_executor.executor.model_runner import ModelRunner
 from tests.entries import cached_entries
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.tiny import CONTEXT, random_tokens
@@ -32,30 +34,35 @@ def test_eager_model_gives_transformers_tokens(each, reference, drafter):
 def test_litert_gives_the_eager_scores_and_cache_in_every_pass(each, reference, drafter, temperature, monkeypatch):
     prompt, twin, passes = random_tokens(19), reference.executor, []
     with lx.load(each.bundle, threads=1) as llm:
-        score, commit, draft = llm.executor.score, llm.executor.commit, llm.executor.draft
+        runner = llm.executor.runner
+        forward, commit, draft = runner.forward, runner.commit, ModelRunner.draft
         twin.truncate(0)
         twin.prefill(prompt)
 
-        def both_score(tree, width):
-            ours, theirs = score(tree, width), twin.verify(tree, width)
-            np.testing.assert_allclose(ours.logits, theirs.logits, atol=5e-3)
-            np.testing.assert_allclose(ours.activations, theirs.activations, atol=5e-3)
-            passes.append(len(tree))
+        def both_forward(batch, width):
+            (ours,) = forward(batch, width)
+            if batch[0].scored is Scored.ALL:
+                theirs = twin.verify(batch[0].tree, width)
+                np.testing.assert_allclose(ours.logits, theirs.logits, atol=5e-3)
+                np.testing.assert_allclose(ours.activations, theirs.activations, atol=5e-3)
+                passes.append(len(batch[0].tree))
+            return [ours]
+
+        def both_commit(state, rows):
+            commit(state, rows)
+            if passes:
+                twin.commit(rows)
+                for ours, theirs in zip(cached_entries(llm.executor), cached_entries(twin), strict=True):
+                    np.testing.assert_allclose(ours, theirs, atol=5e-3)
+
+        def both_draft(_, state, *step):
+            ours, theirs = draft(runner, state, *step), draft(twin.runner, twin.state, *step)
+            np.testing.assert_allclose(ours.probabilities, theirs.probabilities, atol=5e-3)
             return ours
 
-        def both_commit(rows):
-            commit(rows)
-            twin.commit(rows)
-            for ours, theirs in zip(cached_entries(llm.executor), cached_entries(twin), strict=True):
-                np.testing.assert_allclose(ours, theirs, atol=5e-3)
-
-        def both_draft(*step):
-            ours = draft(*step)
-            np.testing.assert_allclose(ours.probabilities, twin.draft(*step).probabilities, atol=5e-3)
-            return ours
-
-        for name, both in (("score", both_score), ("commit", both_commit), ("draft", both_draft)):
-            monkeypatch.setattr(llm.executor, name, both)
+        monkeypatch.setattr(runner, "forward", both_forward)
+        monkeypatch.setattr(runner, "commit", both_commit)
+        monkeypatch.setattr(ModelRunner, "draft", both_draft)
         chosen = make_drafter(drafter, prompt + each.greedy(prompt, 40))
         stats = llm.generate(
             prompt, max_tokens=40, drafter=chosen, width=16, temperature=temperature, seed=1, ignore_eos=True

@@ -157,7 +157,7 @@ def test_prefill_near_the_end_of_its_own_cache_takes_the_lengths_that_fit(llama,
     monkeypatch.setattr(kernel, "obstacle", lambda: "there is no compiler")
     with lx.load(llama.bundle) as llm:
         llm.executor.prefill([5] * 113)
-        assert llm.executor.prefill_chunk([6] * 15) == (4, None)
+        assert (llm.executor.prefill_chunk([6] * 15), llm.executor.length) == (None, 113 + 4)
 
 
 def test_bundle_runs_without_a_cache_folder_and_says_so(llama, cache, caplog):

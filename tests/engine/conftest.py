@@ -1,15 +1,23 @@
 import pytest
 
-from litert_executor.engine import scheduler, snapshot
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    """So that a tiny context has many."""
-    monkeypatch.setattr(snapshot, "BLOCK_TOKENS", 8)
+from litert_executor.engine import scheduler
+from litert_executor.executor.model_runner import ModelRunner
 
 
 @pytest.fixture
 def short_turns(monkeypatch):
-    """One pass a turn whenever another waits, in place of the clock."""
-    monkeypatch.setattr(scheduler, "_LONGEST_TURN", 0)
+    """Requests give way after each pass, in place of the clock."""
+    monkeypatch.setattr(scheduler, "_TURN_SECONDS", 0)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Each pass of the main model, as a list of its items' first token, rows and `Scored`."""
+    forward, seen = ModelRunner.forward, []
+
+    def watched(runner, batch, rows=None):
+        seen.append([((state.tokens or tree.tokens)[0], len(tree), scored) for state, tree, scored in batch])
+        return forward(runner, batch, rows)
+
+    monkeypatch.setattr(ModelRunner, "forward", watched)
+    return seen

@@ -8,7 +8,6 @@ import time
 import pytest
 
 import litert_executor as lx
-from litert_executor.engine import scheduler
 from litert_executor.engine.fair_lock import FairLock
 from litert_executor.executor.pipeline import Pipeline
 from tests.scripted import EVERY_DRAFTER, make_drafter
@@ -62,7 +61,7 @@ def test_call_that_waits_for_its_turn_can_be_cancelled(grouped, llm):
         first = pool.submit(llm.generate, [5], max_tokens=4, drafter=Holding(), ignore_eos=True)
         assert inside.wait(60)
         second = pool.submit(llm.generate, [6], cancel=cancel)
-        wait_for(lambda: llm._engine.scheduler._lock.waiting())
+        wait_for(lambda: len(llm._engine.loop._readers) == 2)
         cancel.set()
         assert (second.result(60).finish_reason, second.result().tokens, first.done()) == ("cancelled", [], False)
         go_on.set()
@@ -75,7 +74,7 @@ def test_lock_serves_threads_in_the_order_that_they_came():
     def line_up():
         for number in range(6):
             pool.submit(lock.run, lambda number=number: lock.run(lambda: served.append(number)))
-            wait_for(lambda number=number: len(lock.waiting()) == number + 1)
+            wait_for(lambda number=number: lock.waiting() == number + 1)
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         lock.run(line_up)
@@ -154,65 +153,114 @@ def test_cancelling_the_task_ends_the_prefill_and_leaves_the_history_as_it_was(g
     assert (was_cancelled, len(passes), chat.messages) == (True, 2, [])
 
 
-def order_of_passes(llm, monkeypatch, calls):
-    """Starts the calls in threads, all waiting before the first pass. Gives the number of the call behind each pass."""
-    order, step, lock = [], llm._engine.step, llm._engine.scheduler._lock
-    monkeypatch.setattr(
-        llm._engine, "step", lambda request: order.append(threads[threading.get_ident()]) or step(request)
-    )
-    threads, futures = {}, []
-
-    def run(number):
-        threads[threading.get_ident()] = number
-        return calls[number]()
+def together(llm, calls):
+    """Starts the calls in threads, all waiting before the first pass. Returns their results."""
+    loop, futures = llm._engine.loop, []
 
     def line_up():
-        for number in range(len(calls)):
-            futures.append(pool.submit(run, number))
-            wait_for(lambda: len(lock.waiting()) == len(futures))
+        for call in calls:
+            futures.append(pool.submit(call))
+            wait_for(lambda: len(loop._readers) == len(futures))
 
     with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
-        lock.run(line_up)
-    return order, [future.result() for future in futures]
+        loop.lock.run(line_up)
+    return [future.result() for future in futures]
 
 
 PLAIN = {"drafter": "none", "ignore_eos": True}
 
 
-def test_long_prompt_gives_way_between_its_chunks(grouped, monkeypatch, short_turns):
-    long, short = random_tokens(96), [5]
+def test_threads_share_passes_and_a_long_prompt_holds_up_no_short_one(grouped, passes):
+    long, short = [9, *random_tokens(95)], [5]
     with lx.load(grouped.bundle, threads=1) as llm:
         calls = [lambda prompt=prompt: llm.generate(prompt, max_tokens=3, **PLAIN).tokens for prompt in (long, short)]
-        order, answers = order_of_passes(llm, monkeypatch, calls)
-    assert answers == [grouped.greedy(long, 3), grouped.greedy(short, 3)]
-    assert order == [0] + [1] * 3 + [0] * 7  # six chunks in all: none is run twice
+        assert together(llm, calls) == [grouped.greedy(long, 3), grouped.greedy(short, 3)]
+    rows = [{first: count for first, count, _ in items} for items in passes]
+    assert rows[:4] == [{9: 16}, {5: 1, 9: 15}, {5: 1, 9: 15}, {5: 1, 9: 15}]
+    assert sum(one[9] for one in rows) == 96 + 2  # no token is run twice
 
 
-def test_calls_finish_in_order_of_arrival_but_give_way_to_a_stream(grouped, monkeypatch, short_turns):
+def test_stream_gets_a_row_in_every_pass_while_another_prompt_is_read_and_its_reader_is_away(converted, passes):
+    """The prefill signature has 32 rows, and the widest verify signature 16."""
+    with lx.load(converted["chatty"].bundle, threads=1) as llm, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        stream = llm.stream([5], regex="[A-Z]{40}", drafter="none")
+        next(stream)
+        passes.clear()
+        pool.submit(llm.generate, [9] * 120, max_tokens=1).result()
+        assert [[(first, count) for first, count, _ in items] for items in passes[:8]] == [[(5, 1), (9, 15)]] * 8
+
+
+def test_stream_runs_only_so_far_ahead_of_its_reader(grouped, passes):
+    with lx.load(grouped.bundle, threads=1) as llm, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        stream = llm.stream([5], regex="[A-Z]{60}", drafter="none")
+        first = next(stream)
+        passes.clear()
+        pool.submit(llm.generate, [9], max_tokens=50, **PLAIN).result()
+        assert sum(first == 5 for items in passes for first, _, _ in items) == 16
+        assert first.text + "".join(piece.text for piece in stream) == llm.generate([5], regex="[A-Z]{60}").text
+
+
+def test_requests_that_cannot_share_a_pass_take_turns(grouped, passes, short_turns):
     with lx.load(grouped.bundle, threads=1) as llm:
-        calls = [lambda: llm.generate([5], max_tokens=3, **PLAIN)] * 2
-        assert order_of_passes(llm, monkeypatch, calls)[0] == [0, 0, 0, 1, 1, 1]
-        calls[1] = lambda: list(llm.stream([6], max_tokens=1, **PLAIN))
-        monkeypatch.delattr(llm._engine, "step")
-        assert order_of_passes(llm, monkeypatch, calls)[0] == [0, 1, 0, 0]
+        calls = [lambda token=token: llm.generate([token], max_tokens=6, width=1, **PLAIN).tokens for token in (5, 6)]
+        assert together(llm, calls) == [grouped.greedy([5], 6), grouped.greedy([6], 6)]
+    assert [first for ((first, _, _),) in passes][2:8] == [6, 5] * 3
 
 
-def test_prefill_that_could_not_be_kept_is_not_interrupted(grouped, monkeypatch, short_turns):
+def test_prefill_that_could_not_be_kept_is_not_interrupted(grouped, passes, short_turns):
     """Or two such would undo each other's work for ever."""
     with lx.load(grouped.bundle, threads=1, prefix_cache_mb=0) as llm:
-        calls = [lambda seed=seed: llm.generate(random_tokens(48, seed), max_tokens=1) for seed in range(2)]
-        assert order_of_passes(llm, monkeypatch, calls)[0] == [0, 0, 0, 1, 1, 1]
+        together(llm, [lambda token=token: llm.generate([token] * 48, max_tokens=1) for token in (5, 6)])
+    assert [first for ((first, _, _),) in passes] == [5, 5, 5, 6, 6, 6]
 
 
-def test_contested_turn_outlasts_a_costly_swap(grouped, monkeypatch):
-    with lx.load(grouped.bundle, threads=1) as llm:
-        monkeypatch.setattr(scheduler, "_LONGEST_TURN", 1e6)
-        llm._engine.cache.swap_seconds = 1e4
-        calls = [lambda: list(llm.stream([5], max_tokens=4, **PLAIN))] * 2
-        assert order_of_passes(llm, monkeypatch, calls)[0] == [0] * 4 + [1] * 4
+def test_interrupt_of_a_waiting_caller_spoils_no_other_request(grouped, on_pass):
+    def interrupt(number):
+        if number == 8:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            assert was_interrupted.wait(60)
+
+    was_interrupted = threading.Event()
+    with lx.load(grouped.bundle, threads=1) as llm, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        stream = llm.stream([5], max_tokens=40, **PLAIN)
+        pool.submit(next, stream).result()
+        on_pass(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate([6], max_tokens=40, **PLAIN)
+        was_interrupted.set()
+        assert list(stream)[-1].result.tokens == grouped.greedy([5], 40)
 
 
-def test_async_stream_goes_on_during_the_prefill_of_another(grouped, short_turns):
+def test_error_of_a_drafter_reaches_only_its_own_caller(grouped, llm):
+    class Failing(lx.Drafter):
+        def propose(self, sequence, budget):
+            raise LookupError("its own")
+
+    def fails():
+        with pytest.raises(LookupError, match="its own"):
+            llm.generate([6], drafter=Failing(), ignore_eos=True)
+
+    calls = [lambda: llm.generate([5], max_tokens=20, **PLAIN).tokens, fails]
+    assert together(llm, calls)[0] == grouped.greedy([5], 20)
+
+
+def test_text_that_spoils_a_pass_fails_only_its_own_call(grouped, llm, monkeypatch):
+    def run(pipeline, batch):
+        if any(state.tokens[:1] == [6] and state.length > 3 for state, _, _ in batch):
+            raise lx.AcceleratorError("beyond float16")
+        return usual(pipeline, batch)
+
+    def fails():
+        with pytest.raises(lx.AcceleratorError, match="beyond float16"):
+            llm.generate([6], **PLAIN)
+
+    usual = Pipeline.run
+    monkeypatch.setattr(Pipeline, "run", run)
+    calls = [lambda: llm.generate([5], max_tokens=20, **PLAIN).tokens, fails]
+    assert together(llm, calls)[0] == grouped.greedy([5], 20)
+
+
+def test_async_stream_goes_on_during_the_prefill_of_another(grouped):
     async def read(name, prompt):
         async for _ in llm.astream(prompt, max_tokens=20, regex="[A-Z]{20}", drafter="none"):
             order.append(name)

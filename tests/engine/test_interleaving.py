@@ -16,7 +16,6 @@ import litert_executor as lx
 from tests.conversations.test_conversation import assistant, user
 from tests.tiny import random_tokens
 
-pytestmark = pytest.mark.usefixtures("small_blocks")
 _PACKAGE = lx.__path__[0]
 
 
@@ -68,12 +67,12 @@ def test_interrupt_at_any_line_leaves_the_history_as_it_was_and_serves_other_thr
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize(("name", "megabytes"), [("int8", 512), ("int8", 0.012), ("int8", 0), ("a16w8", 512)])
-def test_any_interleaving_of_calls_streams_forks_cancels_and_exceptions(converted, name, megabytes):
+@pytest.mark.parametrize(("name", "megabytes"), [("int8", 512), ("int8", 0.02), ("int8", 0), ("a16w8", 512)])
+def test_any_interleaving_of_calls_batches_streams_forks_cancels_and_exceptions(converted, name, megabytes):
     """a16w8 runs plain graphs, which give one text only at a fixed width without drafts."""
     bundle, places = converted[name].bundle, st.integers(0, 99)
     drafters = st.sampled_from(["none"] if name == "a16w8" else ["auto", "none", "context", "lookahead", "mtp"])
-    prompts = st.builds(lambda length, seed: random_tokens(60)[:length] + random_tokens(3, seed), *[places] * 2)
+    prompts = st.builds(lambda length, seed: random_tokens(80)[:length] + random_tokens(3, seed), *[places] * 2)
     sampling = {"max_tokens": 8, "temperature": 0.8, "seed": 1, "ignore_eos": True, "logprobs": 2}
     llm, fresh = lx.load(bundle, threads=1, prefix_cache_mb=megabytes), lx.load(bundle, threads=1)
 
@@ -94,6 +93,30 @@ def test_any_interleaving_of_calls_streams_forks_cancels_and_exceptions(converte
         @rule(prompt=prompts, drafter=drafters)
         def generate(self, prompt, drafter):
             check(llm.generate(prompt, drafter=drafter, **sampling))
+
+        @rule(batch=st.lists(prompts, max_size=6), drafter=drafters, moment=st.none() | st.integers(0, 9000))
+        def generate_batch(self, batch, drafter, moment):
+            with interrupted_at(moment) as raised:
+                results = llm.generate_batch(batch, drafter=drafter, **sampling)
+            if not raised:
+                assert [result.prompt_tokens for result in results] == batch
+                for result in results:
+                    check(result)
+
+        @rule(calls=st.lists(st.tuples(prompts, drafters, st.none() | st.integers(1, 4)), min_size=2, max_size=4))
+        def stream_from_threads(self, calls):
+            def read(prompt, drafter, cancel_after):
+                cancel = threading.Event()
+                for count, piece in enumerate(llm.stream(prompt, drafter=drafter, cancel=cancel, **sampling), 1):
+                    if count == cancel_after:
+                        cancel.set()
+                    result = piece.result
+                return result
+
+            with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
+                results = list(pool.map(read, *zip(*calls, strict=True)))
+            for result in results:
+                check(result, len(result.tokens) if result.finish_reason == "cancelled" else 8)
 
         @rule(prompt=prompts, drafter=drafters)
         def open_stream(self, prompt, drafter):

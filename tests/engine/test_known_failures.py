@@ -11,6 +11,7 @@ import types
 import pytest
 
 import litert_executor as lx
+from litert_executor.executor.model_runner import ModelRunner
 from litert_executor.speculation.growth import Prices
 from litert_executor.speculation.proposers import auto
 from litert_executor.speculation.widths import PassCosts
@@ -150,12 +151,12 @@ def test_streamed_pieces_join_to_the_decoded_text(grouped, llm, drafter):
 def test_auto_stops_paying_for_drafts_that_miss(grouped, monkeypatch):
     """With passes priced as on a CPU without VNNI, in place of the clock."""
     prices = {1: 1.0, 4: 1.4, 16: 4.5}
-    monkeypatch.setattr(PassCosts, "prices", lambda self, widths, slots: Prices(prices, 0.05))
+    monkeypatch.setattr(PassCosts, "prices", lambda self, cost_class: Prices(prices, 0.05))
     monkeypatch.setattr(auto, "time", types.SimpleNamespace(perf_counter=lambda: 0.05 * len(steps)))
     cost = dict.fromkeys(["auto", "context", "none"], 0.0)
     with lx.load(grouped.bundle) as llm:
-        draft, steps = llm.executor.draft, []
-        monkeypatch.setattr(llm.executor, "draft", lambda *arguments: steps.append(1) or draft(*arguments))
+        draft, steps = ModelRunner.draft, []
+        monkeypatch.setattr(ModelRunner, "draft", lambda *arguments: steps.append(1) or draft(*arguments))
         for seed, drafter in itertools.product(range(3), cost):
             prompt = random.Random(seed).sample(range(320), 45)
             result = llm.generate(prompt, max_tokens=50, temperature=100, seed=seed, drafter=drafter, ignore_eos=True)
@@ -167,7 +168,7 @@ def test_auto_stops_paying_for_drafts_that_miss(grouped, monkeypatch):
 
 
 def test_auto_takes_no_step_of_the_head_once_draws_are_close_to_random(llm, monkeypatch):
-    draft, lengths = llm.executor.draft, []
-    monkeypatch.setattr(llm.executor, "draft", lambda *step: lengths.append(len(llm.executor.tokens)) or draft(*step))
+    draft, lengths = ModelRunner.draft, []
+    monkeypatch.setattr(ModelRunner, "draft", lambda *step: lengths.append(len(llm.executor.tokens)) or draft(*step))
     llm.generate([5], max_tokens=100, temperature=100, seed=0, ignore_eos=True)
     assert 0 < max(lengths) < 4

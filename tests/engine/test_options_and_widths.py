@@ -3,8 +3,9 @@ import pytest
 
 import litert_executor as lx
 from litert_executor.backends.cpu import kernel
+from litert_executor.executor.batch import Scored
 from litert_executor.speculation.growth import Prices
-from litert_executor.speculation.widths import PassCosts, choose_width
+from litert_executor.speculation.widths import PassCosts, share_of, share_rows
 from tests.tiny import random_tokens
 
 COSTS = {1: 1.0, 4: 1.4, 16: 4.5}
@@ -120,53 +121,66 @@ def chain(chance, rows=16):
 
 @pytest.mark.parametrize(("chance", "free", "forced"), [(0.1, 1, 4), (0.5, 4, 4), (0.999, 16, 16)])
 def test_width_gives_the_most_expected_tokens_for_its_cost(chance, free, forced):
-    assert choose_width(chain(chance), COSTS, must_draft=False) == free
-    assert choose_width(chain(chance), COSTS, must_draft=True) == forced
+    assert share_rows([chain(chance)], COSTS) == [free]
+    assert share_rows([chain(chance)], COSTS, least_drafts=1) == [forced]
 
 
 def test_tree_without_chances_is_verified_whole():
-    widths = [choose_width(lx.DraftTree.chain([5] * rows), COSTS, must_draft=True) for rows in (1, 2, 4, 5)]
-    assert widths == [1, 4, 4, 16]
+    assert [share_rows([lx.DraftTree.chain([5] * rows)], COSTS) for rows in (1, 2, 4, 5)] == [[1], [2], [4], [5]]
+
+
+def test_likelier_drafts_win_the_rows_and_all_give_way_as_requests_arrive():
+    costs = {rows: 5 + rows for rows in range(1, 17)}
+    assert share_rows([chain(0.9), chain(0.1)], costs) == [8, 1]  # 0.9 ** 8 is below the 6.7 tokens in 14 of these
+    drafts = [sum(share_rows([chain(0.5)] * count, costs)) / count - 1 for count in (1, 4, 8, 16)]
+    assert drafts == [2, 1, 0, 0]
+    assert share_rows([chain(0.9)], costs, other_rows=15) == [1]
+
+
+def test_tree_is_quoted_its_share_of_a_pass():
+    by_row = Prices({rows: 5.0 + rows for rows in range(1, 17)}, 0.5)
+    assert share_of(by_row, trees=4, other_rows=8) == Prices({1: 17 / 4, 2: 21 / 4, 3: 21 * 20 / 16 / 4}, 0.5)
+    assert share_of(by_row, trees=16, other_rows=0).passes == {1: 21 / 16}
 
 
 def test_costs_ignore_a_slow_first_run_and_forget_a_busy_moment():
-    costs = PassCosts()
+    costs = PassCosts([1, 4])
     for width, seconds in [(1, 9.0), (1, 1.0), (4, 50.0)]:
         costs.record(width, 256, seconds)
-    assert costs.prices([1, 4], 256).passes[4] < 1.5
+    assert costs.prices(256).passes[4] < 1.5
     costs.record(4, 256, 40.0)
-    assert costs.prices([1, 4], 256).passes == {1: 1.0, 4: 40.0}
+    assert costs.prices(256).passes == {1: 1.0, 4: 40.0}
     for _ in range(1000):
         costs.record(1, 256, 1.0)
-    assert costs.prices([1, 4], 256).passes[4] < 1.5
+    assert costs.prices(256).passes[4] < 1.5
     for seconds in (2.0, 2.0, 90.0, 2.0):  # the machine has slowed down, and stalled once
         costs.record(1, 256, seconds)
-    assert costs.prices([1, 4], 256).passes[1] == 2.0
+    assert costs.prices(256).passes[1] == 2.0
 
 
 @pytest.mark.parametrize("pays_by_row", [False, True])
 def test_untimed_width_looks_dearer_than_a_timed_one_of_four_rows_only_where_each_row_costs(pays_by_row):
-    costs = PassCosts(pays_by_row=pays_by_row)
+    costs = PassCosts([1, 4, 8, 16], skips_padding=pays_by_row)
     for width, seconds in [(1, 1.0), (2, 9.0), (4, 2.5)] * 2:  # two rows were timed in a busy moment
         costs.record(width, 0, seconds)
-    passes = costs.prices([1, 2, 3, 4, 8, 16], 0).passes
-    assert passes[3] < 1.5 and (passes[4] < passes[8] < passes[16]) == pays_by_row
+    passes = costs.prices(0).passes
+    assert passes.get(3, 0) < 1.5 and (passes[4] < passes[8] < passes[16]) == pays_by_row
 
 
-def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, products, monkeypatch):
+def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, products, monkeypatch, passes):
     """A second row is free here, and each further one costs as much as the first."""
-    asked, rows = set(), []
+    asked = set()
 
-    def prices(self, sizes, cost_class):
+    def prices(self, cost_class):
+        sizes = self._sizes
         asked.update(sizes)
         return Prices({size: max(size - 1, 1) for size in sizes}, 0.0)
 
     monkeypatch.setattr(PassCosts, "prices", prices)
     with lx.load(converted["int8"].bundle) as llm:
-        plain, score = llm.generate("a b", drafter="none", max_tokens=30, ignore_eos=True), llm.executor.score
-        monkeypatch.setattr(llm.executor, "score", lambda tree, width: rows.append(len(tree)) or score(tree, width))
+        plain = llm.generate("a b", drafter="none", max_tokens=30, ignore_eos=True)
         result = llm.generate("a b", drafter="mtp", max_tokens=30, ignore_eos=True)
         is_free = kernel.Recipe.of("int8").has_linears
         assert asked - set(llm.executor.widths) == ({2, 3} if is_free else set())
     assert result.tokens == plain.tokens and set(result.stats.passes_by_width) <= {1, 4}
-    assert (max(rows) == 2) == is_free
+    assert (max(rows for ((_, rows, scored),) in passes if scored is Scored.ALL) == 2) == is_free

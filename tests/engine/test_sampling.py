@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.sampling.sampler import Sampler
-from litert_executor.speculation.acceptance import accept
+from litert_executor.speculation.speculator import accept
 from tests.scripted import EVERY_DRAFTER, Right, make_drafter
 from tests.strategies import path_to, spelled, trees
 from tests.tiny import random_tokens

@@ -168,7 +168,7 @@ def test_each_row_of_a_tree_across_the_switch_has_the_factors_of_its_own_length(
     prefix, chain = random_tokens(SWITCH - 2), [7, 8, 9, 10]
     llm.executor.truncate(0)
     llm.executor.prefill(prefix)
-    assert llm.executor.max_depth == 1
+    assert llm.executor.runner.max_depth(llm.executor.state) == 1
     expected = [model.logits(prefix + chain[: row + 1]) for row in range(len(chain))]
     np.testing.assert_allclose(llm.executor.verify(lx.DraftTree.chain(chain)).logits, expected, atol=1e-3)
 

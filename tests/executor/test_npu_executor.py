@@ -11,7 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import litert_executor as lx
 from litert_executor.backends.litert import buffer, c_api, host_memory
+from litert_executor.backends.litert.backend import PlainBackend
 from litert_executor.backends.litert.graph import Signature
+from litert_executor.executor.batch import BatchItem
 from litert_executor.executor.npu_executor import PlainExecutor
 from tests.strategies import path_to, spelled, trees
 from tests.tiny import CACHE_SIZES, CONTEXT, PREFILL_LENGTHS, random_tokens
@@ -41,7 +43,7 @@ def each_executor(kind, each, environment):
 @pytest.fixture
 def executor(kind, grouped, environment):
     with kind(environment, lx.Bundle.open(grouped.bundle), accelerator="cpu") as executor:
-        assert bool(executor.arithmetic) == (kind is lx.NpuExecutor)
+        assert executor.backend.is_batch_invariant == (kind is lx.NpuExecutor)
         yield executor
 
 
@@ -142,13 +144,39 @@ def test_results_outlive_the_next_pass_and_the_executor(grouped, executor):
     assert_close(first, grouped.logits([5, 6, 7]))
 
 
-def test_restore_takes_no_more_of_a_block_than_its_tokens_need(grouped, executor):
-    size, tokens = CACHE_SIZES[0], random_tokens(CACHE_SIZES[0] + 10)
+def test_state_goes_on_from_keys_and_values_that_were_read_out(grouped, executor):
+    tokens = random_tokens(70)
     executor.prefill(tokens)
-    block = [np.empty((14, *part.shape[1:]), part.dtype) for part in executor.empty_entries()]
-    executor.read_entries(size - 4, block)  # it ends beyond the smallest cache
-    executor.restore(tokens[: size - 1], size - 4, [block], 0, None)
-    assert_close(executor.prefill([5]), grouped.logits([*tokens[: size - 1], 5]))
+    restored = executor.runner.new_state()
+    restored.kv_cache.write(0, executor.state.kv_cache.read(66))
+    restored.tokens = tokens[:66]
+    executor.state = restored
+    assert_close(executor.prefill([5]), grouped.logits([*tokens[:66], 5]))
+
+
+@settings(max_examples=25)
+@given(data=st.data())
+def test_each_sequence_of_a_batch_gets_transformers_logits_through_forks_cuts_and_swaps(grouped, executor, data):
+    """In plain graphs the sequences that do not run are swapped out, since all together pass the slots."""
+    runner, states = executor.runner, []
+    for seed in range(3):
+        executor.state = runner.new_state()
+        executor.prefill(random_tokens(data.draw(st.sampled_from([1, 20, 30, 62, 66])), seed))
+        states.append(executor.state)
+    for _ in range(4):
+        parent = data.draw(st.sampled_from(states))
+        states.append(parent.fork(data.draw(st.integers(max(parent.length - 5, 0), parent.length))))
+        parent.truncate(max(parent.length - data.draw(st.integers(0, 3)), 0))
+        running = []
+        for state in data.draw(st.permutations(states))[:4]:
+            if sum(one.length + 4 for one in [*running, state]) <= CONTEXT:
+                running.append(state)
+        batch = [BatchItem(state, data.draw(trees(4, range(2, 266)))) for state in running]
+        runner.activate(running)
+        for (state, tree, _), scores in zip(batch, runner.forward(batch), strict=True):
+            row = data.draw(st.integers(0, len(tree) - 1))
+            assert_close(scores.logits[row], grouped.logits(state.tokens + spelled(tree, row)))
+            runner.commit(state, path_to(tree, row))
 
 
 def test_interrupt_while_the_cache_grows_leaves_no_wrong_rows(grouped, plain, monkeypatch):
@@ -258,8 +286,9 @@ def test_evenly_spaced_buffers_are_one_array_to_the_host_and_apart_to_litert():
 
 def test_other_threads_run_during_a_pass(executor):
     """With a switch interval of an hour, only a call that lets go of the GIL gives the other thread a turn."""
-    decode, gate, interval = executor._verifying[1, executor.slots], threading.Lock(), sys.getswitchinterval()
-    decode.fill([5], [-1], [0], 0)
+    decode, gate, interval = executor.runner._verifying[1, executor.slots], threading.Lock(), sys.getswitchinterval()
+    executor.truncate(0)
+    decode.fill([BatchItem(executor.state, lx.DraftTree.chain([5]))])
     gate.acquire()
     sys.setswitchinterval(3600)
     try:
@@ -271,7 +300,7 @@ def test_other_threads_run_during_a_pass(executor):
 
 
 def test_signatures_that_an_executor_never_runs_are_not_prepared(grouped, environment, monkeypatch):
-    monkeypatch.setattr(lx.NpuExecutor, "_fuse", lambda executor, bundle: None)
+    monkeypatch.setattr(lx.NpuExecutor, "_backend", lambda executor, bundle: PlainBackend())
     with lx.NpuExecutor(environment, lx.Bundle.open(grouped.bundle)) as executor:
         main = executor.graphs["tf_lite_prefill_decode"]
         main.bind("decode").run()

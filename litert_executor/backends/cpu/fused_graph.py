@@ -11,9 +11,8 @@ from litert_executor.backends.litert.c_api import Handle
 from litert_executor.backends.litert.device import Device
 from litert_executor.backends.litert.graph import Graph, Signature
 from litert_executor.bundle import contract
-from litert_executor.bundle.options import MAX_CONTEXT
 
-OUTLINE_KEY = "litert_executor_plain_signatures"  # of the metadata that has a `_PlainSignature` for each name
+OUTLINE_KEY = "litert_executor_plain_signatures"  # its metadata, with a `_PlainSignature` for each name
 
 
 class _PlainSignature(NamedTuple):
@@ -32,7 +31,9 @@ class FusedGraph(Graph):
     def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
         super().__init__(device, source, weight_cache)
         self.kernels: Kernels | None = None  # set it before the graph is prepared
-        self._plain = {name: _PlainSignature(*fields) for name, fields in json.loads(self.metadata(OUTLINE_KEY)).items()}
+        self._plain = {
+            name: _PlainSignature(*fields) for name, fields in json.loads(self.metadata(OUTLINE_KEY)).items()
+        }
         self._bound: dict[str, Signature] = {}
 
     def new_kernels(self, threads: int, recipe: Recipe) -> Kernels:

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from litert_executor.backends.cpu import library
 from litert_executor.backends.cpu.library import kernel_library
+from litert_executor.backends.interface import Backend, CachedSequence, SequenceRows
+from litert_executor.backends.kv_cache import BlockPool, KvCache, KvSpec
 from litert_executor.backends.litert import c_api
 from litert_executor.backends.litert.c_api import Handle
 from litert_executor.backends.litert.device import platform_name
-from litert_executor.backends.litert.host_memory import is_lack_of_memory
-from litert_executor.errors import AcceleratorError
-from litert_executor.backends.interface import Backend, CachedSequence, SequenceRows
-from litert_executor.backends.kv_cache import BlockPool, KvCache, KvSpec
 from litert_executor.backends.litert.graph import Bindable, Signature
+from litert_executor.backends.litert.host_memory import is_lack_of_memory
 from litert_executor.bundle.contract import Role, Shape
+from litert_executor.errors import AcceleratorError
 from litert_executor.store import storage
 
 ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
