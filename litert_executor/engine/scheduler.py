@@ -17,7 +17,6 @@ from litert_executor.speculation.widths import PassCosts, fixed_prices, share_of
 _TURN_SECONDS = 1.0  # how long requests run before they give way to an interactive one that cannot join them
 _LOOKAHEAD = 16  # tokens that each running request has room for. In a shared pass, no tree has more rows.
 _ADMISSION_HEADROOM = 32  # more tokens that all must have room for before one joins, so that it is not soon preempted
-_WORTH_WAITING = 8  # tokens of a common prefix, for which a request waits until another has prefilled them
 
 
 class Batch(NamedTuple):
@@ -107,7 +106,7 @@ class Scheduler:
             if other.missing and not self._runs_alone(other):
                 allowed = min(request.needed - 1, request.session.reuse_limit(other.session))
                 common = common_prefix_length(other.sequence.tokens, request.sequence.tokens[:allowed])
-                if common >= max(prefix.length, other.state.length) + _WORTH_WAITING:
+                if common > max(prefix.length, other.state.length):
                     return True
         return False
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
+from litert_executor.backends.litert.backend import PlainBackend
 from converters import eager
 from litert_executor.api import saved_conversation
 from tests.conversations.test_conversation import LETTERS, prefilled, user
@@ -66,7 +67,7 @@ def test_other_quantization_keeps_the_history_and_says_that_it_prefills_anew(con
 def test_rows_that_were_rounded_otherwise_are_prefilled_again_and_give_the_one_text(converted, tmp_path, caplog):
     """The first model stands for a release before fused attention, or for another accelerator."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lx.NpuExecutor, "_fuse", lambda executor, bundle: None)
+        patch.setattr(lx.NpuExecutor, "_backend", lambda executor, bundle: PlainBackend())
         with lx.load(converted["int8"].bundle) as plain:
             (chat := plain.conversation()).send("one", **LETTERS)
             chat.save(tmp_path / "plain")
@@ -132,6 +133,7 @@ def test_later_format_missing_file_and_folder_are_named(llm, tmp_path, monkeypat
 KILLED_WHILE_WRITING = """
 import os, pathlib, signal, sys
 import litert_executor as lx
+from litert_executor.backends.litert.backend import PlainBackend
 
 def half(path, data):
     with path.open("wb") as file:

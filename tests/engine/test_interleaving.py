@@ -81,6 +81,14 @@ def test_any_interleaving_of_calls_batches_streams_forks_cancels_and_exceptions(
         fresh.executor.truncate(0)
         return fresh.generate(prompt, drafter="none", **sampling)
 
+    @contextlib.contextmanager
+    def interrupted(moment, kind=KeyboardInterrupt):
+        """An interrupt may cut an eviction short. The next pass finishes it."""
+        with interrupted_at(moment, kind) as raised:
+            yield raised
+        if raised and llm._engine.cache.size > megabytes * 1e6:
+            llm.generate([5], max_tokens=1)
+
     def check(result, count=8):
         expected = alone(tuple(result.prompt_tokens))
         assert (result.tokens, result.logprobs) == (expected.tokens[:count], expected.logprobs[:count])
@@ -96,7 +104,7 @@ def test_any_interleaving_of_calls_batches_streams_forks_cancels_and_exceptions(
 
         @rule(batch=st.lists(prompts, max_size=6), drafter=drafters, moment=st.none() | st.integers(0, 9000))
         def generate_batch(self, batch, drafter, moment):
-            with interrupted_at(moment) as raised:
+            with interrupted(moment) as raised:
                 results = llm.generate_batch(batch, drafter=drafter, **sampling)
             if not raised:
                 assert [result.prompt_tokens for result in results] == batch
@@ -147,7 +155,7 @@ def test_any_interleaving_of_calls_batches_streams_forks_cancels_and_exceptions(
             if len(llm.tokenize([*history, user(text)])) > 100:
                 chat.rewind()
                 del history[-2:]
-            with interrupted_at(moment, MemoryError) as raised:
+            with interrupted(moment, MemoryError) as raised:
                 result = chat.send(text, drafter=drafter, **sampling)
             if not raised:
                 assert result.prompt_tokens == llm.tokenize([*history, user(text)])
@@ -161,7 +169,7 @@ def test_any_interleaving_of_calls_batches_streams_forks_cancels_and_exceptions(
 
         @rule(prompt=prompts, drafter=drafters, moment=st.integers(0, 3000))
         def fail(self, prompt, drafter, moment):
-            with interrupted_at(moment):
+            with interrupted(moment):
                 llm.generate(prompt, drafter=drafter, **sampling)
 
         @precondition(lambda self: name != "a16w8")  # a stream that loses its entries there is rounded anew

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from litert_executor.backends.kv_cache import BlockPool, KvCache, KvSpec
 from litert_executor.executor.batch import common_prefix_length
-from tests.conversations.test_conversation import LETTERS, user
+from tests.conversations.test_conversation import user
 from tests.tiny import random_tokens
 
+LETTERS = {"regex": "[A-Z]{4}", "hide_format": True}
 BLOCK_BYTES = 64 * 2 * 2 * 2 * 8 * 4  # tokens, layers, keys and values, KV heads, head size, float32
 
 
@@ -107,7 +108,7 @@ def test_forks_and_a_common_system_prompt_are_stored_once(grouped):
 
 def test_plain_graphs_copy_nothing_between_the_turns_of_conversations_that_fit_together(converted, monkeypatch):
     with lx.load(converted["a16w8"].bundle, threads=1) as llm:
-        streams = [llm.stream(random_tokens(length, length), regex="[A-Z]{12}") for length in (50, 51)]
+        streams = [llm.stream(random_tokens(length, length), regex="[A-Z]{12}") for length in (50, 5)]
         for stream in streams:
             next(stream)
         monkeypatch.setattr(BlockPool, "tensors", lambda *_: pytest.fail("one was swapped"))

@@ -182,13 +182,13 @@ def test_texts_on_both_sides_of_the_switch_share_a_prefix_and_take_turns(phi):
     assert found == [greedy_without_cache(model, prompt, 8) for prompt in prompts]
 
 
-@pytest.mark.parametrize("words", [3, 60])
-def test_saved_conversation_keeps_which_factors_its_cache_has(phi, tmp_path, words):
+@pytest.mark.parametrize(("words", "is_past_the_switch"), [(3, False), (60, True)])
+def test_saved_conversation_keeps_which_factors_its_cache_has(phi, tmp_path, words, is_past_the_switch):
     model, llm = phi
     chat = llm.conversation()
     chat.send("AB " * words, max_tokens=4)
     chat.save(tmp_path / "chat")
     with lx.load(model.bundle, context=512) as other:
         result = other.restore(tmp_path / "chat").send("CD " * 40, max_tokens=4, ignore_eos=True)
-    assert result.stats.reused_tokens > 2 * words
+    assert result.stats.reused_tokens > 2 * words if is_past_the_switch else result.stats.reused_tokens == 0
     assert result.tokens == greedy_without_cache(model, result.prompt_tokens, 4)

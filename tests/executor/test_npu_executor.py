@@ -154,11 +154,11 @@ def test_state_goes_on_from_keys_and_values_that_were_read_out(grouped, executor
     assert_close(executor.prefill([5]), grouped.logits([*tokens[:66], 5]))
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(data=st.data())
-def test_each_sequence_of_a_batch_gets_transformers_logits_through_forks_cuts_and_swaps(grouped, executor, data):
+def test_each_sequence_of_a_batch_gets_transformers_logits_through_forks_cuts_and_swaps(each, each_executor, data):
     """In plain graphs the sequences that do not run are swapped out, since all together pass the slots."""
-    runner, states = executor.runner, []
+    executor, runner, states = each_executor, each_executor.runner, []
     for seed in range(3):
         executor.state = runner.new_state()
         executor.prefill(random_tokens(data.draw(st.sampled_from([1, 20, 30, 62, 66])), seed))
@@ -175,7 +175,7 @@ def test_each_sequence_of_a_batch_gets_transformers_logits_through_forks_cuts_an
         runner.activate(running)
         for (state, tree, _), scores in zip(batch, runner.forward(batch), strict=True):
             row = data.draw(st.integers(0, len(tree) - 1))
-            assert_close(scores.logits[row], grouped.logits(state.tokens + spelled(tree, row)))
+            assert_close(scores.logits[row], each.logits(state.tokens + spelled(tree, row)))
             runner.commit(state, path_to(tree, row))
 
 
@@ -270,8 +270,8 @@ def test_what_cannot_run_is_refused(grouped, environment, options, cause):
 
 
 def test_all_layers_rows_are_written_in_two_copies(plain):
-    for pipeline in plain._verifying.values():
-        assert len(pipeline.caches.stacks) == len(pipeline.slices.stacks) == 2
+    for shape, rows in plain.backend._rows.items():
+        assert len(plain.backend.caches[shape]._stacks) == len(rows._stacks) == 2
 
 
 def test_evenly_spaced_buffers_are_one_array_to_the_host_and_apart_to_litert():

@@ -23,6 +23,7 @@ from litert_executor.bundle.contract import MASKED, Role, Shape
 _Index = slice | NDArray[np.intp]
 # For each axis that a cache may have its slots on, the transposition to [slots, kv_heads, head_size].
 _SLOTS_FIRST = {1: (0, 1, 2), 2: (1, 0, 2), 3: (2, 0, 1)}
+_PASSES_BEFORE_SHRINKING = 8  # so that a short and a long sequence that take turns are not swapped at each one
 
 
 class KvBuffers:
@@ -143,6 +144,7 @@ class PlainBackend(Backend):
         }
         self.cache_sizes = tuple(sorted(shape.slots for shape in signatures if shape.role is Role.DECODE))
         self._size = self.cache_sizes[0]
+        self._passes_too_large = 0  # in a row, for which only idle sequences needed this size
         self.pool = BlockPool(self.buffers.specs())
         # Every cache that may have slots, in the order that they came in, and whether it is active now.
         self._tracked: weakref.WeakKeyDictionary[SlotCache, bool] = weakref.WeakKeyDictionary()
@@ -178,7 +180,11 @@ class PlainBackend(Backend):
 
         full_blocks = [block for cache, length in active.items() for block in cache.blocks[: length // BLOCK_TOKENS]]
         shared_tokens = BLOCK_TOKENS * (len(full_blocks) - len(set(full_blocks)))
-        self._resize(self.smallest_size(sum(active.values()) - shared_tokens))
+        size = self.smallest_size(sum(active.values()) - shared_tokens)
+        swaps_others_out = size < self._size and any(not self._tracked[cache] for cache in self._beyond(size))
+        self._passes_too_large = self._passes_too_large + 1 if swaps_others_out else 0
+        if not 0 < self._passes_too_large < _PASSES_BEFORE_SHRINKING:
+            self._resize(size)
         for cache, length in active.items():
             if cache.slots is None or len(cache.slots) < length:
                 self._swap_in(cache, length)
@@ -210,6 +216,10 @@ class PlainBackend(Backend):
     def _resident(self) -> list[SlotCache]:
         return [cache for cache in self._tracked if cache.slots is not None]
 
+    def _beyond(self, size: int) -> list[SlotCache]:
+        """The caches that have slots which this size lacks."""
+        return [cache for cache in self._resident() if _slots_of(cache).max(initial=-1) >= size]
+
     def _allocate(self, count: int) -> NDArray[np.intp]:
         """The first free slots. It swaps idle sequences out before it turns to a larger cache."""
         while True:
@@ -230,13 +240,9 @@ class PlainBackend(Backend):
     def _resize(self, size: int) -> None:
         if size == self._size:
             return
-        end = 0
-        for cache in self._resident():
-            cache_end = _slots_of(cache).max(initial=-1) + 1
-            if cache_end > size:
-                cache.swap_out()
-            else:
-                end = max(end, cache_end)
+        for cache in self._beyond(size):
+            cache.swap_out()
+        end = max((_slots_of(cache).max(initial=-1) + 1 for cache in self._resident()), default=0)
         old = self.buffers
         self.caches[Shape(Role.DECODE, 1, size)].copy_from(old, slice(end), slice(end))
         self._size = size
