@@ -19,7 +19,6 @@ from converters.modeling.rope import cos_and_sin
 from converters.modeling.spec import LayerSpec
 from litert_executor.bundle import contract
 from litert_executor.bundle.options import IN_FOUR_BITS
-from litert_executor.executor.masks import fill_mask, narrow_mask
 
 MAX_PROMPT_TOKENS = 16_384  # of all a user's prompts together
 _MAX_TEXT_TOKENS = 768
@@ -85,10 +84,11 @@ def begin_pass(checkpoint: Checkpoint, prologue: Weights, tokens: Sequence[int])
     if spec.per_layer_size:
         per_layer = checkpoint.weights[PER_LAYER_EMBEDDING].rows(torch.tensor(tokens)) * spec.per_layer_size**0.5
         inputs[contract.PER_LAYER_EMBEDDINGS] = per_layer.reshape(1, rows, *geometry.per_layer)
+    distances = torch.arange(rows)[:, None] - torch.arange(rows)  # from each row back to each other
     for name in inputs.keys() & contract.MASKS:
-        fill_mask(inputs[name][0, 0].numpy(), range(-1, rows - 1), 0)  # each row's parent is the row before it
-    if geometry.window:
-        narrow_mask(inputs[contract.LOCAL_MASK][0, 0].numpy(), range(rows), geometry.window - 1)
+        reach = geometry.window if geometry.window and name == contract.LOCAL_MASK else rows
+        inputs[name].fill_(contract.MASKED)
+        inputs[name][0, 0, :, 1:][(distances >= 0) & (distances < reach)] = 0  # column 0 is the empty cache's slot
     return ForwardPass(spec, geometry, inputs[contract.EMBEDDINGS], inputs | run_prologue(spec, prologue, inputs))
 
 

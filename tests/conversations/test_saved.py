@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from litert_executor.backends.litert.backend import PlainBackend
 from converters import eager
 from litert_executor.api import saved_conversation
+from litert_executor.backends.litert.backend import PlainBackend
 from tests.conversations.test_conversation import LETTERS, prefilled, user
 from tests.tiny import STORED
 
