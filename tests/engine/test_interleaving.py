@@ -81,13 +81,17 @@ def test_any_interleaving_of_calls_batches_streams_forks_cancels_and_exceptions(
         fresh.executor.truncate(0)
         return fresh.generate(prompt, drafter="none", **sampling)
 
+    def let_the_engine_evict():
+        """Only the engine's passes evict. An interrupt may cut that short, and the executor's own calls never do it."""
+        if llm._engine.cache.size > megabytes * 1e6:
+            llm.generate([5], max_tokens=1)
+
     @contextlib.contextmanager
     def interrupted(moment, kind=KeyboardInterrupt):
-        """An interrupt may cut an eviction short. The next pass finishes it."""
         with interrupted_at(moment, kind) as raised:
             yield raised
-        if raised and llm._engine.cache.size > megabytes * 1e6:
-            llm.generate([5], max_tokens=1)
+        if raised:
+            let_the_engine_evict()
 
     def check(result, count=8):
         expected = alone(tuple(result.prompt_tokens))
@@ -177,6 +181,7 @@ def test_any_interleaving_of_calls_batches_streams_forks_cancels_and_exceptions(
         def use_the_executor(self, share, token):
             llm.executor.truncate(int(share * (llm.executor.length - 1)) if llm.executor.length else 0)
             llm.executor.prefill([token])
+            let_the_engine_evict()
 
         @invariant()
         def histories_are_true_and_the_limit_holds(self):
