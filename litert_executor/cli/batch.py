@@ -12,7 +12,7 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -22,8 +22,6 @@ from litert_executor.cli.terminal import counted
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions
-from litert_executor.engine.prompting import prepare_prompt
-from litert_executor.engine.request import Request
 from litert_executor.engine.results import Result
 from litert_executor.errors import Error
 from litert_executor.executor.npu_executor import NpuExecutor
@@ -94,23 +92,17 @@ def run(arguments: argparse.Namespace, given: dict[str, Any]) -> None:
         origin["model"] = _model_hash(engine)
         done, _ = _count_answers(path, prompts, origin)
 
-        def request_for(line: _Line) -> Request:
-            with prompts.naming_line(line.number):
-                prompt = prepare_prompt(line.prompt, options, engine.language, engine.executor.context)
-                return engine.request(prompt.tokens, options, prompt.form)
-
         # A request that has not started runs nothing, and making it checks its prompt.
         for line in _progress(prompts.lines(done), "Checking", done, prompts.count, delay=1, leave=False):
-            request_for(line)
+            with prompts.naming_line(line.number):
+                engine.request_for(line.prompt, options)
 
         stack.enter_context(storage.explaining_failure(path))
         output = stack.enter_context(_locked_for_appending(path))
         done, size = _count_answers(path, prompts, origin)  # another run may have written until we had the lock
         if size < path.stat().st_size:
             output.truncate(size)
-        to_request, to_write = itertools.tee(prompts.lines(done))
-        results = (readers.result(engine, request_for(line)) for line in to_request)
-        answers = ((line, result) for result, line in zip(results, to_write, strict=True))
+        answers = stack.enter_context(contextlib.closing(_generate(engine, options, prompts, done)))
         _write_answers(answers, output, origin, done, prompts.count)
 
 
@@ -233,6 +225,19 @@ def _locked_for_appending(path: Path) -> Iterator[IO[bytes]]:
             except BlockingIOError:
                 raise Error(f"Another run is writing {path}. Wait for it, or choose another -o.") from None
         yield file
+
+
+def _generate(
+    engine: Engine, options: GenerateOptions, prompts: _Prompts, start: int
+) -> Generator[tuple[_Line, Result], None, None]:
+    """Yields each line from index `start` with its result. The engine reads ahead only as far as it has room."""
+    lines, ahead = itertools.tee(prompts.lines(start))
+    requests = (engine.request_for(line.prompt, options) for line in ahead)
+    with contextlib.closing(readers.results(engine, requests)) as results:
+        for line in lines:
+            with prompts.naming_line(line.number):
+                result = next(results)
+            yield line, result
 
 
 def _write_answers(

@@ -1,7 +1,6 @@
 """The plugin's `Session`: `litert_lm`'s interface for raw text, with no chat template."""
 
 import copy
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -76,11 +75,7 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         engine = self._engine
         clone = copy.copy(self)
         clone._replies = self._replies.clone()
-        snapshot = engine.exclusively(functools.partial(engine.cache.snapshot, self._session))
-        if snapshot:
-            clone._session = engine.exclusively(functools.partial(engine.cache.adopt, snapshot))
-        else:
-            clone._session = EngineSession()
+        clone._session = engine.exclusively(lambda: engine.cache.adopt(engine.cache.fork(self._session)))
         return clone
 
     def get_benchmark_info(self) -> Any:

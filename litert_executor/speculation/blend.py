@@ -31,7 +31,6 @@ from litert_executor.speculation.memory import END_OF_ANSWER, OTHER_TOKEN, Candi
 from litert_executor.speculation.suffix_automaton import NO_MATCH, Match, SuffixAutomaton
 
 NO_CANDIDATES: Candidates = {"other": {OTHER_TOKEN: 0.0}}
-NO_HINTS = NO_CANDIDATES  # the name that benchmarks/fit_blend.py uses
 
 _SOURCES = {  # the name under which `Stats` counts each kind
     "head": "mtp",

@@ -145,8 +145,6 @@ class GrowingDrafter(Drafter):
                 parent = index
         return found
 
-    hints_along = candidates_along  # the name that benchmarks/fit_blend.py uses
-
     def _update_confidence(self, sequence: Sequence[int]) -> float:
         """Checks the last tree's first drafts against the text. Returns hits over expected hits, at most 1."""
         position, drafts = self._first_drafts

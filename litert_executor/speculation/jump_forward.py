@@ -49,7 +49,7 @@ def _children(row: _Row, index: int, tree: DraftTree, chances: Sequence[float]) 
     drafted = {tree.tokens[child]: child for child, parent in enumerate(tree.parents) if parent == row.drafted_row}
     forced = row.forced
     if not forced and index > 0:  # the caller has asked the grammar about the root
-        forced = row.grammar.hinted()
+        forced = row.grammar.forced_tokens()
     after_forced = row.grammar.after(forced[0]) if forced else None
     if after_forced:
         drafted_row = drafted.pop(forced[0], None)

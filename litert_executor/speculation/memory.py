@@ -14,7 +14,7 @@ Context = tuple[int, ...]  # the last token or the last two
 OTHER_TOKEN = -1  # a pseudo-token for "none of the candidates"
 END_OF_ANSWER = -2  # a pseudo-token between two earlier answers
 
-# The calibration's starting point, by whether the MTP head is among the candidates. The benchmark `fit_blend` prints
+# The calibration's starting point, by whether the MTP head is among the candidates. benchmarks/drafting.py prints
 # this table, and blend.py says what each kind is.
 INITIAL_WEIGHTS: dict[bool, Weights] = {
     False: {
@@ -143,7 +143,3 @@ class Memory:
             answers = SuffixAutomaton()
         answers.extend(tokens)
         self.answers = answers
-
-
-NONE_OF_THESE = OTHER_TOKEN  # the names that benchmarks/fit_blend.py imports
-Hints = Candidates

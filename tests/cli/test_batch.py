@@ -2,13 +2,16 @@
 
 import fcntl
 import json
+import re
 import shutil
 import signal
 import subprocess
 
 import pytest
 
+import litert_executor as lx
 from litert_executor.cli.main import main
+from litert_executor.sampling.sampler import Sampler
 from tests.command import COMMAND, run
 from tests.waiting import wait_for
 
@@ -123,6 +126,19 @@ def test_prompt_that_does_not_fit_is_named_before_any_answer(batch, prompts, out
     assert "Line 41" in err
     assert "context holds 128" in err
     assert not output.exists()
+
+
+def test_prompt_that_fails_later_is_named_and_the_earlier_answers_stay(grouped, batch, output, monkeypatch):
+    draw = Sampler.draw
+
+    def draw_or_fail(sampler, logits, position):
+        if position >= len(grouped.chat_tokens(ROWS[1]["messages"][0]["content"])):
+            raise lx.Error("The logits are not finite.")
+        return draw(sampler, logits, position)
+
+    monkeypatch.setattr(Sampler, "draw", draw_or_fail)
+    assert re.search("Line 2 of .* not finite", batch("--max-tokens", 2, status=2))
+    assert [answer["id"] for answer in answers_in(output)] == ["a"]
 
 
 def test_file_cut_anywhere_is_resumed_and_keeps_its_whole_lines(batch, output):
