@@ -10,7 +10,7 @@ import pydantic
 
 from litert_executor.engine import readers, scoring
 from litert_executor.engine.engine import Engine
-from litert_executor.engine.snapshot import shared_length
+from litert_executor.executor.batch import common_prefix_length
 from litert_executor.sampling.sampler import Logprob
 from litert_executor.server import limits, protocol
 from litert_executor.server.generation import Choice
@@ -68,7 +68,7 @@ class _PromptScorer:
     def __init__(self, engine: Engine, choice: Choice, alternatives: int, previous: "_PromptScorer | None") -> None:
         self._engine = engine
         self._tokens = choice.prompt.tokens
-        shared = shared_length(self._tokens, previous._tokens) if previous else 0
+        shared = common_prefix_length(self._tokens, previous._tokens) if previous else 0
         self._previous = previous if shared >= _MIN_SHARED_TOKENS else None
         self._start = shared if self._previous else 1  # the first token to score. Nothing predicts token 0.
         self._request = None

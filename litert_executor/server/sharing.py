@@ -17,8 +17,8 @@ from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.prompting import PreparedPrompt
 from litert_executor.engine.results import Result
 from litert_executor.engine.session import Session
-from litert_executor.engine.snapshot import shared_length
 from litert_executor.errors import Error
+from litert_executor.executor.batch import common_prefix_length
 from litert_executor.text.messages import INSTRUCTIONS
 from litert_executor.text.tokenizer import Tokenizer
 
@@ -144,7 +144,7 @@ class ChatPrompt:
         with_schema = has_last_turn and other.schema_digest == self.key.schema_digest
         if (count, with_schema) not in self._prefix_lengths:
             prefix = self._render_prefix(count, with_schema)
-            self._prefix_lengths[count, with_schema] = shared_length(self.tokens, prefix)
+            self._prefix_lengths[count, with_schema] = common_prefix_length(self.tokens, prefix)
         return self._prefix_lengths[count, with_schema]
 
     def _render_prefix(self, count: int, with_schema: bool) -> list[int]:

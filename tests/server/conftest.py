@@ -2,11 +2,13 @@ import contextlib
 import http.client
 import json
 import threading
+import types
 
 import openai
 import pytest
 
 import litert_executor as lx
+from litert_executor.executor.batch import Scored
 from litert_executor.server import access, app, connections
 from tests.waiting import wait_for
 
@@ -77,15 +79,41 @@ def wants(monkeypatch, chatty_model):
 
 @pytest.fixture
 def held(served, monkeypatch):
-    """Makes each pass wait for `go_on`. `requests` are those that have been made."""
+    """Makes each step wait for `go_on`. `requests` are those that were made, and `stepped` those of each step."""
+    held = types.SimpleNamespace(go_on=threading.Event(), requests=[], stepped=[])
+    step = served._engine.step
+    make_request = served._engine.request
 
-    class Held:
-        go_on, requests, passes = threading.Event(), [], []
+    def held_step(requests):
+        held.stepped += requests
+        held.go_on.wait(60)
+        step(requests)
 
-    step, request = served._engine.step, served._engine.request
-    monkeypatch.setattr(served._engine, "step", lambda one: (Held.passes.append(one), Held.go_on.wait(60), step(one)))
-    monkeypatch.setattr(
-        served._engine, "request", lambda *given: Held.requests.append(request(*given)) or Held.requests[-1]
-    )
-    yield Held
-    Held.go_on.set()
+    def recorded_request(*given):
+        request = make_request(*given)
+        held.requests.append(request)
+        return request
+
+    monkeypatch.setattr(served._engine, "step", held_step)
+    monkeypatch.setattr(served._engine, "request", recorded_request)
+    yield held
+    held.go_on.set()
+
+
+def was_abandoned(request):
+    """Whether the engine has dropped a request before the end of its answer."""
+    return request.is_finished and request.sequence.finish_reason is None
+
+
+@pytest.fixture
+def prefills(served, monkeypatch):
+    """The first position and the length of each chunk that is prefilled, which is what takes a prompt's time."""
+    chunks = []
+    forward = served.executor.runner.forward
+
+    def recorded(batch, *more):
+        chunks.extend((item.state.length, len(item.tree)) for item in batch if item.scored is not Scored.ALL)
+        return forward(batch, *more)
+
+    monkeypatch.setattr(served.executor.runner, "forward", recorded)
+    return chunks

@@ -12,7 +12,7 @@ from litert_executor.server import limits
 from tests import chatty, tiny
 from tests.conversations.test_conversation import assistant, user
 from tests.replies.test_tools import TOOLS, calling, written
-from tests.server.conftest import posted, sent, serving
+from tests.server.conftest import posted, sent, serving, was_abandoned
 from tests.server.test_openai_client import ASK, strictly
 from tests.waiting import wait_for
 
@@ -202,7 +202,7 @@ def test_echo_past_its_limit_is_refused(client, monkeypatch):
         complete(client, **fields, logprobs=3)
 
 
-def test_choices_reuse_each_others_prefill_but_a_later_request_only_whole_prompts(served):
+def test_choices_reuse_each_others_prefill_but_a_later_request_only_whole_prompts(served, prefills):
     def cached(prompt, **fields):
         _, answer = posted(address, "completions", {"prompt": prompt, "max_tokens": 2} | fields)
         return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -210,9 +210,23 @@ def test_choices_reuse_each_others_prefill_but_a_later_request_only_whole_prompt
     common = "x" * 200
     with serving(served) as address:
         assert cached("y" * 200, n=4) == 0
+        assert sum(length for _, length in prefills) == 200 + 3  # each choice runs the last token for its logits
         assert cached([common + "1", common + "2", common + "3"]) == 2 * len(common)
         assert cached(common + "4") == 0
         assert cached(common + "2 and more") == len(common) + 1
+
+
+def test_choices_share_passes(client, served, monkeypatch):
+    batch_sizes = []
+    forward = served.executor.runner.forward
+
+    def counted(batch, *more):
+        batch_sizes.append(len(batch))
+        return forward(batch, *more)
+
+    monkeypatch.setattr(served.executor.runner, "forward", counted)
+    client.chat.completions.create(**SAMPLED | {"max_tokens": 200}, n=4)
+    assert max(batch_sizes) == 4
 
 
 def test_next_turn_reuses_the_reply_of_any_choice(served, chatty_model, wants):
@@ -244,9 +258,9 @@ def test_choices_count_in_the_limit_on_open_requests(served, held, monkeypatch):
 @pytest.mark.parametrize("streams", [False, True])
 def test_client_that_leaves_cancels_all_its_choices(address, held, streams):
     connection = sent(address, "POST", "/v1/chat/completions", ASK | {"n": 3, "stream": streams})
-    wait_for(lambda: held.passes)
+    wait_for(lambda: held.stepped)
     connection.close()
-    wait_for(lambda: [request.sequence.is_cancelled() for request in held.requests] == [True] * 3)
+    wait_for(lambda: [was_abandoned(request) for request in held.requests] == [True] * 3)
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -267,4 +281,4 @@ def test_choice_that_fails_cancels_the_others(client, served, held, monkeypatch,
     endless = ASK | {"max_tokens": None, "extra_body": {"ignore_eos": True}}
     with pytest.raises(openai.APIError, match="KeyError"):
         list(client.chat.completions.create(**endless, n=3, stream=streams))
-    assert [request.sequence.is_cancelled() for request in held.requests[1:]] == [True, True]
+    assert [was_abandoned(request) for request in held.requests[1:]] == [True, True]

@@ -82,7 +82,7 @@ def test_connection_that_stops_sending_is_closed(address, monkeypatch, opening, 
 def test_slow_answer_is_not_taken_for_a_slow_client(address, held, monkeypatch):
     monkeypatch.setattr(connections, "_HEAD_SECONDS", 0.3)
     with contextlib.closing(sent(address, "POST", f"/v1/{CHAT}", ASK)) as waiting:
-        wait_for(lambda: held.passes)
+        wait_for(lambda: held.stepped)
         with socket.create_connection(address, timeout=60) as younger:
             until_closed(younger)
         held.go_on.set()

@@ -260,7 +260,7 @@ def test_field_that_is_wrong_or_not_supported_is_refused_by_name(client, path, f
 def test_failure_is_a_500_or_an_error_event_and_the_log_has_no_prompt(client, served, monkeypatch, caplog):
     secret = "".join(["my", "secret"])
     with monkeypatch.context() as patch:
-        patch.setattr(served.executor, "score", lambda *_: {}[secret])
+        patch.setattr(served.executor.runner, "forward", lambda *_: {}[secret])
         with pytest.raises(openai.InternalServerError):
             client.chat.completions.create(**ASK | {"messages": [user(secret)]})
         with pytest.raises(openai.APIError, match="KeyError"):

@@ -15,7 +15,7 @@ import pytest
 from litert_executor.server import limits
 from tests import command
 from tests.conversations.test_conversation import user
-from tests.server.conftest import client_of, sent, serving
+from tests.server.conftest import client_of, sent, serving, was_abandoned
 from tests.server.test_openai_client import ASK
 from tests.waiting import wait_for
 
@@ -82,13 +82,13 @@ def test_client_that_leaves_cancels_its_request_whether_it_runs_or_waits(address
     connections = []
     for count in (1, 2):
         connections.append(sent(address, "POST", CHAT, ENDLESS | {"stream": streams}))
-        wait_for(lambda count=count: len(held.requests) == count and held.passes)
+        wait_for(lambda count=count: len(held.requests) == count and held.stepped)
     for connection in connections:
         connection.close()
-    wait_for(lambda: all(request.sequence.is_cancelled() for request in held.requests))
+    wait_for(lambda: all(map(was_abandoned, held.requests)))
     held.go_on.set()
     assert client.chat.completions.create(**ASK).choices[0].finish_reason == "length"
-    assert [held.passes.count(request) for request in held.requests[:2]] == [1, 0]
+    assert [held.stepped.count(request) for request in held.requests[:2]] == [1, 0]
 
 
 def test_full_queue_is_refused_at_once_and_has_room_again_later(served, held, monkeypatch):

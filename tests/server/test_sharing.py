@@ -55,16 +55,6 @@ def persona(pin):
     return chat(user("hi"), chat_template_kwargs={"persona": f"PIN {pin}"})
 
 
-@pytest.fixture
-def work(served, monkeypatch):
-    """All that the executor is made to compute or restore, which is what takes a request's time."""
-    done, executor = [], served.executor
-    prefill, restore = executor.prefill_chunk, executor.restore
-    monkeypatch.setattr(executor, "prefill_chunk", lambda tokens: done.append(len(tokens)) or prefill(tokens))
-    monkeypatch.setattr(executor, "restore", lambda *given: done.append((len(given[0]), given[1])) or restore(*given))
-    return done
-
-
 ATTACKS = {  # the victim's request and the guesser's, for a PIN
     "system prompt": (in_system, in_system),
     "after a common message": (in_second_message, in_second_message),
@@ -88,18 +78,19 @@ ATTACKS = {  # the victim's request and the guesser's, for a PIN
 }
 
 
-@pytest.mark.parametrize("is_in_executor", [True, False], ids=["in the executor", "in a snapshot"])
+@pytest.mark.parametrize("ran_last", [True, False], ids=["ran last", "ran earlier"])
 @pytest.mark.parametrize(("victim", "guesser"), ATTACKS.values(), ids=list(ATTACKS))
-def test_neither_usage_nor_work_depends_on_how_much_of_a_guess_is_right(served, work, victim, guesser, is_in_executor):
+def test_neither_usage_nor_work_depends_on_how_much_of_a_guess_is_right(served, prefills, victim, guesser, ran_last):
     seen = []
     for guess in GUESSES:
         with serving(served) as address:
             ask(address, victim(PIN))
-            if not is_in_executor:
+            if not ran_last:
                 ask(address, completion("other"))
-            work.clear()
-            seen.append((cached(address, guesser(guess)), list(work)))
+            prefills.clear()
+            seen.append((cached(address, guesser(guess)), list(prefills)))
     assert seen == seen[:1] * len(GUESSES)
+    assert prefills
 
 
 def test_share_prefixes_reuses_every_common_token_of_any_user(chatty_model):
