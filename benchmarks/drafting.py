@@ -21,6 +21,7 @@ import litert_executor as lx
 from benchmarks import exports, prompts
 from benchmarks.harness import Benchmark, Record, Row, Run, digest
 from litert_executor.bundle import contract
+from litert_executor.executor.draft_pipeline import DraftPipeline
 from litert_executor.speculation.blend import NO_CANDIDATES
 from litert_executor.speculation.growth import GrowingDrafter, Prices
 from litert_executor.speculation.memory import OTHER_TOKEN, Candidates, Weights
@@ -149,6 +150,13 @@ class Traffic(Benchmark):
 
 def _count_traffic(arguments: argparse.Namespace, moved: dict[str, int], drafter: str) -> dict[str, int]:
     counts = {"tokens": 0, "passes": 0, "steps": 0, "bytes": 0}
+    run_step = DraftPipeline.run
+
+    def charged_step(pipeline: DraftPipeline, nodes: Sequence[Any]) -> Any:
+        counts["steps"] += 1
+        counts["bytes"] += moved[pipeline.drafter.name]
+        return run_step(pipeline, nodes)
+
     accelerator = "npu" if lx.Bundle.open(arguments.bundle).manifest().soc else "cpu"
     with lx.load(arguments.bundle, accelerator) as llm:
         executor = llm.executor
@@ -158,20 +166,11 @@ def _count_traffic(arguments: argparse.Namespace, moved: dict[str, int], drafter
             pass_bytes[width] = moved[
                 contract.main_signature(shape, context=shape.slots, first_width=executor.widths[1])
             ]
-        step_bytes = {}  # by whether the step has several nodes
-        if executor.has_drafter:
-            step_bytes = {wide: moved[executor.draft_pipeline(wide=wide).drafter.name] for wide in (False, True)}
-        draft_nodes = executor.draft_nodes
-
-        def charged_step(nodes: Sequence[Any]) -> Any:
-            counts["steps"] += 1
-            counts["bytes"] += step_bytes[len(nodes) > 1]
-            return draft_nodes(nodes)
-
-        prices = Prices(pass_bytes, max(step_bytes.values(), default=0))
+        pipelines = executor.draft_pipelines() if executor.has_drafter else []
+        prices = Prices(pass_bytes, max((moved[one.drafter.name] for one in pipelines), default=0))
         with (
             mock.patch.object(PassCosts, "prices", return_value=prices),
-            mock.patch.object(executor, "draft_nodes", charged_step),
+            mock.patch.object(DraftPipeline, "run", charged_step),
         ):
             for text in tqdm(prompts.questions(arguments), drafter):
                 stats = llm.generate(text, drafter=drafter, max_tokens=arguments.max_tokens).stats

@@ -23,6 +23,8 @@ _PIECES_BEFORE_CANCEL = 3
 
 
 class Ours:
+    """Each public method but `load` and `warm_up` is a workload, and returns its figures."""
+
     def __init__(
         self,
         file: str,
@@ -34,15 +36,18 @@ class Ours:
     ) -> None:
         """`options` are those of `generate`. With `is_batched`, the requests of a call go to `generate_batch`."""
         self.version = lx.__version__
-        self._load = lambda: lx.load(file, threads=threads, prefix_cache_mb=prefix_cache_mb)
+        self._file = file
+        self._threads = threads
+        self._prefix_cache_mb = prefix_cache_mb
         self._options = options or {}
         self._is_batched = is_batched
         self._has_plain_graphs = has_plain_graphs
-        self._file = file
-        self._threads = threads
 
     def load(self) -> None:
         self._llm = self._load()
+
+    def _load(self) -> lx.Model:
+        return lx.load(self._file, threads=self._threads, prefix_cache_mb=self._prefix_cache_mb)
 
     def warm_up(self) -> None:
         """A signature's first run is slow. The drafter learns nothing from this."""
@@ -115,16 +120,16 @@ class Ours:
 
         with concurrent.futures.ThreadPoolExecutor(len(calls)) as pool:
             futures = [pool.submit(answer_beside_others, *call) for call in calls]
-        equal = 0
-        cancelled = 0
-        for (prompt, options), future in zip(calls, futures, strict=True):
-            together = future.result()
-            alone = self._llm.generate(prompt, max_tokens=max_tokens, **options).tokens
-            if together.finish_reason == "cancelled":
-                cancelled += 1
-                alone = alone[: len(together.tokens)]
-            equal += together.tokens == alone
-        return {"requests": len(calls), "equal": equal, "cancelled": cancelled}
+        counts = {"requests": len(calls), "equal": 0, "cancelled": 0}
+        with self._load() as fresh:  # it has none of the KV caches that the shared passes wrote
+            for (prompt, options), future in zip(calls, futures, strict=True):
+                together = future.result()
+                alone = fresh.generate(prompt, max_tokens=max_tokens, **options).tokens
+                if together.finish_reason == "cancelled":
+                    counts["cancelled"] += 1
+                    alone = alone[: len(together.tokens)]
+                counts["equal"] += together.tokens == alone
+        return counts
 
     def time_passes(self, cached_tokens: int) -> Figures:
         """The median seconds of a pass of each width."""

@@ -55,8 +55,9 @@ def measure(converted, tmp_path):
     prompts = tmp_path / "questions.jsonl"
     prompts.write_text("\n".join(json.dumps({"category": "qa", "turns": [text]}) for text in ("Why?", "How?", "Who?")))
 
-    def run(name, *flags):
-        shared = ["--model", "tiny", "--bundle", converted["chatty"].bundle, "--threads", 1, "--peers"]
+    def run(name, *flags, model="chatty"):
+        shared = ["--model", "tiny", "--bundle", converted[model].bundle, "--threads", 1]
+        shared += ["--peers"] if "peers" in BENCHMARKS[name].flags else []
         shared += ["--prompts", prompts, "--count", 3, "--max-tokens", 6, "--folder", tmp_path, "--results", tmp_path]
         main([name, *map(str, [*shared, *flags])])
         return json.loads((tmp_path / f"{name}-tiny.json").read_text())
@@ -87,6 +88,15 @@ def test_batching_compares_with_the_code_of_the_baselines_checkout(measure, tmp_
     assert re.search(r"\| One request alone, tokens/s \| [\d.,]+ \| Release 0\.0\.7", table)
     assert "| Greedy answers that equal those alone | 3 of 3 |" in table
     assert "| Seeded, constrained and cancelled answers that equal those alone | 3 of 3 |" in table
+
+
+def test_traffic_charges_each_pass_and_each_step_of_the_head(measure, converted):
+    compiled = converted["grouped a16w8 SM8650"].bundle
+    samples = measure("traffic", "--compiled", compiled, "--drafters", "none", "mtp", model="grouped a16w8")["samples"]
+    plain, drafted = samples["drafters"].values()
+    assert plain["bytes"] == plain["tokens"] * samples["moved"]["decode"] > 0
+    assert drafted["steps"] > 0
+    assert drafted["bytes"] > drafted["passes"] * samples["moved"]["decode"]
 
 
 def test_too_few_prompts_are_refused(measure):
