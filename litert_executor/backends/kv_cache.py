@@ -52,12 +52,12 @@ class _Slab:
     def __init__(self, block_bytes: int, *, uses_huge_pages: bool) -> None:
         stride = block_bytes + _BLOCK_PADDING
         count = max(_SLAB_BYTES // stride, 1)
-        mapping = mmap.mmap(-1, count * stride + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+        mapping = mmap.mmap(-1, count * stride + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
         memory = np.frombuffer(mapping, np.uint8)
         start = -memory.ctypes.data % _HUGE_PAGE
         if uses_huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # the system has none
-                mapping.madvise(mmap.MADV_HUGEPAGE, start, count * stride)
+                mapping.madvise(mmap.MADV_HUGEPAGE, start, round(count * stride / _HUGE_PAGE) * _HUGE_PAGE)
         self._places = memory[start : start + count * stride].reshape(count, stride)
         self._blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
 

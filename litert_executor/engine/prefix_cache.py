@@ -87,6 +87,10 @@ class PrefixCache:
                 best = prefix
         return best
 
+    def is_latest(self, request: Request) -> bool:
+        """Whether the request's state is the executor's, and as its last pass left it."""
+        return _own_state(request) is self._executor.state and self._is_unchanged(request, self._executor.state)
+
     def attach(self, request: Request, prefix: Prefix) -> None:
         """Gives a request a state that holds the prefix, and nothing more."""
         session = request.session

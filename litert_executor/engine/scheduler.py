@@ -26,6 +26,9 @@ class Batch(NamedTuple):
     cost_class: int = 0
 
 
+_EMPTY = Batch([], [], 0)
+
+
 class Scheduler:
     """Admits requests in order of arrival, as many as there are rows and memory for.
 
@@ -51,17 +54,28 @@ class Scheduler:
 
     def schedule(self, requests: Sequence[Request]) -> Batch:
         """The next pass. It is empty if no request is left."""
-        running = self._admit(requests)
+        running = list(requests) if self._is_as_before(requests) else self._admit(requests)
+        if not running:
+            return _EMPTY
+        self._activate(running)
         unasked = [one for one in running if one.speculator.runs_app_code and not one.has_proposal]
         batch = self._batch_of(running)
         if any(request.has_proposal or request.is_finished for request in unasked):
             return self.schedule(requests)  # an app's drafter may have used the model, and so evicted any sequence
         if any(request.sequence.is_cancelled() for request in batch.requests):
-            return Batch([], [], 0)  # no pass begins after a cancel, even one that came during the drafting
+            return _EMPTY  # no pass begins after a cancel, even one that came during the drafting
         return batch
 
+    def _is_as_before(self, requests: Sequence[Request]) -> bool:
+        """Whether one request runs alone, as in the last step. That is the usual case, and needs no admission."""
+        if len(requests) != 1 or len(self._running) != 1:
+            return False
+        request = requests[0]
+        is_over = request.is_finished or request.sequence.is_cancelled()
+        return request in self._running and not is_over and self._cache.is_latest(request)
+
     def _admit(self, requests: Sequence[Request]) -> list[Request]:
-        """Chooses the requests that run, and makes their sequences the active ones."""
+        """Chooses the requests that run, and gives each a state."""
         for request in requests:
             if request.sequence.is_cancelled() and request.start():
                 with request.catching_errors():
@@ -83,8 +97,12 @@ class Scheduler:
                 running.append(request)
                 prefixes.append(Prefix(request.state, request.state.length))
         if running:
-            self._activate(running, prefixes)
+            self._cache.make_room(running, _footprint(running, prefixes, _LOOKAHEAD))
             self._take_turns(running, left_out)
+        for request in running:
+            if request not in self._running:
+                request.meter.restart()  # its time in the queue is no part of any stage
+        self._running = weakref.WeakSet(running)
         return running
 
     def _runs_alone(self, request: Request) -> bool:
@@ -120,16 +138,13 @@ class Scheduler:
         has_slots = not backend.has_fixed_slots or footprint.tokens <= backend.cache_sizes[-1]
         return has_slots and footprint.counted_blocks <= self._cache.max_blocks
 
-    def _activate(self, running: list[Request], prefixes: list[Prefix]) -> None:
-        self._cache.make_room(running, _footprint(running, prefixes, _LOOKAHEAD))
-        is_repeatable = running[0].is_repeatable and len(running) == 1
-        self._executor.runner.activate([request.state for request in running], is_repeatable=is_repeatable)
+    def _activate(self, running: list[Request]) -> None:
         for request in running:
-            was_with_reader = request.is_streamed and not request.meter.shares_passes
-            if was_with_reader or request not in self._running:
-                request.meter.restart()  # that time, like its time in the queue, is no part of any stage
+            if request.is_streamed and not request.meter.shares_passes:
+                request.meter.restart()  # the time that its reader took is no part of any stage
             request.meter.shares_passes = len(running) > 1
-        self._running = weakref.WeakSet(running)
+        is_repeatable = len(running) == 1 and running[0].is_repeatable
+        self._executor.runner.activate([request.state for request in running], is_repeatable=is_repeatable)
 
     def _take_turns(self, running: list[Request], left_out: list[Request]) -> None:
         """Sends the running requests to the end of the queue, once an interactive one has waited long enough."""
@@ -143,15 +158,15 @@ class Scheduler:
 
     def _batch_of(self, running: list[Request]) -> Batch:
         """Prompts go through the wide prefill signatures, unless that would make an interactive answer pause."""
+        if len(running) == 1:
+            return self._prefill_batch(running) if running[0].missing else self._lone_batch(running[0])
         prefilling = [request for request in running if request.missing]
         decoding = [request for request in running if not request.missing]
         widest = self._executor.widths[-1]
-        if len(running) == len(prefilling) == 1:
-            return self._prefill_batch(prefilling)
         has_long_prompts = sum(request.missing for request in prefilling) > widest
         if has_long_prompts and not any(request.is_interactive for request in decoding):
             return self._prefill_batch(prefilling)
-        return self._mixed_batch(decoding, prefilling) if running else Batch([], [], 0)
+        return self._mixed_batch(decoding, prefilling)
 
     def _prefill_batch(self, prefilling: list[Request]) -> Batch:
         """A pass of a prefill signature, which scores one row at most. Other prompts stop short of their last token."""
@@ -162,6 +177,22 @@ class Scheduler:
         chunks = _share_prefill(prefilling, rows, max_scored=int(may_score))
         return Batch(list(chunks), list(chunks.values()), rows)
 
+    def _lone_batch(self, request: Request) -> Batch:
+        """One request's tree, in the size of pass that pays best."""
+        runner = self._executor.runner
+        cost_class = runner.backend.cost_class(request.state.length)
+        is_priced = request.speculator.drafts and not request.width
+        prices = self._costs.prices(cost_class) if is_priced else fixed_prices(request.width or 1)
+        max_depth = runner.max_depth(request.state)
+        with request.catching_errors():
+            tree = request.propose(prices, max_depth)
+            if len(tree) > 1:
+                (rows,) = share_rows([tree], prices.passes, least_drafts=int(request.speculator.must_draft))
+                tree = prune(tree, rows=rows, depth=max_depth)
+            width = request.width or narrowest(len(tree), runner.widths)
+            return Batch([request], [BatchItem(request.state, tree)], width, cost_class)
+        return _EMPTY
+
     def _mixed_batch(self, decoding: list[Request], prefilling: list[Request]) -> Batch:
         """A pass of a verify signature. Each root gets a row, then prompts, which are sure work, and then drafts."""
         widths = self._executor.widths
@@ -171,34 +202,25 @@ class Scheduler:
         trees = self._draft_trees(decoding, prefill_rows, cost_class)
         items = {request: BatchItem(request.state, tree) for request, tree in trees.items()} | chunks
         if not items:
-            return Batch([], [], 0)
+            return _EMPTY
         rows = sum(len(item.tree) for item in items.values())
-        width = next(iter(items)).width or narrowest(rows, widths)
-        return Batch(list(items), list(items.values()), width, cost_class)
+        return Batch(list(items), list(items.values()), narrowest(rows, widths), cost_class)
 
     def _draft_trees(self, decoding: list[Request], prefill_rows: int, cost_class: int) -> dict[Request, DraftTree]:
         """Each request's tree, pruned to its share of the rows."""
         if not decoding:
             return {}
-        is_shared = len(decoding) > 1 or prefill_rows > 0
-        if is_shared:
-            costs = self._costs.prices_by_row(cost_class)
-        elif decoding[0].width or not decoding[0].speculator.drafts:
-            costs = fixed_prices(decoding[0].width or 1)
-        else:
-            costs = self._costs.prices(cost_class)
-        prices = share_of(costs, len(decoding), prefill_rows) if is_shared else costs
-
+        costs = self._costs.prices_by_row(cost_class)
+        prices = share_of(costs, len(decoding), prefill_rows)
         trees = {}
         # An app's drafters go last: the MTP head needs the sequences as they were activated.
         for request in sorted(decoding, key=lambda request: request.speculator.runs_app_code):
             with request.catching_errors():
                 max_depth = self._executor.runner.max_depth(request.state)
                 tree = request.propose(prices, max_depth)
-                room = _planned_length(request, _LOOKAHEAD) - request.needed if is_shared else len(tree)
+                room = _planned_length(request, _LOOKAHEAD) - request.needed
                 trees[request] = prune(tree, rows=room, depth=max_depth)
-        must_draft = not is_shared and decoding[0].speculator.must_draft
-        counts = share_rows(list(trees.values()), costs.passes, other_rows=prefill_rows, least_drafts=int(must_draft))
+        counts = share_rows(list(trees.values()), costs.passes, other_rows=prefill_rows)
         return {
             request: prune(tree, rows=count, depth=count)
             for (request, tree), count in zip(trees.items(), counts, strict=True)
