@@ -9,6 +9,7 @@ from litert_executor import checks
 from litert_executor.backends.litert.device import check_device_options, create_environment, dispatch_folder
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.cli import flags
+from litert_executor.cli.terminal import quiet_load
 from litert_executor.errors import Error
 from litert_executor.store import storage
 from litert_executor.store.prompt_files import BUILT_IN, read_prompts
@@ -55,7 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
     bundle = Bundle.open(arguments.bundle)
     _check_outputs(bundle.path, paths)
     environment = create_environment(dispatch_folder(arguments.dispatch_library, arguments.accelerator))
-    report = check_bundle(bundle, options, environment, [prompt.text for prompt in read_prompts(str(BUILT_IN))])
+    prompts = [prompt.text for prompt in read_prompts(str(BUILT_IN))]
+    with quiet_load(is_verbose=arguments.verbose):
+        report = check_bundle(bundle, options, environment, prompts)
     print(*report.lines(), sep="\n")
     if "junit" in paths:
         report.write_junit(paths["junit"])

@@ -10,7 +10,7 @@ from typing import Any
 
 from litert_executor.api.loading import load_engine
 from litert_executor.api.model import Model
-from litert_executor.cli.terminal import PrefillBar
+from litert_executor.cli.terminal import PrefillBar, quiet_load
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
 from litert_executor.errors import Error
@@ -119,14 +119,15 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 def engine_of(arguments: argparse.Namespace, cache_megabytes: float = DEFAULT_MEGABYTES) -> Engine:
     """Loads the model that the flags of `add_model` name."""
     converting = {"context": arguments.context, "quantize": arguments.quantize}
-    return load_engine(
-        arguments.model,
-        arguments.accelerator,
-        arguments.threads,
-        dispatch_library=arguments.dispatch_library,
-        converting={name: value for name, value in converting.items() if value is not None},
-        cache_megabytes=cache_megabytes,
-    )
+    with quiet_load(is_verbose=arguments.verbose):
+        return load_engine(
+            arguments.model,
+            arguments.accelerator,
+            arguments.threads,
+            dispatch_library=arguments.dispatch_library,
+            converting={name: value for name, value in converting.items() if value is not None},
+            cache_megabytes=cache_megabytes,
+        )
 
 
 def load_model(arguments: argparse.Namespace, *, shows_prefill: bool = True) -> Model:

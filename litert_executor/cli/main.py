@@ -10,7 +10,7 @@ from pathlib import Path
 
 from litert_executor import __version__
 from litert_executor.cli import bench, cache, chat, check, compile, convert, generate, inspect, serve, train_drafter
-from litert_executor.cli.terminal import filter_output, silence_native_libraries
+from litert_executor.cli.terminal import filter_output, separate_python_output, silence_native_output
 from litert_executor.errors import Error
 
 _PROGRAM = "litert-executor"
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _prepare_streams()
     arguments = _parse(argv)
     if getattr(arguments, "accelerator", "cpu") != "cpu" and not arguments.verbose:
-        silence_native_libraries()
+        silence_native_output()
     logging.basicConfig(format=f"{_PROGRAM}: %(message)s")
     if arguments.verbose:
         logging.getLogger("litert_executor").setLevel(logging.DEBUG)
@@ -62,6 +62,7 @@ def _prepare_streams() -> None:
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115 - it lasts as long as the process
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # prompts are UTF-8 in any locale, too
+    separate_python_output()
     filter_output()
 
 

@@ -4,11 +4,12 @@ A reply or a file's name could otherwise give the terminal commands. The filter 
 covers every command, error and warning. A pipe gets the text as it is.
 """
 
+import contextlib
 import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,6 +20,7 @@ _CURSOR_MOVEMENT = re.compile(r"\r|(\x1b\[A)+\Z")  # how tqdm begins a write: ba
 _ANSI_COLOURS = {"mtp": 32, "context": 36, "recycled": 35, "lookahead": 33, "grammar": 34}  # by drafter
 _OTHER_COLOUR = 31
 _FINISH_NOTES = {"length": " Ended by --max-tokens.", "context": " Ended because the context is full."}
+_NATIVE_DESCRIPTORS = (1, 2)
 _SHORT_PROMPT = 256  # tokens; its prefill gets no bar
 
 
@@ -57,19 +59,37 @@ def unfiltered(stream: Any) -> TextIO:
     return stream.unfiltered if isinstance(stream, _FilteredStream) else stream
 
 
-def silence_native_libraries() -> None:
-    """Drops all output but Python's own from now on. The GPU accelerator and the emulator have no switch for theirs.
+def separate_python_output() -> None:
+    """Moves Python's stdout and stderr to descriptors of their own, so that native libraries alone can be silenced.
 
-    Only the command may do this, because it owns its process and its file descriptors.
+    Only the command may do this, because it owns its process.
     """
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is getattr(sys, f"__{name}__"):
+            buffering = 1 if stream.line_buffering else -1
+            setattr(sys, name, os.fdopen(os.dup(stream.fileno()), "w", buffering, stream.encoding, stream.errors))
+
+
+def silence_native_output() -> None:
+    """Drops what native libraries print from now on. The GPU accelerator and the emulator have no switch for it."""
     with Path(os.devnull).open("wb") as nowhere:
-        for name, descriptor in (("stdout", 1), ("stderr", 2)):
-            stream: Any = unfiltered(getattr(sys, name))
-            if stream is getattr(sys, f"__{name}__"):
-                buffering = 1 if stream.line_buffering else -1
-                setattr(sys, name, os.fdopen(os.dup(descriptor), "w", buffering, stream.encoding, stream.errors))
-                os.dup2(nowhere.fileno(), descriptor)
-    filter_output()  # on the new streams
+        for descriptor in _NATIVE_DESCRIPTORS:
+            os.dup2(nowhere.fileno(), descriptor)
+
+
+@contextlib.contextmanager
+def quiet_load(*, is_verbose: bool) -> Iterator[None]:
+    """Hides the line with which XNNPACK announces itself. What a later crash prints is still seen."""
+    originals = {descriptor: os.dup(descriptor) for descriptor in _NATIVE_DESCRIPTORS}
+    try:
+        if not is_verbose:
+            silence_native_output()
+        yield
+    finally:
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)
 
 
 class PrefillBar:
