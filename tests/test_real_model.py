@@ -110,14 +110,15 @@ def test_default_bundle_mostly_picks_the_float_models_token_and_has_a_good_head(
     assert np.mean(agreed) > 0.9
 
 
-@pytest.mark.extended
-def test_default_bundle_has_one_text_whatever_the_drafter_the_threads_and_the_cache():
+def test_default_bundle_has_one_text_whatever_the_drafter_the_threads_the_cache_and_the_batch():
+    texts = [TEXTS[7], TEXTS[0], "\n".join(TEXTS)]
     with lx.load(NAME, threads=1) as one, lx.load(NAME, threads=2) as two:
-        for text, options in ((TEXTS[7], {}), (TEXTS[0], {"temperature": 0.8, "seed": 3}), ("\n".join(TEXTS), {})):
-            expected = one.generate(text, drafter="none", max_tokens=48, logprobs=0, **options)
+        for sampling in ({}, {"temperature": 0.8, "seed": 3}):
+            options = {"max_tokens": 32, "logprobs": 0, **sampling}
+            expected = [one.generate(text, drafter="none", **options).logprobs for text in texts]
             for llm, drafter in ((one, "auto"), (one, "context"), (two, "mtp")):
-                result = llm.generate(text, drafter=drafter, max_tokens=48, logprobs=0, **options)
-                assert result.logprobs == expected.logprobs
+                assert [llm.generate(text, drafter=drafter, **options).logprobs for text in texts] == expected
+            assert [result.logprobs for result in two.generate_batch(texts, **options)] == expected
 
 
 @pytest.mark.extended

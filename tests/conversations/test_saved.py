@@ -56,6 +56,18 @@ def test_format_1_opens_whole():
     assert [one.logprob for one in result.logprobs] == pytest.approx([one.logprob for one in fresh.logprobs], abs=1e-4)
 
 
+def test_format_1_with_a_longropes_marks_opens_whole():
+    """Release 0.2 saved it, after a text that had passed the switch at 128 tokens."""
+    bundle = STORED / "format_2_longrope.litertlm"
+    with lx.load(bundle, context=256) as llm:
+        chat = llm.restore(STORED / "conversation_format_1_longrope.safetensors")
+        assert chat.messages[0] == user("AB " * 42)
+        result = chat.send("b", max_tokens=6, ignore_eos=True, logprobs=0)
+    with lx.load(bundle, context=256) as llm:
+        fresh = llm.generate(result.prompt_tokens, max_tokens=6, ignore_eos=True, logprobs=0)
+    assert result.stats.reused_tokens > 128 and result.logprobs == fresh.logprobs
+
+
 def test_other_quantization_keeps_the_history_and_says_that_it_prefills_anew(converted, llm, file, caplog):
     with lx.load(converted["int8"].bundle) as other:
         chat = other.restore(file)
