@@ -8,6 +8,7 @@ QUICK := speculation text structured replies server engine conversations executo
 # What depends on LiteRT's release, but for Qualcomm's compiler, which does not run on the newest.
 ON_NEWEST := $(addprefix backends/test_,dispatch.py fused_graphs.py logs.py weight_cache.py) executor npu test_guest.py
 EXPORTER := .venv/exporter/.installed
+LM_EVAL := .venv/lm_eval/.installed
 NEWEST := .venv/newest/.installed
 packages_of = $$($(1)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
@@ -19,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.convert
 	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)"
 
-test: .venv/.dev $(EXPORTER)
+test: .venv/.dev $(EXPORTER) $(LM_EVAL)
 	$(BIN)/$(PYTEST) $(ARGS)
 
 test-quick: .venv/.dev
