@@ -64,7 +64,7 @@ def requests(arguments: argparse.Namespace, prompts: Sequence[list[int]]) -> lis
 
     def answer() -> list[Request]:
         with lx.load(bundle, threads=arguments.threads) as llm:
-            results = [llm.generate(tokens, max_tokens=arguments.max_tokens) for tokens in prompts]
+            results = llm.generate_batch(prompts, max_tokens=arguments.max_tokens)
             return [
                 Request(tokens=tokens, text=llm.detokenize(tokens), answer_length=1 + result.stats.decode_tokens)
                 for tokens, result in zip(prompts, results, strict=True)

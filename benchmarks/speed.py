@@ -177,7 +177,10 @@ class Batching(Benchmark):
         rows = []
 
         speeds = self._speeds(record)
-        title = f"{record.settings['count']} requests at once, tokens/s"
+        count = record.settings["count"]
+        prompt = median(samples["batches"], _AT_ONCE, "prompt_tokens") / count
+        answer = median(samples["batches"], _AT_ONCE, "answer_tokens") / count
+        title = f"{count} requests at once, of {prompt:.0f} prompt and {answer:.0f} answer tokens on average, tokens/s"
         for rival, speed in self._rivals(speeds).items():
             rows.append(_comparison(title, speeds[_AT_ONCE], rival, speed))
 
