@@ -15,17 +15,18 @@ import litert_executor as lx
 from litert_executor.backends.litert.graph import Graph
 from litert_executor.store import cache as cache_folder
 from tests import command
+from tests.backends.test_logs import XNNPACK_LINE
 
 PREAMBLE = "import os, sys, threading\nimport litert_executor as lx\nbundle = sys.argv[1]\n"
 
 
 def app(script, bundle, *arguments, **settings):
-    """What a program prints to stdout and to stderr."""
+    """What a program prints to stdout and to stderr, less the one line with which XNNPACK announces itself."""
     program = [sys.executable, "-c", PREAMBLE + textwrap.dedent(script), str(bundle), *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(command.ROOT)}
     done = subprocess.run(program, capture_output=True, text=True, timeout=120, env=environment, **settings)
     assert done.returncode == 0, done.stderr
-    return done.stdout, done.stderr
+    return done.stdout, done.stderr.replace(XNNPACK_LINE, "", 1)
 
 
 def test_forked_child_can_exit_close_generate_or_load_again(grouped):
@@ -97,7 +98,7 @@ def test_child_that_was_forked_during_a_pass_is_told_so_and_its_parent_goes_on(g
     assert messages == "2"
 
 
-def test_every_line_that_the_app_writes_to_stderr_arrives_and_none_of_litert(grouped):
+def test_every_line_that_the_app_writes_to_stderr_arrives_and_only_xnnpacks_of_litert(grouped):
     script = r"""
         import ctypes, subprocess
         libc, loaded, children, count = ctypes.CDLL(None), threading.Event(), [], 0
@@ -112,6 +113,7 @@ def test_every_line_that_the_app_writes_to_stderr_arrives_and_none_of_litert(gro
                 libc.fputs(b"stream\n", ctypes.c_void_p.in_dll(libc, "stderr"))
                 children.append(subprocess.Popen(["sh", "-c", "sleep 0.5; echo child >&2"]))
 
+        lx.load(bundle).close()  # XNNPACK writes its line in three parts, which another thread's could separate
         (thread := threading.Thread(target=write)).start()
         lx.load(bundle).close()
         llm = lx.load(bundle)

@@ -67,7 +67,7 @@ def separate_python_output() -> None:
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is getattr(sys, f"__{name}__"):
-            buffering = 1 if stream.line_buffering else -1
+            buffering = 1 if stream.line_buffering or stream.write_through else -1
             setattr(sys, name, os.fdopen(os.dup(stream.fileno()), "w", buffering, stream.encoding, stream.errors))
 
 

@@ -132,8 +132,6 @@ class PrefixCache:
             return None
         return state.fork(state.length if tokens is None else common_prefix_length(state.tokens, tokens))
 
-    snapshot = fork
-
     def adopt(self, state: SequenceState | None) -> Session:
         """A new session with this state, as far as the limit lets."""
         session = Session()

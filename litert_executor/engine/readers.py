@@ -10,6 +10,8 @@ from litert_executor.engine.loop import Reader
 from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
 
+_MAX_AHEAD = 256  # requests that `results` takes beyond the oldest unfinished one, since their results must wait
+
 
 def result(engine: Engine, request: Request) -> Result:
     (piece,) = pieces(engine, request, streams=False)
@@ -79,7 +81,8 @@ def results(engine: Engine, requests: Iterable[Request]) -> Generator[Result, No
     try:
         for wanted in itertools.count():
             while wanted not in ended:
-                for index, request in itertools.islice(upcoming, window - len(reader.requests)):
+                room = min(window - len(reader.requests), _MAX_AHEAD - len(reader.requests) - len(ended))
+                for index, request in itertools.islice(upcoming, room):
                     request.is_interactive = False
                     index_of[request] = index
                     _add(engine, reader, request)

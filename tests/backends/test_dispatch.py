@@ -71,7 +71,7 @@ def test_cache_stays_in_the_devices_buffers_which_the_drafter_shares(on_npu, mon
     monkeypatch.setattr(c_api, "function", locking.__getitem__)  # nothing is compiled, allocated or copied
     executor = on_npu[1].executor
     on_npu[1].generate(random_tokens(9), max_tokens=60, drafter="mtp", ignore_eos=True)
-    main, drafter = executor._verifying[4, executor.slots].main, executor.draft_pipeline().drafter
+    main, drafter = executor.runner._verifying[4, executor.slots].main, executor.draft_pipelines()[0].drafter
     caches = {name: buffer for name, buffer in drafter.inputs.items() if name.startswith("kv_cache")}
     assert caches and all(isinstance(one, DeviceBuffer) and one is main.inputs[name] for name, one in caches.items())
 

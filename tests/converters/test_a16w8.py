@@ -130,7 +130,7 @@ def test_wide_step_gives_each_node_the_guess_of_its_own_step(converted, name):
         llm.executor.prefill(random_tokens(9))
         root = llm.executor.draft(5, None).hidden_state
         nodes = [(token, root * (1 + token / 9)) for token in range(3, 7)]
-        for node, guess in zip(nodes, llm.executor.draft_nodes(nodes), strict=True):
+        for node, guess in zip(nodes, llm.executor.runner.draft_nodes(llm.executor.state, nodes), strict=True):
             own = llm.executor.draft(*node)
             np.testing.assert_allclose(guess().hidden_state, own.hidden_state, atol=0.02)
             np.testing.assert_allclose(guess().probabilities, own.probabilities, atol=0.01)

@@ -7,6 +7,8 @@ import pytest
 
 import litert_executor as lx
 from litert_executor.backends.cpu import kernel
+from litert_executor.engine import readers
+from litert_executor.engine.options import GenerateOptions
 from litert_executor.executor.batch import BatchItem, Scored
 from tests import families
 from tests.scripted import Right
@@ -112,6 +114,18 @@ def test_cancel_ends_a_batch_with_the_start_of_each_answer(grouped, llm, passes,
     results = llm.generate_batch(prompts, cancel=cancel, ignore_eos=True)
     assert {result.finish_reason for result in results} == {"cancelled"}
     assert [result.tokens for result in results] == grouped.greedy_batch(prompts[:16], 3) + [[]] * 22
+
+
+def test_results_are_read_only_so_far_ahead_of_a_long_answer(llm, monkeypatch):
+    def requests():
+        for index in range(40):
+            taken.append(index)
+            yield llm._engine.request([5], GenerateOptions(max_tokens=1 if index else 100, ignore_eos=True))
+
+    taken = []
+    monkeypatch.setattr(readers, "_MAX_AHEAD", 10)
+    results = readers.results(llm._engine, requests())
+    assert (len(next(results).tokens), len(taken), len(list(results))) == (100, 10, 39)
 
 
 def test_one_drafter_object_serves_one_request_at_a_time(grouped, llm):
