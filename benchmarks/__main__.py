@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import litert_executor as lx
-from benchmarks import conversion, drafting, schemas, speed, tables
+from benchmarks import conversion, drafting, speed, tables
 from benchmarks.harness import Benchmark, Record, Run, hardware, release
 from benchmarks.worker import LITERT_LM, LLAMA, OPENVINO, ROOT
 
@@ -21,7 +21,6 @@ _KINDS: list[type[Benchmark]] = [
     speed.Conversations,
     speed.Passes,
     speed.Structured,
-    schemas.Schemas,
     drafting.Drafters,
     drafting.Training,
     drafting.Traffic,
@@ -70,7 +69,6 @@ FLAGS: dict[str, dict[str, Any]] = {
     "minutes": {"nargs": "+", "type": float, "metavar": "N", "help": "of each training run"},
     "starts": {"nargs": "+", "metavar": "HEAD", "help": "values of train-drafter's --from, or `nothing`"},
     "compiled": {"type": _existing, "metavar": "COMPILED", "required": True, "help": "--bundle, for a Qualcomm chip"},
-    "suite": {"type": _existing, "metavar": "FOLDER", "required": True, "help": "such as its tests/draft2020-12"},
     "bundles": {"type": _existing, "nargs": "*", "metavar": "BUNDLE", "help": "more to compare, such as a16w8"},
 }
 _COMMON_FLAGS = {
