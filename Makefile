@@ -46,7 +46,7 @@ lint: .venv/.dev
 	$(CC) -std=c11 -O3 -Wall -Wextra -Werror -shared -fPIC -o /dev/null $(filter %.c,$(KERNEL))
 
 bench: .venv/.dev $(EXPORTER)
-	$(BIN)/python -m benchmarks.decoding --model "$(MODEL)" --peers LiteRT-LM
+	$(BIN)/python -m benchmarks decoding --model "$(MODEL)" --peers LiteRT-LM --rounds 1 --results build/benchmarks/results
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -17,7 +17,7 @@ from litert_executor.sampling.sampler import Logprob
 from litert_executor.speculation.drafter import Drafter
 from litert_executor.text.tool_running import arun_tools, run_tools
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AcceleratorError",
