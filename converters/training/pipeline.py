@@ -34,7 +34,7 @@ _WORK_VERSION = 3  # of the files in the work folder
 _EVALUATIONS = 8  # in a run
 _PROGRESS_SECONDS = 2
 
-# The forecasts' constants are fitted to what `benchmarks/training.py` measures.
+# The forecasts' constants are fitted to the training runs in docs/performance.md.
 _SUGGESTED_DONOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TIMED_BATCH_SIZE = 24
 _NEW_HEAD_CURVE = (1.42, 0.1)  # tokens per pass after 16,000 tokens of data, and the gain for each doubling

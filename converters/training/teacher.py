@@ -74,6 +74,9 @@ class Teacher:
 
     It modifies the checkpoint's model. On a CPU, the linear layers become int8 if they can. Otherwise their weights
     stay in the checkpoint's files.
+
+    It does not use the engine, whose batches have at most a bundle's widest pass. On a large model, which spends most
+    of its training here, wider batches are faster, and they need no conversion first.
     """
 
     def __init__(

@@ -1,6 +1,5 @@
 """A head learns a model whose next token depends on exactly where it is in the text."""
 
-import dataclasses
 import types
 
 import numpy as np
@@ -66,20 +65,28 @@ def test_training_raises_acceptance_far_above_chance(rule_llm):
 
 
 def test_another_rows_hidden_state_loses_acceptance(rule_llm, monkeypatch):
-    executor, commit = rule_llm.executor, rule_llm.executor.commit
+    runner = rule_llm.executor.runner
+    commit = runner.commit
 
-    def commit_keeping_old_hidden_state(rows):
-        old = executor.hidden_state
-        commit(rows)
-        executor.hidden_state = old
+    def commit_keeping_old_hidden_state(state, path):
+        old = state.hidden_state
+        commit(state, path)
+        if old is not None:
+            state.hidden_state = old
 
-    monkeypatch.setattr(executor, "commit", commit_keeping_old_hidden_state)
+    monkeypatch.setattr(runner, "commit", commit_keeping_old_hidden_state)
     assert accepted_drafts(rule_llm) < 2.2
 
 
 def test_shifted_position_loses_acceptance(rule_llm, monkeypatch):
-    rope = rule_llm.executor.draft_pipeline()._stages.rope
-    shifted = types.SimpleNamespace(at=lambda positions: rope.at([position - 1 for position in positions]))
-    for (pipeline,) in rule_llm.executor._drafting.values():
-        monkeypatch.setattr(pipeline, "_stages", dataclasses.replace(pipeline._stages, rope=shifted))
+    pipelines = [pipeline for (pipeline,) in rule_llm.executor.runner._drafting.values()]
+    stages = pipelines[0]._stages
+
+    def shifted_angles(positions, has_long_rope):
+        return stages.angles([position - 1 for position in positions], has_long_rope)
+
+    for pipeline in pipelines:
+        monkeypatch.setattr(
+            pipeline, "_stages", types.SimpleNamespace(angles=shifted_angles, embedders=stages.embedders)
+        )
     assert accepted_drafts(rule_llm) < 2.2

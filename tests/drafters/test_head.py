@@ -111,9 +111,10 @@ def test_signatures_for_litert_lm_give_the_torch_heads_logits_over_the_whole_voc
 
 def test_plain_drafter_reads_the_main_models_own_cache_buffers(grouped, environment):
     executor = PlainExecutor(environment, lx.Bundle.open(grouped.bundle))
-    assert len(executor._drafting) == 3
-    for slots, (pipeline,) in executor._drafting.items():
-        main = executor._verifying[4, slots].main.inputs
+    runner = executor.runner
+    assert len(runner._drafting) == 3
+    for slots, (pipeline,) in runner._drafting.items():
+        main = runner._verifying[4, slots].main.inputs
         caches = {name: buffer for name, buffer in pipeline.drafter.inputs.items() if name.startswith("kv_cache")}
         assert len(caches) == 4 and all(buffer is main[name] for name, buffer in caches.items())
 
