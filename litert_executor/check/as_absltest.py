@@ -1,6 +1,5 @@
 """The regression suite as an absltest, with one case for each check. The Bazel rule runs it."""
 
-import dataclasses
 import logging
 import tempfile
 import unittest
@@ -13,7 +12,7 @@ from absl.testing import absltest, parameterized
 from litert_executor.backends.litert.device import create_environment, dispatch_folder
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.check.report import Report
-from litert_executor.check.suite import CHECKS, CheckOptions, check_bundle
+from litert_executor.check.suite import CHECKS, STATIC_CHECKS, CheckOptions, check_bundle
 from litert_executor.errors import Error
 from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 
@@ -26,7 +25,7 @@ _THREADS = flags.DEFINE_integer("threads", None, "For what LiteRT runs on the CP
 _TOLERANCE = flags.DEFINE_float("tolerance", None, "The relative error. By default it follows the quantization.")
 _LATENCY = flags.DEFINE_float("latency", None, "Fail if a pass takes over this many times the golden's time.")
 _DUMP = flags.DEFINE_string("dump", None, "Write each signature's raw inputs there, for another device.")
-_OUTPUTS = flags.DEFINE_string("outputs", None, "Also judge the raw outputs that the device made of those.")
+_OUTPUTS = flags.DEFINE_string("outputs", None, "Also check the raw outputs that the device computed from those.")
 _JUNIT = flags.DEFINE_string("junit", None, "Also write the outcome of each signature as JUnit XML.")
 _VERBOSE = flags.DEFINE_bool("verbose", False, "Show the logs of LiteRT.")
 flags.DEFINE_alias("dispatch-library", "dispatch_library")
@@ -52,16 +51,17 @@ class RegressionTest(parameterized.TestCase):
     @parameterized.named_parameters(*_CASES.items())  # type: ignore[untyped-decorator]
     def test(self, check: str) -> None:
         cases = [case for case in self.report.cases if case.check == check]
-        if failures := [f"{case.subject} {case.failure}" for case in cases if case.failure]:
+        failures = [case.message for case in cases if case.failure]
+        if failures:
             self.fail("\n".join([f"On the {self.report.accelerator}:", *failures]))
-        if not cases and any(case.check in CHECKS[:3] for case in self.report.failures):  # then nothing is run
+        if not cases and any(case.check in STATIC_CHECKS for case in self.report.failures):
             self.fail(f"It did not run, since the bundle fails the check {self.report.failures[0].check!r}.")
         if all(case.skipped for case in cases):
             self.skipTest(cases[0].skipped if cases else "it does not apply to this bundle with these flags")
 
 
 def load_tests(loader: unittest.TestLoader, suites: Any, pattern: str | None) -> Any:
-    """Notes which cases will run. unittest shows it the cases that will run, so that the other checks take no time."""
+    """unittest's hook. It notes which cases were selected, so that the other checks take no time."""
     RegressionTest.chosen = {_CASES[case.id().rpartition(".test")[2]] for suite in suites for case in suite}
     return suites
 
@@ -71,16 +71,24 @@ def main() -> None:
 
 
 def _report(chosen: set[str], scratch: Path) -> Report:
-    texts, golden = [prompt.text for prompt in read_prompts(str(BUILT_IN))], Path(_GOLDEN.value or scratch / "golden")
-    dump, outputs = (Path(flag.value) if flag.value else None for flag in (_DUMP, _OUTPUTS))
-    device = _ACCELERATOR.value, _THREADS.value
-    options = CheckOptions(golden, False, *device, _TOLERANCE.value, _LATENCY.value, dump, outputs)
+    texts = [prompt.text for prompt in read_prompts(str(BUILT_IN))]
+    options = CheckOptions(
+        golden=Path(_GOLDEN.value or scratch / "golden"),
+        accelerator=_ACCELERATOR.value,
+        threads=_THREADS.value,
+        tolerance=_TOLERANCE.value,
+        latency=_LATENCY.value,
+        dump=Path(_DUMP.value) if _DUMP.value else None,
+        outputs=Path(_OUTPUTS.value) if _OUTPUTS.value else None,
+        only=chosen,
+    )
     environment = create_environment(dispatch_folder(_DISPATCH.value, _ACCELERATOR.value))
     if _REFERENCE.value:
-        recorded = check_bundle(Bundle.open(_REFERENCE.value), CheckOptions(golden, True), environment, texts)
+        reference = Bundle.open(_REFERENCE.value)
+        recorded = check_bundle(reference, CheckOptions(options.golden, record=True), environment, texts)
         if recorded.failures:
             raise Error("\n".join(["The reference does not agree with itself.", *recorded.lines()]))
-    report = check_bundle(Bundle.open(_BUNDLE.value), dataclasses.replace(options, only=chosen), environment, texts)
+    report = check_bundle(Bundle.open(_BUNDLE.value), options, environment, texts)
     if _JUNIT.value:
         report.write_junit(Path(_JUNIT.value))
     return report

@@ -13,11 +13,17 @@ _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """The outcome of one check on one subject."""
+
     check: str
     subject: str  # a signature, or what else was tried
     failure: str | None = None
     skipped: str | None = None  # the reason
     note: str = ""  # what was measured
+
+    @property
+    def message(self) -> str:
+        return f"{self.subject} {self.failure}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,30 +41,37 @@ class Report:
         yield f"{self.bundle.name} on the {self.accelerator.upper()}"
         for check in dict.fromkeys(case.check for case in self.cases):
             cases = [case for case in self.cases if case.check == check]
-            failed, ran = [case for case in cases if case.failure], [case for case in cases if not case.skipped]
+            failed = [case for case in cases if case.failure]
+            ran = [case for case in cases if not case.skipped]
             if failed:
                 yield f"FAIL  {check}: {len(failed)} of {len(ran)}"
-                yield from (f"        {case.subject} {case.failure}" for case in failed)
+                yield from (f"        {case.message}" for case in failed)
             elif ran:
-                notes = [ran[-1].note, *dict.fromkeys(f"skipped some: {one.skipped}" for one in cases if one.skipped)]
-                yield "; ".join([f"ok    {check}: {len(ran)} of {len(cases)}", *filter(None, notes)])
+                skips = dict.fromkeys(f"skipped some: {case.skipped}" for case in cases if case.skipped)
+                parts = [f"ok    {check}: {len(ran)} of {len(cases)}", ran[-1].note, *skips]
+                yield "; ".join(part for part in parts if part)
             else:
                 yield f"skip  {check}: {cases[0].skipped}"
-        for first in self.failures[:1]:
-            yield f"First difference ({first.check}): {first.subject} {first.failure}."
+        if self.failures:
+            yield f"First difference ({self.failures[0].check}): {self.failures[0].message}."
 
     def write_junit(self, path: Path) -> None:
-        skipped = sum(bool(case.skipped) for case in self.cases)
-        counts = {"tests": len(self.cases), "failures": len(self.failures), "errors": 0, "skipped": skipped}
         root = ElementTree.Element("testsuites")
-        title = f"{self.bundle.name} on the {self.accelerator}"
-        suite = ElementTree.SubElement(root, "testsuite", {name: str(n) for name, n in counts.items()}, name=title)
+        suite = ElementTree.SubElement(
+            root,
+            "testsuite",
+            tests=str(len(self.cases)),
+            failures=str(len(self.failures)),
+            errors="0",
+            skipped=str(sum(bool(case.skipped) for case in self.cases)),
+            name=f"{self.bundle.name} on the {self.accelerator}",
+        )
         properties = ElementTree.SubElement(suite, "properties")
         ElementTree.SubElement(properties, "property", name="accelerator", value=self.accelerator)
         for case in self.cases:
             element = ElementTree.SubElement(suite, "testcase", classname=case.check, name=case.subject)
             if case.failure:
-                ElementTree.SubElement(element, "failure", message=f"{case.subject} {case.failure}")
+                ElementTree.SubElement(element, "failure", message=case.message)
             if case.skipped:
                 ElementTree.SubElement(element, "skipped", message=case.skipped)
             if case.note:

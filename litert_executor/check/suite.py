@@ -1,54 +1,74 @@
-"""Runs every check on a bundle, in the order that names a fault where it starts."""
+"""Records a golden, and runs every check on a bundle, in an order that finds a fault where it starts."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from litert_executor import checks
 from litert_executor.api.loading import language_of, runnable
 from litert_executor.backends.litert.device import Device
-from litert_executor.backends.litert.environment import EMULATOR
-from litert_executor.backends.placement import check_machine, label_of
-from litert_executor.bundle import contract
+from litert_executor.backends.litert.environment import EMULATOR, NPUS
+from litert_executor.backends.placement import check_machine, label_of, listed
+from litert_executor.bundle import conformance, contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.contract import Role
 from litert_executor.bundle.manifest import Manifest
-from litert_executor.check import calls, dumps, signatures, structure, wiring
-from litert_executor.check.comparison import Judge, tolerance_for
-from litert_executor.check.golden import Golden
-from litert_executor.check.recording import head_of, record
+from litert_executor.check import decoding, dumps, signatures
+from litert_executor.check.golden import SKETCH_SIZE, Comparator, Golden, Sketches, sketch_guesses, tolerance_for
 from litert_executor.check.report import Case, Report
-from litert_executor.check.signature_runner import Rig
+from litert_executor.check.signatures import SignatureRunner
 from litert_executor.errors import Error
-from litert_executor.executor.npu_executor import GraphSizedExecutor, PlainExecutor, is_for_fusing
+from litert_executor.executor.executor import Executor
+from litert_executor.executor.npu_executor import GraphSizedExecutor, NpuExecutor, PlainExecutor, is_for_fusing
+from litert_executor.executor.tree import DraftTree
 from litert_executor.graph import outline
 from litert_executor.graph.compatibility import admit
+from litert_executor.text.language import Language
+from litert_executor.text.options import PromptOptions
+from litert_executor.text.prompt import encode_prompt
 
+STATIC_CHECKS = ("contract", "fixed shapes", "coverage")  # they read the graphs without running them
+_SIGNATURE_CHECKS = ("logits", "padding", "cache", "latency")
 CHECKS = (
-    *("contract", "fixed shapes", "coverage", "logits", "padding", "cache", "latency"),
-    *("borders", "agreement", "drafter", "acceptance", "device outputs", "fused attention"),
+    *STATIC_CHECKS,
+    *_SIGNATURE_CHECKS,
+    "borders",
+    "agreement",
+    "drafter",
+    "acceptance",
+    "device outputs",
+    "fused attention",
 )
+
+# MediaTek's plugin lacks these. They put a drafter's logits in the vocabulary's order, and pick its clusters.
+_DRAFTER_HOST_OPERATIONS = {"GATHER", "TOPK_V2"}
+_MAX_GOLDEN_TOKENS = 4096
+_ANSWERS = 4
+_ANSWER_TOKENS = 48
 
 
 @dataclasses.dataclass(frozen=True)
 class CheckOptions:
+    """The flags of `litert-executor check`."""
+
     golden: Path
-    record: bool = False  # whether to write it
+    record: bool = False  # whether to write the golden
     accelerator: str = "cpu"
     threads: int | None = None
     tolerance: float | None = None
     latency: float | None = None
     dump: Path | None = None
     outputs: Path | None = None
-    only: Collection[str] = CHECKS  # and those that they depend on
-
-    def wants(self, *names: str) -> bool:
-        return any(name in self.only for name in names)
+    only: Collection[str] = CHECKS  # those that they depend on run too
 
     def __post_init__(self) -> None:
-        for name in ("tolerance", "latency"):
-            if getattr(self, name) is not None:
-                checks.real_number(f"--{name}", getattr(self, name), 1e-9)
+        for flag, value in (("--tolerance", self.tolerance), ("--latency", self.latency)):
+            if value is not None:
+                checks.real_number(flag, value, 1e-9)
         if self.record and (self.latency or self.outputs):
             raise Error(f"--{'latency' if self.latency else 'outputs'} compares with an earlier run. Give --golden.")
         if self.latency and self.accelerator == EMULATOR:
@@ -58,93 +78,198 @@ class CheckOptions:
 
 
 def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts: Sequence[str]) -> Report:
-    """Runs the checks.
-
-    A new golden is made from `texts`, and written only if the bundle agrees with it in every check.
-    """
+    """Runs the checks. A new golden is made from `texts`, and written only if the bundle passes them all."""
     golden = None if options.record else Golden.read(options.golden, bundle.manifest())
     if bundle.has_cpu_layout and (options.dump or options.outputs):
         raise Error(
             f"--dump and --outputs are for a bundle in the NPU layout, and {bundle.path} is not. Leave them out."
         )
     if options.dump:
-        dumps.check_can_dump(options.dump)
+        dumps.require_empty(options.dump)
     if options.outputs:
-        dumps.check_has_outputs(options.outputs)
+        dumps.require_outputs(options.outputs)
     device = Device.create(environment, options.accelerator, options.threads)
     with runnable(bundle, options.accelerator) as build:
         check_machine(device, build)
-        return _check_build(build, bundle.path, golden, options, environment, texts)
+        report = _check_build(build, golden, options, environment, texts)
+    return dataclasses.replace(report, bundle=bundle.path)
 
 
 def _check_build(
-    bundle: Bundle, named: Path, golden: Golden | None, options: CheckOptions, environment: Any, texts: Sequence[str]
+    bundle: Bundle, golden: Golden | None, options: CheckOptions, environment: Any, texts: Sequence[str]
 ) -> Report:
-    """Runs the checks. `bundle` is the build that runs, and the report speaks of the file `named`."""
+    """`bundle` is the build that runs, which for the emulator may be another file than the caller's."""
     for section in bundle.sections:
-        bundle.copy(section, None)  # damage is no regression
+        bundle.copy(section, None)  # a damaged file is bad input, not a regression
     admit(bundle)
 
-    cases = [*structure.check_contract(bundle), *structure.check_fixed_shapes(bundle)]
-    falls_back = options.accelerator == "npu" and not all(one.pieces for one in outline.coverage(bundle).values())
-    cannot_run = falls_back or any(case.failure for case in cases)
-    cases += structure.check_coverage(bundle, options.accelerator)
-    if cannot_run or (options.accelerator == EMULATOR and any(case.failure for case in cases)):
+    accelerator = options.accelerator
+    cases = [*_check_contract(bundle), *_check_fixed_shapes(bundle)]
+    falls_back = accelerator == "npu" and not all(one.pieces for one in outline.coverage(bundle).values())
+    cannot_run = falls_back or _any_failed(cases)
+    cases += check_coverage(bundle, accelerator)
+    if cannot_run or (accelerator == EMULATOR and _any_failed(cases)):
         cases.append(Case("logits", "all", skipped="the bundle cannot be run as it is"))
-        return Report(named, label_of(bundle, options.accelerator), cases)
+        return Report(bundle.path, label_of(bundle, accelerator), cases)
 
-    with PlainExecutor(environment, bundle, options.accelerator, options.threads) as executor:
-        golden = golden or record(executor, bundle, language_of(bundle), texts)
-        if options.latency and golden.accelerator != executor.accelerator:
-            raise Error(
-                f"--latency needs a golden from the same accelerator, and this one is from the {golden.accelerator}, "
-                f"not the {executor.accelerator}. Record one here."
-            )
-        cases += _run(executor, bundle, golden, options)
-    fuses = is_for_fusing(bundle, options.accelerator) and options.wants("fused attention")
-    if fuses and not any(case.failure for case in cases):
-        with GraphSizedExecutor(environment, bundle, options.accelerator, options.threads) as fused:
-            tolerance = _tolerance(bundle, fused.accelerator, golden, golden.accelerator, options)
-            cases += calls.check_fused(fused, golden, tolerance, head_of(bundle))
-    report = Report(named, executor.accelerator, cases)
-    if options.record and not report.failures:
+    with PlainExecutor(environment, bundle, accelerator, options.threads) as executor:
+        golden = golden or _record(executor, texts)
+        cases += _check_plain_graphs(executor, golden, options)
+    if "fused attention" in options.only and is_for_fusing(bundle, accelerator) and not _any_failed(cases):
+        with GraphSizedExecutor(environment, bundle, accelerator, options.threads) as fused:
+            cases += decoding.check_fused(fused, golden, _tolerance(fused, golden, golden.accelerator, options))
+    if options.record and not _any_failed(cases):
         golden.write(options.golden)
-    return report
+    return Report(bundle.path, executor.accelerator, cases)
 
 
-def _tolerance(bundle: Bundle, here: str, other: Golden | Manifest, there: str, options: CheckOptions) -> float:
-    """The tolerance between the bundle on the accelerator `here` and another run on the one `there`."""
-    manifest = bundle.manifest()
-    alike = manifest.cache_scales is not None and manifest.cache_scales == other.cache_scales
-    return options.tolerance or tolerance_for([manifest.quantize, other.quantize], [here, there], same_scales=alike)
-
-
-def _run(executor: PlainExecutor, bundle: Bundle, golden: Golden, options: CheckOptions) -> list[Case]:
-    manifest, here = bundle.manifest(), executor.accelerator
-    tolerance = _tolerance(bundle, here, golden, golden.accelerator, options)
-    against_itself = _tolerance(bundle, here, manifest, here, options)
-    rig, judge = Rig(executor, bundle, golden.tokens), Judge(golden.trace, tolerance)
+def _check_plain_graphs(executor: PlainExecutor, golden: Golden, options: CheckOptions) -> list[Case]:
+    if options.latency and golden.accelerator != executor.accelerator:
+        raise Error(
+            f"--latency needs a golden from the same accelerator, and this one is from the {golden.accelerator}, "
+            f"not the {executor.accelerator}. Record one here."
+        )
+    golden_tolerance = _tolerance(executor, golden, golden.accelerator, options)
+    own_tolerance = _tolerance(executor, executor.bundle.manifest(), executor.accelerator, options)
+    runner = SignatureRunner(executor, golden.tokens)
+    comparator = Comparator(golden.trace, golden_tolerance)
+    wanted = set(options.only)
 
     cases: list[Case] = []
-    if options.wants("logits", "padding", "cache", "latency") or options.dump or options.outputs:
-        cases += signatures.check_logits(rig, golden, judge)  # it leaves the text's keys and values in the rig
-    if options.wants("padding"):
-        cases += signatures.check_padding(rig, golden)
-    if options.wants("cache"):
-        cases += wiring.check_cache(rig, golden, manifest)
-    if options.wants("latency") and options.latency:
-        cases += signatures.check_latency(rig, golden, options.latency)
-    if options.wants("borders"):
-        cases += calls.check_borders(executor, golden, judge)
-    if options.wants("agreement", "drafter"):
-        cases += calls.check_agreement(executor, golden, (against_itself, tolerance), head_of(bundle))
-    if options.wants("drafter") and executor.has_drafter:
-        unread = outline.unread_inputs(bundle, contract.MTP_DRAFTER)
-        cases += wiring.check_drafter_inputs(executor, golden, against_itself, unread)
-    if options.wants("acceptance"):
-        cases.append(calls.check_acceptance(executor, golden))
-    if options.dump and not any(case.failure for case in cases):
-        dumps.dump(rig, golden, options.dump)
+    if wanted.intersection(_SIGNATURE_CHECKS) or options.dump or options.outputs:
+        cases += signatures.check_logits(runner, golden, comparator)
+    if "padding" in wanted:
+        cases += signatures.check_padding(runner, golden)
+    if "cache" in wanted:
+        cases += signatures.check_cache(runner, golden)
+    if "latency" in wanted and options.latency:
+        cases += signatures.check_latency(runner, golden, options.latency)
+    if "borders" in wanted:
+        cases += decoding.check_borders(executor, golden, comparator)
+    if wanted & {"agreement", "drafter"}:
+        cases += decoding.check_agreement(executor, golden, own_tolerance, golden_tolerance)
+    if "drafter" in wanted and executor.has_drafter:
+        cases += decoding.check_drafter_inputs(executor, golden, own_tolerance)
+    if "acceptance" in wanted:
+        cases.append(decoding.check_acceptance(executor, golden))
+    if options.dump and not _any_failed(cases):
+        dumps.dump_inputs(runner, golden, options.dump)
     if options.outputs:
-        cases += dumps.check_outputs(rig, golden, _tolerance(bundle, here, golden, "npu", options), options.outputs)
+        cases += dumps.check_outputs(runner, golden, _tolerance(executor, golden, "npu", options), options.outputs)
     return cases
+
+
+def _any_failed(cases: Sequence[Case]) -> bool:
+    return any(case.failure for case in cases)
+
+
+def _tolerance(executor: NpuExecutor, other: Golden | Manifest, other_accelerator: str, options: CheckOptions) -> float:
+    """The tolerance between the executor's run and another."""
+    own = executor.bundle.manifest()
+    same_scales = own.cache_scales is not None and own.cache_scales == other.cache_scales
+    accelerators = [executor.accelerator, other_accelerator]
+    return options.tolerance or tolerance_for([own.quantize, other.quantize], accelerators, same_scales=same_scales)
+
+
+def _check_contract(bundle: Bundle) -> Iterator[Case]:
+    main = outline.signature_ports(bundle, contract.MAIN)
+    if bundle.has_cpu_layout:
+        for name, role in cpu_layout.roles(main, cpu_layout.decode_name(main) or "").items():
+            yield Case("contract", name, next(cpu_layout.main_faults(main[name], role), None))
+        return
+    decode = conformance.largest_decode(main)
+    for name, ports in main.items():
+        yield Case("contract", name, next(conformance.main_faults(ports, decode), None))
+    if bundle.has_head:
+        for name, ports in outline.signature_ports(bundle, contract.MTP_DRAFTER).items():
+            yield Case("contract", name, next(conformance.drafter_faults(ports, main), None))
+
+
+def _check_fixed_shapes(bundle: Bundle) -> Iterator[Case]:
+    for section in bundle.graphs():
+        failures = (
+            f"has a dynamic dimension in {signature}, in its tensor {tensors[0]}"
+            for signature, tensors in outline.dynamic_tensors(bundle, section).items()
+            if tensors
+        )
+        yield Case("fixed shapes", section, next(failures, None))
+
+
+def check_coverage(bundle: Bundle, accelerator: str) -> Iterator[Case]:
+    """Checks that an NPU runs every operation of each signature."""
+    if accelerator not in NPUS:
+        is_cpu = accelerator == "cpu"
+        reason = "the accelerator is the CPU" if is_cpu else "the GPU takes a graph whole, or it is an error"
+        yield Case("coverage", "all", skipped=reason)
+        return
+    for name, coverage in outline.coverage(bundle).items():
+        leaves = f"leaves {listed(coverage.left)} on the CPU" if coverage.left else None
+        may_use_host = accelerator != EMULATOR and name.startswith(contract.LITERT_LM_DRAFTER)
+        if not coverage.pieces:
+            yield Case("coverage", name, "falls back to the CPU: none of it is compiled for the NPU")
+        elif leaves and may_use_host and _DRAFTER_HOST_OPERATIONS.issuperset(coverage.left):
+            yield Case("coverage", name, note=f"{name} {leaves}")
+        else:
+            yield Case("coverage", name, leaves)
+
+
+def _record(executor: PlainExecutor, texts: Sequence[str]) -> Golden:
+    """Makes a golden. Its text is `texts` over and over, to the end of the context."""
+    manifest = executor.bundle.manifest()
+    language = language_of(executor.bundle)
+    length = min(executor.context, _MAX_GOLDEN_TOKENS)
+    repeated = itertools.cycle(language.tokenizer.encode("\n\n".join(texts), add_start=True))
+    tokens = [token % executor.vocabulary_size for token in itertools.islice(repeated, length)]
+
+    runner = SignatureRunner(executor, tokens)
+    top_count = min(SKETCH_SIZE, executor.vocabulary_size)
+    top_tokens = np.zeros((length, top_count), np.int32)
+    trace = []
+    for probe in runner.run_text(Role.VERIFY):
+        negated = -probe.pipeline.scores().logits[: probe.rows]
+        best = np.argpartition(negated, top_count - 1)[:, :top_count]
+        order = np.take_along_axis(negated, best, -1).argsort()
+        top_tokens[probe.start : probe.end] = np.take_along_axis(best, order, -1)
+        trace.append(runner.outputs(probe, top_tokens))
+    milliseconds = runner.milliseconds()
+
+    # Drafts end at each power of two and at the points between, so that a cache of any size has some.
+    ends = {int(2 ** (exponent / 2)) for exponent in range(5, 25)} | {length}
+    roots = sorted(end - decoding.DRAFT_DEPTH for end in ends if end <= length)
+    answers = []
+    drafts = {}
+    if executor.has_drafter:
+        answers = [_answer(executor, language, text) for text in texts[:: max(len(texts) // _ANSWERS, 1)]]
+        guesses = (decoding.draft_at(executor, tokens, root) for root in roots)
+        drafts = _concatenate([sketch_guesses(chain, executor.vocabulary_size) for chain in guesses])
+    return Golden(
+        source=manifest.source,
+        fingerprint=manifest.fingerprint,
+        quantize=manifest.quantize,
+        cache_scales=manifest.cache_scales,
+        accelerator=executor.accelerator,
+        head=decoding.head_id(executor.bundle),
+        tokens=tokens,
+        top_tokens=top_tokens,
+        trace=_concatenate(trace),
+        draft_roots=roots,
+        drafts=drafts,
+        answers=answers,
+        counts=[decoding.speculate(executor, prompt, answer) for prompt, answer in answers],
+        milliseconds=milliseconds,
+    )
+
+
+def _answer(executor: Executor, language: Language, text: str) -> list[list[int]]:
+    """The tokens of a prompt, and those of its greedy answer."""
+    prompt = encode_prompt(text, language.tokenizer, language.template, PromptOptions(), context=_MAX_GOLDEN_TOKENS)
+    prompt = [token % executor.vocabulary_size for token in prompt[-(executor.context // 2) :]]
+    answer = [int(decoding.prefill_text(executor, prompt, max_reused=0).argmax())]
+    while len(answer) < min(_ANSWER_TOKENS, executor.context - len(prompt)):
+        answer.append(int(executor.verify(DraftTree.chain(answer[-1:])).logits[0].argmax()))
+        executor.commit([0])
+    return [prompt, answer]
+
+
+def _concatenate(parts: Sequence[Sketches]) -> Sketches:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from litert_executor.backends.cpu.kernel import Kernels
-from litert_executor.check import sketches, structure
-from litert_executor.check.golden import Golden
-from litert_executor.check.suite import CheckOptions, check_bundle
+from litert_executor.check.golden import Golden, sketch
+from litert_executor.check.suite import CheckOptions, check_bundle, check_coverage
 from litert_executor.executor.executor import Executor
 from litert_executor.graph import outline
 from tests import command, surgery
@@ -42,13 +41,13 @@ def test_golden_holds_what_transformers_computes(grouped, golden):
     output = grouped.model(torch.tensor([stored.tokens]), use_cache=True)
     assert len(stored.tokens) == 128 and stored.top_tokens[:, 0].tolist() == output.logits[0].argmax(-1).tolist()
     keys = output.past_key_values.layers[1].keys[0].transpose(0, 1).numpy()
-    np.testing.assert_allclose(stored.trace["kv_cache_k_1"], sketches.sketch(keys), atol=1e-3)
+    np.testing.assert_allclose(stored.trace["kv_cache_k_1"], sketch(keys), atol=1e-3)
 
 
 @given(st.integers(0, 2**31), st.integers(16, 5000))
 def test_sketches_are_about_as_far_apart_as_their_rows(seed, width):
     rows = np.random.default_rng(seed).normal(1, 1, (2, width)).astype(np.float32)
-    ratio = np.linalg.norm(np.subtract(*sketches.sketch(rows))) / np.linalg.norm(np.subtract(*rows))
+    ratio = np.linalg.norm(np.subtract(*sketch(rows))) / np.linalg.norm(np.subtract(*rows))
     assert 0.35 < ratio < 1.8
 
 
@@ -105,7 +104,7 @@ def test_subtle_fault_in_every_signature_is_caught_and_located(converted, checke
     assert any(case.check == check and place in case.failure for case in failures)
 
 
-def test_cache_of_an_earlier_recipe_is_not_held_to_its_rows(converted, checked, tmp_path):
+def test_cache_of_an_earlier_recipe_is_not_compared_with_its_rows(converted, checked, tmp_path):
     earlier = surgery.changed(converted["a16w8"].bundle, tmp_path, lambda graphs: None, ties_scales=False)
     (case,) = (case for case in checked(earlier, only=["cache"]).cases if case.check == "cache")
     assert "convert it again" in case.skipped
@@ -114,7 +113,7 @@ def test_cache_of_an_earlier_recipe_is_not_held_to_its_rows(converted, checked, 
 def test_drafters_lookup_may_stay_on_the_host_and_the_main_models_may_not(grouped, monkeypatch):
     left = outline.Coverage(1, collections.Counter(GATHER=1))
     monkeypatch.setattr(outline, "coverage", lambda bundle: {"chunk_16": left, "mtp_drafter": left})
-    main, drafter = structure.check_coverage(lx.Bundle.open(grouped.bundle), "npu")
+    main, drafter = check_coverage(lx.Bundle.open(grouped.bundle), "npu")
     assert (main.failure, drafter.failure) == ("leaves 1 GATHER on the CPU", None) and "1 GATHER" in drafter.note
 
 
@@ -132,7 +131,7 @@ def test_host_that_feeds_the_drafter_the_wrong_row_is_caught(grouped, checked, m
 
 
 def test_fault_in_fused_attention_alone_is_caught(grouped, checked, monkeypatch):
-    monkeypatch.setattr(Kernels, "keep", lambda kernels, length, rows: None)
+    monkeypatch.setattr(Kernels, "commit", lambda kernels, sequence, shape, first_row, path: None)
     assert {case.check for case in checked(grouped.bundle).failures} == {"fused attention"}
 
 
@@ -164,7 +163,7 @@ def test_bundle_that_disagrees_with_itself_makes_no_golden(grouped, tmp_path):
     assert not (tmp_path / "g").exists()
 
 
-def test_lost_head_is_a_failure_and_another_head_is_held_to_itself(grouped, checked, tmp_path):
+def test_lost_head_is_a_failure_and_another_head_is_compared_with_itself(grouped, checked, tmp_path):
     other = surgery.changed(grouped.bundle, tmp_path, faults.BAD_DRAFTS, mtp_fingerprint="other")
     assert [case.check for case in checked(other).failures] == ["acceptance"]
 
@@ -176,7 +175,7 @@ def test_lost_head_is_a_failure_and_another_head_is_held_to_itself(grouped, chec
 
 
 @pytest.mark.parametrize(("milliseconds", "failures"), [(1e9, 0), (1e-9, 19)])
-def test_latency_is_held_to_the_goldens(grouped, golden, environment, tmp_path, milliseconds, failures):
+def test_latency_is_compared_with_the_goldens(grouped, golden, environment, tmp_path, milliseconds, failures):
     bundle = lx.Bundle.open(grouped.bundle)
     stored = Golden.read(golden, bundle.manifest())
     dataclasses.replace(stored, milliseconds=dict.fromkeys(stored.milliseconds, milliseconds)).write(tmp_path / "g")
@@ -184,7 +183,7 @@ def test_latency_is_held_to_the_goldens(grouped, golden, environment, tmp_path, 
     assert [case.check for case in report.failures] == ["latency"] * failures
 
 
-def test_what_a_golden_of_other_length_cannot_judge_is_skipped_by_name(grouped, golden, environment, tmp_path):
+def test_what_a_golden_of_other_length_cannot_check_is_skipped_by_name(grouped, golden, environment, tmp_path):
     bundle = lx.Bundle.open(grouped.bundle)
     whole = Golden.read(golden, bundle.manifest())
     cut = {"tokens": whole.tokens[:40], "draft_roots": [root for root in whole.draft_roots if root < 39]}
@@ -195,7 +194,7 @@ def test_what_a_golden_of_other_length_cannot_judge_is_skipped_by_name(grouped, 
     assert "skipped some: the golden has 40 tokens" in text and "answers are too long" in text
 
 
-def test_a16w8_is_held_more_closely_to_a_golden_with_its_own_scales(converted, environment, tmp_path):
+def test_a16w8_has_a_tighter_tolerance_against_a_golden_with_its_own_scales(converted, environment, tmp_path):
     def failures(bundle, **options):
         return check_bundle(
             lx.Bundle.open(bundle), CheckOptions(tmp_path / "g", **options), environment, ["A b"]
@@ -219,7 +218,7 @@ def run_as_a_phone(bundle, folder):
 
 
 @pytest.mark.parametrize("name", ["grouped", "a16w8"])
-def test_outputs_of_another_device_are_judged(converted, golden, checked, tmp_path, name):
+def test_outputs_of_another_device_are_checked(converted, golden, checked, tmp_path, name):
     bundle, folder = converted[name].bundle, tmp_path / "dump"
     command.run("check", bundle, "--golden", golden, "--dump", folder)
     assert "not an empty folder" in command.refusal("check", bundle, "--golden", golden, "--dump", folder)
@@ -266,7 +265,8 @@ def test_bad_input_exits_2(converted, golden, tmp_path):
         assert cause in command.refusal("check", *arguments)
 
 
-def test_stored_golden_of_format_1_still_holds_its_bundle():
-    """Never record this golden again."""
-    out, _ = command.run("check", STORED / "format_2.litertlm", "--golden", STORED / "golden_format_1.safetensors")
+@pytest.mark.parametrize("name", ["golden_format_1", "golden_release_0_2_0"])
+def test_golden_of_an_earlier_release_still_passes_its_bundle(name):
+    """Never record these goldens again."""
+    out, _ = command.run("check", STORED / "format_2.litertlm", "--golden", STORED / f"{name}.safetensors")
     assert "ok    drafter" in out and "ok    logits" in out and "ok    fused attention" in out
