@@ -1,5 +1,8 @@
 """The same file gives the same text here as in LiteRT-LM, whichever way it has to run."""
 
+import concurrent.futures
+import threading
+
 import litert_lm
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import transformers
 
 import litert_executor as lx
 from litert_executor.backends.cpu import kernel
+from litert_executor.engine import scheduler
 from tests import surgery
 from tests.cpu_layout import changes
 from tests.cpu_layout.conftest import USUAL
@@ -80,6 +84,39 @@ def test_float_bundle_gives_transformers_logits_and_tokens_up_to_the_last_slot(e
         expected = model.greedy(prompt := random_tokens(CONTEXT - 14), 15)
         drafter = make_drafter("right", prompt + expected)
         assert llm.generate(prompt, max_tokens=15, ignore_eos=True, drafter=drafter, width=8).tokens == expected
+
+
+@both_ways
+@named(["llama", "gemma4"])
+def test_batch_gives_transformers_tokens(exports, name, fuses):
+    """Together they exceed the graphs' slots. Two share a whole block, and one ends in the last slot."""
+    model = exports(name)
+    shared = random_tokens(70)
+    prompts = [random_tokens(1), [*shared, 5], random_tokens(9), [*shared, 6, 7], random_tokens(CONTEXT - 11)]
+    with load(model.bundle, fuses) as llm:
+        results = llm.generate_batch(prompts, max_tokens=12, ignore_eos=True)
+    assert [result.tokens for result in results] == [model.greedy(prompt, 12) for prompt in prompts]
+
+
+@both_ways
+@named(["llama", "gemma4"])
+def test_streams_in_two_threads_give_transformers_tokens(exports, monkeypatch, name, fuses):
+    """In place, only one sequence fits the slots. Neither stream may finish before the other has begun."""
+    monkeypatch.setattr(scheduler, "_TURN_SECONDS", 0.0)
+    model = exports(name)
+    prompts = [random_tokens(70), random_tokens(80)]
+    expected = [model.greedy(prompt, 24) for prompt in prompts]
+    both_begun = threading.Barrier(2, timeout=60)
+
+    def read(prompt, answer):
+        drafter = make_drafter("right", prompt + answer)
+        pieces = llm.stream(prompt, max_tokens=24, ignore_eos=True, drafter=drafter)
+        first = next(pieces)
+        both_begun.wait()
+        return [first, *pieces][-1].result.tokens
+
+    with load(model.bundle, fuses) as llm, concurrent.futures.ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(read, prompts, expected)) == expected
 
 
 @both_ways

@@ -137,7 +137,7 @@ def test_loads_at_the_same_time_share_one_child_and_a_read_only_entry_needs_none
     assert len(children) == 1
 
 
-def test_fault_of_the_machine_is_not_held_against_the_bundle(llama, cache, monkeypatch):
+def test_fault_of_the_machine_is_not_blamed_on_the_bundle(llama, cache, monkeypatch):
     faults = {
         "LITERT_EXECUTOR_CACHE_GB must be": lambda patch: patch.setenv("LITERT_EXECUTOR_CACHE_GB", "5GB"),
         "cannot be started": lambda patch: patch.setattr(sys, "executable", None),
