@@ -1,4 +1,4 @@
-"""Rules that convert a checkpoint and gate on the bundle. docs/bazel.md describes them."""
+"""Rules that convert a checkpoint and test the bundle. docs/bazel.md describes them."""
 
 def _run(ctx, mnemonic, arguments, inputs, output, needs_network = False):
     ctx.actions.run(
@@ -11,7 +11,7 @@ def _run(ctx, mnemonic, arguments, inputs, output, needs_network = False):
         execution_requirements = {"requires-network": "", "no-sandbox": ""} if needs_network else {},
     )
 
-def _place(files, attribute):
+def _file_or_folder(files, attribute):
     """The path of one file or folder, or of the folder in which config.json lies."""
     if len(files) == 1 and files[0].basename != "config.json":
         return files[0].path
@@ -27,18 +27,19 @@ def _bundle_impl(ctx):
         fail("Give mtp or without_head, not both.")
     bundle = ctx.actions.declare_file(ctx.label.name + ".litertlm")
     converted = ctx.actions.declare_file(ctx.label.name + ".uncompiled.litertlm") if ctx.attr.soc else bundle
-    arguments = ["convert", ctx.attr.hub_name or _place(ctx.files.checkpoint, "checkpoint"), "-o", converted.path]
+    arguments = ["convert", ctx.attr.hub_name or _file_or_folder(ctx.files.checkpoint, "checkpoint"), "-o", converted.path]
     flags = {
         "--quantize": ctx.attr.quantize,
         "--context": str(ctx.attr.context or ""),
         "--widths": ",".join([str(size) for size in ctx.attr.widths]),
         "--prefill-lengths": ",".join([str(size) for size in ctx.attr.prefill_lengths]),
         "--cache-sizes": ",".join([str(size) for size in ctx.attr.cache_sizes]),
-        "--mtp": "none" if ctx.attr.without_head else ctx.files.mtp and _place(ctx.files.mtp, "mtp"),
+        "--mtp": "none" if ctx.attr.without_head else ctx.files.mtp and _file_or_folder(ctx.files.mtp, "mtp"),
         "--calibration": ctx.file.calibration and ctx.file.calibration.path,
     }
     arguments += ["%s=%s" % flag for flag in flags.items() if flag[1]]
-    arguments += ["--allow-inaccurate"] if ctx.attr.allow_inaccurate else []
+    if ctx.attr.allow_inaccurate:
+        arguments.append("--allow-inaccurate")
     inputs = ctx.files.checkpoint + ctx.files.mtp + ctx.files.calibration
     _run(ctx, "LiteRtConvert", arguments, inputs, converted, needs_network = bool(ctx.attr.hub_name))
     if ctx.attr.soc:

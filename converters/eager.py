@@ -1,6 +1,5 @@
-"""The same `Model` over the static torch decoder, for trying a drafter before any conversion. `load` is public."""
+"""Runs a checkpoint in torch behind the usual `Model`, to try a drafter before any conversion. `load` is public."""
 
-import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from converters import drafter_export as mtp_export
+from converters import drafter_export
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import find_checkpoint
 from converters.checkpoint.weights import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, Weight
@@ -26,7 +25,7 @@ from litert_executor import checks
 from litert_executor.api.loading import checkpoint_source
 from litert_executor.api.model import Model
 from litert_executor.bundle import contract
-from litert_executor.bundle.contract import Role
+from litert_executor.bundle.contract import Role, Shape
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.engine.engine import Engine
 from litert_executor.executor.context import ContextSettings
@@ -54,84 +53,109 @@ def load(
     manifest = loaded.manifest(Path(source).name, options)
     head = load_head(find_head(options.mtp), manifest, loaded.geometry, shipped=options.mtp is None)
 
-    graphs, tokens = _graphs(loaded, options), None
+    graphs = _model_graphs(loaded, options)
+    mtp_tokens = None
     if isinstance(head, HeadFile):
-        graphs[contract.MTP_DRAFTER], tokens = _drafter(head, loaded, options), head.weights["tokens"].tolist()
-    elif head:
-        name = functools.partial(contract.drafter_signature, 1, context=options.graph_context, reduced=False)
-        graphs[contract.MTP_DRAFTER] = _small({name(n): (head, head.sample_inputs(1, n)) for n in options.cache_sizes})
-        graphs[contract.MTP_AUX] = _small(head.aux(options.graph_context))
+        graphs[contract.MTP_DRAFTER] = _head_graph(head, loaded, options)
+        mtp_tokens = head.weights["tokens"].tolist()
+    elif head:  # an assistant
+        steps: Signatures = {
+            _drafter_name(slots, options, reduced=False): (head, head.sample_inputs(1, slots))
+            for slots in options.cache_sizes
+        }
+        graphs[contract.MTP_DRAFTER] = _graph_of(steps)
+        graphs[contract.MTP_AUX] = _graph_of(head.aux(options.graph_context))
     settings = ContextSettings.of(manifest, None, is_fused=False)
-    executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=tokens, settings=settings)
+    executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=mtp_tokens, settings=settings)
     language = Language.of(loaded.text.tokenizer_json().encode(), manifest, loaded.text.stop_tokens())
     return Model(Engine(executor, language, manifest))
 
 
-def _graphs(loaded: Checkpoint, options: ConvertOptions) -> dict[str, TorchGraph]:
-    spec, geometry, main = loaded.spec, loaded.geometry, TorchGraph()
-    run, shapes = _main_pass(loaded), options.shapes()[1:]  # the first is for LiteRT-LM
+def _model_graphs(loaded: Checkpoint, options: ConvertOptions) -> dict[str, TorchGraph]:
+    """The main model, its rope and masks, and its embedders, by a bundle's sections."""
+    spec = loaded.spec
+    geometry = loaded.geometry
+    shapes = options.shapes()[1:]  # the first is only for LiteRT-LM
+    aux = stage_graphs.placing_stages(loaded.ropes, geometry.window, Role.DECODE, 1, options.graph_context)
+    rope, _ = aux["rope"]
+    aux["rope"] = rope, {contract.INPUT_POS: torch.zeros(options.graph_context, dtype=torch.int32)}
+    graphs = {contract.MAIN: _main_graph(loaded, options, shapes), contract.AUX: _graph_of(aux)}
+
+    embedders = {contract.EMBEDDER: _Embedder(loaded.weights[EMBEDDING], spec.embedding_factor, (-1,))}
+    if geometry.per_layer:
+        table = loaded.weights[PER_LAYER_EMBEDDING]
+        embedders[contract.PER_LAYER_EMBEDDER] = _Embedder(table, spec.per_layer_size**0.5, geometry.per_layer)
+    inputs = {shape.rows: {contract.TOKEN_IDS: torch.zeros(1, shape.rows, dtype=torch.int32)} for shape in shapes}
+    for section, embedder in embedders.items():
+        graphs[section] = _graph_of({f"embedder_{rows}": (embedder, sample) for rows, sample in inputs.items()})
+    return graphs
+
+
+def _main_graph(loaded: Checkpoint, options: ConvertOptions, shapes: Iterable[Shape]) -> TorchGraph:
+    geometry = loaded.geometry
+    forward = _forward(loaded)
+    graph = TorchGraph()
     for shape in shapes:
-        scored = 1 if shape.role is Role.CHUNK else shape.rows
+        scored_rows = 1 if shape.role is Role.CHUNK else shape.rows
         with torch.device("meta"):
             inputs = geometry.inputs(shape.rows, shape.slots)
             outputs = {
                 contract.slice_name(kind, layer): geometry.caches[layer].zeros(kind, shape.rows)
                 for kind, layer in geometry.cache_parts()
             }
-            outputs[contract.LOGITS] = torch.zeros(1, scored, geometry.vocabulary)
-            outputs[contract.ACTIVATIONS] = torch.zeros(1, scored, geometry.hidden_size)
+            outputs[contract.LOGITS] = torch.zeros(1, scored_rows, geometry.vocabulary)
+            outputs[contract.ACTIVATIONS] = torch.zeros(1, scored_rows, geometry.hidden_size)
         if shape.role is not Role.CHUNK:
             del inputs[contract.LAST_TOKEN_POS]
         name = contract.main_signature(shape, context=options.graph_context, first_width=options.widths[0])
-        main.add(name, run, inputs, outputs)
-
-    aux = stage_graphs.placing_stages(loaded.ropes, geometry.window, Role.DECODE, 1, options.graph_context)
-    aux["rope"] = aux["rope"][0], {contract.INPUT_POS: torch.zeros(options.graph_context, dtype=torch.int32)}
-    graphs = {contract.MAIN: main, contract.AUX: _small(aux)}
-    embedders = {contract.EMBEDDER: _Embedder(loaded.weights[EMBEDDING], spec.embedding_factor, (-1,))}
-    if geometry.per_layer:
-        table = loaded.weights[PER_LAYER_EMBEDDING]
-        embedders[contract.PER_LAYER_EMBEDDER] = _Embedder(table, spec.per_layer_size**0.5, geometry.per_layer)
-    token_ids = [{contract.TOKEN_IDS: torch.zeros(1, shape.rows, dtype=torch.int32)} for shape in shapes]
-    for section, embedder in embedders.items():
-        graphs[section] = _small({f"embedder_{one[contract.TOKEN_IDS].numel()}": (embedder, one) for one in token_ids})
-    return graphs
+        graph.add(name, forward, inputs, outputs)
+    return graph
 
 
 class _Embedder(nn.Module):
     def __init__(self, table: Weight, factor: float, shape: tuple[int, ...]) -> None:
         """`shape` is that of one token's embedding."""
         super().__init__()
-        self.table, self.factor, self.shape = table, factor, shape
+        self.table = table
+        self.factor = factor
+        self.shape = shape
 
     def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
         tokens = inputs[contract.TOKEN_IDS][0]
         return {contract.EMBEDDINGS: (self.table.rows(tokens) * self.factor).reshape(1, len(tokens), *self.shape)}
 
 
-def _main_pass(loaded: Checkpoint) -> Module:
-    spec, head = loaded.spec, loaded.weights[LM_HEAD].rows().mul_(loaded.spec.logit_factor)
-    weights = [Weights(one, spec.epsilon) for one in weight_mapping.all_weights(spec, loaded.ropes, loaded.read)]
-    final = Weights(weight_mapping.final_norm(spec, loaded.read) | {HEAD: head}, spec.epsilon)
+def _forward(loaded: Checkpoint) -> Module:
+    """The main model's pass, for any shape."""
+    spec = loaded.spec
+    lm_head = loaded.weights[LM_HEAD].rows().mul_(spec.logit_factor)
+    layers = [Weights(layer, spec.epsilon) for layer in weight_mapping.all_weights(spec, loaded.ropes, loaded.read)]
+    final = Weights(weight_mapping.final_norm(spec, loaded.read) | {HEAD: lm_head}, spec.epsilon)
 
-    def run(**inputs: Tensor) -> dict[str, Tensor]:
-        hidden, slices = run_layers(spec, loaded.geometry, weights, inputs[contract.EMBEDDINGS], inputs)
-        return slices | score(spec, final, hidden[:, inputs.get(contract.LAST_TOKEN_POS, slice(None))])
+    def forward(**inputs: Tensor) -> dict[str, Tensor]:
+        hidden, new_kv = run_layers(spec, loaded.geometry, layers, inputs[contract.EMBEDDINGS], inputs)
+        scored_rows = inputs.get(contract.LAST_TOKEN_POS, slice(None))
+        return new_kv | score(spec, final, hidden[:, scored_rows])
 
-    return run
+    return forward
 
 
-def _drafter(stored: HeadFile, loaded: Checkpoint, options: ConvertOptions) -> TorchGraph:
-    head, context = Head.from_file(stored), options.graph_context
+def _head_graph(head_file: HeadFile, loaded: Checkpoint, options: ConvertOptions) -> TorchGraph:
+    head = Head.from_file(head_file)
     head.borrow_rows(loaded.weights[LM_HEAD].rows(head.tokens) * loaded.spec.logit_factor)
-    inputs = {
-        contract.drafter_signature(1, slots, context=context, reduced=True): mtp_export.sample_inputs(head, 1, slots)
+    step = drafter_export.Step(head)
+    steps: Signatures = {
+        _drafter_name(slots, options, reduced=True): (step, drafter_export.sample_inputs(head, 1, slots))
         for slots in options.cache_sizes
     }
-    return _small({name: (mtp_export.Step(head), one) for name, one in inputs.items()})
+    return _graph_of(steps)
 
 
-def _small(signatures: Signatures) -> TorchGraph:
+def _drafter_name(slots: int, options: ConvertOptions, *, reduced: bool) -> str:
+    return contract.drafter_signature(1, slots, context=options.graph_context, reduced=reduced)
+
+
+def _graph_of(signatures: Signatures) -> TorchGraph:
     """A graph of modules that are cheap enough to run once, just to learn their outputs."""
     graph = TorchGraph()
     for name, (module, inputs) in signatures.items():

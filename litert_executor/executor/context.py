@@ -1,4 +1,4 @@
-"""How many tokens an executor holds.
+"""The context: the most tokens that one sequence can have.
 
 Plain graphs hold as many as they have slots. Fused attention reads any number, so there the context is chosen at load.
 """
@@ -63,10 +63,12 @@ class ContextSettings:
         if needed > longest:
             limit = "the model was made for" if longest < MAX_CONTEXT else "no context is above"
             return f"Shorten it: {limit} {longest:,}."
-        enough = min(1 << needed.bit_length(), longest)
+        next_power_of_two = 1 << needed.bit_length()
+        enough = min(next_power_of_two, longest)
         if self.obstacle and needed > slots:
             return f"Shorten it, or convert with --context {enough}."
-        enough = min(enough, slots) if self.obstacle else enough
+        if self.obstacle:
+            enough = min(enough, slots)
         return f"Shorten it, or load the model with --context {enough} (context={enough})."
 
 

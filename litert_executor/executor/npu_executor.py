@@ -1,4 +1,4 @@
-"""The executor over a bundle's graphs, in LiteRT."""
+"""Loads a bundle's graphs into LiteRT, and chooses the back end that runs them."""
 
 import functools
 import logging
@@ -35,7 +35,7 @@ class NpuExecutor(Executor):
     Everything is compiled and allocated here. docs/api.md lists the members that are public.
     """
 
-    _FUSES = True
+    _FUSES = True  # whether it may replace attention with the CPU's kernels
 
     def __init__(
         self,
@@ -46,28 +46,28 @@ class NpuExecutor(Executor):
         *,
         context: int | None = None,
     ) -> None:
-        self._requested = checked_context(context)
+        self._requested_context = checked_context(context)
         self._device = Device.create(environment, accelerator, threads)
         if not isinstance(bundle, Bundle):
             raise OptionError(f"bundle must be a Bundle, not {bundle!r}. Use Bundle.open(path).", option="bundle")
         self.bundle = bundle
-        self._process = os.getpid()
+        self._process_id = os.getpid()
         with explaining_lack_of_memory(bundle.path, accelerator):
             has_head = admit(bundle)
             device, label = place(self._device, bundle)
             self.graphs = BundleGraphs(device, bundle, entry_of(bundle))
             with self.graphs.loading():
                 if bundle.has_cpu_layout:
-                    self._set_up_prepared(bundle)
+                    self._load_cpu_layout(bundle)
                 else:
-                    self._set_up(device, bundle, label, has_head)
+                    self._load_npu_layout(device, bundle, label, has_head)
             require_memory()
         self._settings.warn_if_beyond_model()
 
     def _context_settings(self, bundle: Bundle, backend: Backend) -> ContextSettings:
-        return ContextSettings.of(bundle.manifest(), self._requested, is_fused=not backend.has_fixed_slots)
+        return ContextSettings.of(bundle.manifest(), self._requested_context, is_fused=not backend.has_fixed_slots)
 
-    def _set_up(self, device: Device, bundle: Bundle, label: str, has_head: bool) -> None:
+    def _load_npu_layout(self, device: Device, bundle: Bundle, label: str, has_head: bool) -> None:
         backend = self._backend(bundle)
         super().__init__(
             self.graphs,
@@ -82,16 +82,16 @@ class NpuExecutor(Executor):
         for section in bundle.graphs() - self.graphs.loaded.keys():
             bundle.copy(section, None)  # only LiteRT-LM runs these, but their damage should show here too
 
-    def _set_up_prepared(self, bundle: Bundle) -> None:
-        with prepared(bundle, self.graphs, self._device.threads, fuses=self._FUSES) as (found, folder):
-            backend = found.load(self.graphs, folder)
+    def _load_cpu_layout(self, bundle: Bundle) -> None:
+        with prepared(bundle, self.graphs, self._device.threads, fuses=self._FUSES) as (preparation, folder):
+            backend = preparation.load(self.graphs, folder)
             super().__init__(
                 self.graphs,
                 "cpu",
-                has_head=bool(found.layout.drafter),
+                has_head=bool(preparation.layout.drafter),
                 mtp_tokens=None,
                 backend=backend,
-                layout=found.layout,
+                layout=preparation.layout,
                 settings=self._context_settings(bundle, backend),
             )
 
@@ -103,7 +103,7 @@ class NpuExecutor(Executor):
     def check_open(self) -> None:
         super().check_open()
         self._device.check_open()
-        if self._device.accelerator != "cpu" and self._process != os.getpid():
+        if self._device.accelerator != "cpu" and self._process_id != os.getpid():
             raise Error(
                 "This model was loaded before the process forked, and its accelerator's driver did not come along. "
                 "Load it again in this process."
@@ -128,10 +128,10 @@ class NpuExecutor(Executor):
     def _warm_up(self, device: Device) -> None:
         """Runs every signature once, since a driver may accept a graph and refuse it only when it first runs."""
         for signature in self.runner.signatures():
-            on_device = [isinstance(b, DeviceBuffer) for port, b in signature.inputs.items() if contract.is_cache(port)]
+            caches = [buffer for port, buffer in signature.inputs.items() if contract.is_cache(port)]
             # LiteRT-LM's prefill does not read its last cache. Elsewhere, a host buffer would be a stale cache.
-            may_leave_some = not (signature.outputs.keys() & _SCORES or device.shares_with_cpu)
-            if not (may_leave_some or all(on_device)):
+            needs_all_on_device = bool(signature.outputs.keys() & _SCORES) or device.shares_with_cpu
+            if needs_all_on_device and not all(isinstance(cache, DeviceBuffer) for cache in caches):
                 raise AcceleratorError(
                     f"LiteRT keeps a cache of {signature.name} in the host's memory, so attention has fallen back from "
                     f"the {device.accelerator.upper()} to the CPU. Check the driver, with --verbose for LiteRT's log.",
@@ -141,10 +141,10 @@ class NpuExecutor(Executor):
 
 
 class GraphSizedExecutor(NpuExecutor):
-    """Keeps to the slots and the rope of the bundle's graphs, which are what `check` examines."""
+    """Limits the context to the slots and the rope of the bundle's graphs, which are what `check` examines."""
 
     def _context_settings(self, bundle: Bundle, backend: Backend) -> ContextSettings:
-        return ContextSettings(self._requested)
+        return ContextSettings(self._requested_context)
 
 
 class PlainExecutor(GraphSizedExecutor):
