@@ -15,8 +15,7 @@ from converters.reports import Reports
 from converters.resources import check_room_to_convert
 from drafters.head_file import HeadFile, find_head, read_head, shipped_head
 from litert_executor.backends.chips import Chip
-from litert_executor.bundle import other_exporters
-from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.bundle import REMEDY, Bundle
 from litert_executor.bundle.options import STATIC, ConvertOptions
 from litert_executor.errors import Error
 from litert_executor.store.prompt_files import read_prompts
@@ -42,9 +41,7 @@ def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: 
     if "calibration" in settings and (manifest.quantize not in STATIC or choice == "none"):
         raise Error("In a bundle, --calibration is only for a new head of an a16w8 or a16w4 model. Leave it out.")
     if manifest.from_other_exporter:
-        raise Error(
-            f"The bundle {source} is from another exporter, so its head cannot be changed. {other_exporters.REMEDY}"
-        )
+        raise Error(f"The bundle {source} is from another exporter, so its head cannot be changed. {REMEDY}")
     if manifest.soc:
         raise Error(f"{source} is compiled. Change the head of the bundle that it was compiled from, and compile that.")
     if choice is None:

@@ -23,7 +23,7 @@ from drafters.head_file import HeadFile
 from litert_executor.backends.weight_cache import entry_of
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle, tokenizer_json
-from litert_executor.bundle.litert_lm_limits import litert_lm_obstacle
+from litert_executor.bundle.contract import litert_lm_obstacle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC, ConvertOptions
 from litert_executor.errors import Error

@@ -22,7 +22,7 @@ from converters.torch_graph import Module, TorchGraph
 from drafters.head_file import HeadFile, find_head
 from drafters.mtp_head import Head
 from litert_executor import checks
-from litert_executor.api.loading import checkpoint_source
+from litert_executor.api.conversion import checkpoint_source
 from litert_executor.api.model import Model
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape

@@ -19,7 +19,7 @@ STEPS = (
 
 @dataclasses.dataclass(frozen=True)
 class Reports:
-    """Writes what `litert_executor.api.converter_process` shows to the user."""
+    """Writes what `litert_executor.api.conversion` shows to the user."""
 
     channel: TextIO
 

@@ -15,7 +15,7 @@ from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.executor.tree import DraftTree, Scores
 from litert_executor.sampling.sampler import Logprob
 from litert_executor.speculation.drafter import Drafter
-from litert_executor.text.tool_running import arun_tools, run_tools
+from litert_executor.text.tools import arun_tools, run_tools
 
 __version__ = "0.3.0"
 

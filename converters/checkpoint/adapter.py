@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from converters.checkpoint.files import read_json
-from litert_executor.api.converter_process import ADAPTER_CONFIG
+from litert_executor.api.conversion import ADAPTER_CONFIG
 from litert_executor.errors import Error
 
 _UNSUPPORTED_OPTIONS = (

@@ -9,7 +9,7 @@ from typing import Any
 
 import huggingface_hub
 
-from litert_executor.api.converter_process import ADAPTER_CONFIG, CONFIGS, NAMED_TEMPLATES
+from litert_executor.api.conversion import ADAPTER_CONFIG, CONFIGS, NAMED_TEMPLATES
 from litert_executor.errors import Error, first_line
 from litert_executor.store.hub import cached_snapshot, current_commit, explaining
 

@@ -8,7 +8,7 @@ from typing import Any
 from converters.checkpoint import files
 from converters.checkpoint.adapter import AdapterConfig
 from converters.modeling.families import Family, family_of, gemma4
-from litert_executor.api.converter_process import ADAPTER_CONFIG, CHECKPOINT_FILES
+from litert_executor.api.conversion import ADAPTER_CONFIG, CHECKPOINT_FILES
 from litert_executor.bundle.manifest import HubBase
 from litert_executor.errors import Error
 

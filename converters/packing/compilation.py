@@ -17,7 +17,7 @@ from ai_edge_litert.aot.aot_compile import aot_compile
 from converters.packing import partitioning
 from converters.packing.pack import pack, unpack
 from converters.reports import Reports
-from litert_executor.backends import chip_limits, chips, intel
+from litert_executor.backends import chips, intel
 from litert_executor.backends.litert.device import Device, create_environment
 from litert_executor.backends.litert.graph import Graph, Signature
 from litert_executor.backends.qualcomm import compiler, sdk
@@ -27,7 +27,7 @@ from litert_executor.bundle.options import STATIC
 from litert_executor.errors import Error
 from litert_executor.executor.stages import Embedder
 from litert_executor.graph import outline
-from litert_executor.graph.compatibility import admit
+from litert_executor.graph.compatibility import check_runnable
 from litert_executor.graph.editing import SignatureEditor, kind_of, read_signatures
 from litert_executor.graph.writer import write_tflite
 
@@ -51,9 +51,9 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
     if manifest.soc is not None:
         raise Error(f"{bundle.path} is compiled for {manifest.soc} already. Give the bundle that it was compiled from.")
     sections = [section for section in bundle.graphs() if section not in contract.MTP_GRAPHS]
-    if admit(bundle):  # it has a drafter that can run
+    if check_runnable(bundle):  # it has a drafter that can run
         sections += contract.MTP_GRAPHS
-    chip_limits.check_bundle(bundle, chip)
+    chips.check_bundle(bundle, chip)
     graph_compiler = _GraphCompiler(chip, manifest.quantize, output.parent, shares_weights=bool(shared_from))
     graphs = unpack(bundle, sections, output.parent)
     if chip.vendor is chips.QUALCOMM and manifest.quantize not in STATIC:
@@ -155,13 +155,13 @@ def _check_fits_float16(bundle: Bundle, graphs: dict[str, Path], chip: chips.Chi
     The norms of a16w8 and a16w4 cannot overflow, and `convert` has measured all their tensors.
     """
     peak = _largest_activation(bundle, graphs)
-    if peak > chip_limits.FLOAT16_MAX:
+    if peak > chips.FLOAT16_MAX:
         remedy = "Use the CPU of that chip."
         if sdk.has_int16_attention(chip):
             remedy = "Convert the checkpoint with --quantize a16w8, whose graphs keep inside that range."
         raise Error(
             f"A tensor of {bundle.path} reaches {peak:,.0f}, and {chip.name} computes in float16, which ends at "
-            f"{chip_limits.FLOAT16_MAX:,.0f}. {remedy}"
+            f"{chips.FLOAT16_MAX:,.0f}. {remedy}"
         )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
-from litert_executor.backends.qualcomm.pieces import piece_of
+from litert_executor.backends.qualcomm.compiler import piece_of
 from litert_executor.bundle.conformance import Ports
 from litert_executor.graph.editing import (
     SignatureEditor,

@@ -23,7 +23,7 @@ from converters.training.corpus import Corpus, Text, read_text, subsample
 from converters.training.teacher import CALIBRATION_TOKENS, MainModel, Teacher
 from drafters.head_file import HeadFile, HeadSizes, Reads
 from drafters.mtp_head import Block, Head, split_by_block
-from litert_executor.api.loading import checkpoint_source
+from litert_executor.api.conversion import checkpoint_source
 from litert_executor.errors import Error
 from litert_executor.text.tokenizer import JsonTokenizer
 

@@ -100,7 +100,7 @@ class Reply:
     def add(self, piece: Piece) -> None:
         """Extends the message. At the end, tool calls take the place of their text where the template can take them."""
         self.message["content"] += piece.text
-        if self.form.calls and self.form.calls.is_the_templates and piece.result and piece.result.tool_calls:
+        if self.form.calls and self.form.calls.is_from_template and piece.result and piece.result.tool_calls:
             content = self._start + self._thought_of(piece.result) + piece.result.content
             calling = checked_messages([calling_message(content, piece.result.tool_calls)])
             with contextlib.suppress(Error):  # what the template refuses, such as two calls, stays text

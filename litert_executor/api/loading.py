@@ -18,13 +18,13 @@ from litert_executor.api.conversion import (
     BUNDLE_SUFFIX,
     CONFIGS,
     NAMED_TEMPLATES,
+    checkpoint_source,
     compile_bundle,
     convert_checkpoint,
     is_bundle,
     is_hub_name,
     missing_packages,
 )
-from litert_executor.api.conversion import checkpoint_source as checkpoint_source
 from litert_executor.api.model import Model
 from litert_executor.backends.cpu import kernel
 from litert_executor.backends.litert.device import (
@@ -46,8 +46,7 @@ from litert_executor.errors import BundleError, ConversionError, DamagedBundleEr
 from litert_executor.executor.context import checked_context
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.store import cache, storage
-from litert_executor.text.language import Language
-from litert_executor.text.metadata_language import metadata_language
+from litert_executor.text.language import Language, metadata_language
 
 _LOGGER = logging.getLogger(__name__)
 _HUB_BUNDLE = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)/(?P<file>.+\.litertlm)", re.ASCII)

@@ -17,7 +17,7 @@ from litert_executor.executor.tree import integers
 from litert_executor.sampling.options import MOST_ALTERNATIVES
 from litert_executor.sampling.sampler import Logprob
 from litert_executor.text.options import PromptOptions
-from litert_executor.text.prompt import Prompt, encode_prompt, encode_sequel
+from litert_executor.text.prompt import Prompt, encode_continuation, encode_prompt
 from litert_executor.text.tools import GivenTools
 
 
@@ -97,7 +97,7 @@ class Model:
             before, tokens = whole[:1], whole[1:]
         else:
             before = self._encoded(prompt, PromptOptions(raw=raw))
-            tokens = encode_sequel(text, tokenizer, raw=raw, context=self.context)
+            tokens = encode_continuation(text, tokenizer, raw=raw, context=self.context)
         if not tokens:
             raise OptionError(
                 "There is no token to score. Give a longer text, or a prompt for it to follow.", option="text"

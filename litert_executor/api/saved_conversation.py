@@ -18,7 +18,7 @@ from litert_executor.engine.session import Session
 from litert_executor.errors import Error
 from litert_executor.executor.batch import SequenceState
 from litert_executor.store import storage
-from litert_executor.store.tensor_file import TensorFormat
+from litert_executor.store.storage import TensorFormat
 from litert_executor.text.messages import Messages
 from litert_executor.text.tools import Tools
 

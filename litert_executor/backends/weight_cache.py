@@ -142,7 +142,7 @@ class BundleGraphs:
         """The section's file in the entry, fused if there is a recipe. It is written if it is absent or damaged."""
         if recipe:
             stem = f"{section}_{recipe.name}_{OPERANDS_REVISION}"
-            path = sound_file(entry, stem, _GRAPH_SUFFIX)
+            path = find_intact(entry, stem, _GRAPH_SUFFIX)
             if not path:
                 with storage.scratch_folder(entry / stem) as scratch:
                     with (scratch / "graph").open("wb") as file:
@@ -180,12 +180,12 @@ def publish(partial: Path, entry: Path, stem: str, suffix: str) -> Path:
     return partial.replace(entry / f"{stem}-{storage.file_checksum(partial)}{suffix}")
 
 
-def sound_file(entry: Path, stem: str, suffix: str) -> Path | None:
+def find_intact(entry: Path, stem: str, suffix: str) -> Path | None:
     """The file that was published under this stem, if it is there and intact."""
-    return next(filter(is_sound_file, entry.glob(f"{stem}-*{suffix}")), None)
+    return next(filter(is_intact, entry.glob(f"{stem}-*{suffix}")), None)
 
 
-def is_sound_file(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """Whether a published file is there and intact."""
     return _has_checksum(path, path.stem.rpartition("-")[2])
 
@@ -206,7 +206,7 @@ def _packed_weights(graph: Path, load: Callable[[str], Graph], names: Collection
     entry = graph.parent
     key = storage.short_hash(repr([graph.name, sorted(names)]))
     stem = f"{graph.stem.partition('-')[0]}_{key}"
-    path = sound_file(entry, stem, _PACKED_SUFFIX)
+    path = find_intact(entry, stem, _PACKED_SUFFIX)
     if path:
         return path
     # XNNPACK does not survive a failed write, so make sure of the room first.

@@ -17,7 +17,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.errors import Error
 from litert_executor.executor.draft_step import Guess
-from litert_executor.store.tensor_file import TensorFormat
+from litert_executor.store.storage import TensorFormat
 
 SKETCH_SIZE = 16
 Sketches = dict[str, NDArray[np.float32]]  # by tensor name, [rows, SKETCH_SIZE]

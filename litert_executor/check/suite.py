@@ -10,8 +10,7 @@ import numpy as np
 
 from litert_executor import checks
 from litert_executor.api.loading import language_of, runnable
-from litert_executor.backends.litert.device import Device
-from litert_executor.backends.litert.environment import EMULATOR, NPUS
+from litert_executor.backends.litert.device import EMULATOR, NPUS, Device
 from litert_executor.backends.placement import check_machine, label_of, listed
 from litert_executor.bundle import conformance, contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
@@ -26,7 +25,7 @@ from litert_executor.executor.executor import Executor
 from litert_executor.executor.npu_executor import GraphSizedExecutor, NpuExecutor, PlainExecutor, is_for_fusing
 from litert_executor.executor.tree import DraftTree
 from litert_executor.graph import outline
-from litert_executor.graph.compatibility import admit
+from litert_executor.graph.compatibility import check_runnable
 from litert_executor.text.language import Language
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
@@ -101,7 +100,7 @@ def _check_build(
     """`bundle` is the build that runs, which for the emulator may be another file than the caller's."""
     for section in bundle.sections:
         bundle.copy(section, None)  # a damaged file is bad input, not a regression
-    admit(bundle)
+    check_runnable(bundle)
 
     accelerator = options.accelerator
     cases = [*_check_contract(bundle), *_check_fixed_shapes(bundle)]

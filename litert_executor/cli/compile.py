@@ -5,11 +5,10 @@ import sys
 from typing import Any
 
 from litert_executor import checks
-from litert_executor.api.converter_process import compile_bundle
+from litert_executor.api.conversion import compile_bundle
 from litert_executor.backends import chips
 from litert_executor.backends.placement import listed
-from litert_executor.bundle import other_exporters
-from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.bundle import REMEDY, Bundle
 from litert_executor.cli import flags
 from litert_executor.errors import Error
 from litert_executor.graph import outline
@@ -33,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     output = checks.path("--output", arguments.output)
     checks.not_replaced(bundle.path, output)  # a compiled bundle cannot be compiled for another chip
     if bundle.has_cpu_layout:
-        raise Error(f"{bundle.path} is in LiteRT-LM's CPU/GPU layout, which no NPU takes. {other_exporters.REMEDY}")
+        raise Error(f"{bundle.path} is in LiteRT-LM's CPU/GPU layout, which no NPU takes. {REMEDY}")
     can_share = chip.vendor is chips.QUALCOMM
     if arguments.no_weight_sharing and not can_share:
         raise Error(

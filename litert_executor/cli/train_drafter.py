@@ -12,8 +12,7 @@ from pathlib import Path
 import filelock
 
 from litert_executor import checks
-from litert_executor.api.converter_process import run_job
-from litert_executor.api.loading import checkpoint_source
+from litert_executor.api.conversion import checkpoint_source, run_job
 from litert_executor.errors import Error
 from litert_executor.store import storage
 from litert_executor.store.prompt_files import read_prompts, read_text

@@ -18,10 +18,10 @@ from litert_executor.engine.stats import Meter
 from litert_executor.executor.batch import Scored
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.tree import Scores
+from litert_executor.sampling.grammar import Vocabulary
 from litert_executor.sampling.guide import Guide
 from litert_executor.sampling.processors import LogitsProcessor, Penalties, Suppression
 from litert_executor.sampling.sampler import Sampler
-from litert_executor.sampling.vocabulary import Vocabulary
 from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.speculator import Speculator
 from litert_executor.speculation.widths import PassCosts
@@ -101,11 +101,11 @@ class Engine:
         prompt = executor.checked_prompt(tokens)
         self._warn_if_greedy(options)
 
-        built_in: list[LogitsProcessor] = [Penalties(options, prompt)] if Penalties.are_in(options) else []
+        built_in: list[LogitsProcessor] = [Penalties(options, prompt)] if Penalties.is_needed(options) else []
         if self.language.suppressed_tokens:
             built_in.append(Suppression(self.language.suppressed_tokens, executor.vocabulary_size))
-        is_guided = Guide.is_needed(options, options)
-        guide = Guide(options, options, form, self.vocabulary()) if is_guided else None
+        is_guided = Guide.is_needed(options)
+        guide = Guide(options, form, self.vocabulary()) if is_guided else None
         sampler = Sampler(options, executor.vocabulary_size, [*built_in, *processors], guide)
         answer_grammar = guide.answer_grammar if guide else ()
         sequence = TokenSequence(prompt, options, form, self.language, executor.context, answer_grammar)

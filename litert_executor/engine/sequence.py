@@ -7,9 +7,9 @@ from typing import Any
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece
 from litert_executor.structured.grammar import States
+from litert_executor.text.detokenizer import ReplyText
 from litert_executor.text.language import Language
 from litert_executor.text.reply_parser import ReplyForm, ReplyParser
-from litert_executor.text.reply_text import ReplyText
 
 
 class TokenSequence:

@@ -7,8 +7,7 @@ import numpy as np
 
 from litert_executor.backends.interface import Backend
 from litert_executor.backends.litert.backend import InPlaceBackend, PlainBackend
-from litert_executor.backends.litert.graph import Graphs
-from litert_executor.backends.litert.in_place_graph import place_chain
+from litert_executor.backends.litert.graph import Graphs, place_chain
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.batch import BatchItem, SequenceState

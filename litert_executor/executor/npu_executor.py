@@ -11,8 +11,7 @@ from litert_executor.backends.cpu.kernel import Recipe
 from litert_executor.backends.interface import Backend
 from litert_executor.backends.litert.backend import PlainBackend
 from litert_executor.backends.litert.buffer import DeviceBuffer
-from litert_executor.backends.litert.device import Device
-from litert_executor.backends.litert.environment import EMULATOR
+from litert_executor.backends.litert.device import EMULATOR, Device
 from litert_executor.backends.litert.host_memory import explaining_lack_of_memory, require_memory
 from litert_executor.backends.placement import place
 from litert_executor.backends.weight_cache import BundleGraphs, entry_of
@@ -23,7 +22,7 @@ from litert_executor.errors import AcceleratorError, Error, OptionError
 from litert_executor.executor.context import ContextSettings, checked_context
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.preparation import prepared
-from litert_executor.graph.compatibility import admit
+from litert_executor.graph.compatibility import check_runnable
 
 _LOGGER = logging.getLogger(__name__)
 _SCORES = {contract.LOGITS, contract.DRAFT_LOGITS}
@@ -53,7 +52,7 @@ class NpuExecutor(Executor):
         self.bundle = bundle
         self._process_id = os.getpid()
         with explaining_lack_of_memory(bundle.path, accelerator):
-            has_head = admit(bundle)
+            has_head = check_runnable(bundle)
             device, label = place(self._device, bundle)
             self.graphs = BundleGraphs(device, bundle, entry_of(bundle))
             with self.graphs.loading():

@@ -114,10 +114,10 @@ def prepared(bundle: Bundle, graphs: BundleGraphs, threads: int, *, fuses: bool)
 def _read(folder: Path, stem: str) -> Preparation | None:
     """The stored preparation, if it and its graphs are intact."""
     with contextlib.suppress(OSError):  # whatever writes there next will say what is wrong
-        record = weight_cache.sound_file(folder, stem, ".json")
+        record = weight_cache.find_intact(folder, stem, ".json")
         if record:
             preparation = Preparation.from_json(record.read_bytes())
-            if all(weight_cache.is_sound_file(folder / name) for name in preparation.files.values()):
+            if all(weight_cache.is_intact(folder / name) for name in preparation.files.values()):
                 return preparation
             record.unlink()
     return None

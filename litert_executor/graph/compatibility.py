@@ -12,7 +12,7 @@ from litert_executor.graph import outline
 _LOGGER = logging.getLogger(__name__)
 
 
-def admit(bundle: Bundle) -> bool:
+def check_runnable(bundle: Bundle) -> bool:
     """Raises if the bundle cannot run. Returns whether it has an MTP head that can be used."""
     if not bundle.manifest().from_other_exporter:
         return bundle.has_head

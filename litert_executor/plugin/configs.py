@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from litert_executor import checks
 from litert_executor.plugin.errors import PluginError, check_types, refuse
-from litert_executor.sampling.processors import repeated
+from litert_executor.sampling.processors import with_repetition_penalty
 from litert_executor.text.tools import Tools, tool_names
 
 _SAMPLER_DEFAULTS = {"top_k": 1, "top_p": 0.95, "temperature": 1.0, "seed": 0}  # LiteRT-LM's
@@ -77,7 +77,7 @@ class Penalties:
         counts = collections.Counter(self._window(config))
         tokens = np.array(list(counts), np.intp)
         offsets = (config.presence_penalty or 0) + (config.frequency_penalty or 0) * np.array(list(counts.values()))
-        logits[tokens] = repeated(logits[tokens], config.repetition_penalty or 1) - offsets
+        logits[tokens] = with_repetition_penalty(logits[tokens], config.repetition_penalty or 1) - offsets
 
     def _tokens_repeating_an_ngram(self, config: Any) -> list[int]:
         window = self._window(config)

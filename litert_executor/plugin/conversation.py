@@ -20,7 +20,7 @@ from litert_executor.plugin.messages import from_litert_lm, to_litert_lm, tool_m
 from litert_executor.plugin.replies import ReplyState
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.messages import Messages
-from litert_executor.text.quoting import quoted
+from litert_executor.text.rendering import quoted
 from litert_executor.text.tools import checked_tools
 
 _LOGGER = logging.getLogger(__name__)

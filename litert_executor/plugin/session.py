@@ -12,7 +12,7 @@ from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.session import Session as EngineSession
 from litert_executor.plugin.errors import PluginError, as_runtime_errors
 from litert_executor.plugin.replies import ReplyState
-from litert_executor.text.prompt import check_size, encode_sequel
+from litert_executor.text.prompt import check_size, encode_continuation
 
 
 class Session(litert_lm.AbstractSession):  # type: ignore[misc]
@@ -110,7 +110,7 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
             if piece.result:
                 read = [*request.sequence.tokens, *request.sequence.ending]
             else:  # the request may be ahead of its reader, who may never come back for the rest
-                read = read + encode_sequel(piece.text, tokenizer, raw=False, context=context)
+                read = read + encode_continuation(piece.text, tokenizer, raw=False, context=context)
             self._tokens = read
             yield piece.text
 

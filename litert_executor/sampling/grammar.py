@@ -14,7 +14,7 @@ from litert_executor.structured.grammar import Match
 from litert_executor.structured.nodes import SchemaError
 from litert_executor.structured.strings import PatternError
 from litert_executor.text.language import Language
-from litert_executor.text.prompt import encode_sequel
+from litert_executor.text.prompt import encode_continuation
 
 Logits = NDArray[np.float32]  # [vocabulary]
 Pick = Callable[[Logits], int | None]  # draws a token, or gives None if all are forbidden
@@ -35,7 +35,7 @@ class Vocabulary:
 
     def tokens_of(self, text: str, *, raw: bool) -> list[int]:
         """The tokens of a text in the midst of a reply. Only if it is `raw` can it hold special tokens."""
-        tokens = encode_sequel(text, self.tokenizer, raw=raw, context=len(text))
+        tokens = encode_continuation(text, self.tokenizer, raw=raw, context=len(text))
         return tokens if all(token < self._size for token in tokens) else []
 
     def branches(self, prefix: bytes) -> Iterator[tuple[bytes, NDArray[np.intp]]]:
@@ -94,8 +94,6 @@ class Grammar:
         text = self.match.forced_text()
         has_marker = any(marker.decode() in text for marker in self.markers.values())
         return self.vocabulary.tokens_of(text, raw=has_marker) if text else []
-
-    hinted = forced_tokens
 
     def redraw(self, logits: Logits, pick: Pick) -> int | None:
         """Draws among the tokens that it allows, after it has overruled the model's own choice.

@@ -30,7 +30,7 @@ class Guide:
     fits is never changed.
     """
 
-    def __init__(self, _: object, options: PromptOptions, form: ReplyForm, vocabulary: Vocabulary) -> None:
+    def __init__(self, options: PromptOptions, form: ReplyForm, vocabulary: Vocabulary) -> None:
         self.grammar: Grammar | None = None  # the one in force
         self.is_complete = False  # whether nothing more may follow
         self._options = options
@@ -62,7 +62,7 @@ class Guide:
         self._start()
 
     @staticmethod
-    def is_needed(_: object, options: PromptOptions) -> bool:
+    def is_needed(options: PromptOptions) -> bool:
         return options.is_structured or bool(options.tools) or options.thinking_budget is not None
 
     def apply(self, logits: Logits) -> None:

@@ -38,7 +38,7 @@ class Penalties:
         self._indices: dict[int, int] = {}  # into `_drawn`, by token
 
     @staticmethod
-    def are_in(options: SamplingOptions) -> bool:
+    def is_needed(options: SamplingOptions) -> bool:
         return any(
             (options.logit_bias, options.repetition_penalty != 1, options.presence_penalty, options.frequency_penalty)
         )
@@ -46,7 +46,7 @@ class Penalties:
     def apply(self, logits: NDArray[np.float32]) -> None:
         logits[self._biased] += self._bias
         if self._options.repetition_penalty != 1:
-            logits[self._seen] = repeated(logits[self._seen], self._options.repetition_penalty)
+            logits[self._seen] = with_repetition_penalty(logits[self._seen], self._options.repetition_penalty)
         logits[self._drawn] -= self._offsets
 
     def advance(self, token: int) -> None:
@@ -71,7 +71,7 @@ class Suppression:
         pass
 
 
-def repeated(logits: NDArray[np.float32], penalty: float) -> NDArray[np.float64]:
+def with_repetition_penalty(logits: NDArray[np.float32], penalty: float) -> NDArray[np.float64]:
     """The logits of repeated tokens under a repetition penalty."""
     wide = logits.astype(np.float64)
     with np.errstate(over="ignore"):

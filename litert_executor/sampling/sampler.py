@@ -50,7 +50,7 @@ class Noise:
         self.mean_probability += (1 - _MEAN_DECAY) * (probability - self.mean_probability)
         return token
 
-    def swayed(self, probabilities: dict[int, float], position: int) -> dict[int, float]:
+    def draw_probabilities(self, probabilities: dict[int, float], position: int) -> dict[int, float]:
         """Turns a drafter's probabilities that tokens are the likeliest into probabilities that they are drawn.
 
         Tokens that this position's noise favours gain.

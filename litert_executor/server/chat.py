@@ -10,7 +10,7 @@ from litert_executor.server import limits, protocol
 from litert_executor.server.generation import Choice, new_call_id
 from litert_executor.server.handler import ChoicesHandler, finish_reason
 from litert_executor.server.protocol import ROLES, Json, JsonObject, bad_field, expecting
-from litert_executor.text.calls.streaming import CallDelta
+from litert_executor.text.reply_parser import CallDelta
 
 
 class ResponseFormat(JsonObject):

@@ -22,10 +22,10 @@ from litert_executor.server import limits
 from litert_executor.server.protocol import Json
 from litert_executor.server.sharing import ChatPrompt, RawPrompt, Record
 from litert_executor.server.store import ResponseStore
-from litert_executor.text.calls.streaming import CallDelta, CallStream
 from litert_executor.text.messages import checked_message
 from litert_executor.text.prompt import Prompt
 from litert_executor.text.rendering import THINKING_SWITCHES
+from litert_executor.text.reply_parser import CallDelta, CallStream
 from litert_executor.text.thoughts import Phase
 
 _KEPT_RECORDS = 2 * limits.MAX_CHOICES  # so that the largest request leaves as many of other requests

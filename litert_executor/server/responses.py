@@ -15,7 +15,7 @@ from litert_executor.server.handler import Handler
 from litert_executor.server.protocol import ROLES, ApiError, Json, JsonObject, bad_field, expecting
 from litert_executor.server.sharing import ChatPrompt
 from litert_executor.server.store import ResponseStore
-from litert_executor.text.calls.streaming import CallDelta
+from litert_executor.text.reply_parser import CallDelta
 
 _LOGPROBS = "message.output_text.logprobs"
 # The others add to items that are never in our output, or encrypt thoughts, which we give in the clear.

@@ -203,7 +203,7 @@ class GrowingDrafter(Drafter):
             if self._blend and row.candidates:
                 row.candidates = with_head(row.candidates, children)
                 children = self._blend.probabilities(row.candidates)
-        return self._noise.swayed(children, terms.position + row.depth) if self._noise else children
+        return self._noise.draw_probabilities(children, terms.position + row.depth) if self._noise else children
 
     def _step_pays(self, row: _Row, children: Probabilities, acceptance: float, cutoff: float, price: float) -> bool:
         """Whether a step of the head from this row should gain more tokens than its price."""

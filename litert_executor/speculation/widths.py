@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from litert_executor.backends.litert.environment import EMULATOR
+from litert_executor.backends.litert.device import EMULATOR
 from litert_executor.executor.model_runner import narrowest
 from litert_executor.executor.tree import DraftTree
 from litert_executor.speculation.growth import Prices

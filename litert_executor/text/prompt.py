@@ -69,7 +69,7 @@ def _encode_messages(
 
     # The note may take up to a third of the context that the messages leave. Only near that limit does it take a
     # second rendering to tell.
-    longest_prompt = context - 3 * len(encode_sequel(note, tokenizer, raw=False, context=len(note)))
+    longest_prompt = context - 3 * len(encode_continuation(note, tokenizer, raw=False, context=len(note)))
     with_note = encoded(_with_note(messages, note)) if longest_prompt >= 0 else None
     if with_note and len(with_note) <= longest_prompt:
         return with_note
@@ -119,7 +119,7 @@ def _refuse_what_needs_a_template(options: PromptOptions) -> None:
         )
 
 
-def encode_sequel(text: str | Sequence[int], tokenizer: Tokenizer, *, raw: bool, context: int) -> list[int]:
+def encode_continuation(text: str | Sequence[int], tokenizer: Tokenizer, *, raw: bool, context: int) -> list[int]:
     """The tokens of a text that follows other tokens: it gets no start token, and no space before it."""
     if not isinstance(text, str):
         return list(text)

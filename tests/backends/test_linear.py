@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from litert_executor.backends.cpu.matmul_fusion import LinearPlan, Product, packed_weights
+from litert_executor.backends.cpu.matmul_fusion import LinearPlan, LinearWeights, packed_weights
 from tests.backends.driver import BAD_SHAPE, CREATE, MULTIPLY
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernel is for AVX2")
@@ -34,9 +34,9 @@ class Case:
         def part():
             weights = random.integers(-128, 128, (self.outputs, self.inputs * self.bits // 8), np.int8)
             if self.bits == 8:
-                return Product(weights, floats(self.outputs) / 70 / self.inputs**0.5, floats(self.outputs))
+                return LinearWeights(weights, floats(self.outputs) / 70 / self.inputs**0.5, floats(self.outputs))
             scales = floats(self.outputs, self.inputs // 32) / 5 / self.inputs**0.5
-            return Product(weights, scales.astype(np.float16), floats(self.outputs))
+            return LinearWeights(weights, scales.astype(np.float16), floats(self.outputs))
 
         parts, residual = [part() for _ in range(1 + self.gates)], floats(self.rows, self.outputs)
         vars(self).update(given=floats(self.rows, self.inputs), norm=floats(self.inputs), parts=parts, added=residual)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from litert_executor.sampling.processors import repeated
+from litert_executor.sampling.processors import with_repetition_penalty
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.tiny import CONTEXT, random_tokens
 
@@ -117,10 +117,12 @@ def test_bad_text_to_score_is_refused(llm, text, options, cause):
 def test_repetition_penalty_treats_each_sign_as_transformers_does(logits, penalty):
     ids, scores = torch.arange(len(logits))[None], torch.tensor([logits])
     expected = transformers.RepetitionPenaltyLogitsProcessor(penalty)(ids, scores)[0]
-    np.testing.assert_allclose(repeated(np.array(logits, np.float32), penalty), expected, rtol=1e-5, atol=1e-30)
+    np.testing.assert_allclose(
+        with_repetition_penalty(np.array(logits, np.float32), penalty), expected, rtol=1e-5, atol=1e-30
+    )
 
 
 @pytest.mark.parametrize("penalty", [1e-300, 1e300])
 def test_extreme_repetition_penalty_leaves_logits_whose_differences_are_finite(penalty):
-    low, high = repeated(np.array([-2, 2], np.float32), penalty).astype(np.float32)
+    low, high = with_repetition_penalty(np.array([-2, 2], np.float32), penalty).astype(np.float32)
     assert 1e36 < high - low < np.inf

@@ -22,7 +22,7 @@ from litert_executor.text.thoughts import FORMATS, Phase, ThoughtSpan
 
 CALL_FORMS = [
     *(JsonCalls("<c>", "</c>"), JsonCalls(""), JsonCalls("[C]", is_list=True)),
-    *(JsonCalls("<c>", "</c>", is_the_templates=False), mistral.MistralCalls(mistral.OPENING), *gemma.FORMATS),
+    *(JsonCalls("<c>", "</c>", is_from_template=False), mistral.MistralCalls(mistral.OPENING), *gemma.FORMATS),
 ]
 _ANY_ARGUMENTS = ToolSchema({"name": "f"})
 

@@ -17,7 +17,7 @@ from tests import chatty, tiny
 
 CALL = '{"name": "add", "arguments": {"a": 1}}'
 TAGGED, BARE = JsonCalls("<c>", "</c>"), JsonCalls("")
-GUESSED = JsonCalls("<c>", "</c>", is_the_templates=False)
+GUESSED = JsonCalls("<c>", "</c>", is_from_template=False)
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": ".", "parameters": PARAMETERS}}]
 KEYS = st.sampled_from(["name", "arguments", "x", "two words", "é", "dc:title"])

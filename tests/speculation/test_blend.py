@@ -83,7 +83,7 @@ def test_noise_tells_which_of_two_equal_tokens_will_be_drawn(tokens):
     noise, weights = Noise(0, 1.0, 700), np.zeros(700, np.float32)
     weights[list(tokens)] = 1
     for position in range(50):
-        chances = noise.swayed(dict.fromkeys(tokens, 0.45), position)
+        chances = noise.draw_probabilities(dict.fromkeys(tokens, 0.45), position)
         assert sum(chances.values()) < 1
         assert max(chances, key=chances.get) == noise.draw(weights, position)
     assert not noise._times

@@ -51,6 +51,6 @@ def test_structured_call_tokenizes_its_prompt_once_and_compiles_its_schema_once(
         mock.patch.object(language.tokenizer, "encode", wraps=language.tokenizer.encode) as encode,
     ):
         prepared = prepare_prompt("How many?", options, language, 1000)
-        Guide(options, options, prepared.form, Vocabulary(language, 320))
+        Guide(options, prepared.form, Vocabulary(language, 320))
     assert read_schema.call_count == 1
     assert sum("How many?" in call.args[0] for call in encode.call_args_list) == 1

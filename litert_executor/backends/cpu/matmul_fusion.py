@@ -38,7 +38,7 @@ class LinearPlan(NamedTuple):
         return np.array([*integers, np.float32(epsilon).view(np.int32)], np.int32)
 
 
-class Product(NamedTuple):
+class LinearWeights(NamedTuple):
     """A linear layer's constants, as a .tflite file has them."""
 
     weights: NDArray[np.int8]  # [outputs, inputs]; at 4 bits [outputs, inputs / 2], with the first of a pair low
@@ -176,7 +176,7 @@ def _match_residual(flow: Dataflow, tensor: int) -> tuple[int, int] | None:
     return (total, residual) if flow.size(tensor) == flow.size(residual) == flow.size(total) else None
 
 
-def _read_layer(flow: Dataflow, weights: int, bias: int = ABSENT) -> Product:
+def _read_layer(flow: Dataflow, weights: int, bias: int = ABSENT) -> LinearWeights:
     outputs = flow.shape(weights)[0]
     quantization = flow.graph.tensors[weights].quantization
     if quantization.details:
@@ -184,10 +184,10 @@ def _read_layer(flow: Dataflow, weights: int, bias: int = ABSENT) -> Product:
     else:
         scales = np.broadcast_to(quantization.scale, outputs)
     biases = np.zeros(outputs, np.float32) if bias == ABSENT else flow.values(bias, np.float32)
-    return Product(flow.values(weights, np.int8).reshape(outputs, -1), scales, biases)
+    return LinearWeights(flow.values(weights, np.int8).reshape(outputs, -1), scales, biases)
 
 
-def packed_weights(layers: Sequence[Product]) -> NDArray[np.int8]:
+def packed_weights(layers: Sequence[LinearWeights]) -> NDArray[np.int8]:
     """The kernel's panels, [panels, bytes], for one layer or for a gate and its up projection."""
     share = _PANEL // len(layers)  # of a panel's channels, for each layer
     panel_count = math.ceil(len(layers[0].weights) / share)
@@ -200,7 +200,7 @@ def packed_weights(layers: Sequence[Product]) -> NDArray[np.int8]:
     return packed
 
 
-def _pack_panels(layers: Sequence[Product], channels: slice) -> NDArray[np.int8]:
+def _pack_panels(layers: Sequence[LinearWeights], channels: slice) -> NDArray[np.int8]:
     """The panels of these output channels, [panels, bytes]."""
     share = _PANEL // len(layers)
 

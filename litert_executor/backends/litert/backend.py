@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from litert_executor.backends.interface import Backend, CachedSequence, SequenceRows
 from litert_executor.backends.kv_cache import BLOCK_TOKENS, BlockPool, KvCache, KvSpec, KvTensors
 from litert_executor.backends.litert.buffer import Buffer, stacked
-from litert_executor.backends.litert.graph import Bindable, Signature
-from litert_executor.backends.litert.in_place_graph import place_chain
+from litert_executor.backends.litert.graph import Bindable, Signature, place_chain
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import MASKED, Role, Shape
 

@@ -15,9 +15,9 @@ _PROBE = "probe_7f3a"
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "."}}, "required": ["a"]}
 _TOOLS = [{"type": "function", "function": {"name": "tool", "description": ".", "parameters": _PARAMETERS}}]
 # Guesses, for templates that take calls back only as text.
-_PHI = JsonCalls("<|tool_call|>", "<|/tool_call|>", is_list=True, is_the_templates=False)
-_GRANITE_3 = JsonCalls("<|tool_call|>", is_list=True, is_the_templates=False)
-_HERMES = JsonCalls("<tool_call>", "</tool_call>", is_the_templates=False)
+_PHI = JsonCalls("<|tool_call|>", "<|/tool_call|>", is_list=True, is_from_template=False)
+_GRANITE_3 = JsonCalls("<|tool_call|>", is_list=True, is_from_template=False)
+_HERMES = JsonCalls("<tool_call>", "</tool_call>", is_from_template=False)
 
 
 def call_format(template: ChatTemplate, language: Language) -> CallFormat:

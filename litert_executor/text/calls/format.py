@@ -33,7 +33,7 @@ class CallFormat:
     closing: str = ""
     _: dataclasses.KW_ONLY
     stop: str = ""  # a special token with which the model asks for the results
-    is_the_templates: bool = True  # False for a guess, where the template writes no calls and takes them as text
+    is_from_template: bool = True  # False for a guess, where the template writes no calls and takes them as text
 
     @property
     def markers(self) -> list[str]:

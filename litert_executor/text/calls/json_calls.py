@@ -38,7 +38,7 @@ class JsonCalls(CallFormat):
         bare = None
         if not self.opening:
             bare = OBJECT.search(text) or _UNFINISHED.search(text)
-        elif is_first and not self.is_the_templates:
+        elif is_first and not self.is_from_template:
             start = len(text) - len(text.lstrip())
             bare = OBJECT.match(text, start) or _UNFINISHED.match(text, start)
         if bare:
@@ -98,7 +98,7 @@ class JsonCalls(CallFormat):
         properties = {"name": constant(tool.name), self.arguments_key: tool.root}
         if self.is_list:
             properties["id"] = _ID
-        if not (self.opening and self.is_the_templates):
+        if not (self.opening and self.is_from_template):
             properties["type"] = constant("function")
         return closed_object(properties, ["name", self.arguments_key] if tool.needs_arguments else ["name"])
 

@@ -1,5 +1,0 @@
-"""Has moved to rendering.py."""
-
-from litert_executor.text.rendering import quoted
-
-__all__ = ["quoted"]
