@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
+from ai_edge_quantizer import quantizer, recipe
 from litert_torch.generative.custom_ops.bmm_4d import bmm_4d
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from converters.export.lowering import Signatures, lower, lower_together
+from converters.export.lowering import Signatures, lower, lower_together, with_gpu_workarounds
 from converters.export.specialization import Specialization, StepSentinels, specialize
 from converters.export.stage_graphs import placing_stages
 from converters.modeling import weight_mapping
@@ -27,7 +28,6 @@ from converters.modeling.geometry import Geometry
 from converters.modeling.layer import Weights
 from converters.modeling.rope import ropes_of
 from converters.modeling.spec import ModelSpec
-from converters.quantize.drafters import read_drafter
 from drafters.gemma4_assistant import Gemma4Assistant, mask_window
 from drafters.head_file import HeadFile
 from drafters.mtp_head import Cache, Head, Place
@@ -194,7 +194,7 @@ def _write_step(
     sentinels = StepSentinels.avoiding(used_sizes, one_row=quantize not in STATIC)
     template = path.with_suffix(".float")
     lower(step, make_inputs(sentinels.rows, sentinels.slots), template)
-    write_tflite(specialize(read_drafter(template, quantize), sentinels, signatures), path)
+    write_tflite(specialize(_read_drafter(template, quantize), sentinels, signatures), path)
 
 
 def _exported_matmul(rows: Tensor, cache: Tensor) -> Tensor:
@@ -249,3 +249,12 @@ def _head_aux(main_aux: Path) -> Any:
         graph = SignatureEditor(model, signature)
         graph.set_ports("outputs", {name: port for name, port in graph.ports("outputs").items() if name in wanted})
     return model
+
+
+def _read_drafter(path: Path, quantize: str) -> Any:
+    """Reads a float .tflite file. Beside any quantized model it becomes int8: int4 would lose too many drafts."""
+    if quantize == "none":
+        return with_gpu_workarounds(flatbuffer_utils.read_model(path))
+    plan = quantizer.Quantizer(str(path), recipe.dynamic_wi8_afp32())
+    result = plan.quantize(enable_progress_bar=False, enable_progress_report=False)
+    return with_gpu_workarounds(flatbuffer_utils.read_model_from_bytearray(result.quantized_model))

@@ -8,8 +8,7 @@ from litert_executor.api.conversion import convert
 from litert_executor.api.loading import load
 from litert_executor.api.model import Model
 from litert_executor.bundle.bundle import Bundle
-from litert_executor.engine.results import Piece, Result
-from litert_executor.engine.stats import Stats
+from litert_executor.engine.results import Piece, Result, Stats
 from litert_executor.errors import AcceleratorError, BundleError, ContextFullError, ConversionError, Error, OptionError
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.executor.tree import DraftTree, Scores

@@ -116,10 +116,10 @@ def environment():
     return create_environment()
 
 
-@pytest.fixture(params=["our products", "XNNPACK's products"])
-def products(request, monkeypatch):
+@pytest.fixture(params=["our matmuls", "XNNPACK's matmuls"])
+def matmuls(request, monkeypatch):
     """Runs a test with each kind, though a processor by itself would use only the faster."""
-    has_linears = request.param == "our products"
+    has_linears = request.param == "our matmuls"
     if has_linears and platform.machine() != "x86_64":
         pytest.skip("they are for AVX2")
     monkeypatch.setattr(kernel.Recipe, "of", lambda quantize: kernel.Recipe(True, has_linears))

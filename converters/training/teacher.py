@@ -18,7 +18,7 @@ from converters.reports import Reports
 from drafters.head_file import HeadFile, Reads
 from drafters.mtp_head import Head
 from litert_executor.backends.cpu import kernel
-from litert_executor.backends.cpu.library import kernel_library
+from litert_executor.backends.cpu.kernel import kernel_library
 from litert_executor.errors import Error
 from litert_executor.text.tokenizer import JsonTokenizer
 

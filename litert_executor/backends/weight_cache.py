@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from litert_executor.backends.cpu.fused_graph import FusedGraph
-from litert_executor.backends.cpu.kernel import OPERANDS_REVISION, Kernels, Recipe
+from litert_executor.backends.cpu.kernel import OPERANDS_REVISION, CpuBackend, Recipe
 from litert_executor.backends.litert.device import EMULATOR, Device, platform_name
 from litert_executor.backends.litert.graph import IN_MEMORY, Bindable, Graph
 from litert_executor.backends.litert.host_memory import is_lack_of_memory, require_memory
@@ -85,18 +85,18 @@ class BundleGraphs:
         for section, file in files.items():
             self.loaded[section] = self._load(section, make=kind, derived=file, names=names.get(section, ()))
 
-    def fuse(self, recipe: Recipe, files: Mapping[str, Path | None]) -> Kernels:
+    def fuse(self, recipe: Recipe, files: Mapping[str, Path | None]) -> CpuBackend:
         """Loads sections with our own operations, and returns the kernels that they share.
 
         Each section comes from its derived file or, for None, is fused here. If one fails, none is loaded.
         """
-        kernels: Kernels | None = None
+        kernels: CpuBackend | None = None
 
         def make(device: Device, source: Path | bytes, weight_cache: str) -> Graph:
             nonlocal kernels
             # Without the matmuls, XNNPACK has too little to do for threads of its own.
             graph = FusedGraph(device.for_stages() if recipe.has_linears else device, source, weight_cache)
-            kernels = graph.kernels = kernels or graph.new_kernels(device.threads, recipe)
+            kernels = graph.kernels = kernels or graph.new_backend(device.threads, recipe)
             require_memory()  # for compiling it, now that the KV cache has taken its share
             return graph
 

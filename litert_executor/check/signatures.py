@@ -293,8 +293,8 @@ def _first_jump(errors: dict[str, NDArray[np.float32]]) -> tuple[str | None, flo
         if error > limit:
             failure = (
                 f"reads the cache wrongly in layer {layer}{'' if contract.is_cache(name) else ' or later'}: "
-                f"{describe_tensor(name)} differ by {error:.3g} from those with the same entries among its rows, and "
-                f"the tolerance is {limit:.3g}"
+                f"{describe_tensor(name)} differ by {error:.3g} from those with the same keys and values among its "
+                f"rows, and the tolerance is {limit:.3g}"
             )
             return failure, largest
         largest = max(largest, *(float(np.median(errors[name])) for name in names))

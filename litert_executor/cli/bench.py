@@ -14,8 +14,7 @@ from litert_executor import checks
 from litert_executor.api.model import Model
 from litert_executor.cli import flags
 from litert_executor.engine.options import GenerateOptions
-from litert_executor.engine.results import Result
-from litert_executor.engine.stats import Acceptance
+from litert_executor.engine.results import Acceptance, Result
 from litert_executor.errors import Error
 from litert_executor.executor.executor import Executor
 from litert_executor.speculation import registry

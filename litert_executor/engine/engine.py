@@ -11,10 +11,10 @@ from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES, PrefixCache
 from litert_executor.engine.prompting import prepare_prompt
 from litert_executor.engine.request import Request
+from litert_executor.engine.results import Meter
 from litert_executor.engine.scheduler import Batch, Scheduler
 from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
-from litert_executor.engine.stats import Meter
 from litert_executor.executor.batch import Scored
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.tree import Scores

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from litert_executor.engine.options import GenerateOptions
-from litert_executor.engine.results import Piece, Result
+from litert_executor.engine.results import Meter, Piece, Result
 from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
-from litert_executor.engine.stats import Meter
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.executor.batch import BatchItem, Scored, SequenceState
 from litert_executor.executor.tree import DraftTree, Scores

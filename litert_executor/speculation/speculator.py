@@ -12,8 +12,8 @@ from litert_executor.executor.model_runner import ModelRunner
 from litert_executor.executor.tree import DraftTree, Scores, first_chain, prune, with_source
 from litert_executor.sampling.sampler import Sampler
 from litert_executor.speculation import registry
+from litert_executor.speculation.drafter import GuardedDrafter
 from litert_executor.speculation.growth import Prices
-from litert_executor.speculation.guarded import GuardedDrafter
 from litert_executor.speculation.jump_forward import fit_to_grammar
 from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.options import SpeculationOptions

@@ -9,7 +9,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import litert_executor as lx
-from litert_executor.backends.cpu import kernel, library
+from litert_executor.backends.cpu import kernel
 from litert_executor.executor import npu_executor
 from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.graph.editing import kind_of
@@ -33,12 +33,12 @@ def test_float_logits_are_the_same_bits_by_every_route(converted, name):
 
 
 @pytest.mark.parametrize("name", ["int8", "gemma4 int8"])
-def test_int8_logits_are_the_same_bits_by_every_route(converted, name, products):
+def test_int8_logits_are_the_same_bits_by_every_route(converted, name, matmuls):
     assert_one_result_by_every_route(converted[name].bundle)
 
 
 @pytest.mark.parametrize("name", ["int8", "qwen2 int8", "gemma4 int8"])
-def test_int8_logits_are_as_near_to_transformers_as_those_of_the_plain_graphs(converted, environment, name, products):
+def test_int8_logits_are_as_near_to_transformers_as_those_of_the_plain_graphs(converted, environment, name, matmuls):
     model, text = converted[name], random_tokens(60)
     expected = np.array([model.logits(text[:end]) for end in range(3, 61, 3)])
 
@@ -86,7 +86,7 @@ def test_cache_takes_memory_for_the_tokens_in_use_and_gives_it_back():
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
     rows, before = [np.ones((2048, 8, 128), np.float16)] * 16, megabytes()  # 67 MB
-    cache = kernel.Kernels([(8, 128)] * 8, 1, kernel.Recipe.of("int8")).new_cache()
+    cache = kernel.CpuBackend([(8, 128)] * 8, 1, kernel.Recipe.of("int8")).new_cache()
     cache.write(0, rows)
     assert 60 < megabytes() - before < 80
     cache.truncate(0)
@@ -94,8 +94,8 @@ def test_cache_takes_memory_for_the_tokens_in_use_and_gives_it_back():
 
 
 def test_without_the_kernel_plain_graphs_run_and_that_is_said_once(grouped, monkeypatch, notices, tmp_path):
-    monkeypatch.setattr(kernel, "kernel_library", library.kernel_library.__wrapped__)
-    monkeypatch.setattr(library, "PATH", tmp_path / "absent.so")
+    monkeypatch.setattr(kernel, "kernel_library", kernel.kernel_library.__wrapped__)
+    monkeypatch.setattr(kernel, "LIBRARY_PATH", tmp_path / "absent.so")
     for _ in range(2):
         with lx.load(grouped.bundle) as llm:
             assert llm.generate(PROMPT, max_tokens=20, ignore_eos=True).tokens == grouped.greedy(PROMPT, 20)

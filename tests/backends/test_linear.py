@@ -1,4 +1,4 @@
-"""The C kernel for products with quantized weights, against numpy."""
+"""The C kernel for matmuls with quantized weights, against numpy."""
 
 import dataclasses
 import platform

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from litert_executor.backends.cpu.kernel import Kernels
+from litert_executor.backends.cpu.kernel import CpuBackend
 from litert_executor.check.golden import Golden, sketch
 from litert_executor.check.suite import CheckOptions, check_bundle, check_coverage
 from litert_executor.executor.executor import Executor
@@ -131,7 +131,7 @@ def test_host_that_feeds_the_drafter_the_wrong_row_is_caught(grouped, checked, m
 
 
 def test_fault_in_fused_attention_alone_is_caught(grouped, checked, monkeypatch):
-    monkeypatch.setattr(Kernels, "commit", lambda kernels, sequence, shape, first_row, path: None)
+    monkeypatch.setattr(CpuBackend, "commit", lambda kernels, sequence, shape, first_row, path: None)
     assert {case.check for case in checked(grouped.bundle).failures} == {"fused attention"}
 
 

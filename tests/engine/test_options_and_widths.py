@@ -167,7 +167,7 @@ def test_untimed_width_looks_dearer_than_a_timed_one_of_four_rows_only_where_eac
     assert passes.get(3, 0) < 1.5 and (passes[4] < passes[8] < passes[16]) == pays_by_row
 
 
-def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, products, monkeypatch, passes):
+def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, matmuls, monkeypatch, passes):
     """A second row is free here, and each further one costs as much as the first."""
     asked = set()
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from litert_executor.backends.cpu.kernel import Kernels, Recipe
+from litert_executor.backends.cpu.kernel import CpuBackend, Recipe
 from litert_executor.backends.litert.c_api import Handle
 from litert_executor.backends.litert.device import Device
 from litert_executor.backends.litert.graph import Graph, Signature
@@ -30,18 +30,18 @@ class FusedGraph(Graph):
 
     def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
         super().__init__(device, source, weight_cache)
-        self.kernels: Kernels | None = None  # set it before the graph is prepared
+        self.kernels: CpuBackend | None = None  # set it before the graph is prepared
         self._plain = {
             name: _PlainSignature(*fields) for name, fields in json.loads(self.metadata(OUTLINE_KEY)).items()
         }
         self._bound: dict[str, Signature] = {}
 
-    def new_kernels(self, threads: int, recipe: Recipe) -> Kernels:
-        """Kernels with the caches that this graph reads."""
+    def new_backend(self, threads: int, recipe: Recipe) -> CpuBackend:
+        """A back end for the caches that this graph reads."""
         inputs = max(map(self.input_shapes, self._plain), key=lambda shapes: shapes[contract.cache_name("k", 0)])
         keys = [inputs[contract.cache_name(*part)] for part in contract.cache_parts(inputs)[::2]]
         caches = [(kv_heads, head_size) for _, kv_heads, _, head_size in keys]
-        return Kernels(caches, threads, recipe)
+        return CpuBackend(caches, threads, recipe)
 
     def output_names(self) -> dict[str, list[str]]:
         return {name: plain.outputs for name, plain in self._plain.items()}

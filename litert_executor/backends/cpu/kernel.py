@@ -2,15 +2,15 @@
 
 import ctypes
 import enum
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from litert_executor.backends.cpu import library
-from litert_executor.backends.cpu.library import kernel_library
 from litert_executor.backends.interface import Backend, CachedSequence, SequenceRows
 from litert_executor.backends.kv_cache import BlockPool, KvCache, KvSpec
 from litert_executor.backends.litert import c_api
@@ -22,7 +22,9 @@ from litert_executor.bundle.contract import Role, Shape
 from litert_executor.errors import AcceleratorError
 from litert_executor.store import storage
 
-ATTENTION, LINEAR = "litert_executor.attention", "litert_executor.linear"
+LIBRARY_PATH = Path(__file__).with_name("_kernels.abi3.so")  # installing the package builds it, if there is a compiler
+ATTENTION = "litert_executor.attention"
+LINEAR = "litert_executor.linear"
 _REVISION = 3  # Raise it when the kernels' rounding changes, so that no saved KV cache is used again.
 OPERANDS_REVISION = 5  # Raise it, in operation.c too, when the kernels' interface changes.
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
@@ -115,6 +117,16 @@ class _Shared(ctypes.Structure):
     )
 
 
+@functools.cache
+def kernel_library() -> ctypes.CDLL:
+    """Our C library. Raises OSError if it cannot be loaded."""
+    library = ctypes.CDLL(str(LIBRARY_PATH))
+    library.attention_variant.restype = ctypes.c_char_p
+    for create in (library.pool_create, library.attention_create, library.linear_create):
+        create.restype = ctypes.c_void_p
+    return library
+
+
 def obstacle() -> str | None:
     """Why the kernel cannot run here, and what would help, if it cannot."""
     try:
@@ -124,7 +136,7 @@ def obstacle() -> str | None:
     except OSError as error:
         if is_lack_of_memory(error):
             raise
-        cause = f"cannot be loaded ({error})" if library.PATH.exists() else "was not built"
+        cause = f"cannot be loaded ({error})" if LIBRARY_PATH.exists() else "was not built"
         return f"its kernel {cause}. Install a C compiler, and then litert-executor again"
 
 
@@ -133,7 +145,7 @@ def variant() -> str:
     return (kernel_library().attention_variant(0) or b"").decode()
 
 
-class Kernels(Backend):
+class CpuBackend(Backend):
     """Runs fused graphs. Attention reads each sequence's blocks in place, so no sequence is ever copied or swapped."""
 
     has_fixed_slots = False
