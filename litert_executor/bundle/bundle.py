@@ -47,11 +47,10 @@ class Bundle:
                     raise DamagedBundleError.of(location, f"incomplete: it has no {contract.MANIFEST} section")
                 _check_other_exporter(sections, location)
                 sections = {name: _with_checksum(section, file) for name, section in sections.items()}
-        bundle = cls(location, sections)
-        bundle._check_complete()
-        return bundle
+        return cls(location, sections)
 
-    def _check_complete(self) -> None:
+    def __post_init__(self) -> None:
+        """Checks that it has every section that its manifest and its layout call for."""
         manifest = self.manifest()
         is_ours = not manifest.from_other_exporter
         required = {contract.MAIN, contract.METADATA, *manifest.graphs}
