@@ -14,24 +14,34 @@ ABSENT = -1  # the tensor index of an optional input that is left out
 _MAX_DEPRECATED_CODE = 127  # the old one-byte field for an operator's code holds this for all larger codes
 
 
+def copy_with(table: Any, **fields: Any) -> Any:
+    """A shallow copy of one of the schema's objects, with these fields changed, as by `dataclasses.replace`."""
+    changed = copy.copy(table)
+    vars(changed).update(fields)
+    return changed
+
+
+def rewired(operator: Any, new_indices: Mapping[int, int], **fields: Any) -> Any:
+    """A copy of an operator for another subgraph, in which its tensors have `new_indices`."""
+    inputs = [new_indices[index] for index in operator.inputs]
+    outputs = [new_indices[index] for index in operator.outputs]
+    return copy_with(operator, inputs=inputs, outputs=outputs, **fields)
+
+
 def empty_model() -> Any:
     return schema.ModelT(version=3, operatorCodes=[], subgraphs=[], signatureDefs=[], buffers=[schema.BufferT()])
 
 
 def model_beside(other: Any) -> Any:
     """A model without signatures that shares the other's lists of buffers and operator codes, as they grow too."""
-    model = empty_model()
-    model.buffers = other.buffers
-    model.operatorCodes = other.operatorCodes
-    return model
+    return copy_with(empty_model(), buffers=other.buffers, operatorCodes=other.operatorCodes)
 
 
 def without_unused(model: Any) -> Any:
     """A copy of the model in which the buffers that no tensor refers to are empty."""
     used = {tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors}
-    lean = copy.copy(model)
-    lean.buffers = [buffer if index in used else schema.BufferT() for index, buffer in enumerate(model.buffers)]
-    return lean
+    buffers = [buffer if index in used else schema.BufferT() for index, buffer in enumerate(model.buffers)]
+    return copy_with(model, buffers=buffers)
 
 
 def read_signatures(content: memoryview, is_wanted: Callable[[str], bool] = lambda name: True) -> Any:
@@ -99,18 +109,12 @@ def add_signature(
     renumbered = {ABSENT: ABSENT} | {old: new for new, old in enumerate(sorted(needed))}
     graph = SignatureEditor.new(model, name)
     for index in sorted(needed):
-        tensor = copy.copy(source.tensors[index])
-        tensor.name = f"t{index}"  # the converter's own names would take megabytes
+        tensor = copy_with(source.tensors[index], name=f"t{index}")  # the converter's own names would take megabytes
         if index in blockwise:
             tensor.quantization = copy.deepcopy(tensor.quantization)
             tensor.quantization.details.scales = renumbered[tensor.quantization.details.scales]
         graph.add(tensor)
-    for original in operators:
-        operator = copy.copy(original)
-        operator.inputs = [renumbered[index] for index in original.inputs]
-        operator.outputs = [renumbered[index] for index in original.outputs]
-        operator.debugMetadataIndex = -1
-        graph.subgraph.operators.append(operator)
+    graph.subgraph.operators = [rewired(operator, renumbered, debugMetadataIndex=-1) for operator in operators]
     for side, ports in (("inputs", inputs), ("outputs", outputs)):
         graph.set_ports(side, {port: renumbered[index] for port, index in ports.items()})
         for port, index in ports.items():

@@ -8,7 +8,7 @@ from typing import Any
 from ai_edge_litert import schema_py_generated as schema
 
 from litert_executor.graph.dataflow import PatternError
-from litert_executor.graph.editing import ABSENT, SignatureEditor, kind_of
+from litert_executor.graph.editing import ABSENT, SignatureEditor, kind_of, rewired
 
 _MAX_DEPTH = 8  # of composites within composites
 
@@ -32,10 +32,6 @@ def inline_composites(graph: SignatureEditor, content: memoryview) -> None:
             for index, tensor in enumerate(body.tensors):
                 if index not in outer:
                     outer[index] = graph.add(copy.copy(tensor))
-            steps = [copy.copy(step) for step in body.operators]
-            for step in steps:
-                step.inputs = [outer[index] for index in step.inputs]
-                step.outputs = [outer[index] for index in step.outputs]
-            yield from inlined(steps, depth + 1)
+            yield from inlined([rewired(step, outer) for step in body.operators], depth + 1)
 
     graph.subgraph.operators = list(inlined(graph.subgraph.operators, 0))

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import mmap
 import struct
@@ -25,11 +26,10 @@ class Coverage(NamedTuple):
 
 def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
     """Each signature's ports, by the contract's names."""
-    types = _enum_names("TensorType")
 
     def ports(signature: Any, subgraph: Any, side: str) -> dict[str, Port]:
         tensors = _port_tensors(bundle, signature, side)
-        return {name: _port(subgraph.Tensors(index), types) for name, index in tensors.items()}
+        return {name: _port(subgraph.Tensors(index)) for name, index in tensors.items()}
 
     with _model(bundle, section) as model:
         return {
@@ -104,7 +104,7 @@ def type_name(code: int) -> str:
 
 
 def operator_name(code: int | None) -> str:
-    return str(code) if code is None else _enum_names("BuiltinOperator").get(code, str(code))
+    return _enum_names("BuiltinOperator").get(code, str(code))
 
 
 def each(table: Any, field: str) -> Iterator[Any]:
@@ -128,7 +128,8 @@ def _schema() -> Any:
     return schema_py_generated
 
 
-def _enum_names(enumeration: str) -> dict[int, str]:
+@functools.cache
+def _enum_names(enumeration: str) -> dict[Any, str]:
     return {code: name for name, code in vars(getattr(_schema(), enumeration)).items() if name.isupper()}
 
 
@@ -155,11 +156,11 @@ def _kinds(model: Any) -> list[str]:
     ]
 
 
-def _port(tensor: Any, types: dict[int, str]) -> Port:
+def _port(tensor: Any) -> Port:
     quantization = tensor.Quantization()
     return Port(
         shape=tuple(each(tensor, "Shape")),
-        type=types[tensor.Type()].lower(),
+        type=type_name(tensor.Type()),
         scales=tuple(each(quantization, "Scale")) if quantization else (),
         zero_points=tuple(each(quantization, "ZeroPoint")) if quantization else (),
         is_dynamic=-1 in each(tensor, "ShapeSignature"),

@@ -15,7 +15,7 @@ from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
 
 from litert_executor.graph import outline
 from litert_executor.graph.dataflow import Dataflow, PatternError
-from litert_executor.graph.editing import SignatureEditor, kind_of
+from litert_executor.graph.editing import SignatureEditor, copy_with, kind_of, model_beside
 
 Dimensions = tuple[int, ...]
 _ELEMENTWISE = """
@@ -41,10 +41,7 @@ class Widener:
 
     def __init__(self, flow: Dataflow, rows: int, opaque: Collection[int]) -> None:
         """The producers of the `opaque` tensors follow no rule: they are copied with operands of shape [rows, size]."""
-        scratch = copy.copy(flow.graph.model)
-        scratch.subgraphs = []
-        scratch.signatureDefs = []
-        self.graph = SignatureEditor.new(scratch, "batch")
+        self.graph = SignatureEditor.new(model_beside(flow.graph.model), "batch")
         self.graph.tensors += flow.graph.tensors
         self._flow = flow
         self._rows = rows
@@ -136,8 +133,8 @@ class Widener:
         wide_reduced = [1 + index for index, axis in enumerate(axes) if axis in reduced]
         if wide_reduced:
             operands = [self._with_axes(tensor, len(shape), axes), self._integers(*wide_reduced)]
-            self._copy(operator, operands, tuple(1 if axis in reduced else shape[axis] for axis in axes))
-            self.graph.subgraph.operators[-1].builtinOptions = schema.ReducerOptionsT(keepDims=True)
+            keeping_axes = copy_with(operator, builtinOptions=schema.ReducerOptionsT(keepDims=True))
+            self._copy(keeping_axes, operands, tuple(1 if axis in reduced else shape[axis] for axis in axes))
         else:
             self._reshape(operator)
 
@@ -222,9 +219,8 @@ class Widener:
         operands = [begins, self._integers(0), self._integers(len(shape))]
         first_begin = self.graph.run(Kind.SLICE, operands, self._like(begin, (len(shape),)))
 
-        wide = copy.copy(operator)
-        wide.inputs = [cache, self._view(rows_as_slots, (*before, self._rows, *after)), first_begin]
-        self.graph.subgraph.operators.append(wide)
+        wide_update = self._view(rows_as_slots, (*before, self._rows, *after))
+        self.graph.subgraph.operators.append(copy_with(operator, inputs=[cache, wide_update, first_begin]))
 
     # What the rules are built from.
 
@@ -241,10 +237,7 @@ class Widener:
         """Adds a copy of an operator, with these operands and a result of shape [rows, *shape]."""
         (result,) = operator.outputs
         self._widened[result] = self._like(result, (rows or self._rows, *shape))
-        wide = copy.copy(operator)
-        wide.inputs = operands
-        wide.outputs = [self._widened[result]]
-        self.graph.subgraph.operators.append(wide)
+        self.graph.subgraph.operators.append(copy_with(operator, inputs=operands, outputs=[self._widened[result]]))
 
     def _add_slice(self, tensor: int, result: int, begin: Sequence[int], sizes: Dimensions) -> None:
         axes = _kept_axes(self._flow.shape(tensor))
@@ -287,11 +280,7 @@ class Widener:
 
     def _like(self, tensor: int, shape: Dimensions) -> int:
         """A new tensor with the type and quantization of `tensor`."""
-        new = copy.copy(self.graph.tensors[tensor])
-        new.shape = list(shape)
-        new.shapeSignature = None
-        new.buffer = 0
-        return self.graph.add(new)
+        return self.graph.add(copy_with(self.graph.tensors[tensor], shape=list(shape), shapeSignature=None, buffer=0))
 
     def _integers(self, *values: int) -> int:
         if values not in self._constants:

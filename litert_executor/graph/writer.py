@@ -1,7 +1,6 @@
 """Writes a model as a .tflite file in which the signatures share all that they have in common."""
 
 import contextlib
-import copy
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,6 +9,8 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
+
+from litert_executor.graph.editing import copy_with
 
 _ALIGNMENT = 64
 
@@ -21,15 +22,14 @@ def write_tflite(model: Any, path: Path) -> None:
 
 def pack_tflite(model: Any, file: BinaryIO, inline_bytes: int = 256) -> None:
     """Writes a model. Constants above `inline_bytes` are appended to the flatbuffer: aligned, and without a copy."""
-    model = copy.copy(model)
-    model.subgraphs = _sharing_tables(model.subgraphs)
     contents = [None if buffer.data is None else np.frombuffer(buffer.data, np.uint8) for buffer in model.buffers]
     appended = {index: data for index, data in enumerate(contents) if data is not None and data.size > inline_bytes}
-    model.buffers = [
+    buffers = [
         # A field of value 0 is not stored, so 1 reserves room for the real offset.
         schema.BufferT(offset=1, size=appended[index].size) if index in appended else schema.BufferT(data=data)
         for index, data in enumerate(contents)
     ]
+    model = copy_with(model, subgraphs=_sharing_tables(model.subgraphs), buffers=buffers)
 
     flatbuffer = bytearray(flatbuffer_utils.convert_object_to_bytearray(model))
     packed = schema.Model.GetRootAs(flatbuffer)
@@ -77,18 +77,19 @@ def _sharing_tables(subgraphs: list[Any]) -> list[Any]:
         fields = (_hashable(value) for value in vars(table).values())
         return shared.setdefault((type(table), *fields), _PackedOnce(table))
 
-    def tensor_once(original: Any) -> _PackedOnce:
-        tensor = copy.copy(original)
-        table = original.quantization
+    def tensor_once(tensor: Any) -> _PackedOnce:
+        table = tensor.quantization
         is_quantized = table is not None and (table.scale is not None or table.details is not None)
-        tensor.quantization = once(table) if is_quantized else None
-        return once(tensor)
+        return once(copy_with(tensor, quantization=once(table) if is_quantized else None))
 
-    copies = [copy.copy(subgraph) for subgraph in subgraphs]
-    for subgraph in copies:
-        subgraph.tensors = [tensor_once(tensor) for tensor in subgraph.tensors]
-        subgraph.operators = [once(operator) for operator in subgraph.operators]
-    return copies
+    return [
+        copy_with(
+            subgraph,
+            tensors=[tensor_once(tensor) for tensor in subgraph.tensors],
+            operators=[once(operator) for operator in subgraph.operators],
+        )
+        for subgraph in subgraphs
+    ]
 
 
 def _hashable(value: Any) -> Hashable:
