@@ -288,8 +288,7 @@ class Frame:
     @functools.cached_property
     def key_goals(self) -> list[Goal]:
         """What an object's next key may be."""
-        by_goal = (goal.shape.key_goals(self.members, rivals) for goal, rivals in self.rivals.items())
-        return _distinct(by_goal)
+        return distinct(goal.shape.key_goals(self.members, rivals) for goal, rivals in self.rivals.items())
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -300,35 +299,16 @@ class Frame:
         """The next key that begins with `start`, in the schema's order, with required keys first."""
         return next((name for name in self.names if name.startswith(start) and name not in self.members), "")
 
-    def slot(self, key: Key) -> "Slot":
-        """The place of the next member, which has this key."""
-        goals = {goal: goal.shape.member_goals(self.members, key, rivals) for goal, rivals in self.rivals.items()}
-        return Slot(self, key, goals)
+    def member_goals(self, key: Key) -> dict[Goal, list[Goal]]:
+        """What the next member, which has this key, may become for each goal that is still open."""
+        return {goal: goal.shape.member_goals(self.members, key, rivals) for goal, rivals in self.rivals.items()}
+
+    def with_member(self, key: Key, value: Value, goals: Iterable[Goal]) -> "Frame":
+        """The frame with one more member, after which only these of its goals are open."""
+        rivals = {goal: [rival for rival in self.rivals[goal] if rival.get(key) == value] for goal in goals}
+        return Frame(self.is_array, self.depth, {**self.members, key: value}, rivals)
 
 
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """The place of a frame's next member."""
-
-    frame: Frame
-    key: Key
-    goals_by_outer: Mapping[Goal, Sequence[Goal]]  # what it may become, for each goal of the frame
-
-    @property
-    def goals(self) -> list[Goal]:
-        return _distinct(self.goals_by_outer.values())
-
-    def filled(self, value: Value, met: Sequence[Goal]) -> Frame:
-        """The frame with this member, which has `met` some of the slot's goals."""
-        frame = self.frame
-        reached = set(met)
-        rivals = {
-            outer: [rival for rival in frame.rivals[outer] if rival.get(self.key) == value]
-            for outer, goals in self.goals_by_outer.items()
-            if not reached.isdisjoint(goals)
-        }
-        return Frame(frame.is_array, frame.depth, {**frame.members, self.key: value}, rivals)
-
-
-def _distinct(lists: Iterable[Sequence[Goal]]) -> list[Goal]:
+def distinct(lists: Iterable[Sequence[Goal]]) -> list[Goal]:
+    """The goals of all the lists, in order, and each once."""
     return list(dict.fromkeys(goal for goals in lists for goal in goals))

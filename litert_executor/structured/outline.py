@@ -3,6 +3,7 @@
 Small models follow an outline of a value better than they follow its JSON schema.
 """
 
+import dataclasses
 import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -55,16 +56,16 @@ def _schema_note(schema: str, root: Node) -> str:
     return "Answer in JSON." if outline in ("any", "object") else f"Answer in JSON of this form: {outline}"
 
 
+@dataclasses.dataclass(frozen=True)
 class _Outliner:
     """Writes a schema as an outline of up to `longest` characters."""
 
-    def __init__(self, longest: int, depth: int = 0) -> None:
-        self._longest = longest
-        self._depth = depth
+    longest: int
+    depth: int = 0
 
     def outline(self, node: Node) -> str:
         """An outline such as `{"name": string, "age": integer (minimum 0)}`."""
-        if self._depth > _MOST_DEPTH:
+        if self.depth > _MOST_DEPTH:
             raise _NoOutlineError
         written = [part for part in node.get("allOf", ()) if part.source]  # the others stand for a const or a format
         branches = node.get("anyOf") or node.get("oneOf") or ()
@@ -113,14 +114,14 @@ class _Outliner:
             yield f"{self._inner(node['items'])}, ..."
 
     def _inner(self, node: Node) -> str:
-        return _Outliner(self._longest, self._depth + 1).outline(node)
+        return _Outliner(self.longest, self.depth + 1).outline(node)
 
     def _joined(self, separator: str, parts: Iterable[str]) -> str:
         """Joins parts, but gives up early: many references to one subschema can make an outline exponentially long."""
         text = ""
         for part in parts:
             text += separator + part if text else part
-            if len(text) > self._longest:
+            if len(text) > self.longest:
                 raise _NoOutlineError
         return text
 

@@ -4,6 +4,7 @@ llguidance runs the regular expressions, byte by byte.
 """
 
 import bisect
+import dataclasses
 import functools
 import itertools
 import json
@@ -11,13 +12,18 @@ import math
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, AnyStr
 
 LAST_POINT = sys.maxunicode
 _UTF8_RANGES = ((0x80, 0x7FF), (0x800, 0xD7FF), (0xE000, 0xFFFF), (0x10000, 0x10FFFF))  # each has one length in bytes
 _PYTHON_CLASSES = {r"\w": r"[\p{L}\p{N}_]", r"\W": r"[^\p{L}\p{N}_]", r"\D": r"\P{Nd}"}
 _LONGEST_REASON = 300  # characters
+
+
+def _json_escaped(text: str) -> str:
+    """A string as llguidance spells it in JSON, without the quotes."""
+    return json.dumps(text, ensure_ascii=False)[1:-1].replace("\x7f", "\\u007f")
 
 
 class PatternError(Exception):
@@ -28,6 +34,7 @@ class Pattern:
     """A regular expression for a whole text. It keeps its place in the last text, so it is not thread-safe."""
 
     _OPENING = b""
+    _ASCII_SPELLINGS = tuple(bytes([point]) for point in range(0x80))
 
     def __init__(self, grammar: str) -> None:
         """`grammar` is in llguidance's form."""
@@ -56,7 +63,7 @@ class Pattern:
         if not next_bytes:
             return False
         for point in reversed(range(low, min(high, 0x7F) + 1)):  # letters first, since they need no escape
-            spelling = self._ascii_spelling(point)
+            spelling = self._ASCII_SPELLINGS[point]
             if (next_bytes >> spelling[0]) & 1 and (len(spelling) == 1 or self._seek(prefix + spelling)):
                 return True
         ranges = ((max(low, first), min(high, last)) for first, last in _UTF8_RANGES)
@@ -82,9 +89,6 @@ class Pattern:
 
     def _spelled(self, text: str) -> bytes:
         return text.encode(errors="surrogatepass")
-
-    def _ascii_spelling(self, point: int) -> bytes:
-        return bytes([point])
 
     def _has_between(self, prefix: bytes, low: bytes, high: bytes) -> bool:
         """Whether some bytes from `low` to `high`, which have one length, can follow `prefix`."""
@@ -132,6 +136,7 @@ class StringPattern(Pattern):
     """
 
     _OPENING = b'"'
+    _ASCII_SPELLINGS = tuple(_json_escaped(chr(point)).encode() for point in range(0x80))
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         super().__init__(json.dumps({"grammars": [{"json_schema": {"type": "string", **schema}}]}))
@@ -144,9 +149,6 @@ class StringPattern(Pattern):
 
     def _spelled(self, text: str) -> bytes:
         return super()._spelled(_json_escaped(text))
-
-    def _ascii_spelling(self, point: int) -> bytes:
-        return _ASCII_IN_JSON[point]
 
 
 def with_classes(pattern: str, classes: Mapping[str, str] = _PYTHON_CLASSES) -> str:
@@ -162,14 +164,6 @@ def _common_prefix_length(one: AnyStr, other: AnyStr) -> int:
         length = max(length - step, 0)
         step *= 2
     return length
-
-
-def _json_escaped(text: str) -> str:
-    """A string as llguidance spells it in JSON, without the quotes."""
-    return json.dumps(text, ensure_ascii=False)[1:-1].replace("\x7f", "\\u007f")
-
-
-_ASCII_IN_JSON = [_json_escaped(chr(point)).encode() for point in range(0x80)]
 
 
 @functools.cache
@@ -219,7 +213,8 @@ class Strings:
     def continues(self, text: str, low: int, high: int, excluded: Collection[object]) -> bool:
         """Whether a string that is not `excluded` begins with `text` and a code point from `low` to `high`."""
         if self.constants is not None:
-            return any(constant not in excluded for constant in self._constants_after(text, low, high))
+            indices = _prefix_range(self.constants, text + chr(low), text + chr(high))
+            return any(self.constants[index] not in excluded for index in indices)
         if not excluded or (self.is_free and self._longest == math.inf):
             return self._has_next(text, low, high)
         # Walk the trie of the excluded strings, until a string of this set branches off it.
@@ -241,9 +236,8 @@ class Strings:
         """The characters that must follow `text`."""
         if self.constants is None:
             return self._pattern.forced(text) if self._pattern else ""
-        begin = bisect.bisect_left(self.constants, text)
-        end = bisect.bisect_right(self.constants, text, key=lambda constant: constant[: len(text)])
-        first_and_last = [self.constants[begin], self.constants[end - 1]] if begin < end else []
+        indices = _prefix_range(self.constants, text, text)
+        first_and_last = [self.constants[indices[0]], self.constants[indices[-1]]] if indices else []
         return os.path.commonprefix(first_and_last)[len(text) :]  # noqa: RUF071
 
     def _has_next(self, text: str, low: int, high: int) -> bool:
@@ -251,34 +245,31 @@ class Strings:
             return self._pattern.has_next(text, low, high)
         return len(text) < self._longest and self._shortest <= self._longest
 
-    def _constants_after(self, text: str, low: int, high: int) -> Iterator[str]:
-        assert self.constants is not None
-        begin = bisect.bisect_left(self.constants, text + chr(low))
-        end = bisect.bisect_right(
-            self.constants, text + chr(high), begin, key=lambda constant: constant[: len(text) + 1]
-        )
-        return map(self.constants.__getitem__, range(begin, end))
+
+def _prefix_range(ordered: Sequence[str], first: str, last: str) -> range:
+    """The indices of the sorted strings whose prefixes lie from `first` to `last`, which have one length."""
+    begin = bisect.bisect_left(ordered, first)
+    return range(begin, bisect.bisect_right(ordered, last, begin, key=lambda string: string[: len(last)]))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Remainder:
     """A set of strings without those that match some patterns."""
 
+    strings: Strings
+    banned: Sequence[Strings]
     is_free = False
 
-    def __init__(self, strings: Strings, banned: Sequence[Strings]) -> None:
-        self._strings = strings
-        self._banned = banned
-
     def contains(self, value: object) -> bool:
-        return self._strings.contains(value) and not any(banned.contains(value) for banned in self._banned)
+        return self.strings.contains(value) and not any(banned.contains(value) for banned in self.banned)
 
     def has_value(self, excluded: Collection[object]) -> bool:
         return (self.contains("") and "" not in excluded) or self.continues("", 0, LAST_POINT, excluded)
 
     def continues(self, text: str, low: int, high: int, excluded: Collection[object]) -> bool:
         """As `Strings.continues`. A pattern that bans a text with three unlike endings is assumed to ban them all."""
-        is_banned = any(all(banned.contains(text + ending) for ending in ("a", "0", "~é")) for banned in self._banned)
-        return not is_banned and self._strings.continues(text, low, high, excluded)
+        is_banned = any(all(banned.contains(text + ending) for ending in ("a", "0", "~é")) for banned in self.banned)
+        return not is_banned and self.strings.continues(text, low, high, excluded)
 
     def forced(self, text: str) -> str:
-        return self._strings.forced(text)
+        return self.strings.forced(text)

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
-from litert_executor.structured.containers import Arrays, Frame, Goal, Objects, Shape, Slot
+from litert_executor.structured.containers import Arrays, Frame, Goal, Objects, Shape, distinct
 from litert_executor.structured.grammar import State, States, Then, blanks, literal
-from litert_executor.structured.nodes import Value, Word
+from litert_executor.structured.nodes import Key, Value, Word
 from litert_executor.structured.numbers import Numbers, Numeral
 from litert_executor.structured.strings import LAST_POINT, Strings
 
@@ -74,17 +74,22 @@ class JsonSyntax:
     def _member(self, frame: Frame, done: Done) -> States:
         def after_key(key: Value, met: Sequence[Goal]) -> States:
             assert isinstance(key, str)
-            value = self._slot_value(frame.slot(key), done)
+            value = self._member_value(frame, key, done)
             return blanks(literal(":", lambda: blanks(value, self.SPACE))) if value else []
 
         if frame.is_array:
-            return self._slot_value(frame.slot(len(frame.members)), done)
+            return self._member_value(frame, len(frame.members), done)
         return self.key(frame, after_key) if frame.key_goals else []
 
-    def _slot_value(self, slot: Slot, done: Done) -> States:
-        return self._value(
-            slot.goals, slot.frame.depth, lambda value, met: self._members(slot.filled(value, met), done)
-        )
+    def _member_value(self, frame: Frame, key: Key, done: Done) -> States:
+        by_outer = frame.member_goals(key)
+
+        def after_value(value: Value, met: Sequence[Goal]) -> States:
+            reached = set(met)
+            still_open = [outer for outer, goals in by_outer.items() if not reached.isdisjoint(goals)]
+            return self._members(frame.with_member(key, value, still_open), done)
+
+        return self._value(distinct(by_outer.values()), frame.depth, after_value)
 
 
 @dataclasses.dataclass(slots=True)
@@ -94,6 +99,7 @@ class _Number(State):
     goals: Sequence[Goal]
     done: Done
     text: str = ""
+    numeral: Numeral = Numeral(sign=1, whole=None, fraction=None, exponent=None)  # `text`, parsed
     is_integer: bool = False  # whether only integers were allowed when its decimal point came
 
     def step(self, character: str) -> States:
@@ -107,7 +113,7 @@ class _Number(State):
         if not growing:
             return []
         is_integer = all(goal.shape.is_integer for goal in growing) if character == "." else self.is_integer
-        number = _Number(growing, self.done, text, is_integer)
+        number = _Number(growing, self.done, text, numeral, is_integer)
         return [number, *self.done(value, met)] if met else [number]
 
     def normal_form(self, character: str) -> str | None:
@@ -115,8 +121,8 @@ class _Number(State):
 
     def likely_text(self) -> str:
         """The shortest exponent, for a number that cannot do without one."""
-        numeral = Numeral.parse(self.text)
-        if not (numeral and numeral.whole) or self._fits_plainly(numeral):
+        numeral = self.numeral
+        if not numeral.whole or self._fits_plainly():
             return ""
         exponents = (goal.shape.first_exponent(numeral, goal.excluded) for goal in self.goals)
         exponent = next(filter(None, exponents), None)
@@ -128,13 +134,11 @@ class _Number(State):
 
     @property
     def is_plain(self) -> bool:
-        numeral = Numeral.parse(self.text)
-        assert numeral
         is_padded = self.text.endswith("00") or all(goal.shape.has_only_integers for goal in self.goals)
-        return not self.text or (self._fits_plainly(numeral) and not (is_padded and "." in self.text))
+        return not self.text or (self._fits_plainly() and not (is_padded and "." in self.text))
 
-    def _fits_plainly(self, numeral: Numeral) -> bool:
-        return any(goal.shape.continues(numeral, goal.excluded, plainly=True) for goal in self.goals)
+    def _fits_plainly(self) -> bool:
+        return any(goal.shape.continues(self.numeral, goal.excluded, plainly=True) for goal in self.goals)
 
 
 @dataclasses.dataclass(frozen=True)

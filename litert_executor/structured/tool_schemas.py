@@ -3,15 +3,13 @@
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import referencing
 
 from litert_executor.errors import Error, first_line
-from litert_executor.structured.containers import Shape
 from litert_executor.structured.grammar import Normalizer, end
-from litert_executor.structured.nodes import Node
 from litert_executor.structured.numbers import exact
 from litert_executor.structured.schema import Schema, checked_source, has_listed_items, read_schema
 from litert_executor.structured.syntax import JsonSyntax
@@ -29,21 +27,9 @@ class ToolSchema:
         is_strict = function.get("strict") is True
         text = checked_source("tools", json.dumps(_arguments_schema(function), ensure_ascii=False))
         title = f"The schema of the tool {self.name:.100}"
-        self._schema = read_schema(text, title, "tools", is_checked_afterwards=not is_strict)
-        if self._schema.malformed:
-            _LOGGER.warning("%s has a part that means nothing, and is left out: %s.", title, self._schema.malformed[0])
-
-    @property
-    def root(self) -> Node:
-        return self._schema.root
-
-    @property
-    def shapes(self) -> Sequence[Shape]:
-        return self._schema.root_shapes
-
-    @property
-    def needs_arguments(self) -> bool:
-        return not self._schema.contains({})
+        self.schema = read_schema(text, title, "tools", is_checked_afterwards=not is_strict)
+        if self.schema.malformed:
+            _LOGGER.warning("%s has a part that means nothing, and is left out: %s.", title, self.schema.malformed[0])
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments, with each integer as an int. Raises if they do not fit."""
@@ -58,17 +44,17 @@ class ToolSchema:
                 'A tool with "strict": false gets such calls as they are.'
             )
         text = json.dumps(arguments)
-        if ".0" not in text or not self._schema.contains(arguments):
+        if ".0" not in text or not self.schema.contains(arguments):
             return arguments
-        return json.loads(Normalizer(JsonSyntax().value(self.shapes, end())).add(text))
+        return json.loads(Normalizer(JsonSyntax().value(self.schema.root_shapes, end())).add(text))
 
     def _fault(self, arguments: Mapping[str, Any]) -> str | None:
         """Why the arguments do not fit, or None if they do."""
-        fits = self._schema.contains(arguments)
-        if fits and not self._schema.unenforced:
+        fits = self.schema.contains(arguments)
+        if fits and not self.schema.unenforced:
             return None
         try:
-            fault = next(_validator(self._schema).iter_errors(arguments), None)
+            fault = next(_validator(self.schema).iter_errors(arguments), None)
         except Exception as error:  # jsonschema takes a schema to be valid, and fails in any way on one that is not
             cause = "a `pattern` is not in Python's syntax" if isinstance(error, re.error) else "it is malformed"
             return f"they cannot be checked, since {cause} ({first_line(error)})"
@@ -101,19 +87,14 @@ def _validator(schema: Schema) -> Any:
 
     def pattern(validator: Any, regex: str, value: Any, part: Any) -> Iterator[Exception]:
         """Skips a pattern that the grammar has enforced and that Python cannot compile."""
-        if regex not in schema.enforced_patterns or _compiles_in_python(regex):
+        try:
             yield from jsonschema.Draft202012Validator.VALIDATORS["pattern"](validator, regex, value, part)
+        except re.error:
+            if regex not in schema.enforced_patterns:
+                raise
 
     document = schema.document
     default = jsonschema.Draft201909Validator if has_listed_items(document) else jsonschema.Draft202012Validator
     kind = jsonschema.validators.validator_for(document, default)
     kind = jsonschema.validators.extend(kind, {"multipleOf": multiple_of, "pattern": pattern})
     return kind(document, registry=referencing.Registry())  # without a registry, it would fetch remote references
-
-
-def _compiles_in_python(regex: str) -> bool:
-    try:
-        re.compile(regex)
-    except re.error:
-        return False
-    return True

@@ -55,12 +55,10 @@ class GemmaCalls(CallFormat):
 
     def grammar(self, tools: Sequence[ToolSchema], then: Then, *, is_single: bool) -> States:
         syntax = _Syntax(self.quote)
+        closing = blanks(literal(self.closing, then))
 
         def call(tool: ToolSchema) -> States:
-            def closing() -> States:
-                return blanks(literal(self.closing, then))
-
-            return literal(f"call:{tool.name}", lambda: blanks(syntax.value(tool.shapes, closing)))
+            return literal(f"call:{tool.name}", lambda: blanks(syntax.value(tool.schema.root_shapes, lambda: closing)))
 
         return blanks([state for tool in tools for state in call(tool)])
 
@@ -118,20 +116,20 @@ class _Syntax(JsonSyntax):
         return bool(found and found[0] == key.strip() == key and not key.startswith(self._quote))
 
 
+@dataclasses.dataclass
 class _Reader:
     """Parses a call's arguments.
 
     It raises ValueError on a value that is malformed or unfinished. If it `is_lenient`, it gives what came before.
     """
 
-    def __init__(self, text: str, position: int, quote: str, *, is_lenient: bool = False) -> None:
-        self.position = position
-        self._text = text
-        self._quote = quote
-        self._is_lenient = is_lenient
+    text: str
+    position: int
+    quote: str
+    is_lenient: bool = False
 
     def value(self) -> Any:
-        if self._skip(self._quote):
+        if self._skip(self.quote):
             return self._string()
         if self._skip("{"):
             return dict(self._until("}", self._member))
@@ -141,7 +139,7 @@ class _Reader:
         return JSON.decode(_PYTHON_WORDS.get(word, word))
 
     def _member(self) -> tuple[str, Any]:
-        key = self._string() if self._skip(self._quote) else self._match(_KEY).rstrip()
+        key = self._string() if self._skip(self.quote) else self._match(_KEY).rstrip()
         if not self._skip(":"):
             raise ValueError
         return key, self.value()
@@ -154,28 +152,28 @@ class _Reader:
                     raise ValueError
                 items.append(read())
         except ValueError:
-            if not self._is_lenient:
+            if not self.is_lenient:
                 raise
-            self.position = len(self._text)
+            self.position = len(self.text)
         return items
 
     def _string(self) -> str:
-        text = self._text + self._quote if self._is_lenient else self._text
+        text = self.text + self.quote if self.is_lenient else self.text
         begin = self.position
-        end = text.index(self._quote, begin)
-        self.position = min(end + len(self._quote), len(self._text))
+        end = text.index(self.quote, begin)
+        self.position = min(end + len(self.quote), len(self.text))
         return text[begin:end]
 
     def _skip(self, mark: str) -> bool:
         """Skips blanks, and then `mark` if it is there. Returns whether it was."""
         self._match(_BLANKS)
-        is_there = self._text.startswith(mark, self.position)
+        is_there = self.text.startswith(mark, self.position)
         if is_there:
             self.position += len(mark)
         return is_there
 
     def _match(self, pattern: re.Pattern[str]) -> str:
-        found = pattern.match(self._text, self.position)
+        found = pattern.match(self.text, self.position)
         if not found:
             raise ValueError
         self.position = found.end()

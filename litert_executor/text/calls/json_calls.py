@@ -95,12 +95,13 @@ class JsonCalls(CallFormat):
 
     def _call_node(self, tool: ToolSchema) -> Node:
         """The schema of a whole call to one tool. As in any object, its keys may come in any order."""
-        properties = {"name": constant(tool.name), self.arguments_key: tool.root}
+        properties = {"name": constant(tool.name), self.arguments_key: tool.schema.root}
         if self.is_list:
             properties["id"] = _ID
         if not (self.opening and self.is_from_template):
             properties["type"] = constant("function")
-        return closed_object(properties, ["name", self.arguments_key] if tool.needs_arguments else ["name"])
+        required = ["name"] if tool.schema.contains({}) else ["name", self.arguments_key]
+        return closed_object(properties, required)
 
 
 def _call(value: Any) -> Call | None:

@@ -51,7 +51,7 @@ class MistralCalls(CallFormat):
 
         def call(tool: ToolSchema) -> States:
             def arguments() -> States:
-                return literal(ARGUMENTS, lambda: blanks(JsonSyntax().value(tool.shapes, then)))
+                return literal(ARGUMENTS, lambda: blanks(JsonSyntax().value(tool.schema.root_shapes, then)))
 
             def after_name() -> States:
                 return literal(ID, lambda: whole_text(ids, arguments)) if self.has_ids else arguments()
