@@ -31,7 +31,7 @@ class Options:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.init and value is not field.default:
-                store(self, **{field.name: _validated_field(field, value)})
+                store(self, **{field.name: _validated(field, value)})
 
 
 def option(
@@ -52,20 +52,17 @@ def store(options: object, **checked: object) -> None:
         object.__setattr__(options, name, value)
 
 
-def _validated_field(field: dataclasses.Field[Any], value: object) -> object:
+def _validated(field: dataclasses.Field[Any], value: object) -> object:
+    """A field's value, if pydantic's strict mode takes it as the field's type. numpy's numbers count too."""
     if field.metadata["parse"]:
         return field.metadata["parse"](value)
+    annotation: Any = field.type
     bounds = field.metadata["bounds"]
-    expected = field.metadata["expected"] or _described(field.type, bounds.get("ge"), bounds.get("le"))
-    return validated(field.name, value, field.type, expected, **bounds)
-
-
-def validated(name: str, value: object, annotation: Any, expected: str, **bounds: float) -> Any:
-    """The value of the option `name`, if pydantic's strict mode takes it as `annotation`. numpy's numbers count too."""
     try:
         return _adapter(annotation, **bounds).validate_python(_builtin_number(value))
     except (ValueError, OverflowError):  # pydantic's ValidationError is a ValueError
-        raise invalid(name, value, expected) from None
+        expected = field.metadata["expected"] or _described(annotation, bounds.get("ge"), bounds.get("le"))
+        raise invalid(field.name, value, expected) from None
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from litert_executor.executor.draft_step import Step, WideStep
 from litert_executor.sampling.sampler import Noise
 from litert_executor.speculation.drafter import Drafter
-from litert_executor.speculation.growth import Prices
+from litert_executor.speculation.growth import GrowingDrafter, Prices
 from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.options import SpeculationOptions
 
@@ -25,6 +25,19 @@ class Setup:
     noise: Noise | None  # the sampler's, unless it is greedy
     stop_tokens: Collection[int]
     memory: Memory  # shared with the model's other requests, unless this one is isolated
+
+
+def growing_drafter(setup: Setup, memory: Memory | None) -> GrowingDrafter:
+    """A drafter of best-first trees: from the MTP head if there is one, and from the blend if it gets a `memory`."""
+    return GrowingDrafter(
+        setup.step,
+        setup.prices,
+        setup.noise,
+        setup.stop_tokens,
+        memory=memory,
+        wide_step=setup.wide_step,
+        branches=setup.takes_trees,
+    )
 
 
 class Proposer(NamedTuple):

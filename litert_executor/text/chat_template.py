@@ -4,7 +4,7 @@ import datetime
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, meta
@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from litert_executor.errors import Error, OptionError
 from litert_executor.text.thoughts import FORMATS
 
+Render = Callable[..., str]  # renders messages, and may take the keywords of `ChatTemplate.render`
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
@@ -51,6 +52,14 @@ class ChatTemplate:
             return self._template.render(given, messages=messages, add_generation_prompt=opens_reply, tools=tools)
         except Exception as error:  # a template is a program, and may fail in any way
             raise OptionError(f"The model's chat template refuses these messages: {error}", option="prompt") from None
+
+
+def try_render(render: Render, messages: Sequence[Mapping[str, Any]]) -> str:
+    """The rendered messages, or "" if the template refuses them."""
+    try:
+        return render(messages)
+    except OptionError:
+        return ""
 
 
 @functools.lru_cache(maxsize=8)

@@ -9,7 +9,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.errors import DamagedBundleError, Error
-from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.chat_template import ChatTemplate, try_render
 from litert_executor.text.tokenizer import JsonTokenizer, Tokenizer
 
 _PROBE = "probe0"
@@ -120,11 +120,5 @@ def _template_of_affixes(metadata: Any) -> str:
 def _template(source: str, variables: dict[str, str]) -> ChatTemplate:
     """The template, which is given each message's content as a list of parts if it cannot show a string."""
     templates = [ChatTemplate(text, variables) for text in (source, _AS_PARTS + source)]
-    return next(filter(_shows_content, templates), templates[0])
-
-
-def _shows_content(template: ChatTemplate) -> bool:
-    try:
-        return _PROBE in template.render([{"role": "user", "content": _PROBE}])
-    except Error:
-        return False
+    question = [{"role": "user", "content": _PROBE}]
+    return next((template for template in templates if _PROBE in try_render(template.render, question)), templates[0])

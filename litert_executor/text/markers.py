@@ -1,6 +1,7 @@
 """Finds markers, such as `<think>` or a stop string, in text that comes in pieces."""
 
 import bisect
+import dataclasses
 import functools
 import re
 from collections.abc import Collection, Sequence
@@ -51,12 +52,12 @@ class MarkerFilter:
         return new
 
 
+@dataclasses.dataclass
 class StopStrings:
     """Ends a stream of text at the first stop string. It holds back an end that may yet become one."""
 
-    def __init__(self) -> None:
-        self.found = False
-        self.held = ""
+    found: bool = False
+    held: str = ""
 
     def add(self, text: str, stops: Sequence[str]) -> str:
         """The text that is now known to come before any of the `stops`, which may differ from piece to piece."""

@@ -11,10 +11,9 @@ from typing import Any
 
 from litert_executor.errors import OptionError
 from litert_executor.text.calls.format import Call, CallFormat, call_id
-from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.chat_template import ChatTemplate, Render
 
 Messages = list[dict[str, Any]]
-Render = Callable[[Messages], str]
 Rewrite = Callable[[Messages], Messages]
 
 INSTRUCTIONS = ("system", "developer")  # roles

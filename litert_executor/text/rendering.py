@@ -8,7 +8,7 @@ from typing import Any
 
 from litert_executor.errors import OptionError
 from litert_executor.text.calls.detection import format_for_history
-from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.chat_template import ChatTemplate, Render, try_render
 from litert_executor.text.markers import any_of
 from litert_executor.text.messages import Messages, adapted, plain_messages
 from litert_executor.text.options import PromptOptions
@@ -16,7 +16,6 @@ from litert_executor.text.thoughts import Phase, ThoughtSplitter
 from litert_executor.text.tokenizer import Tokenizer
 from litert_executor.text.tools import Tools
 
-Render = Callable[..., str]  # renders messages, and may take the keywords of `ChatTemplate.render`
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # the second is Granite 3's
 _END_MARK = "8231579460213"  # shows where the last message ends. Digits pass unchanged through a template's filters.
 _QUESTION: Messages = [{"role": "user", "content": "?"}]
@@ -41,7 +40,7 @@ def rendered(messages: Messages, tokenizer: Tokenizer, template: ChatTemplate, o
         messages[-1]["content"] += f"{_END_MARK} "
     messages = adapted(messages, render_all, quoter.calls)
     text = render_all(messages)
-    if tools and text == _try_render(render, messages):  # some templates refuse to render without tools
+    if tools and text == try_render(render, messages):  # some templates refuse to render without tools
         raise OptionError(
             "This model's chat template does not show it any tools. Use a model that was made to call them.",
             option="tools",
@@ -66,39 +65,25 @@ def _showing_tools(render: Render, tools: Tools, template: ChatTemplate, variabl
     That is `tools` as a rule, but it may be another variable or, as for Phi-4-mini, a field of the system message.
     """
 
-    def in_variable(name: str, form: object) -> Render:
-        return functools.partial(render, variables={**variables, name: form})
-
-    def in_system_message(name: str, form: object) -> Render:
-        def showing(messages: Messages) -> str:
-            has_system = messages[0]["role"] == "system"
-            system, *others = messages if has_system else [{"role": "system", "content": ""}, *messages]
-            return render([system | {name: form}, *others])
-
-        return showing
+    def in_system_message(fields: dict[str, Any], messages: Messages) -> str:
+        has_system = messages[0]["role"] == "system"
+        system, *others = messages if has_system else [{"role": "system", "content": ""}, *messages]
+        return render([system | fields, *others])
 
     usual = functools.partial(render, tools=tools)
-    without = _try_render(render, _QUESTION)
-    if _try_render(usual, _QUESTION) not in ("", without):
+    without = try_render(render, _QUESTION)
+    if try_render(usual, _QUESTION) not in ("", without):
         return usual
     forms = [tools, json.dumps([tool["function"] for tool in tools], ensure_ascii=False)]
     names = sorted(filter(_TOOL_VARIABLE.fullmatch, template.names - {"tools"}), reverse=True)
-    others = [in_variable(name, form) for name in names for form in forms]
-    others += [in_system_message(name, form) for name in ("tools", "functions") for form in forms]
+    others = [functools.partial(render, variables={**variables, name: form}) for name in names for form in forms]
+    others += [functools.partial(in_system_message, {name: form}) for name in ("tools", "functions") for form in forms]
     last_name = tools[-1]["function"]["name"]
     for showing in others:
-        text = _try_render(showing, _QUESTION)
+        text = try_render(showing, _QUESTION)
         if text.count(last_name) > without.count(last_name) and repr(tools) not in text:  # Python's form is not JSON
             return showing
     return usual
-
-
-def _try_render(render: Render, messages: Messages) -> str:
-    """The rendered messages, or "" if the template refuses them."""
-    try:
-        return render(messages)
-    except OptionError:
-        return ""
 
 
 def _variables(template: ChatTemplate, options: PromptOptions) -> dict[str, Any]:
@@ -176,10 +161,7 @@ class Quoter:
     @functools.cached_property
     def _prompt_opens_thought(self) -> bool:
         assert self._template.thoughts
-        try:
-            prompt = self._template.render([{"role": "user", "content": "?"}])
-        except OptionError:
-            return False
+        prompt = try_render(self._template.render, _QUESTION)
         return prompt.rstrip().endswith(self._template.thoughts.opening.rstrip())
 
 

@@ -5,6 +5,7 @@ message is rendered, `quote` replaces each marker in it with a secret stand-in. 
 markers their own ids, and tokenizes the quoted ones as ordinary text.
 """
 
+import abc
 import functools
 import json
 import re
@@ -24,7 +25,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = dict(enumerate((byte for byte in range(0x100) if byte not in _PRINTABLE), start=0x100))
 
 
-class Tokenizer:
+class Tokenizer(abc.ABC):
     """The part of a tokenizer that does not depend on the library that splits the text."""
 
     def __init__(self, special_tokens: Mapping[int, str], added_markers: Mapping[int, str] | None = None) -> None:
@@ -80,16 +81,17 @@ class Tokenizer:
         text = any_of(frozenset(self._texts)).sub(lambda match: self._alias(match[0]), text)
         return start + self._encode(self.unquote(text), add_start, aliased=True)
 
+    @abc.abstractmethod
     def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:
-        raise NotImplementedError
+        """The text of some tokens. Special tokens are left out, unless `with_special`."""
 
     def spelling(self, token: int) -> str:
         """A token's text, even if it is a special token."""
         return self.special_tokens.get(token) or self.decode([token])
 
+    @abc.abstractmethod
     def has_text(self, token: int) -> bool:
         """Whether a token has text: special tokens and the spare rows of a padded vocabulary have none."""
-        raise NotImplementedError
 
     def bytes_of(self, token: int) -> bytes:
         """What a token adds to a text, which may be part of a character. A special token adds nothing."""
@@ -114,17 +116,17 @@ class Tokenizer:
         tokens = self.encode("a", add_start=False)
         return tokens, self.decode(tokens)
 
+    @abc.abstractmethod
     def _piece(self, token: int) -> str:
         """A token as the vocabulary spells it."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def _encode(self, text: str, add_start: bool, *, aliased: bool) -> list[int]:
         """Runs the library. If `aliased`, only a marker's alias gives its id, and its own text is ordinary text.
 
         Aliases let the whole text be encoded in one call. If the pieces between markers were encoded one by one, some
         tokenizers would put a space before each.
         """
-        raise NotImplementedError
 
     def _alias(self, special: str) -> str:
         return f"{self._secret}+{self._indices[special]}+"

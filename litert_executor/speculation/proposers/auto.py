@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from litert_executor.executor.tree import DraftTree, Scores
 from litert_executor.speculation.drafter import Drafter
 from litert_executor.speculation.growth import GrowingDrafter, Prices
-from litert_executor.speculation.proposer import Proposer, Setup
+from litert_executor.speculation.proposer import Proposer, Setup, growing_drafter
 
 # The back-off's balance is the time that drafting has saved lately, in plain passes.
 _BALANCE_DECAY = 0.95  # at each pass with drafting
@@ -26,15 +26,7 @@ _MIN_SAMPLED_PROBABILITY = 0.1  # while sampled tokens average less, too few dra
 def make(setup: Setup) -> Proposer | None:
     if setup.widths == (1,):
         return None
-    drafter = GrowingDrafter(
-        setup.step,
-        setup.prices,
-        setup.noise,
-        setup.stop_tokens,
-        memory=setup.memory,
-        wide_step=setup.wide_step,
-        branches=setup.takes_trees,
-    )
+    drafter = growing_drafter(setup, setup.memory)
     if setup.options.width:  # the rows are paid for either way
         return Proposer(drafter, on_answer=setup.memory.add_answer)
     return Proposer(_WithBackoff(drafter, setup), may_skip=True, on_answer=setup.memory.add_answer)

@@ -1,8 +1,7 @@
 """Drafts from the bundle's MTP head alone."""
 
 from litert_executor.errors import OptionError
-from litert_executor.speculation.growth import GrowingDrafter
-from litert_executor.speculation.proposer import Proposer, Setup
+from litert_executor.speculation.proposer import Proposer, Setup, growing_drafter
 
 
 def make(setup: Setup) -> Proposer:
@@ -13,14 +12,4 @@ def make(setup: Setup) -> Proposer:
             "bundle or the checkpoint. Or use the drafter 'auto'.",
             option="drafter",
         )
-    return Proposer(
-        GrowingDrafter(
-            setup.step,
-            setup.prices,
-            setup.noise,
-            setup.stop_tokens,
-            memory=None,
-            wide_step=setup.wide_step,
-            branches=setup.takes_trees,
-        )
-    )
+    return Proposer(growing_drafter(setup, memory=None))

@@ -1,5 +1,6 @@
 """The interface of a form of tool call, and the ids of calls."""
 
+import abc
 import dataclasses
 import json
 import re
@@ -22,7 +23,7 @@ class Call(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class CallFormat:
+class CallFormat(abc.ABC):
     """How a model family writes tool calls.
 
     `find` is the one rule for where a call begins. The reply's parser holds text back from there, and `opened`, which
@@ -52,24 +53,24 @@ class CallFormat:
         begin, is_open = self.find(text, is_first=is_first)
         return text[begin + len(self.opening) :] if is_open else None
 
+    @abc.abstractmethod
     def read(self, text: str) -> tuple[list[Call], int] | None:
         """Parses a text that starts where `find` pointed. Returns the calls and their length, without the closing.
 
         It returns None if they are malformed or unfinished.
         """
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def read_unfinished(self, text: str) -> list[Call]:
         """As `read`, for calls that are still being written. The last one's last value may be cut short."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def written(self, calls: Sequence[Call]) -> str:
         """Calls as the model writes them, for a template that does not write them itself."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def grammar(self, tools: Sequence[ToolSchema], then: Then, *, is_single: bool) -> States:
         """The grammar of all that follows the opening. `is_single` allows no second call before the closing."""
-        raise NotImplementedError
 
 
 def unfinished_json(text: str) -> Any:
