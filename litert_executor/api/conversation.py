@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from litert_executor import checks
 from litert_executor.api.saved_conversation import Saved
@@ -33,6 +33,7 @@ from litert_executor.text.prompt import encode_prompt
 from litert_executor.text.reply_parser import ReplyForm
 from litert_executor.text.tools import GivenTools, checked_tools
 
+_Result = TypeVar("_Result")
 _REFILL = 0.75  # of the context. A drop means a whole new prefill, so it makes room for several turns.
 
 
@@ -178,7 +179,7 @@ class Conversation:
             return result
 
         try:
-            return self._lock.run(answer, gives_up=gives_up if cancel else None)
+            return self._locked(answer, gives_up if cancel else None)
         except BaseException:  # an interrupt may come after the reply has been listed
             for messages, reply in undo:
                 if self.messages and self.messages[-1] is reply.message:
@@ -219,7 +220,7 @@ class Conversation:
             self.messages = list(self.messages[: starts[-1 - turns]])
             self._newest = None
 
-        self._lock.run(take_back)
+        self._locked(take_back)
 
     def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
         """Writes the history and, with `cache`, its KV cache. An existing file is replaced only by a whole one."""
@@ -228,7 +229,7 @@ class Conversation:
 
     def close(self) -> None:
         """Frees its KV cache. `messages` stays."""
-        self._lock.run(self._session.close)
+        self._locked(self._session.close)
 
     def __enter__(self) -> Self:
         return self
@@ -275,7 +276,7 @@ class Conversation:
             self._newest = reply.message
             return reply
 
-        return self._lock.run(prepare)
+        return self._locked(prepare)
 
     def record(self, reply: Reply, piece: Piece) -> Piece:
         """Puts a piece into the history, and returns it."""
@@ -292,8 +293,14 @@ class Conversation:
                 self.messages = [*reply.prompt, reply.message]
                 reply.is_listed = True
 
-        self._lock.run(add)
+        self._locked(add)
         return piece
+
+    def _locked(self, work: Callable[[], _Result], gives_up: Callable[[], bool] | None = None) -> _Result:
+        """Runs work under the conversation's lock. An app's drafter holds up the model, so it must not wait for it."""
+        if self._engine.loop.lock.is_held_here and self._lock.is_held_elsewhere:
+            raise Error("A drafter cannot change a conversation that another thread is using. Use a fork of it.")
+        return self._lock.run(work, gives_up=gives_up)
 
     def _fitted(self, messages: Messages, options: GenerateOptions) -> Messages:
         """The messages, less the oldest turns if those must go and may."""
@@ -327,7 +334,9 @@ class Conversation:
     def _saved(self, *, cache: bool) -> Saved:
         """The history, and only the cached tokens that belong to it: the cache may hold turns that were taken back."""
         self.check_open()
-        messages = self._lock.run(lambda: checked_messages(self.messages))
+        # An app's drafter must not wait for a `send`, which may be waiting for the drafter.
+        is_in_drafter = self._engine.loop.lock.is_held_here
+        messages = self._lock.run(lambda: checked_messages(self.messages), gives_up=lambda: is_in_drafter)
         tokens: list[int] = []
         if cache and messages:
             with contextlib.suppress(Error):  # a history that cannot be rendered has no cached tokens either

@@ -45,7 +45,7 @@ class Saved:
             "fingerprint": manifest.fingerprint,
             "quantize": manifest.quantize,
             "cache_scales": manifest.cache_scales,
-            "in_whole_chunks": state.in_whole_chunks - state.in_whole_chunks % runner.prefill_lengths[-1],
+            "in_whole_chunks": state.repeatable_length - state.repeatable_length % runner.prefill_lengths[-1],
             **runner.cache_traits(),
             "messages": self.messages,
             "tools": self.tools,
@@ -108,5 +108,5 @@ def _restored_state(
     state.tokens = tokens
     state.has_long_rope = _ROPE_MARKS in tensors and bool(tensors[_ROPE_MARKS].all())
     if fields["prefill_shapes"] == traits["prefill_shapes"]:
-        state.in_whole_chunks = min(fields["in_whole_chunks"], len(tokens))
+        state.repeatable_length = min(fields["in_whole_chunks"], len(tokens))
     return state

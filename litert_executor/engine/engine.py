@@ -15,7 +15,6 @@ from litert_executor.engine.results import Meter
 from litert_executor.engine.scheduler import Batch, Scheduler
 from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
-from litert_executor.executor.batch import Scored
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.tree import Scores
 from litert_executor.sampling.grammar import Vocabulary
@@ -45,17 +44,20 @@ class Engine:
         self.scheduler = Scheduler(executor, self.cache, self._costs)
         self.loop = EngineLoop()
         self.on_prefill: Callable[[int, int], object] | None = None  # is told a chunk's tokens, and how many are left
-        self._memory = Memory()  # what "auto" has learned
+        self._draft_memory = Memory()  # what "auto" has learned
         self._vocabulary: Vocabulary | None = None
         self._warned_of_greedy = False
 
     def step(self, requests: Sequence[Request]) -> None:
-        """Runs one pass of the main model, for as many of the requests as it holds."""
+        """Runs one pass of the main model, for the requests that fit in it."""
         self.executor.check_open()
+        _skip_time_of_readers(requests)
         batch = self.scheduler.schedule(requests)  # for each request, a prefill chunk or a draft tree
         scores = self._forward(batch)
+        if not scores:  # the batch was empty, or its pass failed
+            return
         committed = []
-        for request, item, item_scores in zip(batch.requests, batch.items, scores, strict=False):
+        for request, item, item_scores in zip(batch.requests, batch.items, scores, strict=True):
             with request.catching_errors():
                 path = request.accept(item, item_scores, batch.width)  # stop rules may cut the run short
                 self.executor.runner.commit(item.state, path)
@@ -65,9 +67,10 @@ class Engine:
         # An app's code may use the model itself, so it runs only once the pass is committed.
         for request, item, item_scores, path in committed:
             with request.catching_errors():
-                if self.on_prefill and item.scored is not Scored.ALL:
-                    self.on_prefill(len(path), request.missing)
+                if self.on_prefill and item.is_prefill:
+                    self.on_prefill(len(path), request.num_tokens_to_prefill)
                 request.observe(item, item_scores, path)
+        _count_time_of_others(batch)
 
     def request_for(
         self,
@@ -109,10 +112,10 @@ class Engine:
         sampler = Sampler(options, executor.vocabulary_size, [*built_in, *processors], guide)
         answer_grammar = guide.answer_grammar if guide else ()
         sequence = TokenSequence(prompt, options, form, self.language, executor.context, answer_grammar)
-        # Plain quantized graphs round by shape. If no timing picks the shapes, earlier calls must not either.
+        # Plain quantized graphs round differently at each width. With a fixed one, earlier calls must not matter.
         is_repeatable = self.is_quantized and (options.width is not None or options.drafter == "none")
         is_isolated = options.isolated or (is_repeatable and not executor.backend.is_batch_invariant)
-        memory = Memory() if is_isolated else self._memory
+        memory = Memory() if is_isolated else self._draft_memory
         speculator = Speculator(options, executor, self._costs, sampler, sequence.stop_tokens, memory)
         meter = Meter(executor.accelerator, lambda: executor.graph_seconds)
         request = Request(sequence, options, sampler, speculator, meter, session)
@@ -140,7 +143,7 @@ class Engine:
     def close(self) -> None:
         def free() -> None:
             self.cache.clear()
-            self._memory = Memory()
+            self._draft_memory = Memory()
             self.executor.close()
 
         self.loop.lock.run(free)
@@ -150,6 +153,7 @@ class Engine:
         if not batch.items:
             return []
         runner = self.executor.runner
+        _count_time_of_others(batch)
         start = time.perf_counter()
         try:
             scores = runner.forward(batch.items, batch.width)
@@ -159,7 +163,7 @@ class Engine:
             for request in batch.requests:  # one text can spoil a pass, as by a float16 overflow, so each tries alone
                 request.is_quarantined = True
             return []
-        if any(item.scored is Scored.ALL for item in batch.items):
+        if not all(item.is_prefill for item in batch.items):
             rows = sum(len(item.tree) for item in batch.items)
             seconds = time.perf_counter() - start
             self._costs.record_pass(rows, batch.width, batch.cost_class, seconds, is_shared=len(scores) > 1)
@@ -176,3 +180,16 @@ class Engine:
             _LOGGER.warning(
                 "top_k, top_p and min_p do nothing at temperature 0, which is greedy. Give a temperature to sample."
             )
+
+
+def _skip_time_of_readers(requests: Sequence[Request]) -> None:
+    """Between two steps a stream may have been with its reader, and that time is no part of any stage."""
+    for request in requests:
+        if request.is_streamed and request.has_first_token:
+            request.meter.restart()
+
+
+def _count_time_of_others(batch: Batch) -> None:
+    for request in batch.requests:
+        if request.has_first_token:
+            request.meter.resume()

@@ -35,6 +35,10 @@ class FairLock:
         """Whether the calling thread holds it."""
         return any(ticket.thread == threading.get_ident() for ticket in self._tickets[:1])
 
+    @property
+    def is_held_elsewhere(self) -> bool:
+        return any(ticket.thread != threading.get_ident() for ticket in self._tickets[:1])
+
     def waiting(self) -> int:
         """How many threads wait for it."""
         return len(self._tickets[1:])

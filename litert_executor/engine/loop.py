@@ -39,14 +39,16 @@ class Reader:
     def poll_seconds(self) -> float | None:
         return POLL_SECONDS if any(request.sequence.has_cancel_event for request in self.requests) else None
 
-    def is_served(self) -> bool:
-        """Whether it has output, once the requests that were cancelled in the queue have given theirs."""
+    def poll(self) -> bool:
+        """Finishes its requests that were cancelled in the queue, and returns whether it has output."""
         for request in self.requests:
             request.withdraw_if_cancelled()
         return self.has_output
 
     def runnable(self) -> list[Request]:
-        return [one for one in self.requests[:] if not one.is_finished and len(one.pieces) < _MAX_UNREAD]
+        """A stream that was evicted does not pause again, or it would be prefilled anew for each piece."""
+        unfinished = [one for one in self.requests[:] if not one.is_finished]
+        return [one for one in unfinished if one.was_evicted or len(one.pieces) < _MAX_UNREAD]
 
 
 class EngineLoop:
@@ -74,27 +76,27 @@ class EngineLoop:
         thread = threading.get_ident()
         is_nested = self.lock.is_held_here  # an app's drafter or a signal handler is using the model
 
-        def has_company() -> bool:
+        def other_threads_have_work() -> bool:
             return not is_nested and any(one.thread != thread and one.runnable() for one in self._readers[:])
 
         def step_alone() -> None:
             while not reader.has_output or (self.lock.is_held_here and keeps_stepping()):
                 self._check_process()
                 step(reader.requests)
-                if self.lock.waiting() or has_company():
+                if self.lock.waiting() or other_threads_have_work():
                     return
 
         wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         reader.thread = thread
         try:
             self.begin_waiting(reader, lambda: wake.put(None))
-            while not reader.is_served():
-                if has_company():
+            while not reader.poll():
+                if other_threads_have_work():
                     self.start_thread(step)
                     with contextlib.suppress(queue.Empty):
                         wake.get(timeout=reader.poll_seconds)
                 else:
-                    self.lock.run(step_alone, gives_up=reader.is_served if reader.poll_seconds else None)
+                    self.lock.run(step_alone, gives_up=reader.poll if reader.poll_seconds else None)
         finally:
             reader.is_waiting = False
 
@@ -123,17 +125,17 @@ class EngineLoop:
             self._serving = self._thread.submit(self._serve, step)
         except RuntimeError:  # Python is exiting, and runs no more threads. The readers must take turns at stepping.
             self.lock.run(lambda: self._step_for_all(step))
-            for request in self._wanted():
+            for request in self._requests_to_step():
                 request.wake_reader()
 
     def _serve(self, step: Step) -> None:
         """Runs one step and submits the next, so that Python's exit need not wait for the requests to end."""
-        if self._wanted():
+        if self._requests_to_step():
             self.lock.run(lambda: self._step_for_all(step))
             self.start_thread(step)
 
     def _step_for_all(self, step: Step) -> None:
-        requests = self._wanted()
+        requests = self._requests_to_step()
         try:
             self._check_process()
             step(requests)
@@ -141,7 +143,7 @@ class EngineLoop:
             for request in requests:
                 request.fail(error)
 
-    def _wanted(self) -> list[Request]:
+    def _requests_to_step(self) -> list[Request]:
         """The requests of the waiting readers and, if there are any, the streams whose readers may soon be back."""
         readers = self._readers[:]
         waiting = [reader for reader in readers if reader.is_waiting and not reader.has_output and reader.runnable()]

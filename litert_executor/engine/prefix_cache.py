@@ -57,7 +57,7 @@ class PrefixCache:
     The executor's own state is the longest one that is running, or that ran last. All others together stay within
     `limit` bytes. The least recently used lose their last blocks first, and those of unfinished requests go last.
 
-    Tokens beyond a session's `reuse_limit` are never compared, so its timing does not depend on them.
+    Tokens beyond a session's `reuse_limit` are never compared, so that response times cannot reveal another's text.
     """
 
     def __init__(self, executor: Executor, limit: int) -> None:
@@ -105,17 +105,20 @@ class PrefixCache:
             state = prefix.state.fork(prefix.length)
         state.has_long_rope = runner.needs_long_rope(len(request.sequence.tokens))
 
-        if request.cached is None:
+        if not request.was_admitted:
             request.meter.reused_tokens = state.length
-        elif state.length < request.cached:
+        elif state.length < request.num_computed_tokens:
             request.was_evicted = True
         request.state = state
-        request.cached = state.length
+        request.num_computed_tokens = state.length
         session.is_busy = True
         self._keep(session, state)
 
     def make_room(self, running: Sequence[Request], footprint: Footprint) -> None:
-        """Evicts as much of the other sessions' states as the running requests need."""
+        """Evicts as much of the other sessions' states as the running requests need.
+
+        The longest running state becomes the executor's, which exempts it from the limit.
+        """
         self._executor.state = running[footprint.lengths.index(max(footprint.lengths))].state
         states = {request.state for request in running}
         self._evict(self.max_blocks - footprint.counted_blocks, footprint.kept_blocks, states)
@@ -142,7 +145,8 @@ class PrefixCache:
         return session
 
     def clear(self) -> None:
-        for session in self._sessions:
+        for session, state in self._states().items():
+            state.truncate(0)  # a waiting stream refers to it too
             session.state = None
 
     def _states(self) -> dict[Session, SequenceState]:
@@ -158,10 +162,11 @@ class PrefixCache:
     def _is_unchanged(self, request: Request, state: SequenceState) -> bool:
         """Whether a state is as the request's last pass left it. An eviction or the app may have changed it."""
         tokens = request.sequence.tokens
+        can_draft = request.has_first_token and state.hidden_state is not None
         return (
             state is request.state
-            and state.length == request.cached
-            and (state.length < request.needed or (request.has_first_token and state.hidden_state is not None))
+            and state.length == request.num_computed_tokens
+            and (state.length < request.num_tokens_to_cache or can_draft)
             and state.has_long_rope == self._executor.runner.needs_long_rope(len(tokens))
             and state.tokens == tokens[: state.length]
         )
@@ -172,11 +177,11 @@ class PrefixCache:
         if state.has_long_rope != runner.needs_long_rope(len(tokens)):
             return Prefix(None, 0)
         # The last token is run again, since a draw needs its logits and a draft needs its hidden state.
-        allowed = min(request.needed - 1, request.session.reuse_limit(owner))
+        allowed = min(request.num_tokens_to_cache - 1, request.session.reuse_limit(owner))
         length = common_prefix_length(state.tokens, tokens[:allowed])
         if request.is_repeatable and not runner.backend.is_batch_invariant:
             # Passes of different shapes round differently. A fresh prefill would run these in the very same passes.
-            length = min(length, state.in_whole_chunks)
+            length = min(length, state.repeatable_length)
             length -= length % runner.prefill_lengths[-1]
         return Prefix(state, length)
 
@@ -203,6 +208,6 @@ class PrefixCache:
 
 def _own_state(request: Request) -> SequenceState | None:
     """Its session's state. If another thread closes the session, a request that has begun keeps what it has."""
-    if request.session.is_open or request.cached is None:
+    if request.session.is_open or not request.was_admitted:
         return request.session.state
     return request.state

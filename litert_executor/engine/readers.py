@@ -56,7 +56,7 @@ async def async_pieces(engine: Engine, request: Request, *, streams: bool = True
         _add(engine, reader, request)
         while True:
             engine.loop.begin_waiting(reader, wake)
-            while not reader.is_served():
+            while not reader.poll():
                 engine.loop.start_thread(engine.step)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(reader.poll_seconds):
@@ -109,4 +109,7 @@ def _take(request: Request) -> Piece:
     if request.pieces:
         return request.pieces.popleft()
     assert request.error
-    raise request.error
+    try:
+        raise request.error
+    finally:
+        request.error = None  # its traceback refers to the request, and that cycle would keep the model alive

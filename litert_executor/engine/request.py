@@ -45,7 +45,7 @@ class Request:
         self.session = session or Session()
         self._owns_session = session is None
         self.state = SequenceState([])  # until the prefix cache attaches it
-        self.cached: int | None = None  # how many of its tokens were cached after its last pass
+        self.num_computed_tokens: int | None = None  # how many of its tokens were cached after its last pass
         self.queue_position = 0
         self.is_repeatable = False  # whether its text must not depend on what else the model runs, or has run
         self.is_interactive = True  # otherwise it is part of a batch, and only throughput counts
@@ -67,14 +67,18 @@ class Request:
         self._calls: list[dict[str, Any]] = []  # that have been checked
 
     @property
-    def needed(self) -> int:
+    def num_tokens_to_cache(self) -> int:
         """How many of its tokens must be cached before it can draw. The last one drawn is the root of the next tree."""
         return len(self.sequence.tokens) - 1 if self.has_first_token else len(self.sequence.tokens)
 
     @property
-    def missing(self) -> int:
+    def num_tokens_to_prefill(self) -> int:
         """How many tokens it has yet to prefill."""
-        return self.needed - self.state.length
+        return self.num_tokens_to_cache - self.state.length
+
+    @property
+    def was_admitted(self) -> bool:
+        return self.num_computed_tokens is not None
 
     @property
     def has_proposal(self) -> bool:
@@ -104,7 +108,7 @@ class Request:
         """The next `count` tokens that are not cached."""
         start = self.state.length
         chunk = DraftTree.chain(self.sequence.tokens[start : start + count])
-        return BatchItem(self.state, chunk, Scored.LAST if count == self.missing else Scored.NONE)
+        return BatchItem(self.state, chunk, Scored.LAST if count == self.num_tokens_to_prefill else Scored.NONE)
 
     def propose(self, prices: Prices, max_depth: int) -> DraftTree:
         """The draft tree for its next pass. The drafter is asked once, even if that pass is put off."""
@@ -124,7 +128,7 @@ class Request:
     def accept(self, item: BatchItem, scores: Scores, width: int) -> list[int]:
         """Draws tokens from its rows of a pass, and returns the rows to commit."""
         tree = item.tree
-        if item.scored is not Scored.ALL:
+        if item.is_prefill:
             return list(range(len(tree)))
         self.meter.resume()
         self._proposal = None
@@ -137,24 +141,19 @@ class Request:
         return path
 
     def record_commit(self, item: BatchItem) -> None:
-        self.cached = item.state.length
+        self.num_computed_tokens = item.state.length
         self.meter.lap("commit" if self.has_first_token else "prefill")
 
     def observe(self, item: BatchItem, scores: Scores, path: list[int]) -> None:
-        """Shows the drafter a committed pass, and gives the reader the new text. The prompt's end gives a token."""
-        if item.scored is Scored.ALL:
+        """Shows the drafter a committed pass, or draws the first token after a prefill. Then gives out new text."""
+        if not item.is_prefill:
             self.meter.resume()
             self._context.run(self.speculator.observe, item.tree, scores, path)
             if self.sequence.finish_reason:
                 self.speculator.finish(self.sequence.tokens, self.prompt_length)
             self.meter.lap("draft")
         elif item.scored is Scored.LAST and not self.has_first_token:
-            prompt = list(self.sequence.tokens)
-            self.has_first_token = True
-            token = self.sampler.draw(scores.logits[0], len(prompt))
-            self.sequence.extend([token], is_complete=self.sampler.is_complete)
-            self._context.run(self.speculator.start, prompt)
-            self.meter.lap("prefill")
+            self._draw_first_token(scores)
         self._give_text()
         self.finish_if_over()
 
@@ -182,6 +181,14 @@ class Request:
             self.session.is_busy = False
             if self._owns_session:
                 self.session.close()
+
+    def _draw_first_token(self, scores: Scores) -> None:
+        prompt = list(self.sequence.tokens)
+        self.has_first_token = True
+        token = self.sampler.draw(scores.logits[0], len(prompt))
+        self.sequence.extend([token], is_complete=self.sampler.is_complete)
+        self._context.run(self.speculator.start, prompt)
+        self.meter.lap("prefill")
 
     def _check_new_calls(self) -> None:
         """No reader is told that a call is whole before it is known to fit its tool."""

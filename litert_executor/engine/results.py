@@ -110,7 +110,7 @@ class Meter:
             decode_tokens=tokens,
             decode_passes=passes,
             tokens_per_pass=tokens / passes if passes else 0.0,
-            tokens_per_second=tokens / seconds if passes else 0.0,
+            tokens_per_second=tokens / seconds if seconds else 0.0,
             passes_by_width=dict(sorted(self._widths.items())),
             acceptance_by_drafter=self._by_drafter.acceptances(),
             acceptance_by_depth=self._by_depth.acceptances(),

@@ -15,7 +15,7 @@ from litert_executor.executor.tree import DraftTree, prune
 from litert_executor.speculation.widths import PassCosts, fixed_prices, share_of, share_rows
 
 _TURN_SECONDS = 1.0  # how long requests run before they give way to an interactive one that cannot join them
-_LOOKAHEAD = 16  # tokens that each running request has room for. In a shared pass, no tree has more rows.
+_RESERVED_TOKENS = 16  # tokens that each running request has room for. In a shared pass, no tree has more rows.
 _ADMISSION_HEADROOM = 32  # more tokens that all must have room for before one joins, so that it is not soon preempted
 
 
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     requests: list[Request]
     items: list[BatchItem]  # one for each request
     width: int  # the rows of the pass, with its padding
-    cost_class: int = 0
+    cost_class: int = 0  # the bucket of cache lengths under which the pass is timed
 
 
 _EMPTY = Batch([], [], 0)
@@ -54,19 +54,20 @@ class Scheduler:
 
     def schedule(self, requests: Sequence[Request]) -> Batch:
         """The next pass. It is empty if no request is left."""
-        running = list(requests) if self._is_as_before(requests) else self._admit(requests)
+        running = list(requests) if self._can_skip_admission(requests) else self._admit(requests)
         if not running:
             return _EMPTY
         self._activate(running)
-        unasked = [one for one in running if one.speculator.runs_app_code and not one.has_proposal]
+        with_app_drafters = [one for one in running if one.speculator.runs_app_code and not one.has_proposal]
         batch = self._batch_of(running)
-        if any(request.has_proposal or request.is_finished for request in unasked):
-            return self.schedule(requests)  # an app's drafter may have used the model, and so evicted any sequence
+        if any(request.has_proposal or request.is_finished for request in with_app_drafters):
+            # An app's drafter may have used the model, and evicted any sequence. Proposals are kept, so this ends.
+            return self.schedule(requests)
         if any(request.sequence.is_cancelled() for request in batch.requests):
             return _EMPTY  # no pass begins after a cancel, even one that came during the drafting
         return batch
 
-    def _is_as_before(self, requests: Sequence[Request]) -> bool:
+    def _can_skip_admission(self, requests: Sequence[Request]) -> bool:
         """Whether one request runs alone, as in the last step. That is the usual case, and needs no admission."""
         if len(requests) != 1 or len(self._running) != 1:
             return False
@@ -97,7 +98,7 @@ class Scheduler:
                 running.append(request)
                 prefixes.append(Prefix(request.state, request.state.length))
         if running:
-            self._cache.make_room(running, _footprint(running, prefixes, _LOOKAHEAD))
+            self._cache.make_room(running, _footprint(running, prefixes, _RESERVED_TOKENS))
             self._take_turns(running, left_out)
         for request in running:
             if request not in self._running:
@@ -114,15 +115,15 @@ class Scheduler:
         """Whether another request is using its session or its drafter, or is about to prefill a part of its prompt."""
         if any(other.session is request.session for other in running):
             return True
-        if request.cached is not None:
+        if request.was_admitted:
             return False
         drafter = request.speculator.app_drafter
-        drafters_in_use = [other.speculator.app_drafter for other in queue if other.cached is not None]
+        drafters_in_use = [other.speculator.app_drafter for other in queue if other.was_admitted]
         if drafter is not None and any(drafter is other for other in drafters_in_use):
             return True
         for other in running:
-            if other.missing and not self._runs_alone(other):
-                allowed = min(request.needed - 1, request.session.reuse_limit(other.session))
+            if other.num_tokens_to_prefill and not self._runs_alone(other):
+                allowed = min(request.num_tokens_to_cache - 1, request.session.reuse_limit(other.session))
                 common = common_prefix_length(other.sequence.tokens, request.sequence.tokens[:allowed])
                 if common > max(prefix.length, other.state.length):
                     return True
@@ -133,15 +134,13 @@ class Scheduler:
         if len(requests) > self.max_running or self._runs_alone(requests[0]) or self._runs_alone(requests[-1]):
             return False
         headroom = 0 if requests[-1] in self._running else _ADMISSION_HEADROOM
-        footprint = _footprint(requests, prefixes, _LOOKAHEAD + headroom)
+        footprint = _footprint(requests, prefixes, _RESERVED_TOKENS + headroom)
         backend = self._executor.backend
         has_slots = not backend.has_fixed_slots or footprint.tokens <= backend.cache_sizes[-1]
         return has_slots and footprint.counted_blocks <= self._cache.max_blocks
 
     def _activate(self, running: list[Request]) -> None:
         for request in running:
-            if request.is_streamed and not request.meter.shares_passes:
-                request.meter.restart()  # the time that its reader took is no part of any stage
             request.meter.shares_passes = len(running) > 1
         is_repeatable = len(running) == 1 and running[0].is_repeatable
         self._executor.runner.activate([request.state for request in running], is_repeatable=is_repeatable)
@@ -155,15 +154,19 @@ class Scheduler:
             if self._cache.can_keep_unfinished():  # or they would undo each other's prefills for ever
                 for request in running:
                     self.enqueue(request)
+            if not all(request.is_interactive for request in running):  # the rest of a batch gives way too
+                for request in left_out:
+                    if not request.is_interactive:
+                        self.enqueue(request)
 
     def _batch_of(self, running: list[Request]) -> Batch:
         """Prompts go through the wide prefill signatures, unless that would make an interactive answer pause."""
         if len(running) == 1:
-            return self._prefill_batch(running) if running[0].missing else self._lone_batch(running[0])
-        prefilling = [request for request in running if request.missing]
-        decoding = [request for request in running if not request.missing]
+            return self._prefill_batch(running) if running[0].num_tokens_to_prefill else self._lone_batch(running[0])
+        prefilling = [request for request in running if request.num_tokens_to_prefill]
+        decoding = [request for request in running if not request.num_tokens_to_prefill]
         widest = self._executor.widths[-1]
-        has_long_prompts = sum(request.missing for request in prefilling) > widest
+        has_long_prompts = sum(request.num_tokens_to_prefill for request in prefilling) > widest
         if has_long_prompts and not any(request.is_interactive for request in decoding):
             return self._prefill_batch(prefilling)
         return self._mixed_batch(decoding, prefilling)
@@ -171,10 +174,10 @@ class Scheduler:
     def _prefill_batch(self, prefilling: list[Request]) -> Batch:
         """A pass of a prefill signature, which scores one row at most. Other prompts stop short of their last token."""
         runner = self._executor.runner
-        unscored = sum(request.missing - 1 for request in prefilling)
-        may_score = runner.prefill_gives_logits or not unscored
-        rows = runner.chunk_length(prefilling[0].state, unscored + may_score)
-        chunks = _share_prefill(prefilling, rows, max_scored=int(may_score))
+        unscored_rows = sum(request.num_tokens_to_prefill - 1 for request in prefilling)
+        scored_rows = 1 if runner.prefill_gives_logits or not unscored_rows else 0
+        rows = runner.chunk_length(prefilling[0].state, unscored_rows + scored_rows)
+        chunks = _share_prefill(prefilling, rows, max_scored=scored_rows)
         return Batch(list(chunks), list(chunks.values()), rows)
 
     def _lone_batch(self, request: Request) -> Batch:
@@ -218,7 +221,7 @@ class Scheduler:
             with request.catching_errors():
                 max_depth = self._executor.runner.max_depth(request.state)
                 tree = request.propose(prices, max_depth)
-                room = _planned_length(request, _LOOKAHEAD) - request.needed
+                room = _planned_length(request, _RESERVED_TOKENS) - request.num_tokens_to_cache
                 trees[request] = prune(tree, rows=room, depth=max_depth)
         counts = share_rows(list(trees.values()), costs.passes, other_rows=prefill_rows)
         return {
@@ -227,25 +230,25 @@ class Scheduler:
         }
 
 
-def _planned_length(request: Request, lookahead: int) -> int:
-    """The tokens that a request will have cached, or be verifying, within so many more."""
+def _planned_length(request: Request, reserved: int) -> int:
+    """The request's cache length after `reserved` more tokens, capped at its limit."""
     sequence = request.sequence
-    return min(request.needed + lookahead, len(sequence.tokens) + sequence.room - 1)
+    return min(request.num_tokens_to_cache + reserved, len(sequence.tokens) + sequence.room - 1)
 
 
-def _footprint(requests: Sequence[Request], prefixes: Sequence[Prefix], lookahead: int) -> Footprint:
+def _footprint(requests: Sequence[Request], prefixes: Sequence[Prefix], reserved: int) -> Footprint:
     footprint = Footprint()
     for request, prefix in zip(requests, prefixes, strict=True):
-        footprint.add(prefix, _planned_length(request, lookahead))
+        footprint.add(prefix, _planned_length(request, reserved))
     return footprint
 
 
 def _share_prefill(requests: Sequence[Request], rows: int, *, max_scored: int) -> dict[Request, BatchItem]:
     """Shares rows evenly among prompts, so that a short one is not held up. At most `max_scored` reach their end."""
     chunks = {}
-    for index, request in enumerate(sorted(requests, key=lambda request: request.missing)):
+    for index, request in enumerate(sorted(requests, key=lambda request: request.num_tokens_to_prefill)):
         share = -(-rows // (len(requests) - index))
-        count = min(request.missing if max_scored else request.missing - 1, share)
+        count = min(request.num_tokens_to_prefill if max_scored else request.num_tokens_to_prefill - 1, share)
         if count:
             chunks[request] = request.prefill_item(count)
             rows -= count

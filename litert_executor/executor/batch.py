@@ -20,7 +20,7 @@ class SequenceState:
     tokens: list[int] = dataclasses.field(default_factory=list)
     hidden_state: NDArray[np.float32] | None = None  # of the last token, if its pass scored it. The head starts there.
     has_long_rope: bool = False  # whether the tokens were cached with a longrope's long frequencies
-    in_whole_chunks: int = 0  # leading tokens that were prefilled just as a fresh model would prefill them
+    repeatable_length: int = 0  # leading tokens that were prefilled just as a fresh model would prefill them
 
     @property
     def length(self) -> int:
@@ -43,14 +43,14 @@ class SequenceState:
             tokens=self.tokens[:length],
             hidden_state=self.hidden_state if length == self.length else None,
             has_long_rope=self.has_long_rope,
-            in_whole_chunks=min(self.in_whole_chunks, length),
+            repeatable_length=min(self.repeatable_length, length),
         )
 
     def truncate(self, length: int) -> None:
         """Keeps the first `length` tokens, and frees the memory beyond them."""
         if length < self.length:
             self.hidden_state = None
-        self.in_whole_chunks = min(self.in_whole_chunks, length)
+        self.repeatable_length = min(self.repeatable_length, length)
         del self.tokens[length:]  # before the layers, so that an interrupt leaves no token without its state
         for layer in self.layers:
             layer.truncate(length)
@@ -68,6 +68,10 @@ class BatchItem(NamedTuple):
     state: SequenceState
     tree: DraftTree  # its root follows the state's tokens. A chunk of a prompt is a chain.
     scored: Scored = Scored.ALL
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.scored is not Scored.ALL
 
 
 def common_prefix_length(first: list[int], second: list[int]) -> int:

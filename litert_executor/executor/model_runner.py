@@ -129,7 +129,7 @@ class ModelRunner:
         self.backend.commit(state.cached, shape, first_row, path)
         state.tokens += [tree.tokens[row] for row in path]  # only now, in case of an interrupt
         if is_whole_chunk:
-            state.in_whole_chunks = state.length
+            state.repeatable_length = state.length
         unscored_rows = len(tree) - len(scores.activations)  # they come first
         if path[-1] >= unscored_rows:
             state.hidden_state = scores.activations[path[-1] - unscored_rows].copy()
@@ -200,8 +200,8 @@ class ModelRunner:
         """Whether a fresh model's prefill of the same text would have run this very pass."""
         state = item.state
         longest = self.prefill_lengths[-1]
-        is_full = item.scored is not Scored.ALL and len(item.tree) == longest
-        follows_whole_chunks = state.length == state.in_whole_chunks and state.length % longest == 0
+        is_full = item.is_prefill and len(item.tree) == longest
+        follows_whole_chunks = state.length == state.repeatable_length and state.length % longest == 0
         return is_full and follows_whole_chunks and self.backend.is_repeatable(state.cached)
 
 
@@ -215,7 +215,7 @@ def first_chunk(count: int, lengths: tuple[int, ...]) -> int:
     """The rows of the first pass that prefills `count` tokens. The longest come first, and only the last is padded."""
     if count > max(lengths):
         return max(lengths)
-    cheapest = [(0, 0)]  # for each number of tokens: the cost, and minus the first pass
+    cheapest = [(0, 0)]  # for each number of tokens: (cost, -rows of the first pass), so a tie takes the longer pass
     for tokens in range(1, count + 1):
         cheapest.append(min((PASS_OVERHEAD + rows + cheapest[max(tokens - rows, 0)][0], -rows) for rows in lengths))
     return -cheapest[count][1]

@@ -101,6 +101,7 @@ class Speculator:
             self._next_pass.state = state
             self._next_pass.prices = prices
             tree = with_source(self._proposer.drafter.propose(tokens, budget), self._name)
+            assert tree.tokens[0] == tokens[-1], f"the tree of {self._name} must be rooted at the last token"
             tree = prune(tree if self._takes_trees else first_chain(tree), rows=budget, depth=depth)
             self._next_pass.state = None
         # A tree without probabilities stays whole where nothing is forced: lookahead's window is not for acceptance.

@@ -10,11 +10,10 @@ from litert_executor.backends.cpu import kernel
 from litert_executor.engine import readers
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.executor.batch import BatchItem, Scored
+from litert_executor.speculation.registry import BUILT_IN
 from tests import families
 from tests.scripted import Right
 from tests.tiny import random_tokens
-
-BUILT_IN = ["auto", "none", "context", "lookahead", "mtp"]
 
 
 @pytest.fixture(params=["fused", "plain"])

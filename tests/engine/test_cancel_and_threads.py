@@ -1,13 +1,19 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
+import gc
+import math
 import signal
 import threading
 import time
+import types
+import weakref
 
 import pytest
 
 import litert_executor as lx
+from litert_executor.engine import results
 from litert_executor.engine.fair_lock import FairLock
 from litert_executor.executor.pipeline import Pipeline
 from tests.scripted import EVERY_DRAFTER, make_drafter
@@ -111,11 +117,11 @@ def test_closing_under_running_threads_ends_them_with_errors(grouped):
                 list(llm.conversation().stream(str(number), max_tokens=30))
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        results = pool.map(work, range(4))
+        ended = pool.map(work, range(4))
         started.wait()
         llm.generate([5], max_tokens=50)
         llm.close()
-        assert len(list(results)) == 4
+        assert len(list(ended)) == 4
 
 
 @pytest.mark.parametrize("drafter", EVERY_DRAFTER)
@@ -344,3 +350,83 @@ def test_streams_that_cannot_be_kept_are_prefilled_twice_at_most(grouped):
         streams = [llm.stream(random_tokens(50, seed), regex="[A-Z]{20}", drafter="none") for seed in range(2)]
         assert len(list(zip(*streams, strict=False))) > 10
     assert sum(chunks) <= 4 * 50
+
+
+def test_async_streams_that_cannot_be_kept_are_prefilled_twice_at_most(grouped):
+    async def read_in_turns():
+        first, second = (llm.astream([token] * 50, regex="[A-Z]{60}", drafter="none") for token in (5, 6))
+        async for _ in first:
+            await anext(second, None)
+
+    with lx.load(grouped.bundle, threads=1, prefix_cache_mb=0) as llm:
+        chunks = []
+        llm._engine.on_prefill = lambda count, left: chunks.append(count)
+        asyncio.run(read_in_turns())
+    assert sum(chunks) <= 2 * 50 + 2 * (50 + 60)
+
+
+def test_caller_that_cannot_join_a_batch_waits_for_one_of_its_prompts_at_most(grouped, passes, short_turns):
+    with lx.load(grouped.bundle, threads=1, prefix_cache_mb=0) as llm:
+        batch = [[token] for token in range(10, 30)]
+        together(
+            llm, [lambda: llm.generate_batch(batch, max_tokens=5, **PLAIN), lambda: llm.generate([5], max_tokens=1)]
+        )
+    firsts = [first for ((first, _, _),) in passes]
+    assert set(firsts[: firsts.index(5)]) == {10}
+
+
+def test_drafter_in_the_engines_thread_can_fork_its_conversation_and_is_refused_a_change(llm):
+    class Meddling(lx.Drafter):
+        def propose(self, sequence, budget):
+            assert chat.fork().messages == []
+            chat.rewind(0)
+
+    def send():
+        with pytest.raises(lx.Error, match="Use a fork"):
+            chat.send("a", drafter=Meddling(), ignore_eos=True)
+
+    chat = llm.conversation()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        stream = llm.stream([5], regex="[A-Z]{60}")
+        next(stream)
+        pool.submit(send).result(60)
+    stream.close()
+
+
+def test_time_goes_to_other_requests_or_to_no_stage_but_never_to_the_wrong_one(grouped, monkeypatch):
+    class Slow(lx.Drafter):
+        def propose(self, sequence, budget):
+            clock[0] += 1
+            return lx.DraftTree.chain(sequence[-1:])
+
+    clock = [0.0]
+    monkeypatch.setattr(results, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    with lx.load(grouped.bundle, threads=1) as llm, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        llm.executor.runner.graph_seconds = math.inf  # so that no lap finds real time inside the graphs
+        stream = llm.stream([5], regex="[A-Z]{30}", drafter="none")
+        next(stream)
+        pool.submit(llm.generate, [6], max_tokens=4, drafter=Slow(), ignore_eos=True).result()
+        clock[0] += 100  # the reader's
+        stages = list(stream)[-1].result.stats.seconds_by_stage
+    assert {stage: seconds for stage, seconds in stages.items() if seconds} == {"other_requests": 3}
+
+
+@pytest.mark.parametrize("name", ["grouped", "a16w8"])
+def test_neither_a_failed_call_nor_a_waiting_stream_keeps_the_back_end_alive(converted, name):
+    class Failing(lx.Drafter):
+        def propose(self, sequence, budget):
+            raise LookupError
+
+    gc.disable()
+    try:
+        failed, closed = (lx.load(converted[name].bundle, threads=1) for _ in range(2))
+        backends = [weakref.ref(llm.executor.backend) for llm in (failed, closed)]
+        with contextlib.suppress(LookupError):
+            failed.generate([5], drafter=Failing(), ignore_eos=True)
+        stream = closed.stream([5], regex="[A-Z]{30}")
+        next(stream)
+        closed.close()
+        del failed
+        assert [backend() for backend in backends] == [None, None]
+    finally:
+        gc.enable()

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import litert_executor as lx
+from litert_executor.speculation.registry import BUILT_IN
 from tests.conversations.test_conversation import assistant, user
 from tests.tiny import random_tokens
 
@@ -71,7 +72,7 @@ def test_interrupt_at_any_line_leaves_the_history_as_it_was_and_serves_other_thr
 def test_any_interleaving_of_calls_batches_streams_forks_cancels_and_exceptions(converted, name, megabytes):
     """a16w8 runs plain graphs, which give one text only at a fixed width without drafts."""
     bundle, places = converted[name].bundle, st.integers(0, 99)
-    drafters = st.sampled_from(["none"] if name == "a16w8" else ["auto", "none", "context", "lookahead", "mtp"])
+    drafters = st.sampled_from(["none"] if name == "a16w8" else BUILT_IN)
     prompts = st.builds(lambda length, seed: random_tokens(80)[:length] + random_tokens(3, seed), *[places] * 2)
     sampling = {"max_tokens": 8, "temperature": 0.8, "seed": 1, "ignore_eos": True, "logprobs": 2}
     llm, fresh = lx.load(bundle, threads=1, prefix_cache_mb=megabytes), lx.load(bundle, threads=1)

@@ -1,5 +1,5 @@
 import itertools
-import types
+import unittest.mock
 
 import numpy as np
 from hypothesis import given
@@ -14,7 +14,7 @@ SLOTS = 12
 
 
 def sequence_rows(tree, slots):
-    cache = SlotCache(types.SimpleNamespace(pool=None))
+    cache = SlotCache(unittest.mock.Mock())
     cache.slots = np.array(slots, np.intp)
     return SequenceRows(cache, len(slots), tree.parents, [len(slots) + depth for depth in tree.depths])
 

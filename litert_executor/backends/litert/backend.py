@@ -70,7 +70,7 @@ class SlotCache(KvCache):
 
     def __init__(self, backend: "PlainBackend") -> None:
         super().__init__(backend.pool)
-        self._backend = backend
+        self._backend = weakref.proxy(backend)  # so that no stream keeps a closed model's buffers
         self.slots: NDArray[np.intp] | None = None  # of each position; None while it is swapped out
         self._in_blocks = 0  # how many leading tokens the blocks hold
 
@@ -143,10 +143,10 @@ class PlainBackend(Backend):
         }
         self.cache_sizes = tuple(sorted(shape.slots for shape in signatures if shape.role is Role.DECODE))
         self._size = self.cache_sizes[0]
-        self._passes_too_large = 0  # in a row, for which only idle sequences needed this size
+        self._oversized_passes = 0  # consecutive ones, for which only idle sequences needed this size
         self.pool = BlockPool(self.buffers.specs())
         # Every cache that may have slots, in the order that they came in, and whether it is active now.
-        self._tracked: weakref.WeakKeyDictionary[SlotCache, bool] = weakref.WeakKeyDictionary()
+        self._is_active: weakref.WeakKeyDictionary[SlotCache, bool] = weakref.WeakKeyDictionary()
 
     @property
     def buffers(self) -> KvBuffers:
@@ -157,7 +157,7 @@ class PlainBackend(Backend):
         return SlotCache(self)
 
     def track(self, cache: SlotCache) -> None:
-        self._tracked[cache] = False
+        self._is_active[cache] = False
 
     def cache_size(self, length: int) -> int:
         return self._size
@@ -168,21 +168,21 @@ class PlainBackend(Backend):
     def activate(self, sequences: Sequence[CachedSequence], *, is_repeatable: bool) -> None:
         active = {_slot_cache(cache): length for cache, length in sequences}
         for cache in self._resident():
-            self._tracked[cache] = False
+            self._is_active[cache] = False
             if is_repeatable and not (cache in active and _is_in_order(cache)):
                 cache.swap_out()
         for cache, length in active.items():
             cache.truncate(length)  # an interrupt may have left it longer
             if cache.slots is None:
-                self._tracked.pop(cache, None)  # it goes to the end of the queue
-            self._tracked[cache] = True
+                self._is_active.pop(cache, None)  # it goes to the end of the queue
+            self._is_active[cache] = True
 
         full_blocks = [block for cache, length in active.items() for block in cache.blocks[: length // BLOCK_TOKENS]]
         shared_tokens = BLOCK_TOKENS * (len(full_blocks) - len(set(full_blocks)))
         size = self.smallest_size(sum(active.values()) - shared_tokens)
-        swaps_others_out = size < self._size and any(not self._tracked[cache] for cache in self._beyond(size))
-        self._passes_too_large = self._passes_too_large + 1 if swaps_others_out else 0
-        if not 0 < self._passes_too_large < _PASSES_BEFORE_SHRINKING:
+        swaps_others_out = size < self._size and any(not self._is_active[cache] for cache in self._beyond(size))
+        self._oversized_passes = self._oversized_passes + 1 if swaps_others_out else 0
+        if not 0 < self._oversized_passes < _PASSES_BEFORE_SHRINKING:
             self._resize(size)
         for cache, length in active.items():
             if cache.slots is None or len(cache.slots) < length:
@@ -213,7 +213,7 @@ class PlainBackend(Backend):
         self.buffers.copy_from(self._rows[shape], _as_index(rows), _as_index(slots))
 
     def _resident(self) -> list[SlotCache]:
-        return [cache for cache in self._tracked if cache.slots is not None]
+        return [cache for cache in self._is_active if cache.slots is not None]
 
     def _beyond(self, size: int) -> list[SlotCache]:
         """The caches that have slots which this size lacks."""
@@ -229,7 +229,7 @@ class PlainBackend(Backend):
             free = np.flatnonzero(is_free)
             if len(free) >= count:
                 return free[:count]
-            idle = [cache for cache in resident if not self._tracked[cache]]
+            idle = [cache for cache in resident if not self._is_active[cache]]
             if idle:
                 idle[0].swap_out()
             else:
