@@ -7,7 +7,7 @@ from pathlib import Path
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.model import Reference, check_close
 from converters.checkpoint.source import Source
-from converters.drafter_export import Assistant, export_assistant, export_drafter
+from converters.drafter_export import Assistant, export_drafter
 from converters.export.stage_graphs import write_aux, write_embedder, write_per_layer_embedder
 from converters.head_selection import LEAST_TOKENS_PER_PASS, load_head, tokens_per_pass
 from converters.main_model import write_main
@@ -23,7 +23,6 @@ from drafters.head_file import HeadFile
 from litert_executor.backends.weight_cache import entry_of
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle, tokenizer_json
-from litert_executor.bundle.contract import litert_lm_obstacle
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC, ConvertOptions
 from litert_executor.errors import Error
@@ -107,7 +106,9 @@ def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
             f"--context is {options.context:,}, but the model was made for {checkpoint.model_context:,} positions. "
             "Beyond them its text is poor, as it is in transformers."
         )
-    obstacle = litert_lm_obstacle(options.graph_context, max(checkpoint.geometry.head_sizes), checkpoint.longrope)
+    obstacle = contract.litert_lm_obstacle(
+        options.graph_context, max(checkpoint.geometry.head_sizes), checkpoint.longrope
+    )
     if obstacle:
         yield f"This bundle will give wrong text in LiteRT-LM: {obstacle}. It runs as usual here."
     if checkpoint.text.chat_template and checkpoint.text.sample_prompt() is None:
@@ -142,15 +143,13 @@ def _calibration_texts(checkpoint: Checkpoint, quantize: str, job: Job) -> list[
 def _set_head(contents: _Contents, head: HeadFile | Assistant | None, reports: Reports) -> None:
     """Adds the drafter's graphs and records it in the manifest. With None, removes any drafter from both."""
     contents.graphs = {name: path for name, path in contents.graphs.items() if name not in contract.MTP_GRAPHS}
-    contents.update_manifest(mtp_tokens=None, mtp_fingerprint=head.own_fingerprint if head else None)
-    if head is None:
-        return
-    reports.step("exporting the MTP drafter")
-    if isinstance(head, HeadFile):
-        contents.update_manifest(mtp_tokens=head.weights["tokens"].tolist())
+    contents.update_manifest(
+        mtp_tokens=head.weights["tokens"].tolist() if isinstance(head, HeadFile) else None,
+        mtp_fingerprint=head.own_fingerprint if head else None,
+    )
+    if head:
+        reports.step("exporting the MTP drafter")
         contents.graphs |= export_drafter(head, contents.graphs, contents.manifest.quantize)
-    else:
-        contents.graphs |= export_assistant(head, contents.graphs, contents.manifest.quantize)
 
 
 def _calibrate_for_npu(contents: _Contents, sections: list[str], job: Job, *, allow_inaccurate: bool) -> None:

@@ -6,7 +6,7 @@ All that it needs of the main model is read from that model's graphs, so a head 
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,21 +71,20 @@ class Step(nn.Module):
             outputs[contract.LOGITS] = nn.functional.embedding(self.columns, logits[:, None]).reshape(1, 1, -1)
         return outputs
 
-
-def sample_inputs(head: Head, rows: int, slots: int) -> dict[str, Tensor]:
-    """Inputs for lowering a `Step`. Only their shapes count. The caches are never written, so they take no memory."""
-    sizes = head.sizes
-    inputs = {
-        contract.ACTIVATIONS: torch.zeros(1, rows, 2 * sizes.hidden_size),
-        contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope graph
-        contract.COS: torch.zeros(1, 1, 1, sizes.head_size),
-        contract.SIN: torch.zeros(1, 1, 1, sizes.head_size),
-        contract.MASK: torch.zeros(1, 1, 1, slots + 1),
-    }
-    for layer in sizes.reads.layers:
-        inputs[contract.cache_name("k", layer)] = torch.empty(1, sizes.cache_heads, slots, sizes.head_size)
-        inputs[contract.cache_name("v", layer)] = torch.empty(1, sizes.cache_heads, sizes.head_size, slots)
-    return inputs
+    def sample_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
+        """Inputs for lowering. Only their shapes count. The caches are never written, so they take no memory."""
+        sizes = self.head.sizes
+        inputs = {
+            contract.ACTIVATIONS: torch.zeros(1, rows, 2 * sizes.hidden_size),
+            contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope
+            contract.COS: torch.zeros(1, 1, 1, sizes.head_size),
+            contract.SIN: torch.zeros(1, 1, 1, sizes.head_size),
+            contract.MASK: torch.zeros(1, 1, 1, slots + 1),
+        }
+        for layer in sizes.reads.layers:
+            inputs[contract.cache_name("k", layer)] = torch.empty(1, sizes.cache_heads, slots, sizes.head_size)
+            inputs[contract.cache_name("v", layer)] = torch.empty(1, sizes.cache_heads, sizes.head_size, slots)
+        return inputs
 
 
 class Assistant(nn.Module):
@@ -135,38 +134,32 @@ class Assistant(nn.Module):
         return placing_stages(self._ropes, self._geometry.window, Role.DECODE, 1, context)
 
 
-def export_drafter(file: HeadFile, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
-    """Writes the sections of our MTP head beside the bundle's other `graphs`, and returns their paths."""
-    main, decode_graphs = _decode_signatures(graphs[contract.MAIN])
+def export_drafter(drafter: HeadFile | Assistant, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
+    """Writes the drafter's sections beside the bundle's other `graphs`, and returns their paths."""
+    paths = {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
+    decode_graphs = _decode_signatures(graphs[contract.MAIN])
     context = max(decode_graphs)
-    head = Head.from_file(file)
-    vocabulary_size, rows = _lm_head_rows(main, decode_graphs[context], head.tokens.numpy())
-    head.borrow_rows(torch.from_numpy(rows))
-    head.reading.matmul = _exported_matmul
-    head.copying.matmul = _exported_matmul
-
-    for_litert_lm = _step_signatures([context], "none", contract.LOGITS)
-    signatures = for_litert_lm + _step_signatures(list(decode_graphs), quantize, contract.DRAFT_LOGITS)
-    paths = _section_paths(graphs)
-    step = Step(head, vocabulary_size)
-    _write_step(step, functools.partial(sample_inputs, head), signatures, quantize, paths[contract.MTP_DRAFTER])
-    write_tflite(_head_aux(graphs[contract.AUX]), paths[contract.MTP_AUX])
-    return paths
-
-
-def export_assistant(assistant: Assistant, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
-    """Writes the sections of a Gemma 4 assistant beside the bundle's other `graphs`, and returns their paths."""
-    _, decode_graphs = _decode_signatures(graphs[contract.MAIN])
-    signatures = _step_signatures(sorted(decode_graphs, reverse=True), quantize, contract.LOGITS)
-    paths = _section_paths(graphs)
-    _write_step(assistant, assistant.sample_inputs, signatures, quantize, paths[contract.MTP_DRAFTER])
-    aux = lower_together(assistant.aux(max(decode_graphs)), paths[contract.MTP_AUX].with_suffix(".lowered"))
+    if isinstance(drafter, Assistant):
+        signatures = _step_signatures(sorted(decode_graphs, reverse=True), quantize, contract.LOGITS)
+        _write_step(drafter, signatures, quantize, paths[contract.MTP_DRAFTER])
+        aux = lower_together(drafter.aux(context), paths[contract.MTP_AUX].with_suffix(".lowered"))
+    else:
+        for_litert_lm = _step_signatures([context], "none", contract.LOGITS)
+        signatures = for_litert_lm + _step_signatures(list(decode_graphs), quantize, contract.DRAFT_LOGITS)
+        _write_step(_head_step(drafter, decode_graphs[context]), signatures, quantize, paths[contract.MTP_DRAFTER])
+        aux = _head_aux(graphs[contract.AUX])
     write_tflite(aux, paths[contract.MTP_AUX])
     return paths
 
 
-def _section_paths(graphs: Mapping[str, Path]) -> dict[str, Path]:
-    return {section: graphs[contract.MAIN].with_name(f"{section}.tflite") for section in contract.MTP_GRAPHS}
+def _head_step(file: HeadFile, decode: SignatureEditor) -> Step:
+    """Our MTP head in the form to export, with the LM head rows of the main model's `decode` signature."""
+    head = Head.from_file(file)
+    vocabulary_size, rows = _lm_head_rows(decode, head.tokens.numpy())
+    head.borrow_rows(torch.from_numpy(rows))
+    head.reading.matmul = _exported_matmul
+    head.copying.matmul = _exported_matmul
+    return Step(head, vocabulary_size)
 
 
 def _step_signatures(cache_sizes: Sequence[int], quantize: str, logits_port: str) -> list[Specialization]:
@@ -181,19 +174,13 @@ def _step_signatures(cache_sizes: Sequence[int], quantize: str, logits_port: str
     return [Specialization(name(rows, slots), rows, slots, outputs) for rows in widths for slots in cache_sizes]
 
 
-def _write_step(
-    step: nn.Module,
-    make_inputs: Callable[[int, int], dict[str, Tensor]],
-    signatures: Sequence[Specialization],
-    quantize: str,
-    path: Path,
-) -> None:
-    """Lowers a step once, and writes it in every shape. `make_inputs` takes the numbers of rows and slots."""
+def _write_step(step: Step | Assistant, signatures: Sequence[Specialization], quantize: str, path: Path) -> None:
+    """Lowers a step once, and writes it in every shape."""
     weight_sizes = {size for tensor in (*step.parameters(), *step.buffers()) for size in tensor.shape}
     used_sizes = weight_sizes | {size + 1 for size in weight_sizes}  # the logits have a column for any other token
     sentinels = StepSentinels.avoiding(used_sizes, one_row=quantize not in STATIC)
     template = path.with_suffix(".float")
-    lower(step, make_inputs(sentinels.rows, sentinels.slots), template)
+    lower(step, step.sample_inputs(sentinels.rows, sentinels.slots), template)
     write_tflite(specialize(_read_drafter(template, quantize), sentinels, signatures), path)
 
 
@@ -204,19 +191,20 @@ def _exported_matmul(rows: Tensor, cache: Tensor) -> Tensor:
     return bmm_4d(rows, cache)
 
 
-def _decode_signatures(path: Path) -> tuple[Any, dict[int, SignatureEditor]]:
-    """Reads only the main model's decode signatures. Returns that model, and the signatures by cache size."""
+def _decode_signatures(path: Path) -> dict[int, SignatureEditor]:
+    """Reads only the main model's decode signatures. Returns them by cache size."""
     main = read_signatures(np.memmap(path, np.uint8, "r").data, lambda name: name.startswith(Role.DECODE.value))
     by_cache_size = {}
     for signature in main.signatureDefs:
         graph = SignatureEditor(main, signature)
         mask = graph.tensors[graph.ports("inputs")[contract.MASK]]  # [1, 1, 1, slots + 1]
         by_cache_size[int(mask.shape[-1]) - 1] = graph
-    return main, by_cache_size
+    return by_cache_size
 
 
-def _lm_head_rows(main: Any, decode: SignatureEditor, tokens: NDArray[np.int64]) -> tuple[int, NDArray[np.float32]]:
+def _lm_head_rows(decode: SignatureEditor, tokens: NDArray[np.int64]) -> tuple[int, NDArray[np.float32]]:
     """The size of the vocabulary, and the LM head's rows for `tokens`, up to one vector that is added to all rows."""
+    main = decode.model
     fully_connected = schema.BuiltinOperator.FULLY_CONNECTED
     linears = [operator for operator in decode.subgraph.operators if kind_of(main, operator) == fully_connected]
     weight = decode.tensors[linears[-1].inputs[1]]

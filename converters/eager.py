@@ -1,24 +1,25 @@
 """Runs a checkpoint in torch behind the usual `Model`, to try a drafter before any conversion. `load` is public."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from converters import drafter_export
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import find_checkpoint
-from converters.checkpoint.weights import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, Weight
+from converters.checkpoint.weights import LM_HEAD
+from converters.drafter_export import Assistant, Step
 from converters.export import stage_graphs
-from converters.export.lowering import Signatures
+from converters.export.lowering import Module, Signatures
 from converters.head_selection import load_head
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, run_layers, score
 from converters.modeling.layer import Weights
-from converters.torch_graph import Module, TorchGraph
+from converters.torch_graph import TorchGraph
 from drafters.head_file import HeadFile, find_head
 from drafters.mtp_head import Head
 from litert_executor import checks
@@ -54,40 +55,29 @@ def load(
     head = load_head(find_head(options.mtp), manifest, loaded.geometry, shipped=options.mtp is None)
 
     graphs = _model_graphs(loaded, options)
-    mtp_tokens = None
-    if isinstance(head, HeadFile):
-        graphs[contract.MTP_DRAFTER] = _head_graph(head, loaded, options)
-        mtp_tokens = head.weights["tokens"].tolist()
-    elif head:  # an assistant
-        steps: Signatures = {
-            _drafter_name(slots, options, reduced=False): (head, head.sample_inputs(1, slots))
-            for slots in options.cache_sizes
-        }
-        graphs[contract.MTP_DRAFTER] = _graph_of(steps)
-        graphs[contract.MTP_AUX] = _graph_of(head.aux(options.graph_context))
+    if head:
+        graphs |= _drafter_graphs(head, loaded, options)
+    mtp_tokens = head.weights["tokens"].tolist() if isinstance(head, HeadFile) else None
     settings = ContextSettings.of(manifest, None, is_fused=False)
     executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=mtp_tokens, settings=settings)
-    language = Language.of(loaded.text.tokenizer_json().encode(), manifest, loaded.text.stop_tokens())
+    language = Language.of(loaded.text.tokenizer_json(), manifest, loaded.text.stop_tokens())
     return Model(Engine(executor, language, manifest))
 
 
 def _model_graphs(loaded: Checkpoint, options: ConvertOptions) -> dict[str, TorchGraph]:
     """The main model, its rope and masks, and its embedders, by a bundle's sections."""
-    spec = loaded.spec
-    geometry = loaded.geometry
     shapes = options.shapes()[1:]  # the first is only for LiteRT-LM
-    aux = stage_graphs.placing_stages(loaded.ropes, geometry.window, Role.DECODE, 1, options.graph_context)
+    aux = stage_graphs.placing_stages(loaded.ropes, loaded.geometry.window, Role.DECODE, 1, options.graph_context)
     rope, _ = aux["rope"]
     aux["rope"] = rope, {contract.INPUT_POS: torch.zeros(options.graph_context, dtype=torch.int32)}
     graphs = {contract.MAIN: _main_graph(loaded, options, shapes), contract.AUX: _graph_of(aux)}
 
-    embedders = {contract.EMBEDDER: _Embedder(loaded.weights[EMBEDDING], spec.embedding_factor, (-1,))}
-    if geometry.per_layer:
-        table = loaded.weights[PER_LAYER_EMBEDDING]
-        embedders[contract.PER_LAYER_EMBEDDER] = _Embedder(table, spec.per_layer_size**0.5, geometry.per_layer)
     inputs = {shape.rows: {contract.TOKEN_IDS: torch.zeros(1, shape.rows, dtype=torch.int32)} for shape in shapes}
-    for section, embedder in embedders.items():
-        graphs[section] = _graph_of({f"embedder_{rows}": (embedder, sample) for rows, sample in inputs.items()})
+    ports = list(contract.EMBEDDERS) if loaded.geometry.per_layer else [contract.EMBEDDINGS]
+    for port in ports:
+        embedder = functools.partial(_embed, loaded, port)
+        signatures: Signatures = {f"embedder_{rows}": (embedder, sample) for rows, sample in inputs.items()}
+        graphs[contract.EMBEDDERS[port]] = _graph_of(signatures)
     return graphs
 
 
@@ -100,7 +90,7 @@ def _main_graph(loaded: Checkpoint, options: ConvertOptions, shapes: Iterable[Sh
         with torch.device("meta"):
             inputs = geometry.inputs(shape.rows, shape.slots)
             outputs = {
-                contract.slice_name(kind, layer): geometry.caches[layer].zeros(kind, shape.rows)
+                contract.slice_name(kind, layer): torch.zeros(geometry.caches[layer].shape(kind, shape.rows))
                 for kind, layer in geometry.cache_parts()
             }
             outputs[contract.LOGITS] = torch.zeros(1, scored_rows, geometry.vocabulary)
@@ -112,17 +102,9 @@ def _main_graph(loaded: Checkpoint, options: ConvertOptions, shapes: Iterable[Sh
     return graph
 
 
-class _Embedder(nn.Module):
-    def __init__(self, table: Weight, factor: float, shape: tuple[int, ...]) -> None:
-        """`shape` is that of one token's embedding."""
-        super().__init__()
-        self.table = table
-        self.factor = factor
-        self.shape = shape
-
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        tokens = inputs[contract.TOKEN_IDS][0]
-        return {contract.EMBEDDINGS: (self.table.rows(tokens) * self.factor).reshape(1, len(tokens), *self.shape)}
+def _embed(loaded: Checkpoint, port: str, **inputs: Tensor) -> dict[str, Tensor]:
+    """The embedder whose output goes to the main model's input `port`."""
+    return {contract.EMBEDDINGS: loaded.embed(port, inputs[contract.TOKEN_IDS][0])}
 
 
 def _forward(loaded: Checkpoint) -> Module:
@@ -140,19 +122,22 @@ def _forward(loaded: Checkpoint) -> Module:
     return forward
 
 
-def _head_graph(head_file: HeadFile, loaded: Checkpoint, options: ConvertOptions) -> TorchGraph:
-    head = Head.from_file(head_file)
-    head.borrow_rows(loaded.weights[LM_HEAD].rows(head.tokens) * loaded.spec.logit_factor)
-    step = drafter_export.Step(head)
-    steps: Signatures = {
-        _drafter_name(slots, options, reduced=True): (step, drafter_export.sample_inputs(head, 1, slots))
-        for slots in options.cache_sizes
-    }
-    return _graph_of(steps)
-
-
-def _drafter_name(slots: int, options: ConvertOptions, *, reduced: bool) -> str:
-    return contract.drafter_signature(1, slots, context=options.graph_context, reduced=reduced)
+def _drafter_graphs(
+    drafter: HeadFile | Assistant, loaded: Checkpoint, options: ConvertOptions
+) -> dict[str, TorchGraph]:
+    """The drafter's step, and an assistant's own rope and mask, by a bundle's sections."""
+    graphs = {}
+    step: Step | Assistant
+    if isinstance(drafter, Assistant):
+        step = drafter
+        graphs[contract.MTP_AUX] = _graph_of(drafter.aux(options.graph_context))
+    else:
+        head = Head.from_file(drafter)
+        head.borrow_rows(loaded.weights[LM_HEAD].rows(head.tokens) * loaded.spec.logit_factor)
+        step = Step(head)
+    name = functools.partial(contract.drafter_signature, context=options.graph_context, reduced=isinstance(step, Step))
+    steps: Signatures = {name(1, slots): (step, step.sample_inputs(1, slots)) for slots in options.cache_sizes}
+    return graphs | {contract.MTP_DRAFTER: _graph_of(steps)}
 
 
 def _graph_of(signatures: Signatures) -> TorchGraph:

@@ -31,13 +31,10 @@ def load_head(
     if isinstance(given, Path):
         return _load_assistant(find_assistant(str(given)), geometry, for_npu=manifest.quantize in STATIC)
     caches = {layer: (cache.kv_heads, cache.head_size) for layer, cache in enumerate(geometry.caches)}
-    if given is None and shipped:
-        usable = [
-            head for head in shipped_heads() if not head.mismatch(geometry.hidden_size, geometry.vocabulary, caches)
-        ]
-        return max(usable, key=lambda head: head.fingerprint == manifest.fingerprint, default=None)
     if given is None:
-        return None
+        candidates = shipped_heads() if shipped else []
+        usable = [head for head in candidates if not head.mismatch(geometry.hidden_size, geometry.vocabulary, caches)]
+        return max(usable, key=lambda head: head.fingerprint == manifest.fingerprint, default=None)
     mismatch = given.mismatch(geometry.hidden_size, geometry.vocabulary, caches)
     if mismatch:
         raise Error(

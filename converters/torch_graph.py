@@ -1,16 +1,15 @@
 """Torch modules behind the interface of a LiteRT graph, so that the executor can run a model that is not converted."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from converters.export.lowering import Module
 from litert_executor.backends.litert.buffer import Buffer, HostBuffer
 from litert_executor.backends.litert.graph import Signature
-
-Module = Callable[..., dict[str, Tensor]]  # takes its inputs by name
 
 
 class TorchGraph:

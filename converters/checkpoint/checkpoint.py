@@ -12,11 +12,19 @@ from converters.checkpoint.files import loading
 from converters.checkpoint.model import empty_model, fitting, load_streamed, load_whole, read_config
 from converters.checkpoint.source import Source
 from converters.checkpoint.text import Text
-from converters.checkpoint.weights import EMBEDDING, Weight, fingerprint_of, merge_adapter, read_weights
+from converters.checkpoint.weights import (
+    EMBEDDING,
+    PER_LAYER_EMBEDDING,
+    Weight,
+    fingerprint_of,
+    merge_adapter,
+    read_weights,
+)
 from converters.modeling.families import Family, family_of
 from converters.modeling.geometry import Geometry
 from converters.modeling.rope import Rope, longrope_of, ropes_of
 from converters.modeling.spec import ModelSpec
+from litert_executor.bundle import contract
 from litert_executor.bundle.manifest import LongRope, Manifest
 from litert_executor.bundle.options import MAX_CONTEXT, MAX_DEFAULT_CONTEXT, MIN_CONTEXT, ConvertOptions
 
@@ -86,6 +94,13 @@ class Checkpoint:
     def read(self, name: str) -> Tensor | None:
         """Returns a float32 copy of a weight by transformers' name, or None if there is no such weight."""
         return self.weights[name].rows() if name in self.weights else None
+
+    def embed(self, port: str, tokens: Tensor) -> Tensor:
+        """Returns the input `port` of a pass over these tokens [T]: their embeddings, or their per-layer ones."""
+        if port == contract.EMBEDDINGS:
+            return self.weights[EMBEDDING].rows(tokens)[None] * self.spec.embedding_factor
+        rows = self.weights[PER_LAYER_EMBEDDING].rows(tokens) * self.spec.per_layer_size**0.5
+        return rows.reshape(1, len(tokens), *self.geometry.per_layer)
 
     def manifest(self, name: str, options: ConvertOptions) -> Manifest:
         own_context = max(min(self.model_context, MAX_DEFAULT_CONTEXT), MIN_CONTEXT)

@@ -51,9 +51,9 @@ class Text:
         eos = tokenizer.eos_token_id if eos_token_id is None else eos_token_id
         return cls(tokenizer, template, (eos,) if isinstance(eos, int) else tuple(eos or ()))
 
-    def tokenizer_json(self) -> str:
+    def tokenizer_json(self) -> bytes:
         description = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        return json.dumps(description | {"truncation": None, "padding": None}, ensure_ascii=False)
+        return json.dumps(description | {"truncation": None, "padding": None}, ensure_ascii=False).encode()
 
     def special_tokens(self) -> dict[str, str]:
         return {name: text for name, text in self.tokenizer.special_tokens_map.items() if isinstance(text, str)}

@@ -1,6 +1,7 @@
 """Lowers torch modules to .tflite through litert-torch, and rewrites the operations that LiteRT's GPU gets wrong."""
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,50 +11,55 @@ from ai_edge_litert.tools import flatbuffer_utils
 from torch import Tensor, nn
 
 from litert_executor.bundle import contract
-from litert_executor.graph.editing import SignatureEditor, add_signature, empty_model, kind_of, text
+from litert_executor.graph.editing import SignatureEditor, add_signature, kind_of, model_beside, text
 
-Signatures = dict[str, tuple[nn.Module, dict[str, Tensor]]]  # by name: a module, and sample inputs
+Module = Callable[..., dict[str, Tensor]]  # a torch module or a plain function, which takes its inputs by name
+Signatures = dict[str, tuple[Module, dict[str, Tensor]]]  # by name: a module, and sample inputs
 
 
-def lower(module: nn.Module, inputs: dict[str, Tensor], path: Path) -> Any:
-    """Writes a file of one signature, and returns it as flatbuffer objects. The module takes its inputs by name.
+class _FunctionModule(nn.Module):
+    """litert-torch lowers only modules."""
+
+    def __init__(self, function: Module) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+        return self._function(**inputs)
+
+
+def lower(module: Module, inputs: dict[str, Tensor], path: Path) -> Any:
+    """Writes a file of one signature, and returns it as flatbuffer objects.
 
     A call takes a second or more, however small the module.
     """
-    converter = litert_torch.signature("lowered", module.eval(), sample_kwargs=inputs)
+    torch_module = module if isinstance(module, nn.Module) else _FunctionModule(module)
+    converter = litert_torch.signature("lowered", torch_module.eval(), sample_kwargs=inputs)
     converter.convert(lightweight_conversion=True, runtime_constant_folding=False).export(str(path))
     return flatbuffer_utils.read_model_from_bytearray(bytearray(path.read_bytes()))
 
 
 def lower_together(signatures: Signatures, scratch: Path) -> Any:
     """Returns a model with these signatures. To save time they are lowered as one module, and then split."""
+
+    def side_by_side(**inputs: Tensor) -> dict[str, Tensor]:
+        results = {name: module(**_ports_of(name, inputs)) for name, (module, _) in signatures.items()}
+        return {f"{name}__{port}": output for name, outputs in results.items() for port, output in outputs.items()}
+
     inputs = {
         f"{name}__{port}": sample for name, (_, samples) in signatures.items() for port, sample in samples.items()
     }
-    lowered = lower(_SideBySide(signatures), inputs, scratch)
+    lowered = lower(side_by_side, inputs, scratch)
     whole = SignatureEditor(lowered, lowered.signatureDefs[0])
-    model = empty_model()
-    model.operatorCodes = lowered.operatorCodes
-    model.buffers = lowered.buffers
+    model = model_beside(lowered)
     for name in signatures:
         ports = (_ports_of(name, whole.ports(side)) for side in ("inputs", "outputs"))
         add_signature(model, name, whole.subgraph, *ports)
     return model
 
 
-class _SideBySide(nn.Module):
-    """Runs independent modules as one. Their inputs and outputs are named `SIGNATURE__PORT`."""
-
-    def __init__(self, signatures: Signatures) -> None:
-        super().__init__()
-        self.parts = nn.ModuleDict({name: module for name, (module, _) in signatures.items()})
-
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        results = {name: module(**_ports_of(name, inputs)) for name, module in self.parts.items()}
-        return {f"{name}__{port}": output for name, outputs in results.items() for port, output in outputs.items()}
-
-
 def _ports_of(name: str, ports: dict[str, Any]) -> dict[str, Any]:
+    """Picks one signature's ports from those of all, which are named `SIGNATURE__PORT`."""
     return {port.removeprefix(f"{name}__"): value for port, value in ports.items() if port.startswith(f"{name}__")}
 
 

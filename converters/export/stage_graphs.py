@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from ai_edge_litert import schema_py_generated as schema
-from torch import Tensor, nn
+from torch import Tensor
 
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.weights import EMBEDDING, PER_LAYER_EMBEDDING
@@ -92,43 +92,32 @@ def _add_lookups(
         graph.add_port("outputs", contract.EMBEDDINGS, _reshape(graph, joined, [1, rows, *shape]))
 
 
-class _Rope(nn.Module):
-    def __init__(self, ropes: Sequence[Rope]) -> None:
-        super().__init__()
-        self.frequencies = nn.ParameterList(nn.Parameter(rope.frequencies, requires_grad=False) for rope in ropes)
-
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        return cos_and_sin(list(self.frequencies), inputs[contract.INPUT_POS])
-
-
-class _Mask(nn.Module):
-    """Makes the causal masks [1, 1, T, S + T] of a chain of T tokens that follows the cached ones."""
-
-    def __init__(self, slots: int, window: int | None) -> None:
-        super().__init__()
-        self.slots = slots
-        self.window = window
-
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        rows = torch.arange(inputs[contract.INPUT_TOKENS].shape[1], dtype=torch.int32)
-        slots = torch.arange(self.slots, dtype=torch.int32)
-        cached_tokens = inputs[contract.TIME_STEP]
-        is_valid = inputs.get(contract.VALID_MASK, torch.ones(1, len(rows), dtype=torch.bool))
-        on_rows = ((rows < rows[:, None]) & is_valid) | (rows == rows[:, None])
-        visible = {contract.MASK: torch.cat([(slots < cached_tokens).expand(len(rows), -1), on_rows], dim=-1)}
-        if self.window:
-            in_window = torch.cat([slots - cached_tokens, rows]) > rows[:, None] - self.window
-            visible[contract.LOCAL_MASK] = visible[contract.MASK] & in_window
-        return {name: torch.where(mask, 0.0, contract.MASKED)[None, None] for name, mask in visible.items()}
-
-
 def placing_stages(ropes: Sequence[Rope], window: int | None, role: Role, rows: int, slots: int) -> Signatures:
-    """Returns the rope and mask modules of one pass, with sample inputs."""
+    """Returns the rope and mask functions of one pass, with sample inputs."""
+
+    def rope(**inputs: Tensor) -> dict[str, Tensor]:
+        return cos_and_sin(ropes, inputs[contract.INPUT_POS])
+
     zeros = functools.partial(torch.zeros, dtype=torch.int32)
     mask_inputs = {contract.INPUT_TOKENS: zeros(1, rows), contract.TIME_STEP: zeros(())}
     if role is not Role.VERIFY:  # LiteRT-LM 0.18 would leave it all false there
         mask_inputs[contract.VALID_MASK] = torch.ones(1, rows, dtype=torch.bool)
-    return {"rope": (_Rope(ropes), {contract.INPUT_POS: zeros(rows)}), "mask": (_Mask(slots, window), mask_inputs)}
+    masks = functools.partial(_causal_masks, slots, window)
+    return {"rope": (rope, {contract.INPUT_POS: zeros(rows)}), "mask": (masks, mask_inputs)}
+
+
+def _causal_masks(cache_size: int, window: int | None, **inputs: Tensor) -> dict[str, Tensor]:
+    """Makes the masks [1, 1, T, S + T] of a chain of T tokens that follows the cached ones."""
+    rows = torch.arange(inputs[contract.INPUT_TOKENS].shape[1], dtype=torch.int32)
+    slots = torch.arange(cache_size, dtype=torch.int32)
+    cached_tokens = inputs[contract.TIME_STEP]
+    is_valid = inputs.get(contract.VALID_MASK, torch.ones(1, len(rows), dtype=torch.bool))
+    on_rows = ((rows < rows[:, None]) & is_valid) | (rows == rows[:, None])
+    visible = {contract.MASK: torch.cat([(slots < cached_tokens).expand(len(rows), -1), on_rows], dim=-1)}
+    if window:
+        in_window = torch.cat([slots - cached_tokens, rows]) > rows[:, None] - window
+        visible[contract.LOCAL_MASK] = visible[contract.MASK] & in_window
+    return {name: torch.where(mask, 0.0, contract.MASKED)[None, None] for name, mask in visible.items()}
 
 
 def write_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometry, path: Path) -> None:

@@ -5,6 +5,7 @@ written.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from ai_edge_litert import schema_py_generated as schema
-from torch import Tensor, nn
+from torch import Tensor
 
 from converters.export.lowering import lower
 from converters.modeling.layer import BIAS, Tensors
-from litert_executor.graph.editing import SignatureEditor, empty_model, kind_of, quantization
+from litert_executor.graph.editing import ABSENT, SignatureEditor, empty_model, kind_of, quantization
 
 Function = Callable[[Tensors, Tensors], dict[str, Tensor]]  # from a part's weights and inputs to its outputs
 _TYPE = schema.TensorType
@@ -126,13 +127,13 @@ class Template:
         }
         if kind not in self.lowered:
             samples = {name: self._sample(name, index) for name, index in ports.items()}
-            self.lowered[kind] = lower(_Part(function), samples, self._part_path)
+            self.lowered[kind] = lower(functools.partial(_run_part, function), samples, self._part_path)
         part = SignatureEditor(self.lowered[kind], self.lowered[kind].signatureDefs[0])
         if kind not in self._constants:
             self._constants[kind] = self._copy_constants(part)
 
         part_inputs = {index: ports[name] for name, index in part.ports("inputs").items()}
-        our_index = {-1: -1} | self._constants[kind] | part_inputs  # -1 is an absent optional input
+        our_index = {ABSENT: ABSENT} | self._constants[kind] | part_inputs
         for original in part.subgraph.operators:
             for index in original.outputs:
                 our_index[index] = self.graph.tensor(part.tensors[index].shape, part.tensors[index].type)
@@ -141,7 +142,7 @@ class Template:
             operator.inputs = [our_index[index] for index in original.inputs]
             operator.outputs = [our_index[index] for index in original.outputs]
             if kind_of(part.model, original) == schema.BuiltinOperator.FULLY_CONNECTED:
-                operator.inputs[2:] = [bias_of_weight.get(operator.inputs[1], -1)]
+                operator.inputs[2:] = [bias_of_weight.get(operator.inputs[1], ABSENT)]
             self.graph.subgraph.operators.append(operator)
         return {name: our_index[index] for name, index in part.ports("outputs").items()}
 
@@ -175,14 +176,8 @@ class Template:
         return len(codes) - 1
 
 
-class _Part(nn.Module):
-    """Wraps a `Function` for lowering, with its weights as inputs."""
-
-    def __init__(self, function: Function) -> None:
-        super().__init__()
-        self._function = function
-
-    def forward(self, **tensors: Tensor) -> dict[str, Tensor]:
-        inputs = {name: tensor for name, tensor in tensors.items() if not name.startswith(_WEIGHT_PREFIX)}
-        weights = {name.removeprefix(_WEIGHT_PREFIX): tensor for name, tensor in tensors.items() if name not in inputs}
-        return self._function(weights, inputs)
+def _run_part(function: Function, **tensors: Tensor) -> dict[str, Tensor]:
+    """Runs a `Function` in the form that is lowered, with its weights among its inputs."""
+    inputs = {name: tensor for name, tensor in tensors.items() if not name.startswith(_WEIGHT_PREFIX)}
+    weights = {name.removeprefix(_WEIGHT_PREFIX): tensor for name, tensor in tensors.items() if name not in inputs}
+    return function(weights, inputs)

@@ -30,9 +30,6 @@ class CacheSize:
             return 1, self.kv_heads, slots, self.head_size
         return 1, self.kv_heads, self.head_size, slots
 
-    def zeros(self, kind: str, slots: int) -> Tensor:
-        return torch.zeros(self.shape(kind, slots))
-
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
@@ -108,7 +105,7 @@ class Geometry:
         if self.per_layer:
             inputs[contract.PER_LAYER_EMBEDDINGS] = torch.zeros(1, rows, *self.per_layer)
         for kind, layer in self.cache_parts():
-            inputs[contract.cache_name(kind, layer)] = self.caches[layer].zeros(kind, slots)
+            inputs[contract.cache_name(kind, layer)] = torch.zeros(self.caches[layer].shape(kind, slots))
         return inputs
 
     def placing_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:

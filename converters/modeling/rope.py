@@ -67,8 +67,8 @@ def longrope_of(config: Any, head_size: int) -> LongRope | None:
     return LongRope(length=length, short=frequencies(length), long=frequencies(length + 1))
 
 
-def cos_and_sin(frequencies: Sequence[Tensor], positions: Tensor) -> dict[str, Tensor]:
+def cos_and_sin(ropes: Sequence[Rope], positions: Tensor) -> dict[str, Tensor]:
     """Returns each rope's cosines and sines [1, T, 1, head_size], by their port names."""
-    angles = [positions.float().reshape(1, -1, 1, 1) * of_rope for of_rope in frequencies]
+    angles = [positions.float().reshape(1, -1, 1, 1) * rope.frequencies for rope in ropes]
     tables = [table for of_rope in angles for table in (of_rope.cos(), of_rope.sin())]
     return dict(zip(contract.ROPES, tables, strict=False))

@@ -19,7 +19,7 @@ _THOUGHT_MARKERS = (
 
 def text_sections(text: Text, family: Family, geometry: Geometry, context: int) -> dict[str, bytes]:
     """Returns the content of the metadata and tokenizer sections, by their names."""
-    tokenizer = text.tokenizer_json().encode()
+    tokenizer = text.tokenizer_json()
     sections = {
         contract.METADATA: _llm_metadata(text, family, context).SerializeToString(),
         contract.TOKENIZER: len(tokenizer).to_bytes(8, "little") + zlib.compress(tokenizer),

@@ -17,6 +17,7 @@ from flatbuffers import flexbuffers
 from litert_executor.backends.qualcomm.compiler import piece_of
 from litert_executor.bundle.conformance import Ports
 from litert_executor.graph.editing import (
+    ABSENT,
     SignatureEditor,
     add_signature,
     empty_model,
@@ -45,7 +46,7 @@ def split(source: Path, max_bytes: float) -> list[Path]:
     count = math.ceil(source.stat().st_size / max_bytes)
     if count == 1:
         return [source]
-    model, _ = _read(source)
+    model = read_signatures(np.memmap(source, np.uint8, "r").data)
     graphs = [SignatureEditor(model, signature) for signature in model.signatureDefs]
     part_of_weight = _assign_weights(max(graphs, key=lambda graph: len(graph.subgraph.operators)), count)
     parts = [model_beside(model) for _ in range(max(part_of_weight.values()) + 1)]
@@ -55,11 +56,6 @@ def split(source: Path, max_bytes: float) -> list[Path]:
     for part, path in zip(parts, paths, strict=True):
         write_tflite(without_unused(part), path)
     return paths
-
-
-def _read(path: Path) -> tuple[Any, memoryview]:
-    content = np.memmap(path, np.uint8, "r").data
-    return read_signatures(content, lambda name: True), content
 
 
 def _weight_buffer(graph: SignatureEditor, operator: Any) -> int:
@@ -126,7 +122,8 @@ def join(parts: Sequence[Path], signatures: dict[str, Ports], output: Path) -> N
     binaries: dict[_BinaryKey, memoryview] = {}
     pieces: list[_Piece] = []
     for path in parts:
-        model, content = _read(path)
+        content = np.memmap(path, np.uint8, "r").data
+        model = read_signatures(content)
         _append_tables(model, whole)
         for signature in model.signatureDefs:
             name = text(signature.signatureKey)
@@ -159,7 +156,7 @@ def _append_tables(part: Any, whole: Any) -> None:
 def _append_signature(part: SignatureEditor, whole: SignatureEditor, ports: dict[str, int]) -> None:
     """Moves a part's tensors and operators into the whole. `ports` has the earlier parts', and gains this one's."""
     part_ports = part.ports("inputs") | part.ports("outputs")
-    new_index = {-1: -1} | {index: ports[name] for name, index in part_ports.items() if name in ports}
+    new_index = {ABSENT: ABSENT} | {index: ports[name] for name, index in part_ports.items() if name in ports}
     new_index |= {index: whole.add(tensor) for index, tensor in enumerate(part.tensors) if index not in new_index}
     ports |= {name: new_index[index] for name, index in part_ports.items()}
     for operator in part.subgraph.operators:

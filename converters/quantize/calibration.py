@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from converters.checkpoint.checkpoint import Checkpoint
-from converters.checkpoint.weights import EMBEDDING, PER_LAYER_EMBEDDING
 from converters.modeling.decoder import ForwardPass, run_prologue
 from converters.modeling.layer import Tensors, Weights, run_layer
 from converters.modeling.rope import cos_and_sin
@@ -79,11 +78,8 @@ def begin_pass(checkpoint: Checkpoint, prologue: Weights, tokens: Sequence[int])
     geometry = checkpoint.geometry
     rows = len(tokens)
     inputs = geometry.inputs(rows, slots=1)
-    inputs |= cos_and_sin([rope.frequencies for rope in checkpoint.ropes], torch.arange(rows))
-    inputs[contract.EMBEDDINGS] = checkpoint.weights[EMBEDDING].rows(torch.tensor(tokens))[None] * spec.embedding_factor
-    if spec.per_layer_size:
-        per_layer = checkpoint.weights[PER_LAYER_EMBEDDING].rows(torch.tensor(tokens)) * spec.per_layer_size**0.5
-        inputs[contract.PER_LAYER_EMBEDDINGS] = per_layer.reshape(1, rows, *geometry.per_layer)
+    inputs |= cos_and_sin(checkpoint.ropes, torch.arange(rows))
+    inputs |= {port: checkpoint.embed(port, torch.tensor(tokens)) for port in contract.EMBEDDERS if port in inputs}
     distances = torch.arange(rows)[:, None] - torch.arange(rows)  # from each row back to each other
     for name in inputs.keys() & contract.MASKS:
         reach = geometry.window if geometry.window and name == contract.LOCAL_MASK else rows

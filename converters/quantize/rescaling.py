@@ -17,8 +17,8 @@ from converters.modeling.decoder import HEAD, HEAD_CENTRE, HEAD_MEAN_ROW, HEAD_S
 from converters.modeling.layer import BIAS, Tensors
 from converters.modeling.spec import LayerSpec
 from converters.quantize.calibration import InputStats
+from litert_executor.backends.chips import FLOAT16_MAX
 
-FLOAT16_MAX = 65504.0
 _RESIDUAL_HEADROOM = 4.0  # for other text than the one that was measured
 
 # For each smoothed input: the weights that read it, and the weight that produces it. The output projection's input is

@@ -11,8 +11,8 @@ from ai_edge_litert.tools import flatbuffer_utils
 from numpy.typing import NDArray
 
 from converters.quantize import static
-from converters.quantize.rescaling import FLOAT16_MAX
 from converters.reports import Reports
+from litert_executor.backends.chips import FLOAT16_MAX
 from litert_executor.backends.litert.device import Device, create_environment
 from litert_executor.backends.litert.graph import Graph, Signature
 from litert_executor.bundle import contract

@@ -60,7 +60,7 @@ class Scripts:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.stop_tokens: Collection[int] = checkpoint.text.stop_tokens()
-        self._tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json().encode())
+        self._tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json())
         self._answered: set[tuple[int, ...]] = set()
         source = checkpoint.text.chat_template
         self._template = ChatTemplate(source, checkpoint.text.special_tokens()) if source else None

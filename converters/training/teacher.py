@@ -44,7 +44,7 @@ class MainModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.spec = checkpoint.spec
         self.fingerprint = checkpoint.fingerprint
-        self.tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json().encode())
+        self.tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json())
         self.rope_frequencies = checkpoint.ropes[0].frequencies  # [head_size]
         self.weight_count = sum(weight.stored.numel() for weight in set(checkpoint.weights.values()))
         self._embedding = checkpoint.weights[EMBEDDING]  # both tables stay in the checkpoint's files
