@@ -26,6 +26,7 @@ from litert_executor.engine.results import Result
 from litert_executor.errors import Error
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.store import prompt_files, storage
+from litert_executor.text.options import PromptOptions
 
 _KEYS = ("prompt", "messages", "id")
 _MAX_ANSWER_BYTES = 256 << 20  # above a whole context with logprobs; -o may name any file, which need have no lines
@@ -89,6 +90,7 @@ def run(arguments: argparse.Namespace, given: dict[str, Any]) -> None:
         _count_answers(path, prompts, origin)  # refuses what it can before the model loads
 
         engine = stack.enter_context(contextlib.closing(flags.engine_of(arguments)))
+        _check_decoding_options(engine, given)
         origin["model"] = _model_hash(engine)
         done, _ = _count_answers(path, prompts, origin)
 
@@ -148,6 +150,12 @@ def _checked_line(number: int, row: Any, options: GenerateOptions) -> _Line:
     except ValueError:
         raise Error("It has NaN or an infinite number, which JSON does not allow. Write null in its place.") from None
     return line
+
+
+def _check_decoding_options(engine: Engine, given: dict[str, Any]) -> None:
+    """Refuses a flag that the model cannot take with any prompt, so that no line is blamed for it."""
+    prompt_options = {field.name for field in dataclasses.fields(PromptOptions)}
+    engine.request([0], GenerateOptions.of({name: given[name] for name in given.keys() - prompt_options}))
 
 
 def _hash(value: object) -> str:

@@ -128,6 +128,14 @@ def test_prompt_that_does_not_fit_is_named_before_any_answer(batch, prompts, out
     assert not output.exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"), [(["--width", 999], "width is 999"), (["--logit-bias", "999999=1"], "logit_bias holds")]
+)
+def test_flag_that_the_model_cannot_take_is_not_blamed_on_a_line(batch, output, flags, cause):
+    assert f"error: {cause}" in batch(*flags, status=2)
+    assert not output.exists()
+
+
 def test_prompt_that_fails_later_is_named_and_the_earlier_answers_stay(grouped, batch, output, monkeypatch):
     draw = Sampler.draw
 
