@@ -18,6 +18,7 @@ from litert_executor.server.handler import MIN_LOGPROB, ChoicesHandler, finish_r
 from litert_executor.server.protocol import Json, bad_field, expecting
 
 _MIN_SHARED_TOKENS = 16  # a prompt does not wait for another's log-probabilities to save fewer
+_CONTINUATION_BYTES = range(0x80, 0xC0)  # of UTF-8
 _TokenIds = Annotated[list[int], pydantic.Field(fail_fast=True)]
 _Prompts = Annotated[list[str | _TokenIds], pydantic.Field(fail_fast=True)]
 
@@ -112,6 +113,8 @@ class _Offsets:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def advance(self, token_bytes: bytes) -> int:
+        if token_bytes and token_bytes[0] not in _CONTINUATION_BYTES:  # so a character that is open stays broken
+            self.end += len(self._decoder.decode(b"", final=True))
         offset = self.end
         self.end += len(self._decoder.decode(token_bytes))
         return offset
@@ -173,11 +176,10 @@ class CompletionHandler(ChoicesHandler[CompletionFields]):
             "top_logprobs": [token.top for token in listed],
             "text_offset": [token.offset for token in listed],
         }
-        has_logprobs = self.fields.logprobs is not None
         return {
             "index": choice.index,
             "text": text,
-            "logprobs": logprobs if has_logprobs else None,
+            "logprobs": None if self.fields.logprobs is None else logprobs,
             "finish_reason": reason,
         }
 

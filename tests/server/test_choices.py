@@ -181,6 +181,12 @@ def test_offsets_count_characters_where_several_tokens_spell_one(client, wants):
     assert generated["logprobs"]["text_offset"] == [2, 2, 3]
 
 
+def test_offset_after_a_broken_character_counts_its_replacement(client, chatty_model):
+    lead_byte, _, letter = chatty_model.tokenizer("éx").input_ids
+    ((choice,), _) = complete(client, prompt=[lead_byte, letter, letter], echo=True, logprobs=0, max_tokens=0)
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("\ufffdxx", [0, 1, 2])
+
+
 def test_offsets_leave_out_the_start_token_and_the_space_that_a_tokenizer_adds(served):
     with serving(chatty.speaking(served, tiny.byte_fallback_tokenizer())) as address:
         _, answer = posted(address, "completions", {"prompt": "ab c", "echo": True, "logprobs": 0, "max_tokens": 0})
