@@ -14,7 +14,6 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.check.report import Report
 from litert_executor.check.suite import CHECKS, STATIC_CHECKS, CheckOptions, check_bundle
 from litert_executor.errors import Error
-from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 
 _BUNDLE = flags.DEFINE_string("bundle", None, "The bundle to check.", required=True)
 _GOLDEN = flags.DEFINE_string("golden", None, "From `check --record`.")
@@ -71,7 +70,6 @@ def main() -> None:
 
 
 def _report(chosen: set[str], scratch: Path) -> Report:
-    texts = [prompt.text for prompt in read_prompts(str(BUILT_IN))]
     options = CheckOptions(
         golden=Path(_GOLDEN.value or scratch / "golden"),
         accelerator=_ACCELERATOR.value,
@@ -85,10 +83,10 @@ def _report(chosen: set[str], scratch: Path) -> Report:
     environment = create_environment(dispatch_folder(_DISPATCH.value, _ACCELERATOR.value))
     if _REFERENCE.value:
         reference = Bundle.open(_REFERENCE.value)
-        recorded = check_bundle(reference, CheckOptions(options.golden, record=True), environment, texts)
+        recorded = check_bundle(reference, CheckOptions(options.golden, record=True), environment)
         if recorded.failures:
             raise Error("\n".join(["The reference does not agree with itself.", *recorded.lines()]))
-    report = check_bundle(Bundle.open(_BUNDLE.value), options, environment, texts)
+    report = check_bundle(Bundle.open(_BUNDLE.value), options, environment)
     if _JUNIT.value:
         report.write_junit(Path(_JUNIT.value))
     return report

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,14 +19,6 @@ from litert_executor.check.signatures import SignatureRunner
 from litert_executor.errors import Error
 from litert_executor.executor.executor import Executor
 from litert_executor.store import storage
-
-
-class _Sample(NamedTuple):
-    """A signature whose inputs have just been filled."""
-
-    section: str
-    signature: Signature
-    difference: Callable[[], str | None]  # checks the outputs that the signature holds when this is called
 
 
 def require_empty(folder: Path) -> None:
@@ -69,14 +61,17 @@ def _describe(buffers: Mapping[str, Buffer]) -> dict[str, Any]:
     return {name: {"shape": buffer.shape, "type": buffer.dtype.name} for name, buffer in buffers.items()}
 
 
-def _samples(runner: SignatureRunner, golden: Golden, tolerance: float) -> Iterator[_Sample]:
-    """Runs each signature of the main model, and then the drafter's step in each cache size."""
+def _samples(
+    runner: SignatureRunner, golden: Golden, tolerance: float
+) -> Iterator[tuple[str, Signature, Callable[[], str | None]]]:
+    """Runs each signature of the main model, and then the drafter's step in each cache size.
+
+    After each run it yields the section, the signature, and a function that checks the outputs that it holds by then.
+    """
     comparator = Comparator(golden.trace, tolerance)
     for probe in map(runner.half_padded, runner.pipelines):
         runner.run(probe, with_noise=True)
-        yield _Sample(
-            contract.MAIN, probe.pipeline.main, functools.partial(runner.difference, probe, golden, comparator)
-        )
+        yield contract.MAIN, probe.pipeline.main, functools.partial(runner.difference, probe, golden, comparator)
 
     executor = runner.executor
     if executor.has_drafter:
@@ -86,7 +81,7 @@ def _samples(runner: SignatureRunner, golden: Golden, tolerance: float) -> Itera
             drafter = executor.draft_pipelines()[0].drafter
             comparator = Comparator.for_drafter(drafter, golden.drafts or expected, tolerance)
             difference = functools.partial(_draft_difference, executor, comparator, expected, root)
-            yield _Sample(contract.MTP_DRAFTER, drafter, difference)
+            yield contract.MTP_DRAFTER, drafter, difference
 
 
 def _draft_difference(executor: Executor, comparator: Comparator, expected: Sketches, root: int) -> str | None:

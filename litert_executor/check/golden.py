@@ -108,6 +108,11 @@ def sketch_guesses(guesses: Sequence[Guess], vocabulary: int) -> Sketches:
     }
 
 
+def concatenate(parts: Sequence[Sketches]) -> Sketches:
+    """Joins the rows of each tensor."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 @functools.cache
 def _signs(count: int) -> NDArray[np.float32]:
     """The signs of the count sketch. They are part of the golden's format, so no generator of numpy's makes them."""

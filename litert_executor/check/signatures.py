@@ -13,6 +13,7 @@ from litert_executor.check.golden import (
     Comparator,
     Golden,
     Sketches,
+    concatenate,
     describe_tensor,
     min_tolerance,
     sketch,
@@ -275,8 +276,7 @@ def _check_cache_of(pipeline: Pipeline, runner: SignatureRunner, golden: Golden)
     for start in range(_CACHE_CHECK_START, _CACHE_CHECK_START + runs):
         among_rows, in_cache = runner.run_with_rows_cached(Probe(pipeline, start, rows), golden.top_tokens)
         by_run.append(comparator.errors(in_cache, among_rows))
-    errors = {name: np.concatenate([run[name] for run in by_run]) for name in by_run[0]}
-    failure, largest = _first_jump(errors)
+    failure, largest = _first_jump(concatenate(by_run))
     return Case("cache", pipeline.main.name, failure, note=f"the last one's largest error is {largest:.2g}")
 
 

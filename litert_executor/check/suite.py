@@ -17,7 +17,7 @@ from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.manifest import Manifest
 from litert_executor.check import decoding, dumps, signatures
-from litert_executor.check.golden import SKETCH_SIZE, Comparator, Golden, Sketches, sketch_guesses, tolerance_for
+from litert_executor.check.golden import SKETCH_SIZE, Comparator, Golden, concatenate, sketch_guesses, tolerance_for
 from litert_executor.check.report import Case, Report
 from litert_executor.check.signatures import SignatureRunner
 from litert_executor.errors import Error
@@ -26,6 +26,7 @@ from litert_executor.executor.npu_executor import GraphSizedExecutor, NpuExecuto
 from litert_executor.executor.tree import DraftTree
 from litert_executor.graph import outline
 from litert_executor.graph.compatibility import check_runnable
+from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 from litert_executor.text.language import Language
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
@@ -76,8 +77,8 @@ class CheckOptions:
             raise Error("--outputs judges what a device made of an earlier --dump. Give one of them.")
 
 
-def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts: Sequence[str]) -> Report:
-    """Runs the checks. A new golden is made from `texts`, and written only if the bundle passes them all."""
+def check_bundle(bundle: Bundle, options: CheckOptions, environment: Any, texts: Sequence[str] = ()) -> Report:
+    """Runs the checks. A new golden, of `texts` or the built-in prompts, is written only if the bundle passes all."""
     golden = None if options.record else Golden.read(options.golden, bundle.manifest())
     if bundle.has_cpu_layout and (options.dump or options.outputs):
         raise Error(
@@ -214,6 +215,7 @@ def check_coverage(bundle: Bundle, accelerator: str) -> Iterator[Case]:
 
 def _record(executor: PlainExecutor, texts: Sequence[str]) -> Golden:
     """Makes a golden. Its text is `texts` over and over, to the end of the context."""
+    texts = texts or [prompt.text for prompt in read_prompts(str(BUILT_IN))]
     manifest = executor.bundle.manifest()
     language = language_of(executor.bundle)
     length = min(executor.context, _MAX_GOLDEN_TOKENS)
@@ -240,7 +242,7 @@ def _record(executor: PlainExecutor, texts: Sequence[str]) -> Golden:
     if executor.has_drafter:
         answers = [_answer(executor, language, text) for text in texts[:: max(len(texts) // _ANSWERS, 1)]]
         guesses = (decoding.draft_at(executor, tokens, root) for root in roots)
-        drafts = _concatenate([sketch_guesses(chain, executor.vocabulary_size) for chain in guesses])
+        drafts = concatenate([sketch_guesses(chain, executor.vocabulary_size) for chain in guesses])
     return Golden(
         source=manifest.source,
         fingerprint=manifest.fingerprint,
@@ -250,7 +252,7 @@ def _record(executor: PlainExecutor, texts: Sequence[str]) -> Golden:
         head=decoding.head_id(executor.bundle),
         tokens=tokens,
         top_tokens=top_tokens,
-        trace=_concatenate(trace),
+        trace=concatenate(trace),
         draft_roots=roots,
         drafts=drafts,
         answers=answers,
@@ -268,7 +270,3 @@ def _answer(executor: Executor, language: Language, text: str) -> list[list[int]
         answer.append(int(executor.verify(DraftTree.chain(answer[-1:])).logits[0].argmax()))
         executor.commit([0])
     return [prompt, answer]
-
-
-def _concatenate(parts: Sequence[Sketches]) -> Sketches:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+from typing import Any
 
 from litert_executor.cli import flags
 from litert_executor.errors import Error
@@ -18,14 +19,13 @@ def run(arguments: argparse.Namespace) -> None:
     limit = cache.limit()
     to_remove = cache.entries() if arguments.clear else []
     not_removed = [entry for entry in to_remove if not cache.remove(entry.path)]
-    entries = cache.entries()[::-1]  # the most recently used first
-    total = sum(entry.size for entry in entries)
+    rows = [_describe(entry) for entry in reversed(cache.entries())]  # the most recently used first
+    total = sum(row["bytes"] for row in rows)
     if arguments.json:
-        rows = [{"name": _name(entry), "bytes": entry.size, "last_used": _last_used(entry)} for entry in entries]
         flags.print_json({"folder": str(folder), "bytes": total, "limit_bytes": round(limit), "entries": rows})
     else:
-        for entry in entries:
-            print(f"{entry.size / 1e6:>9,.0f} MB  {_last_used(entry)}  {_name(entry)}")
+        for row in rows:
+            print(f"{row['bytes'] / 1e6:>9,.0f} MB  {row['last_used']}  {row['name']}")
         print(f"{folder} holds {total / 1e9:,.2f} GB, of at most {limit / 1e9:g}.")
     if not_removed:
         raise Error(
@@ -33,9 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
-def _name(entry: cache.Entry) -> str:
-    return f"{entry.path.parent.name}/{entry.path.name}"
-
-
-def _last_used(entry: cache.Entry) -> str:
-    return datetime.datetime.fromtimestamp(entry.last_used).astimezone().isoformat(timespec="minutes")
+def _describe(entry: cache.Entry) -> dict[str, Any]:
+    return {
+        "name": f"{entry.path.parent.name}/{entry.path.name}",
+        "bytes": entry.size,
+        "last_used": datetime.datetime.fromtimestamp(entry.last_used).astimezone().isoformat(timespec="minutes"),
+    }

@@ -126,7 +126,7 @@ class _Chat:
             case ["/save"]:
                 raise Error("/save needs the name of a file.")
             case ["/save", name]:
-                self.files.save_as(self.conversation, name)
+                self.files.save(self.conversation, checks.path("/save", name), "/save")
             case [word, *rest] if at_terminal and (word in _COMMANDS or (not rest and re.fullmatch("/[a-z]+", word))):
                 raise Error(f"There is no command {entry.strip():.40}. /help lists them.")
             case _:
@@ -184,8 +184,9 @@ class _ChatFiles:
         if self._target:
             self._check_may_write(self._target, "--save")
 
-    def save_as(self, chat: Conversation, name: str) -> None:
-        self._save(chat, checks.path("/save", name), "/save")
+    def save(self, chat: Conversation, path: Path, flag: str) -> None:
+        self._write(chat, path, flag, with_cache=True)
+        print(f"Saved the conversation to {path}.", file=sys.stderr)
 
     def start(self, chat: Conversation) -> None:
         """Records how the chat begins, so that the target is not written before a turn."""
@@ -205,7 +206,7 @@ class _ChatFiles:
         has_changed = self._has_changed or repr(chat.messages) != self._saved_messages
         needs_new_file = chat.messages and _real(self._target) not in self._owned
         if has_changed or needs_new_file:
-            self._save(chat, self._target, "--save")
+            self.save(chat, self._target, "--save")
 
     def archive(self, chat: Conversation) -> None:
         """Before /clear, copies the chat beside the target, and gives up its other files, so that they stay."""
@@ -224,10 +225,6 @@ class _ChatFiles:
             with storage.explaining_failure(name), storage.replacing(name) as partial:
                 shutil.copy(target, partial)
             print(f"Saved the conversation so far to {name}.", file=sys.stderr)
-
-    def _save(self, chat: Conversation, path: Path, flag: str) -> None:
-        self._write(chat, path, flag, with_cache=True)
-        print(f"Saved the conversation to {path}.", file=sys.stderr)
 
     def _write(self, chat: Conversation, path: Path, flag: str, *, with_cache: bool) -> None:
         self._check_may_write(path, flag)

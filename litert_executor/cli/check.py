@@ -12,7 +12,6 @@ from litert_executor.cli import flags
 from litert_executor.cli.terminal import quiet_load
 from litert_executor.errors import Error
 from litert_executor.store import storage
-from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 
 _PATH_FLAGS = ("record", "golden", "junit", "dump", "outputs")
 
@@ -56,9 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     bundle = Bundle.open(arguments.bundle)
     _check_outputs(bundle.path, paths)
     environment = create_environment(dispatch_folder(arguments.dispatch_library, arguments.accelerator))
-    prompts = [prompt.text for prompt in read_prompts(str(BUILT_IN))]
     with quiet_load(is_verbose=arguments.verbose):
-        report = check_bundle(bundle, options, environment, prompts)
+        report = check_bundle(bundle, options, environment)
     print(*report.lines(), sep="\n")
     if "junit" in paths:
         report.write_junit(paths["junit"])

@@ -1,6 +1,7 @@
 """Serve a model through OpenAI's API."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import sys
@@ -69,20 +70,19 @@ def run(arguments: argparse.Namespace) -> None:
     checks.real_number("--prefix-cache-mb", arguments.prefix_cache_mb, 0, 1e9)
     checks.real_number("--store-mb", arguments.store_mb, 0, 1e9)
     port = checks.whole_number("--port", arguments.port, 0, 65535)
-    with connections.listen(arguments.host, port) as listener:
-        engine = flags.engine_of(arguments, arguments.prefix_cache_mb)
+    with (
+        connections.listen(arguments.host, port) as listener,
+        contextlib.closing(flags.engine_of(arguments, arguments.prefix_cache_mb)) as engine,
+    ):
         name = Path(arguments.model).stem if Path(arguments.model).is_file() else engine.manifest.source
         if not (key or connections.is_loopback(listener)):
             print(f"Anyone who can reach this address can use the model. Set {_KEY_VARIABLE}.", file=sys.stderr)
-        try:
-            application = app.application(
-                engine,
-                name,
-                rules,
-                shares_drafts=arguments.share_drafts,
-                shares_prefixes=arguments.share_prefixes,
-                store_megabytes=arguments.store_mb,
-            )
-            connections.serve(application, listener, name)
-        finally:
-            engine.close()
+        application = app.application(
+            engine,
+            name,
+            rules,
+            shares_drafts=arguments.share_drafts,
+            shares_prefixes=arguments.share_prefixes,
+            store_megabytes=arguments.store_mb,
+        )
+        connections.serve(application, listener, name)

@@ -17,7 +17,7 @@ from litert_executor.engine.results import Piece
 from litert_executor.plugin.configs import MessageConfigs, format_options, tool_options
 from litert_executor.plugin.errors import PluginError, as_runtime_errors, check_types
 from litert_executor.plugin.messages import from_litert_lm, to_litert_lm, tool_message
-from litert_executor.plugin.replies import ReplyState
+from litert_executor.plugin.replies import Replier, ReplyState
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.messages import Messages
 from litert_executor.text.rendering import quoted
@@ -27,7 +27,7 @@ _LOGGER = logging.getLogger(__name__)
 _MAX_TOOL_ROUNDS = 25  # for one message, as in LiteRT-LM
 
 
-class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
+class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[misc]
     """Made by `Engine.create_conversation`."""
 
     def __init__(
@@ -86,9 +86,9 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         return len(self._chat.messages) > self._preface_length
 
     @property
+    @as_runtime_errors()
     def token_count(self) -> int:
-        with as_runtime_errors():
-            self._chat.check_open()
+        self._chat.check_open()
         if not self._has_replied:
             return 0
         last = self._replies.last_result
@@ -111,18 +111,9 @@ class Conversation(litert_lm.AbstractConversation):  # type: ignore[misc]
         clone.extra_context = dict(self.extra_context)
         return clone
 
-    def get_benchmark_info(self) -> Any:
-        return self._replies.benchmark_info()
-
-    def cancel_process(self) -> None:
-        self._replies.cancel_event.set()
-
     def close(self) -> None:
         self._replies.cancel_event.set()
         self._chat.close()
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _exchange(self, messages: Messages, configs: MessageConfigs, *, streams: bool) -> Iterator[Any]:
         """Yields the model's reply, and its further replies to the tools that it calls, as `litert_lm` messages."""

@@ -25,6 +25,16 @@ from litert_executor.store import storage
 from litert_executor.text.prompt import check_size
 
 _NO_CACHE = (":nocache", ":memory")  # LiteRT-LM's values of cache_dir that name no folder
+_UNSUPPORTED = {  # settings that are refused if they are set at all, and why
+    "vision_backend": "takes no images",
+    "max_num_images": "takes no images",
+    "max_vision_tokens_per_image": "takes no images",
+    "audio_backend": "takes no audio",
+    "activation_data_type": "keeps activations as the bundle has them",
+    "use_ringbuffers_local_attention": "has no ring buffers",
+    "enable_ynnpack": "runs on XNNPACK",
+    "enable_debugger": "has no debugger",
+}
 
 
 class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
@@ -138,16 +148,11 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         return ReplyState(options, max_tokens, self._context, self._load_seconds)
 
     def _refuse_unsupported_settings(self) -> None:
+        for name, reason in _UNSUPPORTED.items():
+            refuse(reason, **{name: getattr(self, name)})
         ranks = self.lora_rank_config
-        refuse("takes no images", vision_backend=self.vision_backend, max_num_images=self.max_num_images)
-        refuse("takes no images", max_vision_tokens_per_image=self.max_vision_tokens_per_image)
-        refuse("takes no audio", audio_backend=self.audio_backend)
         refuse("has no LoRA", lora_rank_config=ranks and (ranks.lora_rank or ranks.audio_lora_rank))
-        refuse("keeps activations as the bundle has them", activation_data_type=self.activation_data_type)
-        refuse("has no ring buffers", use_ringbuffers_local_attention=self.use_ringbuffers_local_attention)
-        refuse("runs on XNNPACK", enable_ynnpack=self.enable_ynnpack)
         refuse("chooses its own signatures", selected_signatures=self.selected_signatures is not None)
-        refuse("has no debugger", enable_debugger=self.enable_debugger)
         steps_per_sync = getattr(self.backend, "gpu_decode_steps_per_sync", None)
         refuse("waits for the GPU after every pass", gpu_decode_steps_per_sync=steps_per_sync not in (None, 1))
 

@@ -1,5 +1,6 @@
-"""The state that a session and a conversation both keep about their replies."""
+"""What a session and a conversation have in common: the state of their replies, and the methods that use it."""
 
+import abc
 import copy
 import threading
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ import litert_lm
 from litert_executor import checks
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece, Result
-from litert_executor.plugin.errors import PluginError, as_runtime_errors
+from litert_executor.plugin.errors import PluginError
 
 
 class ReplyState:
@@ -20,7 +21,7 @@ class ReplyState:
         self._options = options
         self._max_tokens = max_tokens
         self._context = context
-        self._load_seconds = load_seconds
+        self.load_seconds = load_seconds
         self.cancel_event = threading.Event()
         self.last_result: Result | None = None  # None while a reply is unfinished
         self.last_prefill: Result | None = None  # a session prefills in a call of its own
@@ -50,17 +51,31 @@ class ReplyState:
 
     def track(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         """Passes a reply's pieces on, and keeps its result."""
-        with as_runtime_errors():
-            for piece in pieces:
-                self.last_result = piece.result
-                yield piece
+        for piece in pieces:
+            self.last_result = piece.result
+            yield piece
 
-    def benchmark_info(self) -> Any:
-        prefill = self.last_prefill or self.last_result
-        decode = self.last_result
+
+class Replier(abc.ABC):
+    """The base of a session and of a conversation."""
+
+    _replies: ReplyState
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def cancel_process(self) -> None:
+        self._replies.cancel_event.set()
+
+    def get_benchmark_info(self) -> Any:
+        decode = self._replies.last_result
+        prefill = self._replies.last_prefill or decode
         prefill_tokens = len(prefill.prompt_tokens) - prefill.stats.reused_tokens if prefill else 0
         return litert_lm.BenchmarkInfo(
-            init_time_in_second=self._load_seconds,
+            init_time_in_second=self._replies.load_seconds,
             time_to_first_token_in_second=prefill.stats.prefill_seconds if prefill else 0.0,
             last_prefill_token_count=prefill_tokens,
             last_prefill_tokens_per_second=prefill_tokens / prefill.stats.prefill_seconds if prefill else 0.0,

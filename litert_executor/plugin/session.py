@@ -11,11 +11,11 @@ from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.session import Session as EngineSession
 from litert_executor.plugin.errors import PluginError, as_runtime_errors
-from litert_executor.plugin.replies import ReplyState
+from litert_executor.plugin.replies import Replier, ReplyState
 from litert_executor.text.prompt import check_size, encode_continuation
 
 
-class Session(litert_lm.AbstractSession):  # type: ignore[misc]
+class Session(Replier, litert_lm.AbstractSession):  # type: ignore[misc]
     """Made by `Engine.create_session`. As in LiteRT-LM, it holds tokens, and a reply's stop token stays among them."""
 
     def __init__(self, engine: Engine, replies: ReplyState, turn_opening: str = "", turn_closing: str = "") -> None:
@@ -78,18 +78,9 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
         clone._session = engine.exclusively(lambda: engine.cache.adopt(engine.cache.fork(self._session)))
         return clone
 
-    def get_benchmark_info(self) -> Any:
-        return self._replies.benchmark_info()
-
-    def cancel_process(self) -> None:
-        self._replies.cancel_event.set()
-
     def close(self) -> None:
         self._replies.cancel_event.set()
         self._session.close()
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _decode(self, *, streams: bool) -> Iterator[str]:
         """Yields the text of the next reply, and appends its tokens to the session's."""
@@ -100,19 +91,19 @@ class Session(litert_lm.AbstractSession):  # type: ignore[misc]
             prompt = self._prompt()
             options = GenerateOptions.of(self._replies.options(len(prompt)))
             request = self._engine.request(prompt, options, session=self._session)
-        tokenizer = self._engine.language.tokenizer
-        context = self._engine.executor.context
-        read = prompt  # with the reply as far as it has been read
-        for piece in self._replies.track(readers.pieces(self._engine, request, streams=streams)):
-            self._check_open()
-            if self._tokens is not read:
-                raise PluginError("The session has moved on since this reply began, so it ends where it was left.")
-            if piece.result:
-                read = [*request.sequence.tokens, *request.sequence.ending]
-            else:  # the request may be ahead of its reader, who may never come back for the rest
-                read = read + encode_continuation(piece.text, tokenizer, raw=False, context=context)
-            self._tokens = read
-            yield piece.text
+            tokenizer = self._engine.language.tokenizer
+            context = self._engine.executor.context
+            read = prompt  # with the reply as far as it has been read
+            for piece in self._replies.track(readers.pieces(self._engine, request, streams=streams)):
+                self._check_open()
+                if self._tokens is not read:
+                    raise PluginError("The session has moved on since this reply began, so it ends where it was left.")
+                if piece.result:
+                    read = [*request.sequence.tokens, *request.sequence.ending]
+                else:  # the request may be ahead of its reader, who may never come back for the rest
+                    read = read + encode_continuation(piece.text, tokenizer, raw=False, context=context)
+                self._tokens = read
+                yield piece.text
 
     def _encode(self, text: str) -> list[int]:
         check_size(len(text), self._engine.executor.context)

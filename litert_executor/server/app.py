@@ -80,7 +80,7 @@ class _Endpoint:
 
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
-        self._bodies = limits.BodyReader()
+        self._large_bodies = asyncio.Semaphore(limits.MAX_LARGE_BODIES)
         self._open_choices = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,7 +88,7 @@ class _Endpoint:
         try:
             with contextlib.ExitStack() as held:
                 self._check_room(1)
-                async with self._bodies.reading(Request(scope, receive)) as body:
+                async with limits.reading_body(Request(scope, receive), self._large_bodies) as body:
                     held.enter_context(self._counting(1))  # only now, so that slow senders keep nobody out
                     handler = await _in_thread(lambda: handler_class(limits.parse_body(body), self._generator))
                     held.enter_context(self._counting(handler.fields.choice_count - 1))

@@ -149,7 +149,7 @@ class Generator:
     ) -> tuple[PreparedPrompt, ChatPrompt | RawPrompt]:
         tokenizer = self.engine.language.tokenizer
         if not options.raw:
-            given = _checked_messages(given)
+            given = [checked_message(index, message) for index, message in enumerate(given)]
         prepared = self._encode(given, options)
         tokens = self.engine.executor.checked_prompt(prepared.tokens)
         if options.raw:
@@ -186,10 +186,6 @@ class Generator:
         if count_tokens(messages) <= context:
             return messages
         return without_oldest(messages, count_tokens, options.max_tokens or context // 4, context)
-
-
-def _checked_messages(messages: Sequence[Any]) -> list[Json]:
-    return [checked_message(index, message) for index, message in enumerate(messages)]
 
 
 def _reseeded(options: GenerateOptions, number: int) -> GenerateOptions:

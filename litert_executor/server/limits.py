@@ -14,6 +14,7 @@ from litert_executor.server.protocol import ApiError, Json, bad_field
 from litert_executor.text.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 8 << 20
+MAX_LARGE_BODIES = 2  # in memory at once. The others wait in their clients.
 MAX_MESSAGES = 2048
 MAX_TOOLS = 512
 MAX_OPEN_CHOICES = 64  # of all requests that run or wait
@@ -23,7 +24,6 @@ MAX_ECHOED_TOKENS = 1_000_000  # in one answer, counting each token's alternativ
 _BODY_SECONDS = 60
 _PAUSE_SECONDS = 10  # between two parts of a body
 _SMALL_BODY_BYTES = 1 << 20  # a body that fills the default context is smaller, so it never waits for a slow client
-_MAX_LARGE_BODIES = 2  # in memory at once. The others wait in their clients.
 
 _MAX_FIELDS = 128
 _MAX_DEPTH = 256
@@ -59,39 +59,32 @@ _FIELD_LIMITS = {
 }
 
 
-class BodyReader:
-    """Reads requests' bodies, in bounded time and memory."""
-
-    def __init__(self) -> None:
-        self._large_bodies = asyncio.Semaphore(_MAX_LARGE_BODIES)
-
-    @contextlib.asynccontextmanager
-    async def reading(self, request: Request) -> AsyncIterator[bytearray]:
-        """Gives the body, and frees it at the end of the block."""
-        _check_body_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
-        async with contextlib.AsyncExitStack() as held:
-            held.callback(body.clear)
-            try:
-                async with asyncio.timeout(_BODY_SECONDS):
-                    await self._read(request, body, held)
-            except TimeoutError:
-                fault = f"paused for {_PAUSE_SECONDS} seconds, or took over {_BODY_SECONDS}"
-                raise ApiError(408, f"The request {fault}. Send it again.") from None
-            yield body
-
-    async def _read(self, request: Request, body: bytearray, held: contextlib.AsyncExitStack) -> None:
+@contextlib.asynccontextmanager
+async def reading_body(request: Request, large_bodies: asyncio.Semaphore) -> AsyncIterator[bytearray]:
+    """Reads a body in bounded time and memory, and frees it at the end of the block."""
+    _check_body_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async with contextlib.AsyncExitStack() as held:
+        held.callback(body.clear)
         parts = request.stream()
-        while True:
-            async with asyncio.timeout(_PAUSE_SECONDS):
-                part = await anext(parts, None)
-            if part is None:
-                return
-            size = len(body) + len(part)
-            _check_body_size(size)
-            if len(body) <= _SMALL_BODY_BYTES < size:
-                await held.enter_async_context(self._large_bodies)
-            body += part
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                while part := await _next_part(parts):
+                    size = len(body) + len(part)
+                    _check_body_size(size)
+                    if len(body) <= _SMALL_BODY_BYTES < size:
+                        await held.enter_async_context(large_bodies)
+                    body += part
+        except TimeoutError:
+            fault = f"paused for {_PAUSE_SECONDS} seconds, or took over {_BODY_SECONDS}"
+            raise ApiError(408, f"The request {fault}. Send it again.") from None
+        yield body
+
+
+async def _next_part(parts: AsyncIterator[bytes]) -> bytes:
+    """Starlette ends a body with an empty part, and gives no other that is empty."""
+    async with asyncio.timeout(_PAUSE_SECONDS):
+        return await anext(parts, b"")
 
 
 def _check_body_size(size: int) -> None:

@@ -172,8 +172,7 @@ class SamplingFields(JsonObject):
         return seed % 2**64 if seed < 0 else seed
 
     def sampling_options(self) -> Json:
-        options = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        return {name: value for name, value in options.items() if value is not None}
+        return {name: value for name, value in self if name in SamplingFields.model_fields and value is not None}
 
 
 class RequestFields(SamplingFields):
