@@ -12,6 +12,7 @@ import threading
 import pytest
 
 import litert_executor as lx
+from litert_executor.backends.litert.c_api import IS_LITERT_2_3
 from litert_executor.backends.litert.graph import Graph
 from litert_executor.store import cache as cache_folder
 from tests import command
@@ -62,7 +63,8 @@ def test_forked_child_is_told_that_it_has_lost_the_accelerator(converted):
         os.wait()
     """
     out, err = app(script, converted["a16w8 compiled"].bundle)
-    assert ("loaded before the process forked" in out, err) == (True, "")
+    assert "loaded before the process forked" in out
+    assert len(err.splitlines()) <= (0 if IS_LITERT_2_3 else 1)  # in 2.4, Intel's dispatch library announces itself
 
 
 def test_child_that_was_forked_during_a_pass_is_told_so_and_its_parent_goes_on(grouped):

@@ -6,6 +6,7 @@ A block lives for as long as a table refers to it, so there are no reference cou
 import contextlib
 import copy
 import dataclasses
+import functools
 import mmap
 import weakref
 from collections.abc import Sequence
@@ -16,9 +17,10 @@ from numpy.typing import NDArray
 
 from litert_executor.errors import AcceleratorError
 
-BLOCK_TOKENS = 64  # BLOCK in attention.h
-_BLOCK_PADDING = 256  # bytes after a block, which the kernel may read
-_SLAB_BYTES = 16 << 20
+# attention.h has these three too, and says how a slab is laid out.
+BLOCK_TOKENS = 64
+SLAB_BLOCKS = 4
+_SLAB_PADDING = 256  # bytes
 _HUGE_PAGE = 2 << 20
 
 KvTensors = list[NDArray[Any]]  # each layer's keys and then its values, all [tokens, kv_heads, head_size]
@@ -38,40 +40,41 @@ class KvSpec(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Block:
-    """The keys and values of `BLOCK_TOKENS` tokens in every layer, laid out as attention.h says."""
+    """The keys and values of `BLOCK_TOKENS` tokens, in every layer."""
 
-    slab: "_Slab"
-    memory: NDArray[np.uint8]
-    address: int
+    slab: "Slab"
+    index: int  # within the slab
     is_shared: bool = False  # a shared block is copied before it is written
 
+    def tensors(self) -> KvTensors:
+        """Views of its keys and values."""
+        return [tensor[self.index] for tensor in self.slab.tensors]
 
-class _Slab:
-    """Mapped memory for several blocks. It goes back to the system with the last of them."""
 
-    def __init__(self, block_bytes: int, *, uses_huge_pages: bool) -> None:
-        stride = block_bytes + _BLOCK_PADDING
-        count = max(_SLAB_BYTES // stride, 1)
-        mapping = mmap.mmap(-1, count * stride + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
-        memory = np.frombuffer(mapping, np.uint8)
-        start = -memory.ctypes.data % _HUGE_PAGE
-        if uses_huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # the system has none
-                mapping.madvise(mmap.MADV_HUGEPAGE, start, round(count * stride / _HUGE_PAGE) * _HUGE_PAGE)
-        self._places = memory[start : start + count * stride].reshape(count, stride)
-        self._blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
+class Slab:
+    """Mapped memory for a few blocks. It goes back to the system with the last of them."""
 
-    def allocate(self) -> Block | None:
-        for index, place in enumerate(self._places):
-            if index not in self._blocks:
-                block = Block(self, place, place.ctypes.data)
-                self._blocks[index] = block
-                return block
-        return None
+    def __init__(self, specs: Sequence[KvSpec], *, uses_huge_pages: bool) -> None:
+        self._specs = specs
+        self.memory = _map(SLAB_BLOCKS * sum(spec.block_bytes for spec in specs) + _SLAB_PADDING, uses_huge_pages)
+        self.address: int = self.memory.ctypes.data
+        self.blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()  # in use, by index
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._blocks) == len(self._places)
+    @functools.cached_property
+    def tensors(self) -> KvTensors:
+        """Views of each layer's keys and then its values, [blocks, tokens, kv_heads, head_size]."""
+        tensors = []
+        offset = 0
+        for index, spec in enumerate(self._specs):
+            size = SLAB_BLOCKS * spec.block_bytes
+            numbers = self.memory[offset : offset + size].view(spec.dtype)
+            is_key = index % 2 == 0
+            if is_key:
+                tensors.append(numbers.reshape(spec.kv_heads, SLAB_BLOCKS, spec.head_size, -1).transpose(1, 3, 0, 2))
+            else:
+                tensors.append(numbers.reshape(spec.kv_heads, SLAB_BLOCKS, -1, spec.head_size).transpose(1, 2, 0, 3))
+            offset += size
+        return tensors
 
 
 class BlockPool:
@@ -81,40 +84,17 @@ class BlockPool:
         self.specs = specs
         self.block_bytes = sum(spec.block_bytes for spec in specs)
         self._uses_huge_pages = uses_huge_pages
-        self._slabs: weakref.WeakSet[_Slab] = weakref.WeakSet()
+        self._slabs: weakref.WeakSet[Slab] = weakref.WeakSet()
 
     def allocate(self) -> Block:
         """A block with arbitrary content."""
-        slab = next((slab for slab in self._slabs if not slab.is_full), None) or self._new_slab()
-        block = slab.allocate()
-        assert block
+        slab = next((slab for slab in self._slabs if len(slab.blocks) < SLAB_BLOCKS), None)
+        if slab is None:
+            slab = Slab(self.specs, uses_huge_pages=self._uses_huge_pages)
+            self._slabs.add(slab)
+        block = Block(slab, min(index for index in range(SLAB_BLOCKS) if index not in slab.blocks))
+        slab.blocks[block.index] = block
         return block
-
-    def tensors(self, block: Block) -> KvTensors:
-        """Views of a block's keys and values."""
-        tensors = []
-        offset = 0
-        for index, spec in enumerate(self.specs):
-            numbers = block.memory[offset : offset + spec.block_bytes].view(spec.dtype)
-            is_key = index % 2 == 0
-            if is_key:
-                tensors.append(numbers.reshape(spec.kv_heads, spec.head_size, BLOCK_TOKENS).transpose(2, 0, 1))
-            else:
-                tensors.append(numbers.reshape(spec.kv_heads, BLOCK_TOKENS, spec.head_size).transpose(1, 0, 2))
-            offset += spec.block_bytes
-        return tensors
-
-    def _new_slab(self) -> _Slab:
-        try:
-            slab = _Slab(self.block_bytes, uses_huge_pages=self._uses_huge_pages)
-        except OSError:
-            raise AcceleratorError(
-                "There is no memory left for the KV cache. Shorten the text, lower prefix_cache_mb, or free some "
-                "memory.",
-                accelerator="cpu",
-            ) from None
-        self._slabs.add(slab)
-        return slab
 
 
 class LayerState(Protocol):
@@ -152,14 +132,15 @@ class KvCache:
             elif self.blocks[index].is_shared:
                 private = self.pool.allocate()
                 if index * BLOCK_TOKENS < begin:
-                    private.memory[:] = self.blocks[index].memory
+                    for target, source in zip(private.tensors(), self.blocks[index].tensors(), strict=True):
+                        target[...] = source
                 self.blocks[index] = private
 
     def read(self, length: int) -> KvTensors:
         """A copy of the first `length` tokens' keys and values."""
         tensors = [np.empty((length, spec.kv_heads, spec.head_size), spec.dtype) for spec in self.pool.specs]
         for begin, block in zip(range(0, length, BLOCK_TOKENS), self.blocks, strict=False):
-            for target, source in zip(tensors, self.pool.tensors(block), strict=True):
+            for target, source in zip(tensors, block.tensors(), strict=True):
                 target[begin : begin + BLOCK_TOKENS] = source[: length - begin]
         return tensors
 
@@ -171,9 +152,29 @@ class KvCache:
             start = index * BLOCK_TOKENS
             first = max(begin, start)
             last = min(end, start + BLOCK_TOKENS)
-            for target, source in zip(self.pool.tensors(self.blocks[index]), tensors, strict=True):
+            for target, source in zip(self.blocks[index].tensors(), tensors, strict=True):
                 target[first - start : last - start] = source[first - begin : last - begin]
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def _map(size: int, uses_huge_pages: bool) -> NDArray[np.uint8]:
+    """Zeroed memory that takes no room until it is touched."""
+    # A huge page is taken whole, so the last one is used only if little of it would be wasted.
+    huge_bytes = (size + min(size // 8, _HUGE_PAGE - 1)) // _HUGE_PAGE * _HUGE_PAGE if uses_huge_pages else 0
+    alignment = _HUGE_PAGE if huge_bytes else mmap.PAGESIZE
+    try:
+        mapping = mmap.mmap(-1, max(size, huge_bytes) + alignment, access=mmap.ACCESS_COPY)
+    except OSError:
+        raise AcceleratorError(
+            "There is no memory left for the KV cache. Shorten the text, lower prefix_cache_mb, or free some memory.",
+            accelerator="cpu",
+        ) from None
+    memory = np.frombuffer(mapping, np.uint8)
+    start = -memory.ctypes.data % alignment
+    if huge_bytes and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # the system has none
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, huge_bytes)
+    return memory[start : start + size]

@@ -15,27 +15,31 @@ enum { MOST_SEQUENCES = 8, MOST_BLOCKS = 64 };
 static Pool *pool;
 static Attention *attention;
 static Linear *linear;
-static char *tables[MOST_SEQUENCES][MOST_BLOCKS];  // of each sequence's KV cache
+static Block tables[MOST_SEQUENCES][MOST_BLOCKS];  // of each sequence's KV cache
 static int block_counts[MOST_SEQUENCES];
 
 static void free_blocks(int sequence) {
-  while (block_counts[sequence]) free(tables[sequence][--block_counts[sequence]]);
+  for (int index = 0; index < block_counts[sequence]; index += SLAB_BLOCKS) free(tables[sequence][index].slab);
+  block_counts[sequence] = 0;
 }
 
+static int slabs_of(int sequence) { return (block_counts[sequence] + SLAB_BLOCKS - 1) / SLAB_BLOCKS; }
+
+// `content` has whole slabs, of which the sequence gets the first `count` blocks.
 static void store(int sequence, int count, const Tensor *content) {
-  const size_t bytes = content->bytes / count;
   free_blocks(sequence);
-  for (int index = 0; index < count; index++) {
-    tables[sequence][index] = calloc(1, bytes + BLOCK_PADDING);
-    memcpy(tables[sequence][index], (char *)content->data + index * bytes, bytes);
-  }
   block_counts[sequence] = count;
+  const size_t bytes = content->bytes / slabs_of(sequence);
+  for (int index = 0; index < count; index += SLAB_BLOCKS) {
+    char *slab = memcpy(malloc(bytes), (char *)content->data + index / SLAB_BLOCKS * bytes, bytes);
+    for (int place = 0; place < SLAB_BLOCKS; place++) tables[sequence][index + place] = (Block){slab, place};
+  }
 }
 
 static void load(int sequence, const Tensor *content) {
-  const size_t bytes = content->bytes / block_counts[sequence];
-  for (int index = 0; index < block_counts[sequence]; index++) {
-    memcpy((char *)content->data + index * bytes, tables[sequence][index], bytes);
+  const size_t bytes = content->bytes / slabs_of(sequence);
+  for (int slab = 0; slab < slabs_of(sequence); slab++) {
+    memcpy((char *)content->data + slab * bytes, tables[sequence][slab * SLAB_BLOCKS].slab, bytes);
   }
 }
 

@@ -10,8 +10,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from litert_executor.backends.cpu.kernel import Mode, Plan, View
-from litert_executor.backends.kv_cache import BlockPool, KvCache, KvSpec
+from litert_executor.backends.kv_cache import SLAB_BLOCKS, BlockPool, KvCache, KvSpec
 from tests.backends.driver import BAD_SHAPE, BEGIN, COMMIT, CREATE, LOAD, OUT_OF_RANGE, RUN, STORE
+
+
+def slabs_of(cache):
+    """The memory of a cache that has its pool to itself, and so fills one slab after another."""
+    return [block.slab.memory for block in cache.blocks[::SLAB_BLOCKS]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,15 +70,14 @@ class Case:
         cache = self.empty_cache(max(len(keys), self.length + len(self.parents)))
         other_layer = np.zeros((len(keys), 1, 5), self.dtype)
         cache.write(0, [other_layer, other_layer, keys, values])
-        content = [block.memory[: cache.pool.block_bytes] for block in cache.blocks]
-        driver.do(STORE, [sequence, len(content)], np.array(content))
+        driver.do(STORE, [sequence, len(cache.blocks)], np.array(slabs_of(cache)))
 
     def stored(self, driver, length):
         """The keys and values that the driver holds."""
         cache = self.empty_cache(self.length + len(self.parents))
-        _, content = driver.do(LOAD, [0], np.zeros((len(cache.blocks), cache.pool.block_bytes), np.uint8))
-        for block, numbers in zip(cache.blocks, content, strict=True):
-            block.memory[: len(numbers)] = numbers
+        _, content = driver.do(LOAD, [0], np.array(slabs_of(cache)))
+        for slab, numbers in zip(slabs_of(cache), content, strict=True):
+            slab[:] = numbers
         return cache.read(length)[2:]
 
     def begin(self, driver):

@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from litert_executor.backends.kv_cache import BlockPool, KvCache, KvSpec
+from litert_executor.backends.kv_cache import Block, BlockPool, KvCache, KvSpec
 from litert_executor.executor.batch import common_prefix_length
 from tests.conversations.test_conversation import user
 from tests.tiny import random_tokens
@@ -27,7 +27,7 @@ def cached(result):
 
 def blocks_in_use(llm):
     """Counted in the allocator, whoever holds them."""
-    return sum(len(slab._blocks) for slab in llm.executor.backend.pool._slabs)
+    return sum(len(slab.blocks) for slab in llm.executor.backend.pool._slabs)
 
 
 @given(st.lists(st.integers(0, 1), max_size=200), st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
@@ -111,7 +111,7 @@ def test_plain_graphs_copy_nothing_between_the_turns_of_conversations_that_fit_t
         streams = [llm.stream(random_tokens(length, length), regex="[A-Z]{12}") for length in (50, 5)]
         for stream in streams:
             next(stream)
-        monkeypatch.setattr(BlockPool, "tensors", lambda *_: pytest.fail("one was swapped"))
+        monkeypatch.setattr(Block, "tensors", lambda *_: pytest.fail("one was swapped"))
         assert len(list(zip(*streams, strict=False))) > 2
 
 

@@ -95,7 +95,7 @@ class Recipe(NamedTuple):
 
 class _Sequence(ctypes.Structure):
     _fields_ = (
-        ("blocks", ctypes.POINTER(ctypes.c_void_p)),
+        ("blocks", ctypes.POINTER(ctypes.c_size_t)),  # two numbers for each: the address of its slab, and its index
         ("block_count", ctypes.c_int32),
         ("length", ctypes.c_int32),
         ("rows", ctypes.c_int32),
@@ -103,8 +103,8 @@ class _Sequence(ctypes.Structure):
 
     @classmethod
     def of(cls, cache: KvCache, length: int, rows: int) -> "_Sequence":
-        table = (ctypes.c_void_p * len(cache.blocks))(*(block.address for block in cache.blocks))
-        return cls(table, len(table), length, rows)
+        table = [number for block in cache.blocks for number in (block.slab.address, block.index)]
+        return cls((ctypes.c_size_t * len(table))(*table), len(cache.blocks), length, rows)
 
 
 class _Shared(ctypes.Structure):

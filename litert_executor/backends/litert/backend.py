@@ -257,7 +257,7 @@ class PlainBackend(Backend):
         while position < length:
             block, offset = divmod(position, BLOCK_TOKENS)
             targets = slots[position : (block + 1) * BLOCK_TOKENS]
-            for index, tensor in enumerate(self.pool.tensors(cache.blocks[block])):
+            for index, tensor in enumerate(cache.blocks[block].tensors()):
                 self.buffers.write(index, _as_index(targets), tensor[offset : offset + len(targets)])
             position += len(targets)
         cache.slots = slots

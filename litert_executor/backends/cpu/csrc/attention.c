@@ -103,7 +103,7 @@ static const Variant *variant_at(int index) { return (void)index, NULL; }
 
 typedef struct {
   int kv_heads, size;
-  size_t keys, values;  // their offsets in a block
+  size_t keys, values;  // their offsets in a slab
 } Cache;
 
 // One thread's own.
@@ -162,14 +162,19 @@ static void fill(float *from, const float *to, float value) {
   while (from < to) *from++ = value;
 }
 
+// One head's keys or values in the block of a slot. `offset` is that of the cache's keys or values.
+static char *block_at(const Job *job, size_t offset, int head, int slot) {
+  const Block block = job->tree->sequence.blocks[slot / BLOCK];
+  const size_t bytes = BLOCK * job->cache->size * job->attention->number_bytes;
+  return block.slab + offset + (head * SLAB_BLOCKS + block.index) * bytes;
+}
+
 static char *key_at(const Job *job, int head, int slot) {
-  const size_t numbers = (size_t)head * job->cache->size * BLOCK + slot % BLOCK;
-  return job->tree->sequence.blocks[slot / BLOCK] + job->cache->keys + numbers * job->attention->number_bytes;
+  return block_at(job, job->cache->keys, head, slot) + slot % BLOCK * job->attention->number_bytes;
 }
 
 static char *value_at(const Job *job, int head, int slot) {
-  const size_t numbers = ((size_t)head * BLOCK + slot % BLOCK) * job->cache->size;
-  return job->tree->sequence.blocks[slot / BLOCK] + job->cache->values + numbers * job->attention->number_bytes;
+  return block_at(job, job->cache->values, head, slot) + slot % BLOCK * job->cache->size * job->attention->number_bytes;
 }
 
 // Copies one key. A stride is BLOCK in the cache, and 1 outside it.
@@ -427,7 +432,7 @@ static int holds(const Tensor *tensor, const View *view, int64_t heads, int64_t 
 // The KV heads that a plan is for, as a cache of their own.
 static Cache part_of(const Attention *a, const Plan *plan) {
   Cache part = a->caches[plan->cache];
-  const size_t skipped = (size_t)plan->first_head * BLOCK * part.size * a->number_bytes;
+  const size_t skipped = (size_t)plan->first_head * SLAB_BLOCKS * BLOCK * part.size * a->number_bytes;
   part.keys += skipped;
   part.values += skipped;
   part.kv_heads = plan->kv_heads ? plan->kv_heads : part.kv_heads;
@@ -631,7 +636,7 @@ Attention *attention_create(Pool *pool, int variant, int is_half, int count, con
   size_t offset = 0;
   for (int index = 0; index < count; index++) {
     const CacheShape shape = caches[index];
-    const size_t bytes = BLOCK * a->number_bytes * shape.kv_heads * shape.head_size;
+    const size_t bytes = SLAB_BLOCKS * BLOCK * a->number_bytes * shape.kv_heads * shape.head_size;
     a->caches[index] = (Cache){shape.kv_heads, shape.head_size, offset, offset + bytes};
     offset += 2 * bytes;
   }

@@ -10,15 +10,22 @@
 #include "pool.h"
 #include "tensor.h"
 
-// The caller owns the KV cache, in blocks of BLOCK slots. For each layer's cache in turn, a block holds the keys
-// [kv_heads, head_size, BLOCK] and then the values [kv_heads, BLOCK, head_size]. BLOCK_PADDING readable bytes follow.
-enum { BLOCK = 64, BLOCK_PADDING = 256 };
+// The caller owns the KV cache, in blocks of BLOCK slots. A slab interleaves SLAB_BLOCKS blocks, so that one KV head of
+// neighbouring blocks is one run of memory: scattered runs of one block are much slower to read.
+// For each layer's cache in turn, a slab holds the keys [kv_heads, SLAB_BLOCKS, head_size, BLOCK] and then the values
+// [kv_heads, SLAB_BLOCKS, BLOCK, head_size]. SLAB_PADDING readable bytes follow.
+enum { BLOCK = 64, SLAB_BLOCKS = 4, SLAB_PADDING = 256 };
+
+typedef struct {
+  char *slab;
+  size_t index;  // within the slab
+} Block;
 
 typedef struct Attention Attention;
 
 // One sequence of a pass. Its `rows` follow those of the sequence before it.
 typedef struct {
-  char *const *blocks;  // its block table, with room for `length + rows` slots
+  const Block *blocks;  // its block table, with room for `length + rows` slots
   int32_t block_count, length, rows;
 } Sequence;
 
