@@ -8,7 +8,7 @@ py_library(
             "**/*.py",
             "**/__pycache__/**",
             "backends/cpu/*.so",
-            "backends/cpu/csrc/*",
+            "backends/cpu/csrc/**",
         ],
     ) + [":backends/cpu/_kernels.abi3.so"],
     imports = [".."],
@@ -18,8 +18,8 @@ py_library(
 filegroup(
     name = "kernel_sources",
     srcs = glob([
-        "backends/cpu/csrc/*.c",
-        "backends/cpu/csrc/*.h",
+        "backends/cpu/csrc/**/*.c",
+        "backends/cpu/csrc/**/*.h",
     ]),
     visibility = ["//tests:__pkg__"],
 )
@@ -34,6 +34,7 @@ cc_binary(
         "-falign-functions=64",
         "-falign-loops=64",
     ],
+    includes = ["backends/cpu/csrc"],
     linkopts = [
         "-pthread",
         "-lm",

@@ -14,7 +14,7 @@ def driver(request, tmp_path_factory):
     sanitizers = f"-fsanitize={request.config.getoption('--sanitizers')}"
     build = [compiler, "-static"] if compiler else ["cc", sanitizers, "-fno-sanitize-recover=all"]
     flags = ["-std=c11", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-pthread", "-I", folder]
-    sources = [Path(__file__).with_name("kernel_driver.c"), *folder.glob("*.c")]
+    sources = [Path(__file__).with_name("kernel_driver.c"), *folder.rglob("*.c")]
     subprocess.run([*build, *flags, *sources, "-lm", "-o", program], check=True)
     with subprocess.Popen([*filter(None, [emulator]), program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         yield Driver(child)
