@@ -3,7 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Write a Python function that checks whether a word is a palindrome, and show how to call it.
 BIN := .venv/bin
 PYTEST := python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-KERNEL := $(wildcard litert_executor/backends/cpu/csrc/*.[ch])
+CSRC := litert_executor/backends/cpu/csrc
+KERNEL := $(wildcard $(CSRC)/*.[ch] $(CSRC)/*/*.[ch])
 QUICK := speculation text structured replies server engine conversations executor test_api.py test_guest.py
 # What depends on LiteRT's release, but for Qualcomm's compiler, which does not run on the newest.
 ON_NEWEST := $(addprefix backends/test_,dispatch.py fused_graphs.py logs.py weight_cache.py) executor npu test_guest.py
@@ -15,7 +16,7 @@ packages_of = $$($(1)/python -c 'import sysconfig; print(sysconfig.get_path("pur
 # Tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-newest test-chips test-extended fuzz lint bench
+.PHONY: demo test test-quick test-newest test-chips test-extended fuzz lint bench arm-python
 
 demo: .venv/.convert
 	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)"
@@ -43,20 +44,24 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(CC) -std=c11 -O3 -Wall -Wextra -Werror -shared -fPIC -o /dev/null $(filter %.c,$(KERNEL))
+	$(CC) -std=c11 -O3 -Wall -Wextra -Werror -shared -fPIC -I $(CSRC) -o /dev/null $(filter %.c,$(KERNEL))
 
 bench: .venv/.dev $(EXPORTER)
 	$(BIN)/python -m benchmarks decoding --model "$(MODEL)" --peers LiteRT-LM --rounds 1 --results build/benchmarks/results
+
+# The script knows which of its steps are out of date. It takes LiteRT's release from .venv, if that has one.
+arm-python: | $(BIN)/pip
+	$(BIN)/python tools/arm_python.py build/arm
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 
-.venv/.convert: pyproject.toml $(KERNEL) | $(BIN)/pip
+.venv/.convert: pyproject.toml setup.py $(KERNEL) | $(BIN)/pip
 	$(BIN)/pip install -e ".[convert]"
 	@touch $@
 
-.venv/.dev: pyproject.toml $(KERNEL) | $(BIN)/pip
+.venv/.dev: pyproject.toml setup.py $(KERNEL) | $(BIN)/pip
 	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin,qualcomm,serve]"
 	@touch $@ .venv/.convert
 
