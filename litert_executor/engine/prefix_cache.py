@@ -105,7 +105,7 @@ class PrefixCache:
             state = prefix.state.fork(prefix.length)
         state.has_long_rope = runner.needs_long_rope(len(request.sequence.tokens))
 
-        if not request.was_admitted:
+        if request.num_computed_tokens is None:  # its first admission
             request.meter.reused_tokens = state.length
         elif state.length < request.num_computed_tokens:
             request.was_evicted = True
