@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import platform
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import hypothesis
 import pytest
 
 import litert_executor as lx
-from litert_executor.backends.cpu import kernel
 from litert_executor.backends.litert.device import create_environment
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -114,12 +112,3 @@ def llm(grouped):
 @pytest.fixture(scope="session")
 def environment():
     return create_environment()
-
-
-@pytest.fixture(params=["our matmuls", "XNNPACK's matmuls"])
-def matmuls(request, monkeypatch):
-    """Runs a test with each kind, though a processor by itself would use only the faster."""
-    has_linears = request.param == "our matmuls"
-    if has_linears and platform.machine() != "x86_64":
-        pytest.skip("they are for AVX2")
-    monkeypatch.setattr(kernel.Recipe, "of", lambda quantize: kernel.Recipe(True, has_linears))

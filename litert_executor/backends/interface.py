@@ -76,6 +76,11 @@ class Backend(abc.ABC):
     def cache_size(self, length: int) -> int:
         """The cache size whose signatures run an active sequence of this length."""
 
+    def cos_and_sin(self, angles: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """For a rope that no graph computes."""
+        wide = angles.astype(np.float64)  # numpy's float32 cosine is less exact
+        return np.cos(wide).astype(np.float32), np.sin(wide).astype(np.float32)
+
     def cost_class(self, tokens: int) -> int:
         """A class of cache lengths in which passes of one width cost about the same."""
         return self.cache_size(tokens)

@@ -3,11 +3,9 @@
 A block lives for as long as a table refers to it, so there are no reference counts for an interrupt to spoil.
 """
 
-import contextlib
 import copy
 import dataclasses
 import functools
-import mmap
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self
@@ -15,13 +13,13 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.pages import new_pages
 from litert_executor.errors import AcceleratorError
 
 # attention.h has these three too, and says how a slab is laid out.
 BLOCK_TOKENS = 64
 SLAB_BLOCKS = 4
 _SLAB_PADDING = 256  # bytes
-_HUGE_PAGE = 2 << 20
 
 KvTensors = list[NDArray[Any]]  # each layer's keys and then its values, all [tokens, kv_heads, head_size]
 
@@ -161,20 +159,10 @@ def blocks_for(tokens: int) -> int:
 
 
 def _map(size: int, uses_huge_pages: bool) -> NDArray[np.uint8]:
-    """Zeroed memory that takes no room until it is touched."""
-    # A huge page is taken whole, so the last one is used only if little of it would be wasted.
-    huge_bytes = (size + min(size // 8, _HUGE_PAGE - 1)) // _HUGE_PAGE * _HUGE_PAGE if uses_huge_pages else 0
-    alignment = _HUGE_PAGE if huge_bytes else mmap.PAGESIZE
     try:
-        mapping = mmap.mmap(-1, max(size, huge_bytes) + alignment, access=mmap.ACCESS_COPY)
+        return new_pages(size, uses_huge_pages=uses_huge_pages)
     except OSError:
         raise AcceleratorError(
             "There is no memory left for the KV cache. Shorten the text, lower prefix_cache_mb, or free some memory.",
             accelerator="cpu",
         ) from None
-    memory = np.frombuffer(mapping, np.uint8)
-    start = -memory.ctypes.data % alignment
-    if huge_bytes and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # the system has none
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, huge_bytes)
-    return memory[start : start + size]

@@ -1,12 +1,14 @@
-"""Loads a bundle's large graphs through the cache folder, so that their weights are mapped, and packed only once.
+"""Loads a bundle's large graphs through the cache folder, so that they are mapped, and derived only once.
 
-An entry holds each graph as its own file, plain or fused, and XNNPACK's packed weights. Its name is a hash of all that
-they depend on, so a stale entry is never found. Every file's checksum is verified before it is used, so a damaged one
-is rebuilt. Files appear atomically, so processes can load from one entry at the same time.
+An entry holds each graph as its own file, plain or fused, and XNNPACK's packed weights. A fused int8 or int4 graph is
+small: its weights stay in the bundle, from which each load packs them into memory. An entry's name is a hash of all
+that its files depend on, so a stale entry is never found. Every file's checksum is verified before it is used, so a
+damaged one is rebuilt. Files appear atomically, so processes can load from one entry at the same time.
 """
 
 import contextlib
 import errno
+import functools
 import io
 import logging
 import os
@@ -29,6 +31,7 @@ _LOGGER = logging.getLogger(__name__)
 _GRAPH_SUFFIX = ".tflite"
 _PACKED_SUFFIX = ".xnnpack"
 _CACHED_SECTIONS = (contract.EMBEDDER, contract.PER_LAYER_EMBEDDER, *contract.ACCELERATED)
+_FUSED_KINDS = ("attention", "linears")  # how the name of a `Recipe` begins
 _THREAD_BYTES = 9 << 20  # of address space: the usual stack, and a kernel's scratch
 _GraphMaker = Callable[[Device, Path | bytes, str], Graph]  # as Graph's constructor
 
@@ -92,15 +95,19 @@ class BundleGraphs:
         """
         kernels: CpuBackend | None = None
 
-        def make(device: Device, source: Path | bytes, weight_cache: str) -> Graph:
+        def make(section: str, device: Device, source: Path | bytes, weight_cache: str) -> Graph:
             nonlocal kernels
             # Without the matmuls, XNNPACK has too little to do for threads of its own.
             graph = FusedGraph(device.for_stages() if recipe.has_linears else device, source, weight_cache)
-            kernels = graph.kernels = kernels or graph.new_backend(device.threads, recipe)
-            require_memory()  # for compiling it, now that the KV cache has taken its share
+            kernels = kernels or graph.new_backend(device.threads, recipe)
+            graph.attach(kernels, self._bundle, section)
+            require_memory()  # for compiling it, now that the weights have taken their share
             return graph
 
-        self.loaded |= {section: self._load(section, recipe, make, file) for section, file in files.items()}
+        self.loaded |= {
+            section: self._load(section, recipe, functools.partial(make, section), file)
+            for section, file in files.items()
+        }
         assert kernels
         return kernels
 
@@ -119,11 +126,18 @@ class BundleGraphs:
         size = derived.stat().st_size if derived else self._bundle.sections[section].size
         require_memory(mapped=size * (2 if xnnpack_packs else 1) + (device.threads - 1) * _THREAD_BYTES)
 
+        if section in contract.EMBEDDERS.values() and self._is_bundle_ours():
+            self._bundle.copy(section, None)
+            return Graph(device, self._bundle.mapped(section)[1])
+
         entry = self._entry
-        if entry and section in _CACHED_SECTIONS:
+        if entry and (recipe or section in _CACHED_SECTIONS):
             try:
                 files_before = _open_entry(entry)
-                file = derived or self._graph_file(entry, section, recipe)
+                if derived:
+                    file = derived
+                else:
+                    file = self._fused_file(entry, section, recipe) if recipe else self._plain_file(entry, section)
                 packed = _packed_weights(file, lambda path: make(device, file, path), names) if xnnpack_packs else ""
                 if files_before != set(entry.iterdir()):
                     cache.trim([entry, self._bundle.path.parent])
@@ -138,23 +152,33 @@ class BundleGraphs:
             self._write_graph(section, recipe, content)
         return make(device, derived or content.getvalue(), IN_MEMORY if xnnpack_packs else "")
 
-    def _graph_file(self, entry: Path, section: str, recipe: Recipe | None) -> Path:
-        """The section's file in the entry, fused if there is a recipe. It is written if it is absent or damaged."""
-        if recipe:
-            stem = f"{section}_{recipe.name}_{OPERANDS_REVISION}"
-            path = find_intact(entry, stem, _GRAPH_SUFFIX)
-            if not path:
-                with storage.scratch_folder(entry / stem) as scratch:
-                    with (scratch / "graph").open("wb") as file:
-                        self._write_graph(section, recipe, file)
-                    return publish(scratch / "graph", entry, stem, _GRAPH_SUFFIX)
+    def _is_bundle_ours(self) -> bool:
+        """Whether the bundle lies in the cache folder, and so can be mapped. A user may overwrite another in place."""
+        return self._bundle.path.is_relative_to(storage.cache_folder().absolute() / cache.BUNDLES)
+
+    def _plain_file(self, entry: Path, section: str) -> Path:
+        """The section's file in the entry. It is written if it is absent or damaged."""
+        path = entry / f"{section}{_GRAPH_SUFFIX}"
+        if _has_checksum(path, self._bundle.sections[section].checksum):
+            self._bundle.copy(section, None)  # a damaged bundle must not pass here, only to fail where it is shipped
         else:
-            path = entry / f"{section}{_GRAPH_SUFFIX}"
-            if not _has_checksum(path, self._bundle.sections[section].checksum):
-                self._bundle.extract(section, path)
-                return path
-        self._bundle.copy(section, None)  # a damaged bundle must not pass here, only to fail where it is shipped
+            self._bundle.extract(section, path)
         return path
+
+    def _fused_file(self, entry: Path, section: str, recipe: Recipe) -> Path:
+        """The section's fused graph in the entry. It is written if it is absent or damaged."""
+        revision = f"{section}_{recipe.name}_{OPERANDS_REVISION}_"
+        stem = f"{revision}{self._bundle.sections[section].checksum}"  # the entry's name does not cover every section
+        path = find_intact(entry, stem, _GRAPH_SUFFIX)
+        if path:
+            return path
+        for superseded in (other for kind in _FUSED_KINDS for other in entry.glob(f"{section}_{kind}*")):
+            if superseded.is_file() and not superseded.name.startswith(revision):
+                superseded.unlink(missing_ok=True)
+        with storage.scratch_folder(entry / stem) as scratch:
+            with (scratch / "graph").open("wb") as file:
+                self._write_graph(section, recipe, file)
+            return publish(scratch / "graph", entry, stem, _GRAPH_SUFFIX)
 
     def _write_graph(self, section: str, recipe: Recipe | None, file: BinaryIO) -> None:
         if recipe:

@@ -1,12 +1,13 @@
 """An opened bundle: its metadata, and access to its sections that verifies their checksums."""
 
+import contextlib
 import dataclasses
 import functools
 import io
 import mmap
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -156,6 +157,12 @@ class Bundle:
 
     def copy(self, name: str, target: BinaryIO | None) -> None:
         """Verifies a section's checksum, while it copies the section to `target`, if there is one."""
+        with self.verified(name, target):
+            pass
+
+    @contextlib.contextmanager
+    def verified(self, name: str, target: BinaryIO | None = None) -> Iterator[BinaryIO]:
+        """As `copy`, and then yields the very file that was verified, whatever becomes of its path."""
         section = self.sections[name]
         with _open_file(self.path) as file:
             file.seek(section.begin)
@@ -166,6 +173,7 @@ class Bundle:
                         f"The bundle {self.path} has been replaced since it was opened. Open it again.", path=self.path
                     )
                 raise DamagedBundleError.of(self.path, f"damaged: its {name} section fails its checksum")
+            yield file
 
     def mapped(self, name: str) -> tuple[mmap.mmap, memoryview]:
         """A private mapping of the file, and the section in it."""

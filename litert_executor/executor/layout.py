@@ -40,7 +40,7 @@ class Layout:
         stages = Stages.bind(graphs, main.input_shapes(names[decode]), context)
         # The rope graph has only the frequencies of a text that fills the slots.
         if settings.longrope and max(context, decode.slots) > settings.longrope["length"]:
-            stages = dataclasses.replace(stages, rope=SwitchingRope(settings.longrope))
+            stages = dataclasses.replace(stages, rope=SwitchingRope(settings.longrope, backend))
         main.prepare(names.values())
         signatures = backend.bind(main, names)
         return {shape: Pipeline(shape, stages, signature, backend) for shape, signature in signatures.items()}

@@ -117,8 +117,9 @@ class NpuExecutor(Executor):
             recipe = Recipe.of(bundle.manifest().quantize)
             if bundle.manifest().float32_cache:
                 recipe = recipe._replace(is_half=False)
+            sections = [*bundle.accelerated(), contract.AUX] if recipe.has_linears else bundle.accelerated()
             try:
-                return self.graphs.fuse(recipe, dict.fromkeys(bundle.accelerated()))
+                return self.graphs.fuse(recipe, dict.fromkeys(sections))
             except NotFusableError as error:
                 obstacle = f"{error}. Convert the checkpoint again"
         _warn_of_plain_attention(obstacle)

@@ -102,6 +102,8 @@ def prepared(bundle: Bundle, graphs: BundleGraphs, threads: int, *, fuses: bool)
             with filelock.FileLock(folder / "preparing.lock"):
                 preparation = _read(folder, stem)  # another process may have made it meanwhile
                 if not preparation:
+                    if can_fuse:
+                        _remove_graphs(folder, Strategy.FUSED)  # of other revisions
                     preparation = _find_best(bundle, folder, threads, can_fuse=can_fuse)
                     _write(preparation, folder, stem)
         if obstacle:
@@ -139,11 +141,15 @@ def _find_best(bundle: Bundle, folder: Path, threads: int, *, can_fuse: bool) ->
         outcome = _dry_run(bundle, folder, threads, strategy)
         if isinstance(outcome, Preparation):
             return dataclasses.replace(outcome, reasons=reasons)
-        for unused in folder.glob(f"*_{strategy.value}[-_]*"):
-            unused.unlink(missing_ok=True)
+        _remove_graphs(folder, strategy)
         if strategy in _WITHOUT:
             reasons.append(f"{_WITHOUT[strategy]}: {outcome}")
     raise DamagedBundleError.of(bundle.path, f"damaged, or was exported wrongly: {outcome}")
+
+
+def _remove_graphs(folder: Path, strategy: Strategy) -> None:
+    for file in folder.glob(f"*_{strategy.value}[-_]*"):
+        file.unlink(missing_ok=True)
 
 
 def _dry_run(bundle: Bundle, folder: Path, threads: int, strategy: Strategy) -> Preparation | str:

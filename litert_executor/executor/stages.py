@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.interface import Backend
 from litert_executor.backends.litert.buffer import Buffer
 from litert_executor.backends.litert.graph import Bindable, Graphs, Signature
 from litert_executor.bundle import contract
@@ -67,15 +68,15 @@ class SwitchingRope:
     Keys and values that were cached under the other frequencies must then be computed again, as transformers does.
     """
 
-    def __init__(self, longrope: LongRope) -> None:
+    def __init__(self, longrope: LongRope, backend: Backend) -> None:
+        self._backend = backend
         self.length = longrope["length"]  # of the longest text with the short frequencies
         self.frequencies = np.array([longrope["short"], longrope["long"]], np.float32)  # [2, head_size]
 
     def at(self, positions: Sequence[int], is_long: Sequence[bool]) -> Angles:
         frequencies = self.frequencies[np.array(is_long, np.intp), None]
-        rounded = np.array(positions, np.float32)[:, None, None] * frequencies
-        angles = rounded.astype(np.float64)  # numpy's float32 cosine rounds differently on different processors
-        return {contract.COS: np.cos(angles).astype(np.float32), contract.SIN: np.sin(angles).astype(np.float32)}
+        cos, sin = self._backend.cos_and_sin(np.array(positions, np.float32)[:, None, None] * frequencies)
+        return {contract.COS: cos, contract.SIN: sin}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,15 +2,24 @@
 
 import numpy as np
 
-VARIANT, CREATE, BEGIN, RUN, COMMIT, STORE, LOAD, MULTIPLY = range(8)
+INSTRUCTION_SET, CREATE, BEGIN, RUN, COMMIT, STORE, LOAD, PACK, MULTIPLY, ROWWISE = range(10)
 BAD_SHAPE, OUT_OF_RANGE = 1, 3
 
 
 class Driver:
     def __init__(self, process):
         self._process = process
-        names = (self.ask(VARIANT, [index], np.zeros(16, np.uint8))[1][1].tobytes().strip(b"\0") for index in range(4))
-        self.variants = [name.decode() for name in names if name]
+        replies = (self.ask(INSTRUCTION_SET, [number], np.zeros(16, np.uint8)) for number in range(8))
+        names = (blocks[1].tobytes().strip(b"\0").decode() for _, blocks in replies)
+        self.instruction_sets = list(filter(None, names))  # from the best to the scalar reference
+
+    @property
+    def every_set(self):
+        return range(len(self.instruction_sets))
+
+    def start(self, instructions=0, threads=2):
+        """Readies the kernels that need no KV cache."""
+        self.do(CREATE, [instructions, threads, True, 1], [1, 2])
 
     def ask(self, command, *blocks):
         """The status, and the blocks as the kernel left them. A list is sent as integers."""

@@ -6,15 +6,24 @@
 #include <stdlib.h>
 #include <string.h>
 
+#if defined(_WIN32)
+#include <fcntl.h>
+#include <io.h>
+#endif
+
 #include "attention.h"
 #include "linear.h"
+#include "rowwise.h"
 
-enum { VARIANT, CREATE, BEGIN, RUN, COMMIT, STORE, LOAD, MULTIPLY };
+enum { INSTRUCTION_SET, CREATE, BEGIN, RUN, COMMIT, STORE, LOAD, PACK, MULTIPLY, ROWWISE };
 enum { MOST_SEQUENCES = 8, MOST_BLOCKS = 64 };
 
 static Pool *pool;
 static Attention *attention;
 static Linear *linear;
+static Rowwise *rowwise;
+static int instructions;
+static Tensor packed;  // one matrix
 static Block tables[MOST_SEQUENCES][MOST_BLOCKS];  // of each sequence's KV cache
 static int block_counts[MOST_SEQUENCES];
 
@@ -52,9 +61,19 @@ static int32_t begin(int count, const int32_t *sizes, const int32_t *parents, in
   return attention_begin(attention, count, sequences, parents, window);
 }
 
+// `constants` has each layer's weights, scales and biases.
+static int32_t pack(const MatrixShape *shape, const Tensor *constants) {
+  const LayerSource layers[] = {{constants[0], constants[1], constants[2]}, {constants[3], constants[4], constants[5]}};
+  free(packed.data);
+  packed.bytes = matrix_bytes(shape);
+  packed.data = malloc(packed.bytes);
+  return matrix_pack(pool, instructions, shape, layers, &packed);
+}
+
 static void destroy(void) {
   for (int sequence = 0; sequence < MOST_SEQUENCES; sequence++) free_blocks(sequence);
   if (linear) linear_destroy(linear);
+  if (rowwise) rowwise_destroy(rowwise);
   if (attention) attention_destroy(attention);
   if (pool) pool_destroy(pool);
 }
@@ -64,18 +83,20 @@ static int32_t next_number(void) {
   return fread(&number, sizeof number, 1, stdin) ? number : -1;
 }
 
-// Except for RUN, the first block has the arguments that are numbers.
+// Except for RUN and ROWWISE, the first block has the arguments that are numbers.
 static int32_t obey(int command, const Tensor *blocks) {
   const int32_t *n = blocks[0].data;
   switch (command) {
-    case VARIANT:
-      if (attention_variant(n[0])) strcpy(blocks[1].data, attention_variant(n[0]));
+    case INSTRUCTION_SET:
+      if (instruction_set_name(n[0])) strcpy(blocks[1].data, instruction_set_name(n[0]));
       return 0;
     case CREATE:
       destroy();
       pool = pool_create(n[1], 20);
-      linear = linear_create(pool, n[0]);
-      return !(attention = attention_create(pool, n[0], n[2], n[3], blocks[1].data));
+      instructions = n[0];
+      linear = linear_create(pool, instructions);
+      rowwise = rowwise_create(pool, instructions);
+      return !(attention = attention_create(pool, instructions, n[2], n[3], blocks[1].data));
     case BEGIN:
       return begin(n[0], blocks[1].data, blocks[2].data, n[1]);
     case RUN:
@@ -85,8 +106,12 @@ static int32_t obey(int command, const Tensor *blocks) {
     case STORE:
       store(n[0], n[1], &blocks[1]);
       return 0;
+    case PACK:
+      return pack(blocks[0].data, blocks + 1);
     case MULTIPLY:
-      return linear_run(linear, blocks + 1, n[0]);
+      return linear_run(linear, packed, blocks + 1, n[0]);
+    case ROWWISE:
+      return rowwise_run(rowwise, blocks);
     default:
       load(n[0], &blocks[1]);
       return 0;
@@ -94,6 +119,10 @@ static int32_t obey(int command, const Tensor *blocks) {
 }
 
 int main(void) {
+#if defined(_WIN32)
+  _setmode(_fileno(stdin), _O_BINARY);
+  _setmode(_fileno(stdout), _O_BINARY);
+#endif
   for (int command; (command = next_number()) >= 0; fflush(stdout)) {
     Tensor blocks[OPERANDS] = {0};
     const int count = next_number();
@@ -110,5 +139,6 @@ int main(void) {
     }
   }
   destroy();
+  free(packed.data);
   return 0;
 }

@@ -1,8 +1,6 @@
 """The C kernel against numpy, in each set of vector instructions that the processor, or an emulator, has."""
 
 import dataclasses
-import platform
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,8 +52,8 @@ class Case:
     def path(self, row):
         return [*self.path(self.parents[row]), row] if row >= 0 else []
 
-    def load(self, driver, variant, threads=None):
-        driver.do(CREATE, [variant, threads or self.threads, self.is_half, 2], [1, 5, self.kv_heads, self.size])
+    def load(self, driver, instructions, threads=None):
+        driver.do(CREATE, [instructions, threads or self.threads, self.is_half, 2], [1, 5, self.kv_heads, self.size])
         self.store(driver)
 
     def empty_cache(self, slots):
@@ -135,25 +133,20 @@ def cases(draw, most_rows=70, **fixed):
     return Case(parents=tuple(parents), **drawn | fixed)
 
 
-def test_every_variant_of_the_processor_is_built(driver, request):
-    if request.config.getoption("--emulator") or platform.machine() != "x86_64":
-        assert driver.variants == ["neon"]
-    else:
-        flags = Path("/proc/cpuinfo").read_text().split()
-        assert driver.variants == [name for name, flag in (("avx512", "avx512f"), ("avx2", "avx2")) if flag in flags]
-
-
 @settings(max_examples=40)
 @given(case=cases())
 @example(case=Case(kv_heads=3, group=4, length=200, parents=tuple(range(-1, 129))))  # tasks of whole bunches
 @example(case=Case(length=255, parents=(-1, *[0] * 69), window=1))  # rows far from their positions, over a border
-def test_each_row_attends_to_the_cache_and_its_ancestors(driver, case):
-    for variant in range(len(driver.variants)):
-        case.load(driver, variant)
-        found, count = case.run(driver), len(case.parents)
-        np.testing.assert_allclose(found[:count], [case.expected(row) for row in range(count)], atol=2e-4)
-        assert not found[count:].any()
-        assert case.run(driver, Mode.READS_ROWS).tobytes() == found.tobytes()
+def test_each_row_attends_to_the_cache_and_its_ancestors_with_the_same_bits_in_every_instruction_set(driver, case):
+    results = set()
+    for instructions in driver.every_set:
+        case.load(driver, instructions)
+        found = case.run(driver)
+        results |= {found.tobytes(), case.run(driver, Mode.READS_ROWS).tobytes()}
+    assert len(results) == 1
+    count = len(case.parents)
+    np.testing.assert_allclose(found[:count], [case.expected(row) for row in range(count)], atol=2e-4)
+    assert not found[count:].any()
 
 
 @settings(max_examples=40)
@@ -161,15 +154,15 @@ def test_each_row_attends_to_the_cache_and_its_ancestors(driver, case):
 @example(case=Case(kv_heads=3, group=4, length=200, parents=tuple(range(-1, 129))), row=69, threads=1)
 def test_a_row_has_the_same_bits_in_a_tree_as_token_by_token_and_leaves_the_same_cache(driver, case, row, threads):
     path = case.path(row % len(case.parents))
-    for variant in range(len(driver.variants)):
-        case.load(driver, variant)
+    for instructions in driver.every_set[:-1]:
+        case.load(driver, instructions)
         in_tree = case.run(driver)[path]
         driver.do(COMMIT, [case.length, len(path)], path)
         kept = case.stored(driver, case.length + len(path))
         for found, old, new in zip(kept, case.cached, case.new()[1:], strict=True):
             np.testing.assert_array_equal(found, np.concatenate([old, new[path]]))
 
-        case.load(driver, variant, threads)
+        case.load(driver, instructions, threads)
         for depth, step in enumerate(path):
             driver.do(BEGIN, [1, case.window or 0], [case.length + depth, 1], [-1])
             assert driver.do(RUN, *case.operands(Mode.WRITES_ROWS, [step]))[-1].tobytes() == in_tree[depth].tobytes()
@@ -179,8 +172,8 @@ def test_a_row_has_the_same_bits_in_a_tree_as_token_by_token_and_leaves_the_same
 @given(case=cases(most_rows=1, padding=0).filter(lambda case: case.length))
 def test_drafters_step_sees_only_the_cache(driver, case):
     scores = np.einsum("hc,shc->hs", case.new()[0][0], case.cached[0].astype(np.float64).repeat(case.group, axis=1))
-    for variant in range(len(driver.variants)):
-        case.load(driver, variant)
+    for instructions in driver.every_set:
+        case.load(driver, instructions)
         case.run(driver)  # leaves a row after the cached slots
         np.testing.assert_allclose(case.run(driver, Mode.READS_CACHE)[0], case.expected(0, sees_rows=False), atol=2e-4)
         found = case.run(driver, Mode.SCORES_CACHE, (case.heads, case.length + 9))
@@ -203,8 +196,8 @@ def test_slots_that_no_row_sees_do_not_matter(driver, litter):
 def test_key_or_value_beyond_float16_fails_its_pass_and_no_later_one(driver, head, number):
     sound, spoilt = Case(rotates=False), Case(rotates=False)
     spoilt.qkv[1, head, -1] = number
-    for variant in range(len(driver.variants)):
-        sound.load(driver, variant)
+    for instructions in driver.every_set:
+        sound.load(driver, instructions)
         before = sound.run(driver)
         assert driver.ask(RUN, *spoilt.operands(Mode.WRITES_ROWS, slice(None)))[0] == OUT_OF_RANGE
         assert sound.run(driver).tobytes() == before.tobytes()
@@ -225,10 +218,10 @@ def test_a_tree_has_the_same_bits_in_a_batch_as_alone(driver, first, data):
     in_common = ("kv_heads", "group", "size", "padding", "window", "is_half", "rotates")
     others = st.lists(cases(most_rows=20, **{name: getattr(first, name) for name in in_common}), min_size=1, max_size=7)
     batch = [first, *data.draw(others)]
-    for variant in range(len(driver.variants)):
+    for instructions in driver.every_set[:-1]:
         alone = []
         for case in batch:
-            case.load(driver, variant)
+            case.load(driver, instructions)
             alone.append(case.run(driver))
 
         for sequence, case in enumerate(batch):

@@ -33,12 +33,12 @@ def test_float_logits_are_the_same_bits_by_every_route(converted, name):
 
 
 @pytest.mark.parametrize("name", ["int8", "gemma4 int8"])
-def test_int8_logits_are_the_same_bits_by_every_route(converted, name, matmuls):
+def test_int8_logits_are_the_same_bits_by_every_route(converted, name):
     assert_one_result_by_every_route(converted[name].bundle)
 
 
 @pytest.mark.parametrize("name", ["int8", "qwen2 int8", "gemma4 int8"])
-def test_int8_logits_are_as_near_to_transformers_as_those_of_the_plain_graphs(converted, environment, name, matmuls):
+def test_int8_logits_are_as_near_to_transformers_as_those_of_the_plain_graphs(converted, environment, name):
     model, text = converted[name], random_tokens(60)
     expected = np.array([model.logits(text[:end]) for end in range(3, 61, 3)])
 

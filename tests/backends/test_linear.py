@@ -1,18 +1,26 @@
-"""The C kernel for matmuls with quantized weights, against numpy."""
+"""The C kernels for matmuls with quantized weights, against numpy and the scalar reference."""
 
 import dataclasses
-import platform
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from litert_executor.backends.cpu.matmul_fusion import LinearPlan, LinearWeights, packed_weights
-from tests.backends.driver import BAD_SHAPE, CREATE, MULTIPLY
+from litert_executor.backends.cpu.kernel import Function
+from litert_executor.backends.cpu.matmul_fusion import LinearPlan
+from litert_executor.backends.cpu.packing import MatrixShape
+from tests.backends.driver import BAD_SHAPE, MULTIPLY, PACK
+from tests.backends.test_rowwise import FORMULAS
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernel is for AVX2")
 EPSILON = 1e-3
+
+
+class Layer(NamedTuple):
+    weights: np.ndarray
+    scales: np.ndarray
+    biases: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +29,7 @@ class Case:
     inputs: int = 20
     outputs: int = 19
     norms: bool = True
-    gates: bool = True
+    gate: Function | None = Function.SILU
     adds: bool = True
     bits: int = 8
 
@@ -31,98 +39,139 @@ class Case:
         def floats(*shape):
             return random.normal(size=shape).astype(np.float32)
 
-        def part():
+        def layer():
             weights = random.integers(-128, 128, (self.outputs, self.inputs * self.bits // 8), np.int8)
             if self.bits == 8:
-                return LinearWeights(weights, floats(self.outputs) / 70 / self.inputs**0.5, floats(self.outputs))
+                return Layer(weights, floats(self.outputs) / 70 / self.inputs**0.5, floats(self.outputs))
             scales = floats(self.outputs, self.inputs // 32) / 5 / self.inputs**0.5
-            return LinearWeights(weights, scales.astype(np.float16), floats(self.outputs))
+            return Layer(weights, scales.astype(np.float16), floats(self.outputs))
 
-        parts, residual = [part() for _ in range(1 + self.gates)], floats(self.rows, self.outputs)
-        vars(self).update(given=floats(self.rows, self.inputs), norm=floats(self.inputs), parts=parts, added=residual)
+        layers = [layer() for _ in range(2 if self.gate else 1)]
+        residual = floats(self.rows, self.outputs)
+        vars(self).update(given=floats(self.rows, self.inputs), norm=floats(self.inputs), layers=layers, added=residual)
+
+    @property
+    def shape(self):
+        return MatrixShape(len(self.layers), self.inputs, self.outputs, self.bits)
+
+    def constants(self):
+        return [array for layer in self.layers for array in layer]
 
     def operands(self, rows=slice(None)):
         given, added = self.given[rows], self.added[rows]
-        plan = LinearPlan(len(given), self.inputs, self.outputs, self.bits, self.norms, self.gates, self.adds, EPSILON)
-        return [plan.packed(), [], given, packed_weights(self.parts), self.norm, added, np.full_like(added, np.nan)]
+        plan = LinearPlan(self.shape, 0, len(given), self.norms, self.gate, self.adds, EPSILON)
+        return [plan.packed(), [], given, self.norm, added, np.full_like(added, np.nan)]
 
-    def run(self, driver, threads=2, rows=slice(None), used=2048, is_narrow=False):
-        driver.do(CREATE, [is_narrow, threads, True, 1], [1, 2])
+    def run(self, driver, instructions=0, threads=2, rows=slice(None), used=2048):
+        driver.start(instructions, threads)
+        driver.do(PACK, list(self.shape), *self.constants())
         return driver.do(MULTIPLY, [used], *self.operands(rows))[-1]
+
+    def run_everywhere(self, driver, **options):
+        """The reference's result, which every instruction set must give."""
+        found = {name: self.run(driver, number, **options) for number, name in enumerate(driver.instruction_sets)}
+        is_number = np.isfinite(found["scalar"])
+        for name, result in found.items():
+            assert (np.isfinite(result) == is_number).all(), name
+            assert result[is_number].tobytes() == found["scalar"][is_number].tobytes(), name
+        return found["scalar"]
 
     def expected(self):
         rows = self.given.astype(np.float64)
         if self.norms:
             rows = rows / np.sqrt((rows**2).mean(axis=1, keepdims=True) + EPSILON) * self.norm
-        if self.bits == 4:  # activations get 8 bits, with a step for each block
+        if self.bits == 4:  # activations get 8 bits, with a scale for each block
             blocks = rows.reshape(len(rows), -1, 32)
-            steps = np.abs(blocks).max(axis=2, keepdims=True) / 127
-            rows = (np.round(blocks / steps) * steps).reshape(rows.shape)
-        first, *up = (rows @ self.dequantized(part).T + part.biases for part in self.parts)
-        return (first / (1 + np.exp(-first)) * up[0] if self.gates else first) + self.adds * self.added
+            scales = np.abs(blocks).max(axis=2, keepdims=True) / 127
+            rows = (np.round(blocks / scales) * scales).reshape(rows.shape)
+        first, *up = (rows @ self.dequantized(layer).T + layer.biases for layer in self.layers)
+        return (FORMULAS[self.gate](first) * up[0] if self.gate else first) + self.adds * self.added
 
-    def dequantized(self, part):
+    def dequantized(self, layer):
         if self.bits == 8:
-            return part.weights * part.scales[:, None].astype(np.float64)
-        values = np.stack([part.weights << 4 >> 4, part.weights >> 4], axis=-1).reshape(self.outputs, -1)
-        return values * part.scales.astype(np.float64).repeat(32, axis=1)
+            return layer.weights * layer.scales[:, None].astype(np.float64)
+        values = np.stack([layer.weights << 4 >> 4, layer.weights >> 4], axis=-1).reshape(self.outputs, -1)
+        return values * layer.scales.astype(np.float64).repeat(32, axis=1)
 
 
+def plain(rows, inputs, outputs, bits):
+    return Case(rows, inputs, outputs, norms=False, gate=None, adds=False, bits=bits)
+
+
+gates = st.sampled_from([None, Function.SILU, Function.GELU])
 cases = st.one_of(
-    st.builds(Case, st.integers(1, 40), inputs, st.integers(1, 70), *[st.booleans()] * 3, st.just(bits))
+    st.builds(Case, st.integers(1, 40), inputs, st.integers(1, 70), st.booleans(), gates, st.booleans(), st.just(bits))
     for bits, inputs in ((8, st.integers(1, 130)), (4, st.sampled_from([32, 64, 160])))
 )
 
 
+@settings(max_examples=60)
 @given(case=cases, used=st.integers(1, 50))
-@example(case=Case(rows=30, inputs=1100, outputs=530), used=29)  # tasks of several panels, packed in two runs
-@example(case=Case(rows=30, inputs=1120, outputs=530, bits=4), used=29)
-def test_rows_are_multiplied_and_padding_gives_zeros(driver, case, used):
-    found = case.run(driver, used=used)
+@example(case=Case(rows=14, inputs=1100, outputs=70), used=13)  # several tasks of several panels
+@example(case=Case(rows=14, inputs=1120, outputs=70, bits=4), used=13)
+def test_rows_are_multiplied_and_padding_gives_zeros_with_the_same_bits_in_every_instruction_set(driver, case, used):
+    found = case.run_everywhere(driver, used=used)
     close = np.isclose(found[:used], case.expected()[:used], rtol=1e-3, atol=2e-3).all(axis=1)
     assert (~close).sum() <= (case.bits == 4 and len(close) > 4)  # where float32 rounds a tie the other way
     assert not found[used:].any()
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("rows", range(1, 9))
+def test_tile_of_every_height_has_the_bits_of_the_reference(driver, rows, bits):
+    plain(rows, 96, 16, bits).run_everywhere(driver)
+
+
 @settings(max_examples=40)
 @given(case=cases, row=st.integers(0, 39), threads=st.integers(1, 4))
-def test_a_row_has_the_same_bits_alone_as_among_others_with_and_without_avx_512(driver, case, row, threads):
+def test_a_row_has_the_same_bits_alone_as_among_others(driver, case, row, threads):
     row %= case.rows
-    found = set()
-    for is_narrow in {False, len(driver.variants) > 1}:
-        found.add(case.run(driver, 1, [row], is_narrow=is_narrow).tobytes())
-        found.add(case.run(driver, threads, is_narrow=is_narrow)[row].tobytes())
-    assert len(found) == 1
+    assert case.run(driver, threads=1, rows=[row]).tobytes() == case.run(driver, threads=threads)[row].tobytes()
 
 
 @pytest.mark.parametrize("inputs", [512, 8192, 65_536])
-def test_largest_sum_does_not_overflow(driver, inputs):
-    case = Case(1, inputs, 1, norms=False, gates=False, adds=False)
-    case.given[:], case.parts[0][0][:] = 3, -128
-    np.testing.assert_allclose(case.run(driver), case.expected(), rtol=3e-3)
+@pytest.mark.parametrize(("value", "weight"), [(3, -128), (-3, -128), (3, 127)])
+def test_largest_sum_does_not_overflow(driver, inputs, value, weight):
+    case = plain(1, inputs, 1, 8)
+    case.given[:], case.layers[0].weights[:] = value, weight
+    np.testing.assert_allclose(case.run_everywhere(driver), case.expected(), rtol=3e-3)
 
 
 @pytest.mark.parametrize("pair", [0x77, -0x78])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_largest_sum_of_a_block_does_not_overflow(driver, pair, sign):
-    case = Case(1, 32, 1, norms=False, gates=False, adds=False, bits=4)
-    case.given[:], case.parts[0].weights[:] = 3 * sign, pair
-    np.testing.assert_allclose(case.run(driver), case.expected(), rtol=1e-4)
+@pytest.mark.parametrize("signs", [[1], [-1], [1, 1, 1, 1, -1, -1, -1, -1]])
+def test_largest_sum_of_a_block_does_not_overflow(driver, pair, signs):
+    case = plain(1, 32, 1, 4)
+    case.given[:], case.layers[0].weights[:] = 3 * np.resize(signs, 32), pair
+    np.testing.assert_allclose(case.run_everywhere(driver), case.expected(), rtol=1e-4)
+
+
+def test_block_scales_may_be_subnormal(driver):
+    case = plain(2, 64, 16, 4)
+    case.layers[0].scales[:] *= 1e-4
+    case.layers[0].biases[:] = 0
+    np.testing.assert_allclose(case.run_everywhere(driver), case.expected(), rtol=1e-3, atol=1e-9)
+
+
+def test_layer_may_have_one_scale_and_no_biases(driver):
+    case = plain(2, 20, 19, 8)
+    weights, scales, _ = case.layers[0]
+    case.layers[0] = Layer(weights, scales[:1], np.empty(0, np.float32))
+    np.testing.assert_allclose(case.run(driver), case.given @ weights.T * scales[0], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("norms", [False, True])
 def test_row_of_zeros_gives_the_biases_and_one_that_is_no_number_spoils_only_itself(driver, norms, bits):
-    case = Case(inputs=32, norms=norms, gates=False, adds=False, bits=bits)
+    case = Case(inputs=32, norms=norms, gate=None, adds=False, bits=bits)
     case.given[0], case.given[1, 3], case.given[2, 3] = 0, np.nan, np.inf
-    found = case.run(driver)
-    assert found[0].tolist() == case.parts[0][2].tolist()
+    found = case.run_everywhere(driver)
+    assert found[0].tolist() == case.layers[0].biases.tolist()
     assert np.isfinite(found).any(axis=1).tolist() == [True, False, False, True, True]
 
 
 @given(
     case=st.sampled_from([Case(), Case(inputs=64, bits=4)]),
-    field=st.integers(0, 3),
+    field=st.integers(0, 5),
     value=st.integers(-2, 30) | st.integers(-(2**31), 2**31 - 1),
 )
 def test_plan_with_other_sizes_than_its_tensors_is_refused(driver, case, field, value):
@@ -132,10 +181,20 @@ def test_plan_with_other_sizes_than_its_tensors_is_refused(driver, case, field, 
     assert driver.ask(MULTIPLY, [case.rows], *operands)[0] == (BAD_SHAPE if is_changed else 0)
 
 
-@pytest.mark.parametrize("operand", [0, 2, 3, 4, 5, 6])
+@pytest.mark.parametrize("operand", [0, 2, 3, 4, 5])
 def test_operand_that_is_too_short_is_refused(driver, operand):
     case = Case()
     case.run(driver)
     operands = case.operands()
     operands[operand] = operands[operand][:-1]
     assert driver.ask(MULTIPLY, [case.rows], *operands)[0] == BAD_SHAPE
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("constant", range(6))
+def test_constant_that_is_too_short_is_not_packed(driver, constant, bits):
+    case = Case(inputs=32, bits=bits)
+    constants = case.constants()
+    constants[constant] = constants[constant][:-1]
+    driver.start()
+    assert driver.ask(PACK, list(case.shape), *constants)[0] == BAD_SHAPE

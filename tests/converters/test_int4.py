@@ -52,7 +52,7 @@ def test_mlps_are_int4_and_the_lm_head_qkv_and_odd_layers_int8(int4):
     assert (types[schema.TensorType.INT4], types[schema.TensorType.INT8]) == (2 * 3, 2 * 2 + 1)
 
 
-def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4, matmuls):
+def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4):
     tokens = tiny.random_tokens(21)
     with lx.load(int4.bundle) as llm:
         found = [llm.executor.prefill(tokens[:16])]
@@ -68,7 +68,7 @@ def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4
             assert (result.tokens, bool(result.stats.acceptance_by_drafter)) == (plain, True)
 
 
-def test_logits_are_the_same_bits_by_every_route(int4, matmuls):
+def test_logits_are_the_same_bits_by_every_route(int4):
     assert_one_result_by_every_route(int4.bundle)
 
 

@@ -58,7 +58,7 @@ def test_every_family_gives_transformers_tokens_in_a_batch(converted, load, pass
     ids=["seeded", "regex", "schema", "stop"],
 )
 @pytest.mark.parametrize("drafter", ["auto", "lookahead"])
-def test_quantized_batch_has_the_bits_of_each_request_alone(converted, matmuls, options, drafter):
+def test_quantized_batch_has_the_bits_of_each_request_alone(converted, options, drafter):
     prompts = [f"{'word ' * (number % 5)}{number}" for number in range(18)]
     with lx.load(converted["int8"].bundle, threads=2) as llm:
         results = llm.generate_batch(prompts, max_tokens=20, drafter=drafter, **options)

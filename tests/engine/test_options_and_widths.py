@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import litert_executor as lx
-from litert_executor.backends.cpu import kernel
 from litert_executor.executor.batch import Scored
 from litert_executor.speculation.growth import Prices
 from litert_executor.speculation.widths import PassCosts, share_of, share_rows
@@ -167,7 +166,7 @@ def test_untimed_width_looks_dearer_than_a_timed_one_of_four_rows_only_where_eac
     assert passes.get(3, 0) < 1.5 and (passes[4] < passes[8] < passes[16]) == pays_by_row
 
 
-def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, matmuls, monkeypatch, passes):
+def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, monkeypatch, passes):
     """A second row is free here, and each further one costs as much as the first."""
     asked = set()
 
@@ -180,7 +179,6 @@ def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, m
     with lx.load(converted["int8"].bundle) as llm:
         plain = llm.generate("a b", drafter="none", max_tokens=30, ignore_eos=True)
         result = llm.generate("a b", drafter="mtp", max_tokens=30, ignore_eos=True)
-        is_free = kernel.Recipe.of("int8").has_linears
-        assert asked - set(llm.executor.widths) == ({2, 3} if is_free else set())
+        assert asked - set(llm.executor.widths) == {2, 3}
     assert result.tokens == plain.tokens and set(result.stats.passes_by_width) <= {1, 4}
-    assert (max(rows for ((_, rows, scored),) in passes if scored is Scored.ALL) == 2) == is_free
+    assert max(rows for ((_, rows, scored),) in passes if scored is Scored.ALL) == 2

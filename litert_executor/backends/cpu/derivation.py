@@ -5,7 +5,6 @@ is first widened from the one-row `decode`; those functions raise `PatternError`
 """
 
 import json
-import mmap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,9 +12,10 @@ from ai_edge_litert import schema_py_generated as schema
 
 from litert_executor.backends.cpu.attention_extraction import Caches, cut_attentions
 from litert_executor.backends.cpu.attention_fusion import fuse_attention
-from litert_executor.backends.cpu.fused_graph import OUTLINE_KEY, NotFusableError
+from litert_executor.backends.cpu.fused_graph import INEXACT_KEY, MATRICES_KEY, OUTLINE_KEY, NotFusableError
 from litert_executor.backends.cpu.kernel import ATTENTION, Plan, Recipe
-from litert_executor.backends.cpu.matmul_fusion import PackedWeights, fuse_matmuls, weight_bits
+from litert_executor.backends.cpu.matmul_fusion import MatrixTable, fuse_matmuls, weight_bits
+from litert_executor.backends.cpu.rowwise_fusion import fuse_rowwise
 from litert_executor.backends.litert.device import Device
 from litert_executor.bundle import conformance, contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
@@ -25,6 +25,7 @@ from litert_executor.graph.dataflow import Dataflow, PatternError
 from litert_executor.graph.editing import (
     SignatureEditor,
     add_signature,
+    kind_of,
     model_beside,
     needed_for,
     read_signatures,
@@ -36,6 +37,15 @@ from litert_executor.graph.writer import pack_tflite
 
 _ROW_AXES = {contract.INPUT_POS: -1, contract.MASK: 2, contract.LOCAL_MASK: 2}  # in other inputs it is axis 1
 _MAX_UNFUSED_SHARE = 0.05  # of the weights: beside our matmuls, XNNPACK has only one thread for the rest
+# The operators that give the same bits on every processor: ours, those that move or compare values, and those that
+# IEEE 754 rounds exactly.
+_EXACT_OPERATORS = {
+    *("CUSTOM", "ADD", "SUB", "MUL", "DIV", "NEG", "ABS", "SQUARE", "MINIMUM", "MAXIMUM", "CAST", "DEQUANTIZE"),
+    *("RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "CONCATENATION", "SPLIT", "SPLIT_V", "PACK", "UNPACK", "PAD"),
+    *("BROADCAST_TO", "TILE", "GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "SELECT", "SELECT_V2"),
+    *("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"),
+    *("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT"),
+}
 
 
 def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) -> None:
@@ -43,17 +53,18 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) ->
     bundle.copy(section, None)  # so that damage is reported as such
     ports = outline.signature_ports(bundle, section)
     runs_as = _signatures_to_run(section, ports)
-    mapping, content = bundle.mapped(section)
+    _, content = bundle.mapped(section)
     plain = read_signatures(content, lambda name: name in runs_as.values())
     fused = model_beside(plain)
-    packed = _packed_weights(mapping, recipe)
+    table = MatrixTable(content)
     for signature in plain.signatureDefs:
         name = signature.signatureKey.decode()
         graph = SignatureEditor(plain, signature)
         try:
             fuse_attention(graph)
-            if packed:
-                fuse_matmuls(graph, packed)
+            if recipe.has_linears:
+                fuse_matmuls(graph, table)
+                fuse_rowwise(graph)
         except (PatternError, ValueError, LookupError) as error:  # the last two for other shapes or operand counts
             raise NotFusableError(f"{name} has operations of an unknown form ({error})") from error
         outputs = {port: tensor for port, tensor in graph.ports("outputs").items() if not contract.cache_of_slice(port)}
@@ -62,11 +73,13 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) ->
             raise NotFusableError(f"{name} reads a cache outside its attention")
         add_signature(fused, name, graph.subgraph, inputs, outputs)
     plain_outline = {name: [runs_as[name], ports[name].input_shapes(), list(ports[name].outputs)] for name in runs_as}
-    _write(fused, plain_outline, file)
+    _write(fused, plain_outline, table, file)
 
 
 def _signatures_to_run(section: str, ports: Mapping[str, conformance.Ports]) -> dict[str, str]:
     """For each plain signature that the executor uses, the one whose fused form runs in its place."""
+    if section == contract.AUX:  # only LiteRT-LM updates the cache by a graph
+        return {name: name for name in ports if ports[name].outputs.keys() & {contract.COS, contract.LOCAL_MASK}}
     if section != contract.MAIN:
         reduced = [name for name in ports if contract.DRAFT_LOGITS in ports[name].outputs]
         return {name: name for name in reduced or ports}
@@ -82,7 +95,7 @@ class Source:
 
     def __init__(self, bundle: Bundle, section: str, name: str) -> None:
         self.name = name
-        self.mapping, self.content = bundle.mapped(section)
+        _, self.content = bundle.mapped(section)
         model = read_signatures(self.content, lambda other: other == name)
         self.graph = SignatureEditor(model, model.signatureDefs[0])
         for side in ("inputs", "outputs"):
@@ -118,11 +131,11 @@ def write_fused_main(source: Source, shapes: Mapping[str, Shape], fusing: Fusing
     cut = cut_attentions(source.graph, fusing.caches, fusing.device)
     model = model_beside(source.graph.model)
     flow = Dataflow(source.graph)
-    packed = _packed_weights(source.mapping, fusing.recipe)
+    table = MatrixTable(source.content)
     for name, shape in shapes.items():
         graph, plans = _widen(flow, shape, (contract.LOGITS, contract.ACTIVATIONS), cut.plans)
-        _add_fused(model, name, graph, plans, packed, shape.rows)
-    _write(model, _cache_outline(model, fusing.caches), file)
+        _add_fused(model, name, graph, plans, table if fusing.recipe.has_linears else None, shape.rows)
+    _write(model, _cache_outline(model, fusing.caches), table, file)
     return cut.window
 
 
@@ -130,8 +143,9 @@ def write_fused_drafter(source: Source, fusing: Fusing, file: BinaryIO) -> int |
     """As `write_fused_main`, for the drafter's one signature."""
     cut = cut_attentions(source.graph, fusing.caches, fusing.device)
     model = model_beside(source.graph.model)
-    _add_fused(model, source.name, source.graph, cut.plans, _packed_weights(source.mapping, fusing.recipe), rows=1)
-    _write(model, _cache_outline(model, fusing.caches), file)
+    table = MatrixTable(source.content)
+    _add_fused(model, source.name, source.graph, cut.plans, table if fusing.recipe.has_linears else None, rows=1)
+    _write(model, _cache_outline(model, fusing.caches), table, file)
     return cut.window
 
 
@@ -182,17 +196,21 @@ def _widen(
 
 
 def _add_fused(
-    model: Any, name: str, graph: SignatureEditor, plans: Mapping[int, Plan], packed: PackedWeights | None, rows: int
+    model: Any, name: str, graph: SignatureEditor, plans: Mapping[int, Plan], table: MatrixTable | None, rows: int
 ) -> None:
-    """Adds a signature to the model: `graph`, with our operations in place of its cut attentions and its matmuls."""
+    """Adds a signature to the model: `graph`, with our operations in place of its cut attentions.
+
+    Given a `table` for its matrices, the matmuls, norms and activations become ours too.
+    """
     flow = Dataflow(graph)
     for result, plan in plans.items():
         # An operand that is not read, such as the rope's cos and sin, still needs a tensor, so the queries stand in.
         queries, *keys_and_values = flow.producers[result].inputs
         keys, values = keys_and_values or (queries, queries)
         flow.replace(result, ATTENTION, plan.packed(), [queries, keys, values, queries, queries])
-    if packed:
-        fuse_matmuls(graph, packed, rows)
+    if table:
+        fuse_matmuls(graph, table, rows)
+        fuse_rowwise(graph)
     inputs = _inputs_for(graph, graph.ports("outputs"))
     if inputs.keys() & {*contract.MASKS, cpu_layout.PARAMETERS} or any(map(contract.is_cache, inputs)):
         raise PatternError("it reads a cache or a mask outside an attention of a form that we know")
@@ -211,23 +229,19 @@ def _cache_outline(model: Any, caches: Caches) -> dict[str, list[object]]:
     }
 
 
-def _packed_weights(mapping: mmap.mmap, recipe: Recipe) -> PackedWeights | None:
-    """None unless the recipe has our matmuls.
-
-    The plain weights' pages are released as each is packed, so that the process never holds the model twice.
-    """
-    return PackedWeights(lambda: mapping.madvise(mmap.MADV_DONTNEED)) if recipe.has_linears else None
-
-
 def _inputs_for(graph: SignatureEditor, outputs: Mapping[str, int]) -> dict[str, int]:
     """The inputs that these outputs depend on."""
     _, needed = needed_for(graph.subgraph, outputs.values())
     return {port: tensor for port, tensor in graph.ports("inputs").items() if tensor in needed}
 
 
-def _write(model: Any, plain_outline: Mapping[str, Sequence[object]], file: BinaryIO) -> None:
-    """Writes a fused model, with the outline of the plain signatures that `FusedGraph` reads from its metadata."""
+def _write(model: Any, plain_outline: Mapping[str, Sequence[object]], table: MatrixTable, file: BinaryIO) -> None:
+    """Writes a fused model, with the metadata that `FusedGraph` reads."""
     fused = without_unused(model)
-    fused.metadata = [schema.MetadataT(OUTLINE_KEY, len(fused.buffers))]
-    fused.buffers.append(schema.BufferT(data=json.dumps(plain_outline).encode()))
+    kinds = {kind_of(fused, operator) for subgraph in fused.subgraphs for operator in subgraph.operators}
+    inexact = sorted(set(map(outline.operator_name, kinds)) - _EXACT_OPERATORS)
+    fused.metadata = []
+    for key, value in {OUTLINE_KEY: plain_outline, MATRICES_KEY: table.matrices, INEXACT_KEY: inexact}.items():
+        fused.metadata.append(schema.MetadataT(key, len(fused.buffers)))
+        fused.buffers.append(schema.BufferT(data=json.dumps(value).encode()))
     pack_tflite(fused, file, inline_bytes=0)  # LiteRT gives a custom operation only constants that are aligned

@@ -1,18 +1,26 @@
 """A graph whose attention is the fused operation, under the names and shapes of the plain graph that it came from."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from litert_executor.backends.cpu import packing
 from litert_executor.backends.cpu.kernel import CpuBackend, Recipe
 from litert_executor.backends.litert.c_api import Handle
 from litert_executor.backends.litert.device import Device
 from litert_executor.backends.litert.graph import Graph, Signature
 from litert_executor.bundle import contract
+from litert_executor.bundle.bundle import Bundle
 
-OUTLINE_KEY = "litert_executor_plain_signatures"  # its metadata, with a `_PlainSignature` for each name
+# The keys of its metadata, which is JSON.
+OUTLINE_KEY = "litert_executor_plain_signatures"  # a `_PlainSignature` for each name
+MATRICES_KEY = "litert_executor_matrices"  # each `Matrix` that its linear operations read
+INEXACT_KEY = "litert_executor_inexact"  # the kinds of operator in it whose rounding depends on the processor
 
 
 class _PlainSignature(NamedTuple):
@@ -26,11 +34,12 @@ class NotFusableError(Exception):
 
 
 class FusedGraph(Graph):
-    """A bound signature has no ports for caches, slices or the main model's masks: `kernels` takes their place."""
+    """A bound signature has no ports for caches, slices or the main model's masks: the back end takes their place."""
 
     def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
         super().__init__(device, source, weight_cache)
-        self.kernels: CpuBackend | None = None  # set it before the graph is prepared
+        self._kernels: CpuBackend | None = None
+        self._weights = np.empty(0, np.uint8)  # packed
         self._plain = {
             name: _PlainSignature(*fields) for name, fields in json.loads(self.metadata(OUTLINE_KEY)).items()
         }
@@ -42,6 +51,15 @@ class FusedGraph(Graph):
         keys = [inputs[contract.cache_name(*part)] for part in contract.cache_parts(inputs)[::2]]
         caches = [(kv_heads, head_size) for _, kv_heads, _, head_size in keys]
         return CpuBackend(caches, threads, recipe)
+
+    def attach(self, kernels: CpuBackend, bundle: Bundle, section: str) -> None:
+        """Gives the graph its back end, and its weights from the section it was derived from. Call it first."""
+        self._kernels = kernels
+        matrices = [packing.Matrix.from_json(*fields) for fields in json.loads(self.metadata(MATRICES_KEY))]
+        with bundle.verified(section) as file:
+            self._weights = packing.pack(kernels, matrices, file, bundle.sections[section].begin)
+        if json.loads(self.metadata(INEXACT_KEY)) and section != contract.MTP_DRAFTER:  # drafts change no logit
+            kernels.tie_to_processor()
 
     def output_names(self) -> dict[str, list[str]]:
         return {name: plain.outputs for name, plain in self._plain.items()}
@@ -57,18 +75,9 @@ class FusedGraph(Graph):
         if fused_name not in self._bound:
             self._bound[fused_name] = super().bind(fused_name)
         signature = self._bound[fused_name]
-        kernels = self.kernels
-        assert kernels
-
-        def run() -> None:
-            try:
-                signature._run()
-            finally:
-                kernels.check_pass()
-
-        return dataclasses.replace(signature, name=name, _run=run)
+        assert self._kernels
+        return dataclasses.replace(signature, name=name, _run=functools.partial(self._kernels.run, signature._run))
 
     def add_operations(self, options: Handle) -> object:
-        assert self.kernels
-        self.kernels.register(options)
-        return self.kernels
+        assert self._kernels
+        return self._kernels.register(options, self._weights)

@@ -1,13 +1,15 @@
-"""The CPU back end: our own attention and matmul kernels, which attention.h and linear.h declare."""
+"""The CPU back end: our own kernels, which attention.h, linear.h and rowwise.h declare."""
 
 import ctypes
 import enum
 import functools
+import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import ai_edge_litert
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,8 +27,10 @@ from litert_executor.store import storage
 LIBRARY_PATH = Path(__file__).with_name("_kernels.abi3.so")  # installing the package builds it, if there is a compiler
 ATTENTION = "litert_executor.attention"
 LINEAR = "litert_executor.linear"
-_REVISION = 3  # Raise it when the kernels' rounding changes, so that no saved KV cache is used again.
-OPERANDS_REVISION = 5  # Raise it, in operation.c too, when the kernels' interface changes.
+ROWWISE = "litert_executor.rowwise"
+REFERENCE = "scalar"  # the instruction set with which the tests compare the others. It is too slow for use.
+_REVISION = 4  # Raise it when the kernels' rounding changes, so that no saved KV cache is used again.
+OPERANDS_REVISION = 6  # Raise it, in operation.c too, when the kernels' interface changes.
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK = 5
@@ -77,20 +81,54 @@ class Plan(NamedTuple):
         return np.array([*self[:6], *self.queries, *self.keys, *self.values, *self[-2:]], np.int32)
 
 
+class Function(enum.IntEnum):
+    """What the rowwise operation computes. The first two can also be a matmul's gate."""
+
+    SILU = 1
+    GELU = 2  # approximated by tanh
+    SIGMOID = 3
+    TANH = 4
+    RMS_NORM = 5
+    COSINE = 6
+    SINE = 7
+
+
+class RowwisePlan(NamedTuple):
+    function: Function
+    size: int = 1  # of a row
+    epsilon: float = 0.0
+
+    def packed(self) -> NDArray[np.int32]:
+        return np.array([self.function, self.size, np.float32(self.epsilon).view(np.int32)], np.int32)
+
+
 class Recipe(NamedTuple):
     """What the CPU does itself for a bundle."""
 
     is_half: bool  # whether the KV cache is float16
-    has_linears: bool  # whether matmuls with quantized weights are ours too, or XNNPACK's
+    has_linears: bool  # whether the matmuls, norms and activations are ours too, or XNNPACK's
 
     @classmethod
     def of(cls, quantize: str) -> "Recipe":
-        has_linears = quantize in ("int8", "int4") and bool(kernel_library().linear_pays())
-        return cls(is_half=quantize != "none", has_linears=has_linears)
+        return cls(is_half=quantize != "none", has_linears=quantize in ("int8", "int4"))
 
     @property
     def name(self) -> str:
         return f"{'linears' if self.has_linears else 'attention'}{_REVISION}"
+
+
+class Tensor(ctypes.Structure):
+    """The memory of a contiguous array, which the caller keeps alive."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("bytes", ctypes.c_size_t))
+
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> Self:
+        return cls(array.ctypes.data, array.nbytes)
+
+    @classmethod
+    def array_of(cls, arrays: Sequence[NDArray[Any]]) -> Any:
+        return (cls * len(arrays))(*map(cls.of, arrays))
 
 
 class _Sequence(ctypes.Structure):
@@ -108,21 +146,30 @@ class _Sequence(ctypes.Structure):
 
 
 class _Shared(ctypes.Structure):
-    """The operations' user data, as operation.c declares it."""
+    """What a model's graphs share, as operation.c declares it."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("attention", "linear", "get_memory", "get_size")),
+        *((name, ctypes.c_void_p) for name in ("attention", "linear", "rowwise", "get_memory", "get_size")),
         ("rows", ctypes.c_int32),
         ("status", ctypes.c_int32),
     )
+
+
+class _Graph(ctypes.Structure):
+    """The user data of one graph's operations."""
+
+    _fields_ = (("shared", ctypes.POINTER(_Shared)), ("weights", Tensor))
 
 
 @functools.cache
 def kernel_library() -> ctypes.CDLL:
     """Our C library. Raises OSError if it cannot be loaded."""
     library = ctypes.CDLL(str(LIBRARY_PATH))
-    library.attention_variant.restype = ctypes.c_char_p
-    for create in (library.pool_create, library.attention_create, library.linear_create):
+    if not hasattr(library, f"operands_revision_{OPERANDS_REVISION}"):
+        return library  # `obstacle` explains it
+    library.instruction_set_name.restype = ctypes.c_char_p
+    library.matrix_bytes.restype = ctypes.c_size_t
+    for create in (library.pool_create, library.attention_create, library.linear_create, library.rowwise_create):
         create.restype = ctypes.c_void_p
     return library
 
@@ -132,7 +179,7 @@ def obstacle() -> str | None:
     try:
         if not hasattr(kernel_library(), f"operands_revision_{OPERANDS_REVISION}"):
             return "its kernel was built from older sources. Install litert-executor again"
-        return None if variant() else "this processor has neither AVX2 nor NEON"
+        return "this processor has neither AVX2 nor NEON" if instruction_sets() == [REFERENCE] else None
     except OSError as error:
         if is_lack_of_memory(error):
             raise
@@ -140,9 +187,15 @@ def obstacle() -> str | None:
         return f"its kernel {cause}. Install a C compiler, and then litert-executor again"
 
 
-def variant() -> str:
-    """The vector instructions that it uses here."""
-    return (kernel_library().attention_variant(0) or b"").decode()
+def instruction_sets() -> list[str]:
+    """The sets of kernels that this processor can run, from the best to the reference."""
+    names = map(kernel_library().instruction_set_name, itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+def instruction_set() -> str:
+    """The set of kernels that a model uses here."""
+    return instruction_sets()[0]
 
 
 class CpuBackend(Backend):
@@ -155,7 +208,10 @@ class CpuBackend(Backend):
         dtype = np.dtype(np.float16 if recipe.is_half else np.float32)
         self.pool = BlockPool([KvSpec(*cache, dtype) for cache in caches for _ in "kv"], uses_huge_pages=True)
         self.skips_padding = recipe.has_linears
-        self.numerics = storage.short_hash(f"{recipe.name} {dtype} {variant()} {platform_name()}")
+        self.instructions = instruction_sets().index(instruction_set())
+        self._recipe = recipe
+        self._is_portable = True  # whether all graphs so far give the same bits on every processor
+        self._identify_numerics()
         self._in_pass: object = None  # keeps alive the memory that the kernel has pointers to
 
         self._library = kernel_library()
@@ -163,23 +219,52 @@ class CpuBackend(Backend):
         finalizer = weakref.finalize(self, _destroy, self._handles)
         finalizer.atexit = False  # an app's atexit handler may still use the model
 
-        thread_pool = self._create("pool", threads, _SPIN_ALONE if recipe.has_linears else _SPIN_BESIDE_XNNPACK)
-        shapes = _integers([size for cache in caches for size in cache])
-        self._attention = self._create("attention", thread_pool, 0, recipe.is_half, len(caches), shapes)
+        spin = _SPIN_ALONE if recipe.has_linears else _SPIN_BESIDE_XNNPACK
+        self.thread_pool = self._create("pool", threads, spin)
+        runs_on = (self.thread_pool, self.instructions)
+        shapes = integers([size for cache in caches for size in cache])
+        self._attention = self._create("attention", *runs_on, recipe.is_half, len(caches), shapes)
+        self._rowwise = self._create("rowwise", *runs_on)
         self._shared = _Shared(
             attention=self._attention,
-            linear=self._create("linear", thread_pool, 0) if recipe.has_linears else None,
+            linear=self._create("linear", *runs_on),
+            rowwise=self._rowwise,
             get_memory=ctypes.cast(c_api.function("GetTensorBufferHostMemory"), ctypes.c_void_p),
             get_size=ctypes.cast(c_api.function("GetTensorBufferPackedSize"), ctypes.c_void_p),
         )
 
-    def register(self, options: Handle) -> None:
-        """Adds the kernels to a graph's options, as custom operations."""
-        operations = {ATTENTION: self._library.attention_operation}
-        if self._shared.linear:
-            operations[LINEAR] = self._library.linear_operation
+    def register(self, options: Handle, weights: NDArray[np.uint8]) -> object:
+        """Adds the kernels to the options of a graph with these packed weights. The result must outlive the graph."""
+        user_data = _Graph(ctypes.pointer(self._shared), Tensor.of(weights))
+        library = self._library
+        operations = {
+            ATTENTION: library.attention_operation,
+            LINEAR: library.linear_operation,
+            ROWWISE: library.rowwise_operation,
+        }
         for name, operation in operations.items():
-            c_api.call("AddCustomOpKernelOption", options, name.encode(), 1, operation, ctypes.byref(self._shared))
+            c_api.call("AddCustomOpKernelOption", options, name.encode(), 1, operation, ctypes.byref(user_data))
+        return self, user_data, weights
+
+    def tie_to_processor(self) -> None:
+        """Notes that a graph leaves something inexact to XNNPACK, so that its KV cache is of no use elsewhere."""
+        self._is_portable = False
+        self._identify_numerics()
+
+    def run(self, run_graph: Callable[[], None]) -> None:
+        """Runs a graph, and raises if one of our operations has failed in it."""
+        self._shared.status = 0
+        try:
+            run_graph()
+        finally:
+            check(self._shared.status)
+
+    def cos_and_sin(self, angles: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        cos, sin = np.empty((2, *angles.shape), np.float32)
+        for function, result in ((Function.COSINE, cos), (Function.SINE, sin)):
+            operands = [RowwisePlan(function).packed(), result, np.ascontiguousarray(angles), result]
+            check(self._library.rowwise_run(self._rowwise, Tensor.array_of(operands)))
+        return cos, sin
 
     def bind(self, graph: Bindable, names: Mapping[Shape, str]) -> dict[Shape, Signature]:
         self.cache_sizes = tuple(sorted(shape.slots for shape in names if shape.role is Role.DECODE))
@@ -205,15 +290,11 @@ class CpuBackend(Backend):
         self._begin([SequenceRows(*sequence, parents=[-1], positions=[sequence.length])], window)
         return np.arange(min(sequence.length, self.cache_sizes[-1]))
 
-    def check_pass(self) -> None:
-        """Raises if an operation has failed since the pass began."""
-        _check(self._shared.status)
-
     def commit(self, sequence: CachedSequence, shape: Shape, first_row: int, path: Sequence[int]) -> None:
         is_in_place = path[-1] == len(path) - 1  # the pass wrote each row after the cached slots
         if not is_in_place:
             accepted = _Sequence.of(*sequence, rows=len(path))
-            _check(self._library.attention_commit(self._attention, ctypes.byref(accepted), _integers(path)))
+            check(self._library.attention_commit(self._attention, ctypes.byref(accepted), integers(path)))
 
     def _begin(self, sequences: Sequence[SequenceRows], window: int | None) -> None:
         tables = (_Sequence * len(sequences))()
@@ -224,8 +305,11 @@ class CpuBackend(Backend):
             parents += own_parents
         self._in_pass = tables, [sequence.cache.blocks[:] for sequence in sequences]
         self._shared.rows = len(parents)
-        self._shared.status = 0
-        _check(self._library.attention_begin(self._attention, len(tables), tables, _integers(parents), window or 0))
+        check(self._library.attention_begin(self._attention, len(tables), tables, integers(parents), window or 0))
+
+    def _identify_numerics(self) -> None:
+        depends_on = ai_edge_litert.__version__ if self._is_portable else platform_name()
+        self.numerics = storage.short_hash(f"{self._recipe.name} {self._recipe.is_half} {depends_on}")
 
     def _create(self, kind: str, *arguments: object) -> ctypes.c_void_p:
         handle = ctypes.c_void_p(getattr(self._library, f"{kind}_create")(*arguments))
@@ -238,7 +322,7 @@ class CpuBackend(Backend):
         return handle
 
 
-def _integers(values: Sequence[int]) -> Any:
+def integers(values: Sequence[int]) -> Any:
     return (ctypes.c_int32 * len(values))(*values)
 
 
@@ -247,6 +331,7 @@ def _destroy(handles: list[tuple[str, ctypes.c_void_p]]) -> None:
         getattr(kernel_library(), f"{kind}_destroy")(handle)
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
+    """Raises unless a kernel's status is OK."""
     if status:
         raise AcceleratorError(_FAULTS[status], accelerator="cpu")

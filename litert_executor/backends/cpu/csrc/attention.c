@@ -1,16 +1,14 @@
-// Build with -ffp-contract=off: a compiler that fuses operations as it likes could round two paths differently.
-#define _GNU_SOURCE
+// The paged attention of attention.h: how a pass is cut into tasks. floats/attention_math.h has the arithmetic.
 #include "attention.h"
 
-#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+
+#include "instruction_sets.h"
 
 enum {
   SEGMENT = 256,  // positions with one maximum. Their weights, of up to 2^23 each, must add up within 32 bits.
-  TILE = 6,       // queries that share one reading of the cache
   BUNCH = 48,     // queries in a task
   MOST_ROWS = 2048,
   MOST_HEADS = 1024,
@@ -19,87 +17,7 @@ enum {
   SCORES_STRIDE = SEGMENT + MOST_ROWS + BLOCK + 16,  // a tree's rows lie in later slots than their positions
 };
 static const float MASKED = -3e4f;  // as in the bundle's masks
-static const float LARGEST_HALF = 65504;
-
-// sums[row, column] (+)= left[row, k] * right[k, column], for k in order and one panel of columns.
-typedef struct {
-  const float *left;
-  const char *right, *ahead;  // both in the cache; the second is prefetched meanwhile
-  float *sums;
-  size_t left_stride, right_stride, sums_stride;
-  int depth, resumes;
-  Ahead *later;  // the next segment, which is prefetched too
-} Matmul;
-
-// A query's softmax over some of its keys, not yet divided by its total.
-typedef struct {
-  _Alignas(64) float top, total;
-  _Alignas(64) float sums[];  // [head_size], padded to whole blocks
-} Partial;
-
-typedef struct {
-  const char *name;
-  int panel;
-  void (*multiply)(const Matmul *matmul, int rows, int is_half);
-  void (*weigh)(float *scores, int count, Partial *partial);
-  void (*merge)(Partial *whole, const Partial *part, int size);
-  void (*rotate)(float *to, const float *from, const float *cos, const float *sin, int size);
-  int (*narrow)(char *to, const float *from, int size);
-} Variant;
-
-#if defined(__x86_64__)
-#include <cpuid.h>
-#include <immintrin.h>
-
-#define NAME "avx512"
-#define NAMED(name) name##_avx512
-#define TARGET __attribute__((target("avx512f")))
-#define LANES 16
-#define COLUMNS 4
-#define FMA _mm512_fmadd_ps
-#define MAX _mm512_max_ps
-#define LOAD_HALVES(from) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from)))
-#define STORE_HALVES(to, floats) _mm256_storeu_si256((void *)(to), _mm512_cvtps_ph(floats, 0))
-#include "vectors.h"
-
-#define NAME "avx2"
-#define NAMED(name) name##_avx2
-#define TARGET __attribute__((target("avx2,fma,f16c")))
-#define LANES 8
-#define COLUMNS 2
-#define FMA _mm256_fmadd_ps
-#define MAX _mm256_max_ps
-#define LOAD_HALVES(from) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from)))
-#define STORE_HALVES(to, floats) _mm_storeu_si128((void *)(to), _mm256_cvtps_ph(floats, 0))
-#include "vectors.h"
-
-static const Variant *variant_at(int index) {
-  unsigned a, b, c, d;
-  const int has_halves = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  if (__builtin_cpu_supports("avx512f") && index-- == 0) return &variant_avx512;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_halves && !index) return &variant_avx2;
-  return NULL;
-}
-
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-
-#define NAME "neon"
-#define NAMED(name) name##_neon
-#define TARGET
-#define LANES 4
-#define COLUMNS 4
-#define FMA(a, b, sum) vfmaq_f32(sum, a, b)
-#define MAX vmaxnmq_f32
-#define LOAD_HALVES(from) vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const uint8_t *)(from))))
-#define STORE_HALVES(to, floats) vst1_u8((uint8_t *)(to), vreinterpret_u8_f16(vcvt_f16_f32(floats)))
-#include "vectors.h"
-
-static const Variant *variant_at(int index) { return index ? NULL : &variant_neon; }
-
-#else
-static const Variant *variant_at(int index) { return (void)index, NULL; }
-#endif
+static const float HIDDEN = -__builtin_inff();
 
 typedef struct {
   int kv_heads, size;
@@ -108,9 +26,9 @@ typedef struct {
 
 // One thread's own.
 typedef struct {
-  _Alignas(64) float scores[TILE * SCORES_STRIDE];
+  _Alignas(64) float scores[QUERY_TILE * SCORES_STRIDE];
   float queries[BUNCH * MOST_CHANNELS];
-  char partials[(BUNCH + TILE) * (sizeof(Partial) + MOST_CHANNELS * sizeof(float))];
+  char partials[(BUNCH + QUERY_TILE) * (sizeof(Partial) + MOST_CHANNELS * sizeof(float))];
 } Scratch;
 
 // One sequence's part of the pass.
@@ -134,7 +52,7 @@ typedef struct {
 } Job;
 
 struct Attention {
-  const Variant *variant;
+  const FloatKernels *floats;
   Pool *pool;
   int threads, is_half, cache_count;
   size_t number_bytes;
@@ -192,7 +110,7 @@ static void load_head(const Job *job, float *to, int operand, const View *view, 
   row += job->tree->first_row;
   from += view->offset + (size_t)head * view->head_stride + (size_t)row * view->row_stride;
   if (job->plan->rotates && operand != VALUES) {
-    job->attention->variant->rotate(to, from, cos + row * size, sin + row * size, size);
+    job->attention->floats->rotate(to, from, cos + row * size, sin + row * size, size);
   } else {
     memcpy(to, from, size * sizeof(float));
   }
@@ -208,10 +126,10 @@ static void write_rows(const void *context, int task, int thread) {
   for (int row = first; row < least(first + BLOCK, job->tree->sequence.rows); row++) {
     const int slot = job->tree->sequence.length + row;
     load_head(job, floats, KEYS, &job->plan->keys, head, row);
-    if (a->is_half && !a->variant->narrow(numbers, floats, size)) *job->overflows = 1;
+    if (a->is_half && !a->floats->narrow(numbers, floats, size)) *job->overflows = 1;
     copy_key(a, key_at(job, head, slot), BLOCK, numbers, 1, size);
     load_head(job, floats, VALUES, &job->plan->values, head, row);
-    if (a->is_half && !a->variant->narrow(numbers, floats, size)) *job->overflows = 1;
+    if (a->is_half && !a->floats->narrow(numbers, floats, size)) *job->overflows = 1;
     memcpy(value_at(job, head, slot), numbers, size * a->number_bytes);
   }
 }
@@ -235,11 +153,11 @@ static Span span_of(const Job *job, int row, int segment) {
 static void mask_scores(const Tree *tree, Span span, float *scores, int first, int last) {
   for (int row = span.row; is_displaced(tree, row) && span.begin < span.end; row = tree->parents[row], span.end--) {
     const int slot = tree->sequence.length + row;
-    fill(scores + (slot + 1 - first), scores + (last - first), -INFINITY);
+    fill(scores + (slot + 1 - first), scores + (last - first), HIDDEN);
     last = slot;
   }
-  fill(scores + (span.end - first), scores + (last - first), -INFINITY);
-  fill(scores, scores + (span.begin - first), -INFINITY);
+  fill(scores + (span.end - first), scores + (last - first), HIDDEN);
+  fill(scores, scores + (span.begin - first), HIDDEN);
 }
 
 // Multiplies queries with the keys of the slots from `first` to `last`, which are whole blocks.
@@ -249,14 +167,14 @@ static void score(const Job *job, int head, const float *queries, int count, flo
   const size_t size = job->cache->size;
   Matmul matmul = {.left = queries, .left_stride = size, .right_stride = BLOCK, .sums_stride = SCORES_STRIDE};
   matmul.depth = size;
-  for (int slot = first; slot < last; slot += a->variant->panel) {
+  for (int slot = first; slot < last; slot += a->floats->panel) {
     const int block = slot / BLOCK * BLOCK, is_last = block + BLOCK == last;
     matmul.right = key_at(job, head, slot);
     matmul.ahead = is_last ? value_at(job, head, first) : key_at(job, head, block + BLOCK);
     matmul.ahead += (slot - block) * size * a->number_bytes;
     matmul.later = &next->keys[slot % SEGMENT / BLOCK];
     matmul.sums = scores + (slot - first);
-    a->variant->multiply(&matmul, count, a->is_half);
+    a->floats->multiply(&matmul, count, a->is_half);
   }
 }
 
@@ -268,7 +186,7 @@ static Partial *partial_at(const Job *job, char *partials, size_t index) {
 static void attend(const Job *job, int head, int segment, int query, int count, const float *queries, char *partials,
                    float *scores, NextSegment *next) {
   const Attention *a = job->attention;
-  Span spans[TILE];
+  Span spans[QUERY_TILE];
   int begin = INT32_MAX, end = 0;  // the slots that any of them sees
   for (int index = 0; index < count; index++) {
     const Span span = spans[index] = span_of(job, (query + index) / job->plan->group, segment);
@@ -284,7 +202,7 @@ static void attend(const Job *job, int head, int segment, int query, int count, 
   for (int index = 0; index < count; index++) {
     if (spans[index].begin >= spans[index].end) continue;  // its sums will be noise, under a total of 0
     mask_scores(job->tree, spans[index], scores + index * SCORES_STRIDE, first, last);
-    a->variant->weigh(scores + index * SCORES_STRIDE, last - first, partial_at(job, partials, index));
+    a->floats->weigh(scores + index * SCORES_STRIDE, last - first, partial_at(job, partials, index));
   }
 
   // A last panel that passes the head's end reads the next slot's channels, into the padding of the sums.
@@ -296,11 +214,11 @@ static void attend(const Job *job, int head, int segment, int query, int count, 
     const char *values = value_at(job, head, slot);
     matmul.later = &next->values[slot % SEGMENT / BLOCK];
     const char *following = slot + matmul.depth < end ? value_at(job, head, slot + matmul.depth) : values;
-    for (int channel = 0; channel < job->cache->size; channel += a->variant->panel) {
+    for (int channel = 0; channel < job->cache->size; channel += a->floats->panel) {
       matmul.right = values + channel * a->number_bytes;
       matmul.ahead = following + channel * BLOCK * a->number_bytes;
       matmul.sums = partial_at(job, partials, 0)->sums + channel;
-      a->variant->multiply(&matmul, count, a->is_half);
+      a->floats->multiply(&matmul, count, a->is_half);
     }
   }
 }
@@ -317,7 +235,7 @@ static int load_queries(const Job *job, Scratch *scratch, int head, int first) {
 
 static void clear(const Job *job, Partial *whole) {
   memset(whole, 0, job->partial_bytes);
-  whole->top = -INFINITY;
+  whole->top = HIDDEN;
 }
 
 static void put_result(const Job *job, int head, int query, const Partial *whole) {
@@ -331,7 +249,7 @@ static void put_result(const Job *job, int head, int query, const Partial *whole
 
 // The segment that follows this one, to be prefetched while `count` queries attend to this one.
 static NextSegment segment_after(const Job *job, int head, int segment, int count) {
-  const int tiles = (count + TILE - 1) / TILE;
+  const int tiles = (count + QUERY_TILE - 1) / QUERY_TILE;
   if (++segment == job->first_segment + job->segments) {
     segment = job->first_segment;
     head++;
@@ -357,11 +275,11 @@ static void attend_bunch(const void *context, int task, int thread) {
   for (int index = 0; index < count; index++) clear(job, partial_at(job, wholes, index));
   for (int segment = job->first_segment; segment < job->first_segment + job->segments; segment++) {
     NextSegment next = segment_after(job, head, segment, count);
-    for (int done = 0; done < count; done += TILE) {
-      const int tile = least(TILE, count - done);
+    for (int done = 0; done < count; done += QUERY_TILE) {
+      const int tile = least(QUERY_TILE, count - done);
       attend(job, head, segment, first + done, tile, scratch->queries + done * size, parts, scratch->scores, &next);
       for (int index = 0; index < tile; index++) {
-        job->attention->variant->merge(partial_at(job, wholes, done + index), partial_at(job, parts, index), size);
+        job->attention->floats->merge(partial_at(job, wholes, done + index), partial_at(job, parts, index), size);
       }
     }
   }
@@ -376,7 +294,7 @@ static void attend_segment(const void *context, int task, int thread) {
   const int head = part / job->segments, segment = job->first_segment + part % job->segments;
   const int count = load_queries(job, scratch, head, first);
   NextSegment next = segment_after(job, head, segment, count);
-  for (int done = 0, tiles = (count + TILE - 1) / TILE; tiles; tiles--) {
+  for (int done = 0, tiles = (count + QUERY_TILE - 1) / QUERY_TILE; tiles; tiles--) {
     const int tile = (count - done) / tiles;  // as even as can be, since a tile of one or two is slow
     char *parts = (char *)partial_at(job, job->attention->partials, (size_t)part * job->queries + first + done);
     const float *queries = scratch->queries + done * job->cache->size;
@@ -393,7 +311,7 @@ static void merge_segments(const void *context, int head, int thread) {
     clear(job, whole);
     for (size_t part = (size_t)head * job->segments; part < (head + 1u) * job->segments; part++) {
       const Partial *partial = partial_at(job, job->attention->partials, part * job->queries + query);
-      job->attention->variant->merge(whole, partial, job->cache->size);
+      job->attention->floats->merge(whole, partial, job->cache->size);
     }
     put_result(job, head, query, whole);
   }
@@ -456,7 +374,7 @@ static int is_sound(const Attention *a, const Plan *plan, const Tensor *operands
   if (plan->mode == WRITES_ROWS && !holds(&operands[VALUES], &plan->values, kv_heads, rows, size)) return 0;
   const size_t floats = operands[RESULT].bytes / sizeof(float);
   if (plan->mode != SCORES_CACHE) return floats == (size_t)rows * heads * size;
-  return rows == 1 && plan->group <= TILE && floats >= (size_t)heads;
+  return rows == 1 && plan->group <= QUERY_TILE && floats >= (size_t)heads;
 }
 
 // Runs tasks on the pool, or alone if they are too little work. `work` counts multiplications, or numbers moved.
@@ -508,7 +426,7 @@ static size_t size_job(Job *job) {
   job->first_segment = begin / SEGMENT;
   job->segments = (end - 1) / SEGMENT + 1 - job->first_segment;
   job->partial_bytes = sizeof(Partial) + rounded_up(job->cache->size, BLOCK) * sizeof(float);
-  return (size_t)job->cache->kv_heads * job->cache->size * (end - begin) * most(job->queries, TILE);
+  return (size_t)job->cache->kv_heads * job->cache->size * (end - begin) * most(job->queries, QUERY_TILE);
 }
 
 // Splits one tree's keys among the threads, and then merges their results.
@@ -516,8 +434,8 @@ static Status attend_by_segments(Attention *a, const Job *job, size_t work) {
   const size_t parts = (size_t)job->cache->kv_heads * job->segments;
   const size_t bytes = parts * job->queries * job->partial_bytes;
   if (bytes > a->partials_bytes) {
-    free(a->partials);
-    a->partials = aligned_alloc(64, 2 * bytes);
+    aligned_delete(a->partials);
+    a->partials = aligned_new(2 * bytes);
     a->partials_bytes = a->partials ? 2 * bytes : 0;
     if (!a->partials) return NO_MEMORY;
   }
@@ -614,20 +532,15 @@ Status attention_commit(Attention *a, const Sequence *sequence, const int32_t *p
   return OK;
 }
 
-const char *attention_variant(int index) {
-  const Variant *variant = variant_at(index);
-  return variant ? variant->name : NULL;
-}
-
-Attention *attention_create(Pool *pool, int variant, int is_half, int count, const CacheShape *caches) {
-  if (!variant_at(variant)) return NULL;
+Attention *attention_create(Pool *pool, int instructions, int is_half, int count, const CacheShape *caches) {
+  if (!instruction_set(instructions)) return NULL;
   if (!is_within(count, 1, 1024)) return NULL;
   for (const CacheShape *cache = caches; cache < caches + count; cache++) {
     if (!is_within(cache->kv_heads, 1, MOST_HEADS) || !is_within(cache->head_size, 1, MOST_CHANNELS)) return NULL;
   }
   Attention *a = calloc(1, sizeof(Attention) + count * sizeof(Cache));
   if (!a) return NULL;
-  a->variant = variant_at(variant);
+  a->floats = instruction_set(instructions)->floats;
   a->pool = pool;
   a->threads = pool_threads(pool);
   a->is_half = is_half;
@@ -640,14 +553,14 @@ Attention *attention_create(Pool *pool, int variant, int is_half, int count, con
     a->caches[index] = (Cache){shape.kv_heads, shape.head_size, offset, offset + bytes};
     offset += 2 * bytes;
   }
-  a->scratches = mmap(NULL, a->threads * sizeof(Scratch), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (a->scratches != MAP_FAILED) return a;
+  a->scratches = pages_new(a->threads * sizeof(Scratch));
+  if (a->scratches) return a;
   free(a);
   return NULL;
 }
 
 void attention_destroy(Attention *a) {
-  munmap(a->scratches, a->threads * sizeof(Scratch));
-  free(a->partials);
+  pages_delete(a->scratches, a->threads * sizeof(Scratch));
+  aligned_delete(a->partials);
   free(a);
 }

@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #include "pool.h"
+#include "system.h"
 #include "tensor.h"
 
 // The caller owns the KV cache, in blocks of BLOCK slots. A slab interleaves SLAB_BLOCKS blocks, so that one KV head of
@@ -57,22 +58,21 @@ typedef struct {
 // COS and SIN are [rows, head_size].
 enum { QUERIES = LIKE_RESULT + 1, KEYS, VALUES, COS, SIN, RESULT, OPERANDS };
 
-// The name of a set of vector instructions that this processor has, the best at 0. NULL past the last.
-const char *attention_variant(int index);
-
-// `is_half` makes the cache float16. Returns NULL if a size is out of range, or there is no memory.
-Attention *attention_create(Pool *pool, int variant, int is_half, int count, const CacheShape *caches);
-void attention_destroy(Attention *attention);
+// `instructions` is the number of an instruction set, and `is_half` makes the cache float16. Returns NULL if a size is
+// out of range, or there is no memory.
+EXPORTED Attention *attention_create(Pool *pool, int instructions, int is_half, int count, const CacheShape *caches);
+EXPORTED void attention_destroy(Attention *attention);
 
 // Describes the next pass: a tree for each of `count` sequences. `parents` has each row's parent within its own tree.
 // In a sliding window, a row sees the `window` positions before its own. The block tables must outlast the pass.
-Status attention_begin(Attention *attention, int count, const Sequence *sequences, const int32_t *parents, int window);
+EXPORTED Status attention_begin(Attention *attention, int count, const Sequence *sequences, const int32_t *parents,
+                                int window);
 
 // Returns OUT_OF_RANGE if a float16 cache cannot hold a key or a value.
 Status attention_run(Attention *attention, const Tensor operands[OPERANDS]);
 
 // Moves the accepted rows of a tree to the slots that follow the sequence's `length`. `path` lists them in rising
 // order, and the sequence's `rows` says how many they are.
-Status attention_commit(Attention *attention, const Sequence *sequence, const int32_t *path);
+EXPORTED Status attention_commit(Attention *attention, const Sequence *sequence, const int32_t *path);
 
 #endif

@@ -1,4 +1,8 @@
 // What the kernels share.
+//
+// Results are the same bits on every processor. So the kernels use only operations that IEEE 754 rounds exactly, in a
+// fixed order, and nothing from the system's maths library. Build with -ffp-contract=off: a compiler that fuses
+// operations as it likes would round differently for each processor.
 #ifndef LITERT_EXECUTOR_TENSOR_H_
 #define LITERT_EXECUTOR_TENSOR_H_
 
@@ -16,12 +20,12 @@ enum { PLAN, LIKE_RESULT };
 
 enum { LINE = 64 };  // bytes in a cache line
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define UNROLLED  // a sanitizer would take a minute to compile the unrolled loops
+#else
 #define UNROLLED _Pragma("GCC unroll 8")
-
-// Taylor's series of 2^x, the highest power first. From -0.5 to 0.5 it is as good as a float.
-static const float TWO_TO_THE[] = {
-    1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1,
-};
+#endif
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 // Memory that will be read later, and is fetched bit by bit while the processor computes.
 typedef struct {
@@ -32,7 +36,7 @@ typedef struct {
 // For a loop that reads its own memory `times` over, and calls `fetch` once for each cache line that it reads.
 static inline Ahead ahead_at(const char *address, int times) { return (Ahead){address, (LINE + times - 1) / times}; }
 
-static inline void fetch(Ahead *ahead) {
+ALWAYS_INLINE void fetch(Ahead *ahead) {
   __builtin_prefetch(ahead->address);
   ahead->address += ahead->step;
 }

@@ -1,0 +1,69 @@
+// The interface of the float kernels. Each .c file beside this one builds them for one kind of vector.
+#ifndef LITERT_EXECUTOR_FLOATS_H_
+#define LITERT_EXECUTOR_FLOATS_H_
+
+#include <stdint.h>
+
+#include "matmul/matmul.h"
+#include "tensor.h"
+
+enum {
+  QUERY_TILE = 6,  // queries that share one reading of the cache
+  ROW_LANES = 16,  // a sum along a row is so many partial sums, whatever the width of a vector
+};
+
+// sums[row, column] (+)= left[row, k] * right[k, column], for k in order and one panel of columns.
+typedef struct {
+  const float *left;
+  const char *right, *ahead;  // both in the KV cache; the second is prefetched meanwhile
+  float *sums;
+  size_t left_stride, right_stride, sums_stride;
+  int depth, resumes;
+  Ahead *later;  // the next segment, which is prefetched too
+} Matmul;
+
+// A query's softmax over some of its keys, not yet divided by its total.
+typedef struct {
+  _Alignas(64) float top, total;
+  _Alignas(64) float sums[];  // [head_size], padded to whole blocks
+} Partial;
+
+typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, TANH } Activation;  // GELU is the approximation by tanh
+
+// What a panel's output channels have beside their weights.
+typedef struct {
+  float scales[PANEL], biases[PANEL];
+  int32_t terms[PANEL];  // for the micro-kernel
+} Channels;
+
+// What turns a micro-kernel's results into a matmul's.
+typedef struct {
+  int rows, count;  // `count` is the number of outputs to write
+  Activation gate;  // if there is one, an output is gate(channel i) * channel (i + PANEL / 2)
+  const Channels *channels;
+  const float *row_scales;
+  const float *residual;  // is added, unless it is NULL
+  float *outputs;
+  size_t stride;  // between the rows of both
+} Epilogue;
+
+typedef struct {
+  // For attention.c.
+  int panel;
+  void (*multiply)(const Matmul *matmul, int rows, int is_half);
+  void (*weigh)(float *scores, int count, Partial *partial);
+  void (*merge)(Partial *whole, const Partial *part, int size);
+  void (*rotate)(float *to, const float *from, const float *cos, const float *sin, int size);
+  int (*narrow)(char *to, const float *from, int size);
+
+  // For linear.c and rowwise.c. A quantized row's steps are `stride` apart, and its scale is returned.
+  float (*rms_factor)(const float *row, int size, float epsilon);
+  float (*quantize_for_int8)(Int8Inputs *to, int stride, const float *row, const float *weights, int size);
+  float (*quantize_for_int4)(Int4Inputs *to, int stride, const float *row, const float *weights, int size);
+  void (*finish)(const Epilogue *epilogue, float (*sums)[PANEL]);
+  void (*activate)(float *to, const float *from, int size, Activation activation);
+} FloatKernels;
+
+extern const FloatKernels floats_scalar, floats_avx2, floats_avx512, floats_neon;
+
+#endif

@@ -1,0 +1,166 @@
+// The arithmetic along a row, for vectors.h: norms, quantization and activations.
+
+enum {
+  ROW_VECTORS = ROW_LANES / LANES,
+  MAX_MAGNITUDES = (1 << 24) - (1 << 17),  // the sum of a row's quantized magnitudes: times 128, it fits in 32 bits
+};
+
+#define SMALLEST_PEAK 0x1p-80f  // gives a row of zeros a scale
+
+// The next 16 floats of a row, with zeros past its end.
+INLINE void load_lanes(Floats lanes[ROW_VECTORS], const float *row, int at, int size) {
+  float padded[ROW_LANES];
+  const float *from = row + at;
+  if (size - at < ROW_LANES) from = memcpy(memset(padded, 0, sizeof padded), from, (size - at) * sizeof(float));
+  UNROLLED for (int part = 0; part < ROW_VECTORS; part++) lanes[part] = AT(from + part * LANES);
+}
+
+// The same, times the weights of a norm, if there are any.
+INLINE void load_weighted(Floats lanes[ROW_VECTORS], const float *row, const float *weights, int at, int size) {
+  load_lanes(lanes, row, at, size);
+  if (!weights) return;
+  Floats factors[ROW_VECTORS];
+  load_lanes(factors, weights, at, size);
+  UNROLLED for (int part = 0; part < ROW_VECTORS; part++) lanes[part] *= factors[part];
+}
+
+INLINE float sum_of_lanes(const Floats lanes[ROW_VECTORS]) {
+  float sums[ROW_LANES];
+  memcpy(sums, lanes, sizeof sums);
+  UNROLLED for (int half = ROW_LANES / 2; half; half /= 2) {
+    UNROLLED for (int lane = 0; lane < half; lane++) sums[lane] += sums[lane + half];
+  }
+  return sums[0];
+}
+
+// The largest of some magnitudes. They compare as their bits do, and so a NaN is larger than any number.
+INLINE float peak_of(const void *floats, const int count) {
+  int32_t bits[2 * ROW_LANES], largest = 0;
+  memcpy(bits, floats, count * sizeof(float));
+  _Pragma("GCC unroll 1") for (int at = 0; at < count; at++) largest = most(largest, bits[at] & INT32_MAX);
+  float peak;
+  memcpy(&peak, &largest, sizeof peak);
+  return peak < SMALLEST_PEAK ? SMALLEST_PEAK : peak;
+}
+
+// Rounds to whole numbers, with ties to even. Their low 16 bits are right for magnitudes below 2^22.
+INLINE Words rounded(Floats x) { return (Words)(x + 0x1.8p23f); }
+
+// 1 / sqrt(mean(row * row) + epsilon)
+static TARGET float rms_factor(const float *row, int size, float epsilon) {
+  Floats squares[ROW_VECTORS] = {0}, lanes[ROW_VECTORS];
+  for (int at = 0; at < size; at += ROW_LANES) {
+    load_lanes(lanes, row, at, size);
+    UNROLLED for (int part = 0; part < ROW_VECTORS; part++) squares[part] += lanes[part] * lanes[part];
+  }
+  return 1 / SQRT(SPREAD(sum_of_lanes(squares) / size + epsilon))[0];
+}
+
+static TARGET float quantize_for_int8(Int8Inputs *to, int stride, const float *row, const float *weights, int size) {
+  Floats sums[ROW_VECTORS] = {0}, peaks[ROW_VECTORS] = {0}, lanes[ROW_VECTORS];
+  for (int at = 0; at < size; at += ROW_LANES) {
+    load_weighted(lanes, row, weights, at, size);
+    UNROLLED for (int part = 0; part < ROW_VECTORS; part++) {
+      const Floats magnitudes = (Floats)((Words)lanes[part] & INT32_MAX);
+      sums[part] += magnitudes;
+      peaks[part] = MAX(peaks[part], magnitudes);
+    }
+  }
+  const float by_peak = peak_of(peaks, ROW_LANES) / MAX_QUANTIZED, by_sum = sum_of_lanes(sums) / MAX_MAGNITUDES;
+  if (!__builtin_isfinite(by_sum)) {
+    for (int at = 0; at < size; at += ROW_LANES, to += stride) *to = (Int8Inputs){0};
+    return __builtin_nanf("");
+  }
+
+  const float scale = by_peak > by_sum ? by_peak : by_sum, inverse = 1 / scale;
+  for (int at = 0; at < size; at += ROW_LANES, to += stride) {
+    load_weighted(lanes, row, weights, at, size);
+    union {
+      Words vectors[ROW_VECTORS];
+      uint32_t words[ROW_LANES];
+    } whole;
+    UNROLLED for (int part = 0; part < ROW_VECTORS; part++) whole.vectors[part] = rounded(lanes[part] * inverse);
+    _Pragma("GCC unroll 1") for (int lane = 0; lane < ROW_LANES; lane++) to->values[lane] = whole.words[lane];
+  }
+  return scale;
+}
+
+// Each block has a scale of its own, so the row's is 1.
+static TARGET float quantize_for_int4(Int4Inputs *to, int stride, const float *row, const float *weights, int size) {
+  enum { COUNT = 2 * ROW_LANES };
+  for (int at = 0; at < size; at += COUNT, to += stride) {
+    Floats lanes[2 * ROW_VECTORS];
+    load_weighted(lanes, row + at, weights ? weights + at : NULL, 0, COUNT);
+    load_weighted(lanes + ROW_VECTORS, row + at, weights ? weights + at : NULL, ROW_LANES, COUNT);
+    const float peak = peak_of(lanes, COUNT), inverse = 127 / peak;
+    union {
+      Words vectors[2 * ROW_VECTORS];
+      uint32_t words[COUNT];
+    } whole;
+    UNROLLED for (int part = 0; part < 2 * ROW_VECTORS; part++) whole.vectors[part] = rounded(lanes[part] * inverse);
+    int16_t sum = 0;
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < ROW_LANES; pair++) {
+      to->evens[pair] = whole.words[2 * pair];
+      to->odds[pair] = whole.words[2 * pair + 1];
+      sum += to->evens[pair] + to->odds[pair];
+    }
+    to->scale = peak / 127;
+    to->offset = -8 * sum;
+    to->half_offsets[0] = to->half_offsets[1] = -4 * sum;
+  }
+  return 1;
+}
+
+// Each is a ratio to 1 + e^-y, for some y. Where x is not in the numerator, adding x - x keeps a NaN.
+INLINE Floats activated(Floats x, Activation activation) {
+  switch (activation) {
+    case SILU:
+      return x / (1 + exp2_clamped(x * -LOG2_E));
+    case GELU:  // y is 2 * sqrt(2 / pi) * (x + 0.044715 * x^3)
+      return x / (1 + exp2_clamped((x + 0.044715f * x * x * x) * (-1.59576912f * LOG2_E)));
+    case SIGMOID:
+      return 1 / (1 + exp2_clamped(x * -LOG2_E)) + (x - x);
+    default:
+      return 2 / (1 + exp2_clamped(x * (-2 * LOG2_E))) - 1 + (x - x);
+  }
+}
+
+static TARGET void activate(float *to, const float *from, int size, Activation activation) {
+  int at = 0;
+  for (; at + LANES <= size; at += LANES) AT(to + at) = activated(AT(from + at), activation);
+  for (; at < size; at++) to[at] = activated(SPREAD(from[at]), activation)[0];
+}
+
+// With a constant `count`, its loops are whole vectors.
+INLINE void store_outputs(const Epilogue *epilogue, int row, const float *restrict values, const int count) {
+  float *restrict to = epilogue->outputs + row * epilogue->stride;
+  if (epilogue->residual) {
+    const float *restrict residual = epilogue->residual + row * epilogue->stride;
+    for (int at = 0; at < count; at++) to[at] = values[at] + residual[at];
+  } else {
+    memcpy(to, values, count * sizeof(float));
+  }
+}
+
+static TARGET void finish(const Epilogue *epilogue, float (*sums)[PANEL]) {
+  const Channels *channels = epilogue->channels;
+  for (int row = 0; row < epilogue->rows; row++) {
+    float values[2 * PANEL] = {0};  // a vector of 16 that starts at the second half reads zeros beyond it
+    UNROLLED for (int at = 0; at < PANEL; at += LANES) {
+      const Floats scales = AT(channels->scales + at) * epilogue->row_scales[row];
+      AT(values + at) = AT(sums[row] + at) * scales + AT(channels->biases + at);
+    }
+    if (epilogue->gate) {
+      UNROLLED for (int at = 0; at < PANEL / 2; at += LANES) {
+        AT(values + at) = activated(AT(values + at), epilogue->gate) * AT(values + at + PANEL / 2);
+      }
+    }
+    if (epilogue->count == PANEL) {
+      store_outputs(epilogue, row, values, PANEL);
+    } else if (epilogue->count == PANEL / 2) {
+      store_outputs(epilogue, row, values, PANEL / 2);
+    } else {
+      store_outputs(epilogue, row, values, epilogue->count);
+    }
+  }
+}

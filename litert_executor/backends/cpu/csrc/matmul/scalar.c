@@ -1,0 +1,48 @@
+// The reference micro-kernels, in plain C. The tests compare every other pair with them.
+#include "matmul/matmul.h"
+#include "soft_float.h"
+
+// Byte `index` of a channel's weights in a step, with a group of 1.
+static int8_t weight_at(const Tile *tile, int step, int index, int channel) {
+  const int place = index * PANEL + channel;
+  return tile->weights[place / LINE * tile->plane_bytes + (size_t)step * LINE + place % LINE];
+}
+
+static void multiply_int8(Tile *tile, float (*results)[PANEL]) {
+  for (int row = 0; row < tile->rows; row++) {
+    int32_t sums[PANEL] = {0};
+    for (int step = 0; step < tile->steps; step++) {
+      const Int8Inputs *inputs = (const Int8Inputs *)tile->inputs + step * tile->rows + row;
+      for (int index = 0; index < STEP_BYTES; index++) {
+        for (int channel = 0; channel < PANEL; channel++) {
+          sums[channel] += inputs->values[index] * weight_at(tile, step, index, channel);
+        }
+      }
+    }
+    for (int channel = 0; channel < PANEL; channel++) results[row][channel] = sums[channel];
+  }
+}
+
+static void multiply_int4(Tile *tile, float (*results)[PANEL]) {
+  for (int row = 0; row < tile->rows; row++) {
+    for (int channel = 0; channel < PANEL; channel++) {
+      float result = 0;
+      for (int step = 0; step < tile->steps; step++) {
+        const Int4Inputs *inputs = (const Int4Inputs *)tile->inputs + step * tile->rows + row;
+        int32_t sum = 0;
+        for (int index = 0; index < STEP_BYTES; index++) {
+          const uint8_t pair = weight_at(tile, step, index, channel);
+          sum += inputs->evens[index] * (pair % 16 - 8) + inputs->odds[index] * (pair / 16 - 8);
+        }
+        const float scale = soft_widen(tile->block_scales[step * PANEL + channel]) * inputs->scale;
+        result = soft_fma(sum, scale, result);
+      }
+      results[row][channel] = result;
+    }
+  }
+}
+
+const MatmulKernels matmul_scalar = {
+    .int8 = {.max_rows = MAX_TILE_ROWS, .group = 1, .multiply = multiply_int8},
+    .int4 = {.max_rows = MAX_TILE_ROWS, .group = 1, .flip = 0x88, .multiply = multiply_int4},
+};

@@ -1,0 +1,133 @@
+#include "packing.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+  MAX_INPUTS = 1 << 16,
+  MAX_OUTPUTS = 1 << 24,
+  PLANE_SKEW = 17 * LINE,  // keeps the planes of a matrix out of each other's sets in the processor's caches
+  TASK_PANELS = 8,
+};
+
+typedef struct {
+  MatrixShape shape;
+  MatrixLayout layout;
+  const MicroKernel *kernel;
+  const LayerSource *layers;
+  char *packed;
+  size_t channel_bytes;  // of one channel's weights in the source
+  atomic_int *lacks_memory;
+} Job;
+
+MatrixLayout matrix_layout(MatrixShape shape) {
+  MatrixLayout layout = {0};
+  if (!is_within(shape.layers, 1, 2) || !is_within(shape.inputs, 1, MAX_INPUTS)) return layout;
+  if (!is_within(shape.outputs, 1, MAX_OUTPUTS)) return layout;
+  if (shape.bits != 8 && (shape.bits != 4 || shape.inputs % INT4_BLOCK)) return layout;
+  layout.steps = (shape.inputs * shape.bits / 8 - 1) / STEP_BYTES + 1;
+  layout.panels = (shape.outputs - 1) / (PANEL / shape.layers) + 1;
+  const size_t all_steps = (size_t)layout.panels * layout.steps;
+  layout.plane_bytes = all_steps * LINE + PLANE_SKEW;
+  layout.block_scales = PLANES * layout.plane_bytes;
+  layout.channels = layout.block_scales + (shape.bits == 4) * rounded_up(all_steps * PANEL * sizeof(uint16_t), LINE);
+  layout.bytes = layout.channels + layout.panels * sizeof(Channels);
+  return layout;
+}
+
+size_t matrix_bytes(const MatrixShape *shape) { return matrix_layout(*shape).bytes; }
+
+// Writes one panel's lines, from each channel's weights. With a constant `group`, the loops become shuffles.
+ALWAYS_INLINE void interleave(const Job *job, char *to, const char *const weights[PANEL], const int group) {
+  const uint8_t flip = job->kernel->flip;
+  const size_t plane_bytes = job->layout.plane_bytes;
+  for (int step = 0, steps = job->layout.steps; step < steps; step++, to += LINE) {
+    uint8_t given[PANEL][STEP_BYTES], lines[PANEL * STEP_BYTES];
+    for (int channel = 0; channel < PANEL; channel++) {
+      memcpy(given[channel], weights[channel] + step * STEP_BYTES, STEP_BYTES);
+    }
+    _Pragma("GCC unroll 1") for (int channel = 0; channel < PANEL; channel++) {
+      for (int at = 0; at < STEP_BYTES; at += group) memcpy(lines + at * PANEL + channel * group, given[channel] + at, group);
+    }
+    for (int plane = 0; plane < PLANES; plane++) {
+      for (int at = 0; at < LINE; at++) to[plane * plane_bytes + at] = lines[plane * LINE + at] ^ flip;
+    }
+  }
+}
+
+// Copies the scales and the bias of one output to its place in a panel.
+static void pack_channel(const Job *job, const LayerSource *layer, size_t output, size_t panel, int channel) {
+  Channels *channels = (Channels *)(job->packed + job->layout.channels) + panel;
+  const char *scales = layer->scales.data, *biases = layer->biases.data;
+  if (layer->biases.bytes) memcpy(&channels->biases[channel], biases + output * sizeof(float), sizeof(float));
+  if (job->shape.bits == 8) {
+    const size_t index = layer->scales.bytes == sizeof(float) ? 0 : output;
+    memcpy(&channels->scales[channel], scales + index * sizeof(float), sizeof(float));
+    return;
+  }
+  const size_t steps = job->layout.steps;
+  uint16_t *to = (uint16_t *)(job->packed + job->layout.block_scales) + panel * steps * PANEL + channel;
+  for (size_t step = 0; step < steps; step++) memcpy(to + step * PANEL, scales + (output * steps + step) * 2, 2);
+  channels->scales[channel] = 1;
+}
+
+// `padded` has zeros [PANEL, steps * STEP_BYTES], for channels that do not fill their steps or do not exist.
+static void pack_panel(const Job *job, size_t panel, char *padded) {
+  const size_t steps = job->layout.steps, share = PANEL / job->shape.layers;
+  Channels *channels = memset((Channels *)(job->packed + job->layout.channels) + panel, 0, sizeof(Channels));
+  if (job->shape.bits == 4) memset(job->packed + job->layout.block_scales + panel * steps * PANEL * 2, 0, steps * PANEL * 2);
+  const char *weights[PANEL];
+  for (int channel = 0; channel < PANEL; channel++) {
+    const LayerSource *layer = &job->layers[channel / share];
+    const size_t output = panel * share + channel % share;
+    char *own_padded = padded + channel * steps * STEP_BYTES;
+    if (output >= (size_t)job->shape.outputs) {
+      weights[channel] = memset(own_padded, 0, job->channel_bytes);
+      continue;
+    }
+    weights[channel] = (const char *)layer->weights.data + output * job->channel_bytes;
+    if (job->channel_bytes % STEP_BYTES) weights[channel] = memcpy(own_padded, weights[channel], job->channel_bytes);
+    pack_channel(job, layer, output, panel, channel);
+    if (job->kernel->channel_term) {
+      channels->terms[channel] = job->kernel->channel_term((const int8_t *)weights[channel], steps * STEP_BYTES);
+    }
+  }
+  char *to = job->packed + panel * steps * LINE;
+  UNROLLED for (int group = 1; group <= 8; group *= 2) {
+    if (group == job->kernel->group) interleave(job, to, weights, group);
+  }
+}
+
+static void pack_panels(const void *context, int task, int thread) {
+  const Job *job = context;
+  (void)thread;
+  char *padded = calloc(PANEL * job->layout.steps, STEP_BYTES);
+  if (!padded) *job->lacks_memory = 1;
+  const int end = least((task + 1) * TASK_PANELS, job->layout.panels);
+  for (int panel = task * TASK_PANELS; padded && panel < end; panel++) pack_panel(job, panel, padded);
+  free(padded);
+}
+
+static int fits(const LayerSource *layer, const Job *job) {
+  const size_t outputs = job->shape.outputs, floats = outputs * sizeof(float), scales = layer->scales.bytes;
+  if (layer->weights.bytes != outputs * job->channel_bytes) return 0;
+  if (layer->biases.bytes && layer->biases.bytes != floats) return 0;
+  if (job->shape.bits == 4) return scales == outputs * job->layout.steps * sizeof(uint16_t);
+  return scales == floats || scales == sizeof(float);
+}
+
+Status matrix_pack(Pool *pool, int instructions, const MatrixShape *shape, const LayerSource *layers,
+                   const Tensor *packed) {
+  const MatrixLayout layout = matrix_layout(*shape);
+  const InstructionSet *set = instruction_set(instructions);
+  if (!set || !layout.bytes || packed->bytes != layout.bytes) return BAD_SHAPE;
+  atomic_int lacks_memory = 0;
+  const size_t channel_bytes = shape->inputs * shape->bits / 8;
+  const Job job = {*shape, layout, micro_kernel(set, shape->bits), layers, packed->data, channel_bytes, &lacks_memory};
+  for (int index = 0; index < shape->layers; index++) {
+    if (!fits(&layers[index], &job)) return BAD_SHAPE;
+  }
+  pool_run(pool, pack_panels, &job, (layout.panels - 1) / TASK_PANELS + 1);
+  return lacks_memory ? NO_MEMORY : OK;
+}

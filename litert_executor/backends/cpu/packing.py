@@ -1,0 +1,74 @@
+"""Packs a graph's int8 and int4 weights into memory, straight from the bundle. csrc/packing.h declares the layout.
+
+A derived graph says only where each matrix lies in the bundle. So the cache folder holds no copy of the weights.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+from typing import BinaryIO, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from litert_executor.backends.cpu import kernel
+from litert_executor.backends.cpu.kernel import CpuBackend, Tensor
+from litert_executor.backends.pages import new_pages
+
+LINE = 64  # bytes, of which a packed matrix has a whole number
+
+
+class MatrixShape(NamedTuple):
+    layers: int  # 1, or 2 for a gate and its up projection
+    inputs: int
+    outputs: int
+    bits: int
+
+    @property
+    def packed_bytes(self) -> int:
+        return kernel.kernel_library().matrix_bytes(kernel.integers(self))
+
+
+class Span(NamedTuple):
+    """Where a constant lies in its section of the bundle."""
+
+    offset: int
+    size: int
+
+
+class Matrix(NamedTuple):
+    shape: MatrixShape
+    spans: list[Span]  # of each layer's weights, scales and biases. A layer without biases has an empty one.
+
+    @classmethod
+    def from_json(cls, shape: Sequence[int], spans: Sequence[Sequence[int]]) -> Self:
+        return cls(MatrixShape(*shape), [Span(*span) for span in spans])
+
+
+def pack(backend: CpuBackend, matrices: Sequence[Matrix], bundle: BinaryIO, section_begin: int) -> NDArray[np.uint8]:
+    """The matrices one after another, laid out for the back end's instruction set."""
+    sizes = [matrix.shape.packed_bytes for matrix in matrices]
+    packed = new_pages(sum(sizes), uses_huge_pages=True)
+    offset = 0
+    for (shape, spans), size in zip(matrices, sizes, strict=True):
+        # Only one matrix is mapped at a time, so that the process never holds the model twice.
+        constants = [_mapped(bundle, section_begin + span.offset, span.size) for span in spans]
+        status = kernel.kernel_library().matrix_pack(
+            backend.thread_pool,
+            backend.instructions,
+            kernel.integers(shape),
+            Tensor.array_of(constants),
+            ctypes.byref(Tensor.of(packed[offset : offset + size])),
+        )
+        kernel.check(status)
+        offset += size
+    return packed
+
+
+def _mapped(file: BinaryIO, begin: int, size: int) -> NDArray[np.uint8]:
+    """A part of a file, which stays mapped for as long as the array lives."""
+    if not size:
+        return np.empty(0, np.uint8)
+    skipped = begin % mmap.ALLOCATIONGRANULARITY
+    mapping = mmap.mmap(file.fileno(), skipped + size, offset=begin - skipped, access=mmap.ACCESS_READ)
+    return np.frombuffer(mapping, np.uint8, size, skipped)
