@@ -16,12 +16,12 @@ FORMULAS = {
 }
 
 
-def run_everywhere(driver, plan, values):
+def run_everywhere(driver, plan, values, shape=None):
     """The result, which must be the same bits in every instruction set."""
     results = set()
     for instructions in driver.every_set:
         driver.start(instructions)
-        found = driver.do(ROWWISE, plan.packed(), [], values, np.zeros_like(values))[-1]
+        found = driver.do(ROWWISE, plan.packed(), [], values, np.zeros(shape or values.shape, np.float32))[-1]
         results.add(np.where(np.isnan(found), np.nan, found).tobytes())  # processors differ in the sign of a NaN
     assert len(results) == 1
     return found
@@ -52,6 +52,20 @@ def test_norm_divides_each_row_by_its_root_mean_square(driver, rows, size, scale
     np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
+@settings(max_examples=20)
+@given(rows=st.integers(1, 70), size=st.integers(1, 300))
+def test_rows_are_summed_and_averaged(driver, rows, size):
+    values = np.float32(np.random.default_rng([rows, size]).uniform(size=(rows, size)))
+    for function, formula in ((Function.SUM, np.sum), (Function.MEAN, np.mean)):
+        found = run_everywhere(driver, RowwisePlan(function, size), values, shape=rows)
+        np.testing.assert_allclose(found, formula(np.float64(values), axis=1), rtol=1e-6)
+
+
+def test_reciprocal_root_is_rounded_as_ieee_754_says(driver):
+    values = np.float32(10 ** np.random.default_rng(0).uniform(-37, 38, 3000))
+    assert run_everywhere(driver, RowwisePlan(Function.RSQRT), values).tobytes() == (1 / np.sqrt(values)).tobytes()
+
+
 @pytest.mark.parametrize("function", Function, ids=lambda function: function.name)
 def test_nan_stays_a_nan(driver, function):
     found = run_everywhere(driver, RowwisePlan(function), np.float32([1, np.nan] * 9))
@@ -59,7 +73,7 @@ def test_nan_stays_a_nan(driver, function):
 
 
 @pytest.mark.parametrize(
-    ("plan", "results"), [([0, 1, 0], 6), ([8, 1, 0], 6), ([5, 0, 0], 6), ([5, 4, 0], 6), ([1, 1, 0], 5), ([1, 1], 6)]
+    ("plan", "results"), [([0, 1, 0], 6), ([11, 1, 0], 6), ([8, 0, 0], 6), ([8, 4, 0], 6), ([9, 2, 0], 6), ([1, 2, 0], 3), ([1, 1], 6)]
 )
 def test_plan_that_does_not_fit_its_tensors_is_refused(driver, plan, results):
     driver.start()

@@ -88,9 +88,12 @@ class Function(enum.IntEnum):
     GELU = 2  # approximated by tanh
     SIGMOID = 3
     TANH = 4
-    RMS_NORM = 5
+    RSQRT = 5
     COSINE = 6
     SINE = 7
+    RMS_NORM = 8
+    SUM = 9
+    MEAN = 10
 
 
 class RowwisePlan(NamedTuple):

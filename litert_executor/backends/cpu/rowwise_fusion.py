@@ -1,4 +1,4 @@
-"""Replaces the norms, activations, sines and cosines that no matmul has taken in by our rowwise operation.
+"""Replaces the norms, sums, activations and sines that no matmul has taken in by our rowwise operation.
 
 XNNPACK approximates those differently on each processor. What is left to it is then exact, and so the same everywhere.
 """
@@ -16,9 +16,11 @@ _FUNCTIONS = {
     Kind.LOGISTIC: Function.SIGMOID,
     Kind.TANH: Function.TANH,
     Kind.GELU: Function.GELU,
+    Kind.RSQRT: Function.RSQRT,
     Kind.COS: Function.COSINE,
     Kind.SIN: Function.SINE,
 }
+_REDUCTIONS = {Kind.SUM: Function.SUM, Kind.MEAN: Function.MEAN}
 
 
 class RmsNorm(NamedTuple):
@@ -39,6 +41,10 @@ def fuse_rowwise(graph: SignatureEditor) -> None:
             flow.replace(tensor, ROWWISE, plan.packed(), [norm.x])
         elif function:
             flow.replace(tensor, ROWWISE, RowwisePlan(function).packed(), flow.producers[tensor].inputs[:1])
+        elif _reduces_rows(flow, tensor):
+            terms = flow.producers[tensor].inputs[0]
+            plan = RowwisePlan(_REDUCTIONS[flow.kind(tensor)], flow.shape(terms)[-1])
+            flow.replace(tensor, ROWWISE, plan.packed(), [terms])
 
 
 def function_of(flow: Dataflow, tensor: int) -> Function | None:
@@ -50,6 +56,17 @@ def function_of(flow: Dataflow, tensor: int) -> Function | None:
     return None if is_exact_gelu else _FUNCTIONS[kind]
 
 
+def _reduces_rows(flow: Dataflow, tensor: int) -> bool:
+    """Whether a tensor is a sum or a mean of floats, along their last axis."""
+    try:
+        terms, axes = flow.operands(tensor, *_REDUCTIONS)
+        rank = len(flow.shape(terms))
+        is_last_axis = rank > 0 and [axis % rank for axis in flow.integers(axes)] == [rank - 1]
+    except PatternError:
+        return False
+    return is_last_axis and flow.graph.tensors[terms].type == TensorType.FLOAT32
+
+
 def match_norm(flow: Dataflow, tensor: int) -> RmsNorm | None:
     """Matches an RMS norm without its weights."""
     unshaped = flow.before_reshapes
@@ -57,20 +74,20 @@ def match_norm(flow: Dataflow, tensor: int) -> RmsNorm | None:
         x, factors = flow.operands(tensor, Kind.MUL)
         (variance,) = map(unshaped, flow.operands(unshaped(factors), Kind.RSQRT))
         if flow.kind(variance) == Kind.ADD:  # LiteRT-LM's exporter adds epsilon after the mean
-            mean, epsilon = flow.operands(variance, Kind.ADD)
-            terms, axes = flow.operands(unshaped(mean), Kind.MEAN)
-            squares = unshaped(terms)
+            mean, epsilon = map(unshaped, flow.operands(variance, Kind.ADD))
+            terms, _ = flow.operands(mean, Kind.MEAN)
+            squares = terms
         else:
-            terms, axes = flow.operands(variance, Kind.MEAN)
+            mean = variance
+            terms, _ = flow.operands(mean, Kind.MEAN)
             squares, epsilon = flow.operands(unshaped(terms), Kind.ADD)
-        rank = len(flow.shape(terms))
         is_norm = (
-            set(map(unshaped, flow.operands(squares, Kind.MUL))) == {unshaped(x)}
-            and [axis % rank for axis in flow.integers(axes)] == [rank - 1]
+            set(map(unshaped, flow.operands(unshaped(squares), Kind.MUL))) == {unshaped(x)}
+            and _reduces_rows(flow, mean)
             and flow.shape(terms)[-1] == flow.shape(x)[-1]
-            and flow.shape(factors) == (*flow.shape(x)[:-1], 1)
+            and flow.shape(factors)[-1:] in ((), (1,))
+            and flow.shape(tensor) == flow.shape(x)
             and flow.size(epsilon) == 1
-            and flow.graph.tensors[x].type == TensorType.FLOAT32
         )
         return RmsNorm(x, float(flow.values(epsilon, "float32")[0])) if is_norm else None
     except PatternError:

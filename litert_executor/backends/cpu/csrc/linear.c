@@ -7,6 +7,7 @@
 enum {
   MAX_ROWS = 2048,
   TASK_BYTES = 48 << 10,  // of weights, which stay in the processor's cache for all the rows
+  MIN_TASKS = 4,          // for each thread, so that all finish at about the same time
   PREFETCH_BYTES = 512,   // in each plane, ahead of a single tile
 };
 
@@ -28,6 +29,7 @@ typedef struct {
   MatrixLayout layout;
   size_t row_bytes;  // quantized
   int rows, tiles, task_panels;
+  int panel_outputs;
 } Job;
 
 // The tiles are as even as can be, since one of few rows is slow.
@@ -68,7 +70,7 @@ static void multiply_panel(const Job *job, Tile *tile, int first, size_t panel) 
   _Alignas(LINE) float sums[MAX_TILE_ROWS][PANEL];
   job->kernel->multiply(tile, sums);
 
-  const size_t outputs = job->plan.shape.outputs, share = PANEL / job->plan.shape.layers;
+  const size_t outputs = job->plan.shape.outputs, share = job->panel_outputs;
   const size_t corner = first * outputs + panel * share;
   const Epilogue epilogue = {
       .rows = tile->rows,
@@ -130,9 +132,11 @@ Status linear_run(Linear *linear, Tensor weights, const Tensor operands[LINEAR_O
   job.packed = (const char *)weights.data + (size_t)job.plan.first_line * LINE;
   job.kernel = micro_kernel(linear->set, shape.bits);
   job.row_bytes = job.layout.steps * (shape.bits == 4 ? sizeof(Int4Inputs) : sizeof(Int8Inputs));
+  job.panel_outputs = PANEL / shape.layers;
   job.rows = least(job.plan.rows, used);
   job.tiles = (job.rows - 1) / job.kernel->max_rows + 1;
-  job.task_panels = most(TASK_BYTES / (job.layout.steps * PLANES * LINE), 1);
+  const int even_share = job.layout.panels / (MIN_TASKS * pool_threads(linear->pool));
+  job.task_panels = most(least(TASK_BYTES / (job.layout.steps * PLANES * LINE), even_share), 1);
   if (reserve_quantized(linear, job.plan.rows * job.row_bytes)) return NO_MEMORY;
 
   pool_run(linear->pool, quantize_tile, &job, job.tiles);

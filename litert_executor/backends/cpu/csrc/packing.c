@@ -48,12 +48,18 @@ ALWAYS_INLINE void interleave(const Job *job, char *to, const char *const weight
       memcpy(given[channel], weights[channel] + step * STEP_BYTES, STEP_BYTES);
     }
     _Pragma("GCC unroll 1") for (int channel = 0; channel < PANEL; channel++) {
-      for (int at = 0; at < STEP_BYTES; at += group) memcpy(lines + at * PANEL + channel * group, given[channel] + at, group);
+      for (int at = 0; at < STEP_BYTES; at += group) {
+        memcpy(lines + at * PANEL + channel * group, given[channel] + at, group);
+      }
     }
     for (int plane = 0; plane < PLANES; plane++) {
       for (int at = 0; at < LINE; at++) to[plane * plane_bytes + at] = lines[plane * LINE + at] ^ flip;
     }
   }
+}
+
+static uint16_t *block_scales_of(const Job *job, size_t panel) {
+  return (uint16_t *)(job->packed + job->layout.block_scales) + panel * job->layout.steps * PANEL;
 }
 
 // Copies the scales and the bias of one output to its place in a panel.
@@ -67,7 +73,7 @@ static void pack_channel(const Job *job, const LayerSource *layer, size_t output
     return;
   }
   const size_t steps = job->layout.steps;
-  uint16_t *to = (uint16_t *)(job->packed + job->layout.block_scales) + panel * steps * PANEL + channel;
+  uint16_t *to = block_scales_of(job, panel) + channel;
   for (size_t step = 0; step < steps; step++) memcpy(to + step * PANEL, scales + (output * steps + step) * 2, 2);
   channels->scales[channel] = 1;
 }
@@ -76,7 +82,7 @@ static void pack_channel(const Job *job, const LayerSource *layer, size_t output
 static void pack_panel(const Job *job, size_t panel, char *padded) {
   const size_t steps = job->layout.steps, share = PANEL / job->shape.layers;
   Channels *channels = memset((Channels *)(job->packed + job->layout.channels) + panel, 0, sizeof(Channels));
-  if (job->shape.bits == 4) memset(job->packed + job->layout.block_scales + panel * steps * PANEL * 2, 0, steps * PANEL * 2);
+  if (job->shape.bits == 4) memset(block_scales_of(job, panel), 0, steps * PANEL * sizeof(uint16_t));
   const char *weights[PANEL];
   for (int channel = 0; channel < PANEL; channel++) {
     const LayerSource *layer = &job->layers[channel / share];

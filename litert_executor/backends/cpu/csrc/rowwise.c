@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { TASK_FLOATS = 1 << 13 };
+enum { TASK_FLOATS = 1 << 13, MAX_SIZE = 1 << 24 };
 
 struct Rowwise {
   Pool *pool;
@@ -15,7 +15,8 @@ typedef struct {
   const FloatKernels *floats;
   const float *from;
   float *to;
-  size_t count, task_floats;
+  size_t rows, task_rows;
+  int results;  // of a row
 } Job;
 
 // sin(angle + quarter_turns * pi / 2). It is computed in double, and is as good as a float for angles below 2^20.
@@ -38,34 +39,42 @@ static float shifted_sine(float angle, int quarter_turns) {
 
 static void run_task(const void *context, int task, int thread) {
   const Job *job = context;
-  const size_t begin = task * job->task_floats, left = job->count - begin;
-  const int count = left < job->task_floats ? left : job->task_floats;
+  const size_t first = task * job->task_rows, left = job->rows - first;
+  const int rows = left < job->task_rows ? left : job->task_rows;
   const int function = job->plan.function, size = job->plan.size;
-  const float *from = job->from + begin;
-  float *to = job->to + begin;
+  const float *from = job->from + first * size;
+  float *to = job->to + first * job->results;
   (void)thread;
-  if (function == RMS_NORM) {
-    for (const float *end = from + count; from < end; from += size, to += size) {
+  if (function < COSINE) {
+    job->floats->activate(to, from, rows, function);
+    return;
+  }
+  for (int row = 0; row < rows; row++, from += size, to += job->results) {
+    if (function == COSINE || function == SINE) {
+      *to = shifted_sine(*from, function == COSINE);
+    } else if (function == RMS_NORM) {
       const float factor = job->floats->rms_factor(from, size, job->plan.epsilon);
       for (int at = 0; at < size; at++) to[at] = from[at] * factor;
+    } else {
+      *to = job->floats->sum(from, size) / (function == MEAN ? size : 1);
     }
-  } else if (function == COSINE || function == SINE) {
-    for (int at = 0; at < count; at++) to[at] = shifted_sine(from[at], function == COSINE);
-  } else {
-    job->floats->activate(to, from, count, function);
   }
 }
 
 // A plan comes from a file, so nothing in it is trusted.
 Status rowwise_run(const Rowwise *rowwise, const Tensor operands[ROWWISE_OPERANDS]) {
   const Tensor input = operands[ROWWISE_INPUT], result = operands[ROWWISE_RESULT];
-  Job job = {.floats = rowwise->floats, .from = input.data, .to = result.data, .count = input.bytes / sizeof(float)};
+  Job job = {.floats = rowwise->floats, .from = input.data, .to = result.data};
   if (operands[PLAN].bytes != sizeof(RowwisePlan)) return BAD_SHAPE;
   memcpy(&job.plan, operands[PLAN].data, sizeof(RowwisePlan));
-  if (!is_within(job.plan.function, SILU, SINE) || !is_within(job.plan.size, 1, 1 << 24)) return BAD_SHAPE;
-  if (!job.count || input.bytes != result.bytes || job.count % job.plan.size) return BAD_SHAPE;
-  job.task_floats = job.plan.function == RMS_NORM ? rounded_up(TASK_FLOATS, job.plan.size) : TASK_FLOATS;
-  pool_run(rowwise->pool, run_task, &job, (job.count - 1) / job.task_floats + 1);
+  const int function = job.plan.function, size = job.plan.size;
+  if (!is_within(function, SILU, MEAN) || !is_within(size, 1, function < RMS_NORM ? 1 : MAX_SIZE)) return BAD_SHAPE;
+  job.rows = input.bytes / sizeof(float) / size;
+  job.results = function == RMS_NORM ? size : 1;
+  if (!job.rows || input.bytes != job.rows * size * sizeof(float)) return BAD_SHAPE;
+  if (result.bytes != job.rows * job.results * sizeof(float)) return BAD_SHAPE;
+  job.task_rows = most(TASK_FLOATS / size, 1);
+  pool_run(rowwise->pool, run_task, &job, (job.rows - 1) / job.task_rows + 1);
   return OK;
 }
 

@@ -9,11 +9,12 @@
 
 typedef struct Rowwise Rowwise;
 
-enum { RMS_NORM = TANH + 1, COSINE, SINE };  // the functions beside the activations. The norm has no weights.
+// The functions beside the activations. The norm has no weights, and the last two give one float for each row.
+enum { COSINE = RSQRT + 1, SINE, RMS_NORM, SUM, MEAN };
 
 typedef struct {
   int32_t function;
-  int32_t size;  // of a row
+  int32_t size;  // of a row; 1 for a function of one float
   float epsilon;
 } RowwisePlan;
 

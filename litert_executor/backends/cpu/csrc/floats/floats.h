@@ -28,7 +28,8 @@ typedef struct {
   _Alignas(64) float sums[];  // [head_size], padded to whole blocks
 } Partial;
 
-typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, TANH } Activation;  // GELU is the approximation by tanh
+// A function of one float. GELU is the approximation by tanh.
+typedef enum { NO_ACTIVATION, SILU, GELU, SIGMOID, TANH, RSQRT } Activation;
 
 // What a panel's output channels have beside their weights.
 typedef struct {
@@ -57,6 +58,7 @@ typedef struct {
   int (*narrow)(char *to, const float *from, int size);
 
   // For linear.c and rowwise.c. A quantized row's steps are `stride` apart, and its scale is returned.
+  float (*sum)(const float *row, int size);
   float (*rms_factor)(const float *row, int size, float epsilon);
   float (*quantize_for_int8)(Int8Inputs *to, int stride, const float *row, const float *weights, int size);
   float (*quantize_for_int4)(Int4Inputs *to, int stride, const float *row, const float *weights, int size);

@@ -11,7 +11,10 @@ enum {
 INLINE void load_lanes(Floats lanes[ROW_VECTORS], const float *row, int at, int size) {
   float padded[ROW_LANES];
   const float *from = row + at;
-  if (size - at < ROW_LANES) from = memcpy(memset(padded, 0, sizeof padded), from, (size - at) * sizeof(float));
+  if (size - at < ROW_LANES) {
+    for (int lane = 0; lane < ROW_LANES; lane++) padded[lane] = at + lane < size ? from[lane] : 0;
+    from = padded;
+  }
   UNROLLED for (int part = 0; part < ROW_VECTORS; part++) lanes[part] = AT(from + part * LANES);
 }
 
@@ -45,6 +48,15 @@ INLINE float peak_of(const void *floats, const int count) {
 
 // Rounds to whole numbers, with ties to even. Their low 16 bits are right for magnitudes below 2^22.
 INLINE Words rounded(Floats x) { return (Words)(x + 0x1.8p23f); }
+
+static TARGET float sum_of_row(const float *row, int size) {
+  Floats sums[ROW_VECTORS] = {0}, lanes[ROW_VECTORS];
+  for (int at = 0; at < size; at += ROW_LANES) {
+    load_lanes(lanes, row, at, size);
+    UNROLLED for (int part = 0; part < ROW_VECTORS; part++) sums[part] += lanes[part];
+  }
+  return sum_of_lanes(sums);
+}
 
 // 1 / sqrt(mean(row * row) + epsilon)
 static TARGET float rms_factor(const float *row, int size, float epsilon) {
@@ -111,7 +123,7 @@ static TARGET float quantize_for_int4(Int4Inputs *to, int stride, const float *r
   return 1;
 }
 
-// Each is a ratio to 1 + e^-y, for some y. Where x is not in the numerator, adding x - x keeps a NaN.
+// Most are a ratio to 1 + e^-y, for some y. Where x is not in the numerator, adding x - x keeps a NaN.
 INLINE Floats activated(Floats x, Activation activation) {
   switch (activation) {
     case SILU:
@@ -120,8 +132,10 @@ INLINE Floats activated(Floats x, Activation activation) {
       return x / (1 + exp2_clamped((x + 0.044715f * x * x * x) * (-1.59576912f * LOG2_E)));
     case SIGMOID:
       return 1 / (1 + exp2_clamped(x * -LOG2_E)) + (x - x);
-    default:
+    case TANH:
       return 2 / (1 + exp2_clamped(x * (-2 * LOG2_E))) - 1 + (x - x);
+    default:
+      return 1 / SQRT(x);
   }
 }
 
@@ -131,36 +145,45 @@ static TARGET void activate(float *to, const float *from, int size, Activation a
   for (; at < size; at++) to[at] = activated(SPREAD(from[at]), activation)[0];
 }
 
-// With a constant `count`, its loops are whole vectors.
-INLINE void store_outputs(const Epilogue *epilogue, int row, const float *restrict values, const int count) {
-  float *restrict to = epilogue->outputs + row * epilogue->stride;
-  if (epilogue->residual) {
-    const float *restrict residual = epilogue->residual + row * epilogue->stride;
-    for (int at = 0; at < count; at++) to[at] = values[at] + residual[at];
-  } else {
-    memcpy(to, values, count * sizeof(float));
+// With a constant gate and count, a row's values stay in registers.
+INLINE void finish_rows(const Epilogue *epilogue, float (*sums)[PANEL], const Activation gate, const int count) {
+  enum { VECTORS = PANEL / LANES, HALF = PANEL / 2 };
+  const Epilogue e = *epilogue;
+  for (int row = 0; row < e.rows; row++) {
+    union {
+      Floats vectors[VECTORS + 1];  // where a vector is a whole panel, one that starts at its second half reads on
+      float floats[PANEL];
+    } values;
+    values.vectors[VECTORS] = SPREAD(0);
+    UNROLLED for (int at = 0; at < PANEL; at += LANES) {
+      const Floats scales = AT(e.channels->scales + at) * e.row_scales[row];
+      values.vectors[at / LANES] = AT(sums[row] + at) * scales + AT(e.channels->biases + at);
+    }
+    UNROLLED for (int at = 0; at < HALF; at += LANES) {
+      Floats *own = &values.vectors[at / LANES];
+      if (gate) *own = activated(*own, gate) * AT(values.floats + HALF + at);
+    }
+
+    const size_t first = row * e.stride;
+    int at = 0;
+    UNROLLED for (; at + LANES <= count; at += LANES) {
+      if (e.residual) values.vectors[at / LANES] += AT(e.residual + first + at);
+      AT(e.outputs + first + at) = values.vectors[at / LANES];
+    }
+    for (; at < count; at++) {
+      e.outputs[first + at] = e.residual ? values.floats[at] + e.residual[first + at] : values.floats[at];
+    }
   }
 }
 
 static TARGET void finish(const Epilogue *epilogue, float (*sums)[PANEL]) {
-  const Channels *channels = epilogue->channels;
-  for (int row = 0; row < epilogue->rows; row++) {
-    float values[2 * PANEL] = {0};  // a vector of 16 that starts at the second half reads zeros beyond it
-    UNROLLED for (int at = 0; at < PANEL; at += LANES) {
-      const Floats scales = AT(channels->scales + at) * epilogue->row_scales[row];
-      AT(values + at) = AT(sums[row] + at) * scales + AT(channels->biases + at);
-    }
-    if (epilogue->gate) {
-      UNROLLED for (int at = 0; at < PANEL / 2; at += LANES) {
-        AT(values + at) = activated(AT(values + at), epilogue->gate) * AT(values + at + PANEL / 2);
-      }
-    }
-    if (epilogue->count == PANEL) {
-      store_outputs(epilogue, row, values, PANEL);
-    } else if (epilogue->count == PANEL / 2) {
-      store_outputs(epilogue, row, values, PANEL / 2);
-    } else {
-      store_outputs(epilogue, row, values, epilogue->count);
-    }
+  if (epilogue->count == PANEL) {
+    finish_rows(epilogue, sums, NO_ACTIVATION, PANEL);
+  } else if (epilogue->count == PANEL / 2 && epilogue->gate == SILU) {
+    finish_rows(epilogue, sums, SILU, PANEL / 2);
+  } else if (epilogue->count == PANEL / 2 && epilogue->gate == GELU) {
+    finish_rows(epilogue, sums, GELU, PANEL / 2);
+  } else {
+    finish_rows(epilogue, sums, epilogue->gate, epilogue->count);
   }
 }

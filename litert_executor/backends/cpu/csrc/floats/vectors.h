@@ -36,6 +36,6 @@ INLINE Floats exp2_clamped(Floats x) {
 #include "floats/attention_math.h"
 #include "floats/row_math.h"
 
-#define FLOAT_KERNELS                                                                                     \
-  {KEY_PANEL, multiply, weigh, merge, rotate, narrow, rms_factor, quantize_for_int8, quantize_for_int4, \
-   finish, activate}
+#define FLOAT_KERNELS                                 \
+  {KEY_PANEL, multiply, weigh, merge, rotate, narrow, \
+   sum_of_row, rms_factor, quantize_for_int8, quantize_for_int4, finish, activate}

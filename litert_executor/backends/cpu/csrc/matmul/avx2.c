@@ -5,7 +5,7 @@
 #include "x86_256.h"
 
 #define TARGET X86_TARGET("")
-enum { INT8_ROWS = 6, INT4_ROWS = 4, LATENCY = 1, WINOGRAD_ROWS = 4 };
+enum { INT8_ROWS = 4, INT4_ROWS = 6, LATENCY = 1 };
 
 // Half a block's products fit in 16 bits, so they are widened only once a block.
 #define ADD_PAIRS(sums, inputs, weights) _mm256_add_epi32(sums, _mm256_madd_epi16(inputs, weights))
@@ -15,13 +15,13 @@ enum { INT8_ROWS = 6, INT4_ROWS = 4, LATENCY = 1, WINOGRAD_ROWS = 4 };
 #include "matmul/x86_tiles.h"
 
 // Winograd (1968): (a + w) * (b + v) is a * v + b * w, apart from a * b and v * w, which are known beforehand. That is
-// as many instructions, but half as many multiply, and Zen 1, Zen 2 and Haswell have only one port for those.
+// as many instructions, but half as many multiply, and those have only one or two of a core's ports.
 // Of every four inputs, a is one of the first two, and b lies two further on. The sums wrap around, and end in range.
 ALWAYS_INLINE TARGET void multiply_winograd_rows(Tile *tile, float (*results)[PANEL], const int rows) {
   const size_t plane_bytes = tile->plane_bytes;
   const Int8Inputs *inputs = tile->inputs;
   Ahead ahead = tile->ahead;
-  Ints sums[WINOGRAD_ROWS][COLUMNS] = {0};
+  Ints sums[INT8_ROWS][COLUMNS] = {0};
   for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
     fetch_step(&ahead, plane_bytes);
     UNROLLED for (int plane = 0; plane < PLANES; plane++) {
@@ -51,9 +51,8 @@ ALWAYS_INLINE TARGET void multiply_winograd_rows(Tile *tile, float (*results)[PA
   tile->ahead = ahead;
 }
 
-static TARGET void multiply_either_way(Tile *tile, float (*results)[PANEL]) {
-  WITH_CONSTANT_ROWS(multiply_winograd_rows, WINOGRAD_ROWS, tile, results)
-  if (tile->rows > WINOGRAD_ROWS) multiply_int8(tile, results);
+static TARGET void multiply_winograd(Tile *tile, float (*results)[PANEL]) {
+  WITH_CONSTANT_ROWS(multiply_winograd_rows, INT8_ROWS, tile, results)
 }
 
 // Adds each a * b of 16 values to some lane.
@@ -82,7 +81,7 @@ static TARGET int32_t channel_term(const int8_t *weights, int count) {
 const MatmulKernels matmul_avx2 = {
     .int8 = {.max_rows = INT8_ROWS,
              .group = 2,
-             .multiply = multiply_either_way,
+             .multiply = multiply_winograd,
              .prepare_row = row_term,
              .channel_term = channel_term},
     .int4 = INT4_KERNEL,

@@ -34,7 +34,9 @@ ALWAYS_INLINE TARGET void multiply_int8_rows(Tile *tile, float (*results)[PANEL]
     UNROLLED for (int pair = 0; pair < 2 * PLANES; pair++) {
       const char *bytes = step + pair / 2 * plane_bytes + pair % 2 * 2 * PANEL;
       Ints weights[COLUMNS];
-      UNROLLED for (int column = 0; column < COLUMNS; column++) weights[column] = WIDEN_BYTES(bytes + 2 * column * LANES);
+      UNROLLED for (int column = 0; column < COLUMNS; column++) {
+        weights[column] = WIDEN_BYTES(bytes + 2 * column * LANES);
+      }
       UNROLLED for (int row = 0; row < rows; row++) {
         const Ints both = spread(&inputs[row].values[2 * pair]);
         Ints *own = sums[pair % chains][row];
@@ -98,11 +100,11 @@ ALWAYS_INLINE TARGET void multiply_int4_rows(Tile *tile, float (*results)[PANEL]
   tile->ahead = ahead;
 }
 
-static TARGET void multiply_int8(Tile *tile, float (*results)[PANEL]) {
+static inline TARGET void multiply_int8(Tile *tile, float (*results)[PANEL]) {
   WITH_CONSTANT_ROWS(multiply_int8_rows, INT8_ROWS, tile, results)
 }
 
-static TARGET void multiply_int4(Tile *tile, float (*results)[PANEL]) {
+static inline TARGET void multiply_int4(Tile *tile, float (*results)[PANEL]) {
   WITH_CONSTANT_ROWS(multiply_int4_rows, INT4_ROWS, tile, results)
 }
 
