@@ -1,21 +1,38 @@
+import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from litert_executor.backends.cpu import kernel
+from litert_executor.backends import cpu
 from tests.backends.driver import Driver
+
+CSRC = Path(cpu.__file__).with_name("csrc")
 
 
 @pytest.fixture(scope="session")
-def driver(request, tmp_path_factory):
-    compiler, emulator = (request.config.getoption(name) for name in ("--cross-compiler", "--emulator"))
-    folder, program = Path(kernel.__file__).with_name("csrc"), tmp_path_factory.mktemp("kernel") / "driver"
+def build_program(request, tmp_path_factory):
+    """Builds C files into a program, and returns the command that runs it.
+
+    --cross-compiler and --emulator are commands, and may have arguments.
+    """
+    compiler = shlex.split(request.config.getoption("--cross-compiler") or "")
+    emulator = shlex.split(request.config.getoption("--emulator") or "")
     sanitizers = f"-fsanitize={request.config.getoption('--sanitizers')}"
-    build = [compiler, "-static"] if compiler else ["cc", sanitizers, "-fno-sanitize-recover=all"]
-    flags = ["-std=c11", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-pthread", "-I", folder]
-    sources = [Path(__file__).with_name("kernel_driver.c"), *folder.rglob("*.c")]
-    subprocess.run([*build, *flags, *sources, "-lm", "-o", program], check=True)
-    with subprocess.Popen([*filter(None, [emulator]), program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+    command = [*compiler, "-static"] if compiler else ["cc", sanitizers, "-fno-sanitize-recover=all"]
+    flags = ["-std=c11", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-pthread", "-I", CSRC]
+
+    def build(*sources):
+        program = tmp_path_factory.mktemp("kernel") / "driver.exe"  # only Windows minds the suffix
+        subprocess.run([*command, *flags, *sources, "-lm", "-o", program], check=True)
+        return [*emulator, program]
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def driver(build_program):
+    command = build_program(Path(__file__).with_name("kernel_driver.c"), *sorted(CSRC.rglob("*.c")))
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         yield Driver(child)
     assert child.returncode == 0  # no leak or data race either

@@ -6,10 +6,10 @@
 // Cauchy-Schwarz inequality, such a sum is at most the norm of its weights times the norm of its inputs.
 #if defined(__x86_64__)
 #include <immintrin.h>
-#include <math.h>
 #include <stdint.h>
 
 #include "pool.h"
+#include "system.h"
 #include "tensor.h"
 
 #define AVX2 __attribute__((target("avx2,fma")))
@@ -50,6 +50,7 @@ typedef struct {
 static inline int sum_of_lane(int lane) { return lane / 2 % 2; }
 
 static inline float larger(float a, float b) { return a > b ? a : b; }
+INLINE AVX2 float square_root(float value) { return _mm_cvtss_f32(_mm_sqrt_ss(_mm_set_ss(value))); }  // without libm
 
 // The smallest scale at which each value fits in int8 and neither sum can overflow. NaN if any value is not finite.
 INLINE AVX2 float block_scale(const float *values) {
@@ -68,8 +69,8 @@ INLINE AVX2 float block_scale(const float *values) {
     sums[sum_of_lane(lane)] += lane_sums[lane];
     peak = larger(lane_peaks[lane], peak);
   }
-  if (!isfinite(sums[0] + sums[1])) return NAN;
-  return larger(sqrtf(peak) / INT8_MAX, sqrtf(larger(sums[0], sums[1])) / MAX_INPUT_NORM);
+  if (!__builtin_isfinite(sums[0] + sums[1])) return __builtin_nanf("");
+  return larger(square_root(peak) / INT8_MAX, square_root(larger(sums[0], sums[1])) / MAX_INPUT_NORM);
 }
 
 INLINE AVX2 void quantize_block(const float *inputs, const float *factors, Block *block) {
@@ -213,7 +214,7 @@ static AVX512 void multiply_panel_avx512(const void *context, int panel, int thr
 }
 
 // Computes `job->results`. It needs AVX2, and at least one row.
-void distillation_matmul(Pool *pool, const Matmul *job) {
+EXPORTED void distillation_matmul(Pool *pool, const Matmul *job) {
   pool_run(pool, quantize_row, job, job->rows);
   pool_run(pool, job->use_avx512 ? multiply_panel_avx512 : multiply_panel_avx2, job, job->panels);
 }

@@ -2,13 +2,15 @@
 #ifndef LITERT_EXECUTOR_POOL_H_
 #define LITERT_EXECUTOR_POOL_H_
 
+#include "system.h"
+
 typedef struct Pool Pool;
 typedef void Task(const void *job, int task, int thread);
 
 // `threads` counts the caller, which is thread 0. An idle one spins for `microseconds`, and then sleeps. Returns NULL
-// if they cannot be started.
-Pool *pool_create(int threads, int microseconds);
-void pool_destroy(Pool *pool);
+// if they cannot be started. A worker leaves its core to any other thread that wants it, and the rest take its tasks.
+EXPORTED Pool *pool_create(int threads, int microseconds);
+EXPORTED void pool_destroy(Pool *pool);
 
 int pool_threads(const Pool *pool);
 int pool_is_awake(const Pool *pool);
