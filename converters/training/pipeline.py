@@ -25,7 +25,7 @@ from converters.training.scripts import Scripts
 from converters.training.teacher import CALIBRATION_TOKENS, MainModel, Teacher
 from drafters.head_file import HeadFile, Reads
 from drafters.mtp_head import Head
-from litert_executor.backends.litert.device import usable_cores
+from litert_executor.backends.cores import usable_cores
 from litert_executor.errors import Error
 from litert_executor.store import storage
 

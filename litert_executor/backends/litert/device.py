@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import json
 import logging
-import math
 import os
 import platform
 import weakref
@@ -18,6 +17,7 @@ import ai_edge_litert
 from ai_edge_litert.environment import Environment, EnvironmentOptions
 
 from litert_executor import checks
+from litert_executor.backends.cores import performance_cores
 from litert_executor.backends.litert import c_api
 from litert_executor.backends.litert.c_api import IS_LITERT_2_3, LITERT_FOLDER, Handle
 from litert_executor.errors import Error, OptionError
@@ -66,7 +66,7 @@ class Device:
                 f"environment must be an ai_edge_litert Environment, not {environment!r}. Use its `create()`.",
                 option="environment",
             )
-        device = cls(environment, accelerator, usable_cores() if threads is None else int(threads))
+        device = cls(environment, accelerator, performance_cores() if threads is None else int(threads))
         device.check_open()
         return device
 
@@ -186,18 +186,6 @@ def platform_name() -> str:
         features = next(line for line in lines if line.startswith(("flags", "Features")))
         return f"{ai_edge_litert.__version__} {features}"
     return f"{ai_edge_litert.__version__} {platform.machine()} {platform.processor()}"
-
-
-def usable_cores() -> int:
-    """The cores that this process may use.
-
-    XNNPACK's threads spin, so more of them than a container's quota allows are very slow.
-    """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no control group, or no quota in it
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
 
 
 @functools.cache

@@ -108,7 +108,10 @@ static inline void mutex_unlock(Mutex *mutex) { MUST(pthread_mutex_unlock(mutex)
 static inline bool condition_init(Condition *condition) { return pthread_cond_init(condition, NULL) == 0; }
 static inline void condition_destroy(Condition *condition) { MUST(pthread_cond_destroy(condition) == 0); }
 static inline void condition_broadcast(Condition *condition) { MUST(pthread_cond_broadcast(condition) == 0); }
-static inline void condition_wait(Condition *condition, Mutex *mutex) { MUST(pthread_cond_wait(condition, mutex) == 0); }
+
+static inline void condition_wait(Condition *condition, Mutex *mutex) {
+  MUST(pthread_cond_wait(condition, mutex) == 0);
+}
 
 static inline void *thread_main(void *started) {
   const Thread *thread = started;
