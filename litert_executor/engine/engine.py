@@ -165,8 +165,7 @@ class Engine:
             return []
         if not all(item.is_prefill for item in batch.items):
             rows = sum(len(item.tree) for item in batch.items)
-            seconds = time.perf_counter() - start
-            self._costs.record_pass(rows, batch.width, batch.cost_class, seconds, is_shared=len(scores) > 1)
+            self._costs.record_pass(rows, batch.width, batch.cost_class, time.perf_counter() - start)
         for request in batch.requests:
             request.record_pass()
         if len(scores) > 1 and any(request.speculator.runs_app_code for request in batch.requests):

@@ -99,6 +99,7 @@ class GrowingDrafter(Drafter):
         self._hits = 0.0
         self._expected_hits = 0.0
         self._tokens_per_pass = 2.0
+        self._last_rows = 2  # of the last tree that was verified
 
     def match_length(self, sequence: Sequence[int]) -> int:
         """The length of the longest earlier match of the text's end. It costs far less than a tree."""
@@ -107,7 +108,7 @@ class GrowingDrafter(Drafter):
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
         prices = self._prices()
         sizes = _target_sizes(prices, min(budget, max(prices.passes)))
-        step_price = prices.step / prices.of_rows(sizes[0]) * self._tokens_per_pass
+        step_price = prices.step / prices.of_rows(min(self._last_rows, sizes[0])) * self._tokens_per_pass
         terms = _Terms(len(sequence), budget, prices, step_price, self._update_confidence(sequence))
 
         root_state = self._blend.root_state(sequence) if self._blend else MatchState()
@@ -129,6 +130,7 @@ class GrowingDrafter(Drafter):
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
         self._tokens_per_pass += (1 - _DECAY) * (len(path) - self._tokens_per_pass)
+        self._last_rows = max(len(tree), 2)
         if self._blend:
             self._blend.observe(tree, scores, path, self.candidates_along([tree.tokens[row] for row in path]))
 
@@ -158,19 +160,19 @@ class GrowingDrafter(Drafter):
         """Adds rows until there are `size`, or no node is worth one."""
         rows = self._rows
         while len(rows) < size:
-            self._expand_newest_row(size, terms)
-            if not self._frontier:
+            break_even = _break_even_acceptance(rows, terms.prices.passes, size)
+            self._expand_newest_row(self._cutoff(size, break_even), terms)
+            if not self._frontier or -self._frontier[0][0] <= break_even:
                 return
             minus_acceptance, parent, token = heapq.heappop(self._frontier)
             rows.append(_Row(token, parent, -minus_acceptance, rows[parent].depth + 1))
             if not self._branches:
                 self._frontier.clear()
 
-    def _expand_newest_row(self, size: int, terms: _Terms) -> None:
+    def _expand_newest_row(self, cutoff: float, terms: _Terms) -> None:
         """Puts those of its children on the frontier that may yet get a row."""
         parent = len(self._rows) - 1
         acceptance = self._rows[parent].acceptance * terms.confidence
-        cutoff = self._cutoff(size, terms.prices)
         if acceptance <= cutoff:
             return
         children = self._children(self._rows[parent], acceptance, cutoff, terms)
@@ -181,11 +183,11 @@ class GrowingDrafter(Drafter):
             best = sorted(self._frontier)[:_CHECKED_DRAFTS]
             self._first_drafts = (terms.position, {token: children[token] for _, _, token in best})
 
-    def _cutoff(self, size: int, prices: Prices) -> float:
+    def _cutoff(self, size: int, break_even: float) -> float:
         """The acceptance probability that a new node must exceed: to get one of the free rows, and to pay for it."""
         free_rows = size - len(self._rows)
         weakest_rival = -sorted(self._frontier)[free_rows - 1][0] if len(self._frontier) >= free_rows else 0.0
-        return max(weakest_rival, _break_even_acceptance(self._rows, prices.passes, size))
+        return max(weakest_rival, break_even)
 
     def _children(self, row: _Row, acceptance: float, cutoff: float, terms: _Terms) -> Probabilities:
         """The probabilities of the tokens after a row. The head takes a step only where that should pay."""

@@ -18,20 +18,22 @@ _SAMPLES = 5
 _LIFETIME = 400  # passes; a size that was timed in a busy moment then gets another try
 # Guesses on the low side, as shares of a one-row pass, so that what is untimed gets tried.
 _ROW_COST = 0.08
+_COUNTED_ROW_COST = 0.15  # where only the rows in use are computed
+_LEAST_ROW_COST = 0.02
 _STEP_COST = 0.05
 _NPU_ROW_COST = 0.002  # its passes wait for the weights
-_PARTLY_FILLED = (2, 3)  # rows at which a pass is priced too, where its padding is free
+_NOTABLE_CHANGE = 0.03  # an estimate that moves by less stays as it is, so that the prices are seldom worked out
+_PRICES_LIFETIME = 50  # passes, after which they are worked out anyway, since an estimate may have expired
 
 
 class PassCosts:
     """The recent times of each size of pass, for each of the back end's cost classes. They outlive a call.
 
-    Where padding is free, a pass is priced by the rows in use. On a slow CPU two or three often pay best.
+    Where padding is free, a pass is priced by the rows in use, and so any number of rows may be chosen.
     """
 
     def __init__(self, widths: Sequence[int], accelerator: str = "cpu", *, skips_padding: bool = False) -> None:
-        partly_filled = [rows for rows in _PARTLY_FILLED if skips_padding and rows < widths[-1]]
-        self._sizes = sorted({*widths, *partly_filled})
+        self._sizes = list(range(1, widths[-1] + 1) if skips_padding else widths)
         self._skips_padding = skips_padding
         self._row_cost = _NPU_ROW_COST if accelerator.startswith("npu") else _ROW_COST
         self._is_timed = not accelerator.startswith(EMULATOR)  # an emulator's times say nothing of a chip's
@@ -39,13 +41,10 @@ class PassCosts:
         # By size and cost class: the latest times, and their estimate with the pass at which it expires.
         self._times: dict[tuple[int, int], collections.deque[float]] = {}
         self._estimates: dict[tuple[int, int], tuple[float, int]] = {}
+        self._prices: dict[int, tuple[Prices, int]] = {}  # by cost class, with the pass at which they expire
 
-    def record_pass(self, rows: int, width: int, cost_class: int, seconds: float, *, is_shared: bool = False) -> None:
-        size = narrowest(rows, self._sizes) if self._skips_padding else width
-        if is_shared and rows < size:  # shared passes are priced row by row, so it counts as the full one would
-            by_row = self.prices_by_row(cost_class).passes
-            seconds *= by_row[size] / by_row[rows]
-        self.record(size, cost_class, seconds)
+    def record_pass(self, rows: int, width: int, cost_class: int, seconds: float) -> None:
+        self.record(rows if self._skips_padding else width, cost_class, seconds)
 
     def record(self, size: int, cost_class: int, seconds: float) -> None:
         """Counts one time. The estimate is a median that leans low: noise only adds, and a first run is slow."""
@@ -53,39 +52,59 @@ class PassCosts:
             return
         key = size, cost_class
         times = self._times.setdefault(key, collections.deque(maxlen=_SAMPLES))
-        if key in self._estimates and self._seconds(size, cost_class) is None:  # it has expired
+        estimate = self._seconds(size, cost_class)
+        if key in self._estimates and estimate is None:  # it has expired
             del self._estimates[key]
             times.clear()
         times.append(seconds)
         if size != STEP:
             self._passes += 1
         if len(times) > 1:
-            self._estimates[key] = sorted(times)[(len(times) - 1) // 2], self._passes + _LIFETIME
+            median = sorted(times)[(len(times) - 1) // 2]
+            if estimate is None or abs(median - estimate) > _NOTABLE_CHANGE * estimate:
+                estimate = median
+                self._prices.pop(cost_class, None)
+            self._estimates[key] = estimate, self._passes + _LIFETIME
 
     def prices(self, cost_class: int) -> Prices:
         """The seconds of each size of pass, and of a step of the head. What has not been timed is guessed."""
-        guesses = {size: 1 + self._row_cost * (size - 1) for size in self._sizes}
-        estimates = {size: self._seconds(size, cost_class) for size in self._sizes}
-        known = {size: seconds for size, seconds in estimates.items() if seconds}
-        unit = min((seconds / guesses[size] for size, seconds in known.items()), default=1.0)
-        passes = {size: known.get(size, unit * guesses[size]) for size in self._sizes}
-        if self._skips_padding:
-            # A wide pass may cost as much as eight narrow ones, which is too much for a mere try.
-            for narrower, size in itertools.pairwise(self._sizes):
-                if size not in known and narrower > max(_PARTLY_FILLED):
-                    passes[size] = passes[narrower] * guesses[size] / guesses[narrower]
-        step = self._seconds(STEP, cost_class) if known else None
-        return Prices(passes, step or unit * _STEP_COST)
+        prices, expiry = self._prices.get(cost_class, (None, 0))
+        if prices is None or self._passes >= expiry:
+            estimates = {size: self._seconds(size, cost_class) for size in self._sizes}
+            known = {size: seconds for size, seconds in estimates.items() if seconds}
+            passes = self._interpolated(known) if self._skips_padding and known else self._guessed(known)
+            step = self._seconds(STEP, cost_class) if known else None
+            prices = Prices(passes, step or passes[1] * _STEP_COST)
+            self._prices[cost_class] = prices, self._passes + _PRICES_LIFETIME
+        return prices
 
     def prices_by_row(self, cost_class: int) -> Prices:
         """As `prices`, for every number of rows up to the widest pass."""
         passes, step = self.prices(cost_class)
-        counts = range(1, self._sizes[-1] + 1)
-        if self._skips_padding:
-            seconds = np.interp(counts, list(passes), list(passes.values())).tolist()
+        return Prices({rows: passes[narrowest(rows, passes)] for rows in range(1, self._sizes[-1] + 1)}, step)
+
+    def _guessed(self, known: Mapping[int, float]) -> dict[int, float]:
+        """The seconds of every size, where those that are not known are guessed low."""
+        row_cost = _COUNTED_ROW_COST if self._skips_padding else self._row_cost
+        guesses = {size: 1 + row_cost * (size - 1) for size in self._sizes}
+        unit = min((seconds / guesses[size] for size, seconds in known.items()), default=1.0)
+        return {size: known.get(size, unit * guesses[size]) for size in self._sizes}
+
+    def _interpolated(self, known: Mapping[int, float]) -> dict[int, float]:
+        """The seconds of every number of rows, on lines through those that are known.
+
+        Memory bounds a narrow pass and arithmetic a wide one, so the cost of a row only rises. The lines thus run low
+        at both ends, and sizes get tried one by one, while a mere try of the widest could cost five plain passes.
+        """
+        points = {0: 0.0, **known}
+        widest = max(known)
+        base = min(known, key=lambda size: abs(size - widest / 2))  # far enough for the noise not to count
+        if base == widest:
+            slope = known[widest] * _COUNTED_ROW_COST / (1 + _COUNTED_ROW_COST * (widest - 1))
         else:
-            seconds = [passes[narrowest(rows, passes)] for rows in counts]
-        return Prices(dict(zip(counts, seconds, strict=True)), step)
+            slope = max((known[widest] - known[base]) / (widest - base), known[widest] * _LEAST_ROW_COST)
+        points.setdefault(self._sizes[-1], known[widest] + slope * (self._sizes[-1] - widest))
+        return dict(zip(self._sizes, np.interp(self._sizes, list(points), list(points.values())).tolist(), strict=True))
 
     def _seconds(self, size: int, cost_class: int) -> float | None:
         seconds, expiry = self._estimates.get((size, cost_class), (None, 0))

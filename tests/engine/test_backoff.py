@@ -23,8 +23,10 @@ def run(backoff, passes, hit_rate, seed=0):
     return tokens / cost
 
 
-def test_drafts_that_never_hit_cost_almost_nothing():
-    assert run(Backoff(), 1000, hit_rate=0) > 0.975
+@pytest.mark.parametrize("passes", [100, 1000])
+@pytest.mark.parametrize("hit_rate", [0, 0.1, 0.2])
+def test_drafts_that_do_not_pay_cost_under_two_percent(passes, hit_rate):
+    assert all(run(Backoff(), passes, hit_rate, seed) > 0.98 for seed in range(20))
 
 
 @pytest.mark.parametrize("seed", range(3))

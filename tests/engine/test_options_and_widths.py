@@ -157,13 +157,25 @@ def test_costs_ignore_a_slow_first_run_and_forget_a_busy_moment():
     assert costs.prices(256).passes[1] == 2.0
 
 
-@pytest.mark.parametrize("pays_by_row", [False, True])
-def test_untimed_width_looks_dearer_than_a_timed_one_of_four_rows_only_where_each_row_costs(pays_by_row):
-    costs = PassCosts([1, 4, 8, 16], skips_padding=pays_by_row)
-    for width, seconds in [(1, 1.0), (2, 9.0), (4, 2.5)] * 2:  # two rows were timed in a busy moment
-        costs.record(width, 0, seconds)
-    passes = costs.prices(0).passes
-    assert passes.get(3, 0) < 1.5 and (passes[4] < passes[8] < passes[16]) == pays_by_row
+def costs_by_row(seconds_by_rows):
+    costs = PassCosts([1, 4, 8, 16], skips_padding=True)
+    for rows, seconds in [*seconds_by_rows.items()] * 2:
+        costs.record_pass(rows, 16, 0, seconds)
+    return costs.prices(0).passes
+
+
+def test_where_padding_is_free_untimed_rows_cost_what_the_timed_ones_near_them_did():
+    expected = {1: 3.5, 2: 4.0, 3: 5.0} | {rows: rows + 2.0 for rows in range(4, 17)}
+    assert costs_by_row({1: 3.5, 2: 4.0, 4: 6.0}) == pytest.approx(expected)
+
+
+def test_untimed_plain_pass_looks_cheap_enough_to_be_tried():
+    assert costs_by_row({4: 6.0})[1] == 1.5
+
+
+def test_busy_moment_never_makes_wide_passes_look_free():
+    passes = costs_by_row({1: 1.0, 2: 9.0, 4: 2.5})
+    assert passes[4] < passes[8] < passes[16]
 
 
 def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, monkeypatch, passes):
@@ -179,6 +191,6 @@ def test_pass_has_two_rows_where_those_pay_best_and_padding_is_free(converted, m
     with lx.load(converted["int8"].bundle) as llm:
         plain = llm.generate("a b", drafter="none", max_tokens=30, ignore_eos=True)
         result = llm.generate("a b", drafter="mtp", max_tokens=30, ignore_eos=True)
-        assert asked - set(llm.executor.widths) == {2, 3}
+        assert asked == set(range(1, llm.executor.widths[-1] + 1))
     assert result.tokens == plain.tokens and set(result.stats.passes_by_width) <= {1, 4}
     assert max(rows for ((_, rows, scored),) in passes if scored is Scored.ALL) == 2

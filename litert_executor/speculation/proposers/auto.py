@@ -11,13 +11,12 @@ from litert_executor.speculation.drafter import Drafter
 from litert_executor.speculation.growth import GrowingDrafter, Prices
 from litert_executor.speculation.proposer import Proposer, Setup, growing_drafter
 
-# The back-off's balance is the time that drafting has saved lately, in plain passes.
-_BALANCE_DECAY = 0.95  # at each pass with drafting
-_MIN_BALANCE = -2.0
+# The back-off's balance is the time that drafting may still lose, in plain passes.
+_FIRST_BALANCE = 0.6
+_ALLOWANCE = 0.005  # is added at each pass
 _MAX_BALANCE = 3.0
-_RETRY_CREDIT = 0.7  # what a retry after a pause may lose
-_MIN_PAUSE = 4  # passes
-_MAX_PAUSE = 64
+_MIN_BALANCE = -3.0
+_OUTCOME_WEIGHT = 0.3  # of the tokens that a pass gave, against those that it was expected to give
 
 _RESUMING_MATCH_LENGTH = 4  # a match this long with earlier text ends a pause
 _MIN_SAMPLED_PROBABILITY = 0.1  # while sampled tokens average less, too few drafts would be accepted
@@ -33,31 +32,22 @@ def make(setup: Setup) -> Proposer | None:
 
 
 class Backoff:
-    """Exponential back-off: each retry that does not win back the lost time doubles the pause before the next."""
+    """Pauses drafting whenever it has lost more time than it has saved, beyond a small allowance for each pass."""
 
     def __init__(self) -> None:
-        self._balance = 0.0
-        self._pause = 0  # the length of the last one
-        self._passes_to_wait = 0
+        self._balance = _FIRST_BALANCE
 
     @property
     def is_paused(self) -> bool:
-        return self._passes_to_wait > 0
+        return self._balance <= 0
 
     def record_skipped(self) -> None:
         """Counts a pass without drafting."""
-        self._passes_to_wait -= 1
+        self._balance += _ALLOWANCE
 
-    def record_drafted(self, tokens: int, cost: float) -> None:
+    def record_drafted(self, tokens: float, cost: float) -> None:
         """Counts a pass with drafting: the tokens that it gave, and its cost in plain passes."""
-        self._balance = min(self._balance * _BALANCE_DECAY + tokens - cost, _MAX_BALANCE)
-        self._passes_to_wait = 0
-        if self._balance < _MIN_BALANCE:
-            self._pause = min(max(2 * self._pause, _MIN_PAUSE), _MAX_PAUSE)
-            self._passes_to_wait = self._pause
-            self._balance = _MIN_BALANCE + _RETRY_CREDIT
-        elif self._balance > 0:
-            self._pause = 0
+        self._balance = min(max(self._balance + _ALLOWANCE + tokens - cost, _MIN_BALANCE), _MAX_BALANCE)
 
 
 class _WithBackoff(Drafter):
@@ -73,6 +63,7 @@ class _WithBackoff(Drafter):
         self._backoff = Backoff()
         self._prices: Prices | None = None  # of the pass at hand, if it has been drafted for
         self._propose_seconds = 0.0
+        self._drafting_seconds: float | None = None  # that the last pass was charged
 
     def start(self, prompt: Sequence[int]) -> None:
         self._drafter.start(prompt)
@@ -99,6 +90,11 @@ class _WithBackoff(Drafter):
             return
         start = time.perf_counter()
         self._drafter.observe(tree, scores, path)
-        drafting_seconds = self._propose_seconds + time.perf_counter() - start
-        seconds = self._prices.of_rows(len(tree)) + drafting_seconds
-        self._backoff.record_drafted(len(path), cost=seconds / self._prices.of_rows(1))
+        prices = self._prices
+        # A first run or another process can make one time far too long, and that must not pause the drafts.
+        most_seconds = 2 * (self._drafting_seconds or prices.step)
+        self._drafting_seconds = min(self._propose_seconds + time.perf_counter() - start, most_seconds)
+        cost = (prices.of_rows(len(tree)) + self._drafting_seconds) / prices.of_rows(1)
+        # A few misses in a row are no reason to pause, so the tokens that were expected count too.
+        expected_tokens = sum(tree.chances) if tree.chances else len(path)
+        self._backoff.record_drafted(expected_tokens + _OUTCOME_WEIGHT * (len(path) - expected_tokens), cost)
