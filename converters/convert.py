@@ -8,7 +8,7 @@ from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.model import Reference, check_close
 from converters.checkpoint.source import Source
 from converters.drafter_export import Assistant, export_drafter
-from converters.export.stage_graphs import write_aux, write_embedder, write_per_layer_embedder
+from converters.export.stage_graphs import write_aux, write_embedder, write_per_layer_embedder, write_tied_embedder
 from converters.head_selection import LEAST_TOKENS_PER_PASS, load_head, tokens_per_pass
 from converters.main_model import write_main
 from converters.modeling.geometry import Geometry
@@ -72,13 +72,17 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     reference = Reference.record(checkpoint.model, calibration.held_out_text(checkpoint))
 
     job.reports.step("exporting the small graphs")
-    write_embedder(checkpoint, options, recipe.to_int8, graphs[contract.EMBEDDER])
     write_per_layer_embedder(checkpoint, options, recipe.to_int8, graphs[contract.PER_LAYER_EMBEDDER])
     write_aux(checkpoint.ropes, options, checkpoint.geometry, graphs[contract.AUX])
 
     samples = _calibration_texts(checkpoint, options.quantize, job)
-    fits_float16 = write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], job.reports)
-    contents.update_manifest(float32_cache=not fits_float16)
+    main = write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], job.reports)
+    contents.update_manifest(float32_cache=not main.fits_float16)
+    # An NPU's compiler repacks the LM head, so there the embedder has nothing to share.
+    if main.head and options.quantize not in STATIC and checkpoint.has_tied_embeddings:
+        write_tied_embedder(checkpoint, options, main.head, recipe.to_int8, graphs[contract.EMBEDDER])
+    else:
+        write_embedder(checkpoint, options, recipe.to_int8, graphs[contract.EMBEDDER])
     _set_head(contents, head, job.reports)
     if options.quantize in STATIC:
         sections = [section for section in contract.ACCELERATED if section in contents.graphs]

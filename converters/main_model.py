@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,13 @@ _MAX_KV_PEAK = 2.0**13
 _CHECKED_POSITIONS = 8  # for the LM head
 
 
+class MainModel(NamedTuple):
+    """What the other graphs and the manifest need to know of the main model."""
+
+    fits_float16: bool  # whether its keys and values do
+    head: rescaling.CentredHead | None  # None in a float model
+
+
 def write_main(
     checkpoint: Checkpoint,
     reference: Reference,
@@ -34,8 +42,8 @@ def write_main(
     options: ConvertOptions,
     path: Path,
     reports: Reports,
-) -> bool:
-    """Writes the main model's graph, and returns whether its keys and values fit a float16 cache.
+) -> MainModel:
+    """Writes the main model's graph.
 
     `texts` are to calibrate on; a float model has none. Each layer is compared with `reference` before it is quantized.
     """
@@ -73,14 +81,14 @@ def write_main(
         graph.add_layer(layer, tensors, recipe.quantize_weights(tensors, stats, options.quantize))
         del tensors  # before the next layer's are read
 
-    _add_head(graph, checkpoint, reference, calibration.hidden, options.quantize)
+    head = _add_head(graph, checkpoint, reference, calibration.hidden, options.quantize)
     graph.write(options, path)
-    return all(peak == 0 or _MIN_KV_PEAK <= peak <= _MAX_KV_PEAK for peak in kv_peaks)
+    return MainModel(all(peak == 0 or _MIN_KV_PEAK <= peak <= _MAX_KV_PEAK for peak in kv_peaks), head)
 
 
 def _add_head(
     graph: MainGraph, checkpoint: Checkpoint, reference: Reference, hidden: Sequence[Tensor], quantize: str
-) -> None:
+) -> rescaling.CentredHead | None:
     """Checks, quantizes and adds the LM head. `hidden` has the last layer's output for each calibration text."""
     spec = checkpoint.spec
     final = Weights(weight_mapping.final_norm(spec, checkpoint.read), spec.epsilon)
@@ -94,7 +102,8 @@ def _add_head(
 
     if quantize == "none":
         graph.add_head(recipe.quantize_weights(final.tensors, {}, quantize) | {HEAD: map(Rows, read_chunks())})
-        return
-    chunks, vectors = rescaling.centred_head(read_chunks, [final.norm("norm", rows) for rows in hidden])
-    quantized = recipe.quantize_weights({**final.tensors, **vectors}, {}, quantize)
-    graph.add_head(quantized | {HEAD: map(recipe.to_int8, chunks)})
+        return None
+    head = rescaling.centred_head(read_chunks, [final.norm("norm", rows) for rows in hidden])
+    quantized = recipe.quantize_weights({**final.tensors, **head.vectors}, {}, quantize)
+    graph.add_head(quantized | {HEAD: map(recipe.to_int8, head.chunks())})
+    return head

@@ -38,7 +38,7 @@ def check_room_to_convert(source: Source, quantize: str, scratch: Path) -> None:
         )
 
     weights = sum(counts.values())
-    if not any(name.endswith("lm_head.weight") for name in counts):  # a bundle stores tied embeddings twice
+    if not any(name.endswith("lm_head.weight") for name in counts):  # tied embeddings are in two working files
         weights += sum(count for name, count in counts.items() if name.endswith("embed_tokens.weight"))
     # Each graph is on the disk twice while it is written, measured and packed. So is a float layer, for its check.
     needed_disk = 2 * (_BUNDLE_BYTES_PER_WEIGHT[quantize] * weights + layer_bytes)

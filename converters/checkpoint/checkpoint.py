@@ -14,6 +14,7 @@ from converters.checkpoint.source import Source
 from converters.checkpoint.text import Text
 from converters.checkpoint.weights import (
     EMBEDDING,
+    LM_HEAD,
     PER_LAYER_EMBEDDING,
     Weight,
     fingerprint_of,
@@ -85,6 +86,12 @@ class Checkpoint:
     @functools.cached_property
     def fingerprint(self) -> str:
         return fingerprint_of(self.weights, self.source.adapter or self.source.folder)
+
+    @property
+    def has_tied_embeddings(self) -> bool:
+        """Whether the LM head is the table of embeddings. Some checkpoints store it twice, and a LoRA can untie it."""
+        table, head = self.weights[EMBEDDING], self.weights[LM_HEAD]
+        return table is head or all(map(Tensor.equal, table.chunks(), head.chunks()))
 
     @property
     def model_context(self) -> int:

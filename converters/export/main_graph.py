@@ -14,7 +14,7 @@ from converters.checkpoint.model import check_close
 from converters.export.lowering import with_gpu_workarounds
 from converters.export.specialization import Sentinels, Specialization, specialize
 from converters.export.template import Function, Rows, StoredWeight, Template
-from converters.modeling.decoder import HEAD_SMOOTHING, ForwardPass, run_prologue, score
+from converters.modeling.decoder import HEAD, HEAD_SMOOTHING, ForwardPass, run_prologue, score
 from converters.modeling.geometry import Geometry
 from converters.modeling.layer import Tensors, Weights, run_layer
 from converters.modeling.spec import LayerSpec, ModelSpec
@@ -88,6 +88,7 @@ class MainGraph:
 
     def write(self, options: ConvertOptions, path: Path) -> None:
         template = with_gpu_workarounds(self._template.finish(self._outputs))
+        _move_to_front(template, self._head_weights[HEAD].tensor.buffer)  # where an embedder can share it
         shapes = [self._specialization(shape, options) for shape in self._geometry.shapes(options)]
         model = specialize(template, self._sentinels, shapes)
         if not self._geometry.per_layer:
@@ -143,6 +144,15 @@ class MainGraph:
             outputs |= {name: prefix + name for name in (contract.LOGITS, contract.ACTIVATIONS)}
         name = contract.main_signature(shape, context=options.graph_context, first_width=options.widths[0])
         return Specialization(name, shape.rows, shape.slots, outputs, () if is_chunk else (contract.LAST_TOKEN_POS,))
+
+
+def _move_to_front(template: Any, buffer: int) -> None:
+    """Swaps a buffer with the first one, so that its bytes come first in the file."""
+    first = 1  # buffer 0 is always empty
+    template.buffers[first], template.buffers[buffer] = template.buffers[buffer], template.buffers[first]
+    swapped = {first: buffer, buffer: first}
+    for tensor in template.subgraphs[0].tensors:
+        tensor.buffer = swapped.get(tensor.buffer, tensor.buffer)
 
 
 def _select_row(hidden: Tensor, position: Tensor, row_numbers: Tensor | None) -> Tensor:

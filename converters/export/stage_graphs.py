@@ -18,8 +18,10 @@ from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.weights import EMBEDDING, PER_LAYER_EMBEDDING
 from converters.export.lowering import Signatures, lower_together
 from converters.export.template import Rows, StoredWeight, WeightStore
+from converters.modeling.decoder import HEAD_MEAN_ROW
 from converters.modeling.geometry import Geometry
 from converters.modeling.rope import Rope, cos_and_sin
+from converters.quantize.rescaling import CentredHead
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
@@ -36,6 +38,28 @@ def write_embedder(checkpoint: Checkpoint, options: ConvertOptions, to_int8: _Qu
     chunks = (chunk * checkpoint.spec.embedding_factor for chunk in checkpoint.weights[EMBEDDING].chunks())
     table = store.add(map(Rows if options.quantize == "none" else to_int8, chunks))
     _add_lookups(store.model, _signature_rows("embedder", checkpoint, options), [table], [checkpoint.spec.hidden_size])
+    write_tflite(store.finish(), path)
+
+
+def write_tied_embedder(
+    checkpoint: Checkpoint, options: ConvertOptions, head: CentredHead, to_int8: _Quantizer, path: Path
+) -> None:
+    """Writes an embedder whose table has the quantized LM head's bytes, and which undoes its centring and smoothing."""
+    spec = checkpoint.spec
+    store = WeightStore(path.with_suffix(".weights"))
+    offsets = store.add([Rows(head.vectors[HEAD_MEAN_ROW] * head.factors)])
+    factors = store.add([Rows(spec.embedding_factor / spec.logit_factor / head.factors)])
+    table = store.add(map(to_int8, head.chunks()))  # last in the file, where the main model can share it
+    _add_lookups(store.model, _signature_rows("embedder", checkpoint, options), [table], [spec.hidden_size])
+    for signature in store.model.signatureDefs:
+        graph = SignatureEditor(store.model, signature)
+        rows = graph.ports("outputs")[contract.EMBEDDINGS]
+        shape = graph.tensors[rows].shape
+        graph.tensors[rows].name = "table_rows"
+        # The sum comes first, so that no processor can fuse the two into a multiply-add, which rounds differently.
+        rows = graph.run(_OPERATOR.ADD, [rows, offsets.add_to(graph)], graph.tensor(shape), schema.AddOptionsT())
+        rows = graph.run(_OPERATOR.MUL, [rows, factors.add_to(graph)], graph.tensor(shape), schema.MulOptionsT())
+        graph.add_port("outputs", contract.EMBEDDINGS, rows)
     write_tflite(store.finish(), path)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import litert_lm_builder as builder
 
+from converters.packing import tied_embeddings
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.container import CHECKSUM_KEY, NAME_KEY
@@ -36,10 +37,24 @@ def pack(texts: Mapping[str, bytes], manifest: Manifest, graphs: Mapping[str, Pa
     name = builder.Metadata(NAME_KEY, contract.MANIFEST, builder.DType.STRING)
     bundle.add_generic_binary_data(str(path), [name, _checksum(path)])
 
+    overlap = None
+    if contract.EMBEDDER in graphs and contract.MAIN in graphs and not manifest.from_other_exporter:
+        overlap = tied_embeddings.find_overlap(graphs[contract.EMBEDDER], graphs[contract.MAIN])
+    if overlap:
+        path = output.with_name("embedder.part")
+        path.write_bytes(overlap.own_bytes)
+        checksum = builder.Metadata(CHECKSUM_KEY, overlap.checksum, builder.DType.STRING)
+        bundle.add_tflite_model(str(path), builder.TfLiteModelType(contract.EMBEDDER), additional_metadata=[checksum])
+        others = {section: path for section, path in graphs.items() if section != contract.EMBEDDER}
+        graphs = {contract.MAIN: graphs[contract.MAIN]} | others  # the main model must come next
+
     for section, path in graphs.items():
         bundle.add_tflite_model(str(path), builder.TfLiteModelType(section), additional_metadata=[_checksum(path)])
-    with output.open("wb") as file:
+    with output.open("w+b") as file:
         bundle.build(file)
+        if overlap:
+            embedder_index = len(texts) + 1  # it follows them and the manifest
+            tied_embeddings.extend_section(file, embedder_index, overlap.shared_size)
 
 
 def unpack(bundle: Bundle, sections: Iterable[str], folder: Path) -> dict[str, Path]:
@@ -47,6 +62,8 @@ def unpack(bundle: Bundle, sections: Iterable[str], folder: Path) -> dict[str, P
     graphs = {section: folder / f"{section}.tflite" for section in sections}
     for section, path in graphs.items():
         bundle.extract(section, path)
+        if section == contract.EMBEDDER:
+            tied_embeddings.remove_main_graph(path, bundle.sections[section], bundle.sections[contract.MAIN])
     return graphs
 
 

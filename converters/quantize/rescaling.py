@@ -9,6 +9,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,10 +43,20 @@ def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats]) -> None:
             tensor.div_(factors[:, None] if tensor.ndim == 2 else factors)
 
 
-def centred_head(
-    read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[Tensor]
-) -> tuple[Iterator[Tensor], dict[str, Tensor]]:
-    """Centres and smooths the LM head. Returns its new rows, and the vectors that `decoder.score` needs with them.
+class CentredHead(NamedTuple):
+    """An LM head that lacks its mean row, and has its columns multiplied by `factors`."""
+
+    read_chunks: Callable[[], Iterator[Tensor]]  # gives the original rows
+    factors: Tensor  # [hidden_size]
+    vectors: dict[str, Tensor]  # what `decoder.score` needs with the new rows
+
+    def chunks(self) -> Iterator[Tensor]:
+        """Yields the new rows."""
+        return (chunk.sub_(self.vectors[HEAD_MEAN_ROW]).mul_(self.factors) for chunk in self.read_chunks())
+
+
+def centred_head(read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[Tensor]) -> CentredHead:
+    """Centres and smooths the LM head.
 
     `read_chunks` gives fresh copies of the head's rows at each call. `states` has each text's normed hidden states.
     """
@@ -68,7 +79,7 @@ def centred_head(
         HEAD_MEAN_ROW: mean_row,
         HEAD + BIAS: torch.cat(biases),
     }
-    return (chunk.sub_(mean_row).mul_(factors) for chunk in read_chunks()), vectors
+    return CentredHead(read_chunks, factors, vectors)
 
 
 def _column_squares(weight: Tensor) -> Tensor:

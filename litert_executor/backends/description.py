@@ -56,6 +56,9 @@ def describe(bundle: Bundle) -> dict[str, Any]:
 
 def _sections(bundle: Bundle, ports: Mapping[str, Mapping[str, Ports]], shapes: Mapping[str, Shape]) -> dict[str, Any]:
     sections: dict[str, Any] = {name: {"bytes": section.size} for name, section in bundle.sections.items()}
+    if contract.EMBEDDER in sections:
+        shared_size = bundle.sections[contract.EMBEDDER].shared_size(bundle.sections[contract.MAIN])
+        sections[contract.EMBEDDER]["shared_bytes"] = shared_size
     coverage = outline.coverage(bundle) if bundle.manifest().soc else None
     for section, signatures in ports.items():
         sections[section]["signatures"] = {}

@@ -31,6 +31,11 @@ class Section:
     size: int
     checksum: str | None  # every section that our converter writes has one
 
+    def shared_size(self, other: "Section") -> int:
+        """The bytes that belong to both sections, as tied embeddings do to the embedder and the main model."""
+        end = min(self.begin + self.size, other.begin + other.size)
+        return max(end - max(self.begin, other.begin), 0)
+
 
 def read_sections(file: BinaryIO, path: Path) -> dict[str, Section]:
     """The sections by name. Raises unless the header is intact and the file is long enough for all of them."""

@@ -59,7 +59,8 @@ def _print_description(description: dict[str, Any]) -> None:
             shown = ", ".join(map(str, value)) if isinstance(value, list) else value
             print(f"{_LABELS.get(name, name.replace('_', ' ')):<18}{shown}")
     for name, section in description["sections"].items():
-        print(f"\n{name}  ({section['bytes']:,} bytes)")
+        shared = f", {section['shared_bytes']:,} of them in the main model too" if section.get("shared_bytes") else ""
+        print(f"\n{name}  ({section['bytes']:,} bytes{shared})")
         for signature, ports in section.get("signatures", {}).items():
             size = f"{ports['rows']:>4} rows {ports['slots']:>7} slots" if "rows" in ports else ""
             print(f"  {signature:<30}{size}".rstrip())

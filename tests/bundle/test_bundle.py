@@ -52,7 +52,8 @@ def test_one_changed_bit_in_any_section_is_found(grouped, tmp_path, cache):
     lx.load(grouped.bundle).close()  # intact copies in the weight cache must not hide it
     for name, section in lx.Bundle.open(grouped.bundle).sections.items():
         data = bytearray(grouped.bundle.read_bytes())
-        data[section.begin + section.size // 2] ^= 1
+        # The sections of the embedder and of the main model overlap, and the bit is to be in only one.
+        data[section.begin + (0 if name == "tf_lite_embedder" else section.size - 1)] ^= 1
         (tmp_path / "m.litertlm").write_bytes(data)
         with pytest.raises(lx.Error, match=f"damaged: its {name} section"):
             lx.load(tmp_path / "m.litertlm")

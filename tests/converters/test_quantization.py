@@ -100,8 +100,8 @@ def test_centred_lm_head_gives_the_same_logits_and_rounds_better(grouped):
     hidden = torch.randn(1, 60, 48) + 5 * torch.randn(48)
     plain = {HEAD: head, "norm": torch.ones(48)}
     states = Weights(plain, spec.epsilon).norm(None, hidden)[0]
-    rows, vectors = centred_head(lambda: (chunk.clone() for chunk in head.split(100)), states.split(30))
-    centred = plain | vectors | {HEAD: torch.cat(list(rows))}
+    new_head = centred_head(lambda: (chunk.clone() for chunk in head.split(100)), states.split(30))
+    centred = plain | new_head.vectors | {HEAD: torch.cat(list(new_head.chunks()))}
     exact, rounded, plainly_rounded = (
         score(spec, kind(tensors, spec.epsilon), hidden)["logits"][0]
         for kind, tensors in ((Weights, centred), (Int8Weights, centred), (Int8Weights, plain))
