@@ -21,8 +21,16 @@ def environment() -> dict[str, str]:
     variables = {**os.environ, storage.CACHE_VARIABLE: str(storage.cache_folder())}
     if inherited or package_root != sysconfig.get_path("purelib"):
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [package_root, inherited]))
+    if sys.platform == "win32":
+        variables["PYTHONUTF8"] = "1"  # or the child would answer in the system's code page
     return variables
 
 
 def run(module: str, arguments: Sequence[str]) -> subprocess.CompletedProcess[bytes]:
-    return subprocess.run(command(module, arguments), stdin=subprocess.DEVNULL, capture_output=True, env=environment())
+    return subprocess.run(
+        command(module, arguments),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        env=environment(),
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # or Windows would open a console for a windowed app
+    )

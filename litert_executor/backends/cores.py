@@ -27,7 +27,8 @@ _RELATION_PROCESSOR_CORE = 0
 def performance_cores() -> int:
     """The default number of threads."""
     if sys.platform == "darwin":
-        return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1
+        count = sysctl("hw.perflevel0.physicalcpu") or sysctl("hw.physicalcpu")
+        return int.from_bytes(count, sys.byteorder) or 1
     if sys.platform == "win32":
         return windows_performance_cores(_windows_core_records(), _windows_affinity())
     return linux_performance_cores(Path("/"), os.sched_getaffinity(0))
@@ -99,13 +100,13 @@ def _read(path: Path) -> str:
     return ""
 
 
-def _sysctl(name: str) -> int:
-    """One of macOS's 32-bit settings. 0 if it has none of that name."""
-    value = ctypes.c_int32()
+def sysctl(name: str) -> bytes:
+    """One of macOS's settings. Empty if it has none of that name."""
+    value = ctypes.create_string_buffer(256)
     size = ctypes.c_size_t(ctypes.sizeof(value))
     sysctlbyname = ctypes.CDLL(None).sysctlbyname
-    status = sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return 0 if status else value.value
+    status = sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if status else value.raw[: size.value]
 
 
 def windows_performance_cores(records: bytes, affinity: int | None) -> int:

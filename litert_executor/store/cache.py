@@ -74,37 +74,77 @@ def in_use(entry: Path) -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            while not stack.enter_context(_locked(entry, shared=True)):
+            while not stack.enter_context(_held(entry)):
                 entry.mkdir(parents=True, exist_ok=True)
         yield
 
 
 def remove(entry: Path) -> bool:
-    """Removes an entry unless it is `in_use`, and returns whether it is gone. A loaded model does not need it."""
-    with contextlib.suppress(OSError), _locked(entry, shared=False) as exists:
-        if exists:
-            shutil.rmtree(entry)
+    """Removes an entry unless it is `in_use`, and returns whether it is gone.
+
+    A loaded model does not need it, but Windows keeps it until the model is closed.
+    """
+    with contextlib.suppress(OSError):
+        _remove_unless_held(entry)
     return not entry.exists()
 
 
-@contextlib.contextmanager
-def _locked(folder: Path, *, shared: bool) -> Iterator[bool]:
-    """Locks a folder, and yields whether it exists. An exclusive lock raises OSError instead of waiting."""
-    if sys.platform == "win32":  # which removes no file that is open
-        yield folder.exists()
-        return
+if sys.platform == "win32":
+    import ctypes
+    from ctypes import wintypes
+
+    _KERNEL32 = ctypes.WinDLL("kernel32", use_last_error=True)
+    _KERNEL32.CreateFileW.restype = ctypes.c_ssize_t
+    _LIST_FOLDER = 0x1
+    _SHARE_ALL_BUT_DELETING = 0x3
+    _OPEN_EXISTING = 3
+    _OPEN_FOLDER = 0x2000000  # FILE_FLAG_BACKUP_SEMANTICS
+
+    @contextlib.contextmanager
+    def _held(folder: Path) -> Iterator[bool]:
+        """Keeps a folder from being renamed, and yields whether it exists."""
+        handle = _KERNEL32.CreateFileW(
+            str(folder), _LIST_FOLDER, _SHARE_ALL_BUT_DELETING, None, _OPEN_EXISTING, _OPEN_FOLDER, None
+        )
+        if handle == -1:
+            error = ctypes.WinError(ctypes.get_last_error())
+            if not isinstance(error, FileNotFoundError):
+                raise error
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            _KERNEL32.CloseHandle(wintypes.HANDLE(handle))
+
+    def _remove_unless_held(folder: Path) -> None:
+        # Renaming fails as a whole if it is held. The new name is an entry's too, so a remnant is evicted later.
+        shutil.rmtree(folder.rename(folder.with_name(f"entry-{os.urandom(8).hex()}")))
+
+else:
     import fcntl
 
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except FileNotFoundError:
-        yield False
-        return
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # It may have been removed, and even made again, while we waited for the lock.
-        yield folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat())
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing does not unlock it if a fork has copied the descriptor
-        os.close(descriptor)
+    def _held(folder: Path) -> contextlib.AbstractContextManager[bool]:
+        """Keeps a folder from being removed, and yields whether it exists."""
+        return _locked(folder, fcntl.LOCK_SH)
+
+    def _remove_unless_held(folder: Path) -> None:
+        with _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as exists:
+            if exists:
+                shutil.rmtree(folder)
+
+    @contextlib.contextmanager
+    def _locked(folder: Path, operation: int) -> Iterator[bool]:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+        except FileNotFoundError:
+            yield False
+            return
+        try:
+            fcntl.flock(descriptor, operation)
+            # It may have been removed, and even made again, while we waited for the lock.
+            yield folder.exists() and os.path.samestat(os.fstat(descriptor), folder.stat())
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing does not, if a fork has copied the descriptor
+            os.close(descriptor)

@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -52,9 +53,11 @@ def scratch_folder(target: Path) -> Iterator[Path]:
     """A temporary folder beside `target`. It first removes any that a killed writer of `target` left behind."""
     prefix = f".{short_hash(target.name)}.partial-"
     for lock in target.parent.glob(f"{prefix}*/{_SCRATCH_LOCK}"):
-        with contextlib.suppress(OSError), filelock.FileLock(lock, timeout=0):
-            if (lock.parent / _CLAIMED).exists():
-                shutil.rmtree(lock.parent)
+        with contextlib.suppress(OSError):
+            with filelock.FileLock(lock, timeout=0):
+                is_abandoned = (lock.parent / _CLAIMED).exists()
+            if is_abandoned:
+                shutil.rmtree(lock.parent)  # only now, since Windows removes no file that is open
 
     scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
     try:
@@ -92,9 +95,10 @@ def explaining_failure(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Error(
-            f"{target} cannot be written: {error.strerror}. Use a folder that exists, is writable and has room."
-        ) from None
+        remedy = "Use a folder that exists, is writable and has room."
+        if sys.platform == "win32" and isinstance(error, PermissionError):
+            remedy += " Windows also replaces no file that is open, so close any model that was loaded from it."
+        raise Error(f"{target} cannot be written: {error.strerror}. {remedy}") from None
 
 
 def check_writable(target: Path) -> None:

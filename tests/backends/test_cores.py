@@ -108,7 +108,7 @@ def test_windows_counts_the_highest_efficiency_class_within_the_affinity(affinit
 )
 def test_macos_counts_its_first_performance_level(monkeypatch, settings, expected):
     monkeypatch.setattr(cores.sys, "platform", "darwin")
-    monkeypatch.setattr(cores, "_sysctl", lambda name: settings.get(name, 0))
+    monkeypatch.setattr(cores, "sysctl", lambda name: struct.pack("i", settings[name]) if name in settings else b"")
     assert cores.performance_cores() == expected
 
 

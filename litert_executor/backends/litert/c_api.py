@@ -5,8 +5,10 @@ register an operation.
 """
 
 import ctypes
+import errno
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +20,7 @@ import numpy as np
 # Two releases of ai-edge-litert are supported: 2.3, which the converter needs, and 2.4.
 IS_LITERT_2_3 = ai_edge_litert.__version__.startswith("2.3.")
 LITERT_FOLDER = Path(ai_edge_litert.__file__).parent
+_WINDOWS_LONGEST_PATH = 1 << 15
 _DTYPES = {1: "f4", 2: "i4", 3: "u1", 4: "i8", 6: "?", 7: "i2", 9: "i1", 10: "f2"}  # by LiteRtElementType
 
 
@@ -83,6 +86,23 @@ def get_size(name: str, *arguments: object) -> int:
 
 def get_text(name: str, *arguments: object) -> str:
     return get(name, *arguments, kind=ctypes.c_char_p).value.decode()
+
+
+def path_bytes(path: str | Path) -> bytes:
+    """A path as LiteRT must be given it. Raises OSError if LiteRT cannot open it under any name.
+
+    On Windows, LiteRT 2.3 and 2.4 read a path in the system's code page, which may lack the letters of a user's name.
+    """
+    if sys.platform == "win32" and not str(path).isascii():
+        folder, name = os.path.split(path)  # the file itself may not exist yet
+        short = ctypes.create_unicode_buffer(_WINDOWS_LONGEST_PATH)
+        if ctypes.WinDLL("kernel32").GetShortPathNameW(folder, short, len(short)):  # in ASCII, if the disk keeps one
+            folder = short.value
+        try:
+            return str(Path(folder, name)).encode("mbcs")
+        except UnicodeEncodeError:
+            raise OSError(errno.EILSEQ, "LiteRT takes only paths in the system's code page", str(path)) from None
+    return os.fsencode(path)
 
 
 def _destroy(destroy: Callable[..., object], pointer: ctypes.c_void_p, process: int, needs: object) -> None:

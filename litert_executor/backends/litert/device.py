@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import platform
+import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ import ai_edge_litert
 from ai_edge_litert.environment import Environment, EnvironmentOptions
 
 from litert_executor import checks
-from litert_executor.backends.cores import performance_cores
+from litert_executor.backends.cores import performance_cores, sysctl
 from litert_executor.backends.litert import c_api
 from litert_executor.backends.litert.c_api import IS_LITERT_2_3, LITERT_FOLDER, Handle
 from litert_executor.errors import Error, OptionError
@@ -93,7 +94,11 @@ class Device:
             _RUNTIME_FOLDER: self.environment.options.runtime_path or str(LITERT_FOLDER),
             _DISPATCH_FOLDER: self.environment.options.dispatch_library_path,
         }
-        strings = {tag: ctypes.create_string_buffer(folder.encode()) for tag, folder in folders.items() if folder}
+        strings = {}
+        for tag, folder in folders.items():
+            with contextlib.suppress(OSError):  # only an accelerator needs these, and it then fails to load
+                if folder:
+                    strings[tag] = ctypes.create_string_buffer(c_api.path_bytes(folder))
         # LiteRT has one logger, so the newest environment decides. In 2.3 and 2.4 no exported function reaches TFLite's
         # own logger, through which XNNPACK announces itself once a process.
         severity = _INFO if _LOGGER.isEnabledFor(logging.DEBUG) else _SILENT
@@ -111,15 +116,16 @@ class Device:
         hardware = {"cpu" if self.on_cpu else self.accelerator}
         if self.shares_with_cpu:
             hardware.add("cpu")
-        cache_setting = f'weight_cache_file_path = "{weight_cache}"' if weight_cache else ""
+        cache_setting = b'weight_cache_file_path = "%s"' % c_api.path_bytes(weight_cache) if weight_cache else b""
+        names = json.dumps(signatures, ensure_ascii=False)
         settings = {  # in TOML, whose escapes LiteRT 2.3 does not know
-            _CPU_OPTIONS: f"num_threads = {self.threads}\n{cache_setting}",
-            "runtime_options_string": f"selected_signature_keys = {json.dumps(signatures, ensure_ascii=False)}",
+            _CPU_OPTIONS: b"num_threads = %d\n%s" % (self.threads, cache_setting),
+            "runtime_options_string": f"selected_signature_keys = {names}".encode(),
         }
         if "gpu" in hardware:
             # Float32, since a norm's squares overflow float16. Sharing constants would save memory, but crashes in 2.3.
-            settings["gpu_options"] = "precision = 2"
-        payloads = {name.encode(): f"{text}\n".encode() for name, text in settings.items()}
+            settings["gpu_options"] = b"precision = 2"
+        payloads = {name.encode(): text + b"\n" for name, text in settings.items()}
         options = Handle("Options", c_api.get("CreateOptions"), payloads)
         c_api.call("SetOptionsHardwareAccelerators", options, sum(_ACCELERATOR_BITS[name] for name in hardware))
         for name, payload in payloads.items():
@@ -182,6 +188,8 @@ def default_variable(name: str, value: str) -> Iterator[None]:
 
 def platform_name() -> str:
     """Identifies LiteRT's version and the processor's features, on which XNNPACK's packing and rounding depend."""
+    if sys.platform == "darwin":  # where `platform` calls every Apple processor "arm"
+        return f"{ai_edge_litert.__version__} {sysctl('machdep.cpu.brand_string')!r}"
     with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
         features = next(line for line in lines if line.startswith(("flags", "Features")))
         return f"{ai_edge_litert.__version__} {features}"

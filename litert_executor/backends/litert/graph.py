@@ -164,7 +164,7 @@ class Graph:
             content = (ctypes.c_byte * len(source)).from_buffer(source)
             pointer = c_api.get("CreateModelFromBuffer", self._environment, content, ctypes.c_size_t(len(source)))
         else:
-            pointer = c_api.get("CreateModelFromFile", self._environment, bytes(source))
+            pointer = c_api.get("CreateModelFromFile", self._environment, c_api.path_bytes(source))
         self._model = Handle("Model", pointer, self._environment, content)
 
     def _compile(self, names: list[str]) -> None:

@@ -16,6 +16,7 @@ from litert_executor.errors import AcceleratorError
 
 READ, WRITE, READ_WRITE = range(3)  # LiteRtTensorBufferLockMode
 _ALIGNMENT = 64
+_WINDOWS_COMMIT_LIMIT = 1455  # the error for a full paging file, which Python does not translate to ENOMEM
 _HEADROOM = 48 << 20  # for the small allocations of one step of a load, or of the first passes
 
 
@@ -92,6 +93,8 @@ def explaining_lack_of_memory(model: Path, accelerator: str) -> Iterator[None]:
 
 def is_lack_of_memory(error: OSError | ImportError) -> bool:
     """Whether an error means that memory ran out. The dynamic loader says so only in words."""
+    if getattr(error, "winerror", None) == _WINDOWS_COMMIT_LIMIT:
+        return True
     return getattr(error, "errno", None) == errno.ENOMEM or "failed to map segment" in str(error)
 
 
