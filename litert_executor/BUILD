@@ -7,6 +7,7 @@ py_library(
             "BUILD",
             "**/*.py",
             "**/__pycache__/**",
+            "backends/cpu/*.dll",
             "backends/cpu/*.so",
             "backends/cpu/csrc/**",
         ],
@@ -31,13 +32,11 @@ cc_binary(
         "-std=c11",
         "-O3",
         "-ffp-contract=off",
+        "-fvisibility=hidden",
         "-falign-functions=64",
         "-falign-loops=64",
     ],
     includes = ["backends/cpu/csrc"],
-    linkopts = [
-        "-pthread",
-        "-lm",
-    ],
+    linkopts = ["-pthread"],
     linkshared = True,
 )

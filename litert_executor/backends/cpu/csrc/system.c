@@ -10,6 +10,12 @@ static size_t at_least_one(size_t bytes) { return bytes ? bytes : 1; }
 #include <malloc.h>
 #include <windows.h>
 
+// Windows calls this when it loads the library, which has nothing to set up. tools/compiler.py names it to the linker.
+BOOL WINAPI library_entry(HINSTANCE library, DWORD reason, void *reserved) {
+  (void)library, (void)reason, (void)reserved;
+  return TRUE;
+}
+
 void *aligned_new(size_t bytes) { return _aligned_malloc(at_least_one(bytes), CACHE_LINE_BYTES); }
 void aligned_delete(void *memory) { _aligned_free(memory); }
 

@@ -1,0 +1,42 @@
+"""Checks an installed wheel: the stored bundles must give transformers' tokens, on our kernels.
+
+Run this file with the wheel's Python. Its folder does not hold the package, so the checkout's is not imported.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import litert_executor as lx
+from litert_executor.backends.cores import performance_cores
+from litert_executor.backends.cpu import kernel
+
+ROOT = Path(__file__).resolve().parent.parent
+STORED = ROOT / "tests" / "data"
+
+
+def check(name: str) -> None:
+    expected = json.loads((STORED / f"{name}.json").read_bytes())
+    with lx.load(STORED / f"{name}.litertlm", threads=2) as llm:
+        if not isinstance(llm.executor.runner.backend, kernel.CpuBackend):
+            sys.exit(f"{name} does not run on our kernels: {kernel.obstacle()}.")
+        tokens = llm.generate(expected["prompt"], max_tokens=len(expected["tokens"])).tokens
+    if tokens != expected["tokens"]:
+        sys.exit(f"{name} gives {tokens}, and not {expected['tokens']}.")
+
+
+def main() -> None:
+    package = Path(lx.__file__).resolve().parent
+    if package.parent == ROOT:
+        sys.exit(f"{sys.executable} imports the checkout. Use a Python that has the wheel installed.")
+    with tempfile.TemporaryDirectory(suffix=" José 日本", ignore_cleanup_errors=True) as cache:
+        os.environ["LITERT_EXECUTOR_CACHE"] = cache  # as under a user's name, which LiteRT on Windows may misread
+        for name in ("format_1", "format_2", "format_2"):  # the last load finds its graphs in the cache folder
+            check(name)
+    print(f"{package} runs on the {kernel.instruction_set()} kernels, by default on {performance_cores()} threads.")
+
+
+if __name__ == "__main__":
+    main()
