@@ -14,6 +14,17 @@ enum { INT8_ROWS = 4, INT4_ROWS = 6, LATENCY = 1 };
 #define BLOCK_SUM(sums) _mm256_madd_epi16(sums, _mm256_set1_epi16(1))
 #include "matmul/x86_tiles.h"
 
+// sums += (a + w) * (b + v). It is in assembly because it needs all 16 registers, and compilers spill some sums.
+ALWAYS_INLINE TARGET void add_winograd_products(Ints sums[2], Ints a, Ints b, const Ints v[2], const Ints w[2]) {
+  Ints left, right;
+  __asm__(
+      "vpaddw %[w0], %[a], %[left]; vpaddw %[v0], %[b], %[right]; vpaddw %[w1], %[a], %[a]; vpaddw %[v1], %[b], %[b];"
+      "vpmaddwd %[left], %[right], %[left]; vpmaddwd %[a], %[b], %[a];"
+      "vpaddd %[left], %[sum0], %[sum0]; vpaddd %[a], %[sum1], %[sum1]"
+      : [sum0] "+x"(sums[0]), [sum1] "+x"(sums[1]), [a] "+&x"(a), [b] "+&x"(b), [left] "=&x"(left), [right] "=&x"(right)
+      : [v0] "x"(v[0]), [v1] "x"(v[1]), [w0] "x"(w[0]), [w1] "x"(w[1]));
+}
+
 // Winograd (1968): (a + w) * (b + v) is a * v + b * w, apart from a * b and v * w, which are known beforehand. That is
 // as many instructions, but half as many multiply, and those have only one or two of a core's ports.
 // Of every four inputs, a is one of the first two, and b lies two further on. The sums wrap around, and end in range.
@@ -33,11 +44,7 @@ ALWAYS_INLINE TARGET void multiply_winograd_rows(Tile *tile, float (*results)[PA
       }
       UNROLLED for (int row = 0; row < rows; row++) {
         const Ints a = spread(&inputs[row].values[4 * plane]), b = spread(&inputs[row].values[4 * plane + 2]);
-        UNROLLED for (int column = 0; column < COLUMNS; column++) {
-          Ints *sum = &sums[row][column];
-          *sum = ADD_PAIRS(*sum, _mm256_add_epi16(a, w[column]), _mm256_add_epi16(b, v[column]));
-          PIN(*sum);
-        }
+        add_winograd_products(sums[row], a, b, v, w);
       }
     }
   }
