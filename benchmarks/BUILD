@@ -1,7 +1,10 @@
 py_library(
     name = "benchmarks",
     srcs = glob(["**/*.py"]),
-    data = ["prompts.jsonl"] + glob(["results/*.json"]),
+    data = ["prompts.jsonl"] + glob([
+        "*.c",
+        "results/*.json",
+    ]),
     imports = [".."],
     visibility = ["//tests:__pkg__"],
     deps = ["//converters"],

@@ -3,13 +3,18 @@
 import argparse
 import dataclasses
 import math
+import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
+import litert_executor as lx
 from benchmarks import exports, prompts
 from benchmarks.harness import Benchmark, Record, Round, Row, Run, median
 from benchmarks.worker import LLAMA, OURS, PEERS, Contestant, Request
+from litert_executor.bundle import contract
 
 _PEER_FLAGS: dict[str, Any] = {"peers": [LLAMA], "ik_llama": None, "flash_attention": "both"}
 _CONTEXT_STEP = 256
@@ -35,7 +40,7 @@ _SCHEMA = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "
 
 
 class Decoding(Benchmark):
-    """Decoding speed on short prompts, with each drafter and beside the peers."""
+    """Decoding speed on short prompts with each drafter, and prefill speed, beside the peers."""
 
     flags: ClassVar = _PEER_FLAGS | {
         "lookup": [3, 3],
@@ -44,6 +49,7 @@ class Decoding(Benchmark):
         "count": 12,
         "characters": 400,
         "max_tokens": 96,
+        "long_prompt": 384,
         "rounds": 3,
     }
 
@@ -53,13 +59,34 @@ class Decoding(Benchmark):
         context = max(_context_for(requests), _SHORT_CONTEXT)
         contestants = exports.peers(arguments, context) | _drafters(arguments, ["none", *arguments.drafters, "auto"])
         rounds = run.take_turns("Decoding", contestants, "generate", _one_each(requests))
-        return {"rounds": _checked(rounds, "none")}
+
+        # Each draws two tokens, since ik_llama.cpp's program cannot stop after one.
+        documents = prompts.requests(arguments, prompts.document_tokens(arguments, arguments.long_prompt, 2))
+        jobs = _one_each([{**request, "answer_length": 2} for request in documents])
+        prefilling = {label: one for label, one in contestants.items() if one.engine != OURS or label == "none"}
+        return {
+            "rounds": _checked(rounds, "none"),
+            "prefill": _checked(run.take_turns("Prefill", prefilling, "generate", jobs), "none"),
+            "bandwidth": run.step("Bandwidth", lambda: _bandwidth(arguments.threads)),
+            "weight_bytes": lx.Bundle.open(exports.our_bundle(arguments)).sections[contract.MAIN].size,
+        }
 
     def rows(self, record: Record) -> list[Row]:
-        rounds = record.samples["rounds"]
-        row = {_title(engine): _number(speed) for engine, speed in self._speeds(record).items()}
-        row['Tokens per pass of `"auto"`'] = _number(median(rounds, "auto", "decode_tokens", per="decode_passes"))
-        return [row]
+        samples = record.samples
+        speeds = self._speeds(record)
+        peers = {peer: speeds.pop(peer) for peer in PEERS if peer in speeds}
+        rows = [_beside_peers(f"Decoding, {_title(drafter)}", speed, peers) for drafter, speed in speeds.items()]
+        for row, drafter in zip(rows, speeds, strict=True):
+            row["Tokens per pass"] = _number(median(samples["rounds"], drafter, "decode_tokens", per="decode_passes"))
+        share = speeds["none"] * samples["weight_bytes"] / samples["bandwidth"]
+        rows[0]["Share of the bandwidth"] = f"{share:.0%} of {samples['bandwidth'] / 1e9:.0f} GB/s"
+
+        prefill = samples["prefill"]
+        best = _best_settings(prefill, "prefill_seconds")
+        speeds = {
+            engine: median(prefill, label, "prompt_tokens", per="prefill_seconds") for engine, label in best.items()
+        }
+        return [*rows, _beside_peers(f"Prefill of {record.settings['long_prompt']}", speeds.pop("none"), speeds)]
 
     def headlines(self, record: Record) -> dict[str, str]:
         speeds = self._speeds(record)
@@ -356,6 +383,19 @@ def _best_settings(rounds: Sequence[Round], seconds: str) -> dict[str, str]:
     for label in rounds[0]:
         labels.setdefault(label.partition(":")[0], []).append(label)
     return {engine: min(own, key=lambda label: median(rounds, label, seconds)) for engine, own in labels.items()}
+
+
+def _bandwidth(threads: int) -> float:
+    """The most bytes a second that so many threads can read from memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "bandwidth")
+        subprocess.run(["cc", "-O2", "-pthread", Path(__file__).with_name("bandwidth.c"), "-o", program], check=True)
+        return float(subprocess.run([program, str(threads)], check=True, capture_output=True).stdout)
+
+
+def _beside_peers(task: str, ours: float, peers: dict[str, float]) -> Row:
+    row = {"Task": task, "Ours": _number(ours)} | {peer: _number(speed) for peer, speed in peers.items()}
+    return row | {"Over the better peer": f"{ours / max(peers.values()):.2f}×"} if peers else row
 
 
 def _comparison(title: str, ours: float, rival: str, theirs: float | None) -> Row:

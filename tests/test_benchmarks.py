@@ -16,6 +16,7 @@ from benchmarks.peers import IkLlamaCpp, look_up
 from litert_executor.speculation.memory import OTHER_TOKEN
 from tests import command
 
+DECODING = ("--drafters", "--long-prompt", 100)
 RECORDS = tables.read_records(tables.RESULTS)
 
 
@@ -40,11 +41,16 @@ def test_table_has_medians_of_a_peers_best_setting():
 
     seconds = {"llama.cpp: slow": [12, 12, 1], "llama.cpp: fast": [6, 60, 5], "none": [4, 3, 5], "auto": [2, 1, 9]}
     rounds = [{label: figures(times[number]) for label, times in seconds.items()} for number in range(3)]
-    record = Record("decoding", "Toy-1B", "9.0", "an abacus", samples={"rounds": rounds})
+    prefill = {"llama.cpp: slow": 2, "llama.cpp: fast": 4, "none": 1}  # the best setting differs from decoding's
+    prefill = [{label: {"prompt_tokens": 100, "prefill_seconds": seconds} for label, seconds in prefill.items()}]
+    samples = {"rounds": rounds, "prefill": prefill, "bandwidth": 40e9, "weight_bytes": 1e9}
+    record = Record("decoding", "Toy-1B", "9.0", "an abacus", settings={"long_prompt": 100}, samples=samples)
     page = "<!-- table: decoding -->\nstale\n<!-- end -->\n<!-- table: headlines -->\n<!-- end -->"
     text = tables.filled(page, BENCHMARKS, [record])
     assert "stale" not in text
-    assert "| 20.0 | 30.0 | 60.0 | 2.00 |" in text
+    assert '| Decoding, `"none"` | 30.0 | 20.0 | 1.50× | 2.00 | 75% of 40 GB/s |' in text
+    assert '| Decoding, `"auto"` | 60.0 | 20.0 | 3.00× | 2.00 |  |' in text
+    assert "| Prefill of 100 | 100 | 50.0 | 2.00× |  |  |" in text
     assert "Toy-1B: measured by release 9.0 on an abacus." in text
     assert "60 tokens/s: 3.0× as fast as llama.cpp, 2.0× as without drafts" in text
 
@@ -66,13 +72,13 @@ def measure(converted, tmp_path):
 
 
 def test_more_rounds_add_to_a_run_unless_it_is_measured_again(measure, tmp_path):
-    first = measure("decoding", "--drafters", "--rounds", 1)["samples"]["rounds"]
-    record = measure("decoding", "--drafters", "--rounds", 2)
+    first = measure("decoding", *DECODING, "--rounds", 1)["samples"]["rounds"]
+    record = measure("decoding", *DECODING, "--rounds", 2)
     kept, added = record["samples"]["rounds"]
     assert [kept] == first
     assert added["none"]["seconds"] != kept["none"]["seconds"]
     assert added["none"]["answer_tokens"] == added["auto"]["answer_tokens"] > 0
-    assert measure("decoding", "--drafters", "--rounds", 1, "--again")["samples"]["rounds"] != first
+    assert measure("decoding", *DECODING, "--rounds", 1, "--again")["samples"]["rounds"] != first
 
     assert "--prompts questions.jsonl" in record["command"]
     assert str(tmp_path) not in json.dumps(record)
