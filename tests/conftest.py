@@ -28,6 +28,8 @@ def pytest_addoption(parser):
     group.addoption("--cross-compiler", help="builds the kernel for another processor (default: cc, with sanitizers)")
     group.addoption("--sanitizers", default="address,undefined", help="for cc to build the kernel with, such as thread")
     group.addoption("--emulator", help="runs what that has built")
+    group.addoption("--kernel-library", help="another build of the kernels, for test_instruction_sets.py")
+    group.addoption("--instruction-sets", help="that it must have, with commas (default: this processor's)")
 
 
 def pytest_configure(config):

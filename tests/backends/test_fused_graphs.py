@@ -9,7 +9,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import litert_executor as lx
-from litert_executor.backends.cpu import kernel
+from litert_executor.backends.cpu import kernel, library
 from litert_executor.executor import npu_executor
 from litert_executor.executor.npu_executor import PlainExecutor
 from litert_executor.graph.editing import kind_of
@@ -94,13 +94,13 @@ def test_cache_takes_memory_for_the_tokens_in_use_and_gives_it_back():
 
 
 def test_without_the_kernel_plain_graphs_run_and_that_is_said_once(grouped, monkeypatch, notices, tmp_path):
-    monkeypatch.setattr(kernel, "kernel_library", kernel.kernel_library.__wrapped__)
-    monkeypatch.setattr(kernel, "LIBRARY_PATH", tmp_path / "absent.so")
+    monkeypatch.setattr(library, "kernel_library", library.kernel_library.__wrapped__)
+    monkeypatch.setattr(library, "LIBRARY_PATH", tmp_path / "absent.so")
     for _ in range(2):
         with lx.load(grouped.bundle) as llm:
             assert llm.generate(PROMPT, max_tokens=20, ignore_eos=True).tokens == grouped.greedy(PROMPT, 20)
     (notice,) = notices()
-    assert "was not built. Install a C compiler" in notice and "twice as long" in notice
+    assert "was not built. Install litert-executor with pip" in notice and "twice as long" in notice
 
 
 def test_kernel_from_older_sources_is_not_used(monkeypatch):

@@ -73,7 +73,8 @@ def test_nan_stays_a_nan(driver, function):
 
 
 @pytest.mark.parametrize(
-    ("plan", "results"), [([0, 1, 0], 6), ([11, 1, 0], 6), ([8, 0, 0], 6), ([8, 4, 0], 6), ([9, 2, 0], 6), ([1, 2, 0], 3), ([1, 1], 6)]
+    ("plan", "results"),
+    [([0, 1, 0], 6), ([11, 1, 0], 6), ([8, 0, 0], 6), ([8, 4, 0], 6), ([9, 2, 0], 6), ([1, 2, 0], 3), ([1, 1], 6)],
 )
 def test_plan_that_does_not_fit_its_tensors_is_refused(driver, plan, results):
     driver.start()

@@ -10,6 +10,11 @@ import ai_edge_litert
 import pytest
 
 import litert_executor as lx
+from litert_executor.backends.cpu import kernel
+from litert_executor.backends.cpu.fused_graph import MATRICES_KEY
+from litert_executor.backends.litert.device import Device, create_environment
+from litert_executor.backends.litert.graph import Graph
+from litert_executor.bundle import contract
 from tests import command
 from tests.tiny import random_tokens
 
@@ -54,6 +59,53 @@ def test_damaged_file_is_rebuilt(grouped, cache, caplog, pattern, spoil):
     (path,) = cache.rglob(pattern)
     assert path.read_bytes() != damaged
     assert "damaged" in caplog.text
+
+
+def sizes(cache):
+    return {path.name: path.stat().st_size for path in cache.glob("weights/*/*")}
+
+
+def test_cache_folder_holds_no_quantized_matrix(converted, cache):
+    bundle = lx.Bundle.open(converted["int8"].bundle)
+    lx.load(bundle.path).close()
+    (graph,) = cache.rglob("*decode*")
+    matrices = json.loads(Graph(Device.create(create_environment(), "cpu", 1), graph).metadata(MATRICES_KEY))
+    section = bundle.read(contract.MAIN)
+    weights = [section[offset : offset + size] for _, ((offset, size), *_) in matrices]
+    assert len(weights) > 4 and not any(matrix[:64] in graph.read_bytes() for matrix in weights)
+    assert not list(cache.rglob("*.xnnpack"))
+
+
+def test_bundle_in_the_cache_folder_gives_its_embeddings_without_a_copy(converted, cache):
+    model = converted["int8"]
+    with lx.load(model.bundle) as llm:
+        expected = llm.generate(PROMPT, max_tokens=9, ignore_eos=True).tokens
+    assert list(cache.rglob("*embedder*"))
+    shutil.rmtree(cache)
+
+    ours = cache / "bundles" / "model-0123456789abcdef" / "model.litertlm"
+    ours.parent.mkdir(parents=True)
+    shutil.copy(model.bundle, ours)
+    with lx.load(ours) as llm:
+        assert llm.generate(PROMPT, max_tokens=9, ignore_eos=True).tokens == expected
+    assert not list(cache.rglob("*embedder*"))
+
+
+def test_loaded_model_outlives_its_bundle_being_overwritten_in_place(converted, tmp_path, cache):
+    path = shutil.copy(converted["int8"].bundle, tmp_path / "m.litertlm")
+    with lx.load(converted["int8"].bundle) as reference, lx.load(path) as llm:
+        path.write_bytes(b"")
+        found, expected = (one.generate(PROMPT, max_tokens=9, ignore_eos=True).tokens for one in (llm, reference))
+    assert found == expected
+
+
+def test_graphs_of_another_revision_of_the_kernels_are_removed(grouped, cache, monkeypatch):
+    assert_runs(grouped)
+    before = sizes(cache)
+    monkeypatch.setattr(kernel, "_REVISION", kernel._REVISION + 1)
+    assert_runs(grouped)
+    after = sizes(cache)
+    assert len(after) == len(before) and after.keys() & before.keys() == {"tf_lite_embedder.tflite"}
 
 
 def test_bundle_replaced_in_place_does_not_get_the_old_weights(converted, tmp_path, cache):

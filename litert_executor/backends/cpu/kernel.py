@@ -6,25 +6,23 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import ai_edge_litert
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.cpu import library
 from litert_executor.backends.interface import Backend, CachedSequence, SequenceRows
 from litert_executor.backends.kv_cache import BlockPool, KvCache, KvSpec
 from litert_executor.backends.litert import c_api
 from litert_executor.backends.litert.c_api import Handle
 from litert_executor.backends.litert.device import platform_name
 from litert_executor.backends.litert.graph import Bindable, Signature
-from litert_executor.backends.litert.host_memory import is_lack_of_memory
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.errors import AcceleratorError
 from litert_executor.store import storage
 
-LIBRARY_PATH = Path(__file__).with_name("_kernels.abi3.so")  # installing the package builds it, if there is a compiler
 ATTENTION = "litert_executor.attention"
 LINEAR = "litert_executor.linear"
 ROWWISE = "litert_executor.rowwise"
@@ -166,28 +164,21 @@ class _Graph(ctypes.Structure):
 
 @functools.cache
 def kernel_library() -> ctypes.CDLL:
-    """Our C library. Raises OSError if it cannot be loaded."""
-    library = ctypes.CDLL(str(LIBRARY_PATH))
-    if not hasattr(library, f"operands_revision_{OPERANDS_REVISION}"):
-        return library  # `obstacle` explains it
-    library.instruction_set_name.restype = ctypes.c_char_p
-    library.matrix_bytes.restype = ctypes.c_size_t
-    for create in (library.pool_create, library.attention_create, library.linear_create, library.rowwise_create):
-        create.restype = ctypes.c_void_p
-    return library
+    """Our C library, with the types of its results. Ask for any `obstacle` first."""
+    functions = library.kernel_library()
+    functions.instruction_set_name.restype = ctypes.c_char_p
+    functions.matrix_bytes.restype = ctypes.c_size_t
+    for kind in ("pool", "attention", "linear", "rowwise"):
+        getattr(functions, f"{kind}_create").restype = ctypes.c_void_p
+    return functions
 
 
 def obstacle() -> str | None:
-    """Why the kernel cannot run here, and what would help, if it cannot."""
-    try:
-        if not hasattr(kernel_library(), f"operands_revision_{OPERANDS_REVISION}"):
-            return "its kernel was built from older sources. Install litert-executor again"
-        return "this processor has neither AVX2 nor NEON" if instruction_sets() == [REFERENCE] else None
-    except OSError as error:
-        if is_lack_of_memory(error):
-            raise
-        cause = f"cannot be loaded ({error})" if LIBRARY_PATH.exists() else "was not built"
-        return f"its kernel {cause}. Install a C compiler, and then litert-executor again"
+    """Why the kernels cannot run here, and what would help, if they cannot."""
+    found = library.obstacle(OPERANDS_REVISION)
+    if not found and instruction_sets() == [REFERENCE]:
+        return "this processor has neither AVX2 nor NEON"
+    return found
 
 
 def instruction_sets() -> list[str]:
@@ -239,11 +230,10 @@ class CpuBackend(Backend):
     def register(self, options: Handle, weights: NDArray[np.uint8]) -> object:
         """Adds the kernels to the options of a graph with these packed weights. The result must outlive the graph."""
         user_data = _Graph(ctypes.pointer(self._shared), Tensor.of(weights))
-        library = self._library
         operations = {
-            ATTENTION: library.attention_operation,
-            LINEAR: library.linear_operation,
-            ROWWISE: library.rowwise_operation,
+            ATTENTION: self._library.attention_operation,
+            LINEAR: self._library.linear_operation,
+            ROWWISE: self._library.rowwise_operation,
         }
         for name, operation in operations.items():
             c_api.call("AddCustomOpKernelOption", options, name.encode(), 1, operation, ctypes.byref(user_data))

@@ -22,7 +22,7 @@ enum { LINE = 64 };  // bytes in a cache line
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define UNROLLED  // a sanitizer would take a minute to compile the unrolled loops
-#else
+#elif !defined(UNROLLED)
 #define UNROLLED _Pragma("GCC unroll 8")
 #endif
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
