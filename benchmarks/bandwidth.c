@@ -8,13 +8,15 @@
 #include <sys/mman.h>
 #include <time.h>
 
-enum { BYTES = 1 << 30, MAX_THREADS = 256, MAX_STREAMS = 8, TRIES = 5 };
+enum { BYTES = 1 << 30, MAX_THREADS = 64, MAX_STREAMS = 8, TRIES = 5 };
+enum { STREAM_LINES = (1 << 14) + 37 };  // no power of two, so that the streams use different cache sets
 
-typedef uint64_t Line __attribute__((vector_size(64)));
+typedef uint64_t Vector __attribute__((vector_size(32)));
+typedef Vector Line[2];
 
 // A thread reads its share as several streams side by side, since one stream may leave most of the bandwidth unused.
 typedef struct {
-  const Line *lines;
+  Line *lines;
   size_t count;
   int streams;
   volatile uint64_t result;
@@ -22,12 +24,16 @@ typedef struct {
 } Share;
 
 static inline __attribute__((always_inline)) void read_streams(Share *share, const int streams) {
-  const size_t length = (share->count / streams - 1) | 1;  // odd, so that the streams use different cache sets
-  uint64_t total = 0;
-  for (size_t at = 0; at < length; at++) {
-    for (int stream = 0; stream < streams; stream++) total += share->lines[stream * length + at][0];
+  Vector total = {0};
+  for (Line *lines = share->lines; lines < share->lines + share->count; lines += streams * STREAM_LINES) {
+    for (size_t at = 0; at < STREAM_LINES; at++) {
+      _Pragma("GCC unroll 8") for (int stream = 0; stream < streams; stream++) {
+        const Vector *line = lines[stream * STREAM_LINES + at];
+        total += line[0] ^ line[1];
+      }
+    }
   }
-  share->result = total;
+  share->result = total[0] + total[1] + total[2] + total[3];
 }
 
 static void *read_share(void *argument) {
@@ -51,7 +57,7 @@ int main(int count, char **arguments) {
   madvise(memory, BYTES, MADV_HUGEPAGE);
   memset(memory, 1, BYTES);
 
-  const size_t lines = BYTES / sizeof(Line) / threads;
+  const size_t round = MAX_STREAMS * STREAM_LINES, lines = BYTES / sizeof(Line) / threads / round * round;
   Share shares[MAX_THREADS];
   double best = 0;
   for (int try = 0; try < TRIES; try++) {
@@ -62,7 +68,7 @@ int main(int count, char **arguments) {
         if (pthread_create(&shares[index].thread, NULL, read_share, &shares[index])) return 1;
       }
       for (int index = 0; index < threads; index++) pthread_join(shares[index].thread, NULL);
-      const double speed = BYTES / (seconds() - start);
+      const double speed = lines * sizeof(Line) * threads / (seconds() - start);
       best = speed > best ? speed : best;
     }
   }

@@ -389,7 +389,8 @@ def _bandwidth(threads: int) -> float:
     """The most bytes a second that so many threads can read from memory."""
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "bandwidth")
-        subprocess.run(["cc", "-O2", "-pthread", Path(__file__).with_name("bandwidth.c"), "-o", program], check=True)
+        source = Path(__file__).with_name("bandwidth.c")
+        subprocess.run(["cc", "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
         return float(subprocess.run([program, str(threads)], check=True, capture_output=True).stdout)
 
 

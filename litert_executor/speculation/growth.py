@@ -37,6 +37,7 @@ class Prices(NamedTuple):
 
     passes: Mapping[int, float]  # by number of rows; in a shared pass, the request's share
     step: float
+    is_plain_guessed: bool = False  # whether plain decoding has yet to be timed
 
     def of_rows(self, rows: int) -> float:
         """The price of the smallest pass that holds so many rows."""

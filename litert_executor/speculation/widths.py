@@ -38,6 +38,7 @@ class PassCosts:
         self._row_cost = _NPU_ROW_COST if accelerator.startswith("npu") else _ROW_COST
         self._is_timed = not accelerator.startswith(EMULATOR)  # an emulator's times say nothing of a chip's
         self._passes = 0
+        self._follows_step = False  # whether the head has run since the last pass
         # By size and cost class: the latest times, and their estimate with the pass at which it expires.
         self._times: dict[tuple[int, int], collections.deque[float]] = {}
         self._estimates: dict[tuple[int, int], tuple[float, int]] = {}
@@ -48,7 +49,10 @@ class PassCosts:
 
     def record(self, size: int, cost_class: int, seconds: float) -> None:
         """Counts one time. The estimate is a median that leans low: noise only adds, and a first run is slow."""
-        if not self._is_timed:
+        # The head displaces weights from the processor's cache, so one row after it is slower than plain decoding.
+        is_misleading = size == 1 and self._follows_step
+        self._follows_step = size == STEP
+        if is_misleading or not self._is_timed:
             return
         key = size, cost_class
         times = self._times.setdefault(key, collections.deque(maxlen=_SAMPLES))
@@ -74,13 +78,13 @@ class PassCosts:
             known = {size: seconds for size, seconds in estimates.items() if seconds}
             passes = self._interpolated(known) if self._skips_padding and known else self._guessed(known)
             step = self._seconds(STEP, cost_class) if known else None
-            prices = Prices(passes, step or passes[1] * _STEP_COST)
+            prices = Prices(passes, step or passes[1] * _STEP_COST, self._is_timed and 1 not in known)
             self._prices[cost_class] = prices, self._passes + _PRICES_LIFETIME
         return prices
 
     def prices_by_row(self, cost_class: int) -> Prices:
         """As `prices`, for every number of rows up to the widest pass."""
-        passes, step = self.prices(cost_class)
+        passes, step, _ = self.prices(cost_class)
         return Prices({rows: passes[narrowest(rows, passes)] for rows in range(1, self._sizes[-1] + 1)}, step)
 
     def _guessed(self, known: Mapping[int, float]) -> dict[int, float]:

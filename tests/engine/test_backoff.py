@@ -5,7 +5,7 @@ import pytest
 from litert_executor.speculation.proposers.auto import Backoff
 
 
-def run(backoff, passes, hit_rate, seed=0):
+def run(backoff, passes, hit_rate, seed=0, expected_rate=None):
     """Returns the speed against plain decoding, where a pass with drafts costs 1.5 and a hit gives 3 tokens."""
     chance = random.Random(seed)
     tokens = 0
@@ -17,7 +17,7 @@ def run(backoff, passes, hit_rate, seed=0):
             cost += 1.0
         else:
             gained = 3 if chance.random() < hit_rate else 1
-            backoff.record_drafted(gained, 1.5)
+            backoff.record_drafted(gained, 1 + 2 * (hit_rate if expected_rate is None else expected_rate), 1.5)
             tokens += gained
             cost += 1.5
     return tokens / cost
@@ -34,3 +34,14 @@ def test_drafts_that_hit_keep_nearly_all_their_gain_even_after_a_long_pause(seed
     backoff = Backoff()
     run(backoff, 500, hit_rate=0)
     assert run(backoff, 3000, hit_rate=0.7, seed=seed) > 0.93 * (1 + 2 * 0.7) / 1.5
+
+
+def test_drafts_that_promise_much_and_never_hit_are_paused_too():
+    assert run(Backoff(), 1000, hit_rate=0, expected_rate=0.4) > 0.98
+
+
+def test_drafts_that_pay_are_not_paused_by_a_few_misses_at_the_start():
+    backoff = Backoff()
+    for _ in range(5):
+        backoff.record_drafted(tokens=1, expected_tokens=1.8, cost=1.3)
+        assert not backoff.is_paused

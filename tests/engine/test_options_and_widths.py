@@ -4,7 +4,7 @@ import pytest
 import litert_executor as lx
 from litert_executor.executor.batch import Scored
 from litert_executor.speculation.growth import Prices
-from litert_executor.speculation.widths import PassCosts, share_of, share_rows
+from litert_executor.speculation.widths import STEP, PassCosts, share_of, share_rows
 from tests.tiny import random_tokens
 
 COSTS = {1: 1.0, 4: 1.4, 16: 4.5}
@@ -171,6 +171,16 @@ def test_where_padding_is_free_untimed_rows_cost_what_the_timed_ones_near_them_d
 
 def test_untimed_plain_pass_looks_cheap_enough_to_be_tried():
     assert costs_by_row({4: 6.0})[1] == 1.5
+
+
+def test_plain_decoding_is_timed_only_where_the_head_has_not_run_before_it():
+    costs = PassCosts([1, 4])
+    for size, seconds in [(STEP, 0.1), (1, 1.2)] * 3:
+        costs.record(size, 0, seconds)
+    assert costs.prices(0).is_plain_guessed
+    for _ in range(2):
+        costs.record(1, 0, 1.0)
+    assert costs.prices(0).passes[1] == 1.0 and not costs.prices(0).is_plain_guessed
 
 
 def test_busy_moment_never_makes_wide_passes_look_free():

@@ -11,12 +11,13 @@ from litert_executor.speculation.drafter import Drafter
 from litert_executor.speculation.growth import GrowingDrafter, Prices
 from litert_executor.speculation.proposer import Proposer, Setup, growing_drafter
 
-# The back-off's balance is the time that drafting may still lose, in plain passes.
-_FIRST_BALANCE = 0.6
+# The back-off's balance is the time that drafting has saved, in plain passes.
+_FIRST_BALANCE = 0.5
 _ALLOWANCE = 0.005  # is added at each pass
 _MAX_BALANCE = 3.0
-_MIN_BALANCE = -3.0
-_OUTCOME_WEIGHT = 0.3  # of the tokens that a pass gave, against those that it was expected to give
+_MIN_BALANCE = -5.0
+_CREDIT_PASSES = 10  # the balance may be overdrawn by what so many passes are expected to save
+_SAVING_DECAY = 0.8
 
 _RESUMING_MATCH_LENGTH = 4  # a match this long with earlier text ends a pause
 _MIN_SAMPLED_PROBABILITY = 0.1  # while sampled tokens average less, too few drafts would be accepted
@@ -32,22 +33,27 @@ def make(setup: Setup) -> Proposer | None:
 
 
 class Backoff:
-    """Pauses drafting whenever it has lost more time than it has saved, beyond a small allowance for each pass."""
+    """Pauses drafting once it has lost more time than it has saved, beyond a small allowance for each pass.
+
+    A few misses in a row are no reason to pause, so drafts that are expected to pay get credit.
+    """
 
     def __init__(self) -> None:
         self._balance = _FIRST_BALANCE
+        self._expected_saving = 0.0  # of a pass, as a running mean
 
     @property
     def is_paused(self) -> bool:
-        return self._balance <= 0
+        return self._balance + _CREDIT_PASSES * max(self._expected_saving, 0.0) <= 0
 
     def record_skipped(self) -> None:
         """Counts a pass without drafting."""
         self._balance += _ALLOWANCE
 
-    def record_drafted(self, tokens: float, cost: float) -> None:
-        """Counts a pass with drafting: the tokens that it gave, and its cost in plain passes."""
+    def record_drafted(self, tokens: int, expected_tokens: float, cost: float) -> None:
+        """Counts a pass with drafting. Its `cost` is in plain passes."""
         self._balance = min(max(self._balance + _ALLOWANCE + tokens - cost, _MIN_BALANCE), _MAX_BALANCE)
+        self._expected_saving += (1 - _SAVING_DECAY) * (expected_tokens - cost - self._expected_saving)
 
 
 class _WithBackoff(Drafter):
@@ -71,7 +77,9 @@ class _WithBackoff(Drafter):
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
         self._prices = None
         noise = self._setup.noise
-        if budget == 1 or (noise and noise.mean_probability < _MIN_SAMPLED_PROBABILITY):
+        prices = self._setup.prices()
+        is_hopeless = noise and noise.mean_probability < _MIN_SAMPLED_PROBABILITY
+        if budget == 1 or is_hopeless or prices.is_plain_guessed:
             return DraftTree.chain(sequence[-1:], [1.0])
         # This indexes the prompt, and the tokens of any skipped passes. That is no cost of this tree, so it is untimed.
         match_length = self._drafter.match_length(sequence)
@@ -82,7 +90,7 @@ class _WithBackoff(Drafter):
         start = time.perf_counter()
         tree = self._drafter.propose(sequence, budget)
         self._propose_seconds = time.perf_counter() - start
-        self._prices = self._setup.prices()
+        self._prices = prices
         return tree
 
     def observe(self, tree: DraftTree, scores: Scores, path: Sequence[int]) -> None:
@@ -95,6 +103,4 @@ class _WithBackoff(Drafter):
         most_seconds = 2 * (self._drafting_seconds or prices.step)
         self._drafting_seconds = min(self._propose_seconds + time.perf_counter() - start, most_seconds)
         cost = (prices.of_rows(len(tree)) + self._drafting_seconds) / prices.of_rows(1)
-        # A few misses in a row are no reason to pause, so the tokens that were expected count too.
-        expected_tokens = sum(tree.chances) if tree.chances else len(path)
-        self._backoff.record_drafted(expected_tokens + _OUTCOME_WEIGHT * (len(path) - expected_tokens), cost)
+        self._backoff.record_drafted(len(path), sum(tree.chances or [1.0]), cost)
