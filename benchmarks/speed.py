@@ -58,6 +58,7 @@ class Decoding(Benchmark):
         requests = prompts.requests(arguments, prompts.question_tokens(arguments))
         context = max(_context_for(requests), _SHORT_CONTEXT)
         contestants = exports.peers(arguments, context) | _drafters(arguments, ["none", *arguments.drafters, "auto"])
+        bandwidth = run.step("Bandwidth before", lambda: _bandwidth(arguments.threads))
         rounds = run.take_turns("Decoding", contestants, "generate", _one_each(requests))
 
         # Each draws two tokens, since ik_llama.cpp's program cannot stop after one.
@@ -67,7 +68,7 @@ class Decoding(Benchmark):
         return {
             "rounds": _checked(rounds, "none"),
             "prefill": _checked(run.take_turns("Prefill", prefilling, "generate", jobs), "none"),
-            "bandwidth": run.step("Bandwidth", lambda: _bandwidth(arguments.threads)),
+            "bandwidth": max(bandwidth, run.step("Bandwidth after", lambda: _bandwidth(arguments.threads))),
             "weight_bytes": lx.Bundle.open(exports.our_bundle(arguments)).sections[contract.MAIN].size,
         }
 
