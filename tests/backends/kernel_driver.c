@@ -109,6 +109,7 @@ static int32_t obey(int command, const Tensor *blocks) {
     case PACK:
       return pack(blocks[0].data, blocks + 1);
     case MULTIPLY:
+      linear_score_row(linear, n[0] - 1);
       return linear_run(linear, packed, blocks + 1, n[0]);
     case ROWWISE:
       return rowwise_run(rowwise, blocks);

@@ -129,6 +129,17 @@ def test_a_row_has_the_same_bits_alone_as_among_others(driver, case, row, thread
     assert case.run(driver, threads=1, rows=[row]).tobytes() == case.run(driver, threads=threads)[row].tobytes()
 
 
+@pytest.mark.parametrize("used", [1, 3, 5, 6])
+def test_plan_that_needs_one_row_computes_only_the_scored_one(driver, used):
+    """The driver scores the last row in use."""
+    case = Case(rows=5)
+    expected = case.run(driver) * (np.arange(5) == used - 1)[:, None]
+    operands = case.operands()
+    operands[0][-1] = True
+    status, (*_, found) = driver.ask(MULTIPLY, [used], *operands)
+    assert status == BAD_SHAPE if used > 5 else np.array_equal(found, expected)
+
+
 @pytest.mark.parametrize("inputs", [512, 8192, 65_536])
 @pytest.mark.parametrize(("value", "weight"), [(3, -128), (-3, -128), (3, 127)])
 def test_largest_sum_does_not_overflow(driver, inputs, value, weight):

@@ -19,6 +19,7 @@ from litert_executor.backends.litert import c_api
 from litert_executor.backends.litert.c_api import Handle
 from litert_executor.backends.litert.device import platform_name
 from litert_executor.backends.litert.graph import Bindable, Signature
+from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.errors import AcceleratorError
 from litert_executor.store import storage
@@ -28,7 +29,7 @@ LINEAR = "litert_executor.linear"
 ROWWISE = "litert_executor.rowwise"
 REFERENCE = "scalar"  # the instruction set with which the tests compare the others. It is too slow for use.
 _REVISION = 4  # Raise it when the kernels' rounding changes, so that no saved KV cache is used again.
-OPERANDS_REVISION = 6  # Raise it, in operation.c too, when the kernels' interface changes.
+OPERANDS_REVISION = 7  # Raise it, in operation.c too, when the kernels' interface changes.
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK = 5
@@ -218,10 +219,11 @@ class CpuBackend(Backend):
         runs_on = (self.thread_pool, self.instructions)
         shapes = integers([size for cache in caches for size in cache])
         self._attention = self._create("attention", *runs_on, recipe.is_half, len(caches), shapes)
+        self._linear = self._create("linear", *runs_on)
         self._rowwise = self._create("rowwise", *runs_on)
         self._shared = _Shared(
             attention=self._attention,
-            linear=self._create("linear", *runs_on),
+            linear=self._linear,
             rowwise=self._rowwise,
             get_memory=ctypes.cast(c_api.function("GetTensorBufferHostMemory"), ctypes.c_void_p),
             get_size=ctypes.cast(c_api.function("GetTensorBufferPackedSize"), ctypes.c_void_p),
@@ -277,6 +279,8 @@ class CpuBackend(Backend):
         self._in_pass = None
 
     def begin_pass(self, signature: Signature, sequences: Sequence[SequenceRows], window: int | None) -> None:
+        if contract.LAST_TOKEN_POS in signature.inputs:
+            self._library.linear_score_row(self._linear, signature.inputs[contract.LAST_TOKEN_POS].fetch().item())
         self._begin(sequences, window)
 
     def begin_draft(self, sequence: CachedSequence, window: int | None) -> NDArray[np.intp]:

@@ -10,11 +10,12 @@ from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
 from ai_edge_litert.schema_py_generated import TensorType
 from numpy.typing import NDArray
 
-from litert_executor.backends.cpu.kernel import LINEAR, Function
+from litert_executor.backends.cpu.kernel import ATTENTION, LINEAR, Function
 from litert_executor.backends.cpu.packing import LINE, Matrix, MatrixShape, Span
 from litert_executor.backends.cpu.rowwise_fusion import function_of, match_norm
+from litert_executor.bundle import contract
 from litert_executor.graph.dataflow import Dataflow, PatternError
-from litert_executor.graph.editing import ABSENT, SignatureEditor
+from litert_executor.graph.editing import ABSENT, SignatureEditor, needed_for
 
 _BLOCK = 32  # inputs that share a scale, at 4 bits
 
@@ -27,10 +28,11 @@ class LinearPlan(NamedTuple):
     gate: Function | None
     adds: bool
     epsilon: float
+    needs_one_row: bool = False
 
     def packed(self) -> NDArray[np.int32]:
         epsilon_bits = np.float32(self.epsilon).view(np.int32)
-        fields = [self.first_line, self.rows, self.norms, self.gate or 0, self.adds, epsilon_bits]
+        fields = [self.first_line, self.rows, self.norms, self.gate or 0, self.adds, epsilon_bits, self.needs_one_row]
         return np.array([*self.shape, *fields], np.int32)
 
 
@@ -81,14 +83,15 @@ def fuse_matmuls(graph: SignatureEditor, table: MatrixTable, rows: int | None = 
         matmuls = {
             tensor: count for tensor, count in matmuls.items() if flow.size(tensor) <= rows * flow.shape(tensor)[-1]
         }
+    for_one_row = _needed_for_one_row(flow)
     in_gates = set()
     for result, gated in {tensor: _match_gated(flow, tensor) for tensor in flow.producers}.items():
         if gated and gated.matmuls[0] in matmuls and matmuls[gated.matmuls[0]] == matmuls.get(gated.matmuls[1]):
-            _fuse(flow, result, gated.matmuls, gated.activation, table)
+            _fuse(flow, result, gated.matmuls, gated.activation, table, result in for_one_row)
             in_gates.update(gated.matmuls)
     for matmul in matmuls:
         if matmul not in in_gates:
-            _fuse(flow, matmul, [matmul], None, table)
+            _fuse(flow, matmul, [matmul], None, table, matmul in for_one_row)
 
 
 def weight_bits(flow: Dataflow, tensor: int) -> int | None:
@@ -106,7 +109,21 @@ def weight_bits(flow: Dataflow, tensor: int) -> int | None:
     return 4 if is_symmetric and tensors[blocks.scales].type == TensorType.FLOAT16 else None
 
 
-def _fuse(flow: Dataflow, result: int, matmuls: list[int], gate: Function | None, table: MatrixTable) -> None:
+def _needed_for_one_row(flow: Dataflow) -> set[int]:
+    """In a prefill that scores one row: the tensors after the last attention, of which only that row is picked."""
+    graph = flow.graph
+    row_index = graph.ports("inputs").get(contract.LAST_TOKEN_POS)
+    if row_index is None:
+        return set()
+    live, _ = needed_for(graph.subgraph, [graph.ports("outputs")[contract.LOGITS]])
+    picked = [one.inputs[0] for one in live if flow.kind(one.outputs[0]) == Kind.GATHER and one.inputs[1] == row_index]
+    attentions = [one.outputs[0] for one in live if graph.model.operatorCodes[one.opcodeIndex].customCode == ATTENTION]
+    return needed_for(graph.subgraph, picked)[1] - needed_for(graph.subgraph, attentions)[1]
+
+
+def _fuse(
+    flow: Dataflow, result: int, matmuls: list[int], gate: Function | None, table: MatrixTable, needs_one_row: bool
+) -> None:
     """Makes the linear operation produce `result` from one matmul, or from a gate and its up projection."""
     activations, weights, *_ = flow.producers[matmuls[0]].inputs
     outputs, inputs = flow.shape(weights)
@@ -125,6 +142,7 @@ def _fuse(flow: Dataflow, result: int, matmuls: list[int], gate: Function | None
         gate=gate,
         adds=bool(residual_sum),
         epsilon=epsilon,
+        needs_one_row=needs_one_row,
     )
     flow.replace(result, LINEAR, plan.packed(), [activations, norm_weights, residual])
 

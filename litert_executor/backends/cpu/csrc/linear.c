@@ -16,13 +16,15 @@ struct Linear {
   const InstructionSet *set;
   char *quantized;  // the inputs of the current operation, tile by tile
   size_t quantized_bytes;
+  int scored_row;
   float row_scales[MAX_ROWS];
   int32_t row_terms[MAX_ROWS];
 };
 
 typedef struct {
   Linear *linear;
-  const Tensor *operands;
+  const float *inputs, *norm, *residual;  // the last two are NULL if the plan has none
+  float *outputs;
   const char *packed;
   const MicroKernel *kernel;
   LinearPlan plan;
@@ -40,12 +42,12 @@ static void quantize_tile(const void *context, int tile, int thread) {
   const Job *job = context;
   Linear *linear = job->linear;
   const FloatKernels *floats = linear->set->floats;
-  const float *norm = job->plan.norms ? job->operands[NORM].data : NULL;
+  const float *norm = job->norm;
   const int size = job->plan.shape.inputs, first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
   void *quantized = linear->quantized + first * job->row_bytes;
   (void)thread;
   for (int index = 0, row = first; index < rows; index++, row++) {
-    const float *from = (const float *)job->operands[ROWS].data + (size_t)row * size;
+    const float *from = job->inputs + (size_t)row * size;
     if (job->plan.shape.bits == 4) {
       linear->row_scales[row] = floats->quantize_for_int4((Int4Inputs *)quantized + index, rows, from, norm, size);
     } else {
@@ -78,8 +80,8 @@ static void multiply_panel(const Job *job, Tile *tile, int first, size_t panel) 
       .gate = job->plan.gate,
       .channels = channels,
       .row_scales = job->linear->row_scales + first,
-      .residual = job->plan.adds ? (const float *)job->operands[RESIDUAL].data + corner : NULL,
-      .outputs = (float *)job->operands[LINEAR_RESULT].data + corner,
+      .residual = job->residual ? job->residual + corner : NULL,
+      .outputs = job->outputs + corner,
       .stride = outputs,
   };
   job->linear->set->floats->finish(&epilogue, sums);
@@ -122,18 +124,25 @@ static Status reserve_quantized(Linear *linear, size_t bytes) {
 }
 
 Status linear_run(Linear *linear, Tensor weights, const Tensor operands[LINEAR_OPERANDS], int used) {
-  Job job = {.linear = linear, .operands = operands};
+  Job job = {.linear = linear};
   if (operands[PLAN].bytes != sizeof(LinearPlan) || used < 1) return BAD_SHAPE;
   memcpy(&job.plan, operands[PLAN].data, sizeof(LinearPlan));
   const MatrixShape shape = job.plan.shape;
   job.layout = matrix_layout(shape);
   if (!is_valid(&job.plan, job.layout.bytes, weights, operands)) return BAD_SHAPE;
 
+  const size_t first = job.plan.needs_one_row ? linear->scored_row : 0;
+  if (first >= (size_t)job.plan.rows) return BAD_SHAPE;
+  job.rows = job.plan.needs_one_row ? 1 : least(job.plan.rows, used);
+  job.inputs = (const float *)operands[ROWS].data + first * shape.inputs;
+  job.norm = job.plan.norms ? operands[NORM].data : NULL;
+  job.residual = job.plan.adds ? (const float *)operands[RESIDUAL].data + first * shape.outputs : NULL;
+  job.outputs = (float *)operands[LINEAR_RESULT].data + first * shape.outputs;
+
   job.packed = (const char *)weights.data + (size_t)job.plan.first_line * LINE;
   job.kernel = micro_kernel(linear->set, shape.bits);
   job.row_bytes = job.layout.steps * (shape.bits == 4 ? sizeof(Int4Inputs) : sizeof(Int8Inputs));
   job.panel_outputs = PANEL / shape.layers;
-  job.rows = least(job.plan.rows, used);
   job.tiles = (job.rows - 1) / job.kernel->max_rows + 1;
   const int even_share = job.layout.panels / (MIN_TASKS * pool_threads(linear->pool));
   job.task_panels = most(least(TASK_BYTES / (job.layout.steps * PLANES * LINE), even_share), 1);
@@ -142,9 +151,12 @@ Status linear_run(Linear *linear, Tensor weights, const Tensor operands[LINEAR_O
   pool_run(linear->pool, quantize_tile, &job, job.tiles);
   pool_run(linear->pool, multiply_panels, &job, (job.layout.panels - 1) / job.task_panels + 1);
   const size_t result_bytes = shape.outputs * sizeof(float);
-  memset((char *)operands[LINEAR_RESULT].data + job.rows * result_bytes, 0, (job.plan.rows - job.rows) * result_bytes);
+  memset(operands[LINEAR_RESULT].data, 0, first * result_bytes);
+  memset((char *)job.outputs + job.rows * result_bytes, 0, (job.plan.rows - first - job.rows) * result_bytes);
   return OK;
 }
+
+void linear_score_row(Linear *linear, int row) { linear->scored_row = row; }
 
 Linear *linear_create(Pool *pool, int instructions) {
   const InstructionSet *set = instruction_set(instructions);

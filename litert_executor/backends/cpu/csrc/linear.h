@@ -21,6 +21,7 @@ typedef struct {
   int32_t gate;   // the Activation of the first of two layers, which then multiplies the second
   int32_t adds;   // whether RESIDUAL is added
   float epsilon;
+  int32_t needs_one_row;  // whether only the scored row's result is read, as after a prefill's last attention
 } LinearPlan;
 
 enum { ROWS = LIKE_RESULT + 1, NORM, RESIDUAL, LINEAR_RESULT, LINEAR_OPERANDS };
@@ -28,6 +29,9 @@ enum { ROWS = LIKE_RESULT + 1, NORM, RESIDUAL, LINEAR_RESULT, LINEAR_OPERANDS };
 // `instructions` is the number of an instruction set. Returns NULL if there is none such, or no memory.
 EXPORTED Linear *linear_create(Pool *pool, int instructions);
 EXPORTED void linear_destroy(Linear *linear);
+
+// Says which row the next pass scores, for the plans that need only that one. The others' results are zeros.
+EXPORTED void linear_score_row(Linear *linear, int row);
 
 // `weights` were packed for the same instruction set. Rows from `used` on are padding, and their results are zeros.
 Status linear_run(Linear *linear, Tensor weights, const Tensor operands[LINEAR_OPERANDS], int used);

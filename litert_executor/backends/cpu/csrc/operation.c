@@ -84,7 +84,7 @@ static int run_rowwise(Graph *graph, size_t inputs, void *const *given, size_t o
   return shared->status = rowwise_run(shared->rowwise, operands);
 }
 
-EXPORTED const int operands_revision_6 = 1;  // kernel.py looks for the name, to notice a library of older sources
+EXPORTED const int operands_revision_7 = 1;  // kernel.py looks for the name, to notice a library of older sources
 EXPORTED const Operation attention_operation = {init, get_layouts, run_attention, destroy};
 EXPORTED const Operation linear_operation = {init, get_layouts, run_linear, destroy};
 EXPORTED const Operation rowwise_operation = {init, get_layouts, run_rowwise, destroy};
