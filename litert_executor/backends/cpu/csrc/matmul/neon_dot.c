@@ -14,18 +14,16 @@
 
 enum { INT8_ROWS = 3, INT4_ROWS = 4 };
 
+// In assembly, since around the intrinsic GCC 12 to 15 copy the sums from register to register.
+#define SDOT(lane) __asm__("sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sums) : "w"(weights), "w"(inputs))
+
 // Adds the products of four channels' weights with the four bytes in one lane of `inputs`.
 ALWAYS_INLINE TARGET int32x4_t add_quads(int32x4_t sums, int8x16_t weights, int8x16_t inputs, const int lane) {
-  switch (lane) {  // the intrinsic takes only a literal
-    case 0:
-      return vdotq_laneq_s32(sums, weights, inputs, 0);
-    case 1:
-      return vdotq_laneq_s32(sums, weights, inputs, 1);
-    case 2:
-      return vdotq_laneq_s32(sums, weights, inputs, 2);
-    default:
-      return vdotq_laneq_s32(sums, weights, inputs, 3);
-  }
+  if (lane == 0) SDOT(0);
+  if (lane == 1) SDOT(1);
+  if (lane == 2) SDOT(2);
+  if (lane == 3) SDOT(3);
+  return sums;
 }
 
 // A line has four inputs for each channel. A row's high bytes and its low bytes have sums of their own.
@@ -90,8 +88,8 @@ ALWAYS_INLINE TARGET void multiply_int4_rows(Tile *tile, float (*results)[PANEL]
       const int32x4_t start = block_start();
       UNROLLED for (int row = 0; row < rows; row++) {
         totals[row][column] = add_block(totals[row][column], sums[row], start, scales * inputs[row].scale);
+        PIN(totals[row][column]);
       }
-      UNROLLED for (int row = 0; row < rows; row++) PIN(totals[row][column]);
     }
   }
   UNROLLED for (int row = 0; row < rows; row++) {

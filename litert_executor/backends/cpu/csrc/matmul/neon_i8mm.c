@@ -59,6 +59,7 @@ static TARGET void multiply_int4_row(Tile *tile, float *results) {
   const Int4Inputs *inputs = tile->inputs;
   const uint16_t *block_scales = tile->block_scales;
   const int32x4_t start = block_start();
+  static const volatile float32x4_t half_start = {BLOCK_START, 0, BLOCK_START, 0};
   Ahead ahead = tile->ahead;
   float32x4_t totals[COLUMNS] = {0};
   for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs++) {
@@ -66,7 +67,7 @@ static TARGET void multiply_int4_row(Tile *tile, float *results) {
     const int8x16_t evens = vld1q_s8(inputs->evens), odds = vld1q_s8(inputs->odds);
     const float scale = inputs->scale;
     UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
-      int32x4_t sums[2] = {start >> 1, start >> 1};
+      int32x4_t sums[2] = {(int32x4_t)half_start, (int32x4_t)half_start};
       UNROLLED for (int half = 0; half < 2; half++) {
         UNROLLED for (int side = 0; side < 2; side++) {
           const int8x16_t pairs = load_weights(step, plane_bytes, half * CHANNEL_PAIRS + 2 * column + side);
@@ -83,21 +84,6 @@ static TARGET void multiply_int4_row(Tile *tile, float *results) {
   tile->ahead = ahead;
 }
 
-// A step of two rows.
-typedef struct {
-  int8x16_t evens[2], odds[2];  // each has half of the step, from both rows
-  float32x4_t scales;           // each row's, twice
-} RowPair;
-
-ALWAYS_INLINE RowPair pair_up(const Int4Inputs *upper, const Int4Inputs *lower) {
-  RowPair pair = {.scales = vcombine_f32(vdup_n_f32(upper->scale), vdup_n_f32(lower->scale))};
-  UNROLLED for (int half = 0; half < 2; half++) {
-    pair.evens[half] = ZIP_HALVES(vld1q_s8(upper->evens), vld1q_s8(lower->evens), half);
-    pair.odds[half] = ZIP_HALVES(vld1q_s8(upper->odds), vld1q_s8(lower->odds), half);
-  }
-  return pair;
-}
-
 // The pairs of channels take turns, so that the totals can stay in registers. A third row is paired with itself.
 ALWAYS_INLINE TARGET void multiply_int4_pairs(Tile *tile, float (*results)[PANEL], const int pairs) {
   const size_t plane_bytes = tile->plane_bytes;
@@ -108,8 +94,16 @@ ALWAYS_INLINE TARGET void multiply_int4_pairs(Tile *tile, float (*results)[PANEL
   float32x4_t totals[ROW_PAIRS][CHANNEL_PAIRS] = {0};
   for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
     fetch_step(&ahead, plane_bytes);
-    RowPair both[ROW_PAIRS] = {pair_up(&inputs[0], &inputs[1])};
-    if (pairs == 2) both[1] = pair_up(&inputs[2], &inputs[rows - 1]);
+    int8x16_t evens[ROW_PAIRS][2], odds[ROW_PAIRS][2];  // each has half of the step, from both rows
+    volatile float32x4_t row_scales[ROW_PAIRS];         // in memory, as no register is left
+    UNROLLED for (int pair = 0; pair < pairs; pair++) {
+      const Int4Inputs *upper = &inputs[2 * pair], *lower = &inputs[pair ? rows - 1 : 1];
+      UNROLLED for (int half = 0; half < 2; half++) {
+        evens[pair][half] = ZIP_HALVES(vld1q_s8(upper->evens), vld1q_s8(lower->evens), half);
+        odds[pair][half] = ZIP_HALVES(vld1q_s8(upper->odds), vld1q_s8(lower->odds), half);
+      }
+      row_scales[pair] = vcombine_f32(vdup_n_f32(upper->scale), vdup_n_f32(lower->scale));
+    }
     float32x4_t column_scales = {0};
     UNROLLED for (int channels = 0; channels < CHANNEL_PAIRS; channels++) {
       int32x4_t sums[ROW_PAIRS];
@@ -117,8 +111,10 @@ ALWAYS_INLINE TARGET void multiply_int4_pairs(Tile *tile, float (*results)[PANEL
       UNROLLED for (int half = 0; half < 2; half++) {
         const int8x16_t bytes = load_weights(step, plane_bytes, half * CHANNEL_PAIRS + channels);
         UNROLLED for (int pair = 0; pair < pairs; pair++) {
-          sums[pair] = vmmlaq_s32(sums[pair], both[pair].evens[half], even_weights(bytes));
-          sums[pair] = vmmlaq_s32(sums[pair], both[pair].odds[half], odd_weights(bytes));
+          sums[pair] = vmmlaq_s32(sums[pair], evens[pair][half], even_weights(bytes));
+        }
+        UNROLLED for (int pair = 0; pair < pairs; pair++) {
+          sums[pair] = vmmlaq_s32(sums[pair], odds[pair][half], odd_weights(bytes));
         }
         UNROLLED for (int pair = 0; pair < pairs; pair++) PIN(sums[pair]);
       }
@@ -126,7 +122,7 @@ ALWAYS_INLINE TARGET void multiply_int4_pairs(Tile *tile, float (*results)[PANEL
       const float32x4_t scales = ZIP_HALVES(column_scales, column_scales, channels % 2);
       const int32x4_t start = block_start();
       UNROLLED for (int pair = 0; pair < pairs; pair++) {
-        totals[pair][channels] = add_block(totals[pair][channels], sums[pair], start, scales * both[pair].scales);
+        totals[pair][channels] = add_block(totals[pair][channels], sums[pair], start, scales * row_scales[pair]);
         PIN(totals[pair][channels]);
       }
     }

@@ -47,10 +47,12 @@ ALWAYS_INLINE int8x16_t even_weights(int8x16_t pairs) { return vshlq_n_s8(pairs,
 ALWAYS_INLINE int8x16_t odd_weights(int8x16_t pairs) { return vandq_s8(pairs, vdupq_n_s8(-16)); }
 
 // The sums of such weights start as the bits of a float whose last bit is worth 1/16. Subtracting that float then gives
-// their exact value, where a conversion would take a Cortex core twice as long. The start is loaded anew each time,
-// since a copy from a register would take a slot in the busy vector pipes.
+// their exact value, where a conversion would take a Cortex core twice as long.
+#define BLOCK_START 0x1.8p19f
+
+// It is loaded anew each time, since a copy from a register would take a slot in the busy vector pipes.
 ALWAYS_INLINE int32x4_t block_start(void) {
-  static const volatile float32x4_t start = {0x1.8p19f, 0x1.8p19f, 0x1.8p19f, 0x1.8p19f};
+  static const volatile float32x4_t start = {BLOCK_START, BLOCK_START, BLOCK_START, BLOCK_START};
   return vreinterpretq_s32_f32(start);
 }
 
