@@ -1,4 +1,4 @@
-"""Makes the tables of the README and of docs/performance.md from the records in benchmarks/results/."""
+"""Makes the tables of the README and of the manual from the records in benchmarks/results/."""
 
 import json
 import re
@@ -9,10 +9,11 @@ from benchmarks.harness import Benchmark, Record, Row
 from benchmarks.worker import PEERS, ROOT
 
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "processors.md")
 
 _HEADLINES = "headlines"  # the README's table. Every other marker names a benchmark.
 _BLOCK = re.compile(r"(?P<opening><!-- table: (?P<name>[\w-]+) -->\n).*?(?P<closing><!-- end -->)", re.DOTALL)
+_SIMULATOR = "llvm-mca"
 _SIZE = re.compile(r"([\d.]+)([mb])\b", re.IGNORECASE)  # in a model's name
 
 
@@ -73,6 +74,9 @@ def _headlines(benchmarks: Mapping[str, Benchmark], records: Sequence[Record]) -
 
 
 def _provenance(record: Record) -> str:
+    if _SIMULATOR in record.versions:  # the machine on which it ran makes no difference
+        tools = ", ".join(f"{name} {version}" for name, version in record.versions.items())
+        return f"estimated, not measured, by release {record.release} with {tools}"
     parts = [f"measured by release {record.release} on {record.hardware}"]
     peers = [f"{name} {version}" for name, version in record.versions.items() if name in PEERS]
     if peers:

@@ -28,7 +28,7 @@ def test_tables_are_those_of_the_records(page):
 
 
 def test_every_record_has_a_table_and_names_no_folder():
-    manual = (command.ROOT / "docs" / "performance.md").read_text()
+    manual = "".join(page.read_text() for page in tables.PAGES)
     with_tables = set(re.findall(r"<!-- table: (\S+) -->", manual))
     assert {record.benchmark for record in RECORDS} <= with_tables | {"blend"}
     for path in tables.RESULTS.iterdir():
