@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import litert_executor as lx
-from benchmarks import conversion, drafting, speed, tables
+from benchmarks import arm, conversion, drafting, speed, tables
 from benchmarks.harness import Benchmark, Record, Run, hardware, release
 from benchmarks.worker import LITERT_LM, LLAMA, OPENVINO, ROOT
 
@@ -27,6 +27,7 @@ _KINDS: list[type[Benchmark]] = [
     drafting.Blend,
     conversion.Quantization,
     conversion.Conversion,
+    arm.Arm,
 ]
 BENCHMARKS = {kind.__name__.lower(): kind() for kind in _KINDS}
 
