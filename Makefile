@@ -8,6 +8,8 @@ KERNEL := $(wildcard $(CSRC)/*.[ch] $(CSRC)/*/*.[ch])
 QUICK := speculation text structured replies server engine conversations executor test_api.py test_guest.py
 # What depends on LiteRT's release, but for Qualcomm's compiler, which does not run on the newest.
 ON_NEWEST := $(addprefix backends/test_,dispatch.py fused_graphs.py logs.py weight_cache.py) executor npu test_guest.py
+KERNEL_TESTS := $(addprefix tests/backends/test_,attention.py linear.py pool.py rowwise.py)
+ARM_TOOLS := build/arm/host/bin
 EXPORTER := .venv/exporter/.installed
 LM_EVAL := .venv/lm_eval/.installed
 NEWEST := .venv/newest/.installed
@@ -16,7 +18,7 @@ packages_of = $$($(1)/python -c 'import sysconfig; print(sysconfig.get_path("pur
 # Tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-newest test-chips test-extended fuzz lint bench arm-python
+.PHONY: demo test test-quick test-newest test-chips test-extended test-arm fuzz lint bench arm-python
 
 demo: .venv/.convert
 	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)"
@@ -33,8 +35,14 @@ test-newest: $(NEWEST)
 test-chips: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m chips
 
-test-extended: .venv/.dev $(EXPORTER)
+test-extended: .venv/.dev $(EXPORTER) arm-python
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m extended
+
+# qemu's max has every instruction set.
+test-arm: .venv/.dev arm-python
+	QEMU_CPU=max $(BIN)/pytest $(KERNEL_TESTS) \
+	  --cross-compiler $(ARM_TOOLS)/aarch64-conda-linux-gnu-gcc --emulator $(ARM_TOOLS)/qemu-execve-aarch64
+	$(BIN)/pytest tests/arm -m "extended and not slow"
 
 fuzz: .venv/.fuzz
 	$(BIN)/python -m tests.fuzz

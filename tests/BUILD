@@ -44,7 +44,10 @@ genrule(
 
 TEST_FILES = glob(
     ["**/test_*.py"],
-    exclude = ["cpu_layout/*"],  # all of its tests are slow
+    exclude = [
+        "arm/*",  # `make test-arm` runs it
+        "cpu_layout/*",  # all of its tests are slow
+    ],
 )
 
 # The folder of each, where "top" stands for this one.

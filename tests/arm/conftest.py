@@ -1,0 +1,14 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests import command
+
+
+@pytest.fixture(scope="session")
+def arm_python():
+    """That of `make arm-python`, brought up to date."""
+    folder = command.ROOT / "build" / "arm"
+    subprocess.run([sys.executable, command.ROOT / "tools" / "arm_python.py", folder], check=True)
+    return folder / "python"
