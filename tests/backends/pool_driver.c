@@ -1,6 +1,6 @@
 // Runs one scenario on the thread pool, and prints the numbers that test_pool.py checks.
 //
-// It includes pool.c, so that it can watch a worker offer its core, and make a thread fail to start.
+// It includes pool.c, so that it can watch a worker offer its core, set the clock, and make a thread fail to start.
 #define _GNU_SOURCE
 #include <stdatomic.h>
 #include <string.h>
@@ -14,8 +14,22 @@ static atomic_int is_worker_away;
 static atomic_int may_worker_return = 1;
 static int threads_that_start = 1000;
 static int running_threads;
+static int64_t pretended_time;  // 0 for the real one
+static int pretended_loss;      // how long an offer of the core then takes
+
+static int64_t pretended_now(void) { return pretended_time ? pretended_time : microseconds_now(); }
+
+static void pretended_sleep(int milliseconds) {
+  if (pretended_time) {
+    pretended_time += 1000 * milliseconds;
+    printf("%d ", milliseconds);
+  } else {
+    thread_sleep(milliseconds);
+  }
+}
 
 static void watched_yield(void) {
+  if (pretended_time) pretended_time += pretended_loss;
   if (has_worker_begun) is_worker_away = 1;
   do thread_yield();
   while (is_worker_away && !may_worker_return);
@@ -32,6 +46,8 @@ static void counted_join(Thread *thread) {
   running_threads--;
 }
 
+#define microseconds_now pretended_now
+#define thread_sleep pretended_sleep
 #define thread_yield watched_yield
 #define thread_start limited_start
 #define thread_join counted_join
@@ -103,6 +119,18 @@ static void lose_core(int tasks) {
   pool_destroy(pool);
 }
 
+// A worker keeps its core for `kept` microseconds, and then loses it for `lost`, seven times. Prints its rests.
+static void contend(int kept, int lost) {
+  Share share = {0};
+  Worker worker = {0};
+  pretended_time = 1000000;
+  pretended_loss = lost;
+  for (int turn = 0; turn < 7; turn++) {
+    pretended_time += kept;
+    offer_core(&share, &worker, pretended_time);
+  }
+}
+
 // Prints whether there is a pool, and how many threads are left running.
 static void fail_to_start(int threads) {
   threads_that_start = threads - 2;
@@ -129,6 +157,7 @@ int main(int count, char **words) {
   if (!strcmp(words[1], "share_tasks")) share_tasks(number);
   if (!strcmp(words[1], "hold_task")) hold_task();
   if (!strcmp(words[1], "lose_core")) lose_core(number);
+  if (!strcmp(words[1], "contend")) contend(number, atoi(words[3]));
   if (!strcmp(words[1], "fail_to_start")) fail_to_start(number);
   if (!strcmp(words[1], "allocate")) allocate(number);
   return 0;

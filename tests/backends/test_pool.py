@@ -36,6 +36,15 @@ def test_worker_offers_its_core_between_tasks_and_the_caller_runs_its_share_in_o
     assert scenario("lose_core", 10) == [0, 1, 2, 3, 4, 6, 7, 8, 9]
 
 
+@pytest.mark.parametrize(
+    ("kept", "lost", "rests"),
+    [(500, 3000, [8, 16, 32, 64, 64, 64]), (15_000, 1000, []), (500, 2, [])],
+    ids=["a busy process", "a light process", "no other process"],
+)
+def test_worker_rests_ever_longer_only_while_another_process_keeps_taking_its_core(scenario, kept, lost, rests):
+    assert scenario("contend", kept, lost) == rests
+
+
 @pytest.mark.parametrize("threads", [2, 5])
 def test_pool_that_cannot_start_a_thread_is_refused_and_leaves_none_running(scenario, threads):
     assert scenario("fail_to_start", threads) == [0, 0]

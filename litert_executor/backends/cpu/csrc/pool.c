@@ -13,10 +13,13 @@
 #include "threading.h"
 
 enum {
-  TURN_MICROSECONDS = 500,       // between a worker's offers of its core. Linux's time slice on two cores is 1,400.
-  IDLE_TURN_MICROSECONDS = 200,  // the same for an idle worker, which may be keeping the caller from that very core
-  PATIENCE_MICROSECONDS = 200,   // for which the caller spins on a worker, beyond the time of two tasks
-  SPINS_A_LOOK = 32,             // between two looks at the clock
+  TURN_MICROSECONDS = 500,         // between a worker's offers of its core. Linux's time slice on two cores is 1,400.
+  IDLE_TURN_MICROSECONDS = 200,    // the same for an idle worker, which may be keeping the caller from that very core
+  PATIENCE_MICROSECONDS = 200,     // for which the caller spins on a worker, beyond the time of two tasks
+  SPINS_A_LOOK = 32,               // between two looks at the clock
+  CONTENDED_RATIO = 4,             // a worker rests unless it keeps its core this many times as long as it loses it
+  SHORTEST_REST_MILLISECONDS = 8,
+  MOST_REST_DOUBLINGS = 3,
 };
 
 typedef struct {
@@ -52,8 +55,10 @@ struct Pool {
 // What only a worker itself knows. The times are in microseconds.
 typedef struct {
   int thread;
-  int64_t turn_start;  // when it last woke, or offered its core
-  int64_t run_start;   // just before it found the tasks that it is running
+  int rest_doublings;
+  int64_t turn_start;   // when it last woke, or offered its core
+  int64_t run_start;    // just before it found the tasks that it is running
+  int64_t last_return;  // when it last got its core back from another thread
 } Worker;
 
 static bool is_empty(Share *share) {
@@ -101,6 +106,29 @@ static void take_tasks(Pool *pool, Worker *worker) {
   if (has_ended_run && pool->is_caller_asleep) wake(pool, &pool->has_finished);
 }
 
+// Lets another thread have this core, if one wants it, and then begins a new turn.
+//
+// A worker that keeps losing its core rests too, for longer each time. While it waits to run, the system counts it as
+// load, and may make the caller share a core instead. After a rest, the system looks for an idle core for it.
+static void offer_core(Share *own, Worker *worker, int64_t now) {
+  own->is_away = true;
+  thread_yield();
+  worker->turn_start = microseconds_now();
+  const int64_t lost = worker->turn_start - now;
+  if (lost >= TURN_MICROSECONDS) {
+    const int64_t kept = now - worker->last_return;
+    if (kept < CONTENDED_RATIO * lost) {
+      thread_sleep(SHORTEST_REST_MILLISECONDS << worker->rest_doublings);
+      if (worker->rest_doublings < MOST_REST_DOUBLINGS) worker->rest_doublings++;
+      worker->turn_start = microseconds_now();
+    } else {
+      worker->rest_doublings = 0;
+    }
+    worker->last_return = worker->turn_start;
+  }
+  own->is_away = false;
+}
+
 // Returns whether the worker has tasks, or else should sleep.
 static bool spin_until_tasks(Pool *pool, Worker *worker) {
   Share *own = &pool->shares[worker->thread];
@@ -108,11 +136,8 @@ static bool spin_until_tasks(Pool *pool, Worker *worker) {
   for (int64_t now = idle_start;; now = microseconds_now()) {
     const bool is_idle = now - idle_start >= IDLE_TURN_MICROSECONDS;
     if (now - worker->turn_start >= (is_idle ? IDLE_TURN_MICROSECONDS : TURN_MICROSECONDS)) {
-      own->is_away = true;
-      thread_yield();
-      own->is_away = false;
-      now = microseconds_now();
-      worker->turn_start = now;
+      offer_core(own, worker, now);
+      now = worker->turn_start;
     }
     worker->run_start = now;
     for (int spin = 0; spin < SPINS_A_LOOK; spin++) {

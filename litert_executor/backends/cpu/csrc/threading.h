@@ -76,6 +76,7 @@ static inline void thread_join(Thread *thread) {
 }
 
 static inline void thread_yield(void) { SwitchToThread(); }  // its result says only whether another thread ran
+static inline void thread_sleep(int milliseconds) { Sleep(milliseconds); }
 static inline int64_t process_id(void) { return GetCurrentProcessId(); }
 
 static inline int64_t microseconds_now(void) {
@@ -131,6 +132,11 @@ static inline bool thread_start(Thread *thread) {
 static inline void thread_join(Thread *thread) { MUST(pthread_join(thread->handle, NULL) == 0); }
 static inline void thread_yield(void) { sched_yield(); }  // if a sandbox refuses it, the thread only keeps its core
 static inline int64_t process_id(void) { return getpid(); }
+
+// For less than a second. It does no harm if it is cut short.
+static inline void thread_sleep(int milliseconds) {
+  nanosleep(&(struct timespec){.tv_nsec = milliseconds * 1000000L}, NULL);
+}
 
 static inline int64_t microseconds_now(void) {
   struct timespec time;
