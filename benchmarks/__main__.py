@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import litert_executor as lx
-from benchmarks import arm, conversion, drafting, speed, tables
+from benchmarks import arm, contention, conversion, drafting, speed, tables
 from benchmarks.harness import Benchmark, Record, Run, hardware, release
 from benchmarks.worker import LITERT_LM, LLAMA, OPENVINO, ROOT
 
@@ -21,6 +21,7 @@ _KINDS: list[type[Benchmark]] = [
     speed.Conversations,
     speed.Passes,
     speed.Structured,
+    contention.Contention,
     drafting.Drafters,
     drafting.Training,
     drafting.Traffic,
