@@ -35,16 +35,17 @@ def scripts(tmp_path):
     shutil.rmtree(tmp_path / "venv")
 
 
-def assert_generates(scripts, bundle, model, cwd, has_kernel=True):
+def assert_generates(scripts, bundle, model, cwd):
     done = run(scripts / "litert-executor", "generate", bundle, "hi", "--max-tokens", 12, "--json", cwd=cwd)
     assert json.loads(done.stdout)["tokens"] == model.answer(model.chat_tokens("hi"), 12)
     assert "weight cache" not in done.stderr
-    assert done.stderr.count("Attention tuned for the CPU cannot be used: its kernel was not built") == (not has_kernel)
+    assert "cannot be used" not in done.stderr  # as the kernels would be, if they were missing
 
 
-def test_wheel_runs_a_bundle_without_torch_and_an_install_needs_no_compiler(grouped, source, scripts, tmp_path):
+def test_wheel_from_the_sdist_runs_a_bundle_without_torch(grouped, source, scripts, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
-    run(scripts / "pip", "install", *(tmp_path / "dist").glob("*.whl"), cwd=tmp_path)
+    (wheel,) = (tmp_path / "dist").glob("*-py3-none-linux_*.whl")
+    run(scripts / "pip", "install", wheel, cwd=tmp_path)
     assert list(scripts.parent.rglob("drafters/heads/*.safetensors"))
     run(scripts / "python", "-c", "import torch", cwd=tmp_path, status=1)
     assert "Version: 2.4." in run(scripts / "pip", "show", "ai-edge-litert", cwd=tmp_path).stdout
@@ -60,9 +61,24 @@ def test_wheel_runs_a_bundle_without_torch_and_an_install_needs_no_compiler(grou
     # This reads the built-in prompts, some of which are too long for the tiny context.
     assert "prompt on line" in run(program, "bench", grouped.bundle, cwd=tmp_path, status=2).stderr
 
-    no_compiler = ["env", "CC=no-such-compiler", scripts / "pip", "install", "--force-reinstall", "--no-deps"]
-    run(*no_compiler, "--no-cache-dir", *(tmp_path / "dist").glob("*.tar.gz"), cwd=tmp_path)
-    assert_generates(scripts, grouped.bundle, grouped, tmp_path, has_kernel=False)
+
+@pytest.mark.parametrize(
+    ("variable", "message"),
+    [
+        ("CC=no-such-compiler", "no-such-compiler cannot be started"),
+        ("CC=false", "false could not build the CPU's kernels"),
+        ("LITERT_EXECUTOR_PLATFORM=win32", "must be one of manylinux_2_27_x86_64,"),
+    ],
+)
+def test_build_that_cannot_make_the_kernels_fails_and_says_why(variable, message, tmp_path):
+    build = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path]
+    assert message in run("env", variable, *build, cwd=ROOT, status=1).stderr
+
+
+@pytest.mark.extended
+def test_source_install_fetches_a_compiler_where_there_is_none(source, scripts, tmp_path):
+    run("env", "-u", "CC", f"PATH={scripts}", "pip", "install", "--no-compile", source, cwd=tmp_path)
+    run(scripts / "python", source / "tools" / "check_install.py", cwd=tmp_path)
 
 
 @pytest.mark.extended
