@@ -59,17 +59,17 @@ bench: .venv/.dev $(EXPORTER)
 
 # The script knows which of its steps are out of date. It takes LiteRT's release from .venv, if that has one.
 arm-python: | $(BIN)/pip
-	$(BIN)/python tools/arm_python.py build/arm
+	$(BIN)/python -m tools.arm_python build/arm
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 
-.venv/.convert: pyproject.toml setup.py $(KERNEL) | $(BIN)/pip
+.venv/.convert: pyproject.toml setup.py tools/compiler.py $(KERNEL) | $(BIN)/pip
 	$(BIN)/pip install -e ".[convert]"
 	@touch $@
 
-.venv/.dev: pyproject.toml setup.py $(KERNEL) | $(BIN)/pip
+.venv/.dev: pyproject.toml setup.py tools/compiler.py $(KERNEL) | $(BIN)/pip
 	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin,qualcomm,serve]"
 	@touch $@ .venv/.convert
 

@@ -82,7 +82,8 @@ class Arm(Benchmark):
         for program in (_MCA, _DISASSEMBLER, "cc"):
             if not shutil.which(program):
                 sys.exit(f"{program} is not on the PATH. Install Debian's llvm-19 and gcc.")
-        subprocess.run([sys.executable, ROOT / "tools" / "arm_python.py", _FOLDER], check=True)
+        exporting_all = os.environ | {"CFLAGS": "-fvisibility=default"}  # arm_matmuls.py calls `linear_run` itself
+        subprocess.run([sys.executable, "-m", "tools.arm_python", _FOLDER], cwd=ROOT, env=exporting_all, check=True)
         plugin = build_counter(_FOLDER)
         run.versions |= _versions()
 

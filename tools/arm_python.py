@@ -9,6 +9,7 @@ import compileall
 import contextlib
 import hashlib
 import importlib.metadata
+import os
 import platform
 import shlex
 import shutil
@@ -18,11 +19,11 @@ import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
+from tools.compiler import CSRC, BuildError, Compiler
+
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("litert_executor", "drafters", "converters")
-CPU_BACKEND = Path("litert_executor/backends/cpu")
-CSRC = ROOT / CPU_BACKEND / "csrc"
-C_FLAGS = ["-std=c11", "-O3", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra", "-Werror"]
+CPU_BACKEND = CSRC.parent.relative_to(ROOT)
 
 _DEFAULT_CPU = "cortex-a76"
 _GLIBC_MINOR = 34  # llguidance 1.9's wheel needs glibc 2.31
@@ -65,12 +66,12 @@ class ArmPython:
         self._mirror = self.folder / "checkout"
 
     def make(self) -> None:
-        sources = {path: path.read_bytes() for path in sorted(CSRC.rglob("*.[ch]"))}
+        sources = {path: path.read_bytes() for path in [ROOT / "tools/compiler.py", *sorted(CSRC.rglob("*.[ch]"))]}
         self.folder.mkdir(parents=True, exist_ok=True)
         self._step("Installing qemu and the compiler", self._install_host_tools, _HOST_TOOLS)
         self._step("Installing Python for Arm", self._install_python, _ARM_TOOLS)
         self._step("Installing the dependencies", self._install_dependencies, [_PYTHON, _requirements()])
-        self._step("Building the kernels", self._build_kernels, [_HOST_TOOLS, C_FLAGS, sources])
+        self._step("Building the kernels", self._build_kernels, [_HOST_TOOLS, os.environ.get("CFLAGS"), sources])
         self._install_checkout()
         self._write_launcher()
 
@@ -102,9 +103,10 @@ class ArmPython:
         subprocess.run([sys.executable, "-m", "pip", "install", *options, *_requirements()], check=True)
 
     def _build_kernels(self) -> None:
-        sources = sorted(CSRC.rglob("*.c"))
-        output: list[str | Path] = ["-shared", "-fPIC", "-lm", "-o", self.library]
-        subprocess.run([self.compiler, *C_FLAGS, "-I", CSRC, *sources, *output], check=True)
+        try:
+            Compiler((str(self.compiler), "-Wall", "-Wextra", "-Werror")).build_library(self.library)
+        except BuildError:  # whose advice is for an install
+            sys.exit("The kernels do not build for Arm. The compiler's messages are above.")
 
     def _install_checkout(self) -> None:
         """Mirrors the packages in links, so that an edit to a Python file takes effect at once."""
@@ -172,7 +174,7 @@ def _remove(folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.arm_python", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     folder = parser.parse_args().folder
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):

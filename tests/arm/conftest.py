@@ -10,5 +10,5 @@ from tests import command
 def arm_python():
     """That of `make arm-python`, brought up to date."""
     folder = command.ROOT / "build" / "arm"
-    subprocess.run([sys.executable, command.ROOT / "tools" / "arm_python.py", folder], check=True)
+    subprocess.run([sys.executable, "-m", "tools.arm_python", folder], cwd=command.ROOT, check=True)
     return folder / "python"
