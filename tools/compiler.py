@@ -33,9 +33,8 @@ _FLAGS = (
     "-O3",
     "-ffp-contract=off",  # for the same bits on every processor
     "-fvisibility=hidden",  # so that a missing EXPORTED fails everywhere, and not only on Windows
-    # Without the alignment, a change to one file moves the next one's inner loops, at up to a tenth of their speed.
+    # Without alignment, a change to one file moves the next one's inner loops, at up to a tenth of their speed.
     "-falign-functions=64",
-    "-falign-loops=64",
 )
 # The kernels need only Windows' own C runtime. zig would first spend minutes on building MinGW's additions to it.
 _WINDOWS_LIBRARIES = (
@@ -54,6 +53,7 @@ class Compiler(NamedTuple):
     command: tuple[str, ...]
     is_zig: bool = False
     is_for_windows: bool = False
+    aligns_loops: bool = True
 
     @classmethod
     def for_platform(cls, platform: str) -> "Compiler":
@@ -80,6 +80,8 @@ class Compiler(NamedTuple):
     @classmethod
     def _zig(cls, target: str) -> "Compiler":
         command = (sys.executable, "-m", "ziglang", "cc", "-target", target, "-mcpu=baseline", "-g0")
+        if target == TARGETS["win_arm64"]:  # LLVM 22 crashes on the unwind tables of a function with an aligned loop
+            return cls(command, is_zig=True, is_for_windows=True, aligns_loops=False)
         return cls(command, is_zig=True, is_for_windows="windows" in target)
 
     @property
@@ -95,7 +97,8 @@ class Compiler(NamedTuple):
         """Compiles the sources on all cores, and links them. CFLAGS and LDFLAGS add to our own flags."""
         system_flags = [] if self.is_for_windows else ["-fPIC", "-pthread"]
         libraries = _WINDOWS_LIBRARIES if self.is_for_windows else ["-pthread"]
-        flags = [*_FLAGS, *system_flags, f"-I{CSRC}", *_words("CFLAGS")]
+        loop_flags = ["-falign-loops=64"] if self.aligns_loops else []
+        flags = [*_FLAGS, *loop_flags, *system_flags, f"-I{CSRC}", *_words("CFLAGS")]
         with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = [Path(folder, f"{index}.o") for index in range(len(sources))]  # two folders may share a name
             list(pool.map(lambda source, made: self._run(*flags, "-c", source, "-o", made), sources, objects))
