@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +17,9 @@ from converters.export.template import Rows
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, capped
 from converters.modeling.layer import BIAS, DOWN_OFFSET, Weights, run_layer
-from converters.quantize import recipe, rescaling
-from converters.quantize.calibration import Calibration, begin_pass
+from converters.quantize import allocation, recipe, rescaling
+from converters.quantize.calibration import Calibration, InputStats, begin_pass, probe_text
+from converters.quantize.sensitivity import Sensitivity
 from converters.reports import Reports
 from litert_executor.bundle.options import STATIC, ConvertOptions
 
@@ -59,6 +60,12 @@ def write_main(
     checked = begin_pass(checkpoint, dataclasses.replace(prologue, for_npu=for_npu), reference.tokens)
     check_close(checked.hidden, reference.hidden[0], "The embeddings differ from transformers'")
 
+    sensitivity = None
+    if options.quantize == "int4":
+        reports.step("exporting the decoder", ", measuring its gradients")
+        sensitivity = Sensitivity(checkpoint, prologue, probe_text(checkpoint))
+    candidates: list[allocation.Candidate] = []
+    layer_stats: list[dict[str, InputStats]] = []
     kv_peaks: list[float] = []
     for index, layer in enumerate(spec.layers):
         reports.step("exporting the decoder", f", layer {index + 1} of {len(spec.layers)}")
@@ -66,7 +73,9 @@ def write_main(
         stats = recipe.stats_to_collect(spec, index, options.quantize)
         kv_peaks.append(calibration.advance(layer, tensors, stats))
         if texts and not for_npu:  # 16-bit activations need no smoothing, and it costs the weights some precision
-            rescaling.smooth_layer(tensors, stats)
+            rescaling.smooth_layer(tensors, stats, options.quantize)
+        if sensitivity:
+            recipe.split_values(layer, tensors)
         if scale != 1:
             rescaling.scale_residual(layer, tensors, scale)
         if for_npu and "down" + BIAS in tensors:
@@ -78,12 +87,32 @@ def write_main(
         expected = reference.hidden[index + 1] * scale
         check_close(checked.hidden, expected, f"Layer {index}'s results differ from transformers'")
 
-        graph.add_layer(layer, tensors, recipe.quantize_weights(tensors, stats, options.quantize))
-        del tensors  # before the next layer's are read
+        quantized = recipe.quantize_weights(tensors, stats, options.quantize)
+        for input_stats in stats.values():
+            input_stats.covariances = []  # only the channels' sizes are needed again
+        layer_stats.append(stats)
+        if sensitivity:
+            divergences = sensitivity.divergences(index, tensors, recipe.int4_matrices(quantized))
+            candidates += allocation.layer_candidates(index, tensors, divergences)
+        graph.add_layer(layer, tensors, quantized)
+        del tensors, quantized  # before the next layer's are read
 
+    for index, names in allocation.choose_int8(candidates).items():
+        _restore_int8(graph, checkpoint, index, names, layer_stats[index])
     head = _add_head(graph, checkpoint, reference, calibration.hidden, options.quantize)
     graph.write(options, path)
     return MainModel(all(peak == 0 or _MIN_KV_PEAK <= peak <= _MAX_KV_PEAK for peak in kv_peaks), head)
+
+
+def _restore_int8(
+    graph: MainGraph, checkpoint: Checkpoint, index: int, names: Sequence[str], stats: Mapping[str, InputStats]
+) -> None:
+    """Gives some int4 matrices of a layer 8 bits instead. The layer is read and smoothed again, as it was before."""
+    tensors = weight_mapping.layer_weights(checkpoint.spec, checkpoint.ropes, index, checkpoint.read)
+    rescaling.smooth_layer(tensors, stats, "int4")
+    recipe.split_values(checkpoint.spec.layers[index], tensors)
+    for name in names:
+        graph.replace_weight(index, name, recipe.to_int8(tensors[name]))
 
 
 def _add_head(

@@ -49,6 +49,7 @@ class MainGraph:
         self._template = Template(scratch, "main")
         self._inputs = self._template.add_inputs(geometry.inputs(self._sentinels.rows, self._sentinels.slots))
         self._outputs: dict[str, int] = {}
+        self._layer_weights: list[dict[str, StoredWeight]] = []
 
     def add_prologue(self, floats: Tensors, quantized: Quantized) -> None:
         def function(tensors: Tensors, inputs: Tensors) -> dict[str, Tensor]:
@@ -58,7 +59,7 @@ class MainGraph:
 
         inputs = {name: index for name, index in self._inputs.items() if not contract.is_cache(name)}
         del inputs[contract.LAST_TOKEN_POS]
-        outputs = self._add_part("prologue", function, floats, quantized, inputs)
+        outputs = self._add_part("prologue", function, floats, self._store(quantized), inputs)
         hidden = outputs.pop("hidden", inputs[contract.EMBEDDINGS])
         self._forward = ForwardPass(self._spec, self._geometry, hidden, self._inputs | outputs)
 
@@ -66,7 +67,13 @@ class MainGraph:
         def function(tensors: Tensors, inputs: Tensors) -> dict[str, Tensor]:
             return run_layer(layer, self._weights(tensors), inputs)
 
-        self._outputs |= self._forward.advance(functools.partial(self._add_part, layer, function, floats, quantized))
+        weights = self._store(quantized)
+        self._layer_weights.append(weights)
+        self._outputs |= self._forward.advance(functools.partial(self._add_part, layer, function, floats, weights))
+
+    def replace_weight(self, layer: int, name: str, rows: Rows) -> None:
+        """Replaces an int4 matrix of a layer that has been added by an int8 one."""
+        self._template.store.replace(self._layer_weights[layer][name], [rows])
 
     def add_head(self, quantized: Quantized) -> None:
         """Adds the final norm and the LM head twice: for every row, and for the row at `last_token_pos`.
@@ -104,12 +111,17 @@ class MainGraph:
         return {name: self._template.store.add(chunks) for name, chunks in quantized.items()}
 
     def _add_part(
-        self, kind: Hashable, function: Function, floats: Tensors, quantized: Quantized, inputs: dict[str, int]
+        self,
+        kind: Hashable,
+        function: Function,
+        floats: Tensors,
+        weights: dict[str, StoredWeight],
+        inputs: dict[str, int],
     ) -> dict[str, int]:
         if kind not in self._template.lowered:
             samples = {name: torch.zeros(*self._template.graph.tensors[index].shape) for name, index in inputs.items()}
             self._check_lowering(kind, function, floats, samples)
-        return self._template.add(kind, function, self._store(quantized), inputs)
+        return self._template.add(kind, function, weights, inputs)
 
     def _check_lowering(self, kind: Hashable, function: Function, floats: Tensors, samples: Tensors) -> None:
         """Lowers a part, specializes it, and compares it with torch. Quantized weights would hide a small fault."""

@@ -32,6 +32,11 @@ class Rows(NamedTuple):
     scales: Tensor | None = None  # [rows], or [rows, blocks]
     is_int4: bool = False  # the values have 4 bits, and are stored two to a byte
 
+    def dequantized(self) -> Tensor:
+        assert self.scales is not None
+        scales = self.scales.reshape(len(self.values), -1, 1)
+        return (self.values.reshape(len(scales), scales.shape[1], -1) * scales).flatten(1)
+
 
 class StoredWeight(NamedTuple):
     """A constant tensor of a `WeightStore`'s model."""
@@ -79,6 +84,11 @@ class WeightStore:
             return StoredWeight(tensor, self._tensor_since(begin, [rows, scales[0].shape[1]], _TYPE.FLOAT16))
         tensor.quantization = quantization(np.concatenate(scales)) if scales else None
         return StoredWeight(tensor)
+
+    def replace(self, weight: StoredWeight, chunks: Iterable[Rows]) -> None:
+        """Gives a blockwise weight other rows, with one scale each, in every graph that has it."""
+        del self._byte_ranges[weight.tensor.buffer], self._byte_ranges[weight.block_scales.buffer]
+        vars(weight.tensor).update(vars(self.add(chunks).tensor))
 
     def finish(self) -> Any:
         """Returns the model, with its weights memory-mapped. The file is unlinked, so it goes when they do."""

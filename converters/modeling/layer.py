@@ -97,12 +97,18 @@ def _activate(spec: LayerSpec, rows: Tensor) -> Tensor:
 def _attention(spec: LayerSpec, weights: Weights, hidden: Tensor, inputs: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
     """Returns the attention block's output [1, T, hidden_size], and the new rows' keys and values."""
     rows = hidden.shape[1]
-    qkv = weights.linear("qkv", hidden).reshape(1, rows, -1, spec.head_size).transpose(1, 2)
+
+    def project(name: str) -> Tensor:
+        return weights.linear(name, hidden).reshape(1, rows, -1, spec.head_size).transpose(1, 2)
+
     if spec.shares_cache:
-        queries = _norm_and_rope(spec, weights, qkv, inputs)
+        queries = _norm_and_rope(spec, weights, project("qkv"), inputs)
         new_kv = {}
     else:
-        qk, values = qkv.split([spec.heads + spec.kv_heads, spec.kv_heads], dim=1)
+        if "qkv" in weights.tensors:
+            qk, values = project("qkv").split([spec.heads + spec.kv_heads, spec.kv_heads], dim=1)
+        else:  # in int4 the values have a matmul of their own, so that they can have other bits
+            qk, values = project("qk"), project("v")
         queries, keys = _norm_and_rope(spec, weights, qk, inputs).split([spec.heads, spec.kv_heads], dim=1)
         values = weights.norm(None, values) if spec.has_value_norm else values
         new_kv = {"keys": keys, "values": values.mT}

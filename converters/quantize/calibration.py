@@ -1,6 +1,7 @@
 """Calibration: the texts that a conversion uses, and the statistics that they give each linear layer's input.
 
 exchanges.jsonl is model-written. Each line has a prompt and a reply. The last line is held out, to check and measure.
+The four before it are the probe text, on which each int4 matrix's share of the error is measured.
 """
 
 import functools
@@ -22,14 +23,18 @@ from litert_executor.bundle.options import IN_FOUR_BITS
 MAX_PROMPT_TOKENS = 16_384  # of all a user's prompts together
 _MAX_TEXT_TOKENS = 768
 _HELD_OUT_TOKENS = 192
+_PROBE_TOKENS = 320
+_PROBE_EXCHANGES = 4
 _KEPT_START_TOKENS = 4  # of a held-out text that is too long
 _EXCHANGES_PER_TEXT = 4  # so that a long system prompt does not crowd them out
 _TEXTS_FOR_SMOOTHING = 2  # only 4-bit weights gain from more
+# Every later token attends to the first, so errors in its keys and values add up over a text instead of averaging out.
+_FIRST_TOKEN_SHARE = 0.1  # of a text's weight in the covariances
 _CHANNELS_PER_COVARIANCE = 2048  # the covariance of a whole MLP's channels would be larger than the layer itself
 
 
 def built_in_texts(checkpoint: Checkpoint, quantize: str) -> list[list[int]]:
-    exchanges = _read_exchanges()[:-1]
+    exchanges = _read_exchanges()[: -1 - _PROBE_EXCHANGES]
     texts = [exchanges[begin : begin + _EXCHANGES_PER_TEXT] for begin in range(0, len(exchanges), _EXCHANGES_PER_TEXT)]
     if quantize not in IN_FOUR_BITS:
         texts = texts[:_TEXTS_FOR_SMOOTHING]
@@ -49,9 +54,19 @@ def prompt_texts(checkpoint: Checkpoint, prompts: Sequence[str]) -> Iterator[lis
 
 
 def held_out_text(checkpoint: Checkpoint) -> list[int]:
-    """Returns the text on which the bundle is checked. If a system prompt makes it too long, its middle is cut."""
+    """Returns the text on which the bundle is checked."""
     tokens = _tokenize(checkpoint, _read_exchanges()[-1:])
-    excess = max(len(tokens) - min(_HELD_OUT_TOKENS, checkpoint.context), 0)
+    return _shortened(tokens, min(_HELD_OUT_TOKENS, checkpoint.context))
+
+
+def probe_text(checkpoint: Checkpoint) -> list[int]:
+    """Returns the text on which rounding errors are measured. GPTQ has not seen it, or they would look too small."""
+    return _shortened(_tokenize(checkpoint, _read_exchanges()[-1 - _PROBE_EXCHANGES : -1]), _PROBE_TOKENS)
+
+
+def _shortened(tokens: list[int], length: int) -> list[int]:
+    """Cuts what follows the first few tokens, which is the system prompt if there is one, until the text fits."""
+    excess = max(len(tokens) - length, 0)
     return tokens[:_KEPT_START_TOKENS] + tokens[_KEPT_START_TOKENS + excess :]
 
 
@@ -91,9 +106,11 @@ def begin_pass(checkpoint: Checkpoint, prologue: Weights, tokens: Sequence[int])
 class InputStats:
     """The statistics of one linear layer's input: channel sizes for smoothing and, if asked, covariances for GPTQ."""
 
-    def __init__(self, *, with_covariances: bool) -> None:
+    def __init__(self, *, with_covariances: bool, balances_tokens: bool = False) -> None:
+        """With `balances_tokens`, a token's weight in the covariances does not depend on how large its row is."""
         self._fourth_powers = torch.zeros(())  # [channels] after the first update
         self._with_covariances = with_covariances
+        self._balances_tokens = balances_tokens
         self.covariances: list[Tensor] = []  # [channels, channels], for each group of consecutive channels
 
     def update(self, rows: Tensor) -> None:
@@ -102,6 +119,9 @@ class InputStats:
         squares /= squares.mean(dim=1, keepdim=True) + 1e-30
         self._fourth_powers = self._fourth_powers + squares.square_().sum(dim=0)
         if self._with_covariances:
+            if self._balances_tokens:
+                rows = rows / (rows.norm(dim=1, keepdim=True) + 1e-30)
+                rows[0] *= max(_FIRST_TOKEN_SHARE * len(rows), 1) ** 0.5
             groups = rows.split(_CHANNELS_PER_COVARIANCE, dim=1)
             self.covariances = self.covariances or [torch.zeros(group.shape[1], group.shape[1]) for group in groups]
             for covariance, group in zip(self.covariances, groups, strict=True):

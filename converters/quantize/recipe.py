@@ -4,37 +4,55 @@ A weight is [outputs, inputs]. In 8 bits it has a scale for each row. In 4 bits 
 for an NPU, for each row.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from converters.export.template import Rows
-from converters.modeling.layer import Tensors
-from converters.modeling.spec import ModelSpec
+from converters.modeling.layer import BIAS, Tensors
+from converters.modeling.spec import LayerSpec, ModelSpec
 from converters.quantize.calibration import InputStats
 from converters.quantize.rescaling import SMOOTHED
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC
 from litert_executor.errors import Error
 
 _BLOCK = 32  # inputs that share a scale in int4
-# For each input: the weights that read it, and may get 4 bits. QKV keeps 8, since it gains the most from each byte.
-_INT4_READERS = {"output": ("output",), "gate": ("gate", "up"), "down": ("down",)}
+# For each input: the weights that may read it. A layer has either "qkv", or "qk" and "v".
+_READERS = {"qkv": ("qkv", "qk", "v"), "output": ("output",), "gate": ("gate", "up"), "down": ("down",)}
 _BLOCK_CLIP_RATIOS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72)
 _ROW_CLIP_RATIOS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48, 0.4)  # a whole row has larger outliers than a block
-_GPTQ_DAMPING = 0.1  # of the median variance; a few thousand tokens give only a rough covariance
+# A few thousand tokens give only a rough covariance, so GPTQ adds to each variance: a share of the median one, and a
+# share of itself.
+_BLOCK_DAMPING = (0.25, 0.05)
+_ROW_DAMPING = (0.1, 1e-3)
+_LEAST_FLOAT32_DAMPING = 0.01  # of a variance itself; with less, the Cholesky factorization needs float64
 _VALUES_AT_ONCE = 1 << 16  # these stay in the processor's cache while each clip ratio is tried
 
 
 def stats_to_collect(spec: ModelSpec, index: int, quantize: str) -> dict[str, InputStats]:
     """Returns empty statistics for the inputs that a layer's quantization needs. Those for GPTQ have covariances."""
     layer = spec.layers[index]
-    keeps_int8 = index >= len(spec.layers) - len(spec.layers) // 10  # the last tenth gains much from each byte
     input_sizes = {"output": layer.heads * layer.head_size, "gate": spec.hidden_size, "down": layer.mlp_size}
+    if quantize == "int4":  # every matrix is rounded to 4 bits, and `allocation` later gives some their 8 bits back
+        input_sizes["qkv"] = spec.hidden_size
+    elif quantize not in IN_FOUR_BITS or index >= len(spec.layers) - len(spec.layers) // 10:
+        input_sizes = {}  # in a16w4, QKV and the last tenth of the layers keep 8 bits
     stats = {} if quantize in STATIC else {name: InputStats(with_covariances=False) for name in SMOOTHED}
-    if quantize in IN_FOUR_BITS and not keeps_int8:
-        stats |= {name: InputStats(with_covariances=True) for name, size in input_sizes.items() if size % _BLOCK == 0}
-    return stats
+    # Balancing suits all but the few matrices whose first token is huge. Only int4 can give those 8 bits.
+    for_gptq = functools.partial(InputStats, with_covariances=True, balances_tokens=quantize == "int4")
+    return stats | {name: for_gptq() for name, size in input_sizes.items() if size % _BLOCK == 0}
+
+
+def split_values(layer: LayerSpec, tensors: dict[str, Tensor]) -> None:
+    """Gives the values a projection of their own, in place, since 8 bits pay there far more often than for Q and K."""
+    if layer.shares_cache:
+        return
+    first_value = (layer.heads + layer.kv_heads) * layer.head_size
+    for suffix in ("", BIAS):
+        if "qkv" + suffix in tensors:
+            tensors["qk" + suffix], tensors["v" + suffix] = tensors.pop("qkv" + suffix).tensor_split([first_value])
 
 
 def quantize_weights(tensors: Tensors, stats: Mapping[str, InputStats], quantize: str) -> dict[str, Iterable[Rows]]:
@@ -44,8 +62,9 @@ def quantize_weights(tensors: Tensors, stats: Mapping[str, InputStats], quantize
         name: map(to_int8 if tensor.ndim == 2 and quantize != "none" else Rows, [tensor])
         for name, tensor in tensors.items()
     }
-    for name, readers in _INT4_READERS.items():
+    for name, possible_readers in _READERS.items():
         if name in stats and stats[name].covariances:
+            readers = [reader for reader in possible_readers if reader in tensors]
             stacked = torch.cat([tensors[reader] for reader in readers])
             values, scales, _ = to_int4(stacked, stats[name].covariances, in_blocks=quantize not in STATIC)
             assert scales is not None
@@ -53,6 +72,11 @@ def quantize_weights(tensors: Tensors, stats: Mapping[str, InputStats], quantize
             for reader, own_values, own_scales in zip(readers, values.split(sizes), scales.split(sizes), strict=True):
                 quantized[reader] = [Rows(own_values, own_scales, is_int4=True)]
     return quantized
+
+
+def int4_matrices(quantized: Mapping[str, Iterable[Rows]]) -> dict[str, Rows]:
+    """Picks the 4-bit matrices from what `quantize_weights` returns. The others stay unevaluated."""
+    return {name: chunks[0] for name, chunks in quantized.items() if isinstance(chunks, list)}
 
 
 def int4_caveats(spec: ModelSpec, quantize: str) -> Iterator[str]:
@@ -88,7 +112,8 @@ def to_int4(weight: Tensor, covariances: Sequence[Tensor], *, in_blocks: bool = 
 
     group_sizes = [len(covariance) for covariance in covariances]
     group_scales = scales.split([size // _BLOCK for size in group_sizes], dim=1)
-    values = torch.cat(list(map(_gptq, weight.split(group_sizes, dim=1), group_scales, covariances)), dim=1)
+    gptq = functools.partial(_gptq, damping=_BLOCK_DAMPING if in_blocks else _ROW_DAMPING)
+    values = torch.cat(list(map(gptq, weight.split(group_sizes, dim=1), group_scales, covariances)), dim=1)
     return Rows(values, scales if in_blocks else scales[:, 0], is_int4=True)
 
 
@@ -104,15 +129,18 @@ def _best_scales(weight: Tensor, importance: Tensor, clip_ratios: Sequence[float
     return candidates.gather(0, errors.min(dim=0, keepdim=True).indices)[0]
 
 
-def _gptq(weight: Tensor, scales: Tensor, covariance: Tensor) -> Tensor:
+def _gptq(weight: Tensor, scales: Tensor, covariance: Tensor, damping: tuple[float, float]) -> Tensor:
     """Rounds input by input, the largest variance first, and lets the remaining inputs make up for the error so far.
 
     With the covariance as L D Lᵀ, the output's error is that of (weight - rounded) L. Going from the last input to
     the first makes each element of that matrix as small as rounding allows, and needs no inverse.
     """
     variances, order = covariance.diagonal().sort()
-    damped = covariance[order][:, order].double()
-    damped.diagonal().add_(_GPTQ_DAMPING * variances.median() + 1e-3 * variances + 1e-12)
+    of_median, of_own = damping
+    damped = covariance[order][:, order]
+    if of_own < _LEAST_FLOAT32_DAMPING:
+        damped = damped.double()
+    damped.diagonal().add_(of_median * variances.median() + of_own * variances + 1e-12)
     cholesky = torch.linalg.cholesky(damped)
     feedback = (cholesky / cholesky.diagonal()).T.float().contiguous()  # [to an input, from a later one]
 

@@ -29,13 +29,17 @@ SMOOTHED = {
     "gate": (("gate", "up"), "mlp_norm"),
     "down": (("down",), "up"),
 }
+# SmoothQuant's alpha: how much of the channels' unevenness moves from the activations into the weights.
+_STRENGTH = 0.5
+_STRENGTH_FOR_INT4 = 0.25  # 4-bit weights have far less precision to spare than 8-bit activations
 
 
-def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats]) -> None:
+def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats], quantize: str) -> None:
     """Smooths a layer's weights in place, and updates `stats` to match."""
+    strength = _STRENGTH_FOR_INT4 if quantize == "int4" else _STRENGTH
     for name, (readers, producer) in SMOOTHED.items():
         column_squares = sum((_column_squares(tensors[reader]) for reader in readers), torch.zeros(()))
-        factors = _smoothing_factors(stats[name].channel_sizes, column_squares)
+        factors = _smoothing_factors(stats[name].channel_sizes, column_squares, strength)
         stats[name].divide(factors)
         for reader in readers:
             tensors[reader].mul_(factors)
@@ -72,7 +76,7 @@ def centred_head(read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[T
     for chunk in read_chunks():
         column_squares = column_squares + _column_squares(chunk.sub_(mean_row))
         biases.append(chunk @ centre)
-    factors = _smoothing_factors(stats.channel_sizes, column_squares)
+    factors = _smoothing_factors(stats.channel_sizes, column_squares, _STRENGTH)
     vectors = {
         HEAD_CENTRE: centre,
         HEAD_SMOOTHING: 1 / factors,
@@ -88,13 +92,13 @@ def _column_squares(weight: Tensor) -> Tensor:
     return (1 / (squares.mean(dim=1) + 1e-30)) @ squares
 
 
-def _smoothing_factors(channel_sizes: Tensor, column_squares: Tensor) -> Tensor:
-    """Returns the factors that leave each input channel and its weight column equally large."""
+def _smoothing_factors(channel_sizes: Tensor, column_squares: Tensor, strength: float) -> Tensor:
+    """Returns the factors for the weight's columns. At a strength of 0.5, each ends up as large as its input."""
 
     def relative(sizes: Tensor) -> Tensor:
         return (sizes / (sizes.mean() + 1e-30)).clamp(min=0.05)  # a dead one would get an extreme factor
 
-    return (relative(channel_sizes) / relative(column_squares.sqrt())).sqrt()
+    return relative(channel_sizes) ** strength / relative(column_squares.sqrt()) ** (1 - strength)
 
 
 def residual_scale(hidden: Iterable[Tensor]) -> float:

@@ -1,6 +1,7 @@
 """A whole int4 bundle: its weights' types, its logits, and its text in LiteRT-LM."""
 
 import collections
+import math
 import re
 
 import pytest
@@ -29,6 +30,7 @@ def int4(tmp_path_factory):
         if weight.shape[1:] == (64,):
             scales = 2.0 ** torch.randint(-8, -5, (len(weight), 2)).repeat_interleave(32, dim=1)
             weight.copy_(torch.randint(-7, 8, weight.shape) * scales)
+    model.lm_head.weight[96:] *= 0.1  # so that replies are printable ASCII, which both runtimes show alike
     model.save_pretrained(folder / "checkpoint")
     tiny.byte_level_tokenizer().save_pretrained(folder / "checkpoint")
     head = heads.save_random_head(folder / "checkpoint", folder / "head")
@@ -43,13 +45,21 @@ def int4(tmp_path_factory):
     return tiny.Converted(folder / "checkpoint", folder / "m.litertlm", head)
 
 
-def test_mlps_are_int4_and_the_lm_head_qkv_and_odd_layers_int8(int4):
+def test_a_quarter_of_a_small_model_keeps_8_bits_beside_the_lm_head_and_the_odd_layers(int4):
     model = flatbuffer_utils.read_model_from_bytearray(
         bytearray(lx.Bundle.open(int4.bundle).read("tf_lite_prefill_decode"))
     )
     (decode,) = (graph for graph in model.subgraphs if graph.name == b"decode")
-    types = collections.Counter(tensor.type for tensor in decode.tensors)
-    assert (types[schema.TensorType.INT4], types[schema.TensorType.INT8]) == (2 * 3, 2 * 2 + 1)
+    weights = collections.Counter()
+    for tensor in decode.tensors:
+        weights[tensor.type] += math.prod(tensor.shape)
+    always_int8 = 320 * 64 + 2 * 64 * 80
+    divisible = 2 * (4 * 64 + 2 * 80) * 64
+    chosen = weights[schema.TensorType.INT8] - always_int8
+    assert weights[schema.TensorType.INT4] == divisible - chosen
+    assert divisible / 4 - 64 * 64 < chosen <= divisible / 4
+    stored = sum(len(buffer.data) for buffer in model.buffers if buffer.data is not None and len(buffer.data) >= 2048)
+    assert stored == weights[schema.TensorType.INT8] + weights[schema.TensorType.INT4] // 2  # no matrix is there twice
 
 
 def test_logits_are_near_transformers_in_every_shape_and_every_drafter_runs(int4):

@@ -21,11 +21,6 @@ from tests.catalogue import convert_in_process
 from tests.tiny import CONTEXT, Converted, opened, random_tokens, save_checkpoint
 
 
-def dequantized(rows):
-    scales = rows.scales.reshape(len(rows.values), -1)
-    return rows.values * scales.repeat_interleave(rows.values.shape[1] // scales.shape[1], dim=1)
-
-
 def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
@@ -40,8 +35,8 @@ def test_int4_fits_its_range_with_scales_that_are_exact_in_float16_and_bfloat16(
     assert rounded.values.min() >= -8 and rounded.values.max() <= 7 and rounded.scales.min() > 0
     assert rounded.scales.equal(rounded.scales.half().float())
     assert rounded.scales.equal(rounded.scales.bfloat16().float())
-    assert (dequantized(rounded) - weight).norm() <= 0.14 * weight.norm()
-    assert (dequantized(to_int8(weight)) - weight).abs().max() <= weight.abs().max() / 253
+    assert (rounded.dequantized() - weight).norm() <= 0.14 * weight.norm()
+    assert (to_int8(weight).dequantized() - weight).abs().max() <= weight.abs().max() / 253
 
 
 def test_clipping_beats_the_full_range_and_gptq_beats_clipping_on_new_inputs(monkeypatch):
@@ -55,18 +50,30 @@ def test_clipping_beats_the_full_range_and_gptq_beats_clipping_on_new_inputs(mon
     blocks = weight.reshape(-1, 32)
     scales = blocks.abs().amax(1, keepdim=True) / 7
     plain = ((blocks / scales).round() * scales).reshape(weight.shape)
-    clipped = dequantized(to_int4(weight, [torch.eye(128)]))
-    gptq = dequantized(to_int4(weight, stats.covariances))
+    clipped = to_int4(weight, [torch.eye(128)]).dequantized()
+    gptq = to_int4(weight, stats.covariances).dequantized()
     assert relative_error(clipped, weight) < 0.95 * relative_error(plain, weight)
     assert relative_error(new @ gptq.T, new @ weight.T) < 0.5 * relative_error(new @ clipped.T, new @ weight.T)
+
+
+def test_gptq_keeps_the_first_tokens_output_far_closer_than_the_others():
+    torch.manual_seed(0)
+    weight = torch.randn(200, 64)
+    rows = torch.randn(2000, 64)
+    rows[0] *= 0.01  # however small it is
+    stats = calibration.InputStats(with_covariances=True, balances_tokens=True)
+    stats.update(rows)
+    rounded = to_int4(weight, stats.covariances).dequantized()
+    first, others = (relative_error(part @ rounded.T, part @ weight.T) for part in (rows[:1], rows[1:]))
+    assert first < 0.65 * others
 
 
 class Int8Weights(Weights):
     """Rounds as XNNPACK does: weights by row, and activations by row."""
 
     def linear(self, name, rows):
-        rounded = dataclasses.replace(self, tensors=self.tensors | {name: dequantized(to_int8(self.tensors[name]))})
-        return Weights.linear(rounded, name, dequantized(to_int8(rows[0]))[None])
+        rounded = dataclasses.replace(self, tensors=self.tensors | {name: to_int8(self.tensors[name]).dequantized()})
+        return Weights.linear(rounded, name, to_int8(rows[0]).dequantized()[None])
 
 
 def test_smoothing_keeps_the_float_result_and_reduces_the_error_beside_large_channels(converted):
@@ -88,7 +95,7 @@ def test_smoothing_keeps_the_float_result_and_reduces_the_error_beside_large_cha
     before = result(Int8Weights)
     stats = recipe.stats_to_collect(spec, 0, "int8")
     calibration.Calibration(checkpoint, prologue, [random_tokens(99)]).advance(spec.layers[0], tensors, stats)
-    smooth_layer(tensors, stats)
+    smooth_layer(tensors, stats, "int8")
     assert relative_error(result(Weights), expected) < 1e-5
     assert relative_error(result(Int8Weights), expected) < 0.4 * relative_error(before, expected)
 
@@ -120,7 +127,9 @@ def test_distance_is_the_mean_kl_divergence_and_the_share_of_top_tokens():
 def test_held_out_text_is_not_calibrated_on_and_prompts_are_taken_up_to_the_limit(grouped):
     checkpoint = opened(grouped.checkpoint)
     calibrated = "".join(map(grouped.text, calibration.built_in_texts(checkpoint, "int4")))
-    assert grouped.text(calibration.held_out_text(checkpoint)[-30:]) not in calibrated
+    probed = grouped.text(calibration.probe_text(checkpoint))
+    assert grouped.text(calibration.held_out_text(checkpoint)[-30:]) not in calibrated + probed
+    assert probed[-60:] not in calibrated
     taken = list(calibration.prompt_texts(checkpoint, ["hi", *["x" * 900] * 40]))
     assert taken[0] == grouped.chat_tokens("hi")
     assert calibration.MAX_PROMPT_TOKENS - 768 < sum(map(len, taken)) <= calibration.MAX_PROMPT_TOKENS
