@@ -71,6 +71,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "minutes": {"nargs": "+", "type": float, "metavar": "N", "help": "of each training run"},
     "starts": {"nargs": "+", "metavar": "HEAD", "help": "values of train-drafter's --from, or `nothing`"},
     "compiled": {"type": _existing, "metavar": "COMPILED", "required": True, "help": "--bundle, for a Qualcomm chip"},
+    "plain": {"nargs": "*", "choices": ["logits", "widths"], "help": "what to compare in the plain graphs too"},
     "bundles": {"type": _existing, "nargs": "*", "metavar": "BUNDLE", "help": "more to compare, such as a16w8"},
 }
 _COMMON_FLAGS = {

@@ -44,6 +44,7 @@ class Quantization(Benchmark):
     flags: ClassVar = {
         "peers": [LLAMA],
         "bundles": [],
+        "plain": ["logits", "widths"],
         "prompts": None,
         "count": 24,
         "characters": 400,
@@ -63,8 +64,11 @@ class Quantization(Benchmark):
             bundle = exports.our_bundle(arguments, kind)
             compare(f"Our {kind}", bundle, _our_logits)
             title = f"Our {kind}, in plain graphs"
-            compare(title, bundle, functools.partial(_our_logits, kind=PlainExecutor))
-            samples[title]["changed"] = run.step(f"{title}, by width", lambda: _changed_by_width(bundle, answers()))  # noqa: B023
+            if arguments.plain:
+                compare(title, bundle, functools.partial(_our_logits, kind=PlainExecutor))
+            if "widths" in arguments.plain:
+                changed = run.step(f"{title}, by width", lambda: _changed_by_width(bundle, answers()))  # noqa: B023
+                samples[title]["changed"] = changed
         for bundle in arguments.bundles:
             compare(bundle.stem, bundle, _our_logits)
         if LLAMA in arguments.peers:
@@ -92,13 +96,20 @@ def _float_answers(arguments: argparse.Namespace) -> list[_Answer]:
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    questions = prompts.question_tokens(arguments)
+    # One batch reads the weights once for all answers. The prompts are padded on the left.
+    length = max(map(len, questions))
+    ids = torch.tensor([[0] * (length - len(prompt)) + prompt for prompt in questions])
+    mask = torch.tensor([[0] * (length - len(prompt)) + [1] * len(prompt) for prompt in questions])
     options = {"max_new_tokens": arguments.max_tokens, "do_sample": False, "use_cache": True}
+    output = model.generate(ids, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **options)
+    stop_tokens = np.atleast_1d(model.generation_config.eos_token_id).tolist()
     answers = []
-    for prompt in prompts.question_tokens(arguments):
-        ids = torch.tensor([prompt])
-        mask = torch.ones_like(ids)
-        output = model.generate(ids, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **options)
-        answers.append(_Answer(prompt, output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).numpy()))
+    for row, prompt in enumerate(questions):
+        tokens = output.sequences[row, length:].tolist()
+        count = next((index + 1 for index, token in enumerate(tokens) if token in stop_tokens), len(tokens))
+        logits = torch.stack([step[row] for step in output.logits[:count]])
+        answers.append(_Answer(prompt, tokens[:count], logits.numpy()))
     return answers
 
 
