@@ -133,7 +133,11 @@ def _hidden_size(model: str) -> int:
 
 def _versions() -> dict[str, str]:
     tools = _FOLDER / "host" / "bin"
-    programs = {"gcc": tools / "aarch64-conda-linux-gnu-gcc", "qemu": tools / "qemu-execve-aarch64", "llvm-mca": _MCA}
+    programs: dict[str, str | Path] = {
+        "gcc": tools / "aarch64-conda-linux-gnu-gcc",
+        "qemu": tools / "qemu-execve-aarch64",
+        "llvm-mca": _MCA,
+    }
     versions = {name: re.findall(r"\d+\.\d+\.\d+", _output([path, "--version"]))[0] for name, path in programs.items()}
     return versions | {"LiteRT": importlib.metadata.version("ai-edge-litert")}
 
@@ -148,7 +152,8 @@ def build_counter(folder: Path) -> Path:
 def _count(plugin: Path, size: int, cpu: str, kernels: Sequence[str]) -> dict[tuple[str, int, int], list[Loop]]:
     """All that each matmul runs on that processor, by its kernel, bits and rows."""
     cases = list(itertools.product(kernels, _BITS, _ROWS))
-    command = [_FOLDER / "python", Path(__file__).with_name("arm_matmuls.py"), str(size), json.dumps(cases)]
+    program = Path(__file__).with_name("arm_matmuls.py")
+    command: list[str | Path] = [_FOLDER / "python", program, str(size), json.dumps(cases)]
     variables = os.environ | {"QEMU_CPU": cpu, "QEMU_PLUGIN": str(plugin)}
     reports = _output(command, env=variables).strip().split("\n\n")
     return dict(zip(cases, map(loops_of, reports), strict=True))

@@ -10,7 +10,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -32,6 +32,11 @@ _TOLERANCE = 0.05  # of the results' deviation: XNNPACK's activations have 8 bit
 Floats = NDArray[np.float32]
 
 
+class Matmul(NamedTuple):
+    run: Callable[[], None]
+    results: Callable[[], Floats]
+
+
 class Layer:
     """Random weights, as a bundle stores them."""
 
@@ -46,8 +51,8 @@ class Layer:
         return stored if self.bits == 8 else np.stack([stored << 4 >> 4, stored >> 4], axis=1).ravel()
 
 
-def our_matmul(instruction_set: str, layer: Layer, rows: Floats) -> tuple[Callable[[], object], Floats]:
-    """A call that multiplies on one thread, and the array that it fills."""
+def our_matmul(instruction_set: str, layer: Layer, rows: Floats) -> Matmul:
+    """Multiplies on one thread."""
     library = kernel.kernel_library()
     instructions = kernel.instruction_sets().index(instruction_set)
     pool = ctypes.c_void_p(library.pool_create(1, 0))
@@ -66,21 +71,21 @@ def our_matmul(instruction_set: str, layer: Layer, rows: Floats) -> tuple[Callab
     def run(keep_alive: object = (packed, plan)) -> None:
         kernel.check(library.linear_run(linear, weights, operands, len(rows)))
 
-    return run, results
+    return Matmul(run, results.copy)
 
 
-def xnnpack_matmul(device: Device, layer: Layer, rows: Floats) -> tuple[Callable[[], object], Floats]:
+def xnnpack_matmul(device: Device, layer: Layer, rows: Floats) -> Matmul:
     """The same, as LiteRT runs a bundle's plain graph."""
     file = io.BytesIO()
     pack_tflite(_fully_connected(layer, len(rows)), file)
     graph = Graph(device, file.getvalue())
     signature = graph.bind("matmul")
-    signature.inputs["rows"].array[:] = rows
+    signature.inputs["rows"].write(rows)
 
     def run(keep_alive: object = graph) -> None:
         signature.run()
 
-    return run, signature.outputs["results"].array
+    return Matmul(run, signature.outputs["results"].fetch)
 
 
 def _fully_connected(layer: Layer, rows: int) -> Any:
@@ -124,13 +129,14 @@ def main() -> None:
         layer = layers[bits]
         rows = np.random.default_rng(1).standard_normal((count, size), np.float32)
         make = functools.partial(xnnpack_matmul, device) if name == XNNPACK else functools.partial(our_matmul, name)
-        run, results = make(layer, rows)
-        run()  # the first run allocates
+        matmul = make(layer, rows)
+        matmul.run()  # the first run allocates
 
         os.getppid()
-        run()
+        matmul.run()
         os.getppid()
 
+        results = matmul.results()
         error = np.abs(results[:, 0] - (rows * layer.first_channel()).sum(axis=1)).max()
         if not error < _TOLERANCE * results.std():
             sys.exit(f"{name} gave wrong results for {count} rows at {bits} bits.")
