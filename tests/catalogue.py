@@ -23,6 +23,7 @@ _QUANTIZED = {
     "a16w8": ("grouped", "a16w8"),
     "gemma4 int8": ("gemma4", "int8"),
     "qwen2 int8": ("qwen2", "int8"),
+    "qwen3 int8": ("qwen3", "int8"),
     "phi3 int4": ("phi3", "int4"),
 }
 _FOR_EMULATOR = (64, (4,), (16,))  # the context, widths and prefill lengths of "KIND a16w8" and "KIND a16w4"

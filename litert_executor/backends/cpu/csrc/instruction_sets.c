@@ -28,13 +28,11 @@ enum { DOT = 1, I8MM = 2 };
 #if defined(__APPLE__)
 #include <sys/sysctl.h>
 
-static int has(const char *name) {
-  int value = 0;
-  return !sysctlbyname(name, &value, &(size_t){sizeof value}, NULL, 0) && value;
-}
-
+// Apple's cores multiply no faster by smmla than by sdot, whose kernels have less to shuffle. So I8MM is left out.
 static unsigned read_features(void) {
-  return (has("hw.optional.arm.FEAT_DotProd") ? DOT : 0) | (has("hw.optional.arm.FEAT_I8MM") ? I8MM : 0);
+  int has_dot = 0;
+  sysctlbyname("hw.optional.arm.FEAT_DotProd", &has_dot, &(size_t){sizeof has_dot}, NULL, 0);
+  return has_dot ? DOT : 0;
 }
 
 #elif defined(_WIN32)

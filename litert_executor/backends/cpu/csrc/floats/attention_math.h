@@ -17,6 +17,9 @@ INLINE void add_products(Floats (*sums)[COLUMNS], const float *left, size_t left
     UNROLLED for (int column = 0; column < COLUMNS; column++) {
       sums[row][column] = FMA(factor, cached[column], sums[row][column]);
     }
+    UNROLLED for (int column = 0; column < COLUMNS; column++) {
+      if (rows > 3) FINISH_HERE(sums[row][column]);
+    }
   }
 }
 

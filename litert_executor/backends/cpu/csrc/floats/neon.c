@@ -10,6 +10,7 @@
 typedef float32x4_t Floats;
 
 #define FMA(a, b, sum) vfmaq_f32(sum, a, b)
+#define FINISH_HERE(sum) __asm__ volatile("" : : "w"(sum) : "memory")
 #define MAX vmaxnmq_f32
 #define SQRT vsqrtq_f32
 #define LOAD_HALVES(from) vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const uint8_t *)(from))))

@@ -6,6 +6,10 @@
 
 #include "floats/floats.h"
 
+#ifndef FINISH_HERE  // keeps a compiler from moving later loads ahead of this sum, and then running out of registers
+#define FINISH_HERE(sum) (void)(sum)
+#endif
+
 #define INLINE ALWAYS_INLINE TARGET
 #define AT(address) (*(UnalignedFloats *)(address))
 #define SPREAD(number) ((float)(number) - (Floats){0})
