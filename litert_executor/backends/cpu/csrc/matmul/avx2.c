@@ -15,9 +15,10 @@ enum { INT8_ROWS = 4, INT4_ROWS = 6, LATENCY = 1 };
 #include "matmul/x86_tiles.h"
 
 // sums += (a + w) * (b + v). It is in assembly because it needs all 16 registers, and compilers spill some sums.
+// Were it not volatile, clang would hoist the next rows' loads above it, and spill too.
 ALWAYS_INLINE TARGET void add_winograd_products(Ints sums[2], Ints a, Ints b, const Ints v[2], const Ints w[2]) {
   Ints left, right;
-  __asm__(
+  __asm__ volatile(
       "vpaddw %[w0], %[a], %[left]; vpaddw %[v0], %[b], %[right]; vpaddw %[w1], %[a], %[a]; vpaddw %[v1], %[b], %[b];"
       "vpmaddwd %[left], %[right], %[left]; vpmaddwd %[a], %[b], %[a];"
       "vpaddd %[left], %[sum0], %[sum0]; vpaddd %[a], %[sum1], %[sum1]"
