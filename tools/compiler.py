@@ -118,8 +118,9 @@ class Compiler(NamedTuple):
             ) from None
         if status:
             raise BuildError(
-                f"{name} could not build the CPU's kernels, and its messages are above. They need GCC 12, Clang 16 or "
-                f"newer. Name one in CC, or have one fetched: set {PLATFORM_VARIABLE} to one of {', '.join(TARGETS)}."
+                f"{name} could not build the CPU's kernels, and its messages are above. It may be too old: GCC 12 and "
+                f"Clang 19 work. Name one in CC, or have one fetched: set {PLATFORM_VARIABLE} to the platform of this "
+                f"machine, one of {', '.join(TARGETS)}."
             )
 
 
