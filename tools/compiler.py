@@ -33,9 +33,13 @@ _FLAGS = (
     "-O3",
     "-ffp-contract=off",  # for the same bits on every processor
     "-fvisibility=hidden",  # so that a missing EXPORTED fails everywhere, and not only on Windows
-    # Without alignment, a change to one file moves the next one's inner loops, at up to a tenth of their speed.
-    "-falign-functions=64",
 )
+# Without alignment, a change to one file moves the next one's inner loops, at up to a tenth of their speed.
+_TUNING: tuple[str, ...] = ("-falign-functions=64", "-falign-loops=64")
+# For Windows on Arm, LLVM 22 crashes on the unwind tables of a function with an aligned loop.
+_ZIG_TUNING = {TARGETS["win_arm64"]: ("-falign-functions=64",)}
+# LLVM 22 would split most of the int8 kernels' vpdpwssd into a multiplication and an addition.
+_KEEP_VNNI = ("-mllvm", "-x86-machine-combiner=false")
 # The kernels need only Windows' own C runtime. zig would first spend minutes on building MinGW's additions to it.
 _WINDOWS_LIBRARIES = (
     "-nostdlib",
@@ -51,9 +55,9 @@ class BuildError(Exception):
 
 class Compiler(NamedTuple):
     command: tuple[str, ...]
+    tuning: tuple[str, ...] = _TUNING
     is_zig: bool = False
     is_for_windows: bool = False
-    aligns_loops: bool = True
 
     @classmethod
     def for_platform(cls, platform: str) -> "Compiler":
@@ -80,9 +84,10 @@ class Compiler(NamedTuple):
     @classmethod
     def _zig(cls, target: str) -> "Compiler":
         command = (sys.executable, "-m", "ziglang", "cc", "-target", target, "-mcpu=baseline", "-g0")
-        if target == TARGETS["win_arm64"]:  # LLVM 22 crashes on the unwind tables of a function with an aligned loop
-            return cls(command, is_zig=True, is_for_windows=True, aligns_loops=False)
-        return cls(command, is_zig=True, is_for_windows="windows" in target)
+        tuning = _ZIG_TUNING.get(target, _TUNING)
+        if target.startswith("x86_64") or (target == "native" and sysconfig.get_platform().endswith("x86_64")):
+            tuning += _KEEP_VNNI
+        return cls(command, tuning, is_zig=True, is_for_windows="windows" in target)
 
     @property
     def library_name(self) -> str:
@@ -97,8 +102,7 @@ class Compiler(NamedTuple):
         """Compiles the sources on all cores, and links them. CFLAGS and LDFLAGS add to our own flags."""
         system_flags = [] if self.is_for_windows else ["-fPIC", "-pthread"]
         libraries = _WINDOWS_LIBRARIES if self.is_for_windows else ["-pthread"]
-        loop_flags = ["-falign-loops=64"] if self.aligns_loops else []
-        flags = [*_FLAGS, *loop_flags, *system_flags, f"-I{CSRC}", *_words("CFLAGS")]
+        flags = [*_FLAGS, *self.tuning, *system_flags, f"-I{CSRC}", *_words("CFLAGS")]
         with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = [Path(folder, f"{index}.o") for index in range(len(sources))]  # two folders may share a name
             list(pool.map(lambda source, made: self._run(*flags, "-c", source, "-o", made), sources, objects))
