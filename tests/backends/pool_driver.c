@@ -121,7 +121,7 @@ static void lose_core(int tasks) {
 
 // A worker keeps its core for `kept` microseconds, and then loses it for `lost`, seven times. Prints its rests.
 static void contend(int kept, int lost) {
-  Share share = {0};
+  static Share share;
   Worker worker = {0};
   pretended_time = 1000000;
   pretended_loss = lost;
