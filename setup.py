@@ -41,5 +41,6 @@ class PlatformWheel(bdist_wheel):
 setup(
     ext_modules=[Extension("litert_executor.backends.cpu._kernels", sources=[])],
     cmdclass={"build_ext": BuildKernels, "bdist_wheel": PlatformWheel},
+    options={"build": {"build_base": ".build"}},  # on macOS and Windows, `build` is the name of Bazel's BUILD file
     setup_requires=[ZIG_REQUIREMENT] if COMPILER.is_zig else [],
 )

@@ -10,7 +10,7 @@ from pathlib import Path
 from tools.compiler import PLATFORM_VARIABLE, TARGETS, ZIG_REQUIREMENT
 
 ROOT = Path(__file__).resolve().parent.parent
-_TOOLS = ROOT / "build" / "wheel-tools"
+_TOOLS = ROOT / ".build" / "wheel-tools"
 
 
 def install_tools(folder: Path) -> None:
