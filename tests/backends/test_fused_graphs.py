@@ -32,7 +32,7 @@ def test_float_logits_are_the_same_bits_by_every_route(converted, name):
     assert_one_result_by_every_route(converted[name].bundle)
 
 
-@pytest.mark.parametrize("name", ["int8", "gemma4 int8"])
+@pytest.mark.parametrize("name", ["int8", "gemma4 int8", "qwen3 int8"])
 def test_int8_logits_are_the_same_bits_by_every_route(converted, name):
     assert_one_result_by_every_route(converted[name].bundle)
 

@@ -86,7 +86,7 @@ def match_norm(flow: Dataflow, tensor: int) -> RmsNorm | None:
             and _reduces_rows(flow, mean)
             and flow.shape(terms)[-1] == flow.shape(x)[-1]
             and flow.shape(factors)[-1:] in ((), (1,))
-            and flow.shape(tensor) == flow.shape(x)
+            and flow.size(tensor) == flow.size(x)
             and flow.size(epsilon) == 1
         )
         return RmsNorm(x, float(flow.values(epsilon, "float32")[0])) if is_norm else None
