@@ -128,7 +128,7 @@ class BundleGraphs:
 
         if section in contract.EMBEDDERS.values() and self._is_bundle_ours():
             self._bundle.copy(section, None)
-            return Graph(device, self._bundle.mapped(section)[1])
+            return Graph(device, self._bundle.mapped(section))
 
         entry = self._entry
         if entry and (recipe or section in _CACHED_SECTIONS):

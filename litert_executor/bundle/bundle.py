@@ -175,12 +175,16 @@ class Bundle:
                 raise DamagedBundleError.of(self.path, f"damaged: its {name} section fails its checksum")
             yield file
 
-    def mapped(self, name: str) -> tuple[mmap.mmap, memoryview]:
-        """A private mapping of the file, and the section in it."""
+    def mapped(self, name: str) -> memoryview:
+        """A section, in a private mapping of the file."""
         section = self.sections[name]
+        skipped = section.begin % mmap.ALLOCATIONGRANULARITY
         with _open_file(self.path) as file:
-            whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return whole, memoryview(whole)[section.begin : section.begin + section.size]
+            # XNNPACK's kernels read a little past a tensor's end.
+            end = min(section.begin + section.size + mmap.PAGESIZE, os.fstat(file.fileno()).st_size)
+            begin = section.begin - skipped
+            mapping = mmap.mmap(file.fileno(), end - begin, offset=begin, access=mmap.ACCESS_COPY)
+        return memoryview(mapping)[skipped : skipped + section.size]
 
     def extract(self, name: str, target: Path) -> None:
         with storage.replacing(target) as partial, partial.open("wb") as file:

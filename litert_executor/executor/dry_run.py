@@ -110,7 +110,7 @@ def _run_reference(bundle: Bundle, device: Device, folder: Path) -> _Reference:
     window = bundle.local_window()
     decode_name = cpu_layout.decode_name(ports) or ""
     drafter_name = compatibility.usable_drafter(bundle)
-    graph = InPlaceGraph(device, bundle.mapped(contract.MAIN)[1], IN_MEMORY)
+    graph = InPlaceGraph(device, bundle.mapped(contract.MAIN), IN_MEMORY)
     graph.prepare([decode_name])
     decode = graph.bind(decode_name)
     stages = Stages.without_rope(BundleGraphs(device, bundle, folder), decode.inputs, window)
@@ -136,7 +136,7 @@ def _run_reference(bundle: Bundle, device: Device, folder: Path) -> _Reference:
 
     draft = None
     if drafter_name:
-        drafter_graph = InPlaceGraph(device, bundle.mapped(contract.MTP_DRAFTER)[1])
+        drafter_graph = InPlaceGraph(device, bundle.mapped(contract.MTP_DRAFTER))
         drafter_graph.share_buffers_of(graph)
         drafter = drafter_graph.bind(drafter_name)
         hidden_state = decode.outputs[contract.ACTIVATIONS].fetch()

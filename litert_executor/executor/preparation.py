@@ -34,6 +34,7 @@ from litert_executor.store import cache, storage
 _LOGGER = logging.getLogger(__name__)
 _REVISION = 1  # raise it when the derived graphs change
 _CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, getattr(signal, "SIGBUS", None)}
+_FIRST_WINDOWS_EXCEPTION = 0xC000_0000  # Windows ends a process that crashes with such a status
 # The child's exit statuses, after it has printed the reason.
 EXIT_CANNOT_RUN = 2
 EXIT_CANNOT_WRITE = 3
@@ -169,6 +170,8 @@ def _dry_run(bundle: Bundle, folder: Path, threads: int, strategy: Strategy) -> 
         )
     if -status in _CRASH_SIGNALS:
         return f"LiteRT crashes on its graphs ({signal.strsignal(-status)}){MEMORY_HINT}"
+    if status >= _FIRST_WINDOWS_EXCEPTION:
+        return f"LiteRT crashes on its graphs (exception {status:#x}){MEMORY_HINT}"
     if status not in (0, EXIT_CANNOT_RUN) or not result:
         log = _last_line(process.stderr)
         raise _not_prepared(bundle, f"ended with status {status} ({log})" if log else f"ended with status {status}")

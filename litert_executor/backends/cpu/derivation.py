@@ -53,7 +53,7 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) ->
     bundle.copy(section, None)  # so that damage is reported as such
     ports = outline.signature_ports(bundle, section)
     runs_as = _signatures_to_run(section, ports)
-    _, content = bundle.mapped(section)
+    content = bundle.mapped(section)
     plain = read_signatures(content, lambda name: name in runs_as.values())
     fused = model_beside(plain)
     table = MatrixTable(content)
@@ -95,7 +95,7 @@ class Source:
 
     def __init__(self, bundle: Bundle, section: str, name: str) -> None:
         self.name = name
-        _, self.content = bundle.mapped(section)
+        self.content = bundle.mapped(section)
         model = read_signatures(self.content, lambda other: other == name)
         self.graph = SignatureEditor(model, model.signatureDefs[0])
         for side in ("inputs", "outputs"):
