@@ -14,13 +14,12 @@ import safetensors
 
 from converters.checkpoint.files import loading, weight_files
 from converters.checkpoint.source import Source
-from litert_executor.bundle.options import IN_FOUR_BITS
 from litert_executor.errors import Error
 
 _LAYER_PREFIX = re.compile(r".*\.layers\.\d+\.")
 _LIBRARY_BYTES = 700 << 20  # torch, transformers and litert-torch, once they are at work
 _LAYER_COPIES = 4  # in float32: the layer, and what smoothing, quantization and its check make of it
-_LAYER_COPIES_WITH_GPTQ = 6
+_LAYER_COPIES_WITH_GPTQ = {"a16w4": 6, "int4": 8}  # int4 also measures each matrix by its gradients
 _BUNDLE_BYTES_PER_WEIGHT = {"none": 4.0, "int8": 1.0, "a16w8": 1.0, "int4": 0.75, "a16w4": 0.75}
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -28,7 +27,7 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 def check_room_to_convert(source: Source, quantize: str, scratch: Path) -> None:
     counts = _weight_counts(source)
     layer_bytes = 4 * _largest_layer(counts)
-    copies = _LAYER_COPIES_WITH_GPTQ if quantize in IN_FOUR_BITS else _LAYER_COPIES
+    copies = _LAYER_COPIES_WITH_GPTQ.get(quantize, _LAYER_COPIES)
     needed_memory = _LIBRARY_BYTES + copies * layer_bytes
     memory = available_memory()
     if memory < needed_memory:

@@ -129,7 +129,7 @@ def test_lack_of_memory_or_disk_is_found_before_the_work(checkpoint, tmp_path, m
 
 
 def test_two_gigabytes_are_room_for_int8_but_not_for_int4_with_the_layers_of_a_real_model(tmp_path, monkeypatch):
-    """SmolLM2-1.7B was measured at 1.4 and 2.1 GB."""
+    """SmolLM2-1.7B was measured at 1.4 and 2.7 GB."""
     monkeypatch.setattr(
         resources, "_weight_counts", lambda source: {"model.layers.0.all": 2048 * (4 * 2048 + 3 * 8192)}
     )
