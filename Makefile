@@ -18,7 +18,7 @@ packages_of = $$($(1)/python -c 'import sysconfig; print(sysconfig.get_path("pur
 # Tests start hundreds of processes, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-newest test-chips test-extended test-arm fuzz lint bench arm-python
+.PHONY: demo test test-quick test-newest test-chips test-extended test-arm fuzz lint bench arm-python wheels
 
 demo: .venv/.convert
 	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)"
@@ -60,6 +60,9 @@ bench: .venv/.dev $(EXPORTER)
 # The script knows which of its steps are out of date. It takes LiteRT's release from .venv, if that has one.
 arm-python: | $(BIN)/pip
 	$(BIN)/python -m tools.arm_python build/arm
+
+wheels: | $(BIN)/pip
+	$(BIN)/python -m tools.wheels
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

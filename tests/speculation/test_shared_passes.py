@@ -156,7 +156,9 @@ def test_back_off_charges_the_drafters_own_time_and_waits_out_only_passes_that_h
     ticks = itertools.count(step=100)
     monkeypatch.setattr(auto, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
     request = ToyRequest("auto", [0], Memory())
+    request.prices = Prices({1: 1.0, 4: 1.0}, step=100.0)  # the pass itself is free, and the drafter is slow
     request.verify(request.propose(2))
-    for _ in range(10):
+    for _ in range(2000):
         request.propose(1)
-    assert [len(request.propose(2)) for _ in range(5)] == [1, 1, 1, 1, 2]
+    rows = [len(request.propose(2)) for _ in range(2000)]
+    assert 900 < rows.index(2) < 1100  # the most that it can owe is five passes, and each pays back 0.5%
