@@ -6,9 +6,10 @@
 
 enum {
   MAX_ROWS = 2048,
-  TASK_BYTES = 48 << 10,  // of weights, which stay in the processor's cache for all the rows
-  MIN_TASKS = 4,          // for each thread, so that all finish at about the same time
-  PREFETCH_BYTES = 512,   // in each plane, ahead of a single tile
+  TILED_TASK_BYTES = 48 << 10,  // of weights, which stay in the processor's cache for all the tiles
+  TASK_BYTES = 256 << 10,       // for a single tile. Taking a task stalls the streams of weights.
+  MIN_TASKS = 4,                // for each thread, so that all finish at about the same time
+  PREFETCH_BYTES = 1024,        // in each plane, ahead of a single tile
 };
 
 struct Linear {
@@ -145,7 +146,8 @@ Status linear_run(Linear *linear, Tensor weights, const Tensor operands[LINEAR_O
   job.panel_outputs = PANEL / shape.layers;
   job.tiles = (job.rows - 1) / job.kernel->max_rows + 1;
   const int even_share = job.layout.panels / (MIN_TASKS * pool_threads(linear->pool));
-  job.task_panels = most(least(TASK_BYTES / (job.layout.steps * PLANES * LINE), even_share), 1);
+  const int task_bytes = job.tiles == 1 ? TASK_BYTES : TILED_TASK_BYTES;
+  job.task_panels = most(least(task_bytes / (job.layout.steps * PLANES * LINE), even_share), 1);
   if (reserve_quantized(linear, job.plan.rows * job.row_bytes)) return NO_MEMORY;
 
   pool_run(linear->pool, quantize_tile, &job, job.tiles);
