@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <time.h>
 
-enum { BYTES = 1 << 30, MAX_THREADS = 64, MAX_STREAMS = 8, TRIES = 5 };
+enum { BYTES = 1 << 30, MAX_THREADS = 64, MAX_STREAMS = 8, TRIES = 2 };
 enum { STREAM_LINES = (1 << 14) + 37 };  // no power of two, so that the streams use different cache sets
 
 typedef uint64_t Vector __attribute__((vector_size(32)));

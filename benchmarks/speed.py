@@ -3,11 +3,8 @@
 import argparse
 import dataclasses
 import math
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import litert_executor as lx
@@ -58,7 +55,6 @@ class Decoding(Benchmark):
         requests = prompts.requests(arguments, prompts.question_tokens(arguments))
         context = max(_context_for(requests), _SHORT_CONTEXT)
         contestants = exports.peers(arguments, context) | _drafters(arguments, ["none", *arguments.drafters, "auto"])
-        bandwidth = run.step("Bandwidth before", lambda: _bandwidth(arguments.threads))
         rounds = run.take_turns("Decoding", contestants, "generate", _one_each(requests))
 
         # Each draws two tokens, since ik_llama.cpp's program cannot stop after one.
@@ -68,7 +64,9 @@ class Decoding(Benchmark):
         return {
             "rounds": _checked(rounds, "none"),
             "prefill": _checked(run.take_turns("Prefill", prefilling, "generate", jobs), "none"),
-            "bandwidth": max(bandwidth, run.step("Bandwidth after", lambda: _bandwidth(arguments.threads))),
+            "bandwidth": run.take_turns(
+                "Bandwidth", {OURS: _ours(arguments)}, "time_bandwidth", [{}] * arguments.count
+            ),
             "weight_bytes": lx.Bundle.open(exports.our_bundle(arguments)).sections[contract.MAIN].size,
         }
 
@@ -79,8 +77,9 @@ class Decoding(Benchmark):
         rows = [_beside_peers(f"Decoding, {_title(drafter)}", speed, peers) for drafter, speed in speeds.items()]
         for row, drafter in zip(rows, speeds, strict=True):
             row["Tokens per pass"] = _number(median(samples["rounds"], drafter, "decode_tokens", per="decode_passes"))
-        share = speeds["none"] * samples["weight_bytes"] / samples["bandwidth"]
-        rows[0]["Share of the bandwidth"] = f"{share:.0%} of {samples['bandwidth'] / 1e9:.0f} GB/s"
+        bandwidth = median(samples["bandwidth"], OURS, "bandwidth", per="turns")
+        share = median(samples["bandwidth"], OURS, "speed", per="bandwidth") * samples["weight_bytes"]
+        rows[0]["Share of the bandwidth"] = f"{share:.0%} of {bandwidth / 1e9:.0f} GB/s"
 
         prefill = samples["prefill"]
         best = _best_settings(prefill, "prefill_seconds")
@@ -384,15 +383,6 @@ def _best_settings(rounds: Sequence[Round], seconds: str) -> dict[str, str]:
     for label in rounds[0]:
         labels.setdefault(label.partition(":")[0], []).append(label)
     return {engine: min(own, key=lambda label: median(rounds, label, seconds)) for engine, own in labels.items()}
-
-
-def _bandwidth(threads: int) -> float:
-    """The most bytes a second that so many threads can read from memory."""
-    with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder, "bandwidth")
-        source = Path(__file__).with_name("bandwidth.c")
-        subprocess.run(["cc", "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
-        return float(subprocess.run([program, str(threads)], check=True, capture_output=True).stdout)
 
 
 def _beside_peers(task: str, ours: float, peers: dict[str, float]) -> Row:

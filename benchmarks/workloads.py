@@ -6,6 +6,7 @@ All but the timing of plain graphs uses only the public API, so that an earlier 
 import concurrent.futures
 import itertools
 import statistics
+import subprocess
 import tempfile
 import threading
 import time
@@ -82,6 +83,19 @@ class Ours:
         if self._is_batched:
             return self._llm.generate_batch(prompts, **options)
         return [self._llm.generate(prompt, **options) for prompt in prompts]
+
+    def time_bandwidth(self) -> Figures:
+        """The tokens a second of plain decoding, and then the most bytes a second that as many threads can read.
+
+        They are measured side by side because a virtual machine's bandwidth changes as its cores are moved.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            program = Path(folder, "bandwidth")
+            source = Path(__file__).with_name("bandwidth.c")
+            subprocess.run(["cc", "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
+            result = self._llm.generate(_WARM_UP_PROMPTS[0], raw=True, max_tokens=24, drafter="none", ignore_eos=True)
+            printed = subprocess.run([program, str(self._threads)], check=True, capture_output=True).stdout
+        return {"speed": result.stats.tokens_per_second, "bandwidth": float(printed), "turns": 1}
 
     def pause_stream(self, long_prompt: list[int]) -> Figures:
         """The longest time between two pieces of a stream, while another thread's prompt is prefilled."""

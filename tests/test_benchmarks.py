@@ -43,7 +43,8 @@ def test_table_has_medians_of_a_peers_best_setting():
     rounds = [{label: figures(times[number]) for label, times in seconds.items()} for number in range(3)]
     prefill = {"llama.cpp: slow": 2, "llama.cpp: fast": 4, "none": 1}  # the best setting differs from decoding's
     prefill = [{label: {"prompt_tokens": 100, "prefill_seconds": seconds} for label, seconds in prefill.items()}]
-    samples = {"rounds": rounds, "prefill": prefill, "bandwidth": 40e9, "weight_bytes": 1e9}
+    bandwidth = [{"litert-executor": {"speed": 60, "bandwidth": 80e9, "turns": 2}}]
+    samples = {"rounds": rounds, "prefill": prefill, "bandwidth": bandwidth, "weight_bytes": 1e9}
     record = Record("decoding", "Toy-1B", "9.0", "an abacus", settings={"long_prompt": 100}, samples=samples)
     page = "<!-- table: decoding -->\nstale\n<!-- end -->\n<!-- table: headlines -->\n<!-- end -->"
     text = tables.filled(page, BENCHMARKS, [record])
