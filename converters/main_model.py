@@ -15,7 +15,7 @@ from converters.checkpoint.weights import LM_HEAD
 from converters.export.main_graph import MainGraph
 from converters.export.template import Rows
 from converters.modeling import weight_mapping
-from converters.modeling.decoder import HEAD, capped
+from converters.modeling.decoder import HEAD, CentredHead, capped
 from converters.modeling.layer import BIAS, DOWN_OFFSET, Weights, run_layer
 from converters.quantize import allocation, recipe, rescaling
 from converters.quantize.calibration import Calibration, InputStats, begin_pass, probe_text
@@ -33,7 +33,7 @@ class MainModel(NamedTuple):
     """What the other graphs and the manifest need to know of the main model."""
 
     fits_float16: bool  # whether its keys and values do
-    head: rescaling.CentredHead | None  # None in a float model
+    head: CentredHead | None  # None in a float model
 
 
 def write_main(
@@ -117,7 +117,7 @@ def _restore_int8(
 
 def _add_head(
     graph: MainGraph, checkpoint: Checkpoint, reference: Reference, hidden: Sequence[Tensor], quantize: str
-) -> rescaling.CentredHead | None:
+) -> CentredHead | None:
     """Checks, quantizes and adds the LM head. `hidden` has the last layer's output for each calibration text."""
     spec = checkpoint.spec
     final = Weights(weight_mapping.final_norm(spec, checkpoint.read), spec.epsilon)

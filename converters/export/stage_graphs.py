@@ -18,10 +18,9 @@ from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.weights import EMBEDDING, PER_LAYER_EMBEDDING
 from converters.export.lowering import Signatures, lower_together
 from converters.export.template import Rows, StoredWeight, WeightStore
-from converters.modeling.decoder import HEAD_MEAN_ROW
+from converters.modeling.decoder import HEAD_MEAN_ROW, CentredHead
 from converters.modeling.geometry import Geometry
 from converters.modeling.rope import Rope, cos_and_sin
-from converters.quantize.rescaling import CentredHead
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions

@@ -4,8 +4,8 @@ Each part is a function from named tensors to named tensors, so that it can be r
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -97,6 +97,18 @@ def run_layers(
     for layer, layer_weights in zip(spec.layers, weights[1:], strict=True):
         new_kv |= forward.advance(functools.partial(run_layer, layer, layer_weights))
     return forward.hidden, new_kv
+
+
+class CentredHead(NamedTuple):
+    """An LM head that lacks its mean row, and has its columns multiplied by `factors`."""
+
+    read_chunks: Callable[[], Iterator[Tensor]]  # gives the original rows
+    factors: Tensor  # [hidden_size]
+    vectors: dict[str, Tensor]  # what `score` needs with the new rows
+
+    def chunks(self) -> Iterator[Tensor]:
+        """Yields the new rows."""
+        return (chunk.sub_(self.vectors[HEAD_MEAN_ROW]).mul_(self.factors) for chunk in self.read_chunks())
 
 
 def score(spec: ModelSpec, weights: Weights, hidden: Tensor) -> dict[str, Tensor]:

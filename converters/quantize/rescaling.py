@@ -9,12 +9,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from converters.modeling.decoder import HEAD, HEAD_CENTRE, HEAD_MEAN_ROW, HEAD_SMOOTHING
+from converters.modeling.decoder import HEAD, HEAD_CENTRE, HEAD_MEAN_ROW, HEAD_SMOOTHING, CentredHead
 from converters.modeling.layer import BIAS, Tensors
 from converters.modeling.spec import LayerSpec
 from converters.quantize.calibration import InputStats
@@ -45,18 +44,6 @@ def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats], quantize: st
             tensors[reader].mul_(factors)
         for tensor in (tensors[key] for key in (producer, producer + BIAS) if key in tensors):
             tensor.div_(factors[:, None] if tensor.ndim == 2 else factors)
-
-
-class CentredHead(NamedTuple):
-    """An LM head that lacks its mean row, and has its columns multiplied by `factors`."""
-
-    read_chunks: Callable[[], Iterator[Tensor]]  # gives the original rows
-    factors: Tensor  # [hidden_size]
-    vectors: dict[str, Tensor]  # what `decoder.score` needs with the new rows
-
-    def chunks(self) -> Iterator[Tensor]:
-        """Yields the new rows."""
-        return (chunk.sub_(self.vectors[HEAD_MEAN_ROW]).mul_(self.factors) for chunk in self.read_chunks())
 
 
 def centred_head(read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[Tensor]) -> CentredHead:
