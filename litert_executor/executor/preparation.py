@@ -93,7 +93,8 @@ def prepared(bundle: Bundle, graphs: BundleGraphs, threads: int, *, fuses: bool)
     can_fuse = fuses and not obstacle
     recipe = f"{Recipe.of('int8').name}_{kernel.OPERANDS_REVISION}" if can_fuse else "own"
     metadata_hash = storage.short_hash(repr(bundle.sections.get(contract.EXECUTOR_METADATA)))
-    stem = f"prepared{_REVISION}_{recipe}_{metadata_hash}"
+    revision = f"prepared{_REVISION}_{recipe}_"
+    stem = f"{revision}{metadata_hash}"
     with contextlib.ExitStack() as stack:
         folder = weight_cache.entry_of(bundle)  # it may be read-only
         preparation = _read(folder, stem)
@@ -103,8 +104,8 @@ def prepared(bundle: Bundle, graphs: BundleGraphs, threads: int, *, fuses: bool)
             with filelock.FileLock(folder / "preparing.lock"):
                 preparation = _read(folder, stem)  # another process may have made it meanwhile
                 if not preparation:
-                    if can_fuse:
-                        _remove_graphs(folder, Strategy.FUSED)  # of other revisions
+                    if can_fuse and not any(folder.glob(f"{revision}*")):
+                        _remove_graphs(folder, Strategy.FUSED)  # they are all of other revisions
                     preparation = _find_best(bundle, folder, threads, can_fuse=can_fuse)
                     _write(preparation, folder, stem)
         if obstacle:
