@@ -3,11 +3,13 @@ import json
 import shutil
 
 import litert_lm_builder as builder
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
+from litert_executor.bundle import contract
 from litert_executor.bundle.manifest import Manifest
 from tests.tiny import STORED
 
@@ -94,6 +96,16 @@ def test_stored_bundle_still_gives_its_tokens(version, drafter):
         expected["tokens"],
         expected["text"],
     )
+
+
+def test_stored_int4_bundle_with_overlapping_sections_gives_logits_near_transformers():
+    """The expected values were recorded from transformers, in float. Never convert this bundle again."""
+    bundle = lx.Bundle.open(STORED / "format_2_tied_int4.litertlm")
+    expected = json.loads(bundle.path.with_suffix(".json").read_text())
+    assert bundle.sections[contract.EMBEDDER].shared_size(bundle.sections[contract.MAIN])
+    with lx.load(bundle.path) as llm:
+        logits = llm.executor.prefill(expected["prompt_tokens"])
+    assert np.corrcoef(logits, expected["logits"])[0, 1] > 0.9
 
 
 @pytest.mark.parametrize("drafter", ["none", "mtp"])
