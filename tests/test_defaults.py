@@ -37,7 +37,8 @@ def test_question_about_a_document_of_6000_tokens_is_answered(granite):
 
 
 def test_record_of_300_tokens_is_filled(granite):
-    wanted = [(name, index + 2, index + 1.25) for index, name in enumerate(GOODS)]
+    # The prices are unlike the quantities: the model in float is itself unsure whether "11 at 10.25" costs 11.25.
+    wanted = [(name, index + 2, 3 * index + 20.25) for index, name in enumerate(GOODS)]
     lines = "\n".join(f"- {name}: {quantity} at {price} each" for name, quantity, price in wanted)
     result = granite.generate(f"Extract the order.\nFrom: Anna Berg\nShip to: München\n{lines}", json_schema=Order)
     assert len(result.tokens) > 300
