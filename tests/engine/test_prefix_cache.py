@@ -1,3 +1,4 @@
+import itertools
 import mmap
 from pathlib import Path
 
@@ -112,7 +113,9 @@ def test_plain_graphs_copy_nothing_between_the_turns_of_conversations_that_fit_t
         for stream in streams:
             next(stream)
         monkeypatch.setattr(Block, "tensors", lambda *_: pytest.fail("one was swapped"))
-        assert len(list(zip(*streams, strict=False))) > 2
+        # Once one has ended, the other may move to a smaller cache.
+        turns = itertools.takewhile(lambda piece: not piece.result, map(next, itertools.cycle(streams)))
+        assert len(list(turns)) > 4
 
 
 def test_closed_and_dropped_conversations_and_finished_calls_keep_nothing(grouped):
