@@ -14,6 +14,7 @@ from torch import Tensor
 
 from converters.checkpoint.adapter import AdapterConfig
 from converters.checkpoint.files import ADAPTER_WEIGHTS, loading, weight_files
+from converters.checkpoint.packed import IntegerFormat, Integers, PackedMatrix
 from litert_executor.errors import Error
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -30,7 +31,7 @@ _LORA_TENSOR = re.compile(r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?[AB]|lo
 class Weight:
     """One mapped tensor, with its LoRA update if it has one."""
 
-    stored: Tensor  # in the checkpoint's dtype
+    stored: Tensor | PackedMatrix  # in the checkpoint's dtype, or as it was quantized
     lora: tuple[Tensor, Tensor] | None = None  # [rows, rank] and [rank, columns]; their matmul is added
     dora_magnitudes: Tensor | None = None  # [rows]: the norm that each row then gets
 
@@ -44,10 +45,25 @@ class Weight:
             rows *= (self.dora_magnitudes[which] / rows.norm(dim=1))[:, None]
         return rows
 
+    @property
+    def integer_format(self) -> IntegerFormat | None:
+        """The bits and the group size of `integers`, or None if it has none. It reads no weights."""
+        return self.stored.integer_format if isinstance(self.stored, PackedMatrix) and not self.lora else None
+
+    def integers(self, which: Any = ...) -> Integers | None:
+        """Returns the checkpoint's own integers and scales for some rows, if `rows(which)` is just their product.
+
+        It is not for floats and FP8, with zero points, with groups of scattered columns (act-order), or under a LoRA.
+        """
+        if not (isinstance(self.stored, PackedMatrix) and self.integer_format):
+            return None
+        return self.stored.integers(self.stored.indices(which).flatten())
+
     def columns(self, which: slice) -> "Weight":
         """Returns some columns of an embedding table, which never has DoRA."""
         lora = (self.lora[0], self.lora[1][:, which]) if self.lora else None
-        return Weight(self.stored[:, which], lora)
+        stored = self.stored.columns(which) if isinstance(self.stored, PackedMatrix) else self.stored[:, which]
+        return Weight(stored, lora)
 
     def chunks(self) -> Iterator[Tensor]:
         """Yields all rows, some megabytes at a time."""
