@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import litert_executor as lx
-from benchmarks import arm, contention, conversion, drafting, speed, tables
+from benchmarks import arm, contention, conversion, drafting, hybrids, speed, tables
 from benchmarks.harness import Benchmark, Record, Run, hardware, release
 from benchmarks.worker import LITERT_LM, LLAMA, OPENVINO, ROOT
 
@@ -21,6 +21,7 @@ _KINDS: list[type[Benchmark]] = [
     speed.Conversations,
     speed.Passes,
     speed.Structured,
+    hybrids.Hybrids,
     contention.Contention,
     drafting.Drafters,
     drafting.Training,
@@ -60,6 +61,9 @@ FLAGS: dict[str, dict[str, Any]] = {
     "long_prompt": _NUMBER | {"help": "in tokens"},
     "peers": {"nargs": "*", "choices": [LLAMA, LITERT_LM, OPENVINO], "help": "the engines to compare with"},
     "ik_llama": {"type": _existing, "metavar": "PROGRAM", "help": "ik_llama.cpp's llama-batched-bench, as a peer"},
+    "llama_converter": {"type": _existing, "metavar": "SCRIPT", "help": "llama.cpp's convert_hf_to_gguf.py"},
+    "geometries": {"nargs": "+", "metavar": "NAME", "help": "of the random models; a JSON config gives another"},
+    "tokenizer": {"metavar": "MODEL", "help": "whose tokenizer the random models get"},
     "flash_attention": {"choices": ["on", "off", "both"], "help": "in llama.cpp; of both, the faster counts"},
     "lookup": _NUMBER | {"nargs": 2, "help": "the length of a match and the most drafts, in the peers' prompt lookup"},
     "drafters": {"nargs": "*", "metavar": "NAME", "help": "to measure too"},
@@ -74,12 +78,6 @@ FLAGS: dict[str, dict[str, Any]] = {
     "plain": {"nargs": "*", "choices": ["logits", "widths"], "help": "what to compare in the plain graphs too"},
     "bundles": {"type": _existing, "nargs": "*", "metavar": "BUNDLE", "help": "more to compare, such as a16w8"},
 }
-_COMMON_FLAGS = {
-    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "quantize": "int8",
-    "bundle": None,
-    "threads": len(os.sched_getaffinity(0)),
-}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -91,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     benchmark = BENCHMARKS[arguments.name]
-    defaults = _COMMON_FLAGS | benchmark.flags
+    defaults = _defaults(benchmark)
     settings = {name: getattr(arguments, name) for name in defaults}
     # More rounds of the same run add to those that it has.
     run = Run(arguments, {name: value for name, value in settings.items() if name != "rounds"})
@@ -99,10 +97,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if settings.get("rounds", 1) < 1:
         return
 
-    model = Path(arguments.model).name.removesuffix("-Instruct")
     record = Record(
         benchmark=arguments.name,
-        model=model if arguments.quantize == "int8" else f"{model} {arguments.quantize}",
+        model=benchmark.subject(arguments),
         release=release(lx.__version__, ROOT),
         hardware=hardware(arguments.threads),
         command=_command(arguments.name, settings, defaults),
@@ -115,6 +112,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(tables.captioned_table(BENCHMARKS, [record]))
 
 
+def _defaults(benchmark: Benchmark) -> dict[str, Any]:
+    """The flags of a benchmark that its record keeps."""
+    return benchmark.model_flags | {"threads": len(os.sched_getaffinity(0))} | benchmark.flags
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     commands = parser.add_subparsers(dest="name", metavar="NAME", required=True)
@@ -123,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             name, help=summary, description=benchmark.__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
         )
-        for flag, default in (_COMMON_FLAGS | benchmark.flags).items():
+        for flag, default in _defaults(benchmark).items():
             command.add_argument(_spelled(flag), default=default, **FLAGS[flag])
         command.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for models and steps")
         command.add_argument("--results", type=Path, default=tables.RESULTS, help="the folder for the record")

@@ -171,7 +171,7 @@ class Conversion(Benchmark):
             }
             if LITERT_LM in run.arguments.peers:
                 commands[f"{LITERT_LM}'s exporter, int8"] = exports.litert_lm_command(checkpoint, folder / "peer", {})
-            return {title: run.step(title, functools.partial(_cost, command)) for title, command in commands.items()}
+            return {title: run.step(title, functools.partial(cost_of, command)) for title, command in commands.items()}
 
     def rows(self, record: Record) -> list[Row]:
         return [
@@ -180,7 +180,7 @@ class Conversion(Benchmark):
         ]
 
 
-def _cost(command: exports.Command) -> dict[str, float]:
+def cost_of(command: exports.Command) -> dict[str, float]:
     """Polls the memory of a command's processes, since the system keeps no peak that leaves mapped files out."""
     start = time.perf_counter()
     child = psutil.Popen(command)

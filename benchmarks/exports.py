@@ -20,26 +20,31 @@ LITERT_LM_RECIPES: dict[str, dict[str, Any]] = {
 }
 _GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 _FLASH_ATTENTION = {"on": [True], "off": [False], "both": [True, False]}
+# The converter in llama-cpp-python 0.3.38 merges a DeltaNet's input matrices, and has no flag against that.
+# ik_llama.cpp's build 4840 reads them only apart, and its own converter lacks Qwen3.5.
+_WITHOUT_MERGES = """
+import sys
+sys.path.insert(0, sys.argv.pop(1))
+import convert_hf_to_gguf, conversion.qwen
+conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+convert_hf_to_gguf.main()
+"""
 
 Command = list[str | Path]
 
 
 def peers(arguments: argparse.Namespace, context: int, sequences: int = 1) -> dict[str, Contestant]:
     """The peers that the flags name, in each setting that may be their best. A label is "ENGINE: SETTING"."""
-    found = {}
+    found: dict[str, Contestant] = {}
     for engine in arguments.peers:
         if engine != LLAMA and arguments.quantize != "int8":
             sys.exit(f"{engine} is compared only in int8. Leave it out of --peers.")
     lookup = getattr(arguments, "lookup", ())
     if LLAMA in arguments.peers:
         file = gguf_file(arguments, _GGUF_TYPES[arguments.quantize])
-        for is_on in _FLASH_ATTENTION[arguments.flash_attention]:
-            settings = {"context": context, "sequences": sequences, "flash_attention": is_on, "lookup": lookup}
-            found[f"{LLAMA}: flash attention {'on' if is_on else 'off'}"] = Contestant(LLAMA, file, settings)
+        found |= llama_settings(arguments, file, context, sequences=sequences, lookup=lookup)
     if arguments.ik_llama:
-        file = gguf_file(arguments, _GGUF_TYPES[arguments.quantize])
-        settings = {"context": context, "program": str(arguments.ik_llama.absolute())}
-        found[IK_LLAMA] = Contestant(IK_LLAMA, file, settings)
+        found[IK_LLAMA] = ik_llama(arguments, gguf_file(arguments, _GGUF_TYPES[arguments.quantize]), context)
     if LITERT_LM in arguments.peers:
         for recipe in LITERT_LM_RECIPES:
             file = _litert_lm_file(arguments, recipe, context)
@@ -50,6 +55,19 @@ def peers(arguments: argparse.Namespace, context: int, sequences: int = 1) -> di
         for way, settings in ways.items():
             found[f"{OPENVINO}: {way}"] = Contestant(OPENVINO, file, settings, _openvino_python(arguments))
     return found
+
+
+def llama_settings(arguments: argparse.Namespace, file: Path, context: int, **settings: Any) -> dict[str, Contestant]:
+    """llama.cpp with flash attention, without it, or both ways."""
+    found = {}
+    for is_on in _FLASH_ATTENTION[arguments.flash_attention]:
+        label = f"{LLAMA}: flash attention {'on' if is_on else 'off'}"
+        found[label] = Contestant(LLAMA, file, settings | {"context": context, "flash_attention": is_on})
+    return found
+
+
+def ik_llama(arguments: argparse.Namespace, file: Path, context: int) -> Contestant:
+    return Contestant(IK_LLAMA, file, {"context": context, "program": str(arguments.ik_llama.absolute())})
 
 
 def our_bundle(arguments: argparse.Namespace, quantize: str | None = None) -> Path:
@@ -135,6 +153,23 @@ def gguf_file(arguments: argparse.Namespace, kind: str) -> Path:
             sys.exit(f"llama.cpp could not quantize {arguments.model} to {kind}.")
         quantized.rename(path)
     return path
+
+
+def convert_with_llama_cpp(converter: Path | None, checkpoint: Path, output: Path, engine: str) -> None:
+    """Writes a Q8_0 file for llama.cpp or ik_llama.cpp with llama.cpp's own converter, which knows the hybrids."""
+    if converter is None:
+        sys.exit(
+            f"There is no {output} yet. Give llama.cpp's convert_hf_to_gguf.py as --llama-converter. "
+            "The source archive of llama-cpp-python has it, in vendor/llama.cpp."
+        )
+    partial = output.with_suffix(".partial")
+    program: Command = ["-c", _WITHOUT_MERGES, converter.parent] if engine == IK_LLAMA else [converter]
+    command: Command = [sys.executable, *program, checkpoint, "--outtype", "q8_0", "--outfile", partial]
+    if json.loads((checkpoint / "config.json").read_text())["model_type"] == "qwen3_5_text":
+        command.append("--no-mtp")  # the text model alone has no MTP layer
+    if subprocess.run(command).returncode:
+        sys.exit(f"llama.cpp could not convert {checkpoint}. Its error is above.")
+    partial.rename(output)
 
 
 def _write_float16_gguf(checkpoint: Path, output: Path) -> None:

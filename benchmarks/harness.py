@@ -20,6 +20,7 @@ from benchmarks.worker import OURS, ROOT, Contestant, Figures, Worker
 
 Round = dict[str, Figures]  # each contestant's figures, added up over the round's jobs
 Row = dict[str, str]  # a table's cells, by their headings
+Call = tuple[str, str, dict[str, Any]]  # a contestant's label, its engine's method, and the keywords
 _Result = TypeVar("_Result")
 
 _SOURCE_FOLDERS = ("benchmarks", "converters", "drafters", "litert_executor")
@@ -84,18 +85,20 @@ class Run:
         method: str,
         jobs: Sequence[dict[str, Any]],
         most_rounds: int | None = None,
+        last_call: Call | None = None,
     ) -> list[Round]:
         """Has each contestant call its engine's `method` with each job's keywords, in turn, once a round.
 
         Every round starts new processes, so no KV cache and nothing that a drafter has learned carries over.
+        One contestant may end it with a `last_call`, which finds the engine as the jobs have left it.
         """
         rounds = []
         count = min(self.arguments.rounds, most_rounds or self.arguments.rounds)
         if not count:
-            self._play(title, contestants, method, [], 0)  # a first load fills the caches on disk
+            self._play(title, contestants, method, [], 0, None)  # a first load fills the caches on disk
         for number in range(count):
             name = f"{title}, round {number + 1}"
-            played = self.step(name, lambda: self._play(name, contestants, method, jobs, number))  # noqa: B023
+            played = self.step(name, lambda: self._play(name, contestants, method, jobs, number, last_call))  # noqa: B023
             for label, contestant in contestants.items():
                 version = played[label].pop("version")
                 if contestant.engine != OURS:
@@ -112,6 +115,7 @@ class Run:
         method: str,
         jobs: Sequence[dict[str, Any]],
         number: int,
+        last_call: Call | None,
     ) -> Round:
         with contextlib.ExitStack() as stack:
             workers = {
@@ -124,6 +128,9 @@ class Run:
                 first = turn % len(labels)  # nobody always goes first
                 for label in labels[first:] + labels[:first]:
                     _add(totals[label], workers[label].call(method, job))
+            if last_call:
+                label, last_method, keywords = last_call
+                _add(totals[label], workers[label].call(last_method, keywords))
         return totals
 
 
@@ -131,10 +138,20 @@ class Benchmark(abc.ABC):
     """A subclass's name, in lower case, is its command, and its docstring is its help."""
 
     flags: ClassVar[dict[str, Any]] = {}  # those of `__main__.FLAGS` that it takes, with their defaults
+    model_flags: ClassVar[dict[str, Any]] = {  # the same, for those that choose the model
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "quantize": "int8",
+        "bundle": None,
+    }
 
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
+
+    def subject(self, arguments: argparse.Namespace) -> str:
+        """What the record calls the model."""
+        model = Path(arguments.model).name.removesuffix("-Instruct")
+        return model if arguments.quantize == "int8" else f"{model} {arguments.quantize}"
 
     @abc.abstractmethod
     def measure(self, run: Run) -> dict[str, Any]:

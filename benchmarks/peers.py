@@ -3,6 +3,8 @@
 Every `generate` decodes greedily. It reports the tokens after each answer's first as `decode_tokens`.
 """
 
+import ctypes
+import hashlib
 import importlib.metadata
 import logging
 import resource
@@ -11,6 +13,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +58,7 @@ class LlamaCpp:
         self._api = llama_cpp
         self._file = file
         self._lookup = lookup
+        self._tokens: list[int] = []  # of `decode_further`. All but the last are cached.
         self._parameters = llama_cpp.llama_context_default_params()
         self._parameters.n_ctx = context * sequences
         self._parameters.n_seq_max = sequences
@@ -89,6 +93,33 @@ class LlamaCpp:
             self._decode_with_lookup(requests[0], first_tokens[0])
             decode_seconds = min(decode_seconds, time.perf_counter() - lookup_start)
         return _figures(requests, prefilled - start, decode_seconds) | {"first_tokens": first_tokens}
+
+    def decode_further(self, prompt: list[int], steps: int) -> Figures:
+        """Goes on from the last call. The first call reads the prompt, untimed."""
+        if not self._tokens:
+            self._restore_or_prefill(prompt[:-1])
+            self._tokens = list(prompt)
+        start = time.perf_counter()
+        for _ in range(steps):
+            (logits,) = self._forward([_Row(self._tokens[-1], len(self._tokens) - 1, 0, True)])
+            self._tokens.append(int(logits.argmax()))
+        return {"decode_tokens": steps, "decode_seconds": time.perf_counter() - start}
+
+    def _restore_or_prefill(self, tokens: list[int]) -> None:
+        """A long prompt takes minutes, so the state after it is kept beside the model."""
+        model = Path(self._file)
+        key = repr((self.version, model.stat().st_mtime, self._parameters.flash_attn_type, tokens))
+        path = model.with_suffix(f".{hashlib.sha256(key.encode()).hexdigest()[:16]}.state")
+        ids = (self._api.llama_token * len(tokens))(*tokens)
+        if not path.exists():
+            self._prefill([tokens])
+            partial = path.with_suffix(".partial")
+            if not self._api.llama_state_save_file(self._context, bytes(partial), ids, len(ids)):
+                raise RuntimeError(f"llama.cpp cannot write {partial}.")
+            partial.rename(path)
+        count = ctypes.c_size_t()
+        if not self._api.llama_state_load_file(self._context, bytes(path), ids, len(ids), ctypes.byref(count)):
+            raise RuntimeError(f"llama.cpp cannot read {path}. Delete it.")
 
     def answer_logits(self, prompt: list[int], answer: list[int]) -> NDArray[np.float32]:
         """The logits from which each token of the answer is drawn: [answer tokens, vocabulary]."""

@@ -13,7 +13,7 @@ from benchmarks.harness import Benchmark, Record, Round, Row, Run, median
 from benchmarks.worker import LLAMA, OURS, PEERS, Contestant, Request
 from litert_executor.bundle import contract
 
-_PEER_FLAGS: dict[str, Any] = {"peers": [LLAMA], "ik_llama": None, "flash_attention": "both"}
+PEER_FLAGS: dict[str, Any] = {"peers": [LLAMA], "ik_llama": None, "flash_attention": "both"}
 _CONTEXT_STEP = 256
 _SHORT_CONTEXT = 2048
 _AT_ONCE = "at once"
@@ -39,7 +39,7 @@ _SCHEMA = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "
 class Decoding(Benchmark):
     """Decoding speed on short prompts with each drafter, and prefill speed, beside the peers."""
 
-    flags: ClassVar = _PEER_FLAGS | {
+    flags: ClassVar = PEER_FLAGS | {
         "lookup": [3, 3],
         "drafters": ["context", "lookahead", "mtp"],
         "prompts": None,
@@ -53,7 +53,7 @@ class Decoding(Benchmark):
     def measure(self, run: Run) -> dict[str, Any]:
         arguments = run.arguments
         requests = prompts.requests(arguments, prompts.question_tokens(arguments))
-        context = max(_context_for(requests), _SHORT_CONTEXT)
+        context = max(context_for(requests), _SHORT_CONTEXT)
         contestants = exports.peers(arguments, context) | _drafters(arguments, ["none", *arguments.drafters, "auto"])
         rounds = run.take_turns("Decoding", contestants, "generate", _one_each(requests))
 
@@ -62,8 +62,8 @@ class Decoding(Benchmark):
         jobs = _one_each([{**request, "answer_length": 2} for request in documents])
         prefilling = {label: one for label, one in contestants.items() if one.engine != OURS or label == "none"}
         return {
-            "rounds": _checked(rounds, "none"),
-            "prefill": _checked(run.take_turns("Prefill", prefilling, "generate", jobs), "none"),
+            "rounds": checked(rounds, "none"),
+            "prefill": checked(run.take_turns("Prefill", prefilling, "generate", jobs), "none"),
             "bandwidth": run.take_turns(
                 "Bandwidth", {OURS: _ours(arguments)}, "time_bandwidth", [{}] * arguments.count
             ),
@@ -76,13 +76,13 @@ class Decoding(Benchmark):
         peers = {peer: speeds.pop(peer) for peer in PEERS if peer in speeds}
         rows = [_beside_peers(f"Decoding, {_title(drafter)}", speed, peers) for drafter, speed in speeds.items()]
         for row, drafter in zip(rows, speeds, strict=True):
-            row["Tokens per pass"] = _number(median(samples["rounds"], drafter, "decode_tokens", per="decode_passes"))
+            row["Tokens per pass"] = number(median(samples["rounds"], drafter, "decode_tokens", per="decode_passes"))
         bandwidth = median(samples["bandwidth"], OURS, "bandwidth", per="turns")
         share = median(samples["bandwidth"], OURS, "speed", per="bandwidth") * samples["weight_bytes"]
         rows[0]["Share of the bandwidth"] = f"{share:.0%} of {bandwidth / 1e9:.0f} GB/s"
 
         prefill = samples["prefill"]
-        best = _best_settings(prefill, "prefill_seconds")
+        best = best_settings(prefill, "prefill_seconds")
         speeds = {
             engine: median(prefill, label, "prompt_tokens", per="prefill_seconds") for engine, label in best.items()
         }
@@ -96,14 +96,14 @@ class Decoding(Benchmark):
     @staticmethod
     def _speeds(record: Record) -> dict[str, float]:
         rounds = record.samples["rounds"]
-        best = _best_settings(rounds, "decode_seconds")
+        best = best_settings(rounds, "decode_seconds")
         return {engine: median(rounds, label, "decode_tokens", per="decode_seconds") for engine, label in best.items()}
 
 
 class Documents(Benchmark):
     """Prefill, decoding, memory and the whole answer's time on long prompts, beside the peers."""
 
-    flags: ClassVar = _PEER_FLAGS | {
+    flags: ClassVar = PEER_FLAGS | {
         "lookup": [3, 3],
         "drafters": [],
         "lengths": [4000],
@@ -118,10 +118,10 @@ class Documents(Benchmark):
         samples = {}
         for length in arguments.lengths:
             requests = prompts.requests(arguments, prompts.document_tokens(arguments, length, arguments.count))
-            peers = exports.peers(arguments, _context_for(requests))
+            peers = exports.peers(arguments, context_for(requests))
             contestants = peers | _drafters(arguments, [*arguments.drafters, "auto"])
             rounds = run.take_turns(f"{length:,} tokens", contestants, "generate", _one_each(requests))
-            samples[f"{length:,}"] = _checked(rounds, "auto")
+            samples[f"{length:,}"] = checked(rounds, "auto")
         return samples
 
     def rows(self, record: Record) -> list[Row]:
@@ -130,18 +130,18 @@ class Documents(Benchmark):
             {
                 "Tokens of prompt and answer": f"{length} + {median(rounds, label, 'answer_tokens') / count:.0f}",
                 "Engine": _title(engine),
-                "Prefill, tokens/s": _number(median(rounds, label, "prompt_tokens", per="prefill_seconds")),
-                "Decoding, tokens/s": _number(median(rounds, label, "decode_tokens", per="decode_seconds")),
-                "Whole answer, s": _number(median(rounds, label, "seconds") / count),
-                "Peak memory, MB": _number(median(rounds, label, "peak_bytes") / 1e6),
+                "Prefill, tokens/s": number(median(rounds, label, "prompt_tokens", per="prefill_seconds")),
+                "Decoding, tokens/s": number(median(rounds, label, "decode_tokens", per="decode_seconds")),
+                "Whole answer, s": number(median(rounds, label, "seconds") / count),
+                "Peak memory, MB": number(median(rounds, label, "peak_bytes") / 1e6),
             }
             for length, rounds in record.samples.items()
-            for engine, label in _best_settings(rounds, "seconds").items()
+            for engine, label in best_settings(rounds, "seconds").items()
         ]
 
     def headlines(self, record: Record) -> dict[str, str]:
         length, rounds = list(record.samples.items())[-1]
-        best = _best_settings(rounds, "seconds")
+        best = best_settings(rounds, "seconds")
         seconds = {
             engine: median(rounds, label, "seconds") / record.settings["count"] for engine, label in best.items()
         }
@@ -155,7 +155,7 @@ class Documents(Benchmark):
 class Batching(Benchmark):
     """Many requests at once, beside the same one by one, the peers' batches and an earlier release."""
 
-    flags: ClassVar = _PEER_FLAGS | {
+    flags: ClassVar = PEER_FLAGS | {
         "baseline": None,
         "prompts": None,
         "count": 16,
@@ -173,21 +173,21 @@ class Batching(Benchmark):
         requests = prompts.requests(arguments, prompts.question_tokens(arguments))
         ours = _ours(arguments)
         contestants = {_AT_ONCE: _ours(arguments, is_batched=True), _ONE_BY_ONE: ours}
-        contestants |= exports.peers(arguments, _context_for(requests), sequences=len(requests))
+        contestants |= exports.peers(arguments, context_for(requests), sequences=len(requests))
         rounds = run.take_turns("Batches", contestants, "generate", [{"requests": requests}])
         are_equal = [
             together == alone
             for played in rounds
             for together, alone in zip(played[_AT_ONCE]["answers"], played[_ONE_BY_ONE]["answers"], strict=True)
         ]
-        samples: dict[str, Any] = {"batches": _checked(rounds, _ONE_BY_ONE)}
+        samples: dict[str, Any] = {"batches": checked(rounds, _ONE_BY_ONE)}
         samples["greedy"] = {"requests": len(are_equal), "equal": sum(are_equal)}
 
         releases = {OURS: ours}
         if arguments.baseline:
             releases[_BASELINE] = _baseline(arguments, ours)
             rounds = run.take_turns("Alone", releases, "generate", _one_each(requests[: arguments.alone]))
-            samples["alone"] = _checked(rounds, OURS)
+            samples["alone"] = checked(rounds, OURS)
 
         (long_prompt,) = prompts.document_tokens(arguments, arguments.long_prompt)
         job: dict[str, Any] = {"long_prompt": long_prompt}
@@ -233,7 +233,7 @@ class Batching(Benchmark):
     @staticmethod
     def _speeds(record: Record) -> dict[str, float]:
         rounds = record.samples["batches"]
-        best = _best_settings(rounds, "seconds")
+        best = best_settings(rounds, "seconds")
         return {engine: median(rounds, label, "answer_tokens", per="seconds") for engine, label in best.items()}
 
     @staticmethod
@@ -293,7 +293,7 @@ class Passes(Benchmark):
         for length, rounds in record.samples.items():
             for way, figures in rounds[0].items():
                 widths = filter(str.isdigit, figures)
-                costs = {f"Width {width}": _number(median(rounds, way, width) / unit) for width in widths}
+                costs = {f"Width {width}": number(median(rounds, way, width) / unit) for width in widths}
                 rows.append({"Graphs": way, "Cached tokens": length} | costs)
         return rows
 
@@ -321,8 +321,8 @@ class Structured(Benchmark):
         for drafter in ("none", "auto"):
             ratio = decoded(drafter, "schema", "decode_seconds") / decoded(drafter, "free", "decode_seconds")
             row = {"Drafter": _title(drafter), "Speed with the schema, over free text": f"{ratio:.2f}×"}
-            row["Tokens per pass in free text"] = _number(decoded(drafter, "free", "decode_passes"))
-            row["With the schema"] = _number(decoded(drafter, "schema", "decode_passes"))
+            row["Tokens per pass in free text"] = number(decoded(drafter, "free", "decode_passes"))
+            row["With the schema"] = number(decoded(drafter, "schema", "decode_passes"))
             rows.append(row)
         return rows
 
@@ -347,13 +347,13 @@ def _one_each(requests: Sequence[Request]) -> list[dict[str, Any]]:
     return [{"requests": [request]} for request in requests]
 
 
-def _context_for(requests: Sequence[Request]) -> int:
+def context_for(requests: Sequence[Request]) -> int:
     """The peers take memory for their whole context, so they get no more than the requests need."""
     longest = max(len(request["tokens"]) + request["answer_length"] for request in requests)
     return _CONTEXT_STEP * math.ceil((longest + 1) / _CONTEXT_STEP)
 
 
-def _checked(rounds: list[Round], ours: str) -> list[Round]:
+def checked(rounds: list[Round], ours: str) -> list[Round]:
     """The rounds without their tokens, if every contestant read the same prompts with the same model."""
     for played in rounds:
         expected = played[ours]
@@ -377,7 +377,7 @@ def _without_tokens(rounds: list[Round]) -> list[Round]:
     return rounds
 
 
-def _best_settings(rounds: Sequence[Round], seconds: str) -> dict[str, str]:
+def best_settings(rounds: Sequence[Round], seconds: str) -> dict[str, str]:
     """For each engine, the label of the setting in which it took the least time."""
     labels: dict[str, list[str]] = {}
     for label in rounds[0]:
@@ -386,15 +386,15 @@ def _best_settings(rounds: Sequence[Round], seconds: str) -> dict[str, str]:
 
 
 def _beside_peers(task: str, ours: float, peers: dict[str, float]) -> Row:
-    row = {"Task": task, "Ours": _number(ours)} | {peer: _number(speed) for peer, speed in peers.items()}
+    row = {"Task": task, "Ours": number(ours)} | {peer: number(speed) for peer, speed in peers.items()}
     return row | {"Over the better peer": f"{ours / max(peers.values()):.2f}×"} if peers else row
 
 
 def _comparison(title: str, ours: float, rival: str, theirs: float | None) -> Row:
-    row = {"Figure": title, "Ours": _number(ours)}
+    row = {"Figure": title, "Ours": number(ours)}
     if theirs is None:
         return row
-    return row | {"Against": rival, "Theirs": _number(theirs), "Ratio": f"{ours / theirs:.2f}×"}
+    return row | {"Against": rival, "Theirs": number(theirs), "Ratio": f"{ours / theirs:.2f}×"}
 
 
 def _as_fast_as(speed: float, rivals: dict[str, float]) -> str:
@@ -406,7 +406,7 @@ def _title(engine_or_drafter: str) -> str:
     return engine_or_drafter if engine_or_drafter in PEERS else f'`"{engine_or_drafter}"`'
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     """With three significant digits, or all those before the point."""
     if value >= 100:
         return f"{value:,.0f}"

@@ -20,6 +20,8 @@ from benchmarks.worker import Figures, Request, memory_bytes
 _WARM_UP_PROMPTS = ("Rivers of", "One lake in", "The tallest hill", "At the coast")
 _LOG_ENTRY = "On day {} the old ferry crossed the river twice, and the pilot wrote down the height of the water."
 _TIMED_PASSES = 5
+_TREE = lx.DraftTree(tokens=[5, 6, 7, 8], parents=[-1, 0, 0, 2])
+_ACCEPTED_ROWS = [0, 2, 3]
 _PIECES_BEFORE_CANCEL = 3
 
 
@@ -43,6 +45,7 @@ class Ours:
         self._options = options or {}
         self._is_batched = is_batched
         self._has_plain_graphs = has_plain_graphs
+        self._tokens: list[int] = []  # of `decode_further`
 
     def load(self) -> None:
         self._llm = self._load()
@@ -83,6 +86,35 @@ class Ours:
         if self._is_batched:
             return self._llm.generate_batch(prompts, **options)
         return [self._llm.generate(prompt, **options) for prompt in prompts]
+
+    def decode_further(self, prompt: list[int], steps: int) -> Figures:
+        """Goes on from the last call, since a recurrent state cannot be cut back. The first call reads the prompt."""
+        (result,) = self._answer([self._tokens or prompt], max_tokens=1 + steps)
+        stats = result.stats
+        if stats.reused_tokens < len(self._tokens) - 1:
+            raise RuntimeError(
+                f"A turn reused only {stats.reused_tokens:,} of the last one's {len(self._tokens):,} tokens."
+            )
+        self._tokens = [*result.prompt_tokens, *result.tokens]
+        return {"decode_tokens": stats.decode_tokens, "decode_seconds": stats.decode_seconds}
+
+    def time_trees(self, count: int) -> Figures:
+        """The seconds of a pass with its commit, after what is cached: of one row, and of a tree of four."""
+        executor = self._llm.executor
+        one_row = lx.DraftTree.chain([5])
+
+        def step(tree: lx.DraftTree, accepted_rows: list[int]) -> None:
+            executor.verify(tree)
+            executor.commit(accepted_rows)
+
+        def median_seconds(tree: lx.DraftTree, accepted_rows: list[int]) -> float:
+            # A pass may finish the commit before it, so the first of a kind does not count.
+            step(tree, accepted_rows)
+            return statistics.median(_seconds_of(step, tree, accepted_rows) for _ in range(_TIMED_PASSES))
+
+        pairs = [(median_seconds(one_row, [0]), median_seconds(_TREE, _ACCEPTED_ROWS)) for _ in range(count)]
+        row_seconds, tree_seconds = map(statistics.median, zip(*pairs, strict=True))
+        return {"row_seconds": row_seconds, "tree_seconds": tree_seconds}
 
     def time_bandwidth(self) -> Figures:
         """The tokens a second of plain decoding, and then the most bytes a second that as many threads can read.

@@ -7,12 +7,16 @@ import shutil
 import sys
 
 import pytest
+import safetensors
+import torch
+import transformers
 
-from benchmarks import tables
+from benchmarks import exports, tables
 from benchmarks.__main__ import BENCHMARKS, main
 from benchmarks.drafting import fit_blend
 from benchmarks.harness import Record
 from benchmarks.peers import IkLlamaCpp, look_up
+from benchmarks.random_models import GEOMETRIES
 from litert_executor.speculation.memory import OTHER_TOKEN
 from tests import command
 
@@ -104,6 +108,42 @@ def test_traffic_charges_each_pass_and_each_step_of_the_head(measure, converted)
     assert plain["bytes"] == plain["tokens"] * samples["moved"]["decode"] > 0
     assert drafted["steps"] > 0
     assert drafted["bytes"] > drafted["passes"] * samples["moved"]["decode"]
+
+
+def test_hybrids_writes_a_random_checkpoint_converts_it_once_and_times_it(converted, tmp_path, monkeypatch, capsys):
+    """A copy of a finished bundle stands in for the conversion."""
+    model = converted["chatty"]
+    conversions = []
+
+    def copying(checkpoint, output, quantize):
+        conversions.append(output)
+        return ["sh", "-c", 'test "$0" = int8 && cp "$1" "$2"', quantize, model.bundle, output]
+
+    monkeypatch.setattr(exports, "our_command", copying)
+    flags = ["--geometries", model.checkpoint / "config.json", "--tokenizer", model.checkpoint, "--peers"]
+    flags += ["--lengths", 70, "--count", 3, "--max-tokens", 4, "--long-prompt", 30, "--threads", 1]
+    arguments = ["hybrids", *map(str, [*flags, "--folder", tmp_path, "--results", tmp_path])]
+    main(arguments)
+    table = capsys.readouterr().out
+    assert re.search(r"\| Plain decoding at 70 cached tokens, tokens/s \| [\d.,]+ \|", table)
+    assert re.search(r"over a pass of one, at 70 cached tokens \| [\d.]+× \|", table)
+    record = tmp_path / "hybrids-Random-weights.json"
+    samples = json.loads(record.read_text())["samples"]["config"]
+    assert samples["decoding"]["70"][0]["litert-executor"]["decode_tokens"] == 3 * 4
+    with safetensors.safe_open(next(tmp_path.glob("*/checkpoint/*.safetensors")), "pt") as weights:
+        assert {weights.get_slice(name).get_dtype() for name in weights.keys()} == {"BF16"}  # noqa: SIM118
+
+    converted_at = conversions[0].stat().st_mtime_ns
+    main(arguments)
+    assert json.loads(record.read_text())["samples"]["config"] == samples
+    assert conversions[0].stat().st_mtime_ns == converted_at
+
+
+@pytest.mark.parametrize(("name", "count"), [("LFM2.5-1.2B", 1170), ("Qwen3.5-0.8B", 752)])
+def test_geometry_has_the_published_millions_of_weights(name, count):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**GEOMETRIES[name]))
+    assert model.num_parameters() // 10**6 == count
 
 
 def test_too_few_prompts_are_refused(measure):
