@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from litert_executor.backends.cpu.kernel import Function
 from litert_executor.backends.cpu.matmul_fusion import LinearPlan
-from litert_executor.backends.cpu.packing import MatrixShape
+from litert_executor.backends.cpu.packing import Format, MatrixShape
 from tests.backends.driver import BAD_SHAPE, MULTIPLY, PACK
 from tests.backends.test_rowwise import FORMULAS
 
@@ -21,6 +21,18 @@ class Layer(NamedTuple):
     weights: np.ndarray
     scales: np.ndarray
     biases: np.ndarray
+    factors: np.ndarray | None = None  # in a kept format, whose `weights` are the integers, one to a byte
+
+    def constants(self, bits):
+        """As csrc/packing.h describes them."""
+        if self.factors is None:
+            return self[:3]
+        if bits == 4:
+            digits = np.where(np.signbit(self.scales).repeat(32, axis=1), -1 - self.weights, self.weights)
+        else:
+            digits = np.hstack([self.weights // 16, self.weights % 16 - 8])
+        scales = np.frombuffer(self.factors.tobytes() + self.scales.tobytes(), np.uint8)
+        return [digits[:, ::2] & 15 | digits[:, 1::2] << 4, scales, self.biases]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +43,7 @@ class Case:
     norms: bool = True
     gate: Function | None = Function.SILU
     adds: bool = True
-    bits: int = 8
+    format: int = Format.INT8
 
     def __post_init__(self):
         random = np.random.default_rng([self.rows, self.inputs, self.outputs])
@@ -39,7 +51,15 @@ class Case:
         def floats(*shape):
             return random.normal(size=shape).astype(np.float32)
 
+        def kept_layer():
+            limit = 2 ** (self.bits - 1)
+            weights = random.integers(-limit, limit, (self.outputs, self.inputs), np.int8)
+            scales = floats(self.outputs, self.inputs // 32).astype(np.float16)
+            return Layer(weights, scales, floats(self.outputs), floats(self.outputs) / limit / self.inputs**0.5)
+
         def layer():
+            if self.format in (Format.KEPT_INT4, Format.KEPT_INT8):
+                return kept_layer()
             weights = random.integers(-128, 128, (self.outputs, self.inputs * self.bits // 8), np.int8)
             if self.bits == 8:
                 return Layer(weights, floats(self.outputs) / 70 / self.inputs**0.5, floats(self.outputs))
@@ -51,11 +71,15 @@ class Case:
         vars(self).update(given=floats(self.rows, self.inputs), norm=floats(self.inputs), layers=layers, added=residual)
 
     @property
+    def bits(self):
+        return 4 if self.format in (Format.INT4, Format.KEPT_INT4) else 8
+
+    @property
     def shape(self):
-        return MatrixShape(len(self.layers), self.inputs, self.outputs, self.bits)
+        return MatrixShape(len(self.layers), self.inputs, self.outputs, self.format)
 
     def constants(self):
-        return [array for layer in self.layers for array in layer]
+        return [array for layer in self.layers for array in layer.constants(self.bits)]
 
     def operands(self, rows=slice(None)):
         given, added = self.given[rows], self.added[rows]
@@ -88,27 +112,32 @@ class Case:
         return (FORMULAS[self.gate](first) * up[0] if self.gate else first) + self.adds * self.added
 
     def dequantized(self, layer):
+        if layer.factors is not None:
+            return layer.weights * layer.scales.astype(np.float64).repeat(32, axis=1) * layer.factors[:, None]
         if self.bits == 8:
             return layer.weights * layer.scales[:, None].astype(np.float64)
         values = np.stack([layer.weights << 4 >> 4, layer.weights >> 4], axis=-1).reshape(self.outputs, -1)
         return values * layer.scales.astype(np.float64).repeat(32, axis=1)
 
 
-def plain(rows, inputs, outputs, bits):
-    return Case(rows, inputs, outputs, norms=False, gate=None, adds=False, bits=bits)
+def plain(rows, inputs, outputs, form):
+    return Case(rows, inputs, outputs, norms=False, gate=None, adds=False, format=form)
 
 
 gates = st.sampled_from([None, Function.SILU, Function.GELU])
+whole_blocks = st.sampled_from([32, 64, 160])
 cases = st.one_of(
-    st.builds(Case, st.integers(1, 40), inputs, st.integers(1, 70), st.booleans(), gates, st.booleans(), st.just(bits))
-    for bits, inputs in ((8, st.integers(1, 130)), (4, st.sampled_from([32, 64, 160])))
+    st.builds(Case, st.integers(1, 40), inputs, st.integers(1, 70), st.booleans(), gates, st.booleans(), st.just(form))
+    for form, inputs in (dict.fromkeys(Format, whole_blocks) | {Format.INT8: st.integers(1, 130)}).items()
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=80)
 @given(case=cases, used=st.integers(1, 50))
 @example(case=Case(rows=14, inputs=1100, outputs=70), used=13)  # several tasks of several panels
-@example(case=Case(rows=14, inputs=1120, outputs=70, bits=4), used=13)
+@example(case=Case(rows=14, inputs=1120, outputs=70, format=Format.INT4), used=13)
+@example(case=Case(rows=14, inputs=1120, outputs=70, format=Format.KEPT_INT4), used=13)
+@example(case=Case(rows=14, inputs=1120, outputs=70, format=Format.KEPT_INT8), used=13)
 def test_rows_are_multiplied_and_padding_gives_zeros_with_the_same_bits_in_every_instruction_set(driver, case, used):
     found = case.run_everywhere(driver, used=used)
     close = np.isclose(found[:used], case.expected()[:used], rtol=1e-3, atol=2e-3).all(axis=1)
@@ -116,10 +145,10 @@ def test_rows_are_multiplied_and_padding_gives_zeros_with_the_same_bits_in_every
     assert not found[used:].any()
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("form", [Format.INT8, Format.INT4, Format.KEPT_INT8])
 @pytest.mark.parametrize("rows", range(1, 9))
-def test_tile_of_every_height_has_the_bits_of_the_reference(driver, rows, bits):
-    plain(rows, 96, 16, bits).run_everywhere(driver)
+def test_tile_of_every_height_has_the_bits_of_the_reference(driver, rows, form):
+    plain(rows, 96, 16, form).run_everywhere(driver)
 
 
 @settings(max_examples=40)
@@ -143,37 +172,45 @@ def test_plan_that_needs_one_row_computes_only_the_scored_one(driver, used):
 @pytest.mark.parametrize("inputs", [512, 8192, 65_536])
 @pytest.mark.parametrize(("value", "weight"), [(3, -128), (-3, -128), (3, 127)])
 def test_largest_sum_does_not_overflow(driver, inputs, value, weight):
-    case = plain(1, inputs, 1, 8)
+    case = plain(1, inputs, 1, Format.INT8)
     case.given[:], case.layers[0].weights[:] = value, weight
     np.testing.assert_allclose(case.run_everywhere(driver), case.expected(), rtol=3e-3)
+
+
+@pytest.mark.parametrize(("value", "weight"), [(3, -128), (-3, -128), (3, 127)])
+def test_largest_sum_of_a_block_of_int8_does_not_overflow(driver, value, weight):
+    case = plain(1, 32, 1, Format.KEPT_INT8)
+    case.given[:], case.layers[0].weights[:] = value, weight
+    np.testing.assert_allclose(case.run_everywhere(driver), case.expected(), rtol=1e-4)
 
 
 @pytest.mark.parametrize("pair", [0x77, -0x78])
 @pytest.mark.parametrize("signs", [[1], [-1], [1, 1, 1, 1, -1, -1, -1, -1]])
 def test_largest_sum_of_a_block_does_not_overflow(driver, pair, signs):
-    case = plain(1, 32, 1, 4)
+    case = plain(1, 32, 1, Format.INT4)
     case.given[:], case.layers[0].weights[:] = 3 * np.resize(signs, 32), pair
     np.testing.assert_allclose(case.run_everywhere(driver), case.expected(), rtol=1e-4)
 
 
-def test_block_scales_may_be_subnormal(driver):
-    case = plain(2, 64, 16, 4)
-    case.layers[0].scales[:] *= 1e-4
+@pytest.mark.parametrize("form", [Format.INT4, Format.KEPT_INT8])
+def test_block_scales_may_be_subnormal(driver, form):
+    case = plain(2, 64, 16, form)
+    case.layers[0].scales[:] *= 1e-4 if form == Format.INT4 else 1e-5
     case.layers[0].biases[:] = 0
     np.testing.assert_allclose(case.run_everywhere(driver), case.expected(), rtol=1e-3, atol=1e-9)
 
 
 def test_layer_may_have_one_scale_and_no_biases(driver):
-    case = plain(2, 20, 19, 8)
-    weights, scales, _ = case.layers[0]
+    case = plain(2, 20, 19, Format.INT8)
+    weights, scales, *_ = case.layers[0]
     case.layers[0] = Layer(weights, scales[:1], np.empty(0, np.float32))
     np.testing.assert_allclose(case.run(driver), case.given @ weights.T * scales[0], rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("form", Format)
 @pytest.mark.parametrize("norms", [False, True])
-def test_row_of_zeros_gives_the_biases_and_one_that_is_no_number_spoils_only_itself(driver, norms, bits):
-    case = Case(inputs=32, norms=norms, gate=None, adds=False, bits=bits)
+def test_row_of_zeros_gives_the_biases_and_one_that_is_no_number_spoils_only_itself(driver, norms, form):
+    case = Case(inputs=32, norms=norms, gate=None, adds=False, format=form)
     case.given[0], case.given[1, 3], case.given[2, 3] = 0, np.nan, np.inf
     found = case.run_everywhere(driver)
     assert found[0].tolist() == case.layers[0].biases.tolist()
@@ -181,11 +218,12 @@ def test_row_of_zeros_gives_the_biases_and_one_that_is_no_number_spoils_only_its
 
 
 @given(
-    case=st.sampled_from([Case(), Case(inputs=64, bits=4)]),
+    case=st.sampled_from([Case(), Case(inputs=64, format=Format.INT4)]),
     field=st.integers(0, 5),
     value=st.integers(-2, 30) | st.integers(-(2**31), 2**31 - 1),
 )
 def test_plan_with_other_sizes_than_its_tensors_is_refused(driver, case, field, value):
+    assume((case.format, field, value) != (Format.INT4, 3, Format.KEPT_INT4))  # once packed, they are alike
     case.run(driver)
     operands = case.operands()
     is_changed, operands[0][field] = operands[0][field] != value, value
@@ -201,10 +239,10 @@ def test_operand_that_is_too_short_is_refused(driver, operand):
     assert driver.ask(MULTIPLY, [case.rows], *operands)[0] == BAD_SHAPE
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("form", Format)
 @pytest.mark.parametrize("constant", range(6))
-def test_constant_that_is_too_short_is_not_packed(driver, constant, bits):
-    case = Case(inputs=32, bits=bits)
+def test_constant_that_is_too_short_is_not_packed(driver, constant, form):
+    case = Case(inputs=32, format=form)
     constants = case.constants()
     constants[constant] = constants[constant][:-1]
     driver.start()

@@ -3,6 +3,7 @@
 csrc/linear.h declares the operation's plan.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,12 @@ from ai_edge_litert.schema_py_generated import TensorType
 from numpy.typing import NDArray
 
 from litert_executor.backends.cpu.kernel import ATTENTION, LINEAR, Function
-from litert_executor.backends.cpu.packing import LINE, Matrix, MatrixShape, Span
+from litert_executor.backends.cpu.packing import LINE, Format, Matrix, MatrixShape, Span
 from litert_executor.backends.cpu.rowwise_fusion import function_of, match_norm
 from litert_executor.bundle import contract
 from litert_executor.graph.dataflow import Dataflow, PatternError
 from litert_executor.graph.editing import ABSENT, SignatureEditor, needed_for
-
-_BLOCK = 32  # inputs that share a scale, at 4 bits
+from litert_executor.graph.kept_matmul import KeptMatmul, find_kept_matmuls, has_int4_blocks
 
 
 class LinearPlan(NamedTuple):
@@ -34,6 +34,12 @@ class LinearPlan(NamedTuple):
         epsilon_bits = np.float32(self.epsilon).view(np.int32)
         fields = [self.first_line, self.rows, self.norms, self.gate or 0, self.adds, epsilon_bits, self.needs_one_row]
         return np.array([*self.shape, *fields], np.int32)
+
+
+class _Matmul(NamedTuple):
+    activations: int
+    shape: MatrixShape  # of this layer alone
+    constants: list[NDArray[Any]]  # as `Matrix.spans` lists them, and as views of the file
 
 
 class _Gated(NamedTuple):
@@ -77,21 +83,44 @@ def fuse_matmuls(graph: SignatureEditor, table: MatrixTable, rows: int | None = 
     Given the pass's `rows`, it skips matmuls that have more, because the operation would take the others for padding.
     """
     flow = Dataflow(graph)
-    bits = {tensor: weight_bits(flow, tensor) for tensor in flow.producers}
-    matmuls = {tensor: count for tensor, count in bits.items() if count}  # by their results
-    if rows:
-        matmuls = {
-            tensor: count for tensor, count in matmuls.items() if flow.size(tensor) <= rows * flow.shape(tensor)[-1]
-        }
+    matmuls = _find_matmuls(flow, rows)
     for_one_row = _needed_for_one_row(flow)
     in_gates = set()
-    for result, gated in {tensor: _match_gated(flow, tensor) for tensor in flow.producers}.items():
-        if gated and gated.matmuls[0] in matmuls and matmuls[gated.matmuls[0]] == matmuls.get(gated.matmuls[1]):
-            _fuse(flow, result, gated.matmuls, gated.activation, table, result in for_one_row)
+    for result, gated in {tensor: _match_gated(flow, tensor, matmuls) for tensor in flow.producers}.items():
+        if gated:
+            layers = [matmuls[tensor] for tensor in gated.matmuls]
+            _fuse(flow, result, layers, gated.activation, table, result in for_one_row)
             in_gates.update(gated.matmuls)
-    for matmul in matmuls:
-        if matmul not in in_gates:
-            _fuse(flow, matmul, [matmul], None, table, matmul in for_one_row)
+    for result, matmul in matmuls.items():
+        if result not in in_gates:
+            _fuse(flow, result, [matmul], None, table, result in for_one_row)
+
+
+def _find_matmuls(flow: Dataflow, rows: int | None) -> dict[int, _Matmul]:
+    """The matmuls that the linear operation can compute, by their results."""
+    kept = find_kept_matmuls(flow)
+    kept_weights = {tensor for matmul in kept.values() for tensor in (matmul.digits, matmul.offsets)}
+    matmuls = {}
+    for result, operator in flow.producers.items():
+        if rows and flow.size(result) > rows * (flow.shape(result) or (1,))[-1]:
+            continue
+        bits = weight_bits(flow, result)
+        if result in kept:
+            matmuls[result] = _kept_matmul(flow, kept[result])
+        elif bits and operator.inputs[1] not in kept_weights:
+            activations, weights, *bias = operator.inputs
+            outputs, inputs = flow.shape(weights)
+            shape = MatrixShape(1, inputs, outputs, Format(bits))
+            matmuls[result] = _Matmul(activations, shape, _constants(flow, weights, *bias))
+    return matmuls
+
+
+def _kept_matmul(flow: Dataflow, kept: KeptMatmul) -> _Matmul:
+    matrix_format = Format.KEPT_INT4 if kept.bits == 4 else Format.KEPT_INT8
+    shape = MatrixShape(1, flow.shape(kept.activations)[-1], flow.size(kept.factors), matrix_format)
+    offsets = np.empty(0, np.int8) if kept.offsets == ABSENT else flow.values(kept.offsets, np.int8)
+    constants = [*_constants(flow, kept.digits, kept.bias), offsets, flow.values(kept.factors, np.float32)]
+    return _Matmul(kept.activations, shape, constants)
 
 
 def weight_bits(flow: Dataflow, tensor: int) -> int | None:
@@ -104,9 +133,7 @@ def weight_bits(flow: Dataflow, tensor: int) -> int | None:
         return None
     if weights.type == TensorType.INT8 and not np.any(weights.quantization.zeroPoint):
         return 8
-    blocks = weights.type == TensorType.INT4 and weights.quantization.details
-    is_symmetric = blocks and blocks.blockSize == _BLOCK and blocks.zeroPoints == ABSENT
-    return 4 if is_symmetric and tensors[blocks.scales].type == TensorType.FLOAT16 else None
+    return 4 if has_int4_blocks(flow, flow.producers[tensor].inputs[1]) else None
 
 
 def _needed_for_one_row(flow: Dataflow) -> set[int]:
@@ -122,14 +149,13 @@ def _needed_for_one_row(flow: Dataflow) -> set[int]:
 
 
 def _fuse(
-    flow: Dataflow, result: int, matmuls: list[int], gate: Function | None, table: MatrixTable, needs_one_row: bool
+    flow: Dataflow, result: int, matmuls: list[_Matmul], gate: Function | None, table: MatrixTable, needs_one_row: bool
 ) -> None:
     """Makes the linear operation produce `result` from one matmul, or from a gate and its up projection."""
-    activations, weights, *_ = flow.producers[matmuls[0]].inputs
-    outputs, inputs = flow.shape(weights)
-    shape = MatrixShape(len(matmuls), inputs, outputs, bits=weight_bits(flow, matmuls[0]) or 0)
-    constants = [array for matmul in matmuls for array in _constants(flow, *flow.producers[matmul].inputs[1:])]
-    norm = _match_weighted_norm(flow, activations, inputs)
+    activations = matmuls[0].activations
+    shape = matmuls[0].shape._replace(layers=len(matmuls))
+    constants = [array for matmul in matmuls for array in matmul.constants]
+    norm = _match_weighted_norm(flow, activations, shape.inputs)
     residual_sum = _match_residual(flow, result)
     # An operand that is not read still needs a tensor, so the activations stand in.
     activations, norm_weights, epsilon = norm or (activations, activations, 0.0)
@@ -137,7 +163,7 @@ def _fuse(
     plan = LinearPlan(
         shape=shape,
         first_line=table.add(shape, constants),
-        rows=flow.size(activations) // inputs,
+        rows=flow.size(activations) // shape.inputs,
         norms=bool(norm),
         gate=gate,
         adds=bool(residual_sum),
@@ -147,8 +173,8 @@ def _fuse(
     flow.replace(result, LINEAR, plan.packed(), [activations, norm_weights, residual])
 
 
-def _match_gated(flow: Dataflow, tensor: int) -> _Gated | None:
-    """Matches silu(gate) * up or gelu(gate) * up, where both are matmuls of the same activations."""
+def _match_gated(flow: Dataflow, tensor: int, matmuls: Mapping[int, _Matmul]) -> _Gated | None:
+    """Matches silu(gate) * up or gelu(gate) * up, where both are matmuls of the same activations, in one format."""
     try:
         activated, up = flow.operands(tensor, Kind.MUL)
         if function_of(flow, activated) is Function.GELU:
@@ -159,10 +185,12 @@ def _match_gated(flow: Dataflow, tensor: int) -> _Gated | None:
             gate, logistic = flow.operands(activated, Kind.MUL)
             if flow.operands(logistic, Kind.LOGISTIC) != [gate]:
                 return None
-        inputs = {flow.operands(matmul, Kind.FULLY_CONNECTED)[0] for matmul in (gate, up)}
     except PatternError:
         return None
-    return _Gated(activation, [gate, up]) if len(inputs) == 1 and flow.shape(gate) == flow.shape(up) else None
+    if gate not in matmuls or up not in matmuls or flow.shape(gate) != flow.shape(up):
+        return None
+    are_alike = (matmuls[gate].activations, matmuls[gate].shape) == (matmuls[up].activations, matmuls[up].shape)
+    return _Gated(activation, [gate, up]) if are_alike else None
 
 
 def _match_weighted_norm(flow: Dataflow, tensor: int, size: int) -> tuple[int, int, float] | None:

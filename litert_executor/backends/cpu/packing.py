@@ -4,6 +4,7 @@ A derived graph says only where each matrix lies in the bundle. So the cache fol
 """
 
 import ctypes
+import enum
 import mmap
 from collections.abc import Sequence
 from typing import BinaryIO, NamedTuple, Self
@@ -14,15 +15,34 @@ from numpy.typing import NDArray
 from litert_executor.backends.cpu import kernel
 from litert_executor.backends.cpu.kernel import CpuBackend, Tensor
 from litert_executor.backends.pages import new_pages
+from litert_executor.graph.kept_matmul import signed_scales
 
 LINE = 64  # bytes, of which a packed matrix has a whole number
+_KEPT = 256
+
+
+class Format(enum.IntEnum):
+    """How a bundle stores a matrix."""
+
+    INT4 = 4
+    INT8 = 8
+    KEPT_INT4 = _KEPT + 4
+    KEPT_INT8 = _KEPT + 8
 
 
 class MatrixShape(NamedTuple):
     layers: int  # 1, or 2 for a gate and its up projection
     inputs: int
     outputs: int
-    bits: int
+    format: int  # a `Format`
+
+    @property
+    def bits(self) -> int:
+        return self.format % _KEPT
+
+    @property
+    def is_kept(self) -> bool:
+        return self.format > _KEPT
 
     @property
     def packed_bytes(self) -> int:
@@ -38,7 +58,8 @@ class Span(NamedTuple):
 
 class Matrix(NamedTuple):
     shape: MatrixShape
-    spans: list[Span]  # of each layer's weights, scales and biases. A layer without biases has an empty one.
+    # Of each layer's weights, scales and biases and, in a kept format, its offsets and factors. What it lacks is empty.
+    spans: list[Span]
 
     @classmethod
     def from_json(cls, shape: Sequence[int], spans: Sequence[Sequence[int]]) -> Self:
@@ -53,6 +74,10 @@ def pack(backend: CpuBackend, matrices: Sequence[Matrix], bundle: BinaryIO, sect
     for (shape, spans), size in zip(matrices, sizes, strict=True):
         # Only one matrix is mapped at a time, so that the process never holds the model twice.
         constants = [_mapped(bundle, section_begin + span.offset, span.size) for span in spans]
+        if shape.is_kept:
+            count = len(constants) // shape.layers
+            layers = [constants[first : first + count] for first in range(0, len(constants), count)]
+            constants = [array for layer in layers for array in _kept_source(shape, *layer)]
         status = kernel.kernel_library().matrix_pack(
             backend.thread_pool,
             backend.instructions,
@@ -63,6 +88,13 @@ def pack(backend: CpuBackend, matrices: Sequence[Matrix], bundle: BinaryIO, sect
         kernel.check(status)
         offset += size
     return packed
+
+
+def _kept_source(shape: MatrixShape, *constants: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+    """A kept layer's weights, scales and biases, as the kernels take them."""
+    digits, stored_scales, biases, offsets, factors = constants
+    scales = signed_scales(stored_scales.view(np.float16).reshape(shape.outputs, -1), offsets.view(np.int8), shape.bits)
+    return [digits, np.concatenate([factors, scales.ravel().view(np.uint8)]), biases]
 
 
 def _mapped(file: BinaryIO, begin: int, size: int) -> NDArray[np.uint8]:

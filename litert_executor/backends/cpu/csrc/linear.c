@@ -12,6 +12,9 @@ enum {
   PREFETCH_BYTES = 1024,        // in each plane, ahead of a single tile
 };
 
+enum { ONE = 0x3c00 };  // in float16
+static const uint16_t ONES[PANEL] = {ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE};
+
 struct Linear {
   Pool *pool;
   const InstructionSet *set;
@@ -49,7 +52,7 @@ static void quantize_tile(const void *context, int tile, int thread) {
   (void)thread;
   for (int index = 0, row = first; index < rows; index++, row++) {
     const float *from = job->inputs + (size_t)row * size;
-    if (job->plan.shape.bits == 4) {
+    if (bits_of(job->plan.shape.format) == 4) {
       linear->row_scales[row] = floats->quantize_for_int4((Int4Inputs *)quantized + index, rows, from, norm, size);
     } else {
       Int8Inputs *to = (Int8Inputs *)quantized + index;
@@ -67,8 +70,8 @@ static void multiply_panel(const Job *job, Tile *tile, int first, size_t panel) 
   __builtin_prefetch(channels->biases);
   __builtin_prefetch(channels->terms);
   tile->weights = job->packed + panel * tile->steps * LINE;
-  tile->block_scales = (const uint16_t *)(job->packed + job->layout.block_scales);
-  if (job->plan.shape.bits == 4) tile->block_scales += panel * tile->steps * PANEL;
+  const uint16_t *block_scales = (const uint16_t *)(job->packed + job->layout.block_scales);
+  tile->block_scales = job->layout.blocks ? block_scales + panel * job->layout.blocks * PANEL : ONES;
   tile->channel_terms = channels->terms;
   _Alignas(LINE) float sums[MAX_TILE_ROWS][PANEL];
   job->kernel->multiply(tile, sums);
@@ -95,6 +98,7 @@ static void multiply_panels(const void *context, int task, int thread) {
   const size_t panel_bytes = job->layout.steps * LINE;  // in one plane
   const size_t ahead = job->tiles == 1 ? begin * panel_bytes + PREFETCH_BYTES : end * panel_bytes;
   Tile tile = {.steps = job->layout.steps, .plane_bytes = job->layout.plane_bytes};
+  tile.block_steps = job->layout.steps / most(job->layout.blocks, 1);
   tile.ahead = ahead_at(job->packed + ahead, job->tiles);
   (void)thread;
   for (int index = 0, first = 0; index < job->tiles; index++, first += tile.rows) {
@@ -141,8 +145,8 @@ Status linear_run(Linear *linear, Tensor weights, const Tensor operands[LINEAR_O
   job.outputs = (float *)operands[LINEAR_RESULT].data + first * shape.outputs;
 
   job.packed = (const char *)weights.data + (size_t)job.plan.first_line * LINE;
-  job.kernel = micro_kernel(linear->set, shape.bits);
-  job.row_bytes = job.layout.steps * (shape.bits == 4 ? sizeof(Int4Inputs) : sizeof(Int8Inputs));
+  job.kernel = micro_kernel(linear->set, shape.format);
+  job.row_bytes = job.layout.steps * (bits_of(shape.format) == 4 ? sizeof(Int4Inputs) : sizeof(Int8Inputs));
   job.panel_outputs = PANEL / shape.layers;
   job.tiles = (job.rows - 1) / job.kernel->max_rows + 1;
   const int even_share = job.layout.panels / (MIN_TASKS * pool_threads(linear->pool));

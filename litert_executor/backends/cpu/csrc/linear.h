@@ -1,8 +1,8 @@
 // Matmuls with int8 or int4 weights, with the RMS norm before and the gate or the residual after.
 //
-// For int8 weights each row of activations is quantized to 16 bits. For int4 weights it is quantized to 8, with a scale
-// for each block. A row's sums are integers, or are added in the order of the blocks, so its result is the same bits in
-// any batch and on any processor. matmul_fusion.py mirrors these declarations.
+// For int8 weights, in blocks or not, each row of activations is quantized to 16 bits. For int4 weights it is quantized
+// to 8, with a scale for each block. A row's sums are integers, or are added in the order of the blocks, so its result
+// is the same bits in any batch and on any processor. matmul_fusion.py mirrors these declarations.
 #ifndef LITERT_EXECUTOR_LINEAR_H_
 #define LITERT_EXECUTOR_LINEAR_H_
 

@@ -25,13 +25,16 @@ MatrixLayout matrix_layout(MatrixShape shape) {
   MatrixLayout layout = {0};
   if (!is_within(shape.layers, 1, 2) || !is_within(shape.inputs, 1, MAX_INPUTS)) return layout;
   if (!is_within(shape.outputs, 1, MAX_OUTPUTS)) return layout;
-  if (shape.bits != 8 && (shape.bits != 4 || shape.inputs % INT4_BLOCK)) return layout;
-  layout.steps = (shape.inputs * shape.bits / 8 - 1) / STEP_BYTES + 1;
+  const int format = shape.format, bits = bits_of(format);
+  if ((bits != 4 && bits != 8) || (format != bits && format != KEPT + bits)) return layout;
+  if (has_blocks(format) && shape.inputs % WEIGHT_BLOCK) return layout;
+  layout.steps = (shape.inputs * bits / 8 - 1) / STEP_BYTES + 1;
+  layout.blocks = has_blocks(format) ? shape.inputs / WEIGHT_BLOCK : 0;
   layout.panels = (shape.outputs - 1) / (PANEL / shape.layers) + 1;
-  const size_t all_steps = (size_t)layout.panels * layout.steps;
-  layout.plane_bytes = all_steps * LINE + PLANE_SKEW;
+  const size_t panels = layout.panels;
+  layout.plane_bytes = panels * layout.steps * LINE + PLANE_SKEW;
   layout.block_scales = PLANES * layout.plane_bytes;
-  layout.channels = layout.block_scales + (shape.bits == 4) * rounded_up(all_steps * PANEL * sizeof(uint16_t), LINE);
+  layout.channels = layout.block_scales + rounded_up(panels * layout.blocks * PANEL * sizeof(uint16_t), LINE);
   layout.bytes = layout.channels + layout.panels * sizeof(Channels);
   return layout;
 }
@@ -59,7 +62,12 @@ ALWAYS_INLINE void interleave(const Job *job, char *to, const char *const weight
 }
 
 static uint16_t *block_scales_of(const Job *job, size_t panel) {
-  return (uint16_t *)(job->packed + job->layout.block_scales) + panel * job->layout.steps * PANEL;
+  return (uint16_t *)(job->packed + job->layout.block_scales) + panel * job->layout.blocks * PANEL;
+}
+
+// The bytes of a layer's scales that come before those of its blocks.
+static size_t channel_scale_bytes(const Job *job) {
+  return job->shape.format == FORMAT_INT4 ? 0 : job->shape.outputs * sizeof(float);
 }
 
 // Copies the scales and the bias of one output to its place in a panel.
@@ -67,22 +75,47 @@ static void pack_channel(const Job *job, const LayerSource *layer, size_t output
   Channels *channels = (Channels *)(job->packed + job->layout.channels) + panel;
   const char *scales = layer->scales.data, *biases = layer->biases.data;
   if (layer->biases.bytes) memcpy(&channels->biases[channel], biases + output * sizeof(float), sizeof(float));
-  if (job->shape.bits == 8) {
+  channels->scales[channel] = 1;
+  if (job->shape.format != FORMAT_INT4) {
     const size_t index = layer->scales.bytes == sizeof(float) ? 0 : output;
     memcpy(&channels->scales[channel], scales + index * sizeof(float), sizeof(float));
-    return;
   }
-  const size_t steps = job->layout.steps;
+  if (!job->layout.blocks) return;
+  const size_t blocks = job->layout.blocks;
+  const char *from = scales + channel_scale_bytes(job) + output * blocks * sizeof(uint16_t);
   uint16_t *to = block_scales_of(job, panel) + channel;
-  for (size_t step = 0; step < steps; step++) memcpy(to + step * PANEL, scales + (output * steps + step) * 2, 2);
-  channels->scales[channel] = 1;
+  for (size_t block = 0; block < blocks; block++) memcpy(to + block * PANEL, from + block * sizeof *to, sizeof *to);
 }
 
-// `padded` has zeros [PANEL, steps * STEP_BYTES], for channels that do not fill their steps or do not exist.
+// Undoes the complement of each block with a negative scale. A channel's scales are a panel apart.
+static char *restore_int4(char *restrict to, const char *restrict digits, const uint16_t *scales, int blocks) {
+  for (int block = 0; block < blocks; block++) {
+    const char mask = -(scales[block * PANEL] >> 15);
+    for (int at = 0; at < STEP_BYTES; at++) to[block * STEP_BYTES + at] = digits[block * STEP_BYTES + at] ^ mask;
+  }
+  return to;
+}
+
+// A weight is 16 * high + low + 8.
+static char *restore_int8(char *restrict to, const char *restrict digits, int blocks) {
+  const uint8_t *highs = (const uint8_t *)digits, *lows = highs + blocks * STEP_BYTES;
+  for (int block = 0; block < blocks; block++, highs += STEP_BYTES, lows += STEP_BYTES) {
+    uint8_t weights[WEIGHT_BLOCK];
+    for (int pair = 0; pair < STEP_BYTES; pair++) {
+      weights[2 * pair] = (highs[pair] << 4 | (lows[pair] & 15)) ^ 8;
+      weights[2 * pair + 1] = ((highs[pair] & 0xf0) | lows[pair] >> 4) ^ 8;
+    }
+    memcpy(to + block * WEIGHT_BLOCK, weights, WEIGHT_BLOCK);
+  }
+  return to;
+}
+
+// `padded` has zeros [PANEL, steps * STEP_BYTES], for the channels that cannot be read where the source has them.
 static void pack_panel(const Job *job, size_t panel, char *padded) {
   const size_t steps = job->layout.steps, share = PANEL / job->shape.layers;
   Channels *channels = memset((Channels *)(job->packed + job->layout.channels) + panel, 0, sizeof(Channels));
-  if (job->shape.bits == 4) memset(block_scales_of(job, panel), 0, steps * PANEL * sizeof(uint16_t));
+  const int blocks = job->layout.blocks;
+  uint16_t *block_scales = memset(block_scales_of(job, panel), 0, blocks * PANEL * sizeof(uint16_t));
   const char *weights[PANEL];
   for (int channel = 0; channel < PANEL; channel++) {
     const LayerSource *layer = &job->layers[channel / share];
@@ -92,9 +125,15 @@ static void pack_panel(const Job *job, size_t panel, char *padded) {
       weights[channel] = memset(own_padded, 0, job->channel_bytes);
       continue;
     }
-    weights[channel] = (const char *)layer->weights.data + output * job->channel_bytes;
-    if (job->channel_bytes % STEP_BYTES) weights[channel] = memcpy(own_padded, weights[channel], job->channel_bytes);
     pack_channel(job, layer, output, panel, channel);
+    const char *stored = (const char *)layer->weights.data + output * job->channel_bytes;
+    if (job->shape.format == FORMAT_KEPT_INT4) {
+      weights[channel] = restore_int4(own_padded, stored, block_scales + channel, blocks);
+    } else if (job->shape.format == FORMAT_KEPT_INT8) {
+      weights[channel] = restore_int8(own_padded, stored, blocks);
+    } else {
+      weights[channel] = job->channel_bytes % STEP_BYTES ? memcpy(own_padded, stored, job->channel_bytes) : stored;
+    }
     if (job->kernel->channel_term) {
       channels->terms[channel] = job->kernel->channel_term((const int8_t *)weights[channel], steps * STEP_BYTES);
     }
@@ -119,8 +158,8 @@ static int fits(const LayerSource *layer, const Job *job) {
   const size_t outputs = job->shape.outputs, floats = outputs * sizeof(float), scales = layer->scales.bytes;
   if (layer->weights.bytes != outputs * job->channel_bytes) return 0;
   if (layer->biases.bytes && layer->biases.bytes != floats) return 0;
-  if (job->shape.bits == 4) return scales == outputs * job->layout.steps * sizeof(uint16_t);
-  return scales == floats || scales == sizeof(float);
+  if (job->shape.format == FORMAT_INT8 && scales == sizeof(float)) return 1;
+  return scales == channel_scale_bytes(job) + outputs * job->layout.blocks * sizeof(uint16_t);
 }
 
 Status matrix_pack(Pool *pool, int instructions, const MatrixShape *shape, const LayerSource *layers,
@@ -129,8 +168,9 @@ Status matrix_pack(Pool *pool, int instructions, const MatrixShape *shape, const
   const InstructionSet *set = instruction_set(instructions);
   if (!set || !layout.bytes || packed->bytes != layout.bytes) return BAD_SHAPE;
   atomic_int lacks_memory = 0;
-  const size_t channel_bytes = shape->inputs * shape->bits / 8;
-  const Job job = {*shape, layout, micro_kernel(set, shape->bits), layers, packed->data, channel_bytes, &lacks_memory};
+  const size_t channel_bytes = shape->inputs * bits_of(shape->format) / 8;
+  const MicroKernel *kernel = micro_kernel(set, shape->format);
+  const Job job = {*shape, layout, kernel, layers, packed->data, channel_bytes, &lacks_memory};
   for (int index = 0; index < shape->layers; index++) {
     if (!fits(&layers[index], &job)) return BAD_SHAPE;
   }

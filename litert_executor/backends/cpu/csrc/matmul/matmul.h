@@ -1,4 +1,4 @@
-// The interface of the matmul micro-kernels. Each file beside this one has a pair, for one instruction set.
+// The interface of the matmul micro-kernels. Each file beside this one has those of one instruction set.
 //
 // A micro-kernel multiplies a tile of a few quantized rows with a panel of 16 output channels. Integer sums are exact,
 // so every kernel gives the bits of scalar.c, whichever way it adds them.
@@ -13,6 +13,7 @@ enum {
   PANEL = 16,         // output channels
   STEP_BYTES = 16,    // of one channel's weights in a step of the inner loop: 16 inputs at 8 bits, and 32 at 4
   PLANES = 4,         // a step's weights are one cache line in each plane
+  WEIGHT_BLOCK = 32,  // inputs whose weights share a scale: two steps at 8 bits, and one at 4
   MAX_TILE_ROWS = 8,
   MAX_QUANTIZED = INT16_MAX - 128,  // of a 16-bit input: it splits into two signed bytes, and a weight can be added
 };
@@ -41,10 +42,11 @@ typedef struct {
 // planes lie far apart, since a core reads four streams of memory about half again as fast as one.
 typedef struct {
   int rows, steps;
+  int block_steps;               // at 8 bits. A matrix without blocks is one block, whose scales are 1.
   const void *inputs;            // Int8Inputs or Int4Inputs [steps, rows]
   const char *weights;           // line p of step s is at weights + p * plane_bytes + s * LINE
   size_t plane_bytes;
-  const uint16_t *block_scales;  // float16 [steps, PANEL], at 4 bits
+  const uint16_t *block_scales;  // float16 [blocks, PANEL]
   const int32_t *row_terms;      // [rows], from the kernel's `prepare_row`
   const int32_t *channel_terms;  // [PANEL], from its `channel_term`
   Ahead ahead;                   // in plane 0. The kernel calls `fetch_step` in each step, and stores it back.
@@ -55,8 +57,8 @@ typedef struct {
   int group;     // how many of a channel's bytes stay adjacent: 1, 2, 4 or 8
   uint8_t flip;  // is xored into each byte of weights. 0x88 adds 8 to both int4 weights, which makes them unsigned.
 
-  // At 8 bits, a result is the integer sum as a float. At 4 bits it starts at 0, and each step in turn makes it
-  // fma(the step's integer sum, the block's scale * the inputs' scale, result).
+  // A result starts at 0, and each block in turn makes it fma(the block's integer sum as a float, scale, result).
+  // The scale is the block's at 8 bits, and the block's times the inputs' at 4.
   void (*multiply)(Tile *tile, float (*results)[PANEL]);
 
   // These two are optional, and for 8 bits. The first may rearrange a row, whose steps are `stride` apart.
@@ -66,6 +68,7 @@ typedef struct {
 
 typedef struct {
   MicroKernel int8, int4;
+  MicroKernel int8_blocks;  // it may be `int8`, which otherwise need not read `block_steps` and `block_scales`
 } MatmulKernels;
 
 extern const MatmulKernels matmul_scalar;

@@ -2,8 +2,6 @@
 #include "matmul/matmul.h"
 
 #if defined(__aarch64__)
-#include <string.h>
-
 #include "matmul/neon_tiles.h"
 
 enum { INT8_ROWS = 4, INT4_ROWS = 4 };
@@ -23,31 +21,39 @@ enum { INT8_ROWS = 4, INT4_ROWS = 4 };
 
 // A vector has one weight for each channel. They are widened, and multiply the 16-bit inputs as those are.
 ALWAYS_INLINE void multiply_int8_rows(Tile *tile, float (*results)[PANEL], const int rows) {
-  const size_t plane_bytes = tile->plane_bytes;
+  const size_t plane_bytes = tile->plane_bytes, block_bytes = tile->block_steps * LINE;
   const Int8Inputs *inputs = tile->inputs;
+  const uint16_t *block_scales = tile->block_scales;
   Ahead ahead = tile->ahead;
-  int32x4_t sums[INT8_ROWS][COLUMNS] = {0};
-  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
-    fetch_step(&ahead, plane_bytes);
-    UNROLLED for (int first = 0; first < STEP_BYTES; first += 8) {
-      int16x8_t values[INT8_ROWS];
-      UNROLLED for (int row = 0; row < rows; row++) values[row] = vld1q_s16(inputs[row].values + first);
-      ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 0), values, 0);
-      ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 1), values, 1);
-      ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 2), values, 2);
-      ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 3), values, 3);
-      ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 4), values, 4);
-      ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 5), values, 5);
-      ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 6), values, 6);
-      ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 7), values, 7);
-      UNROLLED for (int row = 0; row < rows; row++) {
-        UNROLLED for (int column = 0; column < COLUMNS; column++) PIN(sums[row][column]);
+  memset(results, 0, rows * sizeof *results);  // the sums take the registers
+  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end;) {
+    int32x4_t sums[INT8_ROWS][COLUMNS] = {0};
+    const char *block_end = step + block_bytes;
+    do {
+      fetch_step(&ahead, plane_bytes);
+      UNROLLED for (int first = 0; first < STEP_BYTES; first += 8) {
+        int16x8_t values[INT8_ROWS];
+        UNROLLED for (int row = 0; row < rows; row++) values[row] = vld1q_s16(inputs[row].values + first);
+        ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 0), values, 0);
+        ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 1), values, 1);
+        ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 2), values, 2);
+        ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 3), values, 3);
+        ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 4), values, 4);
+        ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 5), values, 5);
+        ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 6), values, 6);
+        ADD_PRODUCTS(sums, rows, load_weights(step, plane_bytes, first + 7), values, 7);
+        UNROLLED for (int row = 0; row < rows; row++) {
+          UNROLLED for (int column = 0; column < COLUMNS; column++) PIN(sums[row][column]);
+        }
       }
-    }
-  }
-  UNROLLED for (int row = 0; row < rows; row++) {
-    UNROLLED for (int column = 0; column < COLUMNS; column++) {
-      vst1q_f32(results[row] + column * LANES, vcvtq_f32_s32(sums[row][column]));
+      step += LINE;
+      inputs += rows;
+    } while (step < block_end);
+    UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
+      const float32x4_t scales = load_block_scales(block_scales);
+      UNROLLED for (int row = 0; row < rows; row++) {
+        add_scaled(results[row] + column * LANES, vcvtq_f32_s32(sums[row][column]), scales);
+      }
     }
   }
   tile->ahead = ahead;
@@ -101,9 +107,8 @@ ALWAYS_INLINE void multiply_int4_rows(Tile *tile, float (*results)[PANEL], const
     UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
       const float32x4_t scales = load_block_scales(block_scales);
       UNROLLED for (int row = 0; row < rows; row++) {
-        float *total = results[row] + column * LANES;
         const float32x4_t sum = vcvtq_f32_s32(vpaddlq_s16(sums[row][column]));
-        vst1q_f32(total, vfmaq_f32(vld1q_f32(total), sum, scales * inputs[row].scale));
+        add_scaled(results[row] + column * LANES, sum, scales * inputs[row].scale);
       }
     }
   }
@@ -121,5 +126,6 @@ static void multiply_int4(Tile *tile, float (*results)[PANEL]) {
 const MatmulKernels matmul_neon = {
     .int8 = {.max_rows = INT8_ROWS, .group = 1, .multiply = multiply_int8},
     .int4 = {.max_rows = INT4_ROWS, .group = 2, .flip = 0x88, .multiply = multiply_int4},
+    .int8_blocks = {.max_rows = INT8_ROWS, .group = 1, .multiply = multiply_int8},
 };
 #endif

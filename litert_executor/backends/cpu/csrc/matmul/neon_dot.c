@@ -28,32 +28,40 @@ ALWAYS_INLINE TARGET int32x4_t add_quads(int32x4_t sums, int8x16_t weights, int8
 
 // A line has four inputs for each channel. A row's high bytes and its low bytes have sums of their own.
 ALWAYS_INLINE TARGET void multiply_int8_rows(Tile *tile, float (*results)[PANEL], const int rows) {
-  const size_t plane_bytes = tile->plane_bytes;
+  const size_t plane_bytes = tile->plane_bytes, block_bytes = tile->block_steps * LINE;
   const Int8Inputs *inputs = tile->inputs;
+  const uint16_t *block_scales = tile->block_scales;
   Ahead ahead = tile->ahead;
-  int32x4_t highs[INT8_ROWS][COLUMNS] = {0}, lows[INT8_ROWS][COLUMNS] = {0};
-  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
-    fetch_step(&ahead, plane_bytes);
-    int8x16_t next = load_weights(step, plane_bytes, 0);  // a turn early, since an in-order core waits for a load
-    UNROLLED for (int half = 0; half < 2; half++) {
-      int8x16_t bytes[INT8_ROWS];
-      UNROLLED for (int row = 0; row < rows; row++) bytes[row] = vld1q_s8((const int8_t *)&inputs[row].halves[half]);
-      UNROLLED for (int turn = 0; turn < 2 * COLUMNS; turn++) {
-        const int index = half * 2 * COLUMNS + turn, quad = turn / COLUMNS, column = turn % COLUMNS;
-        const int8x16_t weights = next;
-        if (index + 1 < PLANES * COLUMNS) next = load_weights(step, plane_bytes, index + 1);
-        UNROLLED for (int row = 0; row < rows; row++) {
-          highs[row][column] = add_quads(highs[row][column], weights, bytes[row], quad);
-          PIN(highs[row][column]);
-          lows[row][column] = add_quads(lows[row][column], weights, bytes[row], 2 + quad);
-          PIN(lows[row][column]);
+  memset(results, 0, rows * sizeof *results);  // the sums take the registers
+  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end;) {
+    int32x4_t highs[INT8_ROWS][COLUMNS] = {0}, lows[INT8_ROWS][COLUMNS] = {0};
+    const char *block_end = step + block_bytes;
+    do {
+      fetch_step(&ahead, plane_bytes);
+      int8x16_t next = load_weights(step, plane_bytes, 0);  // a turn early, since an in-order core waits for a load
+      UNROLLED for (int half = 0; half < 2; half++) {
+        int8x16_t bytes[INT8_ROWS];
+        UNROLLED for (int row = 0; row < rows; row++) bytes[row] = vld1q_s8((const int8_t *)&inputs[row].halves[half]);
+        UNROLLED for (int turn = 0; turn < 2 * COLUMNS; turn++) {
+          const int index = half * 2 * COLUMNS + turn, quad = turn / COLUMNS, column = turn % COLUMNS;
+          const int8x16_t weights = next;
+          if (index + 1 < PLANES * COLUMNS) next = load_weights(step, plane_bytes, index + 1);
+          UNROLLED for (int row = 0; row < rows; row++) {
+            highs[row][column] = add_quads(highs[row][column], weights, bytes[row], quad);
+            PIN(highs[row][column]);
+            lows[row][column] = add_quads(lows[row][column], weights, bytes[row], 2 + quad);
+            PIN(lows[row][column]);
+          }
         }
       }
-    }
-  }
-  UNROLLED for (int row = 0; row < rows; row++) {
-    UNROLLED for (int column = 0; column < COLUMNS; column++) {
-      vst1q_f32(results[row] + column * LANES, join_sums(highs[row][column], lows[row][column]));
+      step += LINE;
+      inputs += rows;
+    } while (step < block_end);
+    UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
+      const float32x4_t scales = load_block_scales(block_scales);
+      UNROLLED for (int row = 0; row < rows; row++) {
+        add_scaled(results[row] + column * LANES, join_sums(highs[row][column], lows[row][column]), scales);
+      }
     }
   }
   tile->ahead = ahead;
@@ -111,5 +119,6 @@ static TARGET void multiply_int4(Tile *tile, float (*results)[PANEL]) {
 const MatmulKernels matmul_neon_dot = {
     .int8 = {.max_rows = INT8_ROWS, .group = 4, .multiply = multiply_int8, .prepare_row = split_row},
     .int4 = {.max_rows = INT4_ROWS, .group = 4, .multiply = multiply_int4},
+    .int8_blocks = {.max_rows = INT8_ROWS, .group = 4, .multiply = multiply_int8, .prepare_row = split_row},
 };
 #endif

@@ -26,28 +26,37 @@ enum {
 
 // A row's high bytes and its low bytes are the instruction's two rows, so an odd number of rows wastes nothing.
 ALWAYS_INLINE TARGET void multiply_int8_rows(Tile *tile, float (*results)[PANEL], const int rows) {
-  const size_t plane_bytes = tile->plane_bytes;
+  const size_t plane_bytes = tile->plane_bytes, block_bytes = tile->block_steps * LINE;
   const Int8Inputs *inputs = tile->inputs;
+  const uint16_t *block_scales = tile->block_scales;
   Ahead ahead = tile->ahead;
-  int32x4_t sums[INT8_ROWS][CHANNEL_PAIRS] = {0};
-  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
-    fetch_step(&ahead, plane_bytes);
-    UNROLLED for (int half = 0; half < 2; half++) {
-      int8x16_t bytes[INT8_ROWS];
-      UNROLLED for (int row = 0; row < rows; row++) bytes[row] = vld1q_s8((const int8_t *)&inputs[row].halves[half]);
-      UNROLLED for (int channels = 0; channels < CHANNEL_PAIRS; channels++) {
-        const int8x16_t weights = load_weights(step, plane_bytes, half * CHANNEL_PAIRS + channels);
-        UNROLLED for (int row = 0; row < rows; row++) {
-          sums[row][channels] = vmmlaq_s32(sums[row][channels], bytes[row], weights);
-          PIN(sums[row][channels]);
+  memset(results, 0, rows * sizeof *results);  // the sums take the registers
+  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end;) {
+    int32x4_t sums[INT8_ROWS][CHANNEL_PAIRS] = {0};
+    const char *block_end = step + block_bytes;
+    do {
+      fetch_step(&ahead, plane_bytes);
+      UNROLLED for (int half = 0; half < 2; half++) {
+        int8x16_t bytes[INT8_ROWS];
+        UNROLLED for (int row = 0; row < rows; row++) bytes[row] = vld1q_s8((const int8_t *)&inputs[row].halves[half]);
+        UNROLLED for (int channels = 0; channels < CHANNEL_PAIRS; channels++) {
+          const int8x16_t weights = load_weights(step, plane_bytes, half * CHANNEL_PAIRS + channels);
+          UNROLLED for (int row = 0; row < rows; row++) {
+            sums[row][channels] = vmmlaq_s32(sums[row][channels], bytes[row], weights);
+            PIN(sums[row][channels]);
+          }
         }
       }
-    }
-  }
-  UNROLLED for (int row = 0; row < rows; row++) {
-    UNROLLED for (int column = 0; column < COLUMNS; column++) {
-      const int32x4_t left = sums[row][2 * column], right = sums[row][2 * column + 1];
-      vst1q_f32(results[row] + column * LANES, join_sums(ZIP_HALVES(left, right, 0), ZIP_HALVES(left, right, 1)));
+      step += LINE;
+      inputs += rows;
+    } while (step < block_end);
+    UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
+      const float32x4_t scales = load_block_scales(block_scales);
+      UNROLLED for (int row = 0; row < rows; row++) {
+        const int32x4_t left = sums[row][2 * column], right = sums[row][2 * column + 1];
+        const float32x4_t sum = join_sums(ZIP_HALVES(left, right, 0), ZIP_HALVES(left, right, 1));
+        add_scaled(results[row] + column * LANES, sum, scales);
+      }
     }
   }
   tile->ahead = ahead;
@@ -155,5 +164,6 @@ static TARGET void multiply_int4(Tile *tile, float (*results)[PANEL]) {
 const MatmulKernels matmul_neon_i8mm = {
     .int8 = {.max_rows = INT8_ROWS, .group = 8, .multiply = multiply_int8, .prepare_row = split_row},
     .int4 = {.max_rows = INT4_ROWS, .group = 8, .multiply = multiply_int4},
+    .int8_blocks = {.max_rows = INT8_ROWS, .group = 8, .multiply = multiply_int8, .prepare_row = split_row},
 };
 #endif

@@ -3,6 +3,7 @@
 #define LITERT_EXECUTOR_NEON_TILES_H_
 
 #include <arm_neon.h>
+#include <string.h>
 
 #include "matmul/matmul.h"
 
@@ -22,6 +23,11 @@ ALWAYS_INLINE int8x16_t load_weights(const char *step, size_t plane_bytes, int i
 
 ALWAYS_INLINE float32x4_t load_block_scales(const uint16_t *scales) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(scales)));
+}
+
+// Adds a block's scaled sums to totals that are kept in memory.
+ALWAYS_INLINE void add_scaled(float *totals, float32x4_t sums, float32x4_t scales) {
+  vst1q_f32(totals, vfmaq_f32(vld1q_f32(totals), sums, scales));
 }
 
 // Turns a row's 16-bit values into `halves`, for instructions that multiply only bytes.

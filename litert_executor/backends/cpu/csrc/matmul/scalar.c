@@ -1,4 +1,4 @@
-// The reference micro-kernels, in plain C. The tests compare every other pair with them.
+// The reference micro-kernels, in plain C. The tests compare all others with them.
 #include "matmul/matmul.h"
 #include "soft_float.h"
 
@@ -10,16 +10,22 @@ static int8_t weight_at(const Tile *tile, int step, int index, int channel) {
 
 static void multiply_int8(Tile *tile, float (*results)[PANEL]) {
   for (int row = 0; row < tile->rows; row++) {
-    int32_t sums[PANEL] = {0};
-    for (int step = 0; step < tile->steps; step++) {
-      const Int8Inputs *inputs = (const Int8Inputs *)tile->inputs + step * tile->rows + row;
-      for (int index = 0; index < STEP_BYTES; index++) {
-        for (int channel = 0; channel < PANEL; channel++) {
-          sums[channel] += inputs->values[index] * weight_at(tile, step, index, channel);
+    const uint16_t *block_scales = tile->block_scales;
+    for (int channel = 0; channel < PANEL; channel++) results[row][channel] = 0;
+    for (int first = 0; first < tile->steps; first += tile->block_steps, block_scales += PANEL) {
+      int32_t sums[PANEL] = {0};
+      for (int step = first; step < first + tile->block_steps; step++) {
+        const Int8Inputs *inputs = (const Int8Inputs *)tile->inputs + step * tile->rows + row;
+        for (int index = 0; index < STEP_BYTES; index++) {
+          for (int channel = 0; channel < PANEL; channel++) {
+            sums[channel] += inputs->values[index] * weight_at(tile, step, index, channel);
+          }
         }
       }
+      for (int channel = 0; channel < PANEL; channel++) {
+        results[row][channel] = soft_fma(sums[channel], soft_widen(block_scales[channel]), results[row][channel]);
+      }
     }
-    for (int channel = 0; channel < PANEL; channel++) results[row][channel] = sums[channel];
   }
 }
 
@@ -45,4 +51,5 @@ static void multiply_int4(Tile *tile, float (*results)[PANEL]) {
 const MatmulKernels matmul_scalar = {
     .int8 = {.max_rows = MAX_TILE_ROWS, .group = 1, .multiply = multiply_int8},
     .int4 = {.max_rows = MAX_TILE_ROWS, .group = 1, .flip = 0x88, .multiply = multiply_int4},
+    .int8_blocks = {.max_rows = MAX_TILE_ROWS, .group = 1, .multiply = multiply_int8},
 };

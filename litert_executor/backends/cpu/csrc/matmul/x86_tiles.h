@@ -23,34 +23,46 @@ ALWAYS_INLINE TARGET Ints spread(const void *from) {
 }
 
 // A line has two pairs of inputs for each channel.
-ALWAYS_INLINE TARGET void multiply_int8_rows(Tile *tile, float (*results)[PANEL], const int rows) {
+ALWAYS_INLINE TARGET void add_int8_step(Ints sums[2][INT8_ROWS][COLUMNS], const char *step, size_t plane_bytes,
+                                        const Int8Inputs *inputs, const int rows) {
   const int chains = rows * COLUMNS <= 6 && LATENCY > 1 ? 2 : 1;  // of sums, so that few rows wait less for their own
-  const size_t plane_bytes = tile->plane_bytes;
-  const Int8Inputs *inputs = tile->inputs;
-  Ahead ahead = tile->ahead;
-  Ints sums[2][INT8_ROWS][COLUMNS] = {0};
-  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
-    fetch_step(&ahead, plane_bytes);
-    UNROLLED for (int pair = 0; pair < 2 * PLANES; pair++) {
-      const char *bytes = step + pair / 2 * plane_bytes + pair % 2 * 2 * PANEL;
-      Ints weights[COLUMNS];
+  UNROLLED for (int pair = 0; pair < 2 * PLANES; pair++) {
+    const char *bytes = step + pair / 2 * plane_bytes + pair % 2 * 2 * PANEL;
+    Ints weights[COLUMNS];
+    UNROLLED for (int column = 0; column < COLUMNS; column++) weights[column] = WIDEN_BYTES(bytes + 2 * column * LANES);
+    UNROLLED for (int row = 0; row < rows; row++) {
+      const Ints both = spread(&inputs[row].values[2 * pair]);
+      Ints *own = sums[pair % chains][row];
       UNROLLED for (int column = 0; column < COLUMNS; column++) {
-        weights[column] = WIDEN_BYTES(bytes + 2 * column * LANES);
-      }
-      UNROLLED for (int row = 0; row < rows; row++) {
-        const Ints both = spread(&inputs[row].values[2 * pair]);
-        Ints *own = sums[pair % chains][row];
-        UNROLLED for (int column = 0; column < COLUMNS; column++) {
-          own[column] = ADD_PAIRS(own[column], both, weights[column]);
-          PIN(own[column]);
-        }
+        own[column] = ADD_PAIRS(own[column], both, weights[column]);
+        PIN(own[column]);
       }
     }
   }
-  UNROLLED for (int row = 0; row < rows; row++) {
-    UNROLLED for (int column = 0; column < COLUMNS; column++) {
-      const Floats total = TO_FLOATS((Ints)((Words)sums[0][row][column] + (Words)sums[1][row][column]));
-      memcpy(&results[row][column * LANES], &total, sizeof total);
+}
+
+ALWAYS_INLINE TARGET void multiply_int8_rows(Tile *tile, float (*results)[PANEL], const int rows) {
+  const size_t plane_bytes = tile->plane_bytes, block_bytes = tile->block_steps * LINE;
+  const Int8Inputs *inputs = tile->inputs;
+  const uint16_t *block_scales = tile->block_scales;
+  Ahead ahead = tile->ahead;
+  memset(results, 0, rows * sizeof *results);  // the sums take the registers
+  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end;) {
+    Ints sums[2][INT8_ROWS][COLUMNS] = {0};
+    const char *block_end = step + block_bytes;
+    do {
+      fetch_step(&ahead, plane_bytes);
+      add_int8_step(sums, step, plane_bytes, inputs, rows);
+      step += LINE;
+      inputs += rows;
+    } while (step < block_end);
+    UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
+      const Floats scales = LOAD_HALVES(block_scales);
+      UNROLLED for (int row = 0; row < rows; row++) {
+        const Floats sum = TO_FLOATS((Ints)((Words)sums[0][row][column] + (Words)sums[1][row][column]));
+        Words *total = (Words *)&results[row][column * LANES];
+        *total = (Words)FMA(sum, scales, (Floats)*total);
+      }
     }
   }
   tile->ahead = ahead;
