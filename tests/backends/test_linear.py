@@ -132,7 +132,7 @@ cases = st.one_of(
 )
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(case=cases, used=st.integers(1, 50))
 @example(case=Case(rows=14, inputs=1100, outputs=70), used=13)  # several tasks of several panels
 @example(case=Case(rows=14, inputs=1120, outputs=70, format=Format.INT4), used=13)

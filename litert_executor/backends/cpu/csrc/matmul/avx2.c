@@ -5,7 +5,7 @@
 #include "x86_256.h"
 
 #define TARGET X86_TARGET("")
-enum { WINOGRAD_ROWS = 4, INT8_ROWS = 6, INT4_ROWS = 6, LATENCY = 1 };
+enum { INT8_ROWS = 4, INT4_ROWS = 6, LATENCY = 1 };
 
 // Half a block's products fit in 16 bits, so they are widened only once a block.
 #define ADD_PAIRS(sums, inputs, weights) _mm256_add_epi32(sums, _mm256_madd_epi16(inputs, weights))
@@ -33,7 +33,7 @@ ALWAYS_INLINE TARGET void multiply_winograd_rows(Tile *tile, float (*results)[PA
   const size_t plane_bytes = tile->plane_bytes;
   const Int8Inputs *inputs = tile->inputs;
   Ahead ahead = tile->ahead;
-  Ints sums[WINOGRAD_ROWS][COLUMNS] = {0};
+  Ints sums[INT8_ROWS][COLUMNS] = {0};
   for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
     fetch_step(&ahead, plane_bytes);
     UNROLLED for (int plane = 0; plane < PLANES; plane++) {
@@ -60,7 +60,7 @@ ALWAYS_INLINE TARGET void multiply_winograd_rows(Tile *tile, float (*results)[PA
 }
 
 static TARGET void multiply_winograd(Tile *tile, float (*results)[PANEL]) {
-  WITH_CONSTANT_ROWS(multiply_winograd_rows, WINOGRAD_ROWS, tile, results)
+  WITH_CONSTANT_ROWS(multiply_winograd_rows, INT8_ROWS, tile, results)
 }
 
 // Adds each a * b of 16 values to some lane.
@@ -87,12 +87,12 @@ static TARGET int32_t channel_term(const int8_t *weights, int count) {
 }
 
 const MatmulKernels matmul_avx2 = {
-    .int8 = {.max_rows = WINOGRAD_ROWS,
+    .int8 = {.max_rows = INT8_ROWS,
              .group = 2,
              .multiply = multiply_winograd,
              .prepare_row = row_term,
              .channel_term = channel_term},
     .int4 = INT4_KERNEL,
-    .int8_blocks = INT8_KERNEL,  // Winograd's terms would have to be stored for each block
+    .int8_blocks = INT8_BLOCKS_KERNEL,  // Winograd's terms would have to be stored for each block
 };
 #endif

@@ -14,5 +14,5 @@ enum { INT8_ROWS = 8, INT4_ROWS = 8, LATENCY = 1 };
 #define BLOCK_SUM(sums) _mm512_madd_epi16(sums, _mm512_set1_epi16(1))
 #include "matmul/x86_tiles.h"
 
-const MatmulKernels matmul_avx512 = {INT8_KERNEL, INT4_KERNEL, INT8_KERNEL};
+const MatmulKernels matmul_avx512 = {INT8_KERNEL, INT4_KERNEL, INT8_BLOCKS_KERNEL};
 #endif

@@ -13,5 +13,5 @@ enum { INT8_ROWS = 6, INT4_ROWS = 4, LATENCY = 5 };
 #define BLOCK_SUM(sums) (sums)
 #include "matmul/x86_tiles.h"
 
-const MatmulKernels matmul_avx_vnni = {INT8_KERNEL, INT4_KERNEL, INT8_KERNEL};
+const MatmulKernels matmul_avx_vnni = {INT8_KERNEL, INT4_KERNEL, INT8_BLOCKS_KERNEL};
 #endif

@@ -68,7 +68,7 @@ typedef struct {
 
 typedef struct {
   MicroKernel int8, int4;
-  MicroKernel int8_blocks;  // it may be `int8`, which otherwise need not read `block_steps` and `block_scales`
+  MicroKernel int8_blocks;  // the same as `int8`, where that reads `block_steps` and `block_scales`
 } MatmulKernels;
 
 extern const MatmulKernels matmul_scalar;

@@ -41,27 +41,46 @@ ALWAYS_INLINE TARGET void add_int8_step(Ints sums[2][INT8_ROWS][COLUMNS], const 
   }
 }
 
+ALWAYS_INLINE TARGET Floats joined_chains(Ints sums[2][INT8_ROWS][COLUMNS], int row, int column) {
+  return TO_FLOATS((Ints)((Words)sums[0][row][column] + (Words)sums[1][row][column]));
+}
+
 ALWAYS_INLINE TARGET void multiply_int8_rows(Tile *tile, float (*results)[PANEL], const int rows) {
-  const size_t plane_bytes = tile->plane_bytes, block_bytes = tile->block_steps * LINE;
+  const size_t plane_bytes = tile->plane_bytes;
+  const Int8Inputs *inputs = tile->inputs;
+  Ahead ahead = tile->ahead;
+  Ints sums[2][INT8_ROWS][COLUMNS] = {0};
+  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
+    fetch_step(&ahead, plane_bytes);
+    add_int8_step(sums, step, plane_bytes, inputs, rows);
+  }
+  UNROLLED for (int row = 0; row < rows; row++) {
+    UNROLLED for (int column = 0; column < COLUMNS; column++) {
+      const Floats total = joined_chains(sums, row, column);
+      memcpy(&results[row][column * LANES], &total, sizeof total);
+    }
+  }
+  tile->ahead = ahead;
+}
+
+// With a constant number of steps in a block, it takes a sixth less time on Zen 3 than with `block_steps`.
+ALWAYS_INLINE TARGET void multiply_int8_blocks_rows(Tile *tile, float (*results)[PANEL], const int rows) {
+  const size_t plane_bytes = tile->plane_bytes;
   const Int8Inputs *inputs = tile->inputs;
   const uint16_t *block_scales = tile->block_scales;
   Ahead ahead = tile->ahead;
   memset(results, 0, rows * sizeof *results);  // the sums take the registers
   for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end;) {
     Ints sums[2][INT8_ROWS][COLUMNS] = {0};
-    const char *block_end = step + block_bytes;
-    do {
+    UNROLLED for (int done = 0; done < WEIGHT_BLOCK; done += STEP_BYTES, step += LINE, inputs += rows) {
       fetch_step(&ahead, plane_bytes);
       add_int8_step(sums, step, plane_bytes, inputs, rows);
-      step += LINE;
-      inputs += rows;
-    } while (step < block_end);
+    }
     UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
       const Floats scales = LOAD_HALVES(block_scales);
       UNROLLED for (int row = 0; row < rows; row++) {
-        const Floats sum = TO_FLOATS((Ints)((Words)sums[0][row][column] + (Words)sums[1][row][column]));
         Words *total = (Words *)&results[row][column * LANES];
-        *total = (Words)FMA(sum, scales, (Floats)*total);
+        *total = (Words)FMA(joined_chains(sums, row, column), scales, (Floats)*total);
       }
     }
   }
@@ -116,9 +135,14 @@ static inline TARGET void multiply_int8(Tile *tile, float (*results)[PANEL]) {
   WITH_CONSTANT_ROWS(multiply_int8_rows, INT8_ROWS, tile, results)
 }
 
+static inline TARGET void multiply_int8_blocks(Tile *tile, float (*results)[PANEL]) {
+  WITH_CONSTANT_ROWS(multiply_int8_blocks_rows, INT8_ROWS, tile, results)
+}
+
 static inline TARGET void multiply_int4(Tile *tile, float (*results)[PANEL]) {
   WITH_CONSTANT_ROWS(multiply_int4_rows, INT4_ROWS, tile, results)
 }
 
 #define INT8_KERNEL {.max_rows = INT8_ROWS, .group = 2, .multiply = multiply_int8}
+#define INT8_BLOCKS_KERNEL {.max_rows = INT8_ROWS, .group = 2, .multiply = multiply_int8_blocks}
 #define INT4_KERNEL {.max_rows = INT4_ROWS, .group = 4, .flip = 0x88, .multiply = multiply_int4}
