@@ -2,6 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Write a Python function that checks whether a word is a palindrome, and show how to call it.
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint requirements/constraints.txt
 PYTEST := python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 CSRC := litert_executor/backends/cpu/csrc
 KERNEL := $(wildcard $(CSRC)/*.[ch] $(CSRC)/*/*.[ch])
@@ -69,11 +70,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.convert: pyproject.toml setup.py tools/compiler.py $(KERNEL) | $(BIN)/pip
-	$(BIN)/pip install -e ".[convert]"
+	$(INSTALL) -e ".[convert]"
 	@touch $@
 
 .venv/.dev: pyproject.toml setup.py tools/compiler.py $(KERNEL) | $(BIN)/pip
-	$(BIN)/pip install -e ".[convert,dev,intel,plot,plugin,qualcomm,serve]"
+	$(INSTALL) -e ".[convert,dev,intel,plot,plugin,qualcomm,serve]"
 	@touch $@ .venv/.convert
 
 .venv/.fuzz: .venv/.dev
