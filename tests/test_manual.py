@@ -75,7 +75,7 @@ def programs(tmp_path_factory):
 def without_installing(line):
     """A shell line that would install or build, checked and turned into one that does not.
 
-    tests/test_install.py installs the package, and CI runs Bazel's targets.
+    tests/test_install.py installs the package, CI runs Bazel's targets, and `default_bundle` is the default conversion.
     """
     match line.split():
         case ["pip", "install", requirement]:
@@ -84,6 +84,8 @@ def without_installing(line):
             assert name == project["name"]
             assert set(extras.split(",")) <= set(project["optional-dependencies"])
             return ""
+        case ["litert-executor", "convert", demo_model.NAME, "-o", output] if output.endswith(".litertlm"):
+            return shlex.join(["ln", "model.litertlm", output])
         case ["make", *targets]:
             return shlex.join(["make", "--dry-run", "--directory", str(command.ROOT), *targets])
         case ["bazel", "run", "//:litert-executor", "--", *arguments]:
