@@ -38,7 +38,8 @@ genrule(
     name = "tiny_models",
     testonly = True,
     outs = ["tiny_models.tar"],
-    cmd = "$(location :catalogue) $@ > $@.log 2>&1 || (tail -n 40 $@.log; exit 1)",
+    # Tiny models gain nothing from torch's threads, which spin while other jobs want the cores.
+    cmd = "OMP_NUM_THREADS=1 $(location :catalogue) $@ > $@.log 2>&1 || (tail -n 40 $@.log; exit 1)",
     tools = [":catalogue"],
 )
 
@@ -53,23 +54,27 @@ TEST_FILES = glob(
 # The folder of each, where "top" stands for this one.
 FOLDERS = {file: file.partition("/")[0] if "/" in file else "top" for file in TEST_FILES}
 
-# A target for each folder. Slow tests need the network or a git checkout.
+# `//...` runs all_test. A target for each folder would have its workers import torch, convert what the archive lacks,
+# and wait for the folder's longest file, so those targets run only when they are named.
+# Slow tests need the network or a git checkout.
 [py_test(
     name = folder + "_test",
     timeout = "eternal",
     srcs = ["main.py"],
-    args = ["tests/" + file for file in TEST_FILES if FOLDERS[file] == folder] + [
+    args = ["tests/" + file for file in TEST_FILES if folder in ("all", FOLDERS[file])] + [
         "-m 'not slow and not chips and not extended'",
         "--numprocesses=auto",
         "--maxprocesses=4",
         "--dist=loadfile",
+        "--no-loadscope-reorder",
+        "--durations=40",
     ],
     data = [":tiny_models"],
     env = {"TINY_MODELS": "$(rootpath :tiny_models)"},
     main = "main.py",
-    tags = ["exclusive"],  # its workers take every core
+    tags = ["exclusive"] + ([] if folder == "all" else ["manual"]),  # its workers take every core
     deps = [":sources"],
-) for folder in depset(FOLDERS.values()).to_list()]
+) for folder in ["all"] + depset(FOLDERS.values()).to_list()]
 
 # Some of those again, which need no conversion.
 py_test(

@@ -1,5 +1,6 @@
 """Nothing here imports torch until a tiny checkpoint is needed, so that tests/npu runs on a lab's device without it."""
 
+import gc
 import inspect
 import os
 import shutil
@@ -14,6 +15,9 @@ from litert_executor.backends.litert.device import create_environment
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
+
+# No file in these takes long, so a worker that runs out of them does not wait long for the others.
+_LAST_FOLDERS = ("bundle", "conversations", "npu", "plugin", "replies", "speculation", "text")
 
 
 def pytest_addoption(parser):
@@ -33,7 +37,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Each parallel worker gets cores of its own: XNNPACK's threads spin, and crawl when they share one."""
+    config.addinivalue_line("markers", "tiny: uses the catalogue's tiny models, which $TINY_MODELS may hold ready")
+    # Each parallel worker gets cores of its own: XNNPACK's threads spin, and crawl when they share one.
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         own = cores[int(worker.removeprefix("gw")) :: workers] or cores
@@ -58,11 +63,19 @@ def pytest_itemcollected(item):
     asks_itself = "converted" in inspect.signature(item.function).parameters
     if each != "grouped" or asks_itself:
         item.add_marker("thorough")
+    if "converted" in item.fixturenames:
+        item.add_marker("tiny")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.get_closest_marker("slow"))  # so that the workers end together
+    """The longest files come first, so that the workers end together."""
+    items.sort(key=lambda item: (not item.get_closest_marker("slow"), item.path.parent.name in _LAST_FOLDERS))
+
+
+def pytest_collection_finish():
+    """What torch and the other imports have made lives on, so the garbage collector need not walk it again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

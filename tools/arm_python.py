@@ -100,7 +100,7 @@ class ArmPython:
         tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, _GLIBC_MINOR + 1))]
         options: list[str | Path] = ["--quiet", "--no-warn-conflicts", "--target", self._dependencies]
         options += ["--only-binary=:all:", *(f"--platform={tag}_aarch64" for tag in tags)]
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, *_requirements()], check=True)
+        subprocess.run([sys.executable, "-m", "pip", "install", "--compile", *options, *_requirements()], check=True)
 
     def _build_kernels(self) -> None:
         try:
