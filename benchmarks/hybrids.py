@@ -68,9 +68,8 @@ class Hybrids(Benchmark):
                 ratio = median(rounds, OURS, "tree_seconds", per="row_seconds")
                 title = f"A pass of 4 rows with its commit, over a pass of one, at {length} cached tokens"
                 own_rows.append({"Task": title, "Ours": f"{ratio:.2f}×"})
-            own_rows.append(
-                {"Task": "Memory to convert", "Ours": f"{samples['conversion']['peak_bytes'] / 1e9:.1f} GB"}
-            )
+            gigabytes = samples["conversion"]["peak_bytes"] / 1e9
+            own_rows.append({"Task": "Memory to convert", "Ours": f"{gigabytes:.2f} GB"})
             rows += [{"Geometry": name} | row for row in own_rows]
         return rows
 

@@ -60,7 +60,10 @@ def config_of(geometry: str) -> dict[str, Any]:
         sys.exit(
             f"{geometry} is not a geometry. Give --geometries {' or '.join(GEOMETRIES)}, or a model's JSON config."
         )
-    return json.loads(Path(geometry).read_text())
+    try:
+        return json.loads(Path(geometry).read_bytes())
+    except ValueError as error:
+        sys.exit(f"{geometry} is not JSON: {error}. Give --geometries a file like a model's config.json.")
 
 
 def write_checkpoint(config: dict[str, Any], tokenizer_source: str, folder: Path) -> None:
