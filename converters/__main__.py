@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from converters.checkpoint.source import find_assistant, find_checkpoint
+from converters.checkpoint.source import Source, find_assistant, find_checkpoint
 from converters.reports import Reports
 from converters.resources import check_room_to_convert
 from drafters.head_file import HeadFile, find_head, read_head, shipped_head
@@ -30,7 +30,7 @@ def _convert(source: str, output: Path, settings: dict[str, Any], reports: Repor
     reports.step("loading the checkpoint")
     from converters.convert import Job, convert
 
-    convert(files, _model_name(source), options, Job(output, head, prompts, reports))
+    convert(files, _model_name(source, files), options, Job(output, head, prompts, reports))
 
 
 def _replace_head(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
@@ -67,7 +67,7 @@ def _train(source: str, output: Path, settings: dict[str, Any], reports: Reports
     reports.send(progress="loading the checkpoint")
     from converters.training.pipeline import Job, train
 
-    train(files, Job(_model_name(source), output, Path(settings["work"]), settings["minutes"], start, reports))
+    train(files, Job(_model_name(source, files), output, Path(settings["work"]), settings["minutes"], start, reports))
 
 
 _JOBS = {"convert": _convert, "replace-head": _replace_head, "train": _train, "compile": _compile}
@@ -83,9 +83,9 @@ def _calibration_prompts(path: str | None) -> list[str]:
     return [] if path is None else [prompt.text for prompt in read_prompts(path)]
 
 
-def _model_name(source: str) -> str:
-    """The name that bundles and heads record: a hub name, or a folder's name without its path."""
-    return Path(source).name if Path(source).is_absolute() else source
+def _model_name(source: str, files: Source) -> str:
+    """The name that bundles and heads record: a hub name, or a folder's or a file's name without its path."""
+    return Path(source).name if Path(source).is_absolute() else files.hub_file or source
 
 
 def main(job: str, source: str, output: str, settings: str) -> int:

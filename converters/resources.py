@@ -13,10 +13,12 @@ import psutil
 import safetensors
 
 from converters.checkpoint.files import loading, weight_files
+from converters.checkpoint.quantization_config import read_quantization_config
 from converters.checkpoint.source import Source
 from litert_executor.errors import Error
 
-_LAYER_PREFIX = re.compile(r".*\.layers\.\d+\.")
+_LAYER_PREFIX = re.compile(r"(.*\.layers|blk)\.\d+\.")
+_GGUF_TABLES = {"token_embd.weight": "embed_tokens.weight", "output.weight": "lm_head.weight"}
 _LIBRARY_BYTES = 700 << 20  # torch, transformers and litert-torch, once they are at work
 _LAYER_COPIES = 4  # in float32: the layer, and what smoothing, quantization and its check make of it
 _LAYER_COPIES_WITH_GPTQ = {"a16w4": 6, "int4": 8}  # int4 also measures each matrix by its gradients
@@ -57,12 +59,21 @@ def available_memory() -> int:
 
 
 def _weight_counts(source: Source) -> dict[str, int]:
-    """Returns the number of values in each tensor, from the files' headers."""
+    """Returns the number of weights in each tensor, from the files' headers."""
+    if source.gguf:
+        tensors = source.gguf.file.tensors
+        return {_GGUF_TABLES.get(name, name): math.prod(tensor.shape) for name, tensor in tensors.items()}
+    quantization = read_quantization_config(source.folder)
     counts: dict[str, int] = {}
     with loading(f"The checkpoint in {source.folder}"):
         for path in weight_files(source.folder):
             with safetensors.safe_open(path, "np") as content:
-                counts |= {name: math.prod(content.get_slice(name).get_shape()) for name in content.keys()}  # noqa: SIM118
+                for name in content.keys():  # noqa: SIM118
+                    tensor = content.get_slice(name)
+                    counts[name] = math.prod(tensor.get_shape())
+                    if quantization and name.endswith(("qweight", "weight_packed")):
+                        word_bits = 32 if tensor.get_dtype() == "I32" else 8
+                        counts[name] = counts[name] * word_bits // min(quantization.bits)
     return counts
 
 

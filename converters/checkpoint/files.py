@@ -14,9 +14,10 @@ from litert_executor.errors import Error, first_line
 from litert_executor.store.hub import cached_snapshot, current_commit, explaining
 
 CONFIG = "config.json"
-QUANTIZATION_CONFIG = "hf_quant_config.json"
+MODEL_OPTIMIZER_CONFIG = "hf_quant_config.json"
+GPTQ_CONFIG = "quantize_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-CONFIG_FILES = (*CONFIGS, QUANTIZATION_CONFIG)  # enough to decide whether a checkpoint can be converted
+CONFIG_FILES = (*CONFIGS, MODEL_OPTIMIZER_CONFIG, GPTQ_CONFIG)  # enough to decide whether it can be converted
 
 _TEMPLATES = f"{NAMED_TEMPLATES}/"  # the only subfolder that is a part of the checkpoint
 # A bundle that was made without one of these would have other prompts or stop tokens.

@@ -41,7 +41,7 @@ class PackedMatrix(abc.ABC):
         raise NotImplementedError
 
     def columns(self, which: slice) -> "PackedMatrix":
-        return _Columns(self, which)
+        return Selection(self, columns=torch.arange(self.shape[1])[which])
 
     def indices(self, which: Any) -> Tensor:
         """Returns the indices of the rows that `which` selects, as it would from a tensor."""
@@ -58,14 +58,37 @@ class PackedMatrix(abc.ABC):
         return self.shape.numel()
 
 
-class _Columns(PackedMatrix):
-    """Some columns of a matrix that can only unpack whole rows."""
+Stored = Tensor | PackedMatrix
 
-    def __init__(self, whole: PackedMatrix, which: slice) -> None:
-        super().__init__(len(whole), len(range(whole.shape[1])[which]))
+
+class Selection(PackedMatrix):
+    """Some rows or columns of another matrix, in any order. Both are given by their indices."""
+
+    def __init__(self, whole: PackedMatrix, *, rows: Tensor | None = None, columns: Tensor | None = None) -> None:
         self._whole = whole
-        self._which = which
+        self._rows = torch.arange(len(whole)) if rows is None else rows
+        self._columns = columns
+        super().__init__(len(self._rows), whole.shape[1] if columns is None else len(columns))
+        if whole.integer_format and (columns is None or _are_whole_groups(columns, whole.integer_format.group_size)):
+            self.integer_format = whole.integer_format
 
     def dequantize(self, rows: Tensor) -> Tensor:
+        if self._columns is None:
+            return self._whole.dequantize(self._rows[rows])
+        # Whole rows are unpacked, so a narrow selection takes few of them at a time.
         rows_at_once = max(len(rows) * self.shape[1] // self._whole.shape[1], 1)
-        return torch.cat([self._whole.dequantize(some)[:, self._which].clone() for some in rows.split(rows_at_once)])
+        chunks = self._rows[rows].split(rows_at_once)
+        return torch.cat([self._whole.dequantize(chunk)[:, self._columns] for chunk in chunks])
+
+    def integers(self, rows: Tensor) -> Integers:
+        assert self.integer_format
+        whole = self._whole.integers(self._rows[rows])
+        if self._columns is None:
+            return whole
+        groups = self._columns[:: self.integer_format.group_size] // self.integer_format.group_size
+        return Integers(whole.values[:, self._columns], whole.scales[:, groups], whole.bits)
+
+
+def _are_whole_groups(columns: Tensor, group_size: int) -> bool:
+    groups = columns // group_size
+    return groups.equal(groups[::group_size].repeat_interleave(group_size))

@@ -7,10 +7,13 @@ from typing import Any
 
 from converters.checkpoint import files
 from converters.checkpoint.adapter import AdapterConfig
+from converters.checkpoint.gguf.model import GgufModel
+from converters.checkpoint.quantization_config import read_quantization_config
 from converters.modeling.families import Family, family_of, gemma4
-from litert_executor.api.conversion import ADAPTER_CONFIG, CHECKPOINT_FILES
+from litert_executor.api.conversion import ADAPTER_CONFIG, CHECKPOINT_FILES, is_gguf
 from litert_executor.bundle.manifest import HubBase
 from litert_executor.errors import Error
+from litert_executor.store import hub
 
 _ASSISTANT = "gemma4_assistant"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -41,6 +44,15 @@ class Source:
     adapter: Path | None = None  # a LoRA to merge into them
     revision: str | None = None  # the commit of the named repository, if it came from the hub
     base: HubBase | None = None  # an adapter's base, if that came from the hub
+    gguf: GgufModel | None = (
+        None  # if it is set, this file is the whole checkpoint, and nothing else in `folder` is read
+    )
+    hub_file: str | None = None  # OWNER/NAME/FILE of a GGUF file that came from the hub
+
+    @property
+    def path(self) -> Path:
+        """The GGUF file, or else the folder."""
+        return self.gguf.file.path if self.gguf else self.folder
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -51,6 +63,8 @@ class Source:
 
         transformers would ignore a broken file, and so lose its stop tokens. Here that is an error.
         """
+        if self.gguf:
+            return self.gguf.vocabulary.generation_config()
         candidates = (folder / "generation_config.json" for folder in (self.adapter, self.folder) if folder)
         path = next(filter(Path.exists, candidates), None)
         if path is None:
@@ -88,7 +102,7 @@ class _Repository:
     def fetch_model(self, check_config: Callable[[dict[str, Any]], None], on_download: Callable[[], None]) -> Path:
         """Checks the config, and only then fetches the weights. Returns their folder."""
         check_config(files.read_json(self.folder / files.CONFIG))
-        _check_not_quantized(self.folder)
+        read_quantization_config(self.folder)  # raises if we cannot read such weights
         if self.commit:
             on_download()
         folder = self.fetch(CHECKPOINT_FILES)
@@ -97,7 +111,10 @@ class _Repository:
 
 
 def find_checkpoint(name: str, on_download: Callable[[], None] = lambda: None, revision: str | None = None) -> Source:
-    """Locates or downloads the files. `name` is a folder or a hub name, of a checkpoint or of an adapter."""
+    """Locates or downloads the files. `name` is the path or the hub name of a checkpoint, an adapter or a GGUF file."""
+    gguf_source = _find_gguf(name, on_download, revision)
+    if gguf_source:
+        return gguf_source
     repository = _Repository(name, revision)
     if repository.is_adapter():
         source = _find_adapter(name, repository, on_download)
@@ -116,6 +133,22 @@ def find_assistant(name: str) -> Path:
     return _Repository(name, None).fetch_model(_check_assistant_config, lambda: None)
 
 
+def _find_gguf(name: str, on_download: Callable[[], None], revision: str | None) -> Source | None:
+    """Returns None if `name` does not stand for a GGUF file."""
+    path = Path(name)
+    commit = hub_file = None
+    if not (path.is_file() and is_gguf(path)):
+        on_hub = None if path.is_dir() else hub.gguf_named(name, revision)
+        if not on_hub:
+            return None
+        on_download()
+        path, commit = hub.download_gguf(*on_hub, revision)
+        hub_file = "/".join(on_hub)
+    model = GgufModel.open(path)
+    _check_model_config(model.config)
+    return Source(path.parent, revision=commit, gguf=model, hub_file=hub_file)
+
+
 def _find_adapter(name: str, adapter: _Repository, on_download: Callable[[], None]) -> Source:
     base_name, base_revision = AdapterConfig(adapter.folder).base()
     try:
@@ -132,17 +165,6 @@ def _find_adapter(name: str, adapter: _Repository, on_download: Callable[[], Non
 
 def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
-
-
-def _check_not_quantized(folder: Path) -> None:
-    """NVIDIA's Model Optimizer may declare its quantization in a file of its own, and not in config.json."""
-    path = folder / files.QUANTIZATION_CONFIG
-    settings = files.read_json(path).get("quantization") if path.is_file() else None
-    algorithm = isinstance(settings, dict) and (settings.get("quant_algo") or settings.get("kv_cache_quant_algo"))
-    if algorithm:
-        raise Error(
-            f"The checkpoint is already quantized: its {path.name} declares {algorithm}. Convert its float original."
-        )
 
 
 def _check_model_config(config: dict[str, Any]) -> None:
@@ -164,8 +186,6 @@ def _check_options(config: dict[str, Any], family: Family) -> None:
     text_config = config.get("text_config") or config
     if not isinstance(text_config, dict):
         raise Error(f"The checkpoint's text_config is {text_config!r}, not a JSON object. Restore its config.json.")
-    if config.get("quantization_config") or text_config.get("quantization_config") or config.get("quantization"):
-        raise Error("The checkpoint is already quantized: it has a quantization_config. Convert its float original.")
 
     auto_map = config.get("auto_map")
     named_class = auto_map.get("AutoModelForCausalLM") if isinstance(auto_map, dict) else None

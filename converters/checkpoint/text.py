@@ -11,6 +11,7 @@ import tokenizers
 import transformers
 
 from converters.checkpoint.files import loading, read_json
+from converters.checkpoint.gguf.model import GgufModel
 from converters.checkpoint.source import Source
 from litert_executor.errors import Error
 from litert_executor.text.chat_template import ChatTemplate
@@ -42,8 +43,12 @@ class Text:
     @classmethod
     def load(cls, source: Source, eos_token_id: int | Iterable[int] | None) -> Self:
         """Reads the tokenizer and the chat template. `eos_token_id` is the generation config's."""
-        tokenizer = _load_tokenizer(source.tokenizer_folder)
-        template = _load_template(tokenizer, source.tokenizer_folder)
+        if source.gguf:
+            tokenizer = _gguf_tokenizer(source.gguf)
+            template = _one_template(tokenizer.chat_template)
+        else:
+            tokenizer = _load_tokenizer(source.tokenizer_folder)
+            template = _load_template(tokenizer, source.tokenizer_folder)
         if template is None and source.tokenizer_folder != source.folder:
             template = _load_template(_load_tokenizer(source.folder), source.folder)
         if template:
@@ -107,6 +112,15 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def _gguf_tokenizer(model: GgufModel) -> Any:
+    with loading(f"The tokenizer in {model.file.path}"):
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=model.vocabulary.tokenizer(),
+            chat_template=model.vocabulary.chat_template(),
+            **model.vocabulary.named_tokens(),
+        )
+
+
 def _round_trip(tokenizer: Any) -> tuple[list[int], str] | None:
     """Returns the sample text's tokens and their decoded text, or None if the tokenizer fails on it."""
     tokenizer.no_truncation()
@@ -119,11 +133,15 @@ def _round_trip(tokenizer: Any) -> tuple[list[int], str] | None:
 
 
 def _load_template(tokenizer: Any, folder: Path) -> str | None:
-    """Returns the chat template. Named templates become one, which chooses among them as transformers does."""
     template = tokenizer.chat_template
     processor_file = folder / "chat_template.json"  # where a multimodal model may keep it
     if not template and processor_file.is_file():
         template = read_json(processor_file).get("chat_template")
+    return _one_template(template)
+
+
+def _one_template(template: object) -> str | None:
+    """Returns the chat template. Named templates become one, which chooses among them as transformers does."""
     if not isinstance(template, dict):
         return template if template and isinstance(template, str) else None
 

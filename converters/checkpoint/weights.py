@@ -14,7 +14,11 @@ from torch import Tensor
 
 from converters.checkpoint.adapter import AdapterConfig
 from converters.checkpoint.files import ADAPTER_WEIGHTS, loading, weight_files
-from converters.checkpoint.packed import IntegerFormat, Integers, PackedMatrix
+from converters.checkpoint.gguf.model import GgufModel
+from converters.checkpoint.gguf.tensors import read_tensors
+from converters.checkpoint.packed import IntegerFormat, Integers, PackedMatrix, Stored
+from converters.checkpoint.quantization_config import read_quantization_config
+from converters.checkpoint.quantized import with_packed_matrices
 from litert_executor.errors import Error
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -31,7 +35,7 @@ _LORA_TENSOR = re.compile(r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?[AB]|lo
 class Weight:
     """One mapped tensor, with its LoRA update if it has one."""
 
-    stored: Tensor | PackedMatrix  # in the checkpoint's dtype, or as it was quantized
+    stored: Stored  # in the checkpoint's dtype, or as it was quantized
     lora: tuple[Tensor, Tensor] | None = None  # [rows, rank] and [rank, columns]; their matmul is added
     dora_magnitudes: Tensor | None = None  # [rows]: the norm that each row then gets
 
@@ -77,7 +81,19 @@ def read_weights(folder: Path, *, is_tied: bool, is_multimodal: bool) -> dict[st
     if EMBEDDING.removeprefix("model.") in stored:  # it was saved without its LM head
         stored = {f"model.{name}": tensor for name, tensor in stored.items()}
     renamed = {_text_model_name(name, is_multimodal): tensor for name, tensor in stored.items()}
-    weights = {name: Weight(tensor) for name, tensor in renamed.items() if name}
+    tensors = {name: tensor for name, tensor in renamed.items() if name}
+    quantization = read_quantization_config(folder)
+    return _as_weights(with_packed_matrices(tensors, quantization, folder) if quantization else tensors, is_tied)
+
+
+def read_gguf_weights(model: GgufModel) -> dict[str, Weight]:
+    """Returns a GGUF file's weights, named and laid out as `read_weights` returns its checkpoint's."""
+    with loading(f"The checkpoint in {model.file.path}"):
+        return _as_weights(read_tensors(model), model.config["tie_word_embeddings"])
+
+
+def _as_weights(tensors: Mapping[str, Stored], is_tied: bool) -> dict[str, Weight]:
+    weights = {name: Weight(tensor) for name, tensor in tensors.items()}
     table = weights.get(EMBEDDING) or weights.get(LM_HEAD)
     if is_tied and table:
         return {EMBEDDING: table, LM_HEAD: table} | weights
@@ -148,7 +164,7 @@ def _map_tensors(paths: Iterable[Path], what: str) -> dict[str, Tensor]:
 
 def _text_model_name(name: str, is_multimodal: bool) -> str | None:
     """Returns a weight's name in the text model, or None if it belongs to the image or audio encoder."""
-    if not is_multimodal or name == LM_HEAD:
+    if not is_multimodal or name.startswith("lm_head."):
         return name
     match = _LANGUAGE_MODEL_WEIGHT.match(name)
     if not match:

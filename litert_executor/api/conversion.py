@@ -24,7 +24,7 @@ from litert_executor import checks, child
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import ConvertOptions, flag
 from litert_executor.errors import ConversionError, OptionError
-from litert_executor.store import storage
+from litert_executor.store import gguf_names, storage
 
 BUNDLE_SUFFIX = ".litertlm"
 CHECKPOINT_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", "adapter_model.safetensors")
@@ -32,7 +32,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 NAMED_TEMPLATES = "additional_chat_templates"  # a checkpoint's subfolder
 CONFIGS = ("config.json", ADAPTER_CONFIG)  # a checkpoint or a LoRA has one of them
 _LOGGER = logging.getLogger(__name__)
-_CONVERTER_PACKAGES = ("torch", "litert_torch", "transformers")
+_CONVERTER_PACKAGES = ("torch", "litert_torch", "transformers", "gguf")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.[a-z]+")  # unlike the end of a version, such as Qwen2.5
 _Path = str | os.PathLike[str]
@@ -52,7 +52,7 @@ def convert(
     calibration: _Path | None = None,
     allow_inaccurate: bool = False,
 ) -> Path:
-    """Converts a checkpoint or a LoRA, by its folder or its hub name, and returns the path of the bundle.
+    """Converts a checkpoint, a GGUF file or a LoRA, by its path or its hub name, and returns the path of the bundle.
 
     The options are those of `litert-executor convert`. With `mtp`, `source` may be a bundle, whose head is changed.
     """
@@ -104,8 +104,21 @@ def convert_with(source: _Path, output: _Path, given: dict[str, Any]) -> Path:
 
 
 def is_bundle(path: Path) -> bool:
-    """Whether a path is meant as a bundle: it is a file, or it does not exist and has a bundle's suffix."""
-    return not os.path.isdir(path) and (os.path.exists(path) or path.suffix == BUNDLE_SUFFIX)  # noqa: PTH110, PTH112
+    """Whether a path is meant as a bundle: it is a file but no GGUF, or it does not exist and has a bundle's suffix."""
+    if os.path.isdir(path) or is_gguf(path):  # noqa: PTH112
+        return False
+    return os.path.exists(path) or path.suffix == BUNDLE_SUFFIX  # noqa: PTH110
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether a file is meant as a GGUF file: by its suffix, or else by its first bytes, as Ollama's have no suffix."""
+    if not os.path.isfile(path) or path.suffix == BUNDLE_SUFFIX:  # noqa: PTH113
+        return False
+    if path.suffix.lower() == gguf_names.SUFFIX:
+        return True
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(gguf_names.MAGIC)) == gguf_names.MAGIC
+    return False
 
 
 def is_hub_name(name: str) -> bool:
@@ -116,19 +129,38 @@ def is_hub_name(name: str) -> bool:
 
 
 def checkpoint_source(model: _Path, revision: str | None = None) -> str:
-    """The full path of a checkpoint folder, or a hub name as it is."""
+    """The full path of a checkpoint folder or a GGUF file, or a hub name as it is."""
     path = checks.path("The checkpoint", model)
-    if os.path.isdir(path):  # noqa: PTH112
+    is_folder = os.path.isdir(path)  # noqa: PTH112
+    if is_folder or is_gguf(path):
         if revision is not None:
             raise OptionError(
-                f"{path} is a folder, and only a hub name has revisions. Leave the revision out.", option="revision"
+                f"{path} is a {'folder' if is_folder else 'file'}, and only a hub name has revisions. "
+                "Leave the revision out.",
+                option="revision",
             )
-        return str(path.resolve())
+        file = _gguf_in(path) if is_folder else path
+        # A link keeps its own name, by which the other parts of a split file are found, as in the hub's cache.
+        return str(file.parent.resolve() / file.name if file else path.resolve())
     if os.path.exists(path):  # noqa: PTH110
-        raise OptionError(f"{path} is a file. Give a checkpoint's folder, or its hub name.", option="model")
-    if not (isinstance(model, str) and is_hub_name(model)):
+        raise OptionError(f"{path} is a file. Give a checkpoint's folder, a GGUF file or a hub name.", option="model")
+    if not (isinstance(model, str) and (is_hub_name(model) or _is_gguf_on_hub(model))):
         raise OptionError(f"{path} does not exist: there is no such file or folder. {_advice(path)}", option="model")
     return model
+
+
+def _gguf_in(folder: Path) -> Path | None:
+    """The one GGUF file of a folder that has no other weights."""
+    with contextlib.suppress(OSError):  # whoever reads it as a checkpoint will say what is wrong
+        name = gguf_names.model_among((path.name for path in folder.iterdir()), str(folder))
+        return folder / name if name else None
+    return None
+
+
+def _is_gguf_on_hub(name: str) -> bool:
+    """Whether a name that is no file is OWNER/NAME:TYPE, or is OWNER/NAME/FILE and not a mistyped path."""
+    named = gguf_names.HUB_FILE.fullmatch(name)
+    return not os.path.exists(named["owner"]) if named else bool(gguf_names.HUB_TYPE.fullmatch(name))  # noqa: PTH110
 
 
 def _advice(missing: Path) -> str:
@@ -141,7 +173,7 @@ def _advice(missing: Path) -> str:
 
 
 def convert_checkpoint(source: str, output: Path, options: ConvertOptions) -> None:
-    """Converts a checkpoint folder or a hub name."""
+    """Converts what `checkpoint_source` has returned."""
     run_job("convert", "Converting", source, output, dataclasses.asdict(options))
 
 
@@ -168,7 +200,7 @@ def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[s
         raise ConversionError(message, source=source)
     if output.exists() and not output.is_file():
         raise OptionError(f"{output} is not a file. Give the name of the file to write.", option="output")
-    if output.exists() and output.absolute().parent.resolve() == Path(source) and _is_checkpoint_file(output):
+    if output.exists() and _is_part_of(output, Path(source)):
         raise OptionError(
             f"-o would replace {output}, which is part of the checkpoint. Choose another name.", option="output"
         )
@@ -177,7 +209,12 @@ def run_job(job: str, title: str, source: str, output: Path, settings: Mapping[s
         _run_converter(arguments, f"{title} {Path(source).name}", source, partial.parent)
 
 
-def _is_checkpoint_file(path: Path) -> bool:
+def _is_part_of(path: Path, checkpoint: Path) -> bool:
+    if is_gguf(checkpoint):
+        parts = map(checkpoint.with_name, gguf_names.parts_of(checkpoint.name))
+        return any(part.exists() and part.samefile(path) for part in parts)
+    if path.absolute().parent.resolve() != checkpoint:
+        return False
     index = path.with_name("model.safetensors.index.json")  # it may give shards any name
     is_shard = index.is_file() and json.dumps(path.name).encode() in index.read_bytes()
     return is_shard or any(map(path.match, CHECKPOINT_FILES))

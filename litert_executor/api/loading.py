@@ -22,6 +22,7 @@ from litert_executor.api.conversion import (
     compile_bundle,
     convert_checkpoint,
     is_bundle,
+    is_gguf,
     is_hub_name,
     missing_packages,
 )
@@ -45,7 +46,7 @@ from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES
 from litert_executor.errors import BundleError, ConversionError, DamagedBundleError, Error, OptionError
 from litert_executor.executor.context import checked_context
 from litert_executor.executor.npu_executor import NpuExecutor
-from litert_executor.store import cache, storage
+from litert_executor.store import cache, gguf_names, storage
 from litert_executor.text.language import Language, metadata_language
 
 _LOGGER = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def load(
     revision: str | None = None,
     prefix_cache_mb: float = DEFAULT_MEGABYTES,
 ) -> Model:
-    """Loads a bundle, a checkpoint or a LoRA, by its path or its hub name.
+    """Loads a bundle, a checkpoint, a GGUF file or a LoRA, by its path or its hub name.
 
     `threads` is by default every core that the process may use. An `environment` is borrowed, and never closed.
     `context` is the most tokens that a text may have: by default, on the CPU, the `--context` that the bundle was
@@ -230,14 +231,16 @@ def _is_outdated(cached: Path, source: str, options: ConvertOptions) -> bool:
         manifest = Bundle.open(cached).manifest()
     except Error:  # it is absent or damaged, and will be converted in any case
         return False
-    origins = [] if Path(source).is_absolute() else [(source, options.revision, manifest.revision)]
+    origins = [] if Path(source).is_absolute() else [(manifest.source, options.revision, manifest.revision)]
     if manifest.base:
         origins.append((manifest.base["name"], manifest.base["revision"], manifest.base["commit"]))
     for name, revision, commit in origins:
         if commit and revision != commit:  # a commit cannot move
             from litert_executor.store import hub
 
-            if hub.current_commit(name, revision, CONFIGS) not in (None, commit):
+            gguf = gguf_names.HUB_FILE.fullmatch(name)
+            repository, files = (gguf["repository"], [gguf["file"]]) if gguf else (name, list(CONFIGS))
+            if hub.current_commit(repository, revision, files) not in (None, commit):
                 return True
     return False
 
@@ -246,7 +249,7 @@ def _cache_path(source: str, options: ConvertOptions) -> Path:
     """Where a checkpoint's bundle is cached.
 
     The entry's name depends on the source and the options. The file's name depends on the sizes and times of a
-    folder's files, so a changed folder is converted again.
+    folder's files, or of a GGUF file, so a changed one is converted again.
     """
     folder = Path(source)
     try:
@@ -268,6 +271,8 @@ def _cache_entry(name: str, key: str) -> Path:
 
 def _checkpoint_files(checkpoint: Path) -> list[Path]:
     """The files that a conversion may read: a folder's own, its named chat templates, and those of a LoRA's base."""
+    if is_gguf(checkpoint):
+        return [part for part in map(checkpoint.with_name, gguf_names.parts_of(checkpoint.name)) if part.is_file()]
     folders = [checkpoint]
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # the converter will say what is wrong
         adapter = json.loads((checkpoint / ADAPTER_CONFIG).read_bytes())

@@ -1,4 +1,4 @@
-"""Convert a Hugging Face checkpoint into a bundle, or change a bundle's MTP head."""
+"""Convert a Hugging Face checkpoint or a GGUF file into a bundle, or change a bundle's MTP head."""
 
 import argparse
 import sys
@@ -11,7 +11,9 @@ from litert_executor.cli import flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="SOURCE", help="a checkpoint or a LoRA, as a folder or a hub name; with --mtp, also a bundle"
+        "source",
+        metavar="SOURCE",
+        help="a checkpoint, a GGUF file or a LoRA, by its path or its hub name; with --mtp, also a bundle",
     )
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the .litertlm file to write or replace")
     flags.add_options(parser, ConvertOptions)

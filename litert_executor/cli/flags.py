@@ -98,7 +98,7 @@ def checked_chat(given: object, source: str) -> Messages:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a bundle, a checkpoint folder or a hub name")
+    parser.add_argument("model", metavar="MODEL", help="a bundle, a checkpoint folder, a GGUF file or a hub name")
     parser.add_argument(
         "--context", type=int, metavar="N", help="the most tokens in a prompt and its answer (default: the model's)"
     )

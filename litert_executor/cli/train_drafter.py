@@ -21,7 +21,7 @@ _MARKER_FILE = "litert-executor-work"  # a work folder with this file is ours, a
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a checkpoint folder or a hub name")
+    parser.add_argument("source", metavar="SOURCE", help="a checkpoint folder, a GGUF file or a hub name")
     parser.add_argument("-o", "--output", required=True, metavar="HEAD", help="the .safetensors file to write")
     parser.add_argument("--prompts", metavar="FILE", help="your own prompts, as JSON lines, to fit the head to")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Bundles and commits on the Hugging Face hub, or in its cache. This module is slow to import."""
+"""Bundles, GGUF files and commits on the Hugging Face hub, or in its cache. This module is slow to import."""
 
 import contextlib
 import logging
@@ -11,12 +11,12 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from litert_executor.errors import BundleError, Error, OptionError, first_line
-from litert_executor.store import storage
+from litert_executor.store import gguf_names, storage
 
 _LOGGER = logging.getLogger(__name__)
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 _SUFFIX = ".litertlm"
-_NO_SUCH_FILE = "no such file. Give the repository's name alone to see its bundles."
+_NO_SUCH_FILE = "no such file. Give the repository's name alone to see its bundles or GGUF files."
 _TIMEOUT = 3.0  # seconds that the hub has to answer, when there is a cached copy to fall back on
 
 
@@ -57,11 +57,9 @@ def cached_snapshot(name: str, revision: str | None, needed: Sequence[str] = ())
 def bundle_in(name: str, revision: str | None) -> str | None:
     """The file of a repository's one bundle. None if the repository is a checkpoint or a LoRA, or has no bundle."""
     files = _cached_files(name, revision)
-    timeout = _TIMEOUT if len(_bundles(files)) == 1 or _has_weights(files) else None
+    timeout = _TIMEOUT if len(_bundles(files)) == 1 or gguf_names.has_safetensors(files) else None
     try:
-        with explaining(name, revision, lacking=_NO_SUCH_FILE):
-            listing = huggingface_hub.model_info(name, revision=revision, timeout=timeout)
-        files = [sibling.rfilename for sibling in listing.siblings or ()]
+        files = _listed_files(name, revision, timeout)
     except Error as error:
         if len(_bundles(files)) != 1:
             raise
@@ -75,31 +73,80 @@ def bundle_in(name: str, revision: str | None) -> str | None:
 
 def download_bundle(name: str, file: str, revision: str | None) -> Path:
     """Downloads a bundle at the hub's current commit. If that fails, an earlier download is used."""
-    folder = cached_snapshot(name, revision)
-    if folder and (folder / file).is_file():
-        commit = current_commit(name, revision, [file])
-        if commit in (None, folder.name):
-            return folder / file
-        try:  # by commit first, because the hub's client updates its cached branch before it has the file
-            with explaining(name, commit, lacking=_NO_SUCH_FILE):
-                huggingface_hub.hf_hub_download(name, file, revision=commit)
-        except Error as error:
-            _LOGGER.warning("%s has changed, but the %s that was fetched earlier is used. %s", name, file, error)
-            return folder / file
     try:
-        with explaining(name, revision, lacking=_NO_SUCH_FILE):
-            return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+        return _download(name, [file], revision, falls_back=True) / file
     except Error as error:
         path = Path(name, file)
         raise BundleError(f"The bundle {path} does not exist here, and cannot be fetched. {error}", path=path) from None
 
 
+def gguf_named(name: str, revision: str | None) -> tuple[str, str] | None:
+    """The repository and the GGUF file that OWNER/NAME/FILE, OWNER/NAME:TYPE or OWNER/NAME stands for.
+
+    None if it is the last, and that repository is a checkpoint, has no GGUF file, or cannot be listed.
+    """
+    named = gguf_names.HUB_FILE.fullmatch(name)
+    if named:
+        return named["repository"], named["file"]
+    repository, _, ggml_type = name.partition(":")
+    files = _cached_files(repository, revision)
+    if not ggml_type and gguf_names.has_safetensors(files):
+        return None
+    has_gguf = any(file.endswith(gguf_names.SUFFIX) for file in files)
+    try:
+        files = _listed_files(repository, revision, _TIMEOUT if has_gguf else None)
+    except Error:
+        if ggml_type and not has_gguf:
+            raise
+    file = gguf_names.model_among(files, repository, ggml_type)
+    if ggml_type and not file:
+        raise OptionError(f"{repository} holds no GGUF model. Leave out :{ggml_type}.", option="model")
+    return (repository, file) if file else None
+
+
+def download_gguf(name: str, file: str, revision: str | None) -> tuple[Path, str]:
+    """Downloads all parts of a GGUF file. Returns its path, and the commit."""
+    folder = _download(name, gguf_names.parts_of(file), revision, falls_back=False)  # `load` has its earlier conversion
+    return folder / file, folder.name
+
+
+def _download(name: str, files: Sequence[str], revision: str | None, *, falls_back: bool) -> Path:
+    """Downloads files at the hub's current commit, and returns its folder.
+
+    An earlier download is used if the hub does not answer or, with `falls_back`, if its new commit cannot be fetched.
+    """
+    folder = cached_snapshot(name, revision)
+    if folder and all((folder / file).is_file() for file in files):
+        commit = current_commit(name, revision, files[:1])
+        if commit in (None, folder.name):
+            return folder
+        try:  # by commit first, because the hub's client updates its cached branch before it has the file
+            _download_from_one_commit(name, files, commit)
+        except Error as error:
+            if not falls_back:
+                raise
+            _LOGGER.warning("%s has changed, but the %s that was fetched earlier is used. %s", name, files[0], error)
+            return folder
+    return _download_from_one_commit(name, files, revision)
+
+
+def _download_from_one_commit(name: str, files: Sequence[str], revision: str | None) -> Path:
+    with explaining(name, revision, lacking=_NO_SUCH_FILE):
+        first = Path(huggingface_hub.hf_hub_download(name, files[0], revision=revision))
+        folder = first.parents[files[0].count("/")]
+        for file in files[1:]:
+            huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+    return folder
+
+
+def _listed_files(name: str, revision: str | None, timeout: float | None) -> list[str]:
+    with explaining(name, revision, lacking=_NO_SUCH_FILE):
+        listing = huggingface_hub.model_info(name, revision=revision, timeout=timeout)
+    return [sibling.rfilename for sibling in listing.siblings or ()]
+
+
 def _bundles(files: Sequence[str]) -> list[str]:
-    return [] if _has_weights(files) else sorted(file for file in files if file.endswith(_SUFFIX))
-
-
-def _has_weights(files: Sequence[str]) -> bool:
-    return any(file.endswith(".safetensors") and "/" not in file for file in files)
+    return [] if gguf_names.has_safetensors(files) else sorted(file for file in files if file.endswith(_SUFFIX))
 
 
 def _cached_files(name: str, revision: str | None) -> list[str]:

@@ -179,18 +179,15 @@ def test_output_may_not_replace_a_shard_of_any_name(checkpoint):
     assert "part of the checkpoint" in refusal("convert", checkpoint, "-o", renamed)
 
 
-@pytest.mark.parametrize("is_declared", [True, False])
-def test_fp8_weights_are_named_though_config_json_is_silent(tmp_path, is_declared):
+def test_fp8_weights_are_named_though_config_json_is_silent(tmp_path):
     folder = save_checkpoint(tmp_path / "fp8", "sharp")
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     for name in [name for name in weights if name.endswith("proj.weight")]:
         scale = weights[name].abs().max() / 448
         weights |= {name: (weights[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    if is_declared:
-        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    message = refused_conversion(folder, tmp_path)
-    assert "already quantized" in message and ("declares FP8" if is_declared else "float8_e4m3fn") in message
+    with pytest.raises(lx.Error, match=r"already quantized.*float8_e4m3fn"):
+        opened(folder)
 
 
 def test_mlx_adapter_is_named(checkpoint, tmp_path):
