@@ -69,7 +69,7 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
         job.reports.send(warning=warning)
 
     job.reports.step("running it in transformers")
-    reference = Reference.record(checkpoint.model, calibration.held_out_text(checkpoint))
+    reference = Reference.record(checkpoint.model, checkpoint.spec, calibration.held_out_text(checkpoint))
 
     job.reports.step("exporting the small graphs")
     write_per_layer_embedder(checkpoint, options, recipe.to_int8, graphs[contract.PER_LAYER_EMBEDDER])
@@ -123,7 +123,9 @@ def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
 
 def _litert_lm_caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
     """Yields the warnings about LiteRT-LM that `inspect` cannot derive from the graphs, so the manifest keeps them."""
-    if options.widths[0] > (checkpoint.geometry.window or options.graph_context):
+    if checkpoint.geometry.states:
+        yield "LiteRT-LM runs this hybrid without drafts, since it cannot take tokens back out of its state."
+    elif options.widths[0] > (checkpoint.geometry.window or options.graph_context):
         yield "The narrowest width is above the sliding window, so LiteRT-LM must not speculate with this bundle."
     if checkpoint.text.chat_template:
         yield from template_caveats(checkpoint.text.chat_template, checkpoint.text.special_tokens())

@@ -18,7 +18,7 @@ from converters.export.lowering import Module, Signatures
 from converters.head_selection import load_head
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, run_layers, score
-from converters.modeling.layer import Weights
+from converters.modeling.weights import Weights
 from converters.torch_graph import TorchGraph
 from drafters.head_file import HeadFile, find_head
 from drafters.mtp_head import Head
@@ -89,16 +89,12 @@ def _main_graph(loaded: Checkpoint, options: ConvertOptions, shapes: Iterable[Sh
         scored_rows = 1 if shape.role is Role.CHUNK else shape.rows
         with torch.device("meta"):
             inputs = geometry.inputs(shape.rows, shape.slots)
-            outputs = {
-                contract.slice_name(kind, layer): torch.zeros(geometry.caches[layer].shape(kind, shape.rows))
-                for kind, layer in geometry.cache_parts()
-            }
+            outputs = {port: torch.zeros(sizes) for port, sizes in geometry.commit_shapes(shape.rows).items()}
             outputs[contract.LOGITS] = torch.zeros(1, scored_rows, geometry.vocabulary)
             outputs[contract.ACTIVATIONS] = torch.zeros(1, scored_rows, geometry.hidden_size)
         if shape.role is not Role.CHUNK:
             del inputs[contract.LAST_TOKEN_POS]
-        name = contract.main_signature(shape, context=options.graph_context, first_width=options.widths[0])
-        graph.add(name, forward, inputs, outputs)
+        graph.add(geometry.signature_name(shape, options), forward, inputs, outputs)
     return graph
 
 
@@ -115,9 +111,9 @@ def _forward(loaded: Checkpoint) -> Module:
     final = Weights(weight_mapping.final_norm(spec, loaded.read) | {HEAD: lm_head}, spec.epsilon)
 
     def forward(**inputs: Tensor) -> dict[str, Tensor]:
-        hidden, new_kv = run_layers(spec, loaded.geometry, layers, inputs[contract.EMBEDDINGS], inputs)
+        hidden, new_state = run_layers(spec, loaded.geometry, layers, inputs[contract.EMBEDDINGS], inputs)
         scored_rows = inputs.get(contract.LAST_TOKEN_POS, slice(None))
-        return new_kv | score(spec, final, hidden[:, scored_rows])
+        return new_state | score(spec, final, hidden[:, scored_rows])
 
     return forward
 

@@ -16,9 +16,10 @@ from converters.export.main_graph import MainGraph
 from converters.export.template import Rows
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, CentredHead, capped
-from converters.modeling.layer import BIAS, DOWN_OFFSET, Weights, run_layer
+from converters.modeling.layer import run_layer
+from converters.modeling.weights import Weights
 from converters.quantize import allocation, recipe, rescaling
-from converters.quantize.calibration import Calibration, InputStats, begin_pass, probe_text
+from converters.quantize.calibration import Calibration, InputStats, begin_pass, probe_text, slice_peaks
 from converters.quantize.sensitivity import Sensitivity
 from converters.reports import Reports
 from litert_executor.bundle.options import STATIC, ConvertOptions
@@ -52,7 +53,7 @@ def write_main(
     for_npu = options.quantize in STATIC
     scale = rescaling.residual_scale(reference.hidden) if for_npu else 1.0
     numerics = Weights({}, spec.epsilon, for_npu, scale)
-    graph = MainGraph(spec, checkpoint.geometry, path.parent, numerics)
+    graph = MainGraph(spec, checkpoint.geometry, options, path.parent, numerics)
 
     prologue = Weights(weight_mapping.prologue_weights(spec, checkpoint.read), spec.epsilon)
     graph.add_prologue(prologue.tensors, recipe.quantize_weights(prologue.tensors, {}, options.quantize))
@@ -78,12 +79,12 @@ def write_main(
             recipe.split_values(layer, tensors)
         if scale != 1:
             rescaling.scale_residual(layer, tensors, scale)
-        if for_npu and "down" + BIAS in tensors:
-            tensors[DOWN_OFFSET] = tensors.pop("down" + BIAS)
+        if for_npu:
+            rescaling.detach_biases(layer, tensors)
 
         checked.hidden = reference.hidden[index] * scale  # from transformers' own input, so errors do not add up
-        new_kv = checked.advance(functools.partial(run_layer, layer, dataclasses.replace(numerics, tensors=tensors)))
-        kv_peaks += [float(tensor.abs().max()) for tensor in new_kv.values()]
+        outputs = checked.advance(functools.partial(run_layer, layer, dataclasses.replace(numerics, tensors=tensors)))
+        kv_peaks += slice_peaks(outputs)
         expected = reference.hidden[index + 1] * scale
         check_close(checked.hidden, expected, f"Layer {index}'s results differ from transformers'")
 
@@ -100,7 +101,7 @@ def write_main(
     for index, names in allocation.choose_int8(candidates).items():
         _restore_int8(graph, checkpoint, index, names, layer_stats[index])
     head = _add_head(graph, checkpoint, reference, calibration.hidden, options.quantize)
-    graph.write(options, path)
+    graph.write(path)
     return MainModel(all(peak == 0 or _MIN_KV_PEAK <= peak <= _MAX_KV_PEAK for peak in kv_peaks), head)
 
 

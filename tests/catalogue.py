@@ -25,6 +25,8 @@ _QUANTIZED = {
     "qwen2 int8": ("qwen2", "int8"),
     "qwen3 int8": ("qwen3", "int8"),
     "phi3 int4": ("phi3", "int4"),
+    "lfm2 int8": ("lfm2", "int8"),
+    "qwen3_5 int4": ("qwen3_5", "int4"),
 }
 _FOR_EMULATOR = (64, (4,), (16,))  # the context, widths and prefill lengths of "KIND a16w8" and "KIND a16w4"
 _CHIP = re.compile(r"(.+) (compiled|S[AM]\d+)")  # after any name: for the stand-in, or for a Qualcomm chip

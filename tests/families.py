@@ -16,6 +16,8 @@ from tests import tiny
 WINDOW = 6
 SLIDING = "sliding_attention"
 FULL = "full_attention"
+CONV = "conv"
+LINEAR = "linear_attention"
 _SIZES = {
     "vocab_size": 320,
     "hidden_size": 48,
@@ -32,6 +34,7 @@ _GEMMA = {"sliding_window": WINDOW, "head_dim": 12, "final_logit_softcapping": 6
 _GEMMA4 = _GEMMA | {"global_head_dim": 24, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8}
 _GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 12, "logits_scaling": 4, "residual_multiplier": 0.263}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+_MINISTRAL_ROPE = YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1, 2, 4, 8, 16, 32]}
 # For each family: the start of its config class's name, and what its tiny config changes in the sizes above.
 FAMILIES = {
@@ -48,7 +51,7 @@ FAMILIES = {
             "use_double_wide_mlp": True,
         },
     ),
-    # These have the fields of SmolLM3-3B at its long context, granite-4.0-350m, Phi-4-mini and Mistral-7B-v0.1.
+    # These have the fields of SmolLM3-3B at its long context, granite-4.0-350m, Phi-4-mini and Ministral-3-3B.
     "smollm3": (
         "SmolLM3",
         {"no_rope_layers": [0, 1], "tie_word_embeddings": True, "max_position_embeddings": 128, "rope_scaling": YARN},
@@ -64,9 +67,38 @@ FAMILIES = {
         {"hidden_size": 64, "partial_rotary_factor": 0.75, "rope_scaling": _LONGROPE, "sliding_window": 4096}
         | {"max_position_embeddings": 2048, "original_max_position_embeddings": 128, "tie_word_embeddings": True},
     ),
-    "mistral": ("Mistral", {"sliding_window": WINDOW, "head_dim": 20}),
+    "ministral3": (
+        "Ministral3",
+        {"sliding_window": WINDOW, "head_dim": 20, "max_position_embeddings": 128, "rope_parameters": _MINISTRAL_ROPE},
+    ),
+    # As in the published ones, the last layer of each LFM is a convolution.
+    "lfm2": (
+        "Lfm2",
+        {"hidden_size": 64, "num_hidden_layers": 3, "layer_types": [CONV, FULL, CONV], "block_multiple_of": 32}
+        | {"intermediate_size": 130, "conv_bias": True},
+    ),
+    "lfm3": (
+        "Lfm3",
+        {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, CONV], "sliding_window": WINDOW, "head_dim": 12},
+    ),
+    "qwen3_5": (
+        "Qwen3_5Text",
+        {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR]}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 24}
+        | {"linear_key_head_dim": 12, "linear_value_head_dim": 40},
+    ),
 }
-_UNCONVERTED = {"granite": ("Granite", _GRANITE | {"attention_bias": True, "mlp_bias": True})}  # only run in torch
+HYBRIDS = ("lfm2", "lfm3", "qwen3_5")
+_UNCONVERTED = {  # these only run in torch
+    "mistral": ("Mistral", {"sliding_window": WINDOW, "head_dim": 20}),
+    "granite": ("Granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "gemma4_unified": (
+        "Gemma4UnifiedText",
+        _GEMMA
+        | {"layer_types": [SLIDING, FULL], "global_head_dim": 24}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+}
 
 
 def config_of(family, **changes):
@@ -79,20 +111,31 @@ def save_checkpoint(folder, family, *, multimodal=False, **changes):
     """Saves a random checkpoint. `multimodal` wraps the text model, as the larger published Gemmas do."""
     torch.manual_seed(0)
     config = config_of(family, **changes)
-    if multimodal and family == "gemma3":
-        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        whole = transformers.Gemma3Config(
-            text_config=config, vision_config=vision | {"image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
-        )
-        model = transformers.Gemma3ForConditionalGeneration(whole)
-    elif multimodal:
-        whole = transformers.Gemma4Config(text_config=config, tie_word_embeddings=config.tie_word_embeddings)
-        model = transformers.Gemma4ForConditionalGeneration(whole)
+    if multimodal:
+        model = transformers.AutoModelForImageTextToText.from_config(_with_vision(family, config))
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
     _with_random_vectors(model).save_pretrained(folder)
     ascii_tokenizer(with_start=family.startswith("gemma")).save_pretrained(folder)
     return folder
+
+
+def _with_vision(family, config):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 28, "patch_size": 14}
+    name, settings = {
+        "gemma3": ("Gemma3", {"vision_config": vision, "mm_tokens_per_image": 4}),
+        "gemma4": ("Gemma4", {}),
+        "gemma4_unified": ("Gemma4Unified", {}),
+        "mistral": ("Mistral3", {"vision_config": vision | {"model_type": "pixtral"}}),
+        "ministral3": ("Mistral3", {"vision_config": vision | {"model_type": "pixtral"}}),
+        "qwen3_5": (
+            "Qwen3_5",
+            {"vision_config": {"depth": 1, "hidden_size": 8, "num_heads": 1, "out_hidden_size": 64}},
+        ),
+    }[family]
+    config_class = getattr(transformers, f"{name}Config")
+    return config_class(text_config=config, tie_word_embeddings=config.tie_word_embeddings, **settings)
 
 
 def save_assistant(folder, *, ordered=True, **changes):
@@ -149,4 +192,6 @@ def _with_random_vectors(model):
     for name, tensor in model.requires_grad_(False).state_dict().items():
         if tensor.ndim == 1 and tensor.is_floating_point():
             tensor += (0.05 if "layer_scalar" in name else 0.2) * torch.randn_like(tensor)
+        if name.endswith("A_log"):  # heads that remember for hundreds of tokens, down to one that forgets at once
+            tensor.copy_(torch.linspace(-7, 2, len(tensor)))
     return model

@@ -151,7 +151,7 @@ class Converted:
 
     def greedy_batch(self, prompts, count):
         """The prompts have one length."""
-        steps, cache = [torch.tensor(prompts)], transformers.DynamicCache()
+        steps, cache = [torch.tensor(prompts)], transformers.DynamicCache(config=self.model.config)
         for _ in range(count):
             steps.append(self.model(steps[-1], cache=cache, logits_to_keep=1).logits.argmax(-1))
         return torch.cat(steps[1:], dim=1).tolist()

@@ -50,24 +50,25 @@ class Checkpoint:
         With `grows`, `spec` is also right for texts that are longer than `context`.
         """
         outer_config = read_config(source.folder)
-        family = family_of(outer_config.model_type)
         config = outer_config.get_text_config()
+        family = family_of(config.model_type)
         is_multimodal = config is not outer_config
         if is_multimodal and not family.multimodal_caps_logits:
             config.final_logit_softcapping = None
 
         weights = read_weights(source.folder, is_tied=outer_config.tie_word_embeddings, is_multimodal=is_multimodal)
+        weights = {family.weight_name(name): weight for name, weight in weights.items()}
         if source.adapter:
             weights = merge_adapter(weights, source.adapter, is_multimodal=is_multimodal)
             config.vocab_size = len(weights[EMBEDDING].stored) if EMBEDDING in weights else 0  # it may add tokens
 
         with loading(f"The checkpoint in {source.folder}"):
             spec = family.describe(config).for_context(MAX_CONTEXT if grows else context)
-            longrope = longrope_of(config, spec.layers[0].head_size)
+            longrope = longrope_of(config, spec)
         if longrope and context > longrope["length"]:
             config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
 
-        model = empty_model(family.classes[outer_config.model_type], config, source.folder)
+        model = empty_model(family.classes[config.model_type], config, source.folder)
         weights = fitting(model, weights, source.adapter or source.folder)
         load_weights = load_whole if whole else load_streamed
         load_weights(model, weights)

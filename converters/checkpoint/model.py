@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from converters.checkpoint.files import loading
 from converters.checkpoint.weights import Weight
+from converters.modeling.spec import ModelSpec
 from litert_executor.errors import Error
 
 _OBSOLETE_BUFFER = r"rotary_emb\.inv_freq"
@@ -118,11 +119,11 @@ class Reference:
     logits: Tensor  # [T, vocabulary]
 
     @classmethod
-    def record(cls, model: Any, tokens: Sequence[int]) -> Self:
+    def record(cls, model: Any, spec: ModelSpec, tokens: Sequence[int]) -> Self:
         hidden: list[Tensor] = []
         hooks = [
             module.register_forward_pre_hook(lambda _, arguments: hidden.append(arguments[0].clone()))
-            for module in (*model.model.layers, model.model.norm)
+            for module in (*model.model.layers, model.model.get_submodule(spec.names.final_norm))
         ]
         logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
         for hook in hooks:

@@ -1,7 +1,6 @@
 """The main model's graph: one template, specialized into prefill, chunk, decode and verify signatures."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,13 @@ from converters.checkpoint.model import check_close
 from converters.export.lowering import with_gpu_workarounds
 from converters.export.specialization import Sentinels, Specialization, specialize
 from converters.export.template import Function, Rows, StoredWeight, Template
+from converters.modeling import ancestry
 from converters.modeling.decoder import HEAD, HEAD_SMOOTHING, ForwardPass, run_prologue, score
+from converters.modeling.delta_net import INVERSE
 from converters.modeling.geometry import Geometry
-from converters.modeling.layer import Tensors, Weights, run_layer
-from converters.modeling.spec import LayerSpec, ModelSpec
+from converters.modeling.layer import run_layer
+from converters.modeling.spec import AttentionSpec, ConvolutionSpec, DeltaNetSpec, LayerSpec, ModelSpec
+from converters.modeling.weights import Tensors, Weights
 from litert_executor.backends.litert.device import Device, create_environment
 from litert_executor.backends.litert.graph import IN_MEMORY, Graph
 from litert_executor.bundle import contract
@@ -39,10 +41,13 @@ class MainGraph:
     The first part of each kind is also run in LiteRT with its `floats`, the weights before quantization.
     """
 
-    def __init__(self, spec: ModelSpec, geometry: Geometry, scratch: Path, numerics: Weights) -> None:
+    def __init__(
+        self, spec: ModelSpec, geometry: Geometry, options: ConvertOptions, scratch: Path, numerics: Weights
+    ) -> None:
         """`numerics` has no tensors. It has the settings with which the graph is to compute."""
         self._spec = spec
         self._geometry = geometry
+        self._options = options
         self._scratch = scratch
         self._numerics = numerics
         self._sentinels = Sentinels.avoiding(_dimensions(spec))
@@ -50,14 +55,16 @@ class MainGraph:
         self._inputs = self._template.add_inputs(geometry.inputs(self._sentinels.rows, self._sentinels.slots))
         self._outputs: dict[str, int] = {}
         self._layer_weights: list[dict[str, StoredWeight]] = []
+        self._levels = ancestry.levels_for(max(shape.rows for shape in geometry.shapes(options)))
+        self._inverses: list[list[int]] = []  # of each DeltaNet layer: the tensor after each level
 
     def add_prologue(self, floats: Tensors, quantized: Quantized) -> None:
         def function(tensors: Tensors, inputs: Tensors) -> dict[str, Tensor]:
             scale = self._numerics.residual_scale
             scaled = {} if scale == 1 else {"hidden": inputs[contract.EMBEDDINGS] * scale}
-            return run_prologue(self._spec, self._weights(tensors), inputs) | scaled
+            return run_prologue(self._spec, self._weights(tensors), inputs, self._levels) | scaled
 
-        inputs = {name: index for name, index in self._inputs.items() if not contract.is_cache(name)}
+        inputs = {name: index for name, index in self._inputs.items() if not _is_remembered(name)}
         del inputs[contract.LAST_TOKEN_POS]
         outputs = self._add_part("prologue", function, floats, self._store(quantized), inputs)
         hidden = outputs.pop("hidden", inputs[contract.EMBEDDINGS])
@@ -69,7 +76,14 @@ class MainGraph:
 
         weights = self._store(quantized)
         self._layer_weights.append(weights)
-        self._outputs |= self._forward.advance(functools.partial(self._add_part, layer, function, floats, weights))
+
+        def run(inputs: dict[str, int]) -> dict[str, int]:
+            outputs = self._add_part(layer, function, floats, weights, inputs)
+            if isinstance(layer, DeltaNetSpec):
+                self._inverses.append([outputs[f"{INVERSE}{level + 1}"] for level in range(self._levels)])
+            return outputs
+
+        self._outputs |= self._forward.advance(run)
 
     def replace_weight(self, layer: int, name: str, rows: Rows) -> None:
         """Replaces an int4 matrix of a layer that has been added by an int8 one."""
@@ -93,12 +107,13 @@ class MainGraph:
         self._head_weights = self._store(quantized)
         self._outputs |= self._template.add("head", function, self._head_weights, inputs)
 
-    def write(self, options: ConvertOptions, path: Path) -> None:
+    def write(self, path: Path) -> None:
+        options = self._options
         template = with_gpu_workarounds(self._template.finish(self._outputs))
         _move_to_front(template, self._head_weights[HEAD].tensor.buffer)  # where an embedder can share it
-        shapes = [self._specialization(shape, options) for shape in self._geometry.shapes(options)]
+        shapes = [self._specialization(shape) for shape in self._geometry.shapes(options)]
         model = specialize(template, self._sentinels, shapes)
-        if not self._geometry.per_layer:
+        if not (self._geometry.per_layer or self._geometry.states):
             _add_per_layer_stubs(model, options, self._geometry)
         if HEAD_SMOOTHING in self._head_weights:  # an MTP head that is added later must undo it
             model.metadata = [schema.MetadataT(HEAD_SMOOTHING, self._head_weights[HEAD_SMOOTHING].tensor.buffer)]
@@ -138,6 +153,9 @@ class MainGraph:
 
         generator = torch.Generator().manual_seed(0)
         values = {name: torch.randn(port.shape, generator=generator) for name, port in signature.inputs.items()}
+        # A recurrence would overflow on random ancestors, so it gets those of a chain.
+        chain = ancestry.of_recurrence(torch.full((1, 1, _CHECKED_ROWS, _CHECKED_ROWS), -1.0).triu(1), self._levels)
+        values |= {name: chain[name] for name in values.keys() & chain.keys()}
         for name, value in values.items():
             signature.inputs[name].write(value.numpy())
         signature.run()
@@ -147,15 +165,27 @@ class MainGraph:
                 found.flatten(), expected.flatten(), f"In LiteRT, a lowered layer's {name} differs from torch's"
             )
 
-    def _specialization(self, shape: Shape, options: ConvertOptions) -> Specialization:
+    def _specialization(self, shape: Shape) -> Specialization:
+        geometry = self._geometry
         is_chunk = shape.role is Role.CHUNK
-        new_kv = [contract.slice_name(kind, layer) for kind, layer in self._geometry.cache_parts()]
-        outputs = {name: name for name in new_kv}
+        outputs = {name: name for name in geometry.commit_shapes(shape.rows)}
+        if shape.role in (Role.PREFILL, Role.DECODE) and shape.slots == self._options.graph_context:  # LiteRT-LM's
+            outputs |= {name: name for name in map(contract.next_state_name, range(len(geometry.states)))}
         if shape.role is not Role.PREFILL:
             prefix = _LAST_ROW if is_chunk else ""
             outputs |= {name: prefix + name for name in (contract.LOGITS, contract.ACTIVATIONS)}
-        name = contract.main_signature(shape, context=options.graph_context, first_width=options.widths[0])
-        return Specialization(name, shape.rows, shape.slots, outputs, () if is_chunk else (contract.LAST_TOKEN_POS,))
+        return Specialization(
+            geometry.signature_name(shape, self._options),
+            shape.rows,
+            shape.slots,
+            outputs,
+            dropped_inputs=() if is_chunk else (contract.LAST_TOKEN_POS,),
+            shortcuts={inverses[-1]: inverses[ancestry.levels_for(shape.rows) - 1] for inverses in self._inverses},
+        )
+
+
+def _is_remembered(port: str) -> bool:
+    return contract.is_cache(port) or contract.is_state(port)
 
 
 def _move_to_front(template: Any, buffer: int) -> None:
@@ -182,8 +212,13 @@ def _dimensions(spec: ModelSpec) -> set[int]:
     """Returns the sizes that a sentinel must avoid. Every other number in the graph's shapes is a product of these."""
     sizes = {spec.hidden_size, spec.vocabulary_size, spec.per_layer_size or 1, *range(1, len(spec.layers) + 1)}
     for layer in spec.layers:
-        sizes |= {layer.head_size, layer.mlp_size}
-        sizes |= {layer.heads, layer.heads + layer.kv_heads, layer.heads + 2 * layer.kv_heads}  # Q, QK and QKV
+        sizes.add(layer.mlp_size)
+        if isinstance(layer, AttentionSpec):
+            sizes |= {layer.head_size, layer.heads, layer.heads + layer.kv_heads, layer.heads + 2 * layer.kv_heads}
+        if isinstance(layer, ConvolutionSpec | DeltaNetSpec):
+            sizes |= {layer.channels, layer.channels + layer.mixed_size, layer.width, layer.width - 1}
+        if isinstance(layer, DeltaNetSpec):
+            sizes |= {layer.heads, layer.key_size, layer.value_size, layer.key_size + layer.value_size + 1}
     return sizes
 
 
@@ -192,6 +227,6 @@ def _add_per_layer_stubs(model: Any, options: ConvertOptions, geometry: Geometry
     signatures = {signature.signatureKey: signature for signature in model.signatureDefs}
     for role, rows in geometry.litert_lm_passes(options):
         shape = Shape(role, rows, options.graph_context)
-        name = contract.main_signature(shape, context=options.graph_context, first_width=options.widths[0])
+        name = geometry.signature_name(shape, options)
         graph = SignatureEditor(model, signatures[name])
         graph.add_port("inputs", contract.PER_LAYER_EMBEDDINGS, graph.tensor([1, rows, 1, 1]))

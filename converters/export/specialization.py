@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from litert_executor.graph.editing import add_signature, text
+from litert_executor.graph.editing import add_signature, copy_with, text
 
 _SMALLEST_SENTINEL = 131
 _MAX_SHAPE_BYTES = 6 * 4  # an int32 constant of up to six values is a shape or a slice's bounds, and not a table
@@ -82,6 +82,7 @@ class Specialization:
     slots: int
     outputs: Mapping[str, str]  # for each output that it keeps: its own name for it, and the template's
     dropped_inputs: Collection[str] = ()
+    shortcuts: Mapping[int, int] = dataclasses.field(default_factory=dict)  # earlier tensors that equal later ones here
 
 
 def specialize(template: Any, sentinels: Sentinels, shapes: Iterable[Specialization]) -> Any:
@@ -100,9 +101,21 @@ def specialize(template: Any, sentinels: Sentinels, shapes: Iterable[Specializat
         # Unused inputs stay: LiteRT-LM finds the caches among prefill's, and prefill never reads the last layer's.
         inputs = {name: index for name, index in all_inputs.items() if name not in shape.dropped_inputs}
         outputs = {name: all_outputs[template_name] for name, template_name in shape.outputs.items()}
-        for tensor in add_signature(model, shape.name, template.subgraphs[0], inputs, outputs).tensors:
+        subgraph = _with_shortcuts(template.subgraphs[0], shape.shortcuts)
+        for tensor in add_signature(model, shape.name, subgraph, inputs, outputs).tensors:
             _resize(tensor, model.buffers, sentinels, shape)
     return model
+
+
+def _with_shortcuts(subgraph: Any, shortcuts: Mapping[int, int]) -> Any:
+    """Returns a subgraph whose operators read the values of `shortcuts` in place of its keys."""
+    operators = [
+        copy_with(operator, inputs=[shortcuts.get(index, index) for index in operator.inputs])
+        if shortcuts.keys() & operator.inputs
+        else operator
+        for operator in subgraph.operators
+    ]
+    return copy_with(subgraph, operators=operators)
 
 
 def _resize(tensor: Any, buffers: list[Any], sentinels: Sentinels, shape: Specialization) -> None:

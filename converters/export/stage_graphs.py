@@ -135,7 +135,8 @@ def _causal_masks(cache_size: int, window: int | None, **inputs: Tensor) -> dict
     slots = torch.arange(cache_size, dtype=torch.int32)
     cached_tokens = inputs[contract.TIME_STEP]
     is_valid = inputs.get(contract.VALID_MASK, torch.ones(1, len(rows), dtype=torch.bool))
-    on_rows = ((rows < rows[:, None]) & is_valid) | (rows == rows[:, None])
+    # As in LiteRT-LM's own masks, no row sees padding. That is how a hybrid knows to keep it out of its state.
+    on_rows = (rows <= rows[:, None]) & (is_valid | (rows == 0))
     visible = {contract.MASK: torch.cat([(slots < cached_tokens).expand(len(rows), -1), on_rows], dim=-1)}
     if window:
         in_window = torch.cat([slots - cached_tokens, rows]) > rows[:, None] - window
@@ -163,7 +164,10 @@ def write_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometry
 
 
 def _add_cache_update(graph: SignatureEditor, geometry: Geometry, rows: int, slots: int) -> None:
-    """Adds one DYNAMIC_UPDATE_SLICE for each cache, which writes the new rows from the first position on."""
+    """Adds one DYNAMIC_UPDATE_SLICE for each cache, which writes the new rows from the first position on.
+
+    A hybrid's states are replaced whole.
+    """
     positions = graph.tensor([rows], _INT32)
     graph.add_port("inputs", contract.INPUT_POS, positions)
     slot = graph.run(_OPERATOR.SLICE, [positions, _int32s(graph, 0), _int32s(graph, 1)], graph.tensor([1], _INT32))
@@ -182,6 +186,11 @@ def _add_cache_update(graph: SignatureEditor, geometry: Geometry, rows: int, slo
         graph.add_port("inputs", contract.cache_name(kind, layer), cache)
         graph.add_port("inputs", contract.slice_name(kind, layer), new_rows)
         graph.add_port("outputs", contract.cache_name(kind, layer), updated)
+    for number, shape in enumerate(geometry.states):
+        next_state = graph.tensor(shape)
+        graph.add_port("inputs", contract.state_name(number), graph.tensor(shape))
+        graph.add_port("inputs", contract.next_state_name(number), next_state)
+        graph.add_port("outputs", contract.state_name(number), _reshape(graph, next_state, list(shape)))
 
 
 def _reshape(graph: SignatureEditor, tensor: int, shape: list[int]) -> int:

@@ -35,16 +35,22 @@ class CacheSize:
 class Geometry:
     hidden_size: int
     vocabulary: int
-    caches: tuple[CacheSize, ...]  # of the first layers; any later layers share these
+    caches: tuple[CacheSize, ...]  # of the first attention layers; any later ones share these
     window: int | None = None  # the positions that a local layer sees, including its own
     ropes: tuple[int, ...] = ()  # the head size of the rope, and of the local rope if there is one
     per_layer: tuple[int, ...] = ()  # (layers, size) of one token's per-layer embeddings, if there are any
+    states: tuple[tuple[int, ...], ...] = ()  # the shapes of a hybrid's windows and recurrences
+    has_query_gain: bool = False
 
     @classmethod
     def of(cls, spec: ModelSpec, ropes: Sequence[Rope]) -> Self:
         if spec.is_local and (spec.window or 0) < 2:
             raise Error(f"The checkpoint sets sliding_window to {spec.window}. Use one in which it is at least 2.")
-        cached_layers = [layer for layer in spec.layers if not layer.shares_cache]
+        if not spec.attention_layers:
+            raise Error("The checkpoint's layer_types has no layer with attention. Use one that has at least one.")
+        if any(0 in shape for layer in spec.layers for shape in layer.state_shapes()):
+            raise Error("The checkpoint's convolutions have a width of 1. Use one in which it is at least 2.")
+        cached_layers = [layer for layer in spec.attention_layers.values() if not layer.shares_cache]
         return cls(
             spec.hidden_size,
             spec.vocabulary_size,
@@ -52,6 +58,8 @@ class Geometry:
             window=spec.window if spec.is_local else None,
             ropes=tuple(len(rope.frequencies) for rope in ropes),
             per_layer=(len(spec.layers), spec.per_layer_size) if spec.per_layer_size else (),
+            states=tuple(shape for layer in spec.layers for shape in layer.state_shapes()),
+            has_query_gain=spec.query_gain is not None,
         )
 
     @classmethod
@@ -79,8 +87,14 @@ class Geometry:
         return options.shapes(self.head_sizes, self.window)
 
     def litert_lm_passes(self, options: ConvertOptions) -> list[tuple[Role, int]]:
-        """Lists the role and the rows of the three signatures that LiteRT-LM runs, all on the largest cache."""
-        return [(Role.PREFILL, self.shapes(options)[0].rows), (Role.DECODE, 1), (Role.VERIFY, options.widths[0])]
+        """Lists the role and the rows of the signatures that LiteRT-LM runs, all on the largest cache."""
+        verify = [] if self.states else [(Role.VERIFY, options.widths[0])]
+        return [(Role.PREFILL, self.shapes(options)[0].rows), (Role.DECODE, 1), *verify]
+
+    def signature_name(self, shape: Shape, options: ConvertOptions) -> str:
+        """Names a main signature. LiteRT-LM must not find a hybrid's `verify`: it would keep the rejected rows too."""
+        first_width = 0 if self.states else options.widths[0]
+        return contract.main_signature(shape, context=options.graph_context, first_width=first_width)
 
     def cache_parts(self) -> list[tuple[str, int]]:
         """Lists the kind ("k" or "v") and the layer of each cache tensor."""
@@ -91,9 +105,16 @@ class Geometry:
         return max((layer for layer, cache in enumerate(self.caches) if cache.is_local == is_local), default=None)
 
     def sources(self, spec: ModelSpec) -> list[int]:
-        """Returns the index of the KV cache that each layer reads. `spec` may be a drafter's, which only shares."""
+        """Returns the KV cache that each attention layer reads. `spec` may be a drafter's, which only shares."""
         shared = {is_local: self.last_cache(is_local=is_local) or 0 for is_local in (False, True)}
-        return [shared[layer.is_local] if layer.shares_cache else index for index, layer in enumerate(spec.layers)]
+        layers = spec.attention_layers.values()
+        return [shared[layer.is_local] if layer.shares_cache else own for own, layer in enumerate(layers)]
+
+    def commit_shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
+        """Returns the shapes of the outputs from which a commit takes the accepted rows, by their ports."""
+        slices = {contract.slice_name(kind, n): self.caches[n].shape(kind, rows) for kind, n in self.cache_parts()}
+        states = enumerate(self.states)
+        return slices | {contract.state_rows_name(n): contract.state_rows_shape(shape, rows) for n, shape in states}
 
     def inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
         """Returns zeros for each input of a chunk signature. Other roles take a subset of these."""
@@ -106,11 +127,13 @@ class Geometry:
             inputs[contract.PER_LAYER_EMBEDDINGS] = torch.zeros(1, rows, *self.per_layer)
         for kind, layer in self.cache_parts():
             inputs[contract.cache_name(kind, layer)] = torch.zeros(self.caches[layer].shape(kind, slots))
-        return inputs
+        return inputs | {contract.state_name(number): torch.zeros(shape) for number, shape in enumerate(self.states)}
 
     def placing_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
         """Returns zeros for the rope and mask inputs."""
         sizes = [size for size in self.ropes for _ in ("cos", "sin")]
         ropes = {name: torch.zeros(1, rows, 1, size) for name, size in zip(contract.ROPES, sizes, strict=False)}
+        if self.has_query_gain:
+            ropes[contract.QUERY_GAIN] = torch.zeros(1, rows, 1, 1)
         masks = contract.MASKS if self.window else [contract.MASK]
         return ropes | {name: torch.zeros(1, 1, rows, slots + rows) for name in masks}

@@ -1,85 +1,27 @@
-"""One layer of the static decoder: T new rows attend to a read-only KV cache of S slots, and to each other.
+"""One layer of the static decoder, for T new rows: its mixer, and then its MLP."""
 
-G is the number of query heads that share a KV head. The order of the operations here is their order in the graph.
-"""
-
-import dataclasses
-from collections.abc import Callable, Mapping
-
-import torch
-from litert_torch.generative.custom_ops.bmm_4d import bmm_4d  # a @ b.mT, as one operation with no transpose
 from torch import Tensor, nn
 
-from converters.modeling.spec import LayerSpec
-
-Tensors = Mapping[str, Tensor]
-BIAS = "_bias"  # follows the name of a linear layer
-DOWN_OFFSET = "down_offset"  # for an NPU, the bias of "down", which is added after the rows are scaled back
-_HEADS_AT_ONCE = 4
-_RESIDUAL_NORMS = ("attention_norm", "mlp_norm", "norm")  # the norms that read the residual stream
-
-
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    """The tensors of one part of a model by name, with the operations that use them."""
-
-    tensors: Tensors
-    epsilon: float
-    for_npu: bool = False  # computes the same results in forms that suit float16, fixed scales and NPU compilers
-    residual_scale: float = 1.0  # the residual stream is this multiple of the model's own, so that it fits float16
-    observe: Callable[[str, Tensor], None] = lambda name, rows: None  # is called with each linear layer's input
-
-    def linear(self, name: str, rows: Tensor) -> Tensor:
-        self.observe(name, rows)
-        return nn.functional.linear(rows, self.tensors[name], self.tensors.get(name + BIAS))
-
-    def down(self, rows: Tensor) -> Tensor:
-        """Applies the MLP's down projection.
-
-        The first token's row is thousands of times the others here, which is too much for an NPU's one fixed scale.
-        So for an NPU each row is normalized before the matmul, and scaled back after it.
-        """
-        if not self.for_npu:
-            return self.linear("down", rows)
-        peaks = rows.abs().amax(dim=-1, keepdim=True).clamp(min=2**-10)
-        output = self.linear("down", rows * (1 / peaks)) * peaks
-        return output + self.tensors[DOWN_OFFSET] if DOWN_OFFSET in self.tensors else output
-
-    def norm(self, name: str | None, rows: Tensor) -> Tensor:
-        """Applies an RMS norm. Without a `name` it has no weight."""
-        epsilon: float | Tensor = self.epsilon
-        if self.for_npu:  # the square of 256 overflows float16, so rows first shrink to a peak of 16
-            scale = self.residual_scale if name in _RESIDUAL_NORMS else 1.0
-            factor = 16 / rows.abs().amax(dim=-1, keepdim=True).clamp(min=16 * scale)
-            total_factor = factor if scale == 1 else factor * scale  # relative to the model's own rows
-            rows = rows * factor
-            epsilon = epsilon * total_factor * total_factor
-        # With epsilon outside the mean, litert-torch 0.10 adds a reshape, and every operation costs load time.
-        normed = rows * torch.rsqrt((rows * rows + epsilon).mean(dim=-1, keepdim=True))
-        return normed if name is None else normed * self.tensors[name]
+from converters.modeling import attention, convolution, delta_net
+from converters.modeling.spec import AttentionSpec, ConvolutionSpec, DeltaNetSpec, LayerSpec
+from converters.modeling.weights import BIAS as BIAS
+from converters.modeling.weights import Tensors as Tensors
+from converters.modeling.weights import Weights as Weights
 
 
 def run_layer(spec: LayerSpec, weights: Weights, inputs: Tensors) -> dict[str, Tensor]:
-    """Returns the next `hidden` and, unless the layer shares a cache, the new rows' `keys` and `values`.
+    """Returns the next `hidden`, and what the mixer gives a commit.
 
-    The inputs:
-
-    hidden         [1, T, hidden_size]
-    cos, sin       [1, 1, T, head_size]; the first half of the sine is negated
-    cached_keys    [1, kv_heads, S, head_size]
-    cached_values  [1, kv_heads, head_size, S]
-    keys, values   the same with T for S; only if the layer shares a cache, from the layer that owns it
-    on_cache       [1, 1, S, G * T], the mask on the cache
-    on_rows        [1, 1, G * T, T], the mask on the new rows
-    mask           [1, 1, T, S + T]; for an NPU, in place of those two
-    embedding      [1, T, per_layer_size]; only if the layer has its own
+    Beside the mixer's own, the inputs are `hidden` [1, T, hidden_size] and, if the layer has its own embedding of each
+    token, `embedding` [1, T, per_layer_size].
     """
     hidden = inputs["hidden"]
-    update, new_kv = _attention(spec, weights, weights.norm("attention_norm", hidden), inputs)
+    update, new_state = _mix(spec, weights, weights.norm("attention_norm", hidden), inputs)
     hidden = hidden + (weights.norm("after_attention", update) if spec.has_post_norms else update)
 
     normed = weights.norm("mlp_norm", hidden)
-    update = weights.down(_activate(spec, weights.linear("gate", normed)) * weights.linear("up", normed))
+    gated = _activate(spec, weights.linear("gate", normed)) * weights.linear("up", normed)
+    update = weights.linear_of_any_size("down", gated)
     hidden = hidden + (weights.norm("after_mlp", update) if spec.has_post_norms else update)
 
     if spec.per_layer_size:
@@ -87,96 +29,19 @@ def run_layer(spec: LayerSpec, weights: Weights, inputs: Tensors) -> dict[str, T
         hidden = hidden + weights.norm("after_embedding", weights.linear("embedding_output", gated))
     if spec.has_output_scale:
         hidden = hidden * weights.tensors["factor"]
-    return new_kv | {"hidden": hidden}
+    return new_state | {"hidden": hidden}
+
+
+def _mix(spec: LayerSpec, weights: Weights, hidden: Tensor, inputs: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
+    match spec:
+        case AttentionSpec():
+            return attention.mix(spec, weights, hidden, inputs)
+        case ConvolutionSpec():
+            return convolution.mix(weights, hidden, inputs)
+        case DeltaNetSpec():
+            return delta_net.mix(spec, weights, hidden, inputs)
+    raise NotImplementedError(spec)
 
 
 def _activate(spec: LayerSpec, rows: Tensor) -> Tensor:
     return nn.functional.silu(rows) if spec.activation == "silu" else nn.functional.gelu(rows, approximate="tanh")
-
-
-def _attention(spec: LayerSpec, weights: Weights, hidden: Tensor, inputs: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the attention block's output [1, T, hidden_size], and the new rows' keys and values."""
-    rows = hidden.shape[1]
-
-    def project(name: str) -> Tensor:
-        return weights.linear(name, hidden).reshape(1, rows, -1, spec.head_size).transpose(1, 2)
-
-    if spec.shares_cache:
-        queries = _norm_and_rope(spec, weights, project("qkv"), inputs)
-        new_kv = {}
-    else:
-        if "qkv" in weights.tensors:
-            qk, values = project("qkv").split([spec.heads + spec.kv_heads, spec.kv_heads], dim=1)
-        else:  # in int4 the values have a matmul of their own, so that they can have other bits
-            qk, values = project("qk"), project("v")
-        queries, keys = _norm_and_rope(spec, weights, qk, inputs).split([spec.heads, spec.kv_heads], dim=1)
-        values = weights.norm(None, values) if spec.has_value_norm else values
-        new_kv = {"keys": keys, "values": values.mT}
-
-    # A KV head's G query heads become rows of one matmul, so the cache is read once and never repeated.
-    queries = queries.reshape(1, spec.kv_heads, -1, spec.head_size)
-    if weights.for_npu:
-        attended = _attend_on_npu(queries, {**inputs, **new_kv}, rows)
-        by_row = attended.reshape(1, -1, rows, spec.head_size).transpose(1, 2)
-    else:
-        attended = _attend(queries, {**inputs, **new_kv})
-        by_row = attended.reshape(spec.kv_heads, spec.head_size, -1, rows).permute(3, 0, 2, 1)
-    return weights.linear("output", by_row.reshape(1, rows, -1)), new_kv
-
-
-def _norm_and_rope(spec: LayerSpec, weights: Weights, heads: Tensor, inputs: Tensors) -> Tensor:
-    """Applies the QK norm and the rope to query and key heads [1, heads, T, head_size]."""
-    heads = weights.norm("heads_norm", heads) if spec.has_qk_norm else heads
-    if not spec.has_rope:
-        return heads
-    first_half, second_half = heads.chunk(2, dim=-1)
-    return heads * inputs["cos"] + torch.cat([second_half, first_half], dim=-1) * inputs["sin"]
-
-
-def _attend(queries: Tensor, inputs: Tensors) -> Tensor:
-    """Computes attention, from scaled queries [1, kv_heads, G * T, head_size] to [1, kv_heads, head_size, G * T].
-
-    XNNPACK repacks a matmul's right operand on every run, so the cache is the left one, and is read in place. No
-    transpose directly follows a matmul: litert-torch 0.10 would fold it, and swap the operands back.
-    """
-    cache_scores = (bmm_4d(inputs["cached_keys"], queries) + inputs["on_cache"]).mT
-    if "keys" not in inputs:  # a drafter sees only the main model's cache
-        return bmm_4d(inputs["cached_values"], cache_scores.softmax(dim=-1))
-    row_scores = bmm_4d(queries, inputs["keys"]) + inputs["on_rows"]
-    probabilities = torch.cat([cache_scores, row_scores], dim=-1).softmax(dim=-1)
-    on_cache, on_rows = probabilities.split([cache_scores.shape[-1], row_scores.shape[-1]], dim=-1)
-    return bmm_4d(inputs["cached_values"], on_cache) + bmm_4d(inputs["values"], on_rows)
-
-
-def _attend_on_npu(queries: Tensor, inputs: Tensors, rows: int) -> Tensor:
-    """Computes attention for an NPU, from scaled queries [1, kv_heads, G * T, head_size] to the same shape.
-
-    It takes a few heads at a time, since Qualcomm's compiler would spill the scores of all out of on-chip memory.
-    """
-    kv_heads_at_once = max(_HEADS_AT_ONCE * rows // queries.shape[2], 1)
-    operands = [
-        queries,
-        *(inputs[name] for name in ("cached_keys", "cached_values", "keys", "values") if name in inputs),
-    ]
-    groups = [slice(first, first + kv_heads_at_once) for first in range(0, queries.shape[1], kv_heads_at_once)]
-    attended = [_attend_heads(inputs["mask"], rows, *(operand[:, heads] for operand in operands)) for heads in groups]
-    return torch.cat(attended, dim=1)
-
-
-def _attend_heads(
-    mask: Tensor,
-    rows: int,
-    queries: Tensor,
-    cached_keys: Tensor,
-    cached_values: Tensor,
-    keys: Tensor | None = None,
-    values: Tensor | None = None,
-) -> Tensor:
-    scores = bmm_4d(queries, cached_keys)
-    if keys is None:  # a drafter's rows all have one position, and so one row of the mask
-        return bmm_4d((scores + mask[..., :-1]).softmax(dim=-1), cached_values)
-    scores = torch.cat([scores, bmm_4d(queries, keys)], dim=-1)
-    # The mask is broadcast: above 1 MiB, Qualcomm's chips add one that is repeated for each head to the wrong rows.
-    masked = scores.reshape(1, -1, rows, scores.shape[-1]) + mask
-    probabilities = masked.softmax(dim=-1).reshape(scores.shape)
-    return bmm_4d(probabilities[..., :-rows], cached_values) + bmm_4d(probabilities[..., -rows:], values)

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.modeling.decoder import ForwardPass, run_prologue
-from converters.modeling.layer import Tensors, Weights, run_layer
+from converters.modeling.layer import run_layer
 from converters.modeling.rope import cos_and_sin
 from converters.modeling.spec import LayerSpec
+from converters.modeling.weights import Tensors, Weights
 from litert_executor.bundle import contract
 from litert_executor.bundle.options import IN_FOUR_BITS
 
@@ -158,5 +159,9 @@ class Calibration:
                 stats[name].update(rows[0])
 
         run = functools.partial(run_layer, layer, Weights(tensors, self._epsilon, observe=observe))
-        new_kv = (tensor for forward in self._passes for tensor in forward.advance(run).values())
-        return max((float(tensor.abs().max()) for tensor in new_kv), default=0)
+        return max((peak for forward in self._passes for peak in slice_peaks(forward.advance(run))), default=0)
+
+
+def slice_peaks(outputs: Tensors) -> list[float]:
+    """Returns the largest magnitude of the new keys, and of the new values, among a layer's outputs."""
+    return [float(tensor.abs().max()) for port, tensor in outputs.items() if contract.cache_of_slice(port)]

@@ -11,16 +11,22 @@ import torch
 from torch import Tensor
 
 from converters.export.template import Rows
-from converters.modeling.layer import BIAS, Tensors
-from converters.modeling.spec import LayerSpec, ModelSpec
+from converters.modeling.spec import AttentionSpec, LayerSpec, ModelSpec
+from converters.modeling.weights import BIAS, Tensors
 from converters.quantize.calibration import InputStats
 from converters.quantize.rescaling import SMOOTHED
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC
 from litert_executor.errors import Error
 
 _BLOCK = 32  # inputs that share a scale in int4
-# For each input: the weights that may read it. A layer has either "qkv", or "qk" and "v".
-_READERS = {"qkv": ("qkv", "qk", "v"), "output": ("output",), "gate": ("gate", "up"), "down": ("down",)}
+# For each input: the weights that may read it. A layer has either "qkv", or "qk" and "v". DeltaNet's gates
+# are few, and an error in a decay lasts, so they keep 8 bits.
+_READERS = {
+    "qkv": ("qkv", "qk", "v", "attention_gate"),
+    "output": ("output",),
+    "gate": ("gate", "up"),
+    "down": ("down",),
+}
 _BLOCK_CLIP_RATIOS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72)
 _ROW_CLIP_RATIOS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48, 0.4)  # a whole row has larger outliers than a block
 # A few thousand tokens give only a rough covariance, so GPTQ adds to each variance: a share of the median one, and a
@@ -34,7 +40,7 @@ _VALUES_AT_ONCE = 1 << 16  # these stay in the processor's cache while each clip
 def stats_to_collect(spec: ModelSpec, index: int, quantize: str) -> dict[str, InputStats]:
     """Returns empty statistics for the inputs that a layer's quantization needs. Those for GPTQ have covariances."""
     layer = spec.layers[index]
-    input_sizes = {"output": layer.heads * layer.head_size, "gate": spec.hidden_size, "down": layer.mlp_size}
+    input_sizes = {"output": layer.mixed_size, "gate": spec.hidden_size, "down": layer.mlp_size}
     if quantize == "int4":  # every matrix is rounded to 4 bits, and `allocation` later gives some their 8 bits back
         input_sizes["qkv"] = spec.hidden_size
     elif quantize not in IN_FOUR_BITS or index >= len(spec.layers) - len(spec.layers) // 10:
@@ -47,7 +53,7 @@ def stats_to_collect(spec: ModelSpec, index: int, quantize: str) -> dict[str, In
 
 def split_values(layer: LayerSpec, tensors: dict[str, Tensor]) -> None:
     """Gives the values a projection of their own, in place, since 8 bits pay there far more often than for Q and K."""
-    if layer.shares_cache:
+    if not isinstance(layer, AttentionSpec) or layer.shares_cache:
         return
     first_value = (layer.heads + layer.kv_heads) * layer.head_size
     for suffix in ("", BIAS):
@@ -85,7 +91,7 @@ def int4_caveats(spec: ModelSpec, quantize: str) -> Iterator[str]:
     sizes = {
         "hidden_size": spec.hidden_size,
         "intermediate_size": layer.mlp_size,
-        "attention size": layer.heads * layer.head_size,
+        "attention size": layer.mixed_size,
     }
     indivisible = [f"{name} is {size}" for name, size in sizes.items() if size % _BLOCK]
     reason = f"{quantize} works on blocks of {_BLOCK} inputs, but this model's {' and its '.join(indivisible)}"

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from converters.modeling.decoder import HEAD, HEAD_CENTRE, HEAD_MEAN_ROW, HEAD_SMOOTHING, CentredHead
-from converters.modeling.layer import BIAS, Tensors
-from converters.modeling.spec import LayerSpec
+from converters.modeling.spec import AttentionSpec, LayerSpec
+from converters.modeling.weights import BIAS, OFFSET, Tensors
 from converters.quantize.calibration import InputStats
 from litert_executor.backends.chips import FLOAT16_MAX
 
 _RESIDUAL_HEADROOM = 4.0  # for other text than the one that was measured
 
-# For each smoothed input: the weights that read it, and the weight that produces it. The output projection's input is
-# left out, since its factors would go into the cached values, which MTP heads are trained on.
+# For each smoothed input: the weights that may read it, and the weight that produces it. The output projection's input
+# is left out, since its factors would go into the cached values, which MTP heads are trained on.
 SMOOTHED = {
-    "qkv": (("qkv",), "attention_norm"),
+    "qkv": (("qkv", "attention_gate", "delta_gates"), "attention_norm"),
     "gate": (("gate", "up"), "mlp_norm"),
     "down": (("down",), "up"),
 }
@@ -36,7 +36,8 @@ _STRENGTH_FOR_INT4 = 0.25  # 4-bit weights have far less precision to spare than
 def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats], quantize: str) -> None:
     """Smooths a layer's weights in place, and updates `stats` to match."""
     strength = _STRENGTH_FOR_INT4 if quantize == "int4" else _STRENGTH
-    for name, (readers, producer) in SMOOTHED.items():
+    for name, (possible_readers, producer) in SMOOTHED.items():
+        readers = [reader for reader in possible_readers if reader in tensors]
         column_squares = sum((_column_squares(tensors[reader]) for reader in readers), torch.zeros(()))
         factors = _smoothing_factors(stats[name].channel_sizes, column_squares, strength)
         stats[name].divide(factors)
@@ -101,3 +102,10 @@ def scale_residual(layer: LayerSpec, tensors: Tensors, scale: float) -> None:
         tensors[name].mul_(scale)
     if layer.per_layer_size:  # this gate reads the stream with no norm
         tensors["embedding_gate"].div_(scale)
+
+
+def detach_biases(layer: LayerSpec, tensors: dict[str, Tensor]) -> None:
+    """Takes the bias from each matmul whose rows an NPU normalizes, so that it is added after they are scaled back."""
+    for name in ("down",) if isinstance(layer, AttentionSpec) else ("down", "output"):
+        if name + BIAS in tensors:
+            tensors[name + OFFSET] = tensors.pop(name + BIAS)

@@ -14,7 +14,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from litert_executor.bundle import contract
+from litert_executor.graph.dataflow import Dataflow
 from litert_executor.graph.editing import SignatureEditor, kind_of, needed_for, quantization, text
+from litert_executor.graph.mixers import find_mixers
 
 Scales = Mapping[str, float]  # by key
 INT16_MAX = np.iinfo(np.int16).max
@@ -31,8 +33,8 @@ def tensors_to_scale(graph: SignatureEditor) -> Iterator[tuple[str, int]]:
         if cache:
             yield cache, index
     caches = _cache_tensors(graph)
-    for operator in graph.subgraph.operators:
-        yield from ((key, index) for key, index in _operands(graph, operator, caches) if index not in caches)
+    for _, operands in _with_operands(graph, caches):
+        yield from ((key, index) for key, index in operands if index not in caches)
 
 
 def make_static(model: Any, scales: Scales, *, matmuls: bool) -> None:
@@ -72,6 +74,15 @@ def _cache_tensors(graph: SignatureEditor) -> dict[int, str]:
     return caches
 
 
+def _with_operands(graph: SignatureEditor, caches: Mapping[int, str]) -> list[tuple[Any, list[tuple[str, int]]]]:
+    """Pairs each operator with its `_operands`. A hybrid's mixers stay float: no fixed scale suits a recurrence."""
+    in_mixers = {tensor for mixer in find_mixers(Dataflow(graph)) for tensor in mixer.tensors}
+    return [
+        (operator, [] if operator.outputs[0] in in_mixers else _operands(graph, operator, caches))
+        for operator in graph.subgraph.operators
+    ]
+
+
 def _operands(graph: SignatureEditor, operator: Any, caches: Mapping[int, str]) -> list[tuple[str, int]]:
     """Returns the key and the index of a matmul's activations, with the output last. Other operators have none."""
     kind = kind_of(graph.model, operator)
@@ -104,7 +115,7 @@ class _Int16Rewriter:
         outputs = graph.ports("outputs")
         caches = _cache_tensors(graph)
         # The keys come from tensor names, which the rewrite changes, so they are read first.
-        plan = [(operator, _operands(graph, operator, caches)) for operator in graph.subgraph.operators]
+        plan = _with_operands(graph, caches)
         graph.subgraph.operators = []
 
         for name in filter(contract.is_cache, list(inputs)):

@@ -100,7 +100,7 @@ class DataGenerator:
     def _batch_size(self, corpus: Corpus, seconds: float, length: int, new_tokens: int) -> int:
         """The number of texts that fit both the time and the KV cache."""
         in_time = seconds * corpus.tokens / corpus.seconds / new_tokens if corpus.tokens else _FIRST_BATCH_SIZE
-        in_memory = _MAX_CACHE_BYTES / (self.teacher.cache_bytes_per_token * length)
+        in_memory = _MAX_CACHE_BYTES / self.teacher.bytes_per_text(length)
         return max(int(min(in_time, in_memory, _MAX_BATCH_SIZE)), _MIN_BATCH_SIZE)
 
 

@@ -54,7 +54,7 @@ def _sampled_texts(corpus: Corpus) -> list[Text]:
 
 
 def _head_sizes(model: MainModel, reads: Reads, inner_size: int) -> HeadSizes:
-    layer = model.spec.layers[reads.layers[0]]
+    layer = model.caches[reads.layers[0]]
     return HeadSizes(
         hidden_size=model.spec.hidden_size,
         cache_heads=layer.kv_heads,

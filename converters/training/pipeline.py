@@ -150,7 +150,7 @@ def _read_prompts(path: Path, scripts: Scripts, max_tokens: int) -> list[list[in
 
 def fits_unchanged(head: HeadFile, checkpoint: Checkpoint, model: MainModel) -> bool:
     """Whether the model has the head's shapes and tokenizer, as a fine-tune of the head's own model does."""
-    layers = model.spec.layers
+    layers = model.caches
     caches = {index: (layers[index].kv_heads, layers[index].head_size) for index in readable_layers(checkpoint)}
     has_same_tokens = head.spelling in (None, head.spelling_in(model.tokenizer))
     return has_same_tokens and not head.mismatch(model.spec.hidden_size, model.spec.vocabulary_size, caches)

@@ -13,11 +13,11 @@ _PERIOD = 64  # tokens, of the repeating text that finds induction heads
 
 
 def readable_layers(checkpoint: Checkpoint) -> list[int]:
-    """The layers that have a KV cache of their own, and whose keys have the rope that the head uses."""
+    """The attention layers that have a KV cache of their own, and whose keys have the rope that the head uses."""
     has_one_rope = len(checkpoint.ropes) == 1
     return [
         index
-        for index, layer in enumerate(checkpoint.spec.layers)
+        for index, layer in enumerate(checkpoint.spec.attention_layers.values())
         if layer.has_rope and not layer.shares_cache and (has_one_rope or not layer.is_local)
     ]
 
@@ -26,7 +26,7 @@ def choose_reads(checkpoint: Checkpoint) -> Reads:
     """The layers or KV heads that copy best, the best first, and then all or some of the last readable layer."""
     *earlier, last = readable_layers(checkpoint)
     scores = _induction_scores(checkpoint)
-    spec = checkpoint.spec.layers[last]
+    spec = checkpoint.geometry.caches[last]
     if spec.kv_heads * spec.head_size <= _MAX_WHOLE_LAYER_CHANNELS or spec.kv_heads == 1:
         earlier.sort(key=lambda layer: -scores[layer].max())
         layers = (*earlier[:_COPYING_LAYERS], last)
@@ -42,7 +42,7 @@ def choose_reads(checkpoint: Checkpoint) -> Reads:
 
 @torch.no_grad()
 def _induction_scores(checkpoint: Checkpoint) -> list[Tensor]:
-    """For each layer, how well each KV head copies, [kv_heads].
+    """For each attention layer, how well each KV head copies, [kv_heads].
 
     On random tokens that repeat, an induction head attends to what followed the same token the time before. Its keys
     thus say what came before each slot, which is what the MTP head needs to find its place in earlier text.
@@ -54,5 +54,5 @@ def _induction_scores(checkpoint: Checkpoint) -> list[Tensor]:
     by_query_head = [weights[0].diagonal(1 - _PERIOD, 1, 2).mean(-1) for weights in attentions]
     return [
         scores.reshape(layer.kv_heads, -1).amax(-1)
-        for scores, layer in zip(by_query_head, checkpoint.spec.layers, strict=True)
+        for scores, layer in zip(by_query_head, checkpoint.spec.attention_layers.values(), strict=True)
     ]

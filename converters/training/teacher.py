@@ -4,7 +4,7 @@ import ctypes
 import dataclasses
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class MainModel:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.spec = checkpoint.spec
+        self.caches = checkpoint.geometry.caches
         self.fingerprint = checkpoint.fingerprint
         self.tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json())
         self.rope_frequencies = checkpoint.ropes[0].frequencies  # [head_size]
@@ -93,16 +94,21 @@ class Teacher:
         self._device = device
         self._spec = checkpoint.spec
         self._rope = checkpoint.ropes[0]
-        self.cache_bytes_per_token = 4 * 2 * sum(layer.kv_heads * layer.head_size for layer in self._spec.layers)
+        self._state_shapes = checkpoint.geometry.states
         self.start_batch(0, 0)
+
+    def bytes_per_text(self, length: int) -> int:
+        channels = sum(layer.kv_heads * layer.head_size for layer in self._spec.attention_layers.values())
+        return 4 * (2 * channels * length + sum(map(math.prod, self._state_shapes)))
 
     def start_batch(self, texts: int, slots: int) -> None:
         """Allocates an empty KV cache. A layer that shares another's cache gets a copy of its own here."""
         self._length = 0
         self.in_shared_prefix = True  # whether all texts have had the same tokens so far
-        self._caches: list[Tensor] = []  # frees the last batch's first
-        for layer in self._spec.layers:
-            self._caches.append(torch.empty(2, texts, layer.kv_heads, slots, layer.head_size, device=self._device))
+        self._caches: dict[int, Tensor] = {}  # by layer; this frees the last batch's first
+        for index, layer in self._spec.attention_layers.items():
+            self._caches[index] = torch.empty(2, texts, layer.kv_heads, slots, layer.head_size, device=self._device)
+        self._states = _States(config=self._model.config) if self._state_shapes else None
 
     @torch.inference_mode()
     def forward(self, tokens: Sequence[Sequence[int]]) -> Tensor:
@@ -110,14 +116,18 @@ class Teacher:
 
         A shared prefix is computed once for all texts, and gives [1, T, hidden_size].
         """
-        self.in_shared_prefix &= len(set(map(tuple, tokens))) == 1
         start = self._length
+        if self.in_shared_prefix and len(set(map(tuple, tokens))) > 1:
+            self.in_shared_prefix = False
+            if self._states is not None and start:
+                self._states.reorder_cache(torch.zeros(len(tokens), dtype=torch.long))  # a copy for each text
         self._length += len(tokens[0])
         return self._model.model(
             torch.tensor(tokens[:1] if self.in_shared_prefix else tokens, device=self._device),
             position_ids=torch.arange(start, self._length, device=self._device)[None],
             use_cache=False,
-            caches=[cache[..., : self._length, :] for cache in self._caches],
+            cache=self._states,
+            caches={layer: cache[..., : self._length, :] for layer, cache in self._caches.items()},
         ).last_hidden_state
 
     @torch.inference_mode()
@@ -126,9 +136,17 @@ class Teacher:
 
     def cache_parts(self, reads: Reads) -> Tensor:
         """The keys and values that a head reads, as a bundle caches them: [texts, parts, 2, kv_heads, L, head_size]."""
-        parts = [self._caches[layer][:, :, heads, : self._length].cpu() for layer, heads in reads.places()]
+        caches = list(self._caches.values())
+        parts = [caches[layer][:, :, heads, : self._length].cpu() for layer, heads in reads.places()]
         keys, values = torch.stack(parts, dim=2)
         return torch.stack([self._rope.as_cached(keys).half(), values.half()], dim=2)
+
+
+class _States(transformers.DynamicCache):  # type: ignore[misc]
+    """transformers' cache of a hybrid's windows and recurrences. It leaves keys and values to `_attend`."""
+
+    def update(self, keys: Tensor, values: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
 
 
 def _attend(
@@ -138,7 +156,7 @@ def _attend(
     value: Tensor,
     mask: None,
     *,
-    caches: Sequence[Tensor],
+    caches: Mapping[int, Tensor],
     scaling: float,
     sliding_window: int | None = None,
     **options: Any,

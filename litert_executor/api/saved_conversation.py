@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.recurrent import RecurrentState
 from litert_executor.bundle import contract
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
@@ -26,6 +27,7 @@ _LOGGER = logging.getLogger(__name__)
 _FORMAT = TensorFormat("litert_executor_conversation", 1, "saved conversation", "save")
 _AXES = {"k": (1, 0, 2), "v": (1, 2, 0)}  # from [tokens, kv_heads, head_size] to the axes of a bundle's cache
 _ROPE_MARKS = "has_long_rope"  # [tokens, 1, 1]: whether each token has a longrope's long frequencies
+_SNAPSHOT = "state_after_"  # and a number of tokens: all of a hybrid's states, flattened and joined
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Saved:
             for index, part in enumerate(engine.exclusively(functools.partial(state.kv_cache.read, state.length))):
                 kind = "kv"[index % 2]
                 tensors[contract.cache_name(kind, index // 2)] = part.transpose(_AXES[kind])
+            for snapshot in state.recurrent.for_next_turn() if state.recurrent else ():
+                tensors[f"{_SNAPSHOT}{snapshot.length}"] = snapshot.numbers
             if runner.switching_rope:
                 tensors[_ROPE_MARKS] = np.full((state.length, 1, 1), state.has_long_rope, np.uint8)
         _FORMAT.write(path, fields, tensors)
@@ -109,4 +113,12 @@ def _restored_state(
     state.has_long_rope = _ROPE_MARKS in tensors and bool(tensors[_ROPE_MARKS].all())
     if fields["prefill_shapes"] == traits["prefill_shapes"]:
         state.repeatable_length = min(fields["in_whole_chunks"], len(tokens))
+    if state.recurrent:
+        _restore_snapshots(state.recurrent, tensors)
+        state.truncate(state.length)  # to a snapshot, if the context has cut the tokens
     return state
+
+
+def _restore_snapshots(recurrent: RecurrentState, tensors: Mapping[str, NDArray[Any]]) -> None:
+    lengths = sorted(int(name.removeprefix(_SNAPSHOT)) for name in tensors if name.startswith(_SNAPSHOT))
+    recurrent.restore({length: tensors[f"{_SNAPSHOT}{length}"] for length in lengths})

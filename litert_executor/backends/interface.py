@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from litert_executor.backends.kv_cache import BlockPool, KvCache
 from litert_executor.backends.litert.graph import Bindable, Signature
+from litert_executor.backends.recurrent import Snapshot, StateLayout
 from litert_executor.bundle.contract import Shape
 
 
@@ -25,6 +26,7 @@ class SequenceRows(NamedTuple):
     length: int  # of the tokens in the cache
     parents: Sequence[int]  # within the tree
     positions: Sequence[int]
+    snapshot: Snapshot | None = None  # a hybrid's state after those tokens
 
 
 class Backend(abc.ABC):
@@ -34,11 +36,13 @@ class Backend(abc.ABC):
     numerics: str | None = None
     skips_padding = False  # whether a pass costs only for the rows in use
     takes_trees = True  # or only one chain a pass
+    takes_batches = True  # or only one sequence a pass
     has_fixed_slots = True  # whether the graphs' slots limit the tokens of all running sequences together
 
-    # `bind` sets these two.
+    # These are known after `bind`.
     pool: BlockPool
     cache_sizes: tuple[int, ...]  # of the graphs
+    state_layout: StateLayout | None = None  # of a hybrid
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -67,6 +71,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def commit(self, sequence: CachedSequence, shape: Shape, first_row: int, path: Sequence[int]) -> None:
         """Appends a path of the sequence's tree, which began at `first_row` of the last pass."""
+
+    @abc.abstractmethod
+    def replay(self, source: Snapshot, target: Snapshot, shape: Shape, rows: Sequence[int]) -> None:
+        """Writes to `target` what a hybrid's state `source` becomes after these rows of the last pass."""
 
     @abc.abstractmethod
     def begin_draft(self, sequence: CachedSequence, window: int | None) -> NDArray[np.intp]:

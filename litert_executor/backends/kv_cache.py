@@ -44,6 +44,10 @@ class Block:
     index: int  # within the slab
     is_shared: bool = False  # a shared block is copied before it is written
 
+    @property
+    def nbytes(self) -> int:
+        return self.slab.block_bytes
+
     def tensors(self) -> KvTensors:
         """Views of its keys and values."""
         return [tensor[self.index] for tensor in self.slab.tensors]
@@ -54,7 +58,9 @@ class Slab:
 
     def __init__(self, specs: Sequence[KvSpec], *, uses_huge_pages: bool) -> None:
         self._specs = specs
-        self.memory = _map(SLAB_BLOCKS * sum(spec.block_bytes for spec in specs) + _SLAB_PADDING, uses_huge_pages)
+        self.block_bytes = sum(spec.block_bytes for spec in specs)
+        size = SLAB_BLOCKS * self.block_bytes + _SLAB_PADDING
+        self.memory = map_pages(size, uses_huge_pages=uses_huge_pages)
         self.address: int = self.memory.ctypes.data
         self.blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()  # in use, by index
 
@@ -95,8 +101,21 @@ class BlockPool:
         return block
 
 
+class Part(Protocol):
+    """A piece of a sequence's memory, which other sequences may share."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
 class LayerState(Protocol):
     """What the layers of one kind remember of a sequence."""
+
+    def restorable(self, length: int, step: int = 1) -> int:
+        """The most tokens, up to `length` and a multiple of `step`, that it can be cut back to."""
+
+    def parts(self) -> Sequence[tuple[int, Part]]:
+        """Its memory. Each part comes after the most tokens that do not need it."""
 
     def fork(self, length: int) -> Self:
         """The state after the first `length` tokens. Later changes to either leave the other alone."""
@@ -111,6 +130,12 @@ class KvCache:
     def __init__(self, pool: BlockPool) -> None:
         self.pool = pool
         self.blocks: list[Block] = []
+
+    def restorable(self, length: int, step: int = 1) -> int:
+        return length - length % step
+
+    def parts(self) -> list[tuple[int, Block]]:
+        return [(index * BLOCK_TOKENS, block) for index, block in enumerate(self.blocks)]
 
     def fork(self, length: int) -> Self:
         twin = copy.copy(self)
@@ -158,7 +183,8 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def _map(size: int, uses_huge_pages: bool) -> NDArray[np.uint8]:
+def map_pages(size: int, *, uses_huge_pages: bool) -> NDArray[np.uint8]:
+    """Zeroed memory for what a sequence remembers."""
     try:
         return new_pages(size, uses_huge_pages=uses_huge_pages)
     except OSError:

@@ -86,7 +86,9 @@ def main_faults(ports: Ports, decode: Ports | None) -> Iterator[str]:
         local_slots = local_mask.shape[-1] - shape.rows
         yield f"has ring-buffer caches: its sliding layers hold {local_slots} of {shape.slots} slots"
         return
-    yield from _host_port_faults(ports, _MAIN_INPUTS)
+    states = tuple(map(contract.state_name, range(len(contract.states_among(decode.inputs)))))
+    yield from _host_port_faults(ports, _MAIN_INPUTS + states)
+    yield from _state_faults(ports, shape, decode)
     yield from _cache_faults(ports, shape, decode)
     logits = ports.outputs.get(contract.LOGITS)
     if logits:
@@ -153,3 +155,17 @@ def _cache_faults(ports: Ports, shape: Shape, decode: Ports) -> Iterator[str]:
     extra = ports.caches().keys() - {contract.cache_name(*part) for part in parts}
     if extra:
         yield f"has caches that are not numbered from 0 on, such as {min(extra)}"
+
+
+def _state_faults(ports: Ports, shape: Shape, decode: Ports) -> Iterator[str]:
+    """The faults of a hybrid's states, and of the outputs from which a commit replays the accepted rows."""
+    follows_window = False
+    for number, state in enumerate(contract.states_among(decode.inputs)):
+        name = contract.state_name(number)
+        rows_name = contract.state_rows_name(number)
+        is_window = contract.is_window(state.shape)
+        if ports.inputs.get(name) != state or not (is_window or (follows_window and len(state.shape) == 4)):
+            yield f"lacks {name} as the window or the recurrence that decode has"
+        elif ports.outputs.get(rows_name) != Port(contract.state_rows_shape(state.shape, shape.rows), "float32"):
+            yield f"has the state {name}, but lacks the output {rows_name} that our converter gives it"
+        follows_window = is_window

@@ -1,7 +1,8 @@
 """The names, shapes and limits of LiteRT-LM's NPU layout, and of what we add to it. No other module spells them.
 
 A *section* is one part of the bundle's file. A *signature* is one entry point of a graph, with fixed shapes, and its
-named inputs and outputs are its *ports*. A *slice* is the output that holds a pass's new keys or values.
+named inputs and outputs are its *ports*. A *slice* is the output that holds a pass's new keys or values. A
+hybrid also has *states* of a fixed size: a convolution's *window* of its last inputs, or DeltaNet's *recurrence*.
 """
 
 import dataclasses
@@ -44,6 +45,8 @@ SIN = "pos_emb_sin"
 LOCAL_COS = "pos_emb_local_cos"  # for sliding layers that have a rope of their own
 LOCAL_SIN = "pos_emb_local_sin"
 ROPES = (COS, SIN, LOCAL_COS, LOCAL_SIN)
+# [1, T, 1, 1], in a model with one rope whose queries grow with their position. LiteRT-LM binds no other name.
+QUERY_GAIN = LOCAL_COS
 MASK = "mask_global"  # [1, 1, T, S + T], added to the attention scores
 LOCAL_MASK = "mask_local"  # the same for sliding layers
 MASKS = (MASK, LOCAL_MASK)
@@ -116,7 +119,52 @@ def layer_of(port: str) -> int:
 
 def cache_of_slice(port: str) -> str | None:
     """The cache that a slice is written to. None for any other port."""
-    return port.replace("kv_slice_", "kv_cache_", 1) if port.startswith("kv_slice_") else None
+    return port.replace("kv_slice_", "kv_cache_", 1) if port.startswith(("kv_slice_k_", "kv_slice_v_")) else None
+
+
+def state_name(number: int) -> str:
+    """The input of a hybrid's state: a window [1, width - 1, channels], or a recurrence [1, heads, keys, values].
+
+    The states are numbered in the order of the layers, and a recurrence follows the window of its own layer.
+    """
+    return f"kv_cache_c_{number}"
+
+
+def next_state_name(number: int) -> str:
+    """The output with the whole state after a chain. Only LiteRT-LM reads it, and copies it over the input."""
+    return f"kv_slice_c_{number}"
+
+
+def state_rows_name(number: int) -> str:
+    """The output from which a commit replays the accepted rows. LiteRT-LM refuses an output of any other prefix."""
+    return f"kv_slice_c_{number}_rows"
+
+
+def state_rows_shape(state: Sequence[int], rows: int) -> tuple[int, ...]:
+    """For a window, each row's input. For a recurrence, each row's key, its delta and the logarithm of its decay."""
+    if is_window(state):
+        return 1, rows, state[2]
+    _, heads, key_size, value_size = state
+    return 1, heads, rows, key_size + value_size + 1
+
+
+def is_window(state: Sequence[int]) -> bool:
+    """Whether a state of this shape is a convolution's window, and not a recurrence."""
+    return len(state) == 3
+
+
+def states_among(inputs: Mapping[str, _Port]) -> list[_Port]:
+    """The state ports among `inputs`, in order."""
+    return [inputs[name] for name in itertools.takewhile(inputs.__contains__, map(state_name, itertools.count()))]
+
+
+def is_state(port: str) -> bool:
+    return port.startswith("kv_cache_c_")
+
+
+def is_for_commit(port: str) -> bool:
+    """Whether an output is a slice, or holds something of a state."""
+    return port.startswith("kv_slice_")
 
 
 def has_per_layer_embeddings(inputs: Shapes) -> bool:

@@ -201,6 +201,8 @@ def _mean_row(name: str, rows: NDArray[np.float32]) -> NDArray[np.float32] | flo
 
 
 def describe_tensor(name: str) -> str:
+    if contract.is_for_commit(name):
+        return f"the rows for state {name.split('_')[-2]}"
     if not contract.is_cache(name):
         return f"the {name.replace('_', ' ').replace(contract.ACTIVATIONS, 'hidden state')}"
     *_, kind, layer = name.split("_")

@@ -20,6 +20,7 @@ from litert_executor.check.golden import (
     sketch_logits,
 )
 from litert_executor.check.report import Case
+from litert_executor.check.states import TextStates, state_sketches
 from litert_executor.executor.batch import BatchItem, SequenceState
 from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.npu_executor import PlainExecutor
@@ -72,6 +73,9 @@ class SignatureRunner:
         self._text_kv = [  # the text's keys and values, which `run_text` computes
             np.zeros((len(self.tokens), spec.kv_heads, spec.head_size), spec.dtype) for spec in self.backend.pool.specs
         ]
+        starts = [probe(one).start for one in self.pipelines for probe in (self.on_full_cache, self.half_padded)]
+        starts += range(_CACHE_CHECK_START, _CACHE_CHECK_START + _CACHE_CHECK_ROWS)
+        self.text_states = TextStates(self.backend.state_layout, starts) if self.backend.state_layout else None
 
     def on_empty_cache(self, pipeline: Pipeline) -> Probe:
         """A probe at the start of the text, where no other signature can be to blame for a difference."""
@@ -103,6 +107,8 @@ class SignatureRunner:
             pipeline.main.run()
             for index, tensor in enumerate(self._text_kv):
                 tensor[start : probe.end] = self._new_kv(probe, index)
+            if self.text_states:
+                self.text_states.extend(pipeline.main, probe.start, probe.rows)
             yield probe
             previous = probe
             start = probe.end
@@ -129,18 +135,20 @@ class SignatureRunner:
         """Runs twice. A row attends to its own keys and values first among the rows, and then in the cache.
 
         Beside those it sees only the token before it. With two terms, the order of a sum makes no difference.
+        A hybrid's mixers need each row to see itself, so there it sees both copies, and the token before counts twice.
         """
         pipeline = probe.pipeline
         rows = np.arange(probe.rows)
         self._load_cache(pipeline, 0, probe.end)
         self._fill_inputs(probe)
         runs = []
-        for first_column in (pipeline.shape.slots, probe.end):
+        among_rows, in_cache = pipeline.shape.slots, probe.end  # the first columns of each
+        for first_columns in ([among_rows], [in_cache, among_rows] if self.text_states else [in_cache]):
             for name in pipeline.main.inputs.keys() & contract.MASKS:
                 with pipeline.main.inputs[name].editing() as mask:
                     mask[0, 0, rows] = contract.MASKED
-                    mask[0, 0, rows, probe.start + rows - 1] = 0
-                    mask[0, 0, rows, first_column + rows] = 0
+                    mask[0, 0, rows, probe.start + rows - 1] = np.log(len(first_columns))
+                    mask[0, 0, rows, np.add.outer(first_columns, rows)] = 0
             pipeline.main.run()
             runs.append(self.outputs(probe, top_tokens))
             for index in range(len(self._text_kv)):
@@ -154,6 +162,7 @@ class SignatureRunner:
             scale = port.scales[0] if port.scales else 1.0
             zero_point = port.zero_points[0] if port.zero_points else 0
             sketches[name] = sketch((self._new_kv(probe, index) - np.float32(zero_point)) * scale)
+        sketches |= state_sketches(probe.pipeline.main, probe.rows)
         if probe.pipeline.shape.role is not Role.PREFILL:
             scores = probe.pipeline.scores()
             if scores.activations.size:
@@ -189,7 +198,8 @@ class SignatureRunner:
     def _fill_inputs(self, probe: Probe) -> None:
         cache = self.backend.new_cache()
         cache.slots = np.arange(probe.start)
-        state = SequenceState([cache], self.tokens[: probe.start])
+        recurrent = [self.text_states.after(probe.start)] if self.text_states else []
+        state = SequenceState([cache, *recurrent], self.tokens[: probe.start])
         probe.pipeline.fill([BatchItem(state, DraftTree.chain(self.tokens[probe.start : probe.end]))])
 
     def _new_kv(self, probe: Probe, index: int) -> NDArray[Any]:
@@ -260,6 +270,19 @@ def check_cache(runner: SignatureRunner, golden: Golden) -> Iterator[Case]:
         yield Case("cache", "all", skipped="the bundle rounds its cache and its rows otherwise; convert it again")
     else:
         yield from (_check_cache_of(pipeline, runner, golden) for pipeline in runner.pipelines)
+    yield from _check_next_states(runner)
+
+
+def _check_next_states(runner: SignatureRunner) -> Iterator[Case]:
+    """Checks the whole states that a hybrid gives LiteRT-LM, which our own executor never reads."""
+    limit = max(_PADDING_TOLERANCE, min_tolerance(runner.executor.accelerator))
+    for probe in map(runner.on_full_cache, runner.pipelines):
+        signature = probe.pipeline.main
+        if runner.text_states and contract.next_state_name(0) in signature.outputs:
+            runner.run(probe)
+            error = runner.text_states.next_state_error(signature, probe.start, probe.rows)
+            failure = f"gives a next state that differs by {error:.3g} from its rows', and the tolerance is {limit:.3g}"
+            yield Case("cache", f"the next states of {signature.name}", failure if error > limit else None)
 
 
 def _check_cache_of(pipeline: Pipeline, runner: SignatureRunner, golden: Golden) -> Case:

@@ -1,12 +1,14 @@
-"""Finds the cached tokens that a request can reuse, and keeps all sequences' KV caches within a memory limit."""
+"""Finds the cached tokens that a request can reuse, and keeps all sequences' states within a memory limit."""
 
 import collections
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from litert_executor.backends.kv_cache import BLOCK_TOKENS, Block, blocks_for
+from litert_executor.backends.interface import Backend
+from litert_executor.backends.kv_cache import BLOCK_TOKENS, Block, Part, blocks_for
+from litert_executor.backends.recurrent import MAX_CHECKPOINTS
 from litert_executor.engine.request import Request
 from litert_executor.engine.session import Session
 from litert_executor.executor.batch import SequenceState, common_prefix_length
@@ -20,6 +22,7 @@ class Prefix(NamedTuple):
 
     state: SequenceState | None
     length: int
+    common: int = 0  # the tokens that the two have in common. A hybrid may have no checkpoint there.
 
     @property
     def full_blocks(self) -> list[Block]:
@@ -30,16 +33,19 @@ class Prefix(NamedTuple):
 class Footprint:
     """The room that a set of running sequences takes, with shared blocks counted once."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: Backend) -> None:
+        self._block_bytes = backend.pool.block_bytes
+        self.snapshot_bytes = backend.state_layout.snapshot_bytes if backend.state_layout else 0
         self.tokens = 0
         self.kept_blocks: set[Block] = set()  # that they hold now and will not replace
         self.lengths: list[int] = []  # that each is planned to reach
         self._blocks = 0
 
     @property
-    def counted_blocks(self) -> int:
-        """The blocks that count towards the limit. The longest sequence is free, so that any one can run."""
-        return self._blocks - blocks_for(max(self.lengths))
+    def counted_bytes(self) -> int:
+        """What counts towards the limit, without checkpoints. The longest sequence is free, so that any one can run."""
+        blocks = self._blocks - blocks_for(max(self.lengths))
+        return blocks * self._block_bytes + (len(self.lengths) - 1) * self.snapshot_bytes
 
     def add(self, prefix: Prefix, planned_length: int) -> None:
         """Adds a sequence that will grow from a prefix to the planned length."""
@@ -56,35 +62,34 @@ class PrefixCache:
 
     The executor's own state is the longest one that is running, or that ran last. All others together stay within
     `limit` bytes. The least recently used lose their last blocks first, and those of unfinished requests go last.
+    A hybrid's checkpoints all count. Those of the running sequences get up to half of the room that is left.
 
     Tokens beyond a session's `reuse_limit` are never compared, so that response times cannot reveal another's text.
     """
 
     def __init__(self, executor: Executor, limit: int) -> None:
         self._executor = executor
-        self._block_bytes = executor.backend.pool.block_bytes
-        self.max_blocks = limit // self._block_bytes
+        self.limit = limit
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._clock = itertools.count(1)
 
     @property
     def size(self) -> int:
         """The bytes that count towards the limit."""
-        blocks = {block for state in self._states().values() for block in state.kv_cache.blocks}
-        return len(blocks.difference(self._executor.state.kv_cache.blocks)) * self._block_bytes
+        return _bytes(_parts(self._states().values()) - _exempt_parts(self._executor.state))
 
     def find(self, request: Request) -> Prefix:
         """The longest prefix of a request's tokens that it may reuse: its session's own, unless another is longer."""
         own = _own_state(request)
         if own and self._is_unchanged(request, own):
-            return Prefix(own, own.length)
+            return Prefix(own, own.length, own.length)
         sources: dict[SequenceState, Session | None] = {self._executor.state: None}
         sources |= {state: session for session, state in self._states().items()}
         best = self._reusable(request, own, request.session) if own else Prefix(None, 0)
         for state, session in sources.items():
             prefix = self._reusable(request, state, session)
-            if prefix.length > best.length:
-                best = prefix
+            common = max(prefix.common, best.common)
+            best = (prefix if prefix.length > best.length else best)._replace(common=common)
         return best
 
     def is_latest(self, request: Request) -> bool:
@@ -109,6 +114,8 @@ class PrefixCache:
             request.meter.reused_tokens = state.length
         elif state.length < request.num_computed_tokens:
             request.was_evicted = True
+        if state.recurrent and state is not request.state:
+            state.recurrent.expect_prompt(request.prompt_length, shared=prefix.common)
         request.state = state
         request.num_computed_tokens = state.length
         session.is_busy = True
@@ -121,12 +128,18 @@ class PrefixCache:
         """
         self._executor.state = running[footprint.lengths.index(max(footprint.lengths))].state
         states = {request.state for request in running}
-        self._evict(self.max_blocks - footprint.counted_blocks, footprint.kept_blocks, states)
+        room = self.limit - footprint.counted_bytes
+        if footprint.snapshot_bytes:
+            bytes_of_one_each = len(states) * footprint.snapshot_bytes
+            checkpoints = min(max(room, 0) // (2 * bytes_of_one_each), MAX_CHECKPOINTS)
+            room -= checkpoints * bytes_of_one_each
+            for recurrent in filter(None, (state.recurrent for state in states)):
+                recurrent.limit_checkpoints(checkpoints)
+        self._evict(room, set(footprint.kept_blocks), states)
 
     def can_keep_unfinished(self) -> bool:
         """Whether all unfinished requests can keep their tokens while something else runs."""
-        states = [state for session, state in self._states().items() if session.is_busy]
-        return len({block for state in states for block in state.kv_cache.blocks}) <= self.max_blocks
+        return _bytes(_parts(state for session, state in self._states().items() if session.is_busy)) <= self.limit
 
     def fork(self, session: Session, tokens: list[int] | None = None) -> SequenceState | None:
         """A copy of a session's state, as far as it holds these `tokens`. It shares the session's blocks."""
@@ -141,7 +154,8 @@ class PrefixCache:
         if state:
             self._keep(session, state)
             latest = self._executor.state
-            self._evict(self.max_blocks, set(latest.kv_cache.blocks), {latest})
+            own_parts = _parts([latest])
+            self._evict(self.limit - _bytes(own_parts - _exempt_parts(latest)), own_parts, {latest})
         return session
 
     def clear(self) -> None:
@@ -165,7 +179,7 @@ class PrefixCache:
         can_draft = request.has_first_token and state.hidden_state is not None
         return (
             state is request.state
-            and state.length == request.num_computed_tokens
+            and state.length == request.num_computed_tokens == state.restorable(state.length)
             and (state.length < request.num_tokens_to_cache or can_draft)
             and state.has_long_rope == self._executor.runner.needs_long_rope(len(tokens))
             and state.tokens == tokens[: state.length]
@@ -178,32 +192,48 @@ class PrefixCache:
             return Prefix(None, 0)
         # The last token is run again, since a draw needs its logits and a draft needs its hidden state.
         allowed = min(request.num_tokens_to_cache - 1, request.session.reuse_limit(owner))
-        length = common_prefix_length(state.tokens, tokens[:allowed])
+        common = common_prefix_length(state.tokens, tokens[:allowed])
         if request.is_repeatable and not runner.backend.is_batch_invariant:
             # Passes of different shapes round differently. A fresh prefill would run these in the very same passes.
-            length = min(length, state.repeatable_length)
-            length -= length % runner.prefill_lengths[-1]
-        return Prefix(state, length)
+            chunk = runner.prefill_lengths[-1]
+            length = state.restorable(min(common, state.repeatable_length), step=chunk)
+            return Prefix(state, length, common - common % chunk)
+        return Prefix(state, state.restorable(common), common)
 
-    def _evict(self, room: int, uncounted: set[Block], in_use: set[SequenceState]) -> None:
-        """Cuts states that are not `in_use` until they hold at most `room` blocks, beside the `uncounted` ones."""
+    def _evict(self, room: int, uncounted: set[Part], in_use: set[SequenceState]) -> None:
+        """Cuts states that are not `in_use` until they hold at most `room` bytes, beside the `uncounted` parts."""
         idle = [(session, state) for session, state in self._states().items() if state not in in_use]
-        holders = collections.Counter(block for _, state in idle for block in state.kv_cache.blocks)
-        excess = len(holders.keys() - uncounted) - room
+        holders = collections.Counter(part for _, state in idle for _, part in state.parts())
+        excess = _bytes(holders.keys() - uncounted) - room
         if excess <= 0:
             return
         for session, state in sorted(idle, key=lambda pair: (pair[0].is_busy, pair[0].last_used)):
-            blocks = state.kv_cache.blocks[:]
-            while excess > 0 and blocks and blocks[-1] not in uncounted:
-                block = blocks.pop()
-                holders[block] -= 1
-                if not holders[block]:
-                    excess -= 1
-            state.truncate(min(len(blocks) * BLOCK_TOKENS, state.length))
-            if not blocks:
+            parts = [(without, part) for without, part in state.parts() if part not in uncounted]
+            length = state.length
+            while excess > 0 and parts:
+                without, part = parts.pop()
+                length = min(length, without)
+                holders[part] -= 1
+                if not holders[part]:
+                    excess -= part.nbytes
+            state.truncate(length)
+            if not state.length:
                 self._sessions.discard(session)
             if excess <= 0:
                 return
+
+
+def _parts(states: Iterable[SequenceState]) -> set[Part]:
+    return {part for state in states for _, part in state.parts()}
+
+
+def _exempt_parts(state: SequenceState) -> set[Part]:
+    """What the executor's own state holds beside its checkpoints."""
+    return {*state.kv_cache.blocks, *([state.recurrent.present] if state.recurrent else [])}
+
+
+def _bytes(parts: Iterable[Part]) -> int:
+    return sum(part.nbytes for part in parts)
 
 
 def _own_state(request: Request) -> SequenceState | None:

@@ -46,7 +46,7 @@ class Scheduler:
     @property
     def max_running(self) -> int:
         """Each running request needs a row in every pass."""
-        return self._executor.widths[-1] if self._executor.takes_trees else 1
+        return self._executor.widths[-1] if self._executor.backend.takes_batches else 1
 
     def enqueue(self, request: Request) -> None:
         """Puts a request at the end of the queue. Any thread may call it."""
@@ -98,7 +98,7 @@ class Scheduler:
                 running.append(request)
                 prefixes.append(Prefix(request.state, request.state.length))
         if running:
-            self._cache.make_room(running, _footprint(running, prefixes, _RESERVED_TOKENS))
+            self._cache.make_room(running, self._footprint(running, prefixes, _RESERVED_TOKENS))
             self._take_turns(running, left_out)
         for request in running:
             if request not in self._running:
@@ -134,10 +134,16 @@ class Scheduler:
         if len(requests) > self.max_running or self._runs_alone(requests[0]) or self._runs_alone(requests[-1]):
             return False
         headroom = 0 if requests[-1] in self._running else _ADMISSION_HEADROOM
-        footprint = _footprint(requests, prefixes, _RESERVED_TOKENS + headroom)
+        footprint = self._footprint(requests, prefixes, _RESERVED_TOKENS + headroom)
         backend = self._executor.backend
         has_slots = not backend.has_fixed_slots or footprint.tokens <= backend.cache_sizes[-1]
-        return has_slots and footprint.counted_blocks <= self._cache.max_blocks
+        return has_slots and footprint.counted_bytes <= self._cache.limit
+
+    def _footprint(self, requests: Sequence[Request], prefixes: Sequence[Prefix], reserved: int) -> Footprint:
+        footprint = Footprint(self._executor.backend)
+        for request, prefix in zip(requests, prefixes, strict=True):
+            footprint.add(prefix, _planned_length(request, reserved))
+        return footprint
 
     def _activate(self, running: list[Request]) -> None:
         for request in running:
@@ -234,13 +240,6 @@ def _planned_length(request: Request, reserved: int) -> int:
     """The request's cache length after `reserved` more tokens, capped at its limit."""
     sequence = request.sequence
     return min(request.num_tokens_to_cache + reserved, len(sequence.tokens) + sequence.room - 1)
-
-
-def _footprint(requests: Sequence[Request], prefixes: Sequence[Prefix], reserved: int) -> Footprint:
-    footprint = Footprint()
-    for request, prefix in zip(requests, prefixes, strict=True):
-        footprint.add(prefix, _planned_length(request, reserved))
-    return footprint
 
 
 def _share_prefill(requests: Sequence[Request], rows: int, *, max_scored: int) -> dict[Request, BatchItem]:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.backends.interface import CachedSequence
-from litert_executor.backends.kv_cache import KvCache, LayerState
+from litert_executor.backends.kv_cache import KvCache, LayerState, Part
+from litert_executor.backends.recurrent import RecurrentState
 from litert_executor.executor.tree import DraftTree
 
 
@@ -16,7 +17,7 @@ from litert_executor.executor.tree import DraftTree
 class SequenceState:
     """All that a model remembers of one text."""
 
-    layers: list[LayerState]  # one for each kind of layer. The first is the KV cache of all attention layers.
+    layers: list[LayerState]  # the KV cache of all attention layers, and then a hybrid's state of all the others
     tokens: list[int] = dataclasses.field(default_factory=list)
     hidden_state: NDArray[np.float32] | None = None  # of the last token, if its pass scored it. The head starts there.
     has_long_rope: bool = False  # whether the tokens were cached with a longrope's long frequencies
@@ -36,8 +37,24 @@ class SequenceState:
     def cached(self) -> CachedSequence:
         return CachedSequence(self.kv_cache, len(self.tokens))
 
+    @property
+    def recurrent(self) -> RecurrentState | None:
+        return next((layer for layer in self.layers if isinstance(layer, RecurrentState)), None)
+
+    def restorable(self, length: int, step: int = 1) -> int:
+        """The most tokens, up to `length` and a multiple of `step`, that it can be cut back to.
+
+        A hybrid needs a checkpoint there. After an interrupt, even its own length may have none.
+        """
+        return min((layer.restorable(length, step) for layer in self.layers), default=0)
+
+    def parts(self) -> list[tuple[int, Part]]:
+        """Its memory, in the order of the tokens. Each part comes after the most tokens that do not need it."""
+        return sorted((part for layer in self.layers for part in layer.parts()), key=lambda part: part[0])
+
     def fork(self, length: int) -> "SequenceState":
-        """The state after the first `length` tokens. It shares their memory, and goes its own way."""
+        """The state after as many of the first `length` tokens as are restorable. It shares their memory."""
+        length = self.restorable(length)
         return SequenceState(
             layers=[layer.fork(length) for layer in self.layers],
             tokens=self.tokens[:length],
@@ -47,7 +64,8 @@ class SequenceState:
         )
 
     def truncate(self, length: int) -> None:
-        """Keeps the first `length` tokens, and frees the memory beyond them."""
+        """Keeps as many of the first `length` tokens as are restorable, and frees the memory beyond them."""
+        length = self.restorable(length)
         if length < self.length:
             self.hidden_state = None
         self.repeatable_length = min(self.repeatable_length, length)

@@ -141,9 +141,9 @@ class Executor:
         return self.runner.draft_pipelines(self.state)
 
     def truncate(self, length: int) -> None:
-        """Keeps the first `length` cached tokens."""
+        """Keeps the first `length` cached tokens. A hybrid prefills those after its last checkpoint again."""
         self.check_open()
-        self.state.truncate(checks.whole_number("The length to keep", length, 0, self.length))
+        self._cut(checks.whole_number("The length to keep", length, 0, self.length))
         self._activate()
 
     def close(self) -> None:
@@ -217,7 +217,15 @@ class Executor:
         return width
 
     def _activate(self) -> None:
+        if self.state.restorable(self.length) < self.length:  # a hybrid's commit was interrupted
+            self._cut(self.length)
         self.runner.activate([self.state], is_repeatable=True)
+
+    def _cut(self, length: int) -> None:
+        lost = self.state.tokens[self.state.restorable(length) : length]
+        self.state.truncate(length)
+        if lost:
+            self._prefill(lost)
 
     def _prefill(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         start = self.length

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from litert_executor.backends.interface import Backend
 from litert_executor.backends.litert.graph import Graphs, Signature
+from litert_executor.backends.recurrent import RecurrentState, Snapshot
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.batch import BatchItem, Scored, SequenceState
@@ -78,14 +79,18 @@ class ModelRunner:
         self._uncommitted: dict[SequenceState, _Uncommitted] = {}
 
     def new_state(self) -> SequenceState:
-        return SequenceState([self.backend.new_cache()])
+        layout = self.backend.state_layout
+        return SequenceState([self.backend.new_cache(), *([RecurrentState(layout)] if layout else [])])
 
-    def activate(self, states: Iterable[SequenceState], *, is_repeatable: bool = False) -> None:
+    def activate(self, states: Sequence[SequenceState], *, is_repeatable: bool = False) -> None:
         """Readies sequences for passes and drafter steps, and discards the rows that were not committed.
 
         A lone sequence that `is_repeatable` will be rounded as in a fresh model.
         """
         self._uncommitted = {}
+        for state in states:
+            if state.recurrent:
+                state.recurrent.truncate(state.length)  # an interrupt may have left it longer
         self.backend.activate([state.cached for state in states], is_repeatable=is_repeatable)
 
     def forward(self, batch: Sequence[BatchItem], rows: int | None = None) -> list[Scores]:
@@ -127,6 +132,12 @@ class ModelRunner:
             return
         state.hidden_state = None
         self.backend.commit(state.cached, shape, first_row, path)
+
+        def replay(source: Snapshot, target: Snapshot, count: int) -> None:
+            self.backend.replay(source, target, shape, [first_row + row for row in path[:count]])
+
+        if state.recurrent:
+            state.recurrent.advance(len(path), replay)
         state.tokens += [tree.tokens[row] for row in path]  # only now, in case of an interrupt
         if is_whole_chunk:
             state.repeatable_length = state.length

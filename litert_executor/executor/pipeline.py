@@ -44,7 +44,10 @@ class Pipeline:
         for state, tree, scored in batch:
             length = state.length
             own_positions = [length + depth for depth in tree.depths]
-            sequences.append(SequenceRows(state.kv_cache, length, tree.parents, own_positions))
+            recurrent = state.recurrent
+            snapshot = recurrent.present if recurrent else None
+            assert not snapshot or snapshot.length == length, "a sequence is cut back only to a checkpoint"
+            sequences.append(SequenceRows(state.kv_cache, length, tree.parents, own_positions, snapshot))
             tokens += tree.tokens
             positions += own_positions
             has_long_rope += [state.has_long_rope] * len(tree)

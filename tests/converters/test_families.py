@@ -18,7 +18,7 @@ from converters.training.corpus import read_text
 from converters.training.reads import choose_reads, readable_layers
 from tests import families, heads, surgery
 from tests.entries import cached_entries
-from tests.families import FULL, SLIDING, WINDOW
+from tests.families import CONV, FULL, SLIDING, WINDOW
 from tests.litert_lm_runtime import litert_lm_reply, npu_engine
 from tests.scripted import EVERY_DRAFTER, make_drafter
 from tests.strategies import spelled, trees
@@ -75,6 +75,10 @@ def test_saved_conversation_continues_from_its_cache(family, family_llm, tmp_pat
 
 @pytest.mark.parametrize("speculating", [False, True])
 def test_litert_lm_npu_executor_gives_our_greedy_text(family, family_llm, speculating):
+    if speculating and family.checkpoint.name in families.HYBRIDS:  # it would keep the rejected rows in the state
+        with pytest.raises(RuntimeError, match="Speculative decoding is not supported"):
+            npu_engine(family.bundle, enable_speculative_decoding=True)
+        return
     with npu_engine(family.bundle, enable_benchmark=True, enable_speculative_decoding=speculating) as engine:
         for text in TEXTS:
             ours = family_llm.generate(text, max_tokens=3 * WINDOW)
@@ -153,6 +157,13 @@ def test_teacher_records_what_transformers_computes_and_the_bundle_caches(family
         ("granite", {}),
         ("phi3", {"sliding_window": WINDOW, "partial_rotary_factor": 1.0, "rope_scaling": None}),
         ("mistral", {"sliding_window": None}),
+        ("mistral", {"multimodal": True}),
+        ("ministral3", {"multimodal": True, "sliding_window": None}),
+        ("gemma4_unified", {}),
+        ("gemma4_unified", {"multimodal": True}),
+        ("lfm2", {"layer_types": [FULL, CONV, FULL], "conv_bias": False, "block_auto_adjust_ff_dim": False}),
+        ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False, "layer_types": [CONV, SLIDING, CONV]}),
+        ("qwen3_5", {"multimodal": True, "linear_num_key_heads": 4, "attention_bias": True}),
         ("mistral", {"layer_types": [FULL, SLIDING]}),
         ("smollm3", {"use_sliding_window": True, "sliding_window": WINDOW}),
         ("gemma4", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
@@ -181,7 +192,8 @@ def test_other_settings_give_transformers_tokens_with_a_head_of_ours(tmp_path, n
         ("qwen3", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         ("qwen3", {"hidden_act": "relu"}, "hidden_act to 'relu'"),
         ("qwen3", {"layer_types": ["linear_attention", FULL]}, "layer_types to 'linear_attention'"),
-        ("qwen3", {"model_type": "qwen3_moe"}, "'qwen3_moe'.*qwen3, smollm3"),
+        ("qwen3", {"model_type": "qwen3_moe"}, "'qwen3_moe'.*qwen3, qwen3_5_text"),
+        ("qwen3_5", {"layer_types": [CONV, FULL]}, "layer_types to 'conv'.*SmolLM2-135M"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": {FULL: {"rope_type": "dynamic"}, SLIDING: {}}}, "rope_type to 'dynamic'"),
         ("gemma3", {"rope_parameters": {FULL: {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor"),

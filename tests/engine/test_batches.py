@@ -43,8 +43,9 @@ def test_every_family_gives_transformers_tokens_in_a_batch(converted, load, pass
     model, prompts = converted[family], varied_prompts(4)
     with load(model) as llm:
         results = llm.generate_batch(prompts, max_tokens=24, ignore_eos=True, drafter="mtp")
+        has_one_state = family in families.HYBRIDS and llm.executor.backend.has_fixed_slots
     assert [result.tokens for result in results] == [model.greedy(prompt, 24) for prompt in prompts]
-    assert max(map(len, passes)) > 1
+    assert (max(map(len, passes)) == 1) == has_one_state
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,14 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from converters.modeling import advice
 from converters.modeling.spec import ModelSpec
 from litert_executor.errors import Error
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+CONVOLUTION = "conv"
+LINEAR = "linear_attention"
 SILU = ("silu", "swish")
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # their frequencies do not depend on the text's length
 ROPE_TYPES = (*FIXED_ROPE_TYPES, "longrope")  # longrope is implemented only for a model with a single rope
@@ -32,10 +35,17 @@ class Family:
     classes: Mapping[str, str]  # for each model_type, the name of transformers' class for its text model
     describe: Callable[[Any], ModelSpec]  # takes transformers' config of the text model
     supported: Mapping[str, tuple[object, ...]]  # extends or overrides the defaults above; () allows any value
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)  # from modules in its files to transformers'
     multimodal_caps_logits: bool = True  # whether transformers' multimodal class applies final_logit_softcapping
     ignored_options: tuple[str, ...] = ()  # transformers reads these and does not apply them, so neither do we
     auto_map_class: str | None = None  # remote code that published checkpoints name, and transformers now has built in
     litert_lm_type: str | None = None  # the family's field of LiteRT-LM's LlmModelType, if it has one
+
+    def weight_name(self, stored: str) -> str:
+        """Returns transformers' name of a weight in a checkpoint's files."""
+        for old, new in self.renamed.items():
+            stored = stored.replace(f".{old}.", f".{new}.")
+        return stored
 
     def check_options(self, config: Mapping[str, Any]) -> None:
         """Refuses settings that the converter does not implement. `config` is the text model's, from config.json."""
@@ -47,20 +57,22 @@ class Family:
                 options.pop("partial_rotary_factor", None)
             for name, values in supported.items():
                 if values:
-                    _check_value(name, options.get(name, values[0]), values)
+                    _check_value(name, options.get(name, values[0]), values, config)
         if isinstance(config.get("layer_types"), list):
             for layer_type in config["layer_types"]:
-                _check_value("one of layer_types", layer_type, supported_layer_types)
+                _check_value("one of layer_types", layer_type, supported_layer_types, config)
 
 
-def family_of(model_type: object) -> Family:
+def family_of(model_type: object, config: Mapping[str, Any] | None = None) -> Family:
+    """Returns the family of a `model_type`. If there is none, the error says what it can tell from config.json."""
     families = [importlib.import_module(f"{__name__}.{found.name}").FAMILY for found in pkgutil.iter_modules(__path__)]
     by_model_type = {name: family for family in families for name in family.classes}
     if isinstance(model_type, str) and model_type in by_model_type:
         return by_model_type[model_type]
     raise Error(
         f"The checkpoint's architecture is not supported: its model_type is {model_type!r}. "
-        f"Use one of {', '.join(by_model_type)}."
+        f"{advice.what_is_lacking(config or {})} Use one of {', '.join(by_model_type)}. "
+        f"{advice.supported_alternative(config or {})}"
     )
 
 
@@ -75,10 +87,10 @@ def _rope_settings(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     return found
 
 
-def _check_value(name: str, value: object, supported: tuple[object, ...]) -> None:
+def _check_value(name: str, value: object, supported: tuple[object, ...], config: Mapping[str, Any]) -> None:
     if value not in supported:
         choices = " or ".join("null" if choice is None else repr(choice) for choice in supported)
         raise Error(
             f"The checkpoint sets {name} to {value!r}, which is not supported. "
-            f"Use a checkpoint in which it is {choices}."
+            f"Use a checkpoint in which it is {choices}. {advice.supported_alternative(config)}"
         )

@@ -4,7 +4,10 @@ import dataclasses
 from typing import Any
 
 from converters.modeling.families import FIXED_ROPE_TYPES, Family, qwen2
-from converters.modeling.spec import ModelSpec
+from converters.modeling.spec import ModelSpec, WeightNames
+
+# "post_attention_layernorm" is another norm here than it is in Llama.
+NAMES = WeightNames(norms=("input_layernorm", "pre_feedforward_layernorm"))
 
 
 def describe(config: Any) -> ModelSpec:
@@ -15,6 +18,7 @@ def describe(config: Any) -> ModelSpec:
         norm_offset=1.0,
         embedding_factor=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
+        names=NAMES,
     )
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from converters.modeling.families import FIXED_ROPE_TYPES, SLIDING, Family
-from converters.modeling.spec import LayerSpec, ModelSpec
+from converters.modeling.families import FIXED_ROPE_TYPES, SLIDING, Family, gemma3
+from converters.modeling.spec import AttentionSpec, ModelSpec
 from litert_executor.errors import Error
 
 
 def describe(config: Any) -> ModelSpec:
-    if config.hidden_size_per_layer_input and config.vocab_size_per_layer_input < config.vocab_size:
+    if _per_layer_size(config) and config.vocab_size_per_layer_input < config.vocab_size:
         raise Error("The checkpoint's vocab_size_per_layer_input is below its vocab_size, which is not supported.")
     return ModelSpec(
         hidden_size=config.hidden_size,
@@ -19,14 +19,15 @@ def describe(config: Any) -> ModelSpec:
         has_local_rope=True,
         embedding_factor=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
+        names=gemma3.NAMES,
     )
 
 
-def _describe_layer(config: Any, index: int) -> LayerSpec:
+def _describe_layer(config: Any, index: int) -> AttentionSpec:
     is_local = config.layer_types[index] == SLIDING
     first_sharing_layer = config.num_hidden_layers - config.num_kv_shared_layers
     has_wide_mlp = config.use_double_wide_mlp and index >= first_sharing_layer > 0
-    return LayerSpec(
+    return AttentionSpec(
         heads=config.num_attention_heads,
         kv_heads=config.per_layer_config[index].num_key_value_heads,
         head_size=config.per_layer_config[index].head_dim,
@@ -40,8 +41,12 @@ def _describe_layer(config: Any, index: int) -> LayerSpec:
         keys_are_values=config.attention_k_eq_v and not is_local,
         has_post_norms=True,
         has_output_scale=True,
-        per_layer_size=config.hidden_size_per_layer_input or 0,
+        per_layer_size=_per_layer_size(config),
     )
+
+
+def _per_layer_size(config: Any) -> int:
+    return getattr(config, "hidden_size_per_layer_input", None) or 0  # the unified models have no such setting
 
 
 FAMILY = Family(

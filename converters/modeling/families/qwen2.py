@@ -8,10 +8,9 @@ from converters.modeling.spec import ModelSpec
 
 
 def describe(config: Any, **layer_overrides: Any) -> ModelSpec:
-    """Returns a Qwen2 model's spec. `layer_overrides` are fields of `LayerSpec`, for every layer."""
-    spec = llama.describe(config, **layer_overrides)
-    layers = tuple(dataclasses.replace(spec.layers[0], is_local=kind == SLIDING) for kind in config.layer_types)
-    return dataclasses.replace(spec, layers=layers, window=config.sliding_window)
+    """Returns a Qwen2 model's spec. `layer_overrides` are fields of `AttentionSpec`, for every layer."""
+    layers = tuple(llama.attention(config, is_local=kind == SLIDING, **layer_overrides) for kind in config.layer_types)
+    return dataclasses.replace(llama.describe(config), layers=layers, window=config.sliding_window)
 
 
 FAMILY = Family(

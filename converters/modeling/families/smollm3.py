@@ -9,7 +9,7 @@ from converters.modeling.spec import ModelSpec
 
 def describe(config: Any) -> ModelSpec:
     spec = qwen2.describe(config)
-    flags = zip(spec.layers, config.no_rope_layers, strict=False)  # despite the name, 1 means that it has a rope
+    flags = zip(spec.attention_layers.values(), config.no_rope_layers, strict=False)  # despite the name, 1 is a rope
     layers = tuple(dataclasses.replace(layer, has_rope=bool(flag)) for layer, flag in flags)
     return dataclasses.replace(spec, layers=layers)
 

@@ -15,6 +15,7 @@ from litert_executor.backends.cpu.attention_fusion import fuse_attention
 from litert_executor.backends.cpu.fused_graph import INEXACT_KEY, MATRICES_KEY, OUTLINE_KEY, NotFusableError
 from litert_executor.backends.cpu.kernel import ATTENTION, Plan, Recipe
 from litert_executor.backends.cpu.matmul_fusion import MatrixTable, fuse_matmuls, weight_bits
+from litert_executor.backends.cpu.mixer_fusion import fuse_mixers
 from litert_executor.backends.cpu.rowwise_fusion import fuse_rowwise
 from litert_executor.backends.litert.device import Device
 from litert_executor.bundle import conformance, contract, cpu_layout
@@ -62,12 +63,13 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) ->
         graph = SignatureEditor(plain, signature)
         try:
             fuse_attention(graph)
+            fuse_mixers(graph)
             if recipe.has_linears:
                 fuse_matmuls(graph, table)
                 fuse_rowwise(graph)
         except (PatternError, ValueError, LookupError) as error:  # the last two for other shapes or operand counts
             raise NotFusableError(f"{name} has operations of an unknown form ({error})") from error
-        outputs = {port: tensor for port, tensor in graph.ports("outputs").items() if not contract.cache_of_slice(port)}
+        outputs = {port: tensor for port, tensor in graph.ports("outputs").items() if not contract.is_for_commit(port)}
         inputs = _inputs_for(graph, outputs)
         if any(map(contract.is_cache, inputs)):
             raise NotFusableError(f"{name} reads a cache outside its attention")

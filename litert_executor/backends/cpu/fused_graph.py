@@ -34,7 +34,7 @@ class NotFusableError(Exception):
 
 
 class FusedGraph(Graph):
-    """A bound signature has no ports for caches, slices or the main model's masks: the back end takes their place."""
+    """A bound signature has no ports for caches, states, slices or the main model's masks: the back end has them."""
 
     def __init__(self, device: Device, source: Path | bytes, weight_cache: str = "") -> None:
         super().__init__(device, source, weight_cache)
@@ -50,7 +50,7 @@ class FusedGraph(Graph):
         inputs = max(map(self.input_shapes, self._plain), key=lambda shapes: shapes[contract.cache_name("k", 0)])
         keys = [inputs[contract.cache_name(*part)] for part in contract.cache_parts(inputs)[::2]]
         caches = [(kv_heads, head_size) for _, kv_heads, _, head_size in keys]
-        return CpuBackend(caches, threads, recipe)
+        return CpuBackend(caches, threads, recipe, contract.states_among(inputs))
 
     def attach(self, kernels: CpuBackend, bundle: Bundle, section: str) -> None:
         """Gives the graph its back end, and its weights from the section it was derived from. Call it first."""

@@ -1,4 +1,4 @@
-"""The CPU back end: our own kernels, which attention.h, linear.h and rowwise.h declare."""
+"""The CPU back end: our own kernels, which attention.h, linear.h, rowwise.h and mixers.h declare."""
 
 import ctypes
 import enum
@@ -19,6 +19,7 @@ from litert_executor.backends.litert import c_api
 from litert_executor.backends.litert.c_api import Handle
 from litert_executor.backends.litert.device import platform_name
 from litert_executor.backends.litert.graph import Bindable, Signature
+from litert_executor.backends.recurrent import Snapshot, StateLayout
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.errors import AcceleratorError
@@ -27,9 +28,10 @@ from litert_executor.store import storage
 ATTENTION = "litert_executor.attention"
 LINEAR = "litert_executor.linear"
 ROWWISE = "litert_executor.rowwise"
+MIXER = "litert_executor.mixer"
 REFERENCE = "scalar"  # the instruction set with which the tests compare the others. It is too slow for use.
 _REVISION = 4  # Raise it when the kernels' rounding changes, so that no saved KV cache is used again.
-OPERANDS_REVISION = 7  # Raise it, in operation.c too, when the kernels' interface changes.
+OPERANDS_REVISION = 8  # Raise it, in operation.c too, when the kernels' interface changes.
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK = 5
@@ -104,6 +106,25 @@ class RowwisePlan(NamedTuple):
         return np.array([self.function, self.size, np.float32(self.epsilon).view(np.int32)], np.int32)
 
 
+class MixerShape(NamedTuple):
+    width: int
+    channels: int
+    heads: int = 0  # a short convolution has none
+    key_size: int = 0
+    value_size: int = 0
+
+
+def mixer_shapes(states: Sequence[Sequence[int]]) -> list[MixerShape]:
+    """The mixers that have states of these shapes."""
+    shapes: list[MixerShape] = []
+    for state in states:
+        if contract.is_window(state):
+            shapes.append(MixerShape(width=state[1] + 1, channels=state[2]))
+        else:
+            shapes[-1] = MixerShape(*shapes[-1][:2], *state[1:])
+    return shapes
+
+
 class Recipe(NamedTuple):
     """What the CPU does itself for a bundle."""
 
@@ -147,11 +168,15 @@ class _Sequence(ctypes.Structure):
         return cls((ctypes.c_size_t * len(table))(*table), len(cache.blocks), length, rows)
 
 
+class _MixerSequence(ctypes.Structure):
+    _fields_ = (("snapshot", Tensor), ("rows", ctypes.c_int32))
+
+
 class _Shared(ctypes.Structure):
     """What a model's graphs share, as operation.c declares it."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("attention", "linear", "rowwise", "get_memory", "get_size")),
+        *((name, ctypes.c_void_p) for name in ("attention", "linear", "rowwise", "mixers", "get_memory", "get_size")),
         ("rows", ctypes.c_int32),
         ("status", ctypes.c_int32),
     )
@@ -169,7 +194,7 @@ def kernel_library() -> ctypes.CDLL:
     functions = library.kernel_library()
     functions.instruction_set_name.restype = ctypes.c_char_p
     functions.matrix_bytes.restype = ctypes.c_size_t
-    for kind in ("pool", "attention", "linear", "rowwise"):
+    for kind in ("pool", "attention", "linear", "rowwise", "mixers"):
         getattr(functions, f"{kind}_create").restype = ctypes.c_void_p
     return functions
 
@@ -198,8 +223,11 @@ class CpuBackend(Backend):
 
     has_fixed_slots = False
 
-    def __init__(self, caches: Sequence[tuple[int, int]], threads: int, recipe: Recipe) -> None:
-        """Each of `caches` is a layer's KV heads and head size."""
+    def __init__(
+        self, caches: Sequence[tuple[int, int]], threads: int, recipe: Recipe, states: Sequence[tuple[int, ...]] = ()
+    ) -> None:
+        """Each of `caches` is a layer's KV heads and head size. `states` are the shapes of a hybrid's."""
+        self.state_layout = StateLayout(states) if states else None
         dtype = np.dtype(np.float16 if recipe.is_half else np.float32)
         self.pool = BlockPool([KvSpec(*cache, dtype) for cache in caches for _ in "kv"], uses_huge_pages=True)
         self.skips_padding = recipe.has_linears
@@ -221,10 +249,14 @@ class CpuBackend(Backend):
         self._attention = self._create("attention", *runs_on, recipe.is_half, len(caches), shapes)
         self._linear = self._create("linear", *runs_on)
         self._rowwise = self._create("rowwise", *runs_on)
+        mixers = mixer_shapes(states)
+        mixer_sizes = integers([size for shape in mixers for size in shape])
+        self._mixers = self._create("mixers", *runs_on, len(mixers), mixer_sizes) if mixers else None
         self._shared = _Shared(
             attention=self._attention,
             linear=self._linear,
             rowwise=self._rowwise,
+            mixers=self._mixers,
             get_memory=ctypes.cast(c_api.function("GetTensorBufferHostMemory"), ctypes.c_void_p),
             get_size=ctypes.cast(c_api.function("GetTensorBufferPackedSize"), ctypes.c_void_p),
         )
@@ -236,6 +268,7 @@ class CpuBackend(Backend):
             ATTENTION: self._library.attention_operation,
             LINEAR: self._library.linear_operation,
             ROWWISE: self._library.rowwise_operation,
+            MIXER: self._library.mixer_operation,
         }
         for name, operation in operations.items():
             c_api.call("AddCustomOpKernelOption", options, name.encode(), 1, operation, ctypes.byref(user_data))
@@ -282,6 +315,8 @@ class CpuBackend(Backend):
         if contract.LAST_TOKEN_POS in signature.inputs:
             self._library.linear_score_row(self._linear, signature.inputs[contract.LAST_TOKEN_POS].fetch().item())
         self._begin(sequences, window)
+        if self._mixers:
+            self._begin_mixers(sequences)
 
     def begin_draft(self, sequence: CachedSequence, window: int | None) -> NDArray[np.intp]:
         self._begin([SequenceRows(*sequence, parents=[-1], positions=[sequence.length])], window)
@@ -293,10 +328,22 @@ class CpuBackend(Backend):
             accepted = _Sequence.of(*sequence, rows=len(path))
             check(self._library.attention_commit(self._attention, ctypes.byref(accepted), integers(path)))
 
+    def replay(self, source: Snapshot, target: Snapshot, shape: Shape, rows: Sequence[int]) -> None:
+        snapshots = Tensor.of(source.numbers), Tensor.of(target.numbers)
+        check(self._library.mixers_replay(self._mixers, *snapshots, len(rows), integers(rows)))
+
+    def _begin_mixers(self, sequences: Sequence[SequenceRows]) -> None:
+        trees = [(sequence.snapshot, sequence.parents) for sequence in sequences if sequence.snapshot]
+        described = [_MixerSequence(Tensor.of(snapshot.numbers), len(own)) for snapshot, own in trees]
+        tables = (_MixerSequence * len(trees))(*described)
+        self._in_pass = self._in_pass, trees
+        parents = integers([parent for _, own in trees for parent in own])
+        check(self._library.mixers_begin(self._mixers, len(tables), tables, parents))
+
     def _begin(self, sequences: Sequence[SequenceRows], window: int | None) -> None:
         tables = (_Sequence * len(sequences))()
         parents: list[int] = []
-        for index, (cache, length, own_parents, _) in enumerate(sequences):
+        for index, (cache, length, own_parents, *_) in enumerate(sequences):
             cache.reserve(length, length + len(own_parents))
             tables[index] = _Sequence.of(cache, length, len(own_parents))
             parents += own_parents

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 
 from litert_executor.backends.interface import Backend, CachedSequence, SequenceRows
 from litert_executor.backends.kv_cache import BLOCK_TOKENS, BlockPool, KvCache, KvSpec, KvTensors
+from litert_executor.backends.litert import states
 from litert_executor.backends.litert.buffer import Buffer, stacked
 from litert_executor.backends.litert.graph import Bindable, Signature, place_chain
+from litert_executor.backends.recurrent import Snapshot, StateLayout
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import MASKED, Role, Shape
 
@@ -134,6 +136,11 @@ class PlainBackend(Backend):
             shape: KvBuffers([signature.outputs[port] for port in row_ports], axes)
             for shape, signature in signatures.items()
         }
+        self._signatures = signatures
+        state_shapes = [buffer.shape for buffer in contract.states_among(decode.inputs)]
+        if state_shapes:
+            self.state_layout = StateLayout(state_shapes)
+            self.takes_batches = False  # the graphs have inputs for one sequence's states
         return signatures
 
     def _bind_caches(self, signatures: Mapping[Shape, Signature], slot_axes: Sequence[int]) -> None:
@@ -194,6 +201,10 @@ class PlainBackend(Backend):
         if window is not None:
             with signature.inputs[contract.LOCAL_MASK].editing() as mask:
                 fill_mask(mask[0, 0], sequences, window)
+        if self.state_layout:
+            (sequence,) = sequences
+            assert sequence.snapshot
+            states.write_states(self.state_layout, sequence.snapshot, signature)
 
     def commit(self, sequence: CachedSequence, shape: Shape, first_row: int, path: Sequence[int]) -> None:
         cache = _slot_cache(sequence.cache)
@@ -201,6 +212,10 @@ class PlainBackend(Backend):
         slots = self._allocate(len(path))
         self._write_rows(shape, first_row + np.array(path), slots)
         cache.slots = np.concatenate([_slots_of(cache), slots])
+
+    def replay(self, source: Snapshot, target: Snapshot, shape: Shape, rows: Sequence[int]) -> None:
+        assert self.state_layout
+        states.replay(self.state_layout, source, target, self._signatures[shape], rows)
 
     def begin_draft(self, sequence: CachedSequence, window: int | None) -> NDArray[np.intp]:
         return _slots_of(sequence.cache)
@@ -270,6 +285,7 @@ class InPlaceBackend(PlainBackend):
     """
 
     takes_trees = False
+    takes_batches = False
 
     def __init__(self, slot_axes: Sequence[int]) -> None:
         self._slot_axes = slot_axes
@@ -308,7 +324,7 @@ def fill_mask(mask: NDArray[np.float32], sequences: Sequence[SequenceRows], wind
     slots = mask.shape[1] - width
     mask[...] = MASKED
     first_row = 0
-    for cache, _, parents, positions in sequences:
+    for cache, _, parents, positions, _ in sequences:
         own_slots = _slots_of(cache)
         end_row = first_row + len(parents)
         among_rows = mask[first_row:end_row, slots + first_row : slots + end_row]

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "mixers.h"
 #include "rowwise.h"
 
 enum { LAYOUT_BYTES = 68 };  // of a LiteRtLayout
@@ -12,6 +13,7 @@ typedef struct {
   Attention *attention;
   Linear *linear;
   Rowwise *rowwise;
+  Mixers *mixers;                                // NULL unless the model is a hybrid
   int (*get_memory)(void *buffer, void **data);  // LiteRtGetTensorBufferHostMemory
   int (*get_size)(void *buffer, size_t *bytes);  // LiteRtGetTensorBufferPackedSize
   int32_t rows;                                  // of the pass, without its padding
@@ -84,7 +86,15 @@ static int run_rowwise(Graph *graph, size_t inputs, void *const *given, size_t o
   return shared->status = rowwise_run(shared->rowwise, operands);
 }
 
-EXPORTED const int operands_revision_7 = 1;  // kernel.py looks for the name, to notice a library of older sources
+static int run_mixer(Graph *graph, size_t inputs, void *const *given, size_t outputs, void *const *results) {
+  Shared *shared = graph->shared;
+  Tensor operands[MIXER_OPERANDS];
+  if (!get_operands(shared, inputs, given, outputs, results, operands, MIXER_OPERANDS)) return shared->status;
+  return shared->status = mixers_run(shared->mixers, operands);
+}
+
+EXPORTED const int operands_revision_8 = 1;  // kernel.py looks for the name, to notice a library of older sources
 EXPORTED const Operation attention_operation = {init, get_layouts, run_attention, destroy};
 EXPORTED const Operation linear_operation = {init, get_layouts, run_linear, destroy};
 EXPORTED const Operation rowwise_operation = {init, get_layouts, run_rowwise, destroy};
+EXPORTED const Operation mixer_operation = {init, get_layouts, run_mixer, destroy};

@@ -48,6 +48,22 @@ typedef struct {
   size_t stride;  // between the rows of both
 } Epilogue;
 
+// What one token changes in a DeltaNet head: state = state * decay + outer(key, delta).
+typedef struct {
+  float *key, *delta, *decay;
+} Update;
+
+// One sweep over a head's state [key_size, value_size]: an update, and then a reading. Either may be left out, by a
+// NULL key.
+typedef struct {
+  const float *from;
+  float *to;  // only an update writes it
+  int key_size, value_size;
+  Update update;
+  const float *key, *query;
+  float *recalled, *output;  // key @ state, and query @ state
+} Step;
+
 typedef struct {
   // For attention.c.
   int panel;
@@ -64,6 +80,11 @@ typedef struct {
   float (*quantize_for_int4)(Int4Inputs *to, int stride, const float *row, const float *weights, int size);
   void (*finish)(const Epilogue *epilogue, float (*sums)[PANEL]);
   void (*activate)(float *to, const float *from, int size, Activation activation);
+
+  // For mixers.c.
+  void (*convolve)(float *to, const float *const *inputs, const float *taps, size_t stride, int width, int count);
+  float (*decay)(float x, float rate);
+  void (*step)(const Step *step);
 } FloatKernels;
 
 extern const FloatKernels floats_scalar, floats_avx2, floats_avx512, floats_neon;

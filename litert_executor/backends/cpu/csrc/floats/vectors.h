@@ -38,8 +38,10 @@ INLINE Floats exp2_clamped(Floats x) {
 }
 
 #include "floats/attention_math.h"
+#include "floats/mixer_math.h"
 #include "floats/row_math.h"
 
-#define FLOAT_KERNELS                                 \
-  {KEY_PANEL, multiply, weigh, merge, rotate, narrow, \
-   sum_of_row, rms_factor, quantize_for_int8, quantize_for_int4, finish, activate}
+#define FLOAT_KERNELS                                                              \
+  {KEY_PANEL, multiply, weigh, merge, rotate, narrow,                              \
+   sum_of_row, rms_factor, quantize_for_int8, quantize_for_int4, finish, activate, \
+   convolve, decay, step_state}
