@@ -94,6 +94,9 @@ def _gptq(settings: dict[str, Any]) -> QuantizationConfig:
         raise _refusal("GPTQ with an adapter that corrects it")
     schemes = [settings, *filter(None, (settings.get("dynamic") or {}).values())]  # some modules may have their own
     bits = tuple(scheme.get("bits", settings["bits"]) for scheme in schemes)
+    for count in bits:
+        if count not in (2, 3, 4, 8):  # GPTQModel packs other sizes in planes
+            raise _refusal(f"GPTQ with {count!r} bits")
     return QuantizationConfig(layout, bits, _groups(schemes))
 
 

@@ -186,16 +186,13 @@ def _gptq(parts: Mapping[str, Tensor], config: QuantizationConfig) -> ScaledMatr
     zero_words = parts["qzeros"]
     rows = words.shape[1]
     bits = 8 * zero_words[0].nbytes // rows
-    if config.method not in ("gptq", "gptq_v2") or bits not in config.bits or bits > 8:
+    if config.method not in ("gptq", "gptq_v2") or bits not in config.bits:
         raise ValueError(f"it has GPTQ's tensors, of {bits} bits")
     columns = 8 * words.element_size() * len(words) // bits
 
     def zero_points(indices: Tensor) -> Tensor:
-        stored = _unpack(zero_words, bits, rows).T[indices]
-        if config.method == "gptq_v2":
-            return stored
-        half = 1 << (bits - 1)
-        return (stored + 1 + half) % (2 * half) - half  # the first format stores one less, modulo the range
+        unpack = _unpack if config.method == "gptq_v2" else _unpack_and_add_one
+        return unpack(zero_words, bits, rows).T[indices]
 
     return ScaledMatrix(
         (rows, columns),
@@ -206,6 +203,15 @@ def _gptq(parts: Mapping[str, Tensor], config: QuantizationConfig) -> ScaledMatr
         zero_points=zero_points,
         groups=parts.get("g_idx"),
     )
+
+
+def _unpack_and_add_one(words: Tensor, bits: int, count: int) -> Tensor:
+    """GPTQ's first format stores each zero point less one."""
+    word_bits = 8 * words.element_size()
+    if word_bits % bits == 0:  # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next
+        return _unpack(words + sum(1 << shift for shift in range(0, word_bits, bits)), bits, count)
+    half = 1 << (bits - 1)
+    return (_unpack(words, bits, count) + 1 + half) % (2 * half) - half
 
 
 def _awq(parts: Mapping[str, Tensor], config: QuantizationConfig) -> ScaledMatrix:

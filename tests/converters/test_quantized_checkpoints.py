@@ -82,6 +82,14 @@ def test_compressed_tensors_with_act_order_takes_each_columns_own_scale(tmp_path
     assert weight.integers() is None
 
 
+def test_gptq_zero_point_of_0_does_not_change_its_neighbour(tmp_path):
+    config, parts, _ = stored("gptq v2")
+    parts["qzeros"] &= ~0xF0
+    expected = read(tmp_path, config, parts).rows()
+    parts["qzeros"] -= 0x11111111  # as GPTQModel makes the first format from the second
+    assert read(tmp_path, config | {"checkpoint_format": "gptq"}, parts).rows().equal(expected)
+
+
 @pytest.mark.parametrize(("name", "block"), [("fp8 tensor", None), ("fp8 blocks", [4, 16])])
 def test_fp8_method_multiplies_by_its_inverse_scales_and_drops_those_of_activations(tmp_path, name, block):
     _, parts, expected = stored(name)
@@ -137,7 +145,8 @@ def compressed(**changes):
         (compressed(format="mxfp4-pack-quantized"), "format mxfp4-pack-quantized"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "format sparse-24-bitmask"),
         (compressed(transform_config={"config_groups": {"R1": {}}}), "transforms"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": "4"}}, "malformed"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 5}}, "GPTQ with 5 bits"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": "128"}}, "malformed"),
         ({"quantization_config": "gptq"}, "malformed"),
     ],
 )
