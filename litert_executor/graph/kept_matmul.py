@@ -148,6 +148,19 @@ def find_kept_matmuls(flow: Dataflow) -> dict[int, KeptMatmul]:
     return found
 
 
+def linear_layers(flow: Dataflow) -> dict[int, int]:
+    """Returns the activations that each linear layer reads, by its result. A kept matmul counts as one layer."""
+    kept = find_kept_matmuls(flow)
+    kept_weights = {tensor for matmul in kept.values() for tensor in (matmul.digits, matmul.offsets)}
+    layers = {}
+    for result, operator in flow.producers.items():
+        if result in kept:
+            layers[result] = kept[result].activations
+        elif flow.kind(result) == Kind.FULLY_CONNECTED and operator.inputs[1] not in kept_weights:
+            layers[result] = operator.inputs[0]
+    return layers
+
+
 def has_int4_blocks(flow: Dataflow, weights: int) -> bool:
     """Whether a tensor is symmetric int4, with a float16 scale for each block."""
     tensors = flow.graph.tensors

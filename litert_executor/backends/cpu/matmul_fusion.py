@@ -11,13 +11,13 @@ from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
 from ai_edge_litert.schema_py_generated import TensorType
 from numpy.typing import NDArray
 
-from litert_executor.backends.cpu.kernel import ATTENTION, LINEAR, Function
+from litert_executor.backends.cpu.kernel import ATTENTION, LINEAR, MIXER, Function
 from litert_executor.backends.cpu.packing import LINE, Format, Matrix, MatrixShape, Span
 from litert_executor.backends.cpu.rowwise_fusion import function_of, match_norm
 from litert_executor.bundle import contract
 from litert_executor.graph.dataflow import Dataflow, PatternError
 from litert_executor.graph.editing import ABSENT, SignatureEditor, needed_for
-from litert_executor.graph.kept_matmul import KeptMatmul, find_kept_matmuls, has_int4_blocks
+from litert_executor.graph.kept_matmul import KeptMatmul, find_kept_matmuls, has_int4_blocks, linear_layers
 
 
 class LinearPlan(NamedTuple):
@@ -99,16 +99,15 @@ def fuse_matmuls(graph: SignatureEditor, table: MatrixTable, rows: int | None = 
 def _find_matmuls(flow: Dataflow, rows: int | None) -> dict[int, _Matmul]:
     """The matmuls that the linear operation can compute, by their results."""
     kept = find_kept_matmuls(flow)
-    kept_weights = {tensor for matmul in kept.values() for tensor in (matmul.digits, matmul.offsets)}
     matmuls = {}
-    for result, operator in flow.producers.items():
-        if rows and flow.size(result) > rows * (flow.shape(result) or (1,))[-1]:
+    for result in linear_layers(flow):
+        if rows and flow.size(result) > rows * flow.shape(result)[-1]:
             continue
         bits = weight_bits(flow, result)
         if result in kept:
             matmuls[result] = _kept_matmul(flow, kept[result])
-        elif bits and operator.inputs[1] not in kept_weights:
-            activations, weights, *bias = operator.inputs
+        elif bits:
+            activations, weights, *bias = flow.producers[result].inputs
             outputs, inputs = flow.shape(weights)
             shape = MatrixShape(1, inputs, outputs, Format(bits))
             matmuls[result] = _Matmul(activations, shape, _constants(flow, weights, *bias))
@@ -137,15 +136,16 @@ def weight_bits(flow: Dataflow, tensor: int) -> int | None:
 
 
 def _needed_for_one_row(flow: Dataflow) -> set[int]:
-    """In a prefill that scores one row: the tensors after the last attention, of which only that row is picked."""
+    """In a prefill that scores one row: the tensors after the last attention or mixer, of which only that row is picked."""
     graph = flow.graph
     row_index = graph.ports("inputs").get(contract.LAST_TOKEN_POS)
     if row_index is None:
         return set()
     live, _ = needed_for(graph.subgraph, [graph.ports("outputs")[contract.LOGITS]])
     picked = [one.inputs[0] for one in live if flow.kind(one.outputs[0]) == Kind.GATHER and one.inputs[1] == row_index]
-    attentions = [one.outputs[0] for one in live if graph.model.operatorCodes[one.opcodeIndex].customCode == ATTENTION]
-    return needed_for(graph.subgraph, picked)[1] - needed_for(graph.subgraph, attentions)[1]
+    codes = graph.model.operatorCodes
+    mixing = [one.outputs[0] for one in live if codes[one.opcodeIndex].customCode in (ATTENTION, MIXER)]
+    return needed_for(graph.subgraph, picked)[1] - needed_for(graph.subgraph, mixing)[1]
 
 
 def _fuse(
