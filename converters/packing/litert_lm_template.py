@@ -7,6 +7,7 @@ and printed again in the subset of Jinja on which both engines agree.
 """
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ import jinja2
 from jinja2 import nodes
 
 from litert_executor.errors import Error
-from litert_executor.text.chat_template import ChatTemplate, standard_jinja
+from litert_executor.text.chat_template import ChatTemplate, standard_jinja, try_render
 
 # LiteRT-LM passes each message's content as a list of parts, where templates expect a string, and a message for
 # each tool's result. It leaves undefined what transformers sets to none.
@@ -39,14 +40,29 @@ _PREAMBLE = """\
 {%- endfor -%}
 {%- set messages, tools, documents = plain.messages, tools or none, documents or none -%}
 """
-# Renders a history that ends in a reply as if the user had spoken again, and cuts that turn off.
-_WITH_STABLE_LAST_REPLY = """\
-{{%- set is_followed = not add_generation_prompt and messages and messages[-1].role == "assistant" -%}}
-{{%- set messages = messages + ([{{"role": "user", "content": "?"}}] if is_followed else []) -%}}
+_WITHOUT_THOUGHTS = """\
+{%- set bare = namespace(messages=[]) -%}
+{%- for message in messages -%}
+{%- set copy = dict(message, reasoning_content="") if message.reasoning_content else message -%}
+{%- set bare.messages = bare.messages + [copy] -%}
+{%- endfor -%}
+{%- set messages = bare.messages -%}{{- '' }}"""
+# Renders a history as if the user had spoken again, and cuts that turn out. That is for one that ends in an answer, and
+# for one with a thought, which LiteRT-LM takes out of its cache by rendering the history again. A call is no answer,
+# though LiteRT-LM leaves it in the reply's text if it cannot parse its form.
+_WITH_STABLE_REPLIES = """\
+{{%- set is_followed = messages | selectattr("reasoning_content") | list or (
+    not add_generation_prompt and messages and messages[-1].role == "assistant"
+    and not messages[-1].tool_calls and "<tool_call>" not in messages[-1].content) -%}}
+{{%- set messages = messages + ([{turn}] if is_followed else []) -%}}
 {{%- set rendered %}}{{{{ '' }}}}{source}{{%+ endset -%}}
-{{{{- rendered[:-{cut}] if is_followed else rendered -}}}}"""
+{{{{- rendered | replace({text}, "") -}}}}"""
 _QUESTION = {"role": "user", "content": "?"}
-_EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+_REPLY = {"role": "assistant", "content": "b"}
+_THOUGHT = "4179302586"
+_THINKING_REPLY = _REPLY | {"reasoning_content": _THOUGHT}
+_RESULT = {"role": "tool", "content": "c"}
+_FURTHER_TURN = {"role": "user", "content": "6824015937"}
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "gt": ">", "gteq": ">=", "lt": "<", "lteq": "<=", "in": "in", "notin": "not in"}
 # Portable forms of Python's methods and of Jinja's tests. {0} is the value, and {1} the arguments.
@@ -130,28 +146,49 @@ def template_caveats(source: str, special_tokens: Mapping[str, str]) -> Iterator
         portable(source)
     except NotPortableError as error:
         yield f"The chat template cannot be adapted to LiteRT-LM, for its {error}. The prompt may differ there."
-    if not _is_append_only(template_for_litert_lm(source, special_tokens, has_start_token=False), {}):
+    adapted = template_for_litert_lm(source, special_tokens, has_start_token=False)
+    if not _is_append_only(adapted, {}):
         yield "The chat template rewrites earlier turns, so LiteRT-LM will refuse a second one. Here it works."
+    elif _shows_thought_to_a_tool(source, special_tokens) and not _shows_thought_to_a_tool(adapted, {}):
+        yield (
+            "LiteRT-LM needs each turn to be written in one way, so there the model does not see its thought again "
+            "after a tool's result. Here it does."
+        )
 
 
 def _is_append_only(source: str, variables: Mapping[str, str]) -> bool:
-    """Whether a new turn only adds text to the history's. If not, LiteRT-LM refuses a second turn."""
-    try:
-        before, after = _render_each(source, variables, [_EXCHANGE, [*_EXCHANGE, _QUESTION]])
-    except Error:  # it refuses these messages in any runtime
-        return True
-    return after.startswith(before)
+    """Whether each new message only adds text to the history's. If not, LiteRT-LM refuses a second turn."""
+    for reply in (_REPLY, _THINKING_REPLY):
+        history = [_QUESTION, reply, _QUESTION, reply]
+        try:
+            texts = _render_each(source, variables, [history[:2], history[:3], history])
+        except Error:  # it refuses these messages in any runtime
+            return True
+        if not all(after.startswith(before) for before, after in itertools.pairwise(texts)):
+            return False
+    return True
+
+
+def _shows_thought_to_a_tool(source: str, variables: Mapping[str, str]) -> bool:
+    """Whether a reply keeps its thought when a tool's result follows it."""
+    return _THOUGHT in try_render(ChatTemplate(source, variables).render, [_QUESTION, _THINKING_REPLY, _RESULT])
 
 
 def _make_append_only(source: str, variables: Mapping[str, str]) -> str:
-    """Wraps a template that, like Qwen3's, renders the last reply differently from earlier ones."""
-    if _is_append_only(source, variables):
-        return source
+    """Wraps a template that renders the latest replies differently from earlier ones.
+
+    LFM2.5's keeps their thoughts. Qwen3's also marks them where they have none.
+    """
+    for candidate in (source, _WITHOUT_THOUGHTS + source):
+        if _is_append_only(candidate, variables):
+            return candidate
     try:
-        one_turn, two_turns = _render_each(source, variables, [[_QUESTION], [_QUESTION, _QUESTION]])
+        alone, followed = _render_each(source, variables, [[_QUESTION], [_QUESTION, _FURTHER_TURN]])
     except Error:  # it wants the roles to alternate
         return source
-    return _WITH_STABLE_LAST_REPLY.format(source=source.removesuffix("\n"), cut=len(two_turns) - len(one_turn))
+    text = json.dumps(followed.removeprefix(alone), ensure_ascii=False)
+    wrapped = _WITH_STABLE_REPLIES.format(source=source.removesuffix("\n"), turn=json.dumps(_FURTHER_TURN), text=text)
+    return wrapped if _is_append_only(wrapped, variables) else source
 
 
 def _render_each(source: str, variables: Mapping[str, str], histories: list[list[dict[str, str]]]) -> list[str]:
