@@ -101,8 +101,10 @@ class Guide:
             self._end_grammar(self.grammar.match.rest)
 
     def checked_call(self, call: Mapping[str, Any]) -> dict[str, Any]:
-        """A finished call, with its integers as ints. Raises if it breaks a rule that no grammar has enforced."""
-        return {**call, "arguments": self._tools[call["name"]].checked(call["arguments"])}
+        """A finished call, with its schema's types. Raises if it breaks a rule that no grammar has enforced."""
+        assert self._form.calls
+        tool = self._tools[call["name"]]
+        return {**call, "arguments": tool.checked(self._form.calls.typed(call["arguments"], tool.schema))}
 
     @property
     def _is_thinking(self) -> bool:

@@ -114,6 +114,8 @@ class Generator:
         checked = self._checked_options(options)
         if checked.logprobs is not None:
             self.engine.vocabulary()  # it is slow to make, so not on the event loop
+        names = set(checked.callable_tools)
+        callable_tools = [tool for tool in checked.tools or () if tool["function"]["name"] in names]
         choices: list[Choice] = []
         for position, given in enumerate(prompts):
             try:
@@ -128,7 +130,7 @@ class Generator:
             for number in range(n):
                 record = Record(prompt.key)
                 request = self.engine.request(prompt.tokens, _reseeded(checked, number), form, record.session)
-                calls = CallStream(form.calls, checked.callable_tools) if form.calls else None
+                calls = CallStream(form.calls, callable_tools) if form.calls else None
                 choices.append(Choice(len(choices), number, prompt, record, request, calls))
         self._allow_reuse(choices)
         return choices

@@ -14,7 +14,7 @@ from litert_executor.structured.strings import LAST_POINT
 States = Sequence["State"]
 Then = Callable[[], States]
 BLANKS = " \t\n\r"
-_MOST_BLANKS = 128  # in a row, so that a model cannot get lost in them
+MOST_BLANKS = 128  # in a row, so that a model cannot get lost in them
 _LONGEST_FORCED = 64  # characters
 _FIRST_POINTS = {2: 0x80, 3: 0x800, 4: 0x10000}  # by the length of a character in UTF-8
 
@@ -95,7 +95,7 @@ class _Blanks(State):
     written: str = ""
 
     def step(self, character: str) -> States:
-        if character not in self.allowed or len(self.written) == _MOST_BLANKS:
+        if character not in self.allowed or len(self.written) == MOST_BLANKS:
             return []
         return [_Blanks(self.following, self.usual, self.allowed, self.written + character), *self.following]
 
@@ -110,6 +110,53 @@ class _Blanks(State):
 def blanks(following: States, usual: str = "", allowed: str = BLANKS) -> States:
     """Any blanks, or none, before the `following` states. Models most often write the `usual` ones."""
     return [_Blanks(following, usual, allowed), *following] if following else []
+
+
+@dataclasses.dataclass(slots=True)
+class _Unusual(State):
+    state: State
+
+    def step(self, character: str) -> States:
+        return self.state.step(character)
+
+    def allows_range(self, low: int, high: int) -> bool:
+        return self.state.allows_range(low, high)
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+
+def unusual(states: States) -> States:
+    """A spelling that is allowed, but that is left out of account when the next text is predicted."""
+    return [_Unusual(state) for state in states]
+
+
+@dataclasses.dataclass(slots=True)
+class _Unless(State):
+    state: State
+    forbidden: States
+
+    def step(self, character: str) -> States:
+        forbidden = [after for state in self.forbidden for after in state.step(character)]
+        if any(isinstance(state, End) for state in forbidden):
+            return []
+        return unless(self.state.step(character), forbidden)
+
+    def allows_range(self, low: int, high: int) -> bool:
+        return self.state.allows_range(low, high)
+
+    def likely_text(self) -> str:
+        return self.state.likely_text()
+
+    @property
+    def is_plain(self) -> bool:
+        return self.state.is_plain
+
+
+def unless(states: States, forbidden: States) -> States:
+    """A negative look-ahead: the `states`, but for any text that begins with a whole match of `forbidden`."""
+    return [_Unless(state, forbidden) for state in states] if forbidden else states
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -185,7 +232,7 @@ class Match:
                     return ""
                 if state.usual and not state.written:
                     return state.usual
-        texts = [state.likely_text() for state in self.states if not isinstance(state, _Blanks)]
+        texts = [state.likely_text() for state in self.states if not isinstance(state, _Blanks | _Unusual)]
         return os.path.commonprefix(texts)  # noqa: RUF071
 
 

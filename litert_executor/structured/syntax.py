@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from litert_executor.structured.containers import Arrays, Frame, Goal, Objects, Shape, distinct
-from litert_executor.structured.grammar import State, States, Then, blanks, literal
+from litert_executor.structured.grammar import State, States, Then, blanks, literal, unusual
 from litert_executor.structured.nodes import Key, Value, Word
 from litert_executor.structured.numbers import Numbers, Numeral
 from litert_executor.structured.strings import LAST_POINT, Strings
@@ -25,6 +25,8 @@ class JsonSyntax:
 
     WORDS: ClassVar[Mapping[str, Word]] = {"true": Word.TRUE, "false": Word.FALSE, "null": Word.NULL}
     SPACE = " "  # what is usual after a comma or a colon
+    ARRAY_BRACKETS: ClassVar[Sequence[str]] = ("[]",)
+    HAS_TRAILING_COMMAS = False
 
     def value(self, shapes: Sequence[Shape], then: Then) -> States:
         """The grammar of any value of these shapes."""
@@ -36,11 +38,20 @@ class JsonSyntax:
         def ending(text: str, met: Sequence[Goal]) -> States:
             return literal('"', lambda: done(text, met))
 
-        return literal('"', lambda: characters(StringSyntax(ending, is_json=True, guess=guess), goals))
+        return literal('"', lambda: characters(_JsonString(ending, guess=guess), goals))
 
     def key(self, frame: Frame, done: Done) -> States:
         """The grammar of an object's next key."""
         return self.string(frame.key_goals, done, frame.likely_key)
+
+    def assignment(self, frame: Frame, value: States) -> States:
+        """The grammar of what follows a key."""
+        return blanks(literal(":", lambda: blanks(value, self.SPACE)))
+
+    def container(self, brackets: str, goals: Sequence[Goal], depth: int, done: Done) -> States:
+        """The grammar of an array or an object between these two brackets."""
+        opening, closing = brackets[0], brackets[1]
+        return literal(opening, lambda: self._members(Frame.opened(goals, depth + 1), closing, done))
 
     def _value(self, goals: Sequence[Goal], depth: int, done: Done) -> States:
         def of_kind(kind: type) -> list[Goal]:
@@ -54,40 +65,48 @@ class JsonSyntax:
         for spelling, word in self.WORDS.items():
             states += self._word(spelling, word, [goal for goal in goals if goal.is_met_by(word)], done)
         if of_kind(Arrays) and depth < _MOST_NESTING:
-            states += literal("[", lambda: self._members(Frame.opened(of_kind(Arrays), depth + 1), done))
+            usual, *others = (self.container(pair, of_kind(Arrays), depth, done) for pair in self.ARRAY_BRACKETS)
+            states += [*usual, *(state for other in others for state in unusual(other))]
         if of_kind(Objects) and depth < _MOST_NESTING:
-            states += literal("{", lambda: self._members(Frame.opened(of_kind(Objects), depth + 1), done))
+            states += self.container("{}", of_kind(Objects), depth, done)
         return states
 
     def _word(self, spelling: str, word: Word, met: Sequence[Goal], done: Done) -> States:
         return literal(spelling, lambda: done(word, met)) if met else []
 
-    def _members(self, frame: Frame, done: Done) -> States:
+    def _members(self, frame: Frame, closing: str, done: Done) -> States:
         """What may follow a bracket or a member: the next member, or the closing bracket."""
-        member = self._member(frame, done)
-        states = list(literal(",", lambda: blanks(member, self.SPACE)) if member and frame.members else member)
+        member = self._member(frame, closing, done)
         met = frame.closing_goals()
-        if met:
-            states += literal("]" if frame.is_array else "}", lambda: done(frame.value(), met))
-        return blanks(states)
+        ending = literal(closing, lambda: done(frame.value(), met)) if met else []
+        if not frame.members:
+            return blanks([*member, *ending])
+        return blanks([*self.comma(member, ending), *ending])
 
-    def _member(self, frame: Frame, done: Done) -> States:
+    def comma(self, member: States, ending: States) -> States:
+        """The grammar of a comma with what follows it: the next member or, if that is allowed, the list's ending."""
+        trailing = unusual(ending) if self.HAS_TRAILING_COMMAS else []
+        if member:
+            return literal(",", lambda: blanks([*member, *trailing], self.SPACE))
+        return unusual(literal(",", lambda: blanks(ending))) if trailing else []
+
+    def _member(self, frame: Frame, closing: str, done: Done) -> States:
         def after_key(key: Value, met: Sequence[Goal]) -> States:
             assert isinstance(key, str)
-            value = self._member_value(frame, key, done)
-            return blanks(literal(":", lambda: blanks(value, self.SPACE))) if value else []
+            value = self._member_value(frame, key, closing, done)
+            return self.assignment(frame, value) if value else []
 
         if frame.is_array:
-            return self._member_value(frame, len(frame.members), done)
+            return self._member_value(frame, len(frame.members), closing, done)
         return self.key(frame, after_key) if frame.key_goals else []
 
-    def _member_value(self, frame: Frame, key: Key, done: Done) -> States:
+    def _member_value(self, frame: Frame, key: Key, closing: str, done: Done) -> States:
         by_outer = frame.member_goals(key)
 
         def after_value(value: Value, met: Sequence[Goal]) -> States:
             reached = set(met)
             still_open = [outer for outer, goals in by_outer.items() if not reached.isdisjoint(goals)]
-            return self._members(frame.with_member(key, value, still_open), done)
+            return self._members(frame.with_member(key, value, still_open), closing, done)
 
         return self._value(distinct(by_outer.values()), frame.depth, after_value)
 
@@ -143,19 +162,36 @@ class _Number(State):
 
 @dataclasses.dataclass(frozen=True)
 class StringSyntax:
-    """How a string is spelled after its opening quote, if it has one."""
+    """How a string is spelled after its opening quote, if it has one. A subclass may have escapes."""
 
     ending: Callable[[str, Sequence[Goal]], States]  # the states after a whole string, given the goals it met
-    is_json: bool = False  # whether it has JSON's escapes
     is_spellable: Callable[[str], bool] = lambda text: True  # is called with each prefix of a string
     guess: Callable[[str], str] = lambda text: ""  # the likeliest string with a given start
+
+    def step(self, string: "Characters", character: str) -> States:
+        """The states after one more character of the string's spelling."""
+        return string.extended(character)
+
+    def spelled(self, text: str) -> str:
+        """The usual spelling of a part of a string."""
+        return text
+
+
+class _JsonString(StringSyntax):
+    def step(self, string: "Characters", character: str) -> States:
+        if character == "\\":
+            return [_Escape(string, character)]
+        return [] if character == '"' or character < " " else string.extended(character)
+
+    def spelled(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def characters(syntax: StringSyntax, goals: Sequence[Goal], text: str = "") -> States:
     """The states after the first characters of a string. The goals' shapes are `Strings`."""
     growing = [goal for goal in goals if goal.shape.continues(text, 0, LAST_POINT, goal.excluded)]
     met = [goal for goal in goals if goal.is_met_by(text)]
-    states: list[State] = [_Characters(syntax, growing, text)] if growing else []
+    states: list[State] = [Characters(syntax, growing, text)] if growing else []
     return [*states, *syntax.ending(text, met)] if met else states
 
 
@@ -164,8 +200,22 @@ def whole_text(strings: Strings, then: Then) -> States:
     return characters(StringSyntax(lambda text, met: then()), [Goal(strings)])
 
 
+def bare_key(frame: Frame, unlisted: re.Pattern[str], done: Done) -> States:
+    """The grammar of an object's next key, with no quotes. One that no schema lists must match `unlisted`."""
+    names = [name for name in frame.names if name not in frame.members]
+
+    def is_spellable(text: str) -> bool:
+        return bool(unlisted.fullmatch(text)) or any(name.startswith(text) for name in names)
+
+    def ending(text: str, met: Sequence[Goal]) -> States:
+        is_whole = text in names or (unlisted.fullmatch(text) and not text[-1].isspace())
+        return done(text, met) if is_whole else []
+
+    return characters(StringSyntax(ending, is_spellable, frame.likely_key), frame.key_goals)
+
+
 @dataclasses.dataclass(slots=True)
-class _Characters(State):
+class Characters(State):
     """A string that has begun with `text`, and may go on."""
 
     syntax: StringSyntax
@@ -173,11 +223,7 @@ class _Characters(State):
     text: str
 
     def step(self, character: str) -> States:
-        if self.syntax.is_json and character == "\\":
-            return [_Escape(self, character)]
-        if self.syntax.is_json and (character == '"' or character < " "):
-            return []
-        return self.extended(character)
+        return self.syntax.step(self, character)
 
     def extended(self, character: str) -> States:
         text = self.text + character
@@ -189,21 +235,21 @@ class _Characters(State):
     def likely_text(self) -> str:
         forced = os.path.commonprefix([goal.shape.forced(self.text) for goal in self.goals])  # noqa: RUF071
         likely = forced or self.syntax.guess(self.text)[len(self.text) :]
-        return json.dumps(likely, ensure_ascii=False)[1:-1] if self.syntax.is_json else likely
+        return self.syntax.spelled(likely)
 
 
 @dataclasses.dataclass(slots=True)
 class _Escape(State):
     """An escape that has begun. It is allowed as long as it can become a character that the string may have."""
 
-    string: _Characters
+    string: Characters
     written: str
 
     def step(self, character: str) -> States:
         written = self.written + character
         if _SHORT_ESCAPE.fullmatch(written):
             return self.string.extended(json.loads(f'"{written}"'))
-        ranges = _code_points(written) if _OPEN_ESCAPE.fullmatch(written) else []
+        ranges = unicode_escape_ranges(written)
         if ranges and ranges[0][0] == ranges[0][1]:
             return self.string.extended(chr(ranges[0][0]))
         return [_Escape(self.string, written)] if any(self.string.allows_range(*points) for points in ranges) else []
@@ -213,8 +259,10 @@ class _Escape(State):
         return any(goal.shape.is_free for goal in self.string.goals)
 
 
-def _code_points(escape: str) -> list[tuple[int, int]]:
+def unicode_escape_ranges(escape: str) -> list[tuple[int, int]]:
     """The ranges of the characters that an escape of one UTF-16 unit, or of a surrogate pair, can still become."""
+    if not _OPEN_ESCAPE.fullmatch(escape):
+        return []
     ranges = [_units(escape[2:6], 0, 0xD7FF), _units(escape[2:6], 0xE000, 0xFFFF)]
     first_low, first_high = _units(escape[2:6], 0xD800, 0xDBFF)
     second_low, second_high = _units(escape[8:], 0xDC00, 0xDFFF)

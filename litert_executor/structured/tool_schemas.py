@@ -24,12 +24,11 @@ class ToolSchema:
     def __init__(self, function: Mapping[str, Any]) -> None:
         self.name = function["name"]
         self._is_checked = function.get("strict") is not False
-        is_strict = function.get("strict") is True
-        text = checked_source("tools", json.dumps(_arguments_schema(function), ensure_ascii=False))
-        title = f"The schema of the tool {self.name:.100}"
-        self.schema = read_schema(text, title, "tools", is_checked_afterwards=not is_strict)
+        self.schema = read_arguments_schema(function)
         if self.schema.malformed:
-            _LOGGER.warning("%s has a part that means nothing, and is left out: %s.", title, self.schema.malformed[0])
+            _LOGGER.warning(
+                "%s has a part that means nothing, and is left out: %s.", _title(function), self.schema.malformed[0]
+            )
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments, with each integer as an int. Raises if they do not fit."""
@@ -61,6 +60,16 @@ class ToolSchema:
         if fault:
             return f"{fault.message:.{_LONGEST_QUOTE}} (`{fault.validator}`, at {fault.json_path})"
         return None if fits else "a string does not have its `format` or `pattern`"
+
+
+def read_arguments_schema(function: Mapping[str, Any]) -> Schema:
+    """Compiles the schema of a tool's arguments."""
+    text = checked_source("tools", json.dumps(_arguments_schema(function), ensure_ascii=False))
+    return read_schema(text, _title(function), "tools", is_checked_afterwards=function.get("strict") is not True)
+
+
+def _title(function: Mapping[str, Any]) -> str:
+    return f"The schema of the tool {function['name']:.100}"
 
 
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import datetime
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, meta
+from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from litert_executor.errors import Error, OptionError
@@ -78,7 +78,23 @@ def _compiled(source: str) -> Template:
 @functools.lru_cache(maxsize=8)
 def _names(source: str) -> frozenset[str]:
     tree = _compiled(source).environment.parse(standard_jinja(source))
-    return frozenset(meta.find_undeclared_variables(tree))
+    return frozenset(meta.find_undeclared_variables(tree)).intersection(_read_before_set(tree, frozenset()))
+
+
+def _read_before_set(node: nodes.Node, already_set: frozenset[str]) -> Iterator[str]:
+    """The names that are read where no `set` is sure to have run.
+
+    Jinja 3.1 takes any name that is set inside an `if` for undeclared, such as the `thinking` of LFM2.5's template.
+    """
+    if isinstance(node, nodes.Name) and node.ctx == "load" and node.name not in already_set:
+        yield node.name
+    for _, field in node.iter_fields():
+        known = already_set  # each branch of an `if` is a field of its own
+        for child in field if isinstance(field, list) else [field]:
+            if isinstance(child, nodes.Node):
+                yield from _read_before_set(child, known)
+            if isinstance(child, nodes.Assign) and isinstance(child.target, nodes.Name):
+                known |= {child.target.name}
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -17,6 +17,7 @@ Messages = list[dict[str, Any]]
 Rewrite = Callable[[Messages], Messages]
 
 INSTRUCTIONS = ("system", "developer")  # roles
+_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # A probe stands in for a text, to find out whether a template shows it. Digits pass unchanged through its filters.
 _PROBE = "7391846025{:07}"
 _ANY_PROBE = re.compile(r"7391846025\d{7}")
@@ -70,6 +71,9 @@ def _plain(message: Mapping[str, Any], template: ChatTemplate) -> dict[str, Any]
     plain = {key: value for key, value in message.items() if value is not None and (value or key != "tool_calls")}
     if plain["role"] == "developer" and "developer" not in template.source:
         plain["role"] = "system"
+    thought = next((plain[field] for field in _THOUGHT_FIELDS if field in plain), None)
+    if thought is not None:  # as in transformers 5.27. The first of LFM2.5's templates reads only `thinking`.
+        plain = {"thinking": thought, **plain, "reasoning_content": thought}
     if isinstance(plain.get("tool_calls"), list | tuple):
         plain["tool_calls"] = [_with_parsed_arguments(call) for call in plain["tool_calls"]]
     return plain

@@ -154,21 +154,24 @@ class Quoter:
         """Quotes an assistant's answer, but for the markers of its tool calls."""
         if not (self.calls.opening and self.calls.opening in text):
             return self.text(text)
-        pattern = any_of(frozenset(self.calls.markers))
+        pattern = any_of(frozenset(self.calls.markup))
         markers = [*pattern.findall(text), ""]
         return "".join(self.text(part) + marker for part, marker in zip(pattern.split(text), markers, strict=True))
 
     @functools.cached_property
     def _prompt_opens_thought(self) -> bool:
+        """Whether the template opens the model's thought for it: by default or, as MiniCPM5's, when it is asked to."""
         assert self._template.thoughts
-        prompt = try_render(self._template.render, _QUESTION)
-        return prompt.rstrip().endswith(self._template.thoughts.opening.rstrip())
+        opening = self._template.thoughts.opening.rstrip()
+        thinking = functools.partial(self._template.render, variables=dict.fromkeys(THINKING_SWITCHES, True))
+        prompts = (try_render(render, _QUESTION) for render in (self._template.render, thinking))
+        return any(prompt.rstrip().endswith(opening) for prompt in prompts)
 
 
 def template_markers(tokenizer: Tokenizer, template: ChatTemplate) -> frozenset[str]:
     """The added tokens that are not special, but that the template uses as markers."""
     thought_opening = template.thoughts.opening if template.thoughts else ""
-    markup = " ".join([template.source, thought_opening, *format_for_history(template, tokenizer).markers])
+    markup = " ".join([template.source, thought_opening, *format_for_history(template, tokenizer).markup])
     return _used_in(markup, tokenizer.added_markers)
 
 

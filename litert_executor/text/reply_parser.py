@@ -7,9 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from litert_executor.structured.schema import Schema
+from litert_executor.structured.tool_schemas import read_arguments_schema
 from litert_executor.text.calls.format import Call, CallFormat, call_id
 from litert_executor.text.markers import MarkerFilter
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtFormat, ThoughtSplitter
+from litert_executor.text.tools import Tools, tool_names
 
 _WORD_CHARACTERS = string.ascii_letters + string.digits + ".+-"  # of a number, true, false or null, which may yet go on
 _GROWTH = 1 / 64  # an open call is parsed again once it is this much longer, which keeps the total time linear
@@ -37,7 +39,7 @@ class ReplyForm:
     @property
     def markers(self) -> list[str]:
         """The texts that must show in the reply, even where they are special tokens."""
-        return [self.thoughts.opening, self.thoughts.closing, *(self.calls.markers if self.calls else ())]
+        return [self.thoughts.opening, self.thoughts.closing, *(self.calls.markup if self.calls else ())]
 
 
 class ReplyParser:
@@ -48,7 +50,7 @@ class ReplyParser:
 
         If the answer `is_exact`, a grammar has allowed all of it: only line breaks precede it, and no marker is stray.
         """
-        self.calls: list[dict[str, Any]] = []  # each has "id", "name" and "arguments"
+        self.calls: list[dict[str, Any]] = []  # each has "id", "name" and "arguments", before `CallFormat.typed`
         self._form = form
         self._names = names
         self._call_format = form.calls if names else None
@@ -136,7 +138,7 @@ class ReplyParser:
     def _split_calls(self, form: CallFormat, new: str, is_last: bool, is_cut: bool) -> str:
         """Takes the calls out of the answer's next piece, and returns its content."""
         self._held += new
-        may_end_call = is_last or "}" in new or "]" in new
+        may_end_call = is_last or any(character in new for character in form.LAST_CHARACTERS)
         content = ""
         while self._held:
             if self._awaits_closing:
@@ -199,10 +201,13 @@ class CallStream:
     Whatever form the model writes its calls in, a call's deltas join to `json.dumps` of its arguments.
     """
 
-    def __init__(self, form: CallFormat, names: Collection[str]) -> None:
+    def __init__(self, form: CallFormat, tools: Tools) -> None:
         """JSON that names none of these tools is no call."""
         self._form = form
-        self._names = names
+        self._names = tool_names(tools)
+        # A schema is not thread-safe, so the sampler's cannot be used here.
+        functions = [tool["function"] for tool in tools] if form.NEEDS_SCHEMAS else []
+        self._schemas = {function["name"]: read_arguments_schema(function) for function in functions}
         self._sent: list[str] = []  # of each call's arguments
         self._whole_calls = 0  # that have gone out to their end
         self._parsed_length = 0  # of the open call, when it was last parsed
@@ -214,7 +219,7 @@ class CallStream:
 
     def add(self, calls: Sequence[Mapping[str, Any]], open_call: str, *, is_last: bool = False) -> list[CallDelta]:
         """`calls` are all that are whole so far, and `open_call` is the text of any that follow."""
-        known = [(call["name"], _json(call["arguments"])) for call in calls[self._whole_calls :]]
+        known = [self._whole(Call(call["name"], call["arguments"])) for call in calls[self._whole_calls :]]
         if known:
             self._parsed_length = 0
         if len(open_call) > self._parsed_length * (1 if is_last else 1 + _GROWTH):
@@ -222,8 +227,8 @@ class CallStream:
             unfinished = self._form.read_unfinished(open_call)
             # What has gone out cannot be taken back, so it must be a call that a grammar will see to its end.
             is_constrained = self._form.opened(open_call, self._names, is_first=True) is not None
-            if is_constrained and all(call.name in self._names for call in unfinished):
-                known += _certain(unfinished)
+            if unfinished and is_constrained and all(call.name in self._names for call in unfinished):
+                known += [*map(self._whole, unfinished[:-1]), self._certain(unfinished[-1])]
         deltas = []
         for number, (name, text) in enumerate(known, start=self._whole_calls):
             is_first = number == len(self._sent)
@@ -235,15 +240,17 @@ class CallStream:
         self._whole_calls = len(calls)
         return deltas
 
+    def _whole(self, call: Call) -> tuple[str, str]:
+        """A finished call's name and JSON."""
+        schema = self._schemas.get(call.name)
+        return call.name, _json(self._form.typed(call.arguments, schema) if schema else call.arguments)
 
-def _certain(calls: Sequence[Call]) -> list[tuple[str, str]]:
-    """Each call's name, and as much of its JSON as will stay. The last call is unfinished."""
-    known = [(name, _json(arguments)) for name, arguments in calls]
-    if known:
-        name, text = known.pop()
-        opened = text.rstrip("]}")
-        known.append((name, opened[:-1] if opened.endswith('"') else opened.rstrip(_WORD_CHARACTERS)))
-    return known
+    def _certain(self, call: Call) -> tuple[str, str]:
+        """An unfinished call's name, and as much of its JSON as will stay."""
+        schema = self._schemas.get(call.name)
+        arguments = self._form.typed_unfinished(call.arguments, schema) if schema else call.arguments
+        opened = _json(arguments).rstrip("]}")
+        return call.name, opened[:-1] if opened.endswith('"') else opened.rstrip(_WORD_CHARACTERS)
 
 
 def _json(arguments: Any) -> str:

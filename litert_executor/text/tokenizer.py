@@ -45,11 +45,16 @@ class Tokenizer(abc.ABC):
     def quote(self, text: str, markers: frozenset[str] = frozenset()) -> str:
         """Hides special tokens, and these of `added_markers`, so that `encode` spells them out as ordinary text."""
         for pattern in (self._special_text, any_of(markers)):
-            text = pattern.sub(lambda match: f"{self._secret}-{self._indices[match[0]]}-", text)
+            text = pattern.sub(lambda match: self._stand_in(match[0]), text)
         return text
 
+    def _stand_in(self, marker: str) -> str:
+        """It keeps a leading `<`, since MiniCPM5's template looks for one to decide which values go in CDATA."""
+        bracket = "<" if marker.startswith("<") else ""
+        return f"{bracket}{self._secret}-{self._indices[marker]}-"
+
     def unquote(self, text: str) -> str:
-        return self._quoted.sub(lambda match: self._texts[int(match[1])], text)
+        return self._quoted.sub(lambda match: self._texts[int(match[1])].removeprefix("<"), text)
 
     def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
         """The special tokens that occur in any of the texts, by id."""

@@ -42,9 +42,9 @@ def _fuzz(name, seconds):
     corpus.mkdir(parents=True, exist_ok=True)
     for index, seed in enumerate(_seeds(name)):
         (corpus / f"seed-{index}").write_bytes(seed)
-    markers = [marker for form in targets.CALL_FORMS for marker in form.markers if marker]
+    markers = [marker for form in targets.CALL_FORMS for marker in form.markup if marker]
     markers += [marker for one in FORMATS for marker in (one.opening, one.closing)]
-    words = [*markers, *(f'"{word}":' for word in _WORDS), "true", "null", "\\u", "1e999"]
+    words = [*markers, *(f'"{word}":' for word in _WORDS), "true", "null", "\\u", "1e999", "<![CDATA[", "]]>"]
     (folder / "words").write_text(
         "".join('"' + "".join(f"\\x{byte:02x}" for byte in word.encode()) + '"\n' for word in words)
     )

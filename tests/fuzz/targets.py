@@ -15,7 +15,7 @@ from litert_executor.structured.outline import schema_note
 from litert_executor.structured.schema import read_schema, schema_text
 from litert_executor.structured.syntax import JsonSyntax
 from litert_executor.structured.tool_schemas import ToolSchema
-from litert_executor.text.calls import gemma, mistral
+from litert_executor.text.calls import gemma, mistral, python_calls, xml_calls
 from litert_executor.text.calls.json_calls import JsonCalls
 from litert_executor.text.reply_parser import CallStream, ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase, ThoughtSpan
@@ -23,6 +23,8 @@ from litert_executor.text.thoughts import FORMATS, Phase, ThoughtSpan
 CALL_FORMS = [
     *(JsonCalls("<c>", "</c>"), JsonCalls(""), JsonCalls("[C]", is_list=True)),
     *(JsonCalls("<c>", "</c>", is_from_template=False), mistral.MistralCalls(mistral.OPENING), *gemma.FORMATS),
+    python_calls.PythonCalls(python_calls.OPENING, python_calls.CLOSING),
+    *(xml_calls.QwenCalls("<c>", "</c>"), xml_calls.MINICPM),
 ]
 _ANY_ARGUMENTS = ToolSchema({"name": "f"})
 
@@ -45,7 +47,7 @@ def calls(data):
     pieces = _pieces(text, sum(step) % 7 + 1)
     assert _parsed(reply, pieces) == _parsed(reply, [text])
 
-    parser, stream, streamed = ReplyParser(reply, ["f"]), CallStream(form, ["f"]), {}
+    parser, stream, streamed = ReplyParser(reply, ["f"]), CallStream(form, [{"function": {"name": "f"}}]), {}
     for piece in pieces:
         parser.add(piece)
         for delta in stream.add(parser.calls, parser.open_call):
@@ -55,7 +57,8 @@ def calls(data):
     match = grammar.after(text.removeprefix(form.opening).encode()) if text.startswith(form.opening) else None
     if match and match.can_end:
         assert parser.calls
-        assert list(streamed.values()) == [json.dumps(call["arguments"], ensure_ascii=False) for call in parser.calls]
+        typed = [form.typed(call["arguments"], _ANY_ARGUMENTS.schema) for call in parser.calls]
+        assert list(streamed.values()) == [json.dumps(arguments, ensure_ascii=False) for arguments in typed]
 
 
 def thoughts(data):

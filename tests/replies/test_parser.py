@@ -8,12 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import litert_executor as lx
+from litert_executor.structured.tool_schemas import read_arguments_schema
 from litert_executor.text.calls.detection import call_format
 from litert_executor.text.calls.format import Call, call_id, calling_message
 from litert_executor.text.calls.json_calls import JsonCalls
 from litert_executor.text.reply_parser import CallStream, ReplyForm, ReplyParser
 from litert_executor.text.thoughts import FORMATS, Phase
+from litert_executor.text.tools import tool_names
 from tests import chatty, tiny
+from tests.replies.call_forms import schema_of, tools_of
 
 CALL = '{"name": "add", "arguments": {"a": 1}}'
 TAGGED, BARE = JsonCalls("<c>", "</c>"), JsonCalls("")
@@ -45,7 +48,9 @@ def test_what_a_template_writes_for_calls_parses_back_to_them(chat_template, arg
         argument_sets = argument_sets[:1]
     calls = [{"id": call_id(index), "name": "add", "arguments": one} for index, one in enumerate(argument_sets)]
     written = template.render([question, calling_message("", calls)], TOOLS, opens_reply=False).rpartition("Q?")[2]
-    assert parsed(ReplyForm(calls=form), written, cuts)[2] == argument_sets
+    found = parsed(ReplyForm(calls=form), written, cuts)[2]
+    schemas = [read_arguments_schema({"name": "add", "parameters": schema_of(one)}) for one in argument_sets]
+    assert [form.typed(one, schema) for one, schema in zip(found, schemas, strict=True)] == argument_sets
     assert form.opening not in parsed(ReplyForm(calls=form), written, cuts)[1] or not form.opening
 
 
@@ -133,8 +138,9 @@ def test_template_whose_calls_have_an_unknown_form_is_refused():
 def test_streamed_arguments_join_to_the_json_of_the_call(chat_template, argument_sets, step):
     language = chatty.language_of(chatty.tokenizer("text", chat_template))
     form = call_format(language.template, language)
-    text = form.written([Call("add", one) for one in argument_sets])
-    parser, stream, deltas = ReplyParser(ReplyForm(calls=form), ["add"]), CallStream(form, ["add"]), []
+    tools = tools_of(*map(schema_of, argument_sets))
+    text = form.written(list(map(Call, tool_names(tools), argument_sets)))
+    parser, stream, deltas = ReplyParser(ReplyForm(calls=form), tool_names(tools)), CallStream(form, tools), []
     for begin in range(0, len(text), step):
         parser.add(text[begin : begin + step])
         deltas += stream.add(parser.calls, parser.open_call)

@@ -7,6 +7,7 @@ import pytest
 
 from tests import chatty
 from tests.chatty import speaking, wanting
+from tests.replies import call_forms
 from tests.replies.test_tools import calling, written
 from tests.server.conftest import client_of, serving
 
@@ -17,10 +18,13 @@ ARGUMENTS = [{"n": [10, 1e-05, None, {}], "text": 'a long "text" } é 😀 \\ ' 
 QUESTION = {"model": "any", "messages": [{"role": "user", "content": "?"}], "temperature": 0}
 
 
-@pytest.fixture(params=["tagged", "mistral list", "mistral", "gemma4"])
+@pytest.fixture(params=["tagged", "mistral list", "mistral", "gemma4", "qwen3.5"])
 def scripted(request, served, monkeypatch):
     """A client of a model that wants to write two calls after some text."""
-    theirs = chatty.tokenizer("special", chatty.template(request.param))
+    if request.param in call_forms.CALLS:
+        theirs = call_forms.tokenizer(call_forms.template(request.param))
+    else:
+        theirs = chatty.tokenizer("special", chatty.template(request.param))
     reply = written(theirs, calling(*(("f", one) for one in ARGUMENTS), content="So."))
     with (
         serving(speaking(served, theirs)) as address,

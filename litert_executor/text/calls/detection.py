@@ -4,7 +4,7 @@ import functools
 import os
 
 from litert_executor.errors import OptionError
-from litert_executor.text.calls import gemma, mistral
+from litert_executor.text.calls import gemma, mistral, python_calls, xml_calls
 from litert_executor.text.calls.format import CallFormat, call_id, calling_message
 from litert_executor.text.calls.json_calls import OBJECT, JsonCalls
 from litert_executor.text.chat_template import ChatTemplate
@@ -18,6 +18,7 @@ _TOOLS = [{"type": "function", "function": {"name": "tool", "description": ".", 
 _PHI = JsonCalls("<|tool_call|>", "<|/tool_call|>", is_list=True, is_from_template=False)
 _GRANITE_3 = JsonCalls("<|tool_call|>", is_list=True, is_from_template=False)
 _HERMES = JsonCalls("<tool_call>", "</tool_call>", is_from_template=False)
+_LFM = python_calls.PythonCalls(python_calls.OPENING, python_calls.CLOSING, is_from_template=False)
 
 
 def call_format(template: ChatTemplate, language: Language) -> CallFormat:
@@ -31,8 +32,10 @@ def format_for_history(template: ChatTemplate, tokenizer: Tokenizer) -> CallForm
     return _detected_if_readable(template) or _guessed_format(template, tokenizer)
 
 
-def _guessed_format(template: ChatTemplate, tokenizer: Tokenizer) -> JsonCalls:
+def _guessed_format(template: ChatTemplate, tokenizer: Tokenizer) -> CallFormat:
     """The form for a template that writes no calls."""
+    if tokenizer.has_marker(_LFM.opening):  # the first templates of LFM2 and LFM2.5 do not mention it
+        return _LFM
     if tokenizer.has_marker(_PHI.closing):  # only Phi's tokenizer has that marker, and its template has none
         return _PHI
     return _GRANITE_3 if _GRANITE_3.opening in template.source else _HERMES
@@ -52,8 +55,15 @@ def _detected(template: ChatTemplate, stops: tuple[str, ...]) -> CallFormat | No
     written = _written_call(template, stops) if "tool_calls" in template.source else ""
     if not written:
         return None
-    for known in (*gemma.FORMATS, mistral.MistralCalls(mistral.OPENING, has_ids=mistral.ID in written)):
-        if known.opening in written and known.read(written[written.index(known.opening) :]):
+    known_forms = (
+        *gemma.FORMATS,
+        mistral.MistralCalls(mistral.OPENING, has_ids=mistral.ID in written),
+        python_calls.PythonCalls(python_calls.OPENING, python_calls.CLOSING),
+        xml_calls.QwenCalls.like(written),
+        xml_calls.MINICPM,
+    )
+    for known in known_forms:
+        if known.opening and known.opening in written and known.read(written[written.index(known.opening) :]):
             return known
     for found in OBJECT.finditer(written):
         calls, length = JsonCalls("").read(written[found.start() :]) or ([], 0)
@@ -61,8 +71,8 @@ def _detected(template: ChatTemplate, stops: tuple[str, ...]) -> CallFormat | No
             key = "parameters" if '"parameters"' in written else "arguments"
             return _json_format(written[: found.start()].strip(), written[found.start() + length :].strip(), key)
     raise OptionError(
-        "This model writes its tool calls in a form that cannot be read: neither JSON, nor Mistral's or Gemma's. "
-        "Leave tools out.",
+        "This model writes its tool calls in a form that cannot be read: neither JSON, nor that of Gemma, LFM, "
+        "MiniCPM5, Mistral or Qwen3.5. Leave tools out.",
         option="tools",
     )
 

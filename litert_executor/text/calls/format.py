@@ -6,9 +6,12 @@ import json
 import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from litert_executor.errors import OptionError
+from litert_executor.structured.containers import Objects
 from litert_executor.structured.grammar import States, Then
+from litert_executor.structured.schema import Schema
 from litert_executor.structured.tool_schemas import ToolSchema
 from litert_executor.text.markers import partial_start
 
@@ -30,6 +33,9 @@ class CallFormat(abc.ABC):
     builds on it, tells the sampler and the stream of deltas when a grammar takes over.
     """
 
+    LAST_CHARACTERS: ClassVar[str] = "}]"  # what `read` takes ends with one of these
+    NEEDS_SCHEMAS: ClassVar[bool] = False  # whether only a tool's schema tells the types of its arguments
+
     opening: str
     closing: str = ""
     _: dataclasses.KW_ONLY
@@ -38,7 +44,13 @@ class CallFormat(abc.ABC):
 
     @property
     def markers(self) -> list[str]:
+        """The texts that mean nothing outside a call, and are left out of a reply's content."""
         return [self.opening, self.closing]
+
+    @property
+    def markup(self) -> list[str]:
+        """All the texts of a call that may be special tokens, or hold some."""
+        return self.markers
 
     def find(self, text: str, *, is_first: bool) -> tuple[int, bool]:
         """Where a call begins or may yet begin, and whether its opening is whole.
@@ -64,6 +76,14 @@ class CallFormat(abc.ABC):
     def read_unfinished(self, text: str) -> list[Call]:
         """As `read`, for calls that are still being written. The last one's last value may be cut short."""
 
+    def typed(self, arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+        """The arguments that `read` gave, as plain JSON values. It changes them only if the form `NEEDS_SCHEMAS`."""
+        return arguments
+
+    def typed_unfinished(self, arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+        """As `typed`, for a call that is still being written. It leaves out what further text could change."""
+        return arguments
+
     @abc.abstractmethod
     def written(self, calls: Sequence[Call]) -> str:
         """Calls as the model writes them, for a template that does not write them itself."""
@@ -71,6 +91,32 @@ class CallFormat(abc.ABC):
     @abc.abstractmethod
     def grammar(self, tools: Sequence[ToolSchema], then: Then, *, is_single: bool) -> States:
         """The grammar of all that follows the opening. `is_single` allows no second call before the closing."""
+
+
+def check_names(form: CallFormat, tools: Sequence[ToolSchema]) -> None:
+    """Refuses a tool whose name, or a parameter's, would not be read back from a form that has no escapes for it."""
+
+    def is_read_back(name: str, keys: Sequence[str]) -> bool:
+        calls, _ = form.read(form.written([Call(name, dict.fromkeys(keys, 0))])) or ([], 0)
+        return [(call.name, list(call.arguments)) for call in calls] == [(name, list(keys))]
+
+    for tool in tools:
+        keys = [key for shape in tool.schema.root_shapes if isinstance(shape, Objects) for key in shape.names]
+        faults = [] if is_read_back(tool.name, []) else ["name"]
+        faults += [f"parameter {key!r:.100}" for key in keys if not is_read_back("f", [key])]
+        if faults:
+            raise OptionError(
+                f"The {faults[0]} of the tool {tool.name:.100} cannot be written in this model's form of a call. "
+                "Rename it, with letters, digits and underscores.",
+                option="tools",
+            )
+
+
+def keyword_arguments(call: Call) -> Mapping[str, Any]:
+    """A past call's arguments by name. A client may send back any text for them, such as JSON that was cut short."""
+    if isinstance(call.arguments, dict):
+        return call.arguments
+    return {"arguments": call.arguments} if call.arguments else {}
 
 
 def unfinished_json(text: str) -> Any:

@@ -3,24 +3,22 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from litert_executor.structured.containers import Frame, Goal
 from litert_executor.structured.grammar import States, Then, blanks, literal
-from litert_executor.structured.nodes import Word
+from litert_executor.structured.python_syntax import LiteralSyntax
 from litert_executor.structured.syntax import Done, JsonSyntax, StringSyntax, characters
 from litert_executor.structured.tool_schemas import ToolSchema
-from litert_executor.text.calls.format import JSON, Call, CallFormat
+from litert_executor.text.calls.format import Call, CallFormat
+from litert_executor.text.calls.values import ValueReader
 from litert_executor.text.markers import partial_start
 
 _HEAD = re.compile(r"\s*call:([^{]+)(?=\{)")
 # A key may hold a colon, so it ends at the one that a value follows. Each quote begins with "<".
 _KEY = re.compile(r"[^{}]+?(?=:\s*(?:[<{\[\d-]|(?:true|false|null|None|True|False)\s*[,}]))")
 _BARE_KEY = re.compile(r"[^\s{}<,:](?:[^\n{}<,:]|:(?![\s\[\d:-]|true|false|null|None|True|False))*")
-_BLANKS = re.compile(r"\s*")
-_WORD = re.compile(r"[\w.+-]+")
-_PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}  # which the templates print
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +77,7 @@ FORMATS = (
 class _Syntax(JsonSyntax):
     """The grammar of a call's arguments."""
 
-    WORDS: ClassVar[Mapping[str, Word]] = {
-        **JsonSyntax.WORDS,
-        **{python: JsonSyntax.WORDS[usual] for python, usual in _PYTHON_WORDS.items()},
-    }
+    WORDS = LiteralSyntax.WORDS  # the templates print Python's
     SPACE = ""
 
     def __init__(self, quote: str) -> None:
@@ -116,65 +111,22 @@ class _Syntax(JsonSyntax):
         return bool(found and found[0] == key.strip() == key and not key.startswith(self._quote))
 
 
-@dataclasses.dataclass
-class _Reader:
-    """Parses a call's arguments.
+class _Reader(ValueReader):
+    """Parses a call's arguments."""
 
-    It raises ValueError on a value that is malformed or unfinished. If it `is_lenient`, it gives what came before.
-    """
+    def __init__(self, text: str, position: int, quote: str, *, is_lenient: bool = False) -> None:
+        super().__init__(text, position, is_lenient=is_lenient)
+        self._quote = quote
 
-    text: str
-    position: int
-    quote: str
-    is_lenient: bool = False
-
-    def value(self) -> Any:
-        if self._skip(self.quote):
-            return self._string()
-        if self._skip("{"):
-            return dict(self._until("}", self._member))
-        if self._skip("["):
-            return self._until("]", self.value)
-        word = self._match(_WORD)
-        return JSON.decode(_PYTHON_WORDS.get(word, word))
-
-    def _member(self) -> tuple[str, Any]:
-        key = self._string() if self._skip(self.quote) else self._match(_KEY).rstrip()
-        if not self._skip(":"):
-            raise ValueError
-        return key, self.value()
-
-    def _until(self, end: str, read: Callable[[], Any]) -> list[Any]:
-        items: list[Any] = []
-        try:
-            while not self._skip(end):
-                if items and not self._skip(","):
-                    raise ValueError
-                items.append(read())
-        except ValueError:
-            if not self.is_lenient:
-                raise
-            self.position = len(self.text)
-        return items
-
-    def _string(self) -> str:
-        text = self.text + self.quote if self.is_lenient else self.text
+    def string(self) -> str | None:
+        if not self.skip(self._quote):
+            return None
+        text = self.text + self._quote if self.is_lenient else self.text
         begin = self.position
-        end = text.index(self.quote, begin)
-        self.position = min(end + len(self.quote), len(self.text))
+        end = text.index(self._quote, begin)
+        self.position = min(end + len(self._quote), len(self.text))
         return text[begin:end]
 
-    def _skip(self, mark: str) -> bool:
-        """Skips blanks, and then `mark` if it is there. Returns whether it was."""
-        self._match(_BLANKS)
-        is_there = self.text.startswith(mark, self.position)
-        if is_there:
-            self.position += len(mark)
-        return is_there
-
-    def _match(self, pattern: re.Pattern[str]) -> str:
-        found = pattern.match(self.text, self.position)
-        if not found:
-            raise ValueError
-        self.position = found.end()
-        return found[0]
+    def key(self) -> str:
+        quoted = self.string()
+        return self.match(_KEY).rstrip() if quoted is None else quoted
