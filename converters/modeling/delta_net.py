@@ -19,7 +19,7 @@ from converters.modeling.weights import Tensors, Weights, matmul
 
 INVERSE = "inverse_"  # and a number of levels: an output that stands in for the last one, in a pass of few rows
 _L2_EPSILON = 1e-6  # transformers adds it to the sum of a key's squares
-_LEAST_LOG_DECAY = -60.0  # nothing is left after it, and the sum over a pass stays within float16
+_LEAST_EXPONENT = -16.0  # its power is below float32's rounding
 _LOG_TERMS = 7
 
 
@@ -38,7 +38,7 @@ def mix(spec: DeltaNetSpec, weights: Weights, hidden: Tensor, inputs: Tensors) -
 
     strengths, steps = weights.linear("delta_gates", hidden).chunk(2, dim=-1)
     betas = by_head(strengths.sigmoid(), 1)
-    log_decays = by_head((_softplus(steps) * weights.tensors["decay_rates"]).clamp(min=_LEAST_LOG_DECAY), 1)
+    log_decays = by_head((_softplus(steps) * weights.tensors["decay_rates"]).clamp(min=_LEAST_EXPONENT), 1)
 
     scaled_queries = queries * spec.key_size**-0.5
     mixed, recurrence = _delta_rule(scaled_queries, keys, by_head(values, spec.value_size), betas, log_decays, inputs)
@@ -54,9 +54,9 @@ def _delta_rule(
     state = inputs["recurrence"]  # [1, heads, key_size, value_size]
     ancestors = inputs[ancestry.ANCESTORS]
     on_path = ancestors * log_decays.mT  # [1, heads, T, T]
-    since_start = on_path.sum(dim=-1, keepdim=True).exp()
+    since_start = _exp(on_path.sum(dim=-1, keepdim=True))
     # Each span is summed by itself. A difference of two running sums would lose the small terms in float16.
-    since_ancestor = _sums_after(on_path, inputs).exp() * ancestors
+    since_ancestor = _exp(_sums_after(on_path, inputs)) * ancestors
 
     overlaps = bmm_4d(keys, keys) * (since_ancestor - inputs[ancestry.ITSELF]) * betas
     errors = (values - matmul(keys, state) * since_start) * betas
@@ -66,8 +66,8 @@ def _delta_rule(
 
     in_chain = inputs[ancestry.IN_CHAIN]
     on_chain = in_chain * log_decays.mT  # [1, heads, 1, T]
-    decayed_keys = keys.mT * (_sums_after(on_chain, inputs).exp() * in_chain)
-    next_state = state * on_chain.sum(dim=-1, keepdim=True).exp() + matmul(decayed_keys, deltas)
+    decayed_keys = keys.mT * (_exp(_sums_after(on_chain, inputs)) * in_chain)
+    next_state = state * _exp(on_chain.sum(dim=-1, keepdim=True)) + matmul(decayed_keys, deltas)
     outputs = {"recurrence_rows": torch.cat([keys, deltas, log_decays], dim=-1), "next_recurrence": next_state}
     return mixed, outputs | {f"{INVERSE}{levels}": inverse for levels, inverse in enumerate(inverses, start=1)}
 
@@ -104,9 +104,14 @@ def _rms_norm(weights: Weights, rows: Tensor, epsilon: float) -> Tensor:
     return rows * torch.rsqrt((rows * rows + floor).mean(dim=-1, keepdim=True))
 
 
+def _exp(x: Tensor) -> Tensor:
+    """e^x, for x of at most 0. On the emulator of QAIRT 2.51, a float16 far below 0 gives a huge result."""
+    return x.clamp(min=_LEAST_EXPONENT).exp()
+
+
 def _softplus(x: Tensor) -> Tensor:
     """log(1 + e^x), by the series of 2 atanh. In float16, 1 + e^x would round the slowest decays to none."""
-    small = (-x.abs()).exp()
+    small = _exp(-x.abs())
     ratio = small / (small + 2)
     square = ratio * ratio
     series = square * (2 / (2 * _LOG_TERMS - 1))

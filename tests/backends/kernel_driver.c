@@ -13,10 +13,11 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "mixers.h"
 #include "rowwise.h"
 
-enum { INSTRUCTION_SET, CREATE, BEGIN, RUN, COMMIT, STORE, LOAD, PACK, MULTIPLY, ROWWISE };
-enum { MOST_SEQUENCES = 8, MOST_BLOCKS = 64 };
+enum { INSTRUCTION_SET, CREATE, BEGIN, RUN, COMMIT, STORE, LOAD, PACK, MULTIPLY, ROWWISE, MIX };
+enum { MOST_SEQUENCES = 8, MOST_BLOCKS = 64, MOST_OPERANDS = 16 };
 
 static Pool *pool;
 static Attention *attention;
@@ -70,6 +71,20 @@ static int32_t pack(const MatrixShape *shape, const Tensor *constants) {
   return matrix_pack(pool, instructions, shape, layers, &packed);
 }
 
+// Runs one mixer over two trees, and replays a path in place. The blocks before the operands are the shape, each tree's
+// rows, the parents, the two snapshots and the path, which is of the second tree.
+static int32_t mix(const Tensor *blocks) {
+  const int32_t *rows = blocks[1].data;
+  const MixerSequence sequences[] = {{blocks[3], rows[0]}, {blocks[4], rows[1]}};
+  Mixers *mixers = mixers_create(pool, instructions, 1, blocks[0].data);
+  if (!mixers) return BAD_SHAPE;
+  Status status = mixers_begin(mixers, 2, sequences, blocks[2].data);
+  if (!status) status = mixers_run(mixers, blocks + 6);
+  if (!status) status = mixers_replay(mixers, blocks[4], blocks[4], blocks[5].bytes / sizeof *rows, blocks[5].data);
+  mixers_destroy(mixers);
+  return status;
+}
+
 static void destroy(void) {
   for (int sequence = 0; sequence < MOST_SEQUENCES; sequence++) free_blocks(sequence);
   if (linear) linear_destroy(linear);
@@ -113,6 +128,8 @@ static int32_t obey(int command, const Tensor *blocks) {
       return linear_run(linear, packed, blocks + 1, n[0]);
     case ROWWISE:
       return rowwise_run(rowwise, blocks);
+    case MIX:
+      return mix(blocks);
     default:
       load(n[0], &blocks[1]);
       return 0;
@@ -125,7 +142,7 @@ int main(void) {
   _setmode(_fileno(stdout), _O_BINARY);
 #endif
   for (int command; (command = next_number()) >= 0; fflush(stdout)) {
-    Tensor blocks[OPERANDS] = {0};
+    Tensor blocks[MOST_OPERANDS] = {0};
     const int count = next_number();
     for (Tensor *block = blocks; block < blocks + count; block++) {
       block->bytes = next_number();
