@@ -46,7 +46,7 @@ def load_head(
 
 def _load_assistant(folder: Path, main: Geometry, *, for_npu: bool) -> Assistant:
     config = models.read_config(folder)
-    model = models.empty_model(gemma4_assistant.MODEL_CLASS, config, folder)
+    model = models.empty_model(gemma4_assistant.MODEL_CLASSES[config.model_type], config, folder)
     stored = read_weights(folder, is_tied=config.tie_word_embeddings, is_multimodal=False)
     weights = models.fitting(model, stored, folder)
     models.load_whole(model, weights)
@@ -59,7 +59,7 @@ def _load_assistant(folder: Path, main: Geometry, *, for_npu: bool) -> Assistant
 
 def _cache_mismatch(assistant: ModelSpec, main: Geometry) -> str | None:
     """Why an assistant's layers cannot attend to the main model's KV cache, or None if they can."""
-    for layer in assistant.layers:
+    for layer in assistant.attention_layers.values():
         kind = SLIDING if layer.is_local else FULL
         source = main.last_cache(is_local=layer.is_local)
         if source is None:

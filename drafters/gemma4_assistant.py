@@ -1,4 +1,4 @@
-"""Gemma 4's own MTP head, the `gemma4_assistant` checkpoint.
+"""Gemma 4's own MTP head, the `gemma4_assistant` or `gemma4_unified_assistant` checkpoint.
 
 It is a few Gemma 4 decoder layers between two projections. The layers have no KV cache of their own, and attend to the
 main model's. They are the same layers as the main model's, so the caller provides them.
@@ -11,11 +11,14 @@ import torch
 from litert_torch.backend.experimental import torch_tfl  # noqa: F401 - it registers torch.ops.tfl
 from torch import Tensor, nn
 
-MODEL_CLASS = "Gemma4AssistantForCausalLM"  # the class in transformers that defines the checkpoint's weights
+MODEL_CLASSES = {  # for each model_type, the class in transformers that defines the checkpoint's weights
+    "gemma4_assistant": "Gemma4AssistantForCausalLM",
+    "gemma4_unified_assistant": "Gemma4UnifiedAssistantForCausalLM",
+}
 
 
 class Gemma4Assistant(nn.Module):
-    """One draft step, with the weights of `model`, which is a loaded `MODEL_CLASS`."""
+    """One draft step, with the weights of `model`, which is one of `MODEL_CLASSES`, loaded."""
 
     def __init__(self, model: Any, *, for_npu: bool) -> None:
         super().__init__()

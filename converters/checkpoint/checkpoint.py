@@ -9,7 +9,15 @@ import transformers
 from torch import Tensor
 
 from converters.checkpoint.files import loading
-from converters.checkpoint.model import empty_model, fitting, load_streamed, load_whole, read_config
+from converters.checkpoint.model import (
+    apply_rope_divisors,
+    empty_model,
+    fitting,
+    gguf_config,
+    load_streamed,
+    load_whole,
+    read_config,
+)
 from converters.checkpoint.source import Source
 from converters.checkpoint.text import Text
 from converters.checkpoint.weights import (
@@ -19,6 +27,7 @@ from converters.checkpoint.weights import (
     Weight,
     fingerprint_of,
     merge_adapter,
+    read_gguf_weights,
     read_weights,
 )
 from converters.modeling.families import Family, family_of
@@ -49,27 +58,32 @@ class Checkpoint:
         With `whole`, `model` holds a copy of the weights, and is quick to run many times. Otherwise it streams them.
         With `grows`, `spec` is also right for texts that are longer than `context`.
         """
-        outer_config = read_config(source.folder)
+        outer_config = gguf_config(source.gguf) if source.gguf else read_config(source.folder)
         config = outer_config.get_text_config()
         family = family_of(config.model_type)
         is_multimodal = config is not outer_config
         if is_multimodal and not family.multimodal_caps_logits:
             config.final_logit_softcapping = None
 
-        weights = read_weights(source.folder, is_tied=outer_config.tie_word_embeddings, is_multimodal=is_multimodal)
+        if source.gguf:
+            weights = read_gguf_weights(source.gguf)
+        else:
+            weights = read_weights(source.folder, is_tied=outer_config.tie_word_embeddings, is_multimodal=is_multimodal)
         weights = {family.weight_name(name): weight for name, weight in weights.items()}
         if source.adapter:
             weights = merge_adapter(weights, source.adapter, is_multimodal=is_multimodal)
             config.vocab_size = len(weights[EMBEDDING].stored) if EMBEDDING in weights else 0  # it may add tokens
 
-        with loading(f"The checkpoint in {source.folder}"):
+        with loading(f"The checkpoint in {source.path}"):
             spec = family.describe(config).for_context(MAX_CONTEXT if grows else context)
             longrope = longrope_of(config, spec)
         if longrope and context > longrope["length"]:
             config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
 
-        model = empty_model(family.classes[config.model_type], config, source.folder)
-        weights = fitting(model, weights, source.adapter or source.folder)
+        model = empty_model(family.classes[config.model_type], config, source.path)
+        if source.gguf:
+            apply_rope_divisors(model, source.gguf)
+        weights = fitting(model, weights, source.adapter or source.path)
         load_weights = load_whole if whole else load_streamed
         load_weights(model, weights)
 
@@ -86,7 +100,7 @@ class Checkpoint:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint_of(self.weights, self.source.adapter or self.source.folder)
+        return fingerprint_of(self.weights, self.source.adapter or self.source.path)
 
     @property
     def has_tied_embeddings(self) -> bool:
@@ -129,8 +143,11 @@ class Checkpoint:
     def caveats(self) -> Iterator[str]:
         """Yields a warning for each kind of setting that the checkpoint has and a bundle does not apply."""
         ignored = self.source.ignored_settings()
+        if self.source.gguf:
+            ignored += self.source.gguf.unread_settings
         if ignored:
-            yield f"The checkpoint's generation_config.json sets {', '.join(ignored)}, which is not applied."
+            holder = "GGUF file" if self.source.gguf else "checkpoint's generation_config.json"
+            yield f"The {holder} sets {', '.join(ignored)}, which is not applied."
         unused = [name for name in self.family.ignored_options if getattr(self.model.config, name, None)]
         if unused:
             yield f"The checkpoint's config.json sets {', '.join(unused)}, which neither transformers nor we apply."

@@ -1,5 +1,6 @@
 """transformers' own model over mapped weights. It is the reference that every conversion is compared with."""
 
+import copy
 import dataclasses
 import functools
 import re
@@ -12,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from converters.checkpoint.files import loading
+from converters.checkpoint.gguf.model import GgufModel
 from converters.checkpoint.weights import Weight
 from converters.modeling.spec import ModelSpec
 from litert_executor.errors import Error
@@ -28,9 +30,14 @@ def read_config(folder: Path) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation="sdpa")
 
 
-def empty_model(class_name: str, config: Any, folder: Path) -> Any:
+def gguf_config(model: GgufModel) -> Any:
+    with loading(f"The checkpoint in {model.file.path}"):
+        return transformers.AutoConfig.for_model(**copy.deepcopy(model.config), attn_implementation="sdpa")
+
+
+def empty_model(class_name: str, config: Any, where: Path) -> Any:
     """Builds a transformers model with no weights, but with the buffers that follow from its config."""
-    with loading(f"The checkpoint in {folder}"):
+    with loading(f"The checkpoint in {where}"):
         with torch.device("meta"):
             model = getattr(transformers, class_name)(config)
         for name, buffer in list(model.named_buffers()):
@@ -39,16 +46,27 @@ def empty_model(class_name: str, config: Any, folder: Path) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def apply_rope_divisors(model: Any, source: GgufModel) -> None:
+    """Gives the model the rope scaling that a GGUF file has only as a table, which no config can express."""
+    divisors = source.rope_divisors()
+    if divisors:
+        with loading(f"The rope_freqs in {source.file.path}"):
+            model.model.rotary_emb.inv_freq /= torch.tensor(divisors)
+
+
 def fitting(model: Any, weights: Mapping[str, Weight], where: Path) -> dict[str, Weight]:
     """Returns the weights that the model takes. Raises if any is missing, unexpected or of the wrong shape.
 
     transformers itself would initialize missing weights at random, and drop unexpected ones.
     """
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    harmless = "|".join([_OBSOLETE_BUFFER, *(model.model._keys_to_ignore_on_load_unexpected or ())])
+    ignored = (pattern for part in (model, model.model) for pattern in part._keys_to_ignore_on_load_unexpected or ())
+    harmless = "|".join([_OBSOLETE_BUFFER, *ignored])
+    extra = {name for name in weights.keys() - shapes.keys() if not re.search(harmless, name)}
     faults = {
         "missing": shapes.keys() - weights.keys(),
-        "unexpected": {name for name in weights.keys() - shapes.keys() if not re.search(harmless, name)},
+        # AutoGPTQ gives every module a bias, which is zero where the model has none.
+        "unexpected": {name for name in extra if not name.endswith(".bias") or weights[name].rows().any()},
         "mismatched": {name for name in weights.keys() & shapes.keys() if weights[name].stored.shape != shapes[name]},
     }
     quantizer_tensors = sorted(filter(_QUANTIZER_TENSOR.search, faults["unexpected"]))
@@ -56,12 +74,13 @@ def fitting(model: Any, weights: Mapping[str, Weight], where: Path) -> dict[str,
         dtypes = {str(weight.stored.dtype).removeprefix("torch.") for weight in weights.values()}
         raise Error(
             f"The checkpoint in {where} is already quantized: it has tensors such as {quantizer_tensors[0]}, and "
-            f"weights in {', '.join(sorted(dtypes))}. Convert its float original."
+            f"weights in {', '.join(sorted(dtypes))}, which its config.json does not explain. Restore its "
+            "quantization_config, or convert its float original."
         )
     findings = [f"{len(names)} are {fault}, the first being {min(names)}" for fault, names in faults.items() if names]
     if findings:
         raise Error(
-            f"The weights in {where} do not fit the language model of its config.json: {'; '.join(findings)}. "
+            f"The weights in {where} do not fit the language model of its config: {'; '.join(findings)}. "
             "Restore the checkpoint's own files."
         )
     return {name: weights[name] for name in shapes}

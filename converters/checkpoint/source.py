@@ -15,7 +15,7 @@ from litert_executor.bundle.manifest import HubBase
 from litert_executor.errors import Error
 from litert_executor.store import hub
 
-_ASSISTANT = "gemma4_assistant"
+_ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # The generation settings that change transformers' greedy text, each with the value that turns it off.
 _GREEDY_SETTINGS = {
@@ -129,7 +129,7 @@ def find_checkpoint(name: str, on_download: Callable[[], None] = lambda: None, r
 
 
 def find_assistant(name: str) -> Path:
-    """Returns the folder of a `gemma4_assistant` checkpoint. `name` is a folder or a hub name."""
+    """Returns the folder of a Gemma 4 assistant. `name` is a folder or a hub name."""
     return _Repository(name, None).fetch_model(_check_assistant_config, lambda: None)
 
 
@@ -168,16 +168,21 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _check_model_config(config: dict[str, Any]) -> None:
-    if config.get("model_type") == _ASSISTANT:
-        raise Error(f"This is a {_ASSISTANT} checkpoint, an MTP head. Convert its main model, and give it as --mtp.")
-    _check_options(config, family_of(config.get("model_type")))
+    model_type = config.get("model_type")
+    if model_type in _ASSISTANTS:
+        raise Error(f"This is a {model_type} checkpoint, an MTP head. Convert its main model, and give it as --mtp.")
+    family = family_of(model_type, config)
+    text_config = config.get("text_config")
+    if isinstance(text_config, dict) and "model_type" in text_config:  # a wrapper may take several families
+        family = family_of(text_config["model_type"], config)
+    _check_options(config, family)
 
 
 def _check_assistant_config(config: dict[str, Any]) -> None:
-    if config.get("model_type") != _ASSISTANT:
+    if config.get("model_type") not in _ASSISTANTS:
         raise Error(
-            f"--mtp names a checkpoint whose model_type is {config.get('model_type')!r}. Give a {_ASSISTANT} "
-            "checkpoint, or a head from `litert-executor train-drafter`."
+            f"--mtp names a checkpoint whose model_type is {config.get('model_type')!r}. Give a "
+            f"{' or '.join(_ASSISTANTS)} checkpoint, or a head from `litert-executor train-drafter`."
         )
     _check_options(config, gemma4.FAMILY)
 

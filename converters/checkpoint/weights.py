@@ -164,9 +164,7 @@ def _map_tensors(paths: Iterable[Path], what: str) -> dict[str, Tensor]:
 
 def _text_model_name(name: str, is_multimodal: bool) -> str | None:
     """Returns a weight's name in the text model, or None if it belongs to the image or audio encoder."""
-    if not is_multimodal or name.startswith("lm_head."):
-        return name
     match = _LANGUAGE_MODEL_WEIGHT.match(name)
-    if not match:
-        return None
+    if not match:  # a text model that was cut out of a multimodal one may still have its prefix
+        return name if not is_multimodal or name.startswith("lm_head.") else None
     return match[1] if match[1].startswith(("model.", "lm_head")) else f"model.{match[1]}"

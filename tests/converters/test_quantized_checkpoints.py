@@ -174,3 +174,14 @@ def test_whole_fp8_checkpoint_gives_the_logits_of_its_dequantized_weights(tmp_pa
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     logits = opened(folder, whole=False).model(torch.tensor([random_tokens(20)])).logits[0, -1]
     torch.testing.assert_close(logits, torch.from_numpy(expected), atol=1e-4, rtol=0)
+
+
+def test_bias_that_the_model_lacks_is_accepted_only_if_it_is_zero_as_autogptq_writes_it(tmp_path):
+    path = families.save_checkpoint(tmp_path, "qwen2") / "model.safetensors"
+    weights = safetensors.torch.load(path.read_bytes())
+    name = "model.layers.0.mlp.down_proj.bias"
+    safetensors.torch.save_file(weights | {name: torch.zeros(48)}, path)
+    assert name not in opened(tmp_path).weights
+    safetensors.torch.save_file(weights | {name: torch.ones(48)}, path)
+    with pytest.raises(lx.Error, match=f"unexpected, the first being {name}"):
+        opened(tmp_path)

@@ -7,7 +7,24 @@ from typing import Self
 from converters.checkpoint.gguf.architectures import ARCHITECTURES, Architecture, Config, Settings
 from converters.checkpoint.gguf.container import GgufFile
 from converters.checkpoint.gguf.vocabulary import Vocabulary
+from converters.modeling import advice
 from litert_executor.errors import Error
+
+# The settings from which a refusal tells what the converter lacks and how large the model is, with config.json's names.
+_OUTLINE = {
+    "embedding_length": "hidden_size",
+    "block_count": "num_hidden_layers",
+    "feed_forward_length": "intermediate_size",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.layer_norm_epsilon": "layer_norm_eps",
+    "attention.max_alibi_bias": "alibi",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "altup.num_inputs": "altup_num_inputs",
+    "ssm.state_size": "ssm_state_size",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,13 +67,17 @@ def _check_kind(settings: Settings, architecture: str) -> None:
     if kind != "model" or not settings.file.tensors:
         content = "no weights" if kind == "model" else f"the type {kind!r}"
         raise Error(f"{path} is not a model: it has {content}. Give the model's own file.")
-    if settings.get("expert_count", 0):
-        raise Error(f"{path} is a mixture of experts, which is not supported. Use a dense model.")
+    outline = {name: settings.file.metadata.get(f"{architecture}.{key}") for key, name in _OUTLINE.items()}
+    outline["vocab_size"] = settings.rows("token_embd.weight") if settings.has("token_embd.weight") else None
+    if architecture.startswith("qwen"):  # its "ssm" settings are those of DeltaNet, and not of Mamba
+        del outline["ssm_state_size"]
     if architecture not in ARCHITECTURES:
         raise Error(
-            f"The architecture of {path} is not supported: it is {architecture!r}. "
-            f"Use one of {', '.join(ARCHITECTURES)}."
+            f"The architecture of {path} is not supported: it is {architecture!r}. {advice.what_is_lacking(outline)} "
+            f"Use one of {', '.join(ARCHITECTURES)}. {advice.supported_alternative(outline)}"
         )
+    if outline["num_experts"]:
+        raise Error(f"{path} is a mixture of experts, which is not supported. {advice.supported_alternative(outline)}")
     if settings.get("pooling_type", 0) or not settings.get("attention.causal", True):
         raise Error(f"{path} is a model for embeddings or ranking, and writes no text. Use a generative model.")
     if any(key.startswith("prism.hadamard.") for key in settings.file.metadata):
