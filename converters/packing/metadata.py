@@ -1,7 +1,7 @@
 """The bundle's sections that are not graphs: the tokenizer, and LiteRT-LM's metadata of the model and its caches."""
 
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_pb2
 
@@ -15,6 +15,34 @@ _THOUGHT_MARKERS = (
     ("<think>", "</think>"),
     ("<|channel>thought\n", "<channel|>"),  # Gemma 4's
 )
+
+
+class _CallForm(NamedTuple):
+    model_type: str
+    caveat: str | None = None
+
+
+# The forms of tool call that decide the model's type whatever its family, by their markup in a chat template. With a
+# type that expects JSON, LiteRT-LM 0.20 fails on a reply that has one of them.
+_CALL_FORMS = {
+    "<function=": _CallForm(
+        "generic_model", "LiteRT-LM cannot read this model's tool calls, and returns them as text."
+    ),
+    '<function name="': _CallForm(
+        "minicpm5", "LiteRT-LM reads each value in this model's tool calls as a string, and merges several calls."
+    ),
+    "<|tool_call_start|>": _CallForm("lfm2"),
+}
+
+
+def call_caveats(template: str) -> list[str]:
+    """Returns a warning if LiteRT-LM reads the template's tool calls otherwise than we do."""
+    form = _call_form(template)
+    return [form.caveat] if form and form.caveat else []
+
+
+def _call_form(template: str) -> _CallForm | None:
+    return next((form for markup, form in _CALL_FORMS.items() if markup in template), None)
 
 
 def text_sections(text: Text, family: Family, geometry: Geometry, context: int) -> dict[str, bytes]:
@@ -50,6 +78,9 @@ def _llm_metadata(text: Text, family: Family, context: int) -> Any:
 
 def _model_type(family: Family, template: str) -> str:
     """Returns the field of LlmModelType, by which LiteRT-LM chooses how to pass tools and parse their calls."""
+    form = _call_form(template)
+    if form:
+        return form.model_type
     garbles_tools = family.litert_lm_type == "gemma3" and "tools" in template  # that type turns them into Python source
     if family.litert_lm_type and not garbles_tools:
         return family.litert_lm_type

@@ -53,7 +53,9 @@ class Case(NamedTuple):
         """Returns the status, the results, and both snapshots after the path has been replayed on the second."""
         plan = np.int32([0, plan_rows or len(self.projected), 1, np.float32(EPSILON).view(np.int32)])
         mixed = np.ones((len(self.projected), self.shape.heads * self.shape.value_size or self.shape.channels), "f")
-        status, blocks = driver.ask(MIX, list(self.shape), tree_rows, parents, *self.snapshots, path, plan, [], *self[2:], mixed)
+        status, blocks = driver.ask(
+            MIX, list(self.shape), tree_rows, parents, *self.snapshots, path, plan, [], *self[2:], mixed
+        )
         return status, blocks[-1], np.stack(blocks[3:5])
 
     def by_definition(self, sequence, rows):

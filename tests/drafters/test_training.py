@@ -156,16 +156,18 @@ def test_score_is_that_of_the_best_tree_of_four_rows():
     assert Score(ranks).tokens_per_pass == 1 + (3 + 2 + 2) / 5
 
 
-@pytest.mark.parametrize("kind", ["grouped", "mistral"])
+@pytest.mark.parametrize("kind", ["grouped", "ministral3", "lfm3", "qwen3_5"])
 def test_teacher_prefills_in_chunks_as_transformers_does(converted, kind, monkeypatch):
     monkeypatch.setattr(teacher, "quantize_linears", lambda *arguments: None)
     model = converted[kind]
-    texts = [tiny.random_tokens(30, seed) for seed in range(2)]
+    texts = [tiny.random_tokens(9) + tiny.random_tokens(21, seed) for seed in range(2)]  # the first chunk runs once
     batch = Teacher(heads.opened(model.checkpoint, whole=False), texts[0], heads.CPU)
     batch.start_batch(2, 30)
     chunks = [batch.forward([text[start:end] for text in texts]) for start, end in ((0, 9), (9, 10), (10, 30))]
     expected = model.model.model(torch.tensor(texts)).last_hidden_state
-    torch.testing.assert_close(torch.cat(chunks, dim=1), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        torch.cat([chunk.expand(2, -1, -1) for chunk in chunks], dim=1), expected, atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize(

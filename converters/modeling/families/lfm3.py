@@ -39,5 +39,4 @@ FAMILY = Family(
     describe=describe,
     supported={"layer_types": (CONVOLUTION, FULL, SLIDING), "rope_type": (*FIXED_ROPE_TYPES, "proportional")},
     renamed={"self_attn.gate_proj": "self_attn.g_proj"},
-    litert_lm_type="lfm2",
 )
