@@ -136,7 +136,7 @@ def _causal_masks(cache_size: int, window: int | None, **inputs: Tensor) -> dict
     cached_tokens = inputs[contract.TIME_STEP]
     is_valid = inputs.get(contract.VALID_MASK, torch.ones(1, len(rows), dtype=torch.bool))
     # As in LiteRT-LM's own masks, no row sees padding. That is how a hybrid knows to keep it out of its state.
-    on_rows = (rows <= rows[:, None]) & (is_valid | (rows == 0))
+    on_rows = (rows <= rows[:, None]) & is_valid
     visible = {contract.MASK: torch.cat([(slots < cached_tokens).expand(len(rows), -1), on_rows], dim=-1)}
     if window:
         in_window = torch.cat([slots - cached_tokens, rows]) > rows[:, None] - window
