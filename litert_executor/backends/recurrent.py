@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from litert_executor.backends.kv_cache import BLOCK_TOKENS, map_pages
 
 MAX_CHECKPOINTS = 32
+BRANCHES = 2  # the checkpoints that `expect_prompt` plans
 _DEFAULT_CHECKPOINT_BYTES = 128_000_000  # of a sequence that no prefix cache sets a limit for
 # Templates write a past turn a little otherwise than its prompt ended, as Qwen's does without its "<think>". So the
 # next prompt differs from this one within its last few tokens.

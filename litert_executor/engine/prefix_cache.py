@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from litert_executor.backends.interface import Backend
 from litert_executor.backends.kv_cache import BLOCK_TOKENS, Block, Part, blocks_for
-from litert_executor.backends.recurrent import MAX_CHECKPOINTS
+from litert_executor.backends.recurrent import BRANCHES, MAX_CHECKPOINTS
 from litert_executor.engine.request import Request
 from litert_executor.engine.session import Session
 from litert_executor.executor.batch import SequenceState, common_prefix_length
@@ -130,11 +130,8 @@ class PrefixCache:
         states = {request.state for request in running}
         room = self.limit - footprint.counted_bytes
         if footprint.snapshot_bytes:
-            bytes_of_one_each = len(states) * footprint.snapshot_bytes
-            checkpoints = min(max(room, 0) // (2 * bytes_of_one_each), MAX_CHECKPOINTS)
-            room -= checkpoints * bytes_of_one_each
-            for recurrent in filter(None, (state.recurrent for state in states)):
-                recurrent.limit_checkpoints(checkpoints)
+            checkpoints = _share_checkpoints(running, max(room, 0) // (2 * footprint.snapshot_bytes))
+            room -= checkpoints * footprint.snapshot_bytes
         self._evict(room, set(footprint.kept_blocks), states)
 
     def can_keep_unfinished(self) -> bool:
@@ -221,6 +218,19 @@ class PrefixCache:
                 self._sessions.discard(session)
             if excess <= 0:
                 return
+
+
+def _share_checkpoints(running: Sequence[Request], total: int) -> int:
+    """Shares out up to so many checkpoints among a hybrid's running requests, and returns how many it gave.
+
+    Where there are few, the latest requests get enough for their branches, so that a common prefix passes on.
+    """
+    share = min(max(total // len(running), BRANCHES), MAX_CHECKPOINTS)
+    left = total
+    for recurrent in filter(None, (request.state.recurrent for request in reversed(running))):
+        recurrent.limit_checkpoints(min(share, left))
+        left -= min(share, left)
+    return total - left
 
 
 def _parts(states: Iterable[SequenceState]) -> set[Part]:

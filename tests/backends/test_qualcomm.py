@@ -129,7 +129,7 @@ def test_residual_stream_beyond_float16_is_brought_inside(tmp_path):
 
 @pytest.mark.extended
 def test_tensor_that_stays_beyond_float16_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("converters.modeling.layer._HEADS_AT_ONCE", 1)  # so that a layer has several softmaxes
+    monkeypatch.setattr("converters.modeling.attention._HEADS_AT_ONCE", 1)  # so that a layer has several softmaxes
     place = "The first is the result of a FULLY_CONNECTED after the softmax of layer 1,"
     with pytest.raises(lx.Error, match=f"{place}.*--allow-inaccurate"):
         gemma3_with(tmp_path, "mlp.up_proj.weight", 1e6, first=1)

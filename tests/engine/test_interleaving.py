@@ -68,7 +68,9 @@ def test_interrupt_at_any_line_leaves_the_history_as_it_was_and_serves_other_thr
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize(("name", "megabytes"), [("int8", 512), ("int8", 0.02), ("int8", 0), ("a16w8", 512)])
+@pytest.mark.parametrize(
+    ("name", "megabytes"), [("int8", 512), ("int8", 0.02), ("int8", 0), ("a16w8", 512), ("qwen3_5 int4", 0.2)]
+)
 def test_any_interleaving_of_calls_batches_streams_forks_cancels_and_exceptions(converted, name, megabytes):
     """a16w8 runs plain graphs, which give one text only at a fixed width without drafts."""
     bundle, places = converted[name].bundle, st.integers(0, 99)

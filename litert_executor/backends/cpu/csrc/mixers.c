@@ -10,7 +10,9 @@ enum {
   MOST_WIDTH = 64,
   MOST_CHANNELS = 1 << 16,
   MOST_HEAD_SIZE = 512,
-  TASK_CHANNELS = 512,  // of a short convolution
+  TASK_CHANNELS = 512,   // of a short convolution
+  UPDATES_AT_ONCE = 16,  // their keys and deltas stay in the first cache
+  MOST_STRIP_COLUMNS = 64,
 };
 
 #define L2_EPSILON 1e-6f  // transformers adds it to the sum of a key's squares
@@ -30,15 +32,17 @@ typedef struct {
 
 // One thread's memory for a DeltaNet head.
 typedef struct {
-  float *queries;  // [rows, key_size]
-  float *state;    // [key_size, value_size]
+  float *strip;              // [key_size, strip_columns]
+  float *queries;           // [rows, key_size]
+  float *outputs;           // [rows, value_size]
+  float *betas, *overlaps;  // [rows]. An overlap is the product of a row's query and key.
 } Scratch;
 
 struct Mixers {
   const FloatKernels *floats;
   Pool *pool;
-  int layer_count, most_heads;
-  size_t snapshot_floats, row_floats, most_state_floats;
+  int layer_count, most_heads, most_head_size;
+  size_t snapshot_floats, row_floats;
   int row_count, capacity;  // of the pass, and of the memory below
   float *kept;              // for a commit: each of the layers' arrays in turn, [capacity, size]
   float *scratch;           // for each thread
@@ -61,9 +65,12 @@ typedef struct {
   const int32_t *rows;
 } Replay;
 
+// An allocation has LINE bytes to spare, so that its vectors need not straddle cache lines.
+static float *aligned(float *memory) { return (float *)rounded_up((size_t)memory, LINE); }
+
 // One row's part of an array that is kept for a commit, whose rows have `size` floats.
 static float *kept_at(const Mixers *m, size_t array, int size, int row) {
-  return m->kept + array * m->capacity + (size_t)row * size;
+  return aligned(m->kept) + array * m->capacity + (size_t)row * size;
 }
 
 static float *input_at(const Mixers *m, const Layer *layer, int row) {
@@ -82,12 +89,28 @@ static Update update_of(const Mixers *m, const Layer *layer, int head, int row) 
 }
 
 static size_t scratch_floats(const Mixers *m) {
-  return rounded_up((size_t)m->capacity * MOST_HEAD_SIZE + m->most_state_floats, LINE);
+  return rounded_up((size_t)m->most_head_size * (MOST_STRIP_COLUMNS + 2 * m->capacity) + 2 * m->capacity, LINE);
 }
 
 static Scratch scratch_of(const Mixers *m, int thread) {
-  float *own = m->scratch + thread * scratch_floats(m);
-  return (Scratch){own + m->most_state_floats, own};
+  Scratch scratch = {.strip = aligned(m->scratch) + thread * scratch_floats(m)};
+  scratch.queries = scratch.strip + m->most_head_size * MOST_STRIP_COLUMNS;
+  scratch.outputs = scratch.queries + m->most_head_size * m->capacity;
+  scratch.betas = scratch.outputs + m->most_head_size * m->capacity;
+  scratch.overlaps = scratch.betas + m->capacity;
+  return scratch;
+}
+
+// Applies the updates of some rows, in order. Afterwards the strip reads what it has written.
+static void apply_rows(const Mixers *m, const Layer *layer, int head, Strip *strip, const int32_t *rows, int count) {
+  for (int first = 0; first < count; first += UPDATES_AT_ONCE) {
+    Update updates[UPDATES_AT_ONCE];
+    const int own_count = least(UPDATES_AT_ONCE, count - first);
+    for (int index = 0; index < own_count; index++) updates[index] = update_of(m, layer, head, rows[first + index]);
+    m->floats->update_strip(strip, updates, own_count);
+    strip->from = strip->to;
+    strip->from_stride = strip->to_stride;
+  }
 }
 
 // Convolves `count` channels of a row, from `first` on. The inputs of the row and of its ancestors are kept already.
@@ -142,22 +165,6 @@ static void normalize(const FloatKernels *floats, float *row, int size, float di
   for (int at = 0; at < size; at++) row[at] *= factor;
 }
 
-// Returns the state before a row's parent, which it may build in `scratch` from the root down.
-static const float *state_before(const Job *job, int head, int parent, float *scratch) {
-  const Mixers *m = job->mixers;
-  const MixerShape *shape = &job->layer->shape;
-  const float *state = m->rows[parent].snapshot + job->layer->recurrence;
-  state += (size_t)head * shape->key_size * shape->value_size;
-  int16_t ancestors[MOST_ROWS];
-  int count = 0;
-  for (int row = m->rows[parent].parent; row >= 0; row = m->rows[row].parent) ancestors[count++] = row;
-  for (; count; state = scratch) {
-    const Update update = update_of(m, job->layer, head, ancestors[--count]);
-    m->floats->step(&(Step){state, scratch, shape->key_size, shape->value_size, update, NULL, NULL, NULL, NULL});
-  }
-  return state;
-}
-
 // Applies the output norm and the output gate to one head of a row.
 static void finish_head(const Job *job, int head, int row, const float *output) {
   const MixerShape *shape = &job->layer->shape;
@@ -170,41 +177,72 @@ static void finish_head(const Job *job, int head, int row, const float *output) 
   for (int at = 0; at < size; at++) mixed[at] *= output[at] * factor * weights[at];
 }
 
-// Takes one head through all rows. A row's update is applied only when a child reads the state, in the same sweep.
-static void run_head(const Job *job, int head, Scratch scratch) {
+// Gives one head of a row its values, which `run_strip` turns into its delta, and its numbers.
+static void begin_head(const Job *job, int head, int row, Scratch scratch) {
+  const MixerShape *shape = &job->layer->shape;
+  const FloatKernels *floats = job->mixers->floats;
+  const Update own = update_of(job->mixers, job->layer, head, row);
+  const float *gates = (float *)job->operands[GATES].data + (size_t)row * 2 * shape->heads;
+  const float *rates = job->operands[DECAY_RATES].data, *query = scratch.queries + (size_t)row * shape->key_size;
+  float products[MOST_HEAD_SIZE];
+  for (int at = 0; at < shape->key_size; at++) products[at] = query[at] * own.key[at];
+  scratch.overlaps[row] = floats->sum(products, shape->key_size);
+  floats->activate(scratch.betas + row, gates + head, 1, SIGMOID);
+  *own.decay = floats->decay(gates[shape->heads + head], rates[head]);
+  const int first_value = shape->channels - (shape->heads - head) * shape->value_size;
+  convolve_projected(job, own.delta, row, first_value, shape->value_size);
+}
+
+// Writes a row's ancestors to the end of `rows`, from the root down, and returns how many there are.
+static int list_ancestors(const Mixers *m, int row, int32_t rows[MOST_ROWS]) {
+  int count = 0;
+  while ((row = m->rows[row].parent) >= 0) rows[MOST_ROWS - ++count] = row;
+  return count;
+}
+
+// Takes a few columns of one head through all rows, so that they stay in the first cache. A row's update is applied
+// only when a child reads the state, in the same sweep.
+static void run_strip(const Job *job, int head, int first_column, Scratch scratch) {
   const Mixers *m = job->mixers;
   const Layer *layer = job->layer;
-  const int heads = layer->shape.heads, key_size = layer->shape.key_size, size = layer->shape.value_size;
-  const float *rates = job->operands[DECAY_RATES].data;
-  int held = -1;  // the row after which `scratch.state` is the state
+  const int key_size = layer->shape.key_size, size = layer->shape.value_size;
+  const int columns = least(m->floats->strip_columns, size - first_column);
+  const size_t offset = layer->recurrence + (size_t)head * key_size * size + first_column;
+  int held = -1;  // the row after which `scratch.strip` is the state
   for (int row = 0; row < m->row_count; row++) {
-    const Update own = update_of(m, layer, head, row);
-    const float *query = scratch.queries + (size_t)row * key_size;
     const int parent = m->rows[row].parent;
-    float recalled[MOST_HEAD_SIZE], output[MOST_HEAD_SIZE];
-    Step step = {scratch.state, scratch.state, key_size, size, {0}, own.key, query, recalled, output};
-    if (parent < 0) {
-      step.from = m->rows[row].snapshot + layer->recurrence + (size_t)head * key_size * size;
-    } else if (parent != held) {
-      if (held < 0 || m->rows[parent].parent != held) step.from = state_before(job, head, parent, scratch.state);
-      step.update = update_of(m, layer, head, parent);
-      held = parent;
+    const int needs_update = parent >= 0 && parent != held;
+    const int starts_from_held = parent >= 0 && held >= 0 && (parent == held || m->rows[parent].parent == held);
+    Strip strip = {scratch.strip, scratch.strip, columns, columns, key_size, first_column, columns};
+    if (!starts_from_held) {
+      int32_t ancestors[MOST_ROWS];
+      const int count = parent < 0 ? 0 : list_ancestors(m, parent, ancestors);
+      strip.from = m->rows[row].snapshot + offset;
+      strip.from_stride = size;
+      apply_rows(m, layer, head, &strip, ancestors + MOST_ROWS - count, count);
     }
-    m->floats->step(&step);
+    held = needs_update ? parent : held;
 
-    const float *gates = (float *)job->operands[GATES].data + (size_t)row * 2 * heads;
-    float beta, products[MOST_HEAD_SIZE];
-    m->floats->activate(&beta, gates + head, 1, SIGMOID);
-    const float decay = *own.decay = m->floats->decay(gates[heads + head], rates[head]);
-    for (int at = 0; at < key_size; at++) products[at] = query[at] * own.key[at];
-    const float overlap = m->floats->sum(products, key_size);
-    convolve_projected(job, own.delta, row, layer->shape.channels - (heads - head) * size, size);  // the values
-    for (int at = 0; at < size; at++) {
-      own.delta[at] = (own.delta[at] - recalled[at] * decay) * beta;
-      output[at] = output[at] * decay + own.delta[at] * overlap;
+    const Update own = update_of(m, layer, head, row), of_parent = update_of(m, layer, head, most(parent, 0));
+    float recalled[MOST_STRIP_COLUMNS], *output = scratch.outputs + (size_t)row * size + first_column;
+    const Reading reading = {own.key, scratch.queries + (size_t)row * key_size, recalled, output};
+    m->floats->read_strip(&strip, needs_update ? &of_parent : NULL, &reading);
+    float *delta = own.delta + first_column;
+    const float decay = *own.decay, beta = scratch.betas[row], overlap = scratch.overlaps[row];
+    for (int at = 0; at < columns; at++) {
+      delta[at] = (delta[at] - recalled[at] * decay) * beta;
+      output[at] = output[at] * decay + delta[at] * overlap;
     }
-    finish_head(job, head, row, output);
   }
+}
+
+static void run_head(const Job *job, int head, Scratch scratch) {
+  const int rows = job->mixers->row_count, size = job->layer->shape.value_size;
+  for (int row = 0; row < rows; row++) begin_head(job, head, row, scratch);
+  for (int column = 0; column < size; column += job->mixers->floats->strip_columns) {
+    run_strip(job, head, column, scratch);
+  }
+  for (int row = 0; row < rows; row++) finish_head(job, head, row, scratch.outputs + (size_t)row * size);
 }
 
 // A task is one key head, with the heads that share its queries and keys.
@@ -263,11 +301,9 @@ static void run_replay(const void *context, int task, int thread) {
   (void)thread;
   if (head < shape.heads) {
     const size_t offset = layer->recurrence + (size_t)head * shape.key_size * shape.value_size;
-    Step step = {replay->source + offset, replay->target + offset, shape.key_size, shape.value_size, {0}, 0, 0, 0, 0};
-    for (int index = 0; index < replay->count; index++, step.from = step.to) {
-      step.update = update_of(m, layer, head, replay->rows[index]);
-      m->floats->step(&step);
-    }
+    const int size = shape.value_size;
+    Strip whole = {replay->source + offset, replay->target + offset, size, size, shape.key_size, 0, size};
+    apply_rows(m, layer, head, &whole, replay->rows, replay->count);
   }
   for (int slot = 0; head == m->most_heads && slot < slots; slot++) {
     const int index = replay->count - slots + slot;  // among the accepted rows
@@ -296,8 +332,8 @@ static Status reserve(Mixers *m, int rows) {
   free(m->kept);
   free(m->scratch);
   m->capacity = wanted;
-  m->kept = malloc(wanted * m->row_floats * sizeof(float));
-  m->scratch = malloc(pool_threads(m->pool) * scratch_floats(m) * sizeof(float));
+  m->kept = malloc(wanted * m->row_floats * sizeof(float) + LINE);
+  m->scratch = malloc(pool_threads(m->pool) * scratch_floats(m) * sizeof(float) + LINE);
   if (m->kept && m->scratch) return OK;
   m->capacity = 0;
   return NO_MEMORY;
@@ -346,16 +382,15 @@ Mixers *mixers_create(Pool *pool, int instructions, int count, const MixerShape 
   m->layer_count = count;
   for (Layer *layer = m->layers; layer < m->layers + count; layer++) {
     const MixerShape shape = layer->shape = *shapes++;
-    const size_t state_floats = (size_t)shape.key_size * shape.value_size;
     layer->key_heads = key_heads_of(shape);
     layer->window = take(&m->snapshot_floats, (size_t)(shape.width - 1) * shape.channels);
-    layer->recurrence = take(&m->snapshot_floats, shape.heads * state_floats);
+    layer->recurrence = take(&m->snapshot_floats, (size_t)shape.heads * shape.key_size * shape.value_size);
     layer->inputs = take(&m->row_floats, shape.channels);
     layer->keys = take(&m->row_floats, layer->key_heads * shape.key_size);
     layer->deltas = take(&m->row_floats, shape.heads * shape.value_size);
     layer->decays = take(&m->row_floats, shape.heads);
     m->most_heads = most(m->most_heads, shape.heads);
-    m->most_state_floats = most(m->most_state_floats, state_floats);
+    m->most_head_size = most(m->most_head_size, most(shape.key_size, shape.value_size));
   }
   return m;
 }

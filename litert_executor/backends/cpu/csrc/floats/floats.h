@@ -53,16 +53,19 @@ typedef struct {
   float *key, *delta, *decay;
 } Update;
 
-// One sweep over a head's state [key_size, value_size]: an update, and then a reading. Either may be left out, by a
-// NULL key.
+// Some columns of a head's state, [key_size, columns], before and after its updates. The two may be one.
 typedef struct {
   const float *from;
-  float *to;  // only an update writes it
-  int key_size, value_size;
-  Update update;
+  float *to;
+  int from_stride, to_stride;
+  int key_size, first_column, columns;  // `first_column` is where they begin in a delta
+} Strip;
+
+// What a row reads of a strip: key @ strip, and query @ strip.
+typedef struct {
   const float *key, *query;
-  float *recalled, *output;  // key @ state, and query @ state
-} Step;
+  float *recalled, *output;
+} Reading;
 
 typedef struct {
   // For attention.c.
@@ -84,7 +87,9 @@ typedef struct {
   // For mixers.c.
   void (*convolve)(float *to, const float *const *inputs, const float *taps, size_t stride, int width, int count);
   float (*decay)(float x, float rate);
-  void (*step)(const Step *step);
+  int strip_columns;
+  void (*update_strip)(const Strip *strip, const Update *updates, int count);
+  void (*read_strip)(const Strip *strip, const Update *update, const Reading *reading);  // after `update`, unless NULL
 } FloatKernels;
 
 extern const FloatKernels floats_scalar, floats_avx2, floats_avx512, floats_neon;

@@ -1,7 +1,7 @@
 // The arithmetic of mixers.c, for vectors.h.
 // No float is ever added to one of another lane, so a result does not depend on where in a vector it lay.
 
-enum { STEP_VECTORS = 4 };  // across a tile of a state
+enum { STRIP_VECTORS = 4, STRIP_COLUMNS = STRIP_VECTORS * LANES };
 
 // to[channel] = the sum of taps[tap, channel] * inputs[tap][channel], for the taps in order.
 static TARGET void convolve(float *to, const float *const *inputs, const float *taps, size_t stride, int width,
@@ -30,58 +30,91 @@ static TARGET float decay(float x, float rate) {
   return exp2_clamped(MAX(SPREAD(rate * softplus * LOG2_E), SPREAD(-40)))[0] + (x - x);
 }
 
-// With no `vectors`, a tile is the one column that is in the first lane.
-INLINE Floats load_tile(const float *from, const int vectors) {
+// The functions below work on so many `vectors` of columns. With none, they work on one column, in the first lane.
+INLINE Floats load_columns(const float *from, const int vectors) {
   if (vectors) return AT(from);
   return SPREAD(*from);
 }
 
-INLINE void store_tile(float *to, Floats floats, const int vectors) {
+INLINE void store_columns(float *to, Floats floats, const int vectors) {
   if (vectors) AT(to) = floats;
   if (!vectors) *to = floats[0];
 }
 
-INLINE void step_tile(const Step *step, int column, const int vectors, const int updates, const int reads) {
-  const Step s = *step;
+INLINE Floats updated(Floats state, float decay, float key, Floats delta) {
+  return FMA(SPREAD(key), delta, state * decay);
+}
+
+// Keeps a few rows of the state in registers through all the updates.
+INLINE void update_rows(const Strip *strip, const Update *updates, int count, int row, int column, const int rows,
+                        const int vectors) {
   const int parts = vectors ? vectors : 1;
-  const Floats factor = SPREAD(updates ? *s.update.decay : 1);
-  Floats recalled[STEP_VECTORS] = {0}, outputs[STEP_VECTORS] = {0};
-  for (int row = 0; row < s.key_size; row++) {
-    const size_t first = (size_t)row * s.value_size + column;
-    const Floats written = SPREAD(updates ? s.update.key[row] : 0);
-    const Floats key = SPREAD(reads ? s.key[row] : 0), query = SPREAD(reads ? s.query[row] : 0);
-    UNROLLED for (int part = 0; part < parts; part++) {
-      Floats state = load_tile(s.from + first + part * LANES, vectors);
-      if (updates) {
-        state = FMA(written, load_tile(s.update.delta + column + part * LANES, vectors), state * factor);
-        store_tile(s.to + first + part * LANES, state, vectors);
-      }
-      if (reads) {
-        recalled[part] = FMA(key, state, recalled[part]);
-        outputs[part] = FMA(query, state, outputs[part]);
-      }
+  const float *from = strip->from + row * strip->from_stride + column;
+  float *to = strip->to + row * strip->to_stride + column;
+  Floats states[2][STRIP_VECTORS];
+  UNROLLED for (int at = 0; at < rows * parts; at++) {
+    states[at / parts][at % parts] = load_columns(from + at / parts * strip->from_stride + at % parts * LANES, vectors);
+  }
+  for (const Update *update = updates; update < updates + count; update++) {
+    const float *delta = update->delta + strip->first_column + column;
+    UNROLLED for (int at = 0; at < rows * parts; at++) {
+      Floats *state = &states[at / parts][at % parts];
+      const Floats deltas = load_columns(delta + at % parts * LANES, vectors);
+      *state = updated(*state, *update->decay, update->key[row + at / parts], deltas);
     }
   }
-  UNROLLED for (int part = 0; reads && part < parts; part++) {
-    store_tile(s.recalled + column + part * LANES, recalled[part], vectors);
-    store_tile(s.output + column + part * LANES, outputs[part], vectors);
+  UNROLLED for (int at = 0; at < rows * parts; at++) {
+    store_columns(to + at / parts * strip->to_stride + at % parts * LANES, states[at / parts][at % parts], vectors);
   }
 }
 
-INLINE void step_columns(const Step *step, const int updates, const int reads) {
-  enum { TILE = STEP_VECTORS * LANES };
+INLINE void update_across(const Strip *strip, const Update *updates, int count, int row, const int rows) {
   int column = 0;
-  for (; column + TILE <= step->value_size; column += TILE) step_tile(step, column, STEP_VECTORS, updates, reads);
-  for (; column + LANES <= step->value_size; column += LANES) step_tile(step, column, 1, updates, reads);
-  for (; column < step->value_size; column++) step_tile(step, column, 0, updates, reads);
+  for (; column + STRIP_COLUMNS <= strip->columns; column += STRIP_COLUMNS) {
+    update_rows(strip, updates, count, row, column, rows, STRIP_VECTORS);
+  }
+  for (; column < strip->columns; column++) update_rows(strip, updates, count, row, column, rows, 0);
 }
 
-static TARGET void step_state(const Step *step) {
-  if (step->update.key && step->key) {
-    step_columns(step, 1, 1);
-  } else if (step->key) {
-    step_columns(step, 0, 1);
-  } else {
-    step_columns(step, 1, 0);
+static TARGET void update_strip(const Strip *strip, const Update *updates, int count) {
+  const Strip own = *strip;
+  int row = 0;
+  for (; row + 2 <= own.key_size; row += 2) update_across(&own, updates, count, row, 2);
+  if (row < own.key_size) update_across(&own, updates, count, row, 1);
+}
+
+INLINE void read_columns(Strip strip, const Update *update, Reading reading, int column, const int vectors,
+                         const int updates) {
+  const int parts = vectors ? vectors : 1;
+  const float *from = strip.from + column, *keys = updates ? update->key : NULL, decay = updates ? *update->decay : 1;
+  const float *delta = updates ? update->delta + strip.first_column + column : NULL;
+  float *to = strip.to + column;
+  Floats recalled[STRIP_VECTORS] = {0}, outputs[STRIP_VECTORS] = {0};
+  for (int row = 0; row < strip.key_size; row++, from += strip.from_stride, to += strip.to_stride) {
+    const Floats key = SPREAD(reading.key[row]), query = SPREAD(reading.query[row]);
+    const float written = updates ? keys[row] : 0;
+    UNROLLED for (int part = 0; part < parts; part++) {
+      Floats state = load_columns(from + part * LANES, vectors);
+      if (updates) {
+        state = updated(state, decay, written, load_columns(delta + part * LANES, vectors));
+        store_columns(to + part * LANES, state, vectors);
+      }
+      recalled[part] = FMA(key, state, recalled[part]);
+      outputs[part] = FMA(query, state, outputs[part]);
+    }
   }
+  UNROLLED for (int part = 0; part < parts; part++) {
+    store_columns(reading.recalled + column + part * LANES, recalled[part], vectors);
+    store_columns(reading.output + column + part * LANES, outputs[part], vectors);
+  }
+}
+
+// A strip has at most STRIP_COLUMNS here.
+static TARGET void read_strip(const Strip *strip, const Update *update, const Reading *reading) {
+  if (strip->columns == STRIP_COLUMNS) {
+    if (update) read_columns(*strip, update, *reading, 0, STRIP_VECTORS, 1);
+    if (!update) read_columns(*strip, update, *reading, 0, STRIP_VECTORS, 0);
+    return;
+  }
+  for (int column = 0; column < strip->columns; column++) read_columns(*strip, update, *reading, column, 0, !!update);
 }

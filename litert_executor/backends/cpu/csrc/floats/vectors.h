@@ -44,4 +44,4 @@ INLINE Floats exp2_clamped(Floats x) {
 #define FLOAT_KERNELS                                                              \
   {KEY_PANEL, multiply, weigh, merge, rotate, narrow,                              \
    sum_of_row, rms_factor, quantize_for_int8, quantize_for_int4, finish, activate, \
-   convolve, decay, step_state}
+   convolve, decay, STRIP_COLUMNS, update_strip, read_strip}
