@@ -23,6 +23,7 @@ TINY_MODELS = [
     "gemma4 int8",  # QK norm, GELU, soft-capping, per-layer embeddings, shared caches, and an assistant
     "qwen3 int8",  # QK norm with a head size of its own
     "phi3 int4",  # a partial longrope
+    "qwen3_5 int4",  # DeltaNet, and gated attention
 ]
 TINY_PROMPT_LENGTH = 140  # three blocks of the KV cache, and past the longrope's switch
 REAL_PROMPT_LENGTH = 9

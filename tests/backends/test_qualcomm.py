@@ -79,7 +79,8 @@ def test_shared_build_runs_on_the_emulator_through_its_source_and_says_so(shared
     [
         ("grouped", "SM8650", CHECKS),
         ("gemma4", "SM8850", ["logits", "drafter"]),
-        pytest.param("gemma4", "SM8650", CHECKS, marks=pytest.mark.chips),
+        ("qwen3_5", "SM8650", ["logits", "drafter"]),
+        *(pytest.param(kind, "SM8650", CHECKS, marks=pytest.mark.chips) for kind in ("gemma4", *families.HYBRIDS)),
         *(pytest.param("grouped", chip, CHECKS, marks=pytest.mark.chips) for chip in GENERATIONS if chip != "SM8650"),
     ],
 )

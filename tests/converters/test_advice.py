@@ -18,7 +18,7 @@ MAMBA_1_4B = {"hidden_size": 2048, "num_hidden_layers": 48, "expand": 1}
         (transformers.MambaConfig(**MAMBA_1_4B), "It has Mamba layers", "LFM2.5-1.2B-Instruct"),
         (transformers.Gemma2Config(), "It has soft-capped attention scores", "SmolLM3-3B"),
         (transformers.Olmo2Config(), "lacks a description of its layers", "Qwen3.5-9B"),
-        (transformers.Gemma3nConfig(), "AltUp", "Qwen3.5-4B"),
+        (transformers.Gemma3nConfig(), "AltUp", "SmolLM3-3B"),
     ],
     ids=lambda value: getattr(value, "model_type", ""),
 )

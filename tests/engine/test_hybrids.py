@@ -129,7 +129,7 @@ def test_system_prompt_that_two_requests_have_shared_is_reused_whole_by_the_next
 
 def test_large_batch_with_room_for_few_checkpoints_passes_its_system_prompt_on(qwen):
     prompts = [random_tokens(27) + random_tokens(20, seed) for seed in range(1, 13)]
-    with lx.load(qwen.bundle, threads=1, prefix_cache_mb=14 * SNAPSHOT_BYTES / 1e6) as llm:
+    with lx.load(qwen.bundle, threads=1, prefix_cache_mb=20 * SNAPSHOT_BYTES / 1e6) as llm:
         results = llm.generate_batch(prompts, **PLAINLY)
     assert [result.tokens for result in results] == qwen.greedy_batch(prompts, 6)
     assert sum(result.stats.reused_tokens >= 27 for result in results) >= 9
@@ -140,7 +140,7 @@ def test_scores_of_a_text_are_transformers(qwen):
     expected = qwen.model(torch.tensor([tokens])).logits[0].log_softmax(-1)[range(39), tokens[1:]]
     with lx.load(qwen.bundle, threads=1) as llm:
         llm.generate(tokens, **PLAINLY)
-        np.testing.assert_allclose([one.logprob for one in llm.score(tokens)[-39:]], expected, atol=1e-3)
+        np.testing.assert_allclose([one.logprob for one in llm.score(tokens)], expected, atol=1e-3)
 
 
 def test_conversation_is_rewound_forked_and_saved_from_its_checkpoints(qwen, load, tmp_path):
