@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from litert_executor.errors import BundleError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _STORED_AS = {"from_other_exporter": "is_foreign"}
 
 
@@ -45,7 +45,7 @@ class Manifest:
     cache_scales: str | None = None  # a hash of a quantized cache's scales
     soc: str | None = None  # the chip that it was compiled for
     from_other_exporter: bool = False  # if so, LiteRT-LM's metadata says how to treat text
-    # Earlier releases of version 2 ignore these.
+    # Early bundles of version 2 lack these.
     revision: str | None = None  # the checkpoint's commit, if it came from the hub
     ties_scales: bool = False  # whether int16 attention covers one range for cached values and for the rows' own
     traffic: dict[str, dict[str, int]] | None = None  # the bytes that each signature moves and spills, by its compiler

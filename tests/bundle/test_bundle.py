@@ -81,8 +81,8 @@ def test_damaged_header_is_refused_or_harmless(grouped, changes):
 
 
 def test_later_format_says_to_upgrade():
-    with pytest.raises(lx.Error, match=r"format version 3.*Upgrade"):
-        Manifest.from_bytes(b'{"format_version": 3}', "a.litertlm")
+    with pytest.raises(lx.Error, match=r"format version 4.*Upgrade"):
+        Manifest.from_bytes(b'{"format_version": 4}', "a.litertlm")
 
 
 @pytest.mark.parametrize(("version", "drafter"), [(1, "context"), (2, "mtp")])
