@@ -7,15 +7,23 @@ from pathlib import Path
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.model import Reference, check_close
 from converters.checkpoint.source import Source
+from converters.checkpoint.weights import EMBEDDING
 from converters.drafter_export import Assistant, export_drafter
-from converters.export.stage_graphs import write_aux, write_embedder, write_per_layer_embedder, write_tied_embedder
+from converters.export.stage_graphs import (
+    write_aux,
+    write_embedder,
+    write_embedder_of,
+    write_per_layer_embedder,
+    write_tied_embedder,
+)
 from converters.head_selection import LEAST_TOKENS_PER_PASS, load_head, tokens_per_pass
 from converters.main_model import write_main
+from converters.modeling.decoder import CentredHead
 from converters.modeling.geometry import Geometry
 from converters.packing.litert_lm_template import template_caveats
 from converters.packing.metadata import text_sections
 from converters.packing.pack import pack, unpack
-from converters.quantize import calibration, recipe
+from converters.quantize import calibration, keeping, recipe
 from converters.quantize.distance import Distance, plain_graph_logits
 from converters.quantize.static_calibration import quantize_statically
 from converters.reports import Reports
@@ -59,6 +67,9 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     """Converts a checkpoint to the bundle `job.output`. `name` is recorded as its source."""
     # A bundle for an NPU always runs its plain graphs, so its context cannot grow.
     checkpoint = Checkpoint.open(source, options.graph_context, grows=options.quantize not in STATIC)
+    choice = keeping.choose(checkpoint.weights, options)
+    options = dataclasses.replace(options, quantize=choice.quantize)
+    keeper = keeping.Keeper(checkpoint.weights) if choice.keeps_integers else None
     manifest = checkpoint.manifest(name, options)
     head = load_head(job.head, manifest, checkpoint.geometry, shipped=options.mtp is None)
     texts = text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, options.graph_context)
@@ -67,6 +78,8 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     contents.update_manifest(litert_lm_caveats=list(_litert_lm_caveats(checkpoint, options)))
     for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options), *contents.manifest.litert_lm_caveats]:
         job.reports.send(warning=warning)
+    if choice.note:
+        job.reports.send(note=choice.note)
 
     job.reports.step("running it in transformers")
     reference = Reference.record(checkpoint.model, checkpoint.spec, calibration.held_out_text(checkpoint))
@@ -75,21 +88,19 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     write_per_layer_embedder(checkpoint, options, recipe.to_int8, graphs[contract.PER_LAYER_EMBEDDER])
     write_aux(checkpoint.ropes, options, checkpoint.geometry, graphs[contract.AUX])
 
-    samples = _calibration_texts(checkpoint, options.quantize, job)
-    main = write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], job.reports)
+    samples = [] if keeper else _calibration_texts(checkpoint, options.quantize, job)
+    main = write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], job.reports, keeper)
     contents.update_manifest(float32_cache=not main.fits_float16)
-    # An NPU's compiler repacks the LM head, so there the embedder has nothing to share.
-    if main.head and options.quantize not in STATIC and checkpoint.has_tied_embeddings:
-        write_tied_embedder(checkpoint, options, main.head, recipe.to_int8, graphs[contract.EMBEDDER])
-    else:
-        write_embedder(checkpoint, options, recipe.to_int8, graphs[contract.EMBEDDER])
+    _write_embedder(checkpoint, options, main.head, keeper, graphs[contract.EMBEDDER])
+    if keeper:
+        job.reports.send(note=keeper.note())
     _set_head(contents, head, job.reports)
     if options.quantize in STATIC:
         sections = [section for section in contract.ACCELERATED if section in contents.graphs]
         _calibrate_for_npu(contents, sections, job, allow_inaccurate=options.allow_inaccurate)
 
     job.reports.step("comparing it with the float model")
-    _check_accuracy(contents.graphs, reference, options, job.reports)
+    _check_accuracy(contents.graphs, reference, options, choice, job.reports)
     _pack(contents, head, job)
 
 
@@ -102,6 +113,18 @@ def replace_head(bundle: Bundle, job: Job) -> None:
     if head and contents.manifest.quantize in STATIC:
         _calibrate_for_npu(contents, [contract.MTP_DRAFTER], job, allow_inaccurate=False)
     _pack(contents, head, job)
+
+
+def _write_embedder(
+    checkpoint: Checkpoint, options: ConvertOptions, head: CentredHead | None, keeper: keeping.Keeper | None, path: Path
+) -> None:
+    if keeper:
+        write_embedder_of(keeper.table(EMBEDDING, checkpoint.spec.embedding_factor), checkpoint, options, path)
+    # An NPU's compiler repacks the LM head, so there the embedder has nothing to share.
+    elif head and options.quantize not in STATIC and checkpoint.has_tied_embeddings:
+        write_tied_embedder(checkpoint, options, head, recipe.to_int8, path)
+    else:
+        write_embedder(checkpoint, options, recipe.to_int8, path)
 
 
 def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
@@ -167,7 +190,9 @@ def _calibrate_for_npu(contents: _Contents, sections: list[str], job: Job, *, al
     )
 
 
-def _check_accuracy(graphs: dict[str, Path], reference: Reference, options: ConvertOptions, reports: Reports) -> None:
+def _check_accuracy(
+    graphs: dict[str, Path], reference: Reference, options: ConvertOptions, choice: keeping.Choice, reports: Reports
+) -> None:
     """Compares the finished graphs with transformers: a float bundle must match, and a quantized one must be near."""
     logits = plain_graph_logits(graphs, reference.tokens)
     if options.quantize == "none":
@@ -176,8 +201,13 @@ def _check_accuracy(graphs: dict[str, Path], reference: Reference, options: Conv
     # No answer is drawn after the first token alone, and its outliers would outweigh all the other positions.
     count = max(len(logits) - 1, 1)
     distance = Distance.between(reference.logits[-count:], logits[-count:])
+    subject = "Distance from the dequantized weights" if choice.note else "Distance from float"
+    remedy = f"--quantize {_MORE_EXACT[options.quantize]}"
+    if choice.keeps_integers:  # our kernels round the activations far less than XNNPACK does
+        subject = "Distance of the plain graphs, which LiteRT-LM runs, from the dequantized weights"
+        remedy = "--requantize"
     figures = (
-        f"Distance from float, on {count} held-out tokens: a mean KL divergence of {distance.divergence:.4f}, "
+        f"{subject}, on {count} held-out tokens: a mean KL divergence of {distance.divergence:.4f}, "
         f"and the same top token at {distance.agreement:.1%}."
     )
     if distance.divergence < _MAX_DIVERGENCE:
@@ -187,8 +217,7 @@ def _check_accuracy(graphs: dict[str, Path], reference: Reference, options: Conv
     else:
         raise Error(
             f"{figures} From {_MAX_DIVERGENCE} on the text is poor, so no {options.quantize} bundle was written. Use "
-            f"--quantize {_MORE_EXACT[options.quantize]}, or convert with --allow-inaccurate (allow_inaccurate=True) "
-            "to have it anyway."
+            f"{remedy}, or convert with --allow-inaccurate (allow_inaccurate=True) to have it anyway."
         )
 
 

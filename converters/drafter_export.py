@@ -25,16 +25,18 @@ from converters.export.stage_graphs import placing_stages
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD_SMOOTHING, run_layers
 from converters.modeling.geometry import Geometry
-from converters.modeling.layer import Weights
 from converters.modeling.rope import ropes_of
 from converters.modeling.spec import ModelSpec
+from converters.modeling.weights import Weights
 from drafters.gemma4_assistant import Gemma4Assistant, mask_window
 from drafters.head_file import HeadFile
 from drafters.mtp_head import Cache, Head, Place
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import STATIC
+from litert_executor.graph.dataflow import Dataflow
 from litert_executor.graph.editing import SignatureEditor, kind_of, read_signatures, text
+from litert_executor.graph.kept_matmul import BLOCK, find_kept_matmuls
 from litert_executor.graph.writer import write_tflite
 
 # For our head, QAIRT 2.51 fails to compile 8 rows, gives wrong results for 16, and spills with 6, 7, 12, 15 or 32.
@@ -207,6 +209,11 @@ def _lm_head_rows(decode: SignatureEditor, tokens: NDArray[np.int64]) -> tuple[i
     main = decode.model
     fully_connected = schema.BuiltinOperator.FULLY_CONNECTED
     linears = [operator for operator in decode.subgraph.operators if kind_of(main, operator) == fully_connected]
+    flow = Dataflow(decode)
+    for kept in find_kept_matmuls(flow).values():
+        if linears[-1].inputs[1] in (kept.digits, kept.offsets):
+            integers, block_scales = kept.integers(flow, tokens)
+            return flow.size(kept.factors), integers * block_scales.repeat(BLOCK, axis=1)
     weight = decode.tensors[linears[-1].inputs[1]]
     scales = getattr(weight.quantization, "scale", None)
     stored = np.frombuffer(main.buffers[weight.buffer].data, np.float32 if scales is None else np.int8)

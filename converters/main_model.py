@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +12,15 @@ from torch import Tensor
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.model import Reference, check_close
 from converters.checkpoint.weights import LM_HEAD
-from converters.export.main_graph import MainGraph
+from converters.export.main_graph import MainGraph, Quantized
 from converters.export.template import Rows
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, CentredHead, capped
 from converters.modeling.layer import run_layer
-from converters.modeling.weights import Weights
+from converters.modeling.weights import Tensors, Weights
 from converters.quantize import allocation, recipe, rescaling
 from converters.quantize.calibration import Calibration, InputStats, begin_pass, probe_text, slice_peaks
+from converters.quantize.keeping import Keeper
 from converters.quantize.sensitivity import Sensitivity
 from converters.reports import Reports
 from litert_executor.bundle.options import STATIC, ConvertOptions
@@ -28,13 +29,14 @@ from litert_executor.bundle.options import STATIC, ConvertOptions
 _MIN_KV_PEAK = 2.0**-10
 _MAX_KV_PEAK = 2.0**13
 _CHECKED_POSITIONS = 8  # for the LM head
+_Mapping = Callable[[weight_mapping.Reader], dict[str, Tensor]]  # from the checkpoint's weights to a part's
 
 
 class MainModel(NamedTuple):
     """What the other graphs and the manifest need to know of the main model."""
 
     fits_float16: bool  # whether its keys and values do
-    head: CentredHead | None  # None in a float model
+    head: CentredHead | None  # None in a float model, and in one that keeps its integers
 
 
 def write_main(
@@ -44,10 +46,12 @@ def write_main(
     options: ConvertOptions,
     path: Path,
     reports: Reports,
+    keeper: Keeper | None = None,
 ) -> MainModel:
     """Writes the main model's graph.
 
     `texts` are to calibrate on; a float model has none. Each layer is compared with `reference` before it is quantized.
+    With a `keeper` there are no texts either, and the matrices keep the checkpoint's integers.
     """
     spec = checkpoint.spec
     for_npu = options.quantize in STATIC
@@ -55,14 +59,20 @@ def write_main(
     numerics = Weights({}, spec.epsilon, for_npu, scale)
     graph = MainGraph(spec, checkpoint.geometry, options, path.parent, numerics)
 
-    prologue = Weights(weight_mapping.prologue_weights(spec, checkpoint.read), spec.epsilon)
-    graph.add_prologue(prologue.tensors, recipe.quantize_weights(prologue.tensors, {}, options.quantize))
+    def quantize_part(mapping: _Mapping, tensors: Tensors, stats: Mapping[str, InputStats]) -> Quantized:
+        quantized = recipe.quantize_weights(tensors, stats, options.quantize)
+        matrices = {name: tensor for name, tensor in tensors.items() if tensor.ndim == 2}
+        return {**quantized, **keeper.matrices(mapping, matrices)} if keeper else quantized
+
+    mapping: _Mapping = functools.partial(weight_mapping.prologue_weights, spec)
+    prologue = Weights(mapping(checkpoint.read), spec.epsilon)
+    graph.add_prologue(prologue.tensors, quantize_part(mapping, prologue.tensors, {}))
     calibration = Calibration(checkpoint, prologue, texts)
     checked = begin_pass(checkpoint, dataclasses.replace(prologue, for_npu=for_npu), reference.tokens)
     check_close(checked.hidden, reference.hidden[0], "The embeddings differ from transformers'")
 
     sensitivity = None
-    if options.quantize == "int4":
+    if options.quantize == "int4" and not keeper:
         reports.step("exporting the decoder", ", measuring its gradients")
         sensitivity = Sensitivity(checkpoint, prologue, probe_text(checkpoint))
     candidates: list[allocation.Candidate] = []
@@ -70,8 +80,9 @@ def write_main(
     kv_peaks: list[float] = []
     for index, layer in enumerate(spec.layers):
         reports.step("exporting the decoder", f", layer {index + 1} of {len(spec.layers)}")
-        tensors = weight_mapping.layer_weights(spec, checkpoint.ropes, index, checkpoint.read)
-        stats = recipe.stats_to_collect(spec, index, options.quantize)
+        mapping = functools.partial(weight_mapping.layer_weights, spec, checkpoint.ropes, index)
+        tensors = mapping(checkpoint.read)
+        stats = {} if keeper else recipe.stats_to_collect(spec, index, options.quantize)
         kv_peaks.append(calibration.advance(layer, tensors, stats))
         if texts and not for_npu:  # 16-bit activations need no smoothing, and it costs the weights some precision
             rescaling.smooth_layer(tensors, stats, options.quantize)
@@ -88,7 +99,7 @@ def write_main(
         expected = reference.hidden[index + 1] * scale
         check_close(checked.hidden, expected, f"Layer {index}'s results differ from transformers'")
 
-        quantized = recipe.quantize_weights(tensors, stats, options.quantize)
+        quantized = quantize_part(mapping, tensors, stats)
         for input_stats in stats.values():
             input_stats.covariances = []  # only the channels' sizes are needed again
         layer_stats.append(stats)
@@ -100,7 +111,7 @@ def write_main(
 
     for index, names in allocation.choose_int8(candidates).items():
         _restore_int8(graph, checkpoint, index, names, layer_stats[index])
-    head = _add_head(graph, checkpoint, reference, calibration.hidden, options.quantize)
+    head = _add_head(graph, checkpoint, reference, calibration.hidden, options.quantize, keeper)
     graph.write(path)
     return MainModel(all(peak == 0 or _MIN_KV_PEAK <= peak <= _MAX_KV_PEAK for peak in kv_peaks), head)
 
@@ -117,7 +128,12 @@ def _restore_int8(
 
 
 def _add_head(
-    graph: MainGraph, checkpoint: Checkpoint, reference: Reference, hidden: Sequence[Tensor], quantize: str
+    graph: MainGraph,
+    checkpoint: Checkpoint,
+    reference: Reference,
+    hidden: Sequence[Tensor],
+    quantize: str,
+    keeper: Keeper | None,
 ) -> CentredHead | None:
     """Checks, quantizes and adds the LM head. `hidden` has the last layer's output for each calibration text."""
     spec = checkpoint.spec
@@ -130,8 +146,9 @@ def _add_head(
     logits = capped(spec, torch.cat([states @ chunk.T for chunk in read_chunks()], dim=1))
     check_close(logits, reference.logits[-_CHECKED_POSITIONS:], "The logits differ from transformers'")
 
-    if quantize == "none":
-        graph.add_head(recipe.quantize_weights(final.tensors, {}, quantize) | {HEAD: map(Rows, read_chunks())})
+    if keeper or quantize == "none":  # centring would change the columns
+        rows = keeper.table(LM_HEAD, spec.logit_factor) if keeper else map(Rows, read_chunks())
+        graph.add_head(recipe.quantize_weights(final.tensors, {}, quantize) | {HEAD: rows})
         return None
     head = rescaling.centred_head(read_chunks, [final.norm("norm", rows) for rows in hidden])
     quantized = recipe.quantize_weights({**final.tensors, **head.vectors}, {}, quantize)

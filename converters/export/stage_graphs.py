@@ -5,7 +5,8 @@ cache updates are for LiteRT-LM, which verifies only chains of drafts, not trees
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.weights import EMBEDDING, PER_LAYER_EMBEDDING
 from converters.export.lowering import Signatures, lower_together
-from converters.export.template import Rows, StoredWeight, WeightStore
+from converters.export.template import KeptTable, Rows, StoredWeight, WeightStore
 from converters.modeling.decoder import HEAD_MEAN_ROW, CentredHead
 from converters.modeling.geometry import Geometry
 from converters.modeling.rope import Rope, cos_and_sin
@@ -25,17 +26,26 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.graph.editing import SignatureEditor
+from litert_executor.graph.kept_matmul import BLOCK, HIGH_DIGIT, LOW_DIGIT_OFFSET
 from litert_executor.graph.writer import write_tflite
 
 _OPERATOR = schema.BuiltinOperator
 _INT32 = schema.TensorType.INT32
+_FLOAT32 = schema.TensorType.FLOAT32
 _Quantizer = Callable[[Tensor], Rows]
 
 
 def write_embedder(checkpoint: Checkpoint, options: ConvertOptions, to_int8: _Quantizer, path: Path) -> None:
-    store = WeightStore(path.with_suffix(".weights"))
     chunks = (chunk * checkpoint.spec.embedding_factor for chunk in checkpoint.weights[EMBEDDING].chunks())
-    table = store.add(map(Rows if options.quantize == "none" else to_int8, chunks))
+    write_embedder_of(map(Rows if options.quantize == "none" else to_int8, chunks), checkpoint, options, path)
+
+
+def write_embedder_of(chunks: Iterator[Rows], checkpoint: Checkpoint, options: ConvertOptions, path: Path) -> None:
+    """Writes an embedder whose table has these rows, in any form."""
+    store = WeightStore(path.with_suffix(".weights"))
+    first = next(chunks)
+    add_table = store.add if first.factors is None else store.add_kept_table
+    table = add_table(itertools.chain([first], chunks))
     _add_lookups(store.model, _signature_rows("embedder", checkpoint, options), [table], [checkpoint.spec.hidden_size])
     write_tflite(store.finish(), path)
 
@@ -96,7 +106,7 @@ def _signature_rows(stage: str, checkpoint: Checkpoint, options: ConvertOptions)
 
 
 def _add_lookups(
-    model: Any, signatures: Mapping[str, int], tables: Sequence[StoredWeight], shape: Sequence[int]
+    model: Any, signatures: Mapping[str, int], tables: Sequence[StoredWeight | KeptTable], shape: Sequence[int]
 ) -> None:
     """Adds signatures that look tokens up. `shape` is that of one token's embeddings, from all the tables."""
     for name, rows in signatures.items():
@@ -106,13 +116,53 @@ def _add_lookups(
         # LiteRT-LM may pad with -1, which is no row of a table.
         tokens = graph.run(_OPERATOR.MAXIMUM, [tokens, _int32s(graph, 0)], graph.tensor([1, rows], _INT32))
         tokens = _reshape(graph, tokens, [rows])
-        embeddings = [
-            graph.run(_OPERATOR.EMBEDDING_LOOKUP, [tokens, table.add_to(graph)], graph.tensor([rows, shape[-1]]))
-            for table in tables
-        ]
+        embeddings = [_look_up(graph, tokens, table) for table in tables]
         joined = graph.tensor([rows, len(tables) * shape[-1]])
         graph.run(_OPERATOR.CONCATENATION, embeddings, joined, schema.ConcatenationOptionsT(axis=1))
         graph.add_port("outputs", contract.EMBEDDINGS, _reshape(graph, joined, [1, rows, *shape]))
+
+
+def _look_up(graph: SignatureEditor, tokens: int, table: StoredWeight | KeptTable) -> int:
+    """Returns the tokens' rows [T, size]."""
+    if isinstance(table, KeptTable):
+        return _look_up_kept(graph, tokens, table)
+    shape = [*graph.tensors[tokens].shape, table.shape[1]]
+    return graph.run(_OPERATOR.EMBEDDING_LOOKUP, [tokens, table.add_to(graph)], graph.tensor(shape))
+
+
+def _look_up_kept(graph: SignatureEditor, tokens: int, table: KeptTable) -> int:
+    """Restores the integers of `kept_matmul`'s digits, and scales them. Only the row's factor rounds anything."""
+    (rows,) = graph.tensors[tokens].shape
+    blocks = table.scales.shape[1]
+    by_block = [rows, blocks, BLOCK]
+    per_block = [rows, blocks, 1]
+
+    def run(kind: int, inputs: list[int], shape: list[int], options: Any = None, of_type: int = _FLOAT32) -> int:
+        return graph.run(kind, inputs, graph.tensor(shape, of_type), options)
+
+    def look_up(constant: Any, of_type: int = _FLOAT32) -> int:
+        return run(_OPERATOR.EMBEDDING_LOOKUP, [tokens, graph.add(constant)], [rows, constant.shape[1]], None, of_type)
+
+    def number(value: float) -> int:
+        return graph.constant(np.array([value], np.float32))
+
+    scales = run(_OPERATOR.CAST, [look_up(table.scales, schema.TensorType.FLOAT16)], [rows, blocks])
+    scales = _reshape(graph, scales, per_block)
+    if table.bits == 4:
+        digits = _reshape(graph, look_up(table.digits), by_block)
+        is_negative = run(_OPERATOR.LESS, [scales, number(0)], per_block, None, schema.TensorType.BOOL)
+        offsets = run(_OPERATOR.CAST, [is_negative], per_block)
+        scales = run(_OPERATOR.ABS, [scales], per_block)
+    else:
+        both = _reshape(graph, look_up(table.digits), [rows, 2, blocks, BLOCK])
+        worths = graph.constant(np.array([HIGH_DIGIT, 1], np.float32).reshape(2, 1, 1))
+        terms = run(_OPERATOR.MUL, [both, worths], [rows, 2, blocks, BLOCK], schema.MulOptionsT())
+        digits = run(_OPERATOR.SUM, [terms, _int32s(graph, 1)], by_block, schema.ReducerOptionsT())
+        offsets = number(LOW_DIGIT_OFFSET)
+    integers = run(_OPERATOR.ADD, [digits, offsets], by_block, schema.AddOptionsT())
+    scaled = run(_OPERATOR.MUL, [integers, scales], by_block, schema.MulOptionsT())
+    flat = _reshape(graph, scaled, [rows, blocks * BLOCK])
+    return run(_OPERATOR.MUL, [flat, look_up(table.factors)], [rows, blocks * BLOCK], schema.MulOptionsT())
 
 
 def placing_stages(ropes: Sequence[Rope], window: int | None, role: Role, rows: int, slots: int) -> Signatures:

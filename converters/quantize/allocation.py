@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from converters.modeling.layer import Tensors
+from converters.modeling.weights import Tensors
 
 _INT8_SHARE = 0.1  # of the layers' weights
 # A small model loses more to rounding, and its bytes are cheap. So it gets a larger share, up to this many weights.

@@ -72,7 +72,7 @@ def quantize_weights(tensors: Tensors, stats: Mapping[str, InputStats], quantize
         if name in stats and stats[name].covariances:
             readers = [reader for reader in possible_readers if reader in tensors]
             stacked = torch.cat([tensors[reader] for reader in readers])
-            values, scales, _ = to_int4(stacked, stats[name].covariances, in_blocks=quantize not in STATIC)
+            values, scales, *_ = to_int4(stacked, stats[name].covariances, in_blocks=quantize not in STATIC)
             assert scales is not None
             sizes = [len(tensors[reader]) for reader in readers]
             for reader, own_values, own_scales in zip(readers, values.split(sizes), scales.split(sizes), strict=True):

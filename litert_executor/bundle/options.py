@@ -11,6 +11,7 @@ from litert_executor.errors import OptionError
 
 STATIC = ("a16w8", "a16w4")  # the recipes for an NPU, with int16 activations at fixed scales
 IN_FOUR_BITS = ("int4", "a16w4")
+AUTO = "auto"  # int8, unless the checkpoint has integers that a bundle can keep
 QUANTIZATIONS = ("none", "int8", "int4", *STATIC)
 MIN_CONTEXT = 16
 MAX_CONTEXT = 131_072
@@ -64,7 +65,7 @@ class ConvertOptions(checks.Options):
     quantize: str = option(
         "int8",
         "none, int8, int4 or, for an NPU, a16w8 or a16w4 (default: int8)",
-        **_matching("|".join(QUANTIZATIONS), f"one of {', '.join(QUANTIZATIONS)}"),
+        **_matching("|".join([AUTO, *QUANTIZATIONS]), f"one of {', '.join(QUANTIZATIONS)}"),
     )
     context: int | None = option(
         None,
@@ -91,6 +92,7 @@ class ConvertOptions(checks.Options):
         **_matching("[!-~]+", "a branch, a tag or a commit"),
     )
     allow_inaccurate: bool = option(False, "write a quantized bundle even if it is too far from the float model")
+    requantize: bool = option(False, "round a quantized checkpoint again, even if its integers could be kept")
 
     def __post_init__(self) -> None:
         try:
@@ -107,6 +109,11 @@ class ConvertOptions(checks.Options):
             raise OptionError(
                 "--calibration is for a quantized bundle. A float one needs none, so leave it out.",
                 option="calibration",
+            )
+        if self.requantize and self.quantize == "none":
+            raise OptionError(
+                "--requantize is for a quantized bundle. A float one rounds nothing, so leave it out.",
+                option="requantize",
             )
         self._fill_sizes()
 

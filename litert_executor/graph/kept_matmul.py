@@ -107,7 +107,8 @@ class KeptMatmul(NamedTuple):
         total = run(Kind.FULLY_CONNECTED, [read, self.digits, ABSENT], copy.copy(options))
         if self.offsets != ABSENT:
             shape = [*rows, inputs // BLOCK, BLOCK]
-            blocks = graph.run(Kind.RESHAPE, [self.activations, graph.constant(np.int32(shape))], graph.tensor(shape))
+            sizes = graph.constant(np.array(shape, np.int32))
+            blocks = graph.run(Kind.RESHAPE, [self.activations, sizes], graph.tensor(shape))
             last_axis = graph.constant(np.array([len(shape) - 1], np.int32))
             sums = graph.run(Kind.SUM, [blocks, last_axis], graph.tensor(shape[:-1]), schema.ReducerOptionsT())
             offsets = run(Kind.FULLY_CONNECTED, [sums, self.offsets, ABSENT], copy.copy(options))
