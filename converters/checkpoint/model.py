@@ -109,7 +109,12 @@ def load_streamed(model: Any, weights: Mapping[str, Weight]) -> None:
 
 
 def _streamed_linear(linear: nn.Linear, weight: Weight, rows: Tensor) -> Tensor:
-    output = torch.cat([rows @ chunk.T for chunk in weight.chunks()], dim=-1)
+    # A list of results would lie between the freed chunks, and keep the allocator from reusing them.
+    output = rows.new_empty(*rows.shape[:-1], linear.out_features)
+    begin = 0
+    for chunk in weight.chunks():
+        output[..., begin : begin + len(chunk)] = rows @ chunk.T
+        begin += len(chunk)
     return output if linear.bias is None else output + linear.bias
 
 

@@ -65,7 +65,7 @@ def _corners(depths: Tensor, levels: int) -> Iterator[tuple[int, Tensor]]:
     block_starts: Tensor | int = 0
     in_larger_block: Tensor | int = 1
     for level in reversed(range(levels)):
-        is_in_second_half = (depths - block_starts - (2**level - 1)).clamp(0, 1)
+        is_in_second_half = _is_at_least(depths - block_starts, 2**level)
         block_starts = block_starts + is_in_second_half * 2**level
         in_block = _is_equal(block_starts, block_starts.mT)
         yield level, in_larger_block - in_block
@@ -74,3 +74,8 @@ def _corners(depths: Tensor, levels: int) -> Iterator[tuple[int, Tensor]]:
 
 def _is_equal(left: Tensor, right: Tensor) -> Tensor:
     return (1 - (left - right).abs()).clamp(min=0)
+
+
+def _is_at_least(numbers: Tensor, least: int) -> Tensor:
+    """LiteRT 2.3's GPU accelerator lacks the one operation to which `clamp(0, 1)` is lowered."""
+    return (numbers - (least - 1)).clamp(min=0) - (numbers - least).clamp(min=0)

@@ -1,4 +1,4 @@
-"""Models with convolutions and recurrences: trees over their state, and the checkpoints that stand in for cutting it."""
+"""Models with convolutions and recurrences: trees over their state, and the checkpoints to which it is cut back."""
 
 import itertools
 import random
