@@ -4,9 +4,7 @@ from torch import Tensor, nn
 
 from converters.modeling import attention, convolution, delta_net
 from converters.modeling.spec import AttentionSpec, ConvolutionSpec, DeltaNetSpec, LayerSpec
-from converters.modeling.weights import BIAS as BIAS
-from converters.modeling.weights import Tensors as Tensors
-from converters.modeling.weights import Weights as Weights
+from converters.modeling.weights import Tensors, Weights
 
 
 def run_layer(spec: LayerSpec, weights: Weights, inputs: Tensors) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ and printed again in the subset of Jinja on which both engines agree.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -57,6 +58,9 @@ _WITH_STABLE_REPLIES = """\
 {{%- set messages = messages + ([{turn}] if is_followed else []) -%}}
 {{%- set rendered %}}{{{{ '' }}}}{source}{{%+ endset -%}}
 {{{{- rendered | replace({text}, "") -}}}}"""
+_WITHOUT_ENDING = """\
+{{%- set rendered %}}{{{{ '' }}}}{source}{{%+ endset -%}}
+{{{{- rendered if add_generation_prompt else rendered[:-{length}] -}}}}"""
 _QUESTION = {"role": "user", "content": "?"}
 _REPLY = {"role": "assistant", "content": "b"}
 _THOUGHT = "4179302586"
@@ -177,9 +181,9 @@ def _shows_thought_to_a_tool(source: str, variables: Mapping[str, str]) -> bool:
 def _make_append_only(source: str, variables: Mapping[str, str]) -> str:
     """Wraps a template that renders the latest replies differently from earlier ones.
 
-    LFM2.5's keeps their thoughts. Qwen3's also marks them where they have none.
+    LFM2.5's keeps their thoughts. Qwen3's also marks them where they have none. Phi's ends the text after them.
     """
-    for candidate in (source, _WITHOUT_THOUGHTS + source):
+    for candidate in (source, _WITHOUT_THOUGHTS + source, _without_ending(source, variables)):
         if _is_append_only(candidate, variables):
             return candidate
     try:
@@ -189,6 +193,16 @@ def _make_append_only(source: str, variables: Mapping[str, str]) -> str:
     text = json.dumps(followed.removeprefix(alone), ensure_ascii=False)
     wrapped = _WITH_STABLE_REPLIES.format(source=source.removesuffix("\n"), turn=json.dumps(_FURTHER_TURN), text=text)
     return wrapped if _is_append_only(wrapped, variables) else source
+
+
+def _without_ending(source: str, variables: Mapping[str, str]) -> str:
+    """Cuts off what a template writes at the very end in place of the opening of a reply."""
+    render = ChatTemplate(source, variables).render
+    closed, opened = (try_render(functools.partial(render, opens_reply=opens), [_QUESTION]) for opens in (False, True))
+    ending = variables.get("eos_token", "")
+    if ending and closed.endswith(ending) and not opened.startswith(closed):
+        return _WITHOUT_ENDING.format(source=source.removesuffix("\n"), length=len(ending))
+    return source
 
 
 def _render_each(source: str, variables: Mapping[str, str], histories: list[list[dict[str, str]]]) -> list[str]:

@@ -20,7 +20,8 @@ from converters.checkpoint.weights import LM_HEAD
 from converters.export.template import Rows
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import capped
-from converters.modeling.layer import BIAS, Tensors, Weights, run_layer
+from converters.modeling.layer import run_layer
+from converters.modeling.weights import BIAS, Tensors, Weights
 from converters.quantize.calibration import begin_pass
 
 _POSITIONS_AT_ONCE = 64  # bounds the memory for the logits of a large vocabulary

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from converters import eager
 from converters.checkpoint.source import find_checkpoint
-from converters.modeling.layer import Weights
+from converters.modeling.weights import Weights
 from converters.packing.litert_lm_template import template_for_litert_lm
 from converters.training.corpus import read_text
 from converters.training.reads import choose_reads, readable_layers
@@ -95,11 +95,13 @@ def test_litert_lm_npu_executor_gives_our_greedy_text(family, family_llm, specul
         # As Qwen3's, it marks the last reply alone.
         "{% for m in messages %}{{ m.role[0] }}{% if loop.last and m.role == 'assistant' %}<think>{% endif %}"
         "{{ m.content.lstrip('\\n') }};{% endfor %}{% if add_generation_prompt %}a{% endif %}\n",
+        # As Phi's, it ends the text unless a reply is to follow.
+        "{% for m in messages %}{{ m.content }};{% endfor %}{{ 'a' if add_generation_prompt else eos_token }}",
     ],
 )
 def test_litert_lm_renders_two_turns_of_templates_like_the_published_ones(converted, tmp_path, source):
     model = converted["qwen3"]
-    template = template_for_litert_lm(source, {}, has_start_token=False)
+    template = template_for_litert_lm(source, {"eos_token": "<|im_end|>"}, has_start_token=False)
     with npu_engine(surgery.changed(model.bundle, tmp_path, lambda graphs: None, template)) as engine:
         history = [{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}]
         with engine.create_conversation(messages=history, max_output_tokens=2) as chat:

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, score
-from converters.modeling.layer import Weights, run_layer
+from converters.modeling.layer import run_layer
+from converters.modeling.weights import Weights
 from converters.quantize import calibration, recipe
 from converters.quantize.distance import Distance
 from converters.quantize.recipe import to_int4, to_int8

@@ -6,7 +6,7 @@ import transformers
 
 from converters.export.template import Rows
 from converters.modeling import weight_mapping
-from converters.modeling.layer import Weights
+from converters.modeling.weights import Weights
 from converters.quantize import allocation, recipe
 from converters.quantize.allocation import Candidate
 from converters.quantize.sensitivity import Sensitivity
