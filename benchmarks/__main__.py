@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import litert_executor as lx
-from benchmarks import arm, contention, conversion, drafting, hybrids, speed, tables
+from benchmarks import arm, contention, conversion, drafting, hybrids, quantized_sources, speed, tables
 from benchmarks.harness import Benchmark, Record, Run, hardware, release
 from benchmarks.worker import LITERT_LM, LLAMA, OPENVINO, ROOT
 
@@ -29,6 +29,7 @@ _KINDS: list[type[Benchmark]] = [
     drafting.Blend,
     conversion.Quantization,
     conversion.Conversion,
+    quantized_sources.Gguf,
     arm.Arm,
 ]
 BENCHMARKS = {kind.__name__.lower(): kind() for kind in _KINDS}
@@ -76,6 +77,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "starts": {"nargs": "+", "metavar": "HEAD", "help": "values of train-drafter's --from, or `nothing`"},
     "compiled": {"type": _existing, "metavar": "COMPILED", "required": True, "help": "--bundle, for a Qualcomm chip"},
     "plain": {"nargs": "*", "choices": ["logits", "widths"], "help": "what to compare in the plain graphs too"},
+    "ggufs": {"type": _existing, "nargs": "+", "metavar": "GGUF", "required": True, "help": "files of --model"},
     "bundles": {"type": _existing, "nargs": "*", "metavar": "BUNDLE", "help": "more to compare, such as a16w8"},
 }
 

@@ -9,7 +9,10 @@ from benchmarks.harness import Benchmark, Record, Row
 from benchmarks.worker import PEERS, ROOT
 
 RESULTS = ROOT / "benchmarks" / "results"
-PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "processors.md")
+PAGES = (
+    ROOT / "README.md",
+    *(ROOT / "docs" / f"{name}.md" for name in ("performance", "processors", "quantized-sources")),
+)
 
 _HEADLINES = "headlines"  # the README's table. Every other marker names a benchmark.
 _BLOCK = re.compile(r"(?P<opening><!-- table: (?P<name>[\w-]+) -->\n).*?(?P<closing><!-- end -->)", re.DOTALL)
