@@ -75,6 +75,7 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     texts = text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, options.graph_context)
     graphs = {key: job.output.with_name(f"{key}.tflite") for key in (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER)}
     contents = _Contents(texts, manifest, graphs)
+    contents.update_manifest(kept_integers=choice.keeps_integers)
     contents.update_manifest(litert_lm_caveats=list(_litert_lm_caveats(checkpoint, options)))
     for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options), *contents.manifest.litert_lm_caveats]:
         job.reports.send(warning=warning)

@@ -22,7 +22,7 @@ _GGUF_TABLES = {"token_embd.weight": "embed_tokens.weight", "output.weight": "lm
 _LIBRARY_BYTES = 700 << 20  # torch, transformers and litert-torch, once they are at work
 _LAYER_COPIES = 4  # in float32: the layer, and what smoothing, quantization and its check make of it
 _LAYER_COPIES_WITH_GPTQ = {"a16w4": 6, "int4": 8}  # int4 also measures each matrix by its gradients
-_BUNDLE_BYTES_PER_WEIGHT = {"none": 4.0, "int8": 1.0, "a16w8": 1.0, "int4": 0.75, "a16w4": 0.75}
+_BUNDLE_BYTES_PER_WEIGHT = {"auto": 1.2, "none": 4.0, "int8": 1.0, "a16w8": 1.0, "int4": 0.75, "a16w4": 0.75}
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 

@@ -27,6 +27,7 @@ class PackedMatrix(abc.ABC):
 
     ndim = 2
     dtype = torch.float32
+    is_quantized = True  # a GGUF file has float matrices too
     integer_format: IntegerFormat | None = None  # set if `integers` works
 
     def __init__(self, rows: int, columns: int) -> None:
@@ -68,6 +69,7 @@ class Selection(PackedMatrix):
         self._whole = whole
         self._rows = torch.arange(len(whole)) if rows is None else rows
         self._columns = columns
+        self.is_quantized = whole.is_quantized
         super().__init__(len(self._rows), whole.shape[1] if columns is None else len(columns))
         if whole.integer_format and (columns is None or _are_whole_groups(columns, whole.integer_format.group_size)):
             self.integer_format = whole.integer_format

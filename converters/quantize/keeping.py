@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from converters.checkpoint.packed import Integers
+from converters.checkpoint.packed import Integers, PackedMatrix
 from converters.checkpoint.weights import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDING, Weight
 from converters.export.template import Rows
 from converters.modeling.weight_mapping import Reader
@@ -53,7 +53,7 @@ def choose(weights: Mapping[str, Weight], options: ConvertOptions) -> Choice:
             )
         return Choice(own, keeps_integers=True)
     quantize = (own or "int8") if options.quantize == AUTO else options.quantize
-    is_quantized = any(weight.integer_format for weight in matrices)
+    is_quantized = any(isinstance(weight.stored, PackedMatrix) and weight.stored.is_quantized for weight in matrices)
     if quantize == "none" or not is_quantized:
         return Choice(quantize, keeps_integers=False)
     if own:

@@ -51,6 +51,7 @@ def convert(
     mtp: _Path | None = None,
     calibration: _Path | None = None,
     allow_inaccurate: bool = False,
+    requantize: bool = False,
 ) -> Path:
     """Converts a checkpoint, a GGUF file or a LoRA, by its path or its hub name, and returns the path of the bundle.
 
@@ -66,6 +67,7 @@ def convert(
         "prefill_lengths": prefill_lengths,
         "cache_sizes": cache_sizes,
         "allow_inaccurate": allow_inaccurate,
+        "requantize": requantize,
     }
     # A bundle's options cannot be changed, so it matters which were given. `!=` would fail on a numpy array.
     given = {name: value for name, value in options.items() if repr(value) != repr(getattr(ConvertOptions, name))}

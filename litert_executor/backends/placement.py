@@ -113,6 +113,12 @@ def listed(operations: Mapping[str, int]) -> str:
 
 def _check_fits_gpu(bundle: Bundle, coverage: Mapping[str, outline.Coverage]) -> None:
     quantize = bundle.manifest().quantize
+    if bundle.manifest().kept_integers:
+        raise AcceleratorError(
+            f"{bundle.path} keeps its checkpoint's integers, and LiteRT's GPU accelerator {_NOT_ON_GPU['int4']}. "
+            "Convert with --quantize int8 --requantize.",
+            accelerator="gpu",
+        )
     if quantize in _NOT_ON_GPU:
         raise AcceleratorError(
             f"{bundle.path} is {quantize}, and LiteRT's GPU accelerator {_NOT_ON_GPU[quantize]}. "

@@ -58,6 +58,7 @@ class Manifest:
     longrope: LongRope | None = None
     float32_cache: bool = False  # whether its keys or values are out of float16's range
     litert_lm_caveats: Sequence[str] = ()  # what its chat template or widths keep from working in LiteRT-LM
+    kept_integers: bool = False  # whether its matrices have the integers of a quantized checkpoint
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:

@@ -63,8 +63,9 @@ class ConvertOptions(checks.Options):
     """The options of `convert`. Once made, the three lists of sizes are filled in, sorted and free of repeats."""
 
     quantize: str = option(
-        "int8",
-        "none, int8, int4 or, for an NPU, a16w8 or a16w4 (default: int8)",
+        AUTO,
+        "none, int8, int4 or, for an NPU, a16w8 or a16w4 (default: auto, which keeps a quantized checkpoint's "
+        "integers, and otherwise is int8)",
         **_matching("|".join([AUTO, *QUANTIZATIONS]), f"one of {', '.join(QUANTIZATIONS)}"),
     )
     context: int | None = option(

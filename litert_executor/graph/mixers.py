@@ -3,12 +3,12 @@
 Such a mixer is all that lies between a layer's input projections and its output projection. It has no linear layer.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
-
-from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
 
 from litert_executor.bundle import contract
 from litert_executor.graph.dataflow import Dataflow
+from litert_executor.graph.kept_matmul import linear_layers
 
 
 class Mixer(NamedTuple):
@@ -21,27 +21,31 @@ class Mixer(NamedTuple):
 def find_mixers(flow: Dataflow) -> list[Mixer]:
     """The mixers, in the order of their windows."""
     states = contract.states_among(flow.graph.ports("inputs"))
-    return [_mixer_of(flow, state) for state in states if contract.is_window(flow.shape(state))]
+    windows = [state for state in states if contract.is_window(flow.shape(state))]
+    layers = linear_layers(flow) if windows else {}
+    return [_mixer_of(flow, window, layers) for window in windows]
 
 
-def _mixer_of(flow: Dataflow, window: int) -> Mixer:
+def _mixer_of(flow: Dataflow, window: int, layers: Mapping[int, int]) -> Mixer:
+    """`layers` has the input of each linear layer, by its result."""
+    layer_inputs = set(layers.values())
     results = []
     after_window = {window}
     pending = [window]
     while pending:
         tensor = pending.pop()
+        if tensor in layer_inputs:
+            results.append(tensor)
+            continue
         for result in set(flow.results(tensor)) - after_window:
-            if flow.kind(result) == Kind.FULLY_CONNECTED:
-                results.append(tensor)
-            else:
-                after_window.add(result)
-                pending.append(result)
+            after_window.add(result)
+            pending.append(result)
 
     mixer = Mixer(results, set(), set(), set())
     pending = list(after_window)
     while pending:
         tensor = pending.pop()
-        if flow.kind(tensor) == Kind.FULLY_CONNECTED:
+        if tensor in layers:
             mixer.projections.add(tensor)
         elif tensor not in flow.producers:
             if tensor not in flow.input_names:

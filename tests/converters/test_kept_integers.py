@@ -15,6 +15,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import litert_executor as lx
 from converters import drafter_export
+from converters.checkpoint.gguf.tensors import GgmlMatrix
 from converters.checkpoint.packed import IntegerFormat, Integers, PackedMatrix
 from converters.checkpoint.source import find_checkpoint
 from converters.checkpoint.weights import EMBEDDING, Weight
@@ -22,6 +23,7 @@ from converters.convert import Job, convert
 from converters.export.stage_graphs import write_embedder_of
 from converters.quantize.keeping import Keeper, choose
 from converters.reports import Reports
+from litert_executor.backends import placement
 from litert_executor.backends.cpu import kernel
 from litert_executor.bundle import contract
 from litert_executor.bundle.options import ConvertOptions
@@ -117,7 +119,7 @@ def kept(tmp_path_factory):
 
     with (folder / "reports").open("w") as reports:
         job = Job(folder / "model.litertlm", None, [], Reports(reports))
-        convert(find_checkpoint(str(folder / "model.gguf")), "kept", ConvertOptions("auto", mtp="none", **SHAPES), job)
+        convert(find_checkpoint(str(folder / "model.gguf")), "kept", ConvertOptions(mtp="none", **SHAPES), job)
     return Kept(folder / "dequantized", job.output, matrices=matrices, reports=(folder / "reports").read_text())
 
 
@@ -165,9 +167,14 @@ def test_convert_names_what_it_rounds_again_and_calibrates_nothing(kept):
     assert lx.Bundle.open(kept.bundle).manifest().quantize == "int4"
 
 
+def test_gpu_refuses_the_bundle_and_names_the_flag_that_helps(kept):
+    with pytest.raises(lx.AcceleratorError, match="--requantize"):
+        placement._check_fits_gpu(lx.Bundle.open(kept.bundle), {})
+
+
 @pytest.mark.parametrize("kind", [lx.NpuExecutor, PlainExecutor])
 def test_logits_are_those_of_the_dequantized_weights(kept, environment, kind):
-    """Only the activations are rounded. Leaving out the blocks' offsets would give an error of 0.5."""
+    """Only the activations are rounded."""
     tokens = tiny.random_tokens(20)
     with kind(environment, lx.Bundle.open(kept.bundle)) as executor:
         found = [executor.prefill(tokens[:-1]).copy(), executor.prefill(tokens[-1:]).copy()]
@@ -366,11 +373,16 @@ def test_matrix_whose_integers_do_not_fit_gets_8_bits_and_is_named(matrix, mappi
 )
 def test_integers_are_kept_unless_other_bits_are_asked_for(matrix, options, quantize, keeps, says):
     weights = {"model.layers.0.mlp.up_proj.weight": Weight(matrix), EMBEDDING: Weight(torch.zeros(1000, 32))}
-    choice = choose(weights, ConvertOptions(**{"quantize": "auto"} | options))
+    choice = choose(weights, ConvertOptions(**options))
     assert choice[:2] == (quantize, keeps)
     assert says in choice.note if says else choice.note is None
 
 
+def test_gguf_file_of_floats_is_not_said_to_be_rounded_again():
+    halves = GgmlMatrix(np.zeros((8, 64), np.uint8), gguf.GGMLQuantizationType.BF16)
+    assert choose({"up": Weight(halves)}, ConvertOptions()) == ("int8", False, None)
+
+
 def test_calibration_is_refused_where_it_would_change_nothing():
     with pytest.raises(lx.Error, match="add --requantize"):
-        choose({"up": Weight(Symmetric(4, 32))}, ConvertOptions("auto", calibration="prompts.jsonl"))
+        choose({"up": Weight(Symmetric(4, 32))}, ConvertOptions(calibration="prompts.jsonl"))

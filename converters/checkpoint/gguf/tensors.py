@@ -51,6 +51,7 @@ class GgmlMatrix(PackedMatrix):
         self._blocks = blocks
         self._type = ggml_type
         self._factor = factor
+        self.is_quantized = ggml_type not in _FLOAT_TYPES
         if ggml_type in _SYMMETRIC_BLOCKS and factor == 1:
             self.integer_format = _SYMMETRIC_BLOCKS[ggml_type].format
 
