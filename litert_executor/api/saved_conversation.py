@@ -114,11 +114,16 @@ def _restored_state(
     if fields["prefill_shapes"] == traits["prefill_shapes"]:
         state.repeatable_length = min(fields["in_whole_chunks"], len(tokens))
     if state.recurrent:
-        _restore_snapshots(state.recurrent, tensors)
+        _restore_snapshots(path, state.recurrent, tensors)
         state.truncate(state.length)  # to a snapshot, if the context has cut the tokens
     return state
 
 
-def _restore_snapshots(recurrent: RecurrentState, tensors: Mapping[str, NDArray[Any]]) -> None:
-    lengths = sorted(int(name.removeprefix(_SNAPSHOT)) for name in tensors if name.startswith(_SNAPSHOT))
-    recurrent.restore({length: tensors[f"{_SNAPSHOT}{length}"] for length in lengths})
+def _restore_snapshots(path: Path, recurrent: RecurrentState, tensors: Mapping[str, NDArray[Any]]) -> None:
+    lengths = {f"{_SNAPSHOT}{length}": length for length in range(1, len(tensors["tokens"]) + 1)}
+    snapshots = {name: tensor for name, tensor in tensors.items() if name.startswith(_SNAPSHOT)}
+    expected = recurrent.layout.start.numbers
+    for name, numbers in snapshots.items():
+        if name not in lengths or (numbers.dtype, numbers.shape) != (expected.dtype, expected.shape):
+            raise Error(f"The conversation in {path} is damaged: {name} is no state of this model. Use another copy.")
+    recurrent.restore({length: snapshots[name] for name, length in lengths.items() if name in snapshots})

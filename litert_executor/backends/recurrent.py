@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,13 @@ class StateLayout:
         return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
+class _Branches(NamedTuple):
+    """The lengths at which a later text is likeliest to differ, the likelier first. 0 stands for none."""
+
+    prompt_end: int = 0
+    shared_prefix: int = 0
+
+
 # Writes to the second snapshot what the first becomes after so many of the accepted rows. The two may be one.
 Replay = Callable[[Snapshot, Snapshot, int], None]
 
@@ -66,7 +73,7 @@ class RecurrentState:
         self.layout = layout
         self.snapshots: list[Snapshot] = []
         self._max_checkpoints = min(_DEFAULT_CHECKPOINT_BYTES // layout.snapshot_bytes, MAX_CHECKPOINTS)
-        self._branches: list[int] = []  # the lengths at which a later text is likeliest to differ, by priority
+        self._branches = _Branches()
 
     @property
     def present(self) -> Snapshot:
@@ -93,20 +100,20 @@ class RecurrentState:
 
     def expect_prompt(self, length: int, shared: int) -> None:
         """Plans checkpoints for a prompt, whose first `shared` tokens an earlier text also had."""
-        self._branches = [length - _PROMPT_MARGIN, shared]
+        self._branches = _Branches(length - _PROMPT_MARGIN, shared)
 
     def limit_checkpoints(self, count: int) -> None:
         self._max_checkpoints = count
-        self._thin(count)
+        self.thin(count)
 
     def for_next_turn(self) -> list[Snapshot]:
         """The present state, after the checkpoint near the end of the latest prompt."""
-        prompt_end = self.restorable(self._branches[0]) if self._branches else 0
+        prompt_end = self.restorable(self._branches.prompt_end)
         return [one for one in self.snapshots if one is self.present or one.length == prompt_end]
 
     def restore(self, saved: Mapping[int, NDArray[np.float32]]) -> None:
         """Takes back what `for_next_turn` gave, by rising length."""
-        self._branches = list(saved)[:1]
+        self._branches = _Branches(prompt_end=min(saved, default=0))
         for length, numbers in saved.items():
             self.snapshots.append(self.layout.allocate(length))
             self.present.numbers[...] = numbers
@@ -128,13 +135,15 @@ class RecurrentState:
         replay(source, target, count)
         target.length = end
         self.snapshots += [*checkpoints, target]
-        self._thin(self._max_checkpoints)
+        self.thin(self._max_checkpoints)
 
-    def _thin(self, count: int) -> None:
-        """Drops the checkpoints whose loss costs least, until `count` are left."""
+    def thin(self, count: int) -> list[Snapshot]:
+        """Drops the checkpoints whose loss costs least, until `count` are left. Returns those that it dropped."""
+        dropped = []
         while len(self.snapshots) > count + 1:
             losses = list(self._losses())
-            del self.snapshots[losses.index(min(losses))]
+            dropped.append(self.snapshots.pop(losses.index(min(losses))))
+        return dropped
 
     def _losses(self) -> Iterable[tuple[int, float]]:
         """For each checkpoint, its priority as a branch, and the gap that it would leave.
@@ -143,5 +152,5 @@ class RecurrentState:
         """
         lengths = [0, *(snapshot.length for snapshot in self.snapshots)]
         for before, length, after in zip(lengths, lengths[1:], lengths[2:], strict=False):
-            priority = len(self._branches) - self._branches.index(length) if length in self._branches else 0
+            priority = BRANCHES - self._branches.index(length) if length in self._branches else 0
             yield priority, (after - before) / (lengths[-1] - length + BLOCK_TOKENS)

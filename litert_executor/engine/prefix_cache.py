@@ -62,7 +62,8 @@ class PrefixCache:
 
     The executor's own state is the longest one that is running, or that ran last. All others together stay within
     `limit` bytes. The least recently used lose their last blocks first, and those of unfinished requests go last.
-    A hybrid's checkpoints all count. Those of the running sequences get up to half of the room that is left.
+    A hybrid's checkpoints all count. Those of the running sequences get up to half of the room that is left, and the
+    others lose all but their branches before any loses a token.
 
     Tokens beyond a session's `reuse_limit` are never compared, so that response times cannot reveal another's text.
     """
@@ -76,7 +77,7 @@ class PrefixCache:
     @property
     def size(self) -> int:
         """The bytes that count towards the limit."""
-        return _bytes(_parts(self._states().values()) - _exempt_parts(self._executor.state))
+        return _bytes(_parts(self._states().values()) - _essential_parts(self._executor.state))
 
     def find(self, request: Request) -> Prefix:
         """The longest prefix of a request's tokens that it may reuse: its session's own, unless another is longer."""
@@ -130,13 +131,14 @@ class PrefixCache:
         states = {request.state for request in running}
         room = self.limit - footprint.counted_bytes
         if footprint.snapshot_bytes:
-            checkpoints = _share_checkpoints(running, max(room, 0) // (2 * footprint.snapshot_bytes))
+            spare = max(room - self._unfinished_bytes(beside=states), 0)
+            checkpoints = _share_checkpoints(running, spare // (2 * footprint.snapshot_bytes))
             room -= checkpoints * footprint.snapshot_bytes
         self._evict(room, set(footprint.kept_blocks), states)
 
     def can_keep_unfinished(self) -> bool:
         """Whether all unfinished requests can keep their tokens while something else runs."""
-        return _bytes(_parts(state for session, state in self._states().items() if session.is_busy)) <= self.limit
+        return self._unfinished_bytes(beside=set()) <= self.limit
 
     def fork(self, session: Session, tokens: list[int] | None = None) -> SequenceState | None:
         """A copy of a session's state, as far as it holds these `tokens`. It shares the session's blocks."""
@@ -152,7 +154,7 @@ class PrefixCache:
             self._keep(session, state)
             latest = self._executor.state
             own_parts = _parts([latest])
-            self._evict(self.limit - _bytes(own_parts - _exempt_parts(latest)), own_parts, {latest})
+            self._evict(self.limit - _bytes(own_parts - _essential_parts(latest)), own_parts, {latest})
         return session
 
     def clear(self) -> None:
@@ -163,6 +165,11 @@ class PrefixCache:
     def _states(self) -> dict[Session, SequenceState]:
         states = {session: session.state for session in self._sessions}  # read once: any thread may close a session
         return {session: state for session, state in states.items() if state}
+
+    def _unfinished_bytes(self, beside: set[SequenceState]) -> int:
+        """What the other unfinished requests need in order to go on."""
+        states = {state for session, state in self._states().items() if session.is_busy} - beside
+        return _bytes({part for state in states for part in _essential_parts(state)})
 
     def _keep(self, session: Session, state: SequenceState) -> None:
         self._sessions.add(session)
@@ -200,24 +207,50 @@ class PrefixCache:
     def _evict(self, room: int, uncounted: set[Part], in_use: set[SequenceState]) -> None:
         """Cuts states that are not `in_use` until they hold at most `room` bytes, beside the `uncounted` parts."""
         idle = [(session, state) for session, state in self._states().items() if state not in in_use]
-        holders = collections.Counter(part for _, state in idle for _, part in state.parts())
-        excess = _bytes(holders.keys() - uncounted) - room
-        if excess <= 0:
-            return
-        for session, state in sorted(idle, key=lambda pair: (pair[0].is_busy, pair[0].last_used)):
-            parts = [(without, part) for without, part in state.parts() if part not in uncounted]
+        idle.sort(key=lambda pair: pair[0].last_used)
+        finished = [state for session, state in idle if not session.is_busy]
+        unfinished = [state for session, state in idle if session.is_busy]
+
+        eviction = _Eviction(finished + unfinished, room, uncounted)
+        eviction.thin(finished + unfinished, checkpoints=BRANCHES)
+        eviction.cut(finished)
+        eviction.thin(unfinished, checkpoints=0)
+        eviction.cut(unfinished)
+        self._sessions -= {session for session, state in idle if not (state.length or session.is_busy)}
+
+
+class _Eviction:
+    """Frees memory of the given states in their order, and stops once they fit the room."""
+
+    def __init__(self, states: Sequence[SequenceState], room: int, uncounted: set[Part]) -> None:
+        self._holders = collections.Counter(part for state in states for _, part in state.parts())
+        self._uncounted = uncounted
+        self._excess = _bytes(self._holders.keys() - uncounted) - room
+
+    def thin(self, states: Sequence[SequenceState], checkpoints: int) -> None:
+        """Leaves each of a hybrid's states so many checkpoints, and all of its tokens."""
+        for state in states:
+            if self._excess > 0 and state.recurrent:
+                for snapshot in state.recurrent.thin(checkpoints):
+                    self._release(snapshot)
+
+    def cut(self, states: Sequence[SequenceState]) -> None:
+        """Takes tokens off the end of each state."""
+        for state in states:
+            if self._excess <= 0:
+                return
+            parts = [(without, part) for without, part in state.parts() if part not in self._uncounted]
             length = state.length
-            while excess > 0 and parts:
+            while self._excess > 0 and parts:
                 without, part = parts.pop()
                 length = min(length, without)
-                holders[part] -= 1
-                if not holders[part]:
-                    excess -= part.nbytes
+                self._release(part)
             state.truncate(length)
-            if not state.length:
-                self._sessions.discard(session)
-            if excess <= 0:
-                return
+
+    def _release(self, part: Part) -> None:
+        self._holders[part] -= 1
+        if not self._holders[part] and part not in self._uncounted:
+            self._excess -= part.nbytes
 
 
 def _share_checkpoints(running: Sequence[Request], total: int) -> int:
@@ -237,8 +270,8 @@ def _parts(states: Iterable[SequenceState]) -> set[Part]:
     return {part for state in states for _, part in state.parts()}
 
 
-def _exempt_parts(state: SequenceState) -> set[Part]:
-    """What the executor's own state holds beside its checkpoints."""
+def _essential_parts(state: SequenceState) -> set[Part]:
+    """What a state holds beside its checkpoints."""
     return {*state.kv_cache.blocks, *([state.recurrent.present] if state.recurrent else [])}
 
 

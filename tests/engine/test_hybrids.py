@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from converters.modeling import ancestry, delta_net
+from litert_executor.api import saved_conversation
 from litert_executor.backends.cpu import kernel
 from litert_executor.executor.batch import BatchItem, Scored
 from tests import families, heads, tiny
@@ -182,6 +183,38 @@ def test_checkpoints_stay_within_the_memory_limit(qwen, snapshots, reused):
         assert llm.generate(random_tokens(100), **PLAINLY).stats.reused_tokens == reused
         result = chats[0].send("More", **PLAINLY)
         assert result.tokens == qwen.greedy(result.prompt_tokens, 6)
+
+
+def test_idle_conversations_lose_checkpoints_before_they_lose_tokens(qwen):
+    """Each has 8 blocks, which are as large as 10 snapshots. Idle ones get half of the room."""
+    with lx.load(qwen.bundle, threads=1, context=8 * CONTEXT, prefix_cache_mb=56 * SNAPSHOT_BYTES / 1e6) as llm:
+        chats = [llm.conversation() for _ in range(3)]
+        firsts = [chat.send(f"{number} " * 220, **PLAINLY) for number, chat in enumerate(chats)]
+        for chat, first in zip(chats, firsts, strict=True):
+            assert chat.send("More", **PLAINLY).stats.reused_tokens >= len(first.prompt_tokens) - 8
+
+
+def test_streams_that_are_read_in_turn_keep_their_state_before_any_keeps_a_checkpoint(qwen):
+    """The room is hardly more than their blocks and their present snapshots take."""
+    prompts = [random_tokens(480, seed) for seed in (1, 2, 3)]
+    with lx.load(qwen.bundle, threads=1, context=8 * CONTEXT, prefix_cache_mb=33 * SNAPSHOT_BYTES / 1e6) as llm:
+        rows = []
+        llm._engine.on_prefill = lambda count, _: rows.append(count)
+        streams = [llm.stream(prompt, drafter="none", **PLAINLY) for prompt in prompts]
+        list(itertools.zip_longest(*streams))
+    assert sum(rows) == 3 * 480
+
+
+@pytest.mark.parametrize(("name", "size"), [("5", 1), ("x", SNAPSHOT_BYTES // 4), ("-3", SNAPSHOT_BYTES // 4)])
+def test_saved_conversation_with_a_snapshot_that_does_not_fit_is_refused(qwen, tmp_path, name, size):
+    path = tmp_path / "chat"
+    with lx.load(qwen.bundle, threads=1) as llm, llm.conversation() as chat:
+        chat.send("The old ferry", **PLAINLY)
+        chat.save(path)
+        fields, tensors = saved_conversation._FORMAT.read(path)
+        saved_conversation._FORMAT.write(path, fields, tensors | {f"state_after_{name}": np.ones(size, np.float32)})
+        with pytest.raises(lx.Error, match="is no state of this model"):
+            llm.restore(path)
 
 
 @pytest.mark.parametrize("length", [5, 63], ids=["in place", "with a checkpoint"])
