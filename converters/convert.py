@@ -21,7 +21,7 @@ from converters.main_model import write_main
 from converters.modeling.decoder import CentredHead
 from converters.modeling.geometry import Geometry
 from converters.packing.litert_lm_template import template_caveats
-from converters.packing.metadata import text_sections
+from converters.packing.metadata import call_caveats, text_sections
 from converters.packing.pack import pack, unpack
 from converters.quantize import calibration, keeping, recipe
 from converters.quantize.distance import Distance, plain_graph_logits
@@ -153,6 +153,7 @@ def _litert_lm_caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Itera
         yield "The narrowest width is above the sliding window, so LiteRT-LM must not speculate with this bundle."
     if checkpoint.text.chat_template:
         yield from template_caveats(checkpoint.text.chat_template, checkpoint.text.special_tokens())
+        yield from call_caveats(checkpoint.text.chat_template)
 
 
 def _calibration_texts(checkpoint: Checkpoint, quantize: str, job: Job) -> list[list[int]]:

@@ -134,8 +134,10 @@ class Converted:
 
     @functools.cached_property
     def model(self):
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=torch.float32)
-        return model.eval().requires_grad_(False)
+        config = transformers.AutoConfig.from_pretrained(self.checkpoint)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+        return kind.from_pretrained(self.checkpoint, dtype=torch.float32).eval().requires_grad_(False)
 
     @functools.cached_property
     def tokenizer(self):

@@ -60,7 +60,8 @@ class Checkpoint:
         """
         outer_config = gguf_config(source.gguf) if source.gguf else read_config(source.folder)
         config = outer_config.get_text_config()
-        family = family_of(config.model_type)
+        family = family_of(config.model_type, vars(config))
+        family.correct_ropes(vars(config))
         is_multimodal = config is not outer_config
         if is_multimodal and not family.multimodal_caps_logits:
             config.final_logit_softcapping = None
@@ -71,7 +72,7 @@ class Checkpoint:
             weights = read_weights(source.folder, is_tied=outer_config.tie_word_embeddings, is_multimodal=is_multimodal)
         weights = {family.weight_name(name): weight for name, weight in weights.items()}
         if source.adapter:
-            weights = merge_adapter(weights, source.adapter, is_multimodal=is_multimodal)
+            weights = merge_adapter(weights, source.adapter, family, is_multimodal=is_multimodal)
             config.vocab_size = len(weights[EMBEDDING].stored) if EMBEDDING in weights else 0  # it may add tokens
 
         with loading(f"The checkpoint in {source.path}"):

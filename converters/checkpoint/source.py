@@ -200,4 +200,5 @@ def _check_options(config: dict[str, Any], family: Family) -> None:
     for name in ("configuration_files", "transformers_weights"):
         if name in config:
             raise Error(f"The checkpoint sets {name}, which names files that we do not read. Remove that setting.")
+    family.correct_ropes(text_config)
     family.check_options(text_config)

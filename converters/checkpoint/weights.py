@@ -19,6 +19,7 @@ from converters.checkpoint.gguf.tensors import read_tensors
 from converters.checkpoint.packed import IntegerFormat, Integers, PackedMatrix, Stored
 from converters.checkpoint.quantization_config import read_quantization_config
 from converters.checkpoint.quantized import with_packed_matrices
+from converters.modeling.families import Family
 from litert_executor.errors import Error
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -100,7 +101,9 @@ def _as_weights(tensors: Mapping[str, Stored], is_tied: bool) -> dict[str, Weigh
     return weights
 
 
-def merge_adapter(weights: Mapping[str, Weight], folder: Path, *, is_multimodal: bool) -> dict[str, Weight]:
+def merge_adapter(
+    weights: Mapping[str, Weight], folder: Path, family: Family, *, is_multimodal: bool
+) -> dict[str, Weight]:
     """Returns the weights with the LoRA in `folder`, and with the modules that it has saved whole."""
     config = AdapterConfig(folder)
     stored = _map_tensors([folder / ADAPTER_WEIGHTS], f"The adapter in {folder}")
@@ -109,14 +112,14 @@ def merge_adapter(weights: Mapping[str, Weight], folder: Path, *, is_multimodal:
     for stored_name in sorted(stored, key=lambda name: _MODULES_TO_SAVE in name):  # these replace the originals
         name = re.sub(r"\.(base_layer|original_module)\.", ".", stored_name.removeprefix("base_model.model."))
         match = _LORA_TENSOR.fullmatch(name)
-        target = _text_model_name(name.replace(_MODULES_TO_SAVE, "."), is_multimodal)
+        target = _text_model_name(family.weight_name(name.replace(_MODULES_TO_SAVE, ".")), is_multimodal)
         if match:
             updates.setdefault(match["module"], {})[match["kind"]] = stored[stored_name].float()
         elif target:
             merged[target] = Weight(stored[stored_name])
 
     for module, update in updates.items():
-        target = _text_model_name(f"{module}.weight", is_multimodal)
+        target = _text_model_name(family.weight_name(f"{module}.weight"), is_multimodal)
         if target:
             with loading(f"The adapter in {folder}"):
                 merged[target] = _with_update(merged.get(target), update, module, config, folder)
@@ -129,6 +132,8 @@ def _with_update(
     magnitudes = update.get("lora_magnitude_vector")
     if magnitudes is not None and "lora_A" not in update:
         raise Error(f"The adapter in {folder} has DoRA on an embedding. Merge it with PEFT, and convert that.")
+    if base and base.stored.ndim > 2:
+        raise Error(f"The adapter in {folder} has a LoRA on a convolution. Merge it with PEFT, and convert that.")
     try:
         if "lora_A" in update:
             left, right = update["lora_B"], update["lora_A"]

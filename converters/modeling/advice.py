@@ -4,7 +4,7 @@ It reads only config.json, and needs no torch.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 Config = Mapping[str, Any]
@@ -33,12 +33,14 @@ _SUPPORTED_MODELS = {  # by their number of weights
 }
 
 
-def what_is_lacking(config: Config) -> str:
+def what_is_lacking(config: Config, known_types: Container[str] = ()) -> str:
     """Returns a sentence about a model of an unknown family."""
     text_config = _text_config(config)
     lacking = [feature for feature, names in _LACKING.items() if any(text_config.get(name) for name in names)]
     if lacking:
         return f"It has {' and '.join(lacking)}, which the converter lacks."
+    if str(text_config.get("model_type")) in known_types:
+        return "Its text model is supported, but not this wrapper. Save the text model alone, and convert that."
     return "The converter lacks a description of its layers, which docs/models.md shows how to add."
 
 

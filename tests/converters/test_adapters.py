@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import litert_executor as lx
 from converters import eager
@@ -59,10 +60,19 @@ def test_adapter_converts_to_the_merged_model_with_the_tokenizer_of_its_base(gro
         ("llama3", {"target_modules": ["embed_tokens"], "modules_to_save": ["norm"]}),
         ("llama3", {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"], "vocabulary": 328}),
         ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+        ("qwen3_5", {"target_modules": "all-linear"}),
     ],
 )
 def test_each_kind_of_lora_gives_the_logits_of_peft(converted, tmp_path, name, options):
     expected = save_adapter(converted[name].checkpoint, tmp_path, **options)
+    with eager.load(tmp_path, context=64) as llm:
+        np.testing.assert_allclose(llm.executor.prefill(TOKENS), expected, atol=1e-3)
+
+
+def test_lora_on_a_module_that_the_authors_code_names_otherwise_is_merged(converted, tmp_path):
+    expected = save_adapter(converted["lfm3"].checkpoint, tmp_path, target_modules=["g_proj"])
+    path = tmp_path / "adapter_model.safetensors"
+    save_file({name.replace("g_proj", "gate_proj"): tensor.clone() for name, tensor in load_file(path).items()}, path)
     with eager.load(tmp_path, context=64) as llm:
         np.testing.assert_allclose(llm.executor.prefill(TOKENS), expected, atol=1e-3)
 

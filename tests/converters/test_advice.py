@@ -19,6 +19,7 @@ MAMBA_1_4B = {"hidden_size": 2048, "num_hidden_layers": 48, "expand": 1}
         (transformers.Gemma2Config(), "It has soft-capped attention scores", "SmolLM3-3B"),
         (transformers.Olmo2Config(), "lacks a description of its layers", "Qwen3.5-9B"),
         (transformers.Gemma3nConfig(), "AltUp", "SmolLM3-3B"),
+        (transformers.LlavaConfig(), "Its text model is supported, but not this wrapper", "Qwen3.5-9B"),
     ],
     ids=lambda value: getattr(value, "model_type", ""),
 )

@@ -241,6 +241,18 @@ def test_phi_3_with_the_auto_map_of_its_published_checkpoints_runs_as_transforme
         np.testing.assert_allclose(llm.executor.prefill([5, 6]), converted["phi3"].logits([5, 6]), atol=1e-3)
 
 
+def test_lfm3_with_the_config_of_its_published_checkpoints_rotates_half_of_each_global_head(converted, tmp_path):
+    folder = shutil.copytree(converted["lfm3"].checkpoint, tmp_path / "lfm3")
+    config = json.loads((folder / "config.json").read_text())
+    assert config["rope_parameters"][FULL]["rope_type"] == "proportional"
+    config["rope_parameters"][FULL] |= {"rope_type": "default", "partial_rotary_factor": 0.5}
+    config["auto_map"] = {"AutoModelForCausalLM": "modeling_lfm3.Lfm3ForCausalLM"}
+    (folder / "config.json").write_text(json.dumps(config))
+    tokens = random_tokens(30)
+    with eager.load(folder, context=CONTEXT) as llm:
+        np.testing.assert_allclose(llm.executor.prefill(tokens), converted["lfm3"].logits(tokens), atol=1e-3)
+
+
 def test_norm_for_npu_survives_outliers_that_overflow_the_plain_one():
     original = torch.nn.RMSNorm(64, 1e-5).requires_grad_(False)
     hidden = torch.randn(2, 64)

@@ -8,10 +8,11 @@ import pytest
 
 import litert_executor as lx
 from converters.packing.litert_lm_template import template_caveats
-from converters.packing.metadata import text_sections
+from converters.packing.metadata import call_caveats, text_sections
 from converters.packing.pack import pack, unpack
 from tests import tiny
 from tests.litert_lm_runtime import npu_engine
+from tests.replies import call_forms
 
 TYPES = {"llama": "generic_model", "qwen2": "qwen2p5", "qwen3": "qwen3", "gemma3": "generic_model", "gemma4": "gemma4"}
 QUESTION = {"role": "user", "content": "Time?"}
@@ -106,6 +107,18 @@ def test_family_has_its_type_and_gets_tools_and_their_results_as_in_transformers
     result = {"role": "tool", "content": [{"type": "tool_response", "name": "clock", "response": "noon"}]}
     found = litert_lm_prompt(bundle, [*HISTORY, result], [clock])
     assert found == transformers_prompt(tokenizer, [*HISTORY, {"role": "tool", "content": "noon"}], [clock])
+
+
+@pytest.mark.parametrize(
+    ("form", "model_type", "caveats"),
+    [("qwen3.5", "generic_model", 1), ("minicpm5", "minicpm5", 1), ("lfm2", "lfm2", 0)],
+)
+def test_form_of_call_decides_the_type_before_the_family_does(make_bundle, form, model_type, caveats):
+    template = call_forms.template(form)
+    bundle, tokenizer = make_bundle(template, "qwen3")
+    assert lx.Bundle.open(bundle).metadata().llm_model_type.WhichOneof("model_type") == model_type
+    assert litert_lm_prompt(bundle, [QUESTION]) == transformers_prompt(tokenizer, [QUESTION])
+    assert len(call_caveats(template)) == caveats
 
 
 def test_gemma3_has_its_type_with_a_template_that_takes_no_tools(make_bundle):

@@ -40,12 +40,20 @@ class Family:
     ignored_options: tuple[str, ...] = ()  # transformers reads these and does not apply them, so neither do we
     auto_map_class: str | None = None  # remote code that published checkpoints name, and transformers now has built in
     litert_lm_type: str | None = None  # the family's field of LiteRT-LM's LlmModelType, if it has one
+    has_proportional_partial_rope: bool = False  # what its own code means by a "default" rope with a partial factor
 
     def weight_name(self, stored: str) -> str:
         """Returns transformers' name of a weight in a checkpoint's files."""
         for old, new in self.renamed.items():
             stored = stored.replace(f".{old}.", f".{new}.")
         return stored
+
+    def correct_ropes(self, config: Mapping[str, Any]) -> None:
+        """Rewrites the rope settings in `config` for which transformers would compute otherwise than the authors."""
+        for rope in _rope_settings(config):
+            is_partial = rope.get("rope_type", "default") == "default" and rope.get("partial_rotary_factor", 1) != 1
+            if is_partial and self.has_proportional_partial_rope:
+                rope["rope_type"] = "proportional"
 
     def check_options(self, config: Mapping[str, Any]) -> None:
         """Refuses settings that the converter does not implement. `config` is the text model's, from config.json."""
@@ -63,7 +71,7 @@ class Family:
                 _check_value("one of layer_types", layer_type, supported_layer_types, config)
 
 
-def family_of(model_type: object, config: Mapping[str, Any] | None = None) -> Family:
+def family_of(model_type: object, config: Mapping[str, Any]) -> Family:
     """Returns the family of a `model_type`. If there is none, the error says what it can tell from config.json."""
     families = [importlib.import_module(f"{__name__}.{found.name}").FAMILY for found in pkgutil.iter_modules(__path__)]
     by_model_type = {name: family for family in families for name in family.classes}
@@ -71,8 +79,8 @@ def family_of(model_type: object, config: Mapping[str, Any] | None = None) -> Fa
         return by_model_type[model_type]
     raise Error(
         f"The checkpoint's architecture is not supported: its model_type is {model_type!r}. "
-        f"{advice.what_is_lacking(config or {})} Use one of {', '.join(by_model_type)}. "
-        f"{advice.supported_alternative(config or {})}"
+        f"{advice.what_is_lacking(config, by_model_type)} Use one of {', '.join(by_model_type)}. "
+        f"{advice.supported_alternative(config)}"
     )
 
 

@@ -39,4 +39,7 @@ FAMILY = Family(
     describe=describe,
     supported={"layer_types": (CONVOLUTION, FULL, SLIDING), "rope_type": (*FIXED_ROPE_TYPES, "proportional")},
     renamed={"self_attn.gate_proj": "self_attn.g_proj"},
+    auto_map_class="modeling_lfm3.Lfm3ForCausalLM",
+    # transformers 5.27 ignores the factor in the published configs, and would rotate the whole head.
+    has_proportional_partial_rope=True,
 )
