@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from converters.checkpoint.checkpoint import Checkpoint
@@ -143,7 +142,7 @@ def _add_head(
         return (chunk.mul_(spec.logit_factor) for chunk in checkpoint.weights[LM_HEAD].chunks())
 
     states = final.norm("norm", reference.hidden[-1][0, -_CHECKED_POSITIONS:])
-    logits = capped(spec, torch.cat([states @ chunk.T for chunk in read_chunks()], dim=1))
+    logits = capped(spec, checkpoint.weights[LM_HEAD].project(states) * spec.logit_factor)
     check_close(logits, reference.logits[-_CHECKED_POSITIONS:], "The logits differ from transformers'")
 
     if keeper or quantize == "none":  # centring would change the columns

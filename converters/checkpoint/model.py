@@ -109,12 +109,7 @@ def load_streamed(model: Any, weights: Mapping[str, Weight]) -> None:
 
 
 def _streamed_linear(linear: nn.Linear, weight: Weight, rows: Tensor) -> Tensor:
-    # A list of results would lie between the freed chunks, and keep the allocator from reusing them.
-    output = rows.new_empty(*rows.shape[:-1], linear.out_features)
-    begin = 0
-    for chunk in weight.chunks():
-        output[..., begin : begin + len(chunk)] = rows @ chunk.T
-        begin += len(chunk)
+    output = weight.project(rows)
     return output if linear.bias is None else output + linear.bias
 
 

@@ -70,9 +70,23 @@ class Weight:
         stored = self.stored.columns(which) if isinstance(self.stored, PackedMatrix) else self.stored[:, which]
         return Weight(stored, lora)
 
+    @property
+    def rows_per_chunk(self) -> int:
+        return max(_VALUES_PER_CHUNK // math.prod(self.stored.shape[1:]), 1)
+
+    def project(self, rows: Tensor) -> Tensor:
+        """Returns `rows` times the transposed weight, which is read a chunk at a time."""
+        # A list of results would lie between the freed chunks, and keep the allocator from reusing them.
+        output = rows.new_empty(*rows.shape[:-1], self.stored.shape[0])
+        begin = 0
+        for chunk in self.chunks():
+            output[..., begin : begin + len(chunk)] = rows @ chunk.T
+            begin += len(chunk)
+        return output
+
     def chunks(self) -> Iterator[Tensor]:
         """Yields all rows, some megabytes at a time."""
-        step = max(_VALUES_PER_CHUNK // math.prod(self.stored.shape[1:]), 1)
+        step = self.rows_per_chunk
         return (self.rows(slice(begin, begin + step)) for begin in range(0, len(self.stored), step))
 
 

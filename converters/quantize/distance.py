@@ -53,11 +53,13 @@ def plain_graph_logits(graphs: Mapping[str, Path], tokens: Sequence[int]) -> Ten
     loaded = {name: Graph(device, path) for name, path in graphs.items() if name not in contract.ACCELERATED}
     loaded[contract.MAIN] = _ScoringGraph(device, graphs[contract.MAIN], weight_cache, len(tokens))
     with Executor(loaded, "cpu", has_head=False, mtp_tokens=None) as executor:
-        logits = [executor.prefill(tokens[:1])[None]]
+        first = executor.prefill(tokens[:1])
+        logits = np.empty((len(tokens), len(first)), np.float32)
+        logits[0] = first
         width = executor.widths[-1]
         for begin in range(1, len(tokens), width):
             chain = DraftTree.chain(tokens[begin : begin + width])
-            logits.append(executor.verify(chain).logits)
+            logits[begin : begin + width] = executor.verify(chain).logits
             executor.commit(range(len(chain)))
     weight_cache.unlink(missing_ok=True)
-    return torch.from_numpy(np.concatenate(logits))
+    return torch.from_numpy(logits)

@@ -56,20 +56,27 @@ def centred_head(read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[T
     stats = InputStats(with_covariances=False)
     for rows in states:
         stats.update(rows - centre)
-    sums, counts = zip(*((chunk.sum(dim=0), len(chunk)) for chunk in read_chunks()), strict=True)
-    mean_row = torch.stack(sums).sum(dim=0) / sum(counts)
-
-    column_squares = torch.zeros(())
-    biases = []
+    # Results that were kept in lists would lie between the freed chunks, and keep the allocator from reusing them.
+    row_sum = torch.zeros_like(centre)
+    row_count = 0
     for chunk in read_chunks():
-        column_squares = column_squares + _column_squares(chunk.sub_(mean_row))
-        biases.append(chunk @ centre)
+        row_sum += chunk.sum(dim=0)
+        row_count += len(chunk)
+    mean_row = row_sum / row_count
+
+    column_squares = torch.zeros_like(centre)
+    biases = torch.empty(row_count)
+    begin = 0
+    for chunk in read_chunks():
+        column_squares += _column_squares(chunk.sub_(mean_row))
+        biases[begin : begin + len(chunk)] = chunk @ centre
+        begin += len(chunk)
     factors = _smoothing_factors(stats.channel_sizes, column_squares, _STRENGTH)
     vectors = {
         HEAD_CENTRE: centre,
         HEAD_SMOOTHING: 1 / factors,
         HEAD_MEAN_ROW: mean_row,
-        HEAD + BIAS: torch.cat(biases),
+        HEAD + BIAS: biases,
     }
     return CentredHead(read_chunks, factors, vectors)
 

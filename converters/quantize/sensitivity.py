@@ -123,13 +123,14 @@ def _random_gradient(checkpoint: Checkpoint, hidden: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     gradients = []
     for rows in states.detach().split(_POSITIONS_AT_ONCE):
-        parts = [(rows @ chunk.T).requires_grad_() for chunk in head.chunks()]
-        logits = capped(spec, torch.cat(parts, dim=1) * spec.logit_factor)
+        scores = head.project(rows).requires_grad_()
+        logits = capped(spec, scores * spec.logit_factor)
         probabilities = logits.detach().softmax(dim=1)
         signs = torch.randint(2, logits.shape, generator=generator, dtype=torch.float32) * 2 - 1
         noise = probabilities.sqrt() * signs
         noise -= probabilities * noise.sum(dim=1, keepdim=True)  # its covariance is now diag(p) - p pᵀ
-        by_chunk = zip(torch.autograd.grad(logits, parts, noise), head.chunks(), strict=True)
+        (at_scores,) = torch.autograd.grad(logits, scores, noise)
+        by_chunk = zip(at_scores.split(head.rows_per_chunk, dim=1), head.chunks(), strict=True)
         gradients.append(sum((gradient @ chunk for gradient, chunk in by_chunk), torch.zeros(())))
     at_states = torch.cat(gradients)
     at_states[0] = 0  # no answer is drawn after the first token alone
