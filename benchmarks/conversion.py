@@ -53,28 +53,28 @@ class Quantization(Benchmark):
 
     def measure(self, run: Run) -> dict[str, Any]:
         arguments = run.arguments
-        answers = functools.cache(lambda: _float_answers(arguments))
+        answers = functools.cache(lambda: float_answers(arguments))
         samples = {}
 
         def compare(title: str, file: Path, logits_of: Callable[[Path, Sequence[_Answer]], list[Logits]]) -> None:
-            distance = run.step(title, lambda: _distance(answers(), logits_of(file, answers())))
-            samples[title] = distance | {"bytes": file.stat().st_size}
+            figures = run.step(title, lambda: distance(answers(), logits_of(file, answers())))
+            samples[title] = figures | {"bytes": file.stat().st_size}
 
         for kind in ("int8", "int4"):
             bundle = exports.our_bundle(arguments, kind)
-            compare(f"Our {kind}", bundle, _our_logits)
+            compare(f"Our {kind}", bundle, our_logits)
             title = f"Our {kind}, in plain graphs"
             if arguments.plain:
-                compare(title, bundle, functools.partial(_our_logits, kind=PlainExecutor))
+                compare(title, bundle, functools.partial(our_logits, kind=PlainExecutor))
             if "widths" in arguments.plain:
                 changed = run.step(f"{title}, by width", lambda: _changed_by_width(bundle, answers()))  # noqa: B023
                 samples[title]["changed"] = changed
         for bundle in arguments.bundles:
-            compare(bundle.stem, bundle, _our_logits)
+            compare(bundle.stem, bundle, our_logits)
         if LLAMA in arguments.peers:
             for kind in _GGUF_TYPES:
-                llama_logits = functools.partial(_llama_logits, threads=arguments.threads)
-                compare(f"{LLAMA}'s {kind}", exports.gguf_file(arguments, kind), llama_logits)
+                peer_logits = functools.partial(llama_logits, threads=arguments.threads)
+                compare(f"{LLAMA}'s {kind}", exports.gguf_file(arguments, kind), peer_logits)
         return samples
 
     def rows(self, record: Record) -> list[Row]:
@@ -91,7 +91,7 @@ class Quantization(Benchmark):
         ]
 
 
-def _float_answers(arguments: argparse.Namespace) -> list[_Answer]:
+def float_answers(arguments: argparse.Namespace) -> list[_Answer]:
     import torch
     import transformers
 
@@ -113,7 +113,7 @@ def _float_answers(arguments: argparse.Namespace) -> list[_Answer]:
     return answers
 
 
-def _our_logits(
+def our_logits(
     path: Path, answers: Sequence[_Answer], kind: type[lx.NpuExecutor] = lx.NpuExecutor, width_index: int = -1
 ) -> list[Logits]:
     """A bundle that is compiled for a chip runs on Qualcomm's emulator."""
@@ -135,18 +135,18 @@ def _our_logits(
 
 def _changed_by_width(path: Path, answers: Sequence[_Answer]) -> float:
     """The share of positions at which the two narrowest passes of the plain graphs pick different tokens."""
-    narrow, wide = (np.concatenate(_our_logits(path, answers, PlainExecutor, index)) for index in (0, 1))
+    narrow, wide = (np.concatenate(our_logits(path, answers, PlainExecutor, index)) for index in (0, 1))
     return float((narrow.argmax(axis=1) != wide.argmax(axis=1)).mean())
 
 
-def _llama_logits(path: Path, answers: Sequence[_Answer], threads: int) -> list[Logits]:
+def llama_logits(path: Path, answers: Sequence[_Answer], threads: int) -> list[Logits]:
     context = max(len(answer.prompt) + len(answer.tokens) for answer in answers)
     llama = LlamaCpp(str(path), threads, context, flash_attention=False)
     llama.load()
     return [llama.answer_logits(answer.prompt, answer.tokens) for answer in answers]
 
 
-def _distance(answers: Sequence[_Answer], logits: Sequence[Logits]) -> dict[str, float]:
+def distance(answers: Sequence[_Answer], logits: Sequence[Logits]) -> dict[str, float]:
     expected = scipy.special.log_softmax(np.concatenate([answer.logits for answer in answers]), axis=1)
     found = scipy.special.log_softmax(np.concatenate(logits), axis=1)
     return {

@@ -16,7 +16,7 @@ from benchmarks.worker import IK_LLAMA, LLAMA, OURS, Contestant, Request, Worker
 
 _IK_LLAMA_LACKS = ("lfm2",)  # in build 4840
 _TOKEN_IDS = (10, 256)  # every vocabulary has these
-_TREE_TURNS = 3
+_TREE_TURNS = 12
 
 
 class Hybrids(Benchmark):

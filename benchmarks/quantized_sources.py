@@ -82,16 +82,16 @@ def _bundle_of(file: Path, arguments: argparse.Namespace) -> Path:
 
 def _distances(run: Run, contestants: dict[str, Contestant]) -> dict[str, dict[str, float]]:
     """Every contestant scores the float model's own answers."""
-    answers = functools.cache(lambda: conversion._float_answers(run.arguments))
+    answers = functools.cache(lambda: conversion.float_answers(run.arguments))
 
     def measured(contestant: Contestant) -> dict[str, float]:
         file = contestant.file
         size = {"bytes": file.stat().st_size}
         if contestant.engine == LLAMA:
-            logits = conversion._llama_logits(file, answers(), run.arguments.threads)
-            return conversion._distance(answers(), logits) | size
-        fused = conversion._distance(answers(), conversion._our_logits(file, answers()))
-        plain = conversion._distance(answers(), conversion._our_logits(file, answers(), PlainExecutor))
+            logits = conversion.llama_logits(file, answers(), run.arguments.threads)
+            return conversion.distance(answers(), logits) | size
+        fused = conversion.distance(answers(), conversion.our_logits(file, answers()))
+        plain = conversion.distance(answers(), conversion.our_logits(file, answers(), PlainExecutor))
         return fused | size | {"plain": plain["divergence"]}
 
     return {label: run.step(label, functools.partial(measured, one)) for label, one in contestants.items()}
