@@ -89,7 +89,7 @@ FAMILIES = {
     ),
 }
 HYBRIDS = ("lfm2", "lfm3", "qwen3_5")
-_UNCONVERTED = {  # these only run in torch
+_UNCONVERTED = {  # in every run, these are only compared in torch
     "mistral": ("Mistral", {"sliding_window": WINDOW, "head_dim": 20}),
     "granite": ("Granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "gemma4_unified": (

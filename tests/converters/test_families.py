@@ -25,9 +25,10 @@ from tests.strategies import spelled, trees
 from tests.tiny import CONTEXT, Converted, opened, random_tokens
 
 TEXTS = ("HI", "The old ferry crosses the river twice a day")
+EXTENDED = [pytest.param(name, marks=pytest.mark.extended) for name in ("mistral", "gemma4_unified")]
 
 
-@pytest.fixture(scope="module", params=list(families.FAMILIES))
+@pytest.fixture(scope="module", params=[*families.FAMILIES, *EXTENDED])
 def family(request, converted):
     return converted[request.param]
 
