@@ -284,6 +284,12 @@ def test_evenly_spaced_buffers_are_one_array_to_the_host_and_apart_to_litert():
     assert buffer.stacked([buffers[0], buffers[1], buffers[3]]) is None
 
 
+def test_two_buffers_that_lie_far_apart_are_not_stacked():
+    rows = [buffer.HostBuffer(row) for row in np.zeros((100, 64), np.float32)]
+    assert buffer.stacked(rows[:2]).shape == (2, 64)
+    assert buffer.stacked([rows[0], rows[99]]) is None and buffer.stacked([rows[1], rows[0]]) is None
+
+
 def test_other_threads_run_during_a_pass(executor):
     """With a switch interval of an hour, only a call that lets go of the GIL gives the other thread a turn."""
     decode, gate, interval = executor.runner._verifying[1, executor.slots], threading.Lock(), sys.getswitchinterval()

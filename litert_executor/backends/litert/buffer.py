@@ -114,13 +114,16 @@ def buffer_of(handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any]) -> B
 
 
 def stacked(buffers: Sequence[Buffer]) -> NDArray[Any] | None:
-    """One view of all the buffers, along a new first axis. None unless they lie evenly spaced in the host's memory.
+    """One view of all the buffers, along a new first axis. None unless they follow each other at even steps.
 
+    Any two buffers are evenly spaced, but numpy can crash on a view whose stride is as wide as the address space.
     The view does not keep the buffers alive.
     """
     arrays = [buffer.array for buffer in buffers if isinstance(buffer, HostBuffer) and buffer.shape == buffers[0].shape]
     strides = set(np.diff([array.ctypes.data for array in arrays]).tolist()) or {0}
     if len(strides) > 1 or len(arrays) < len(buffers):
+        return None
+    if not 0 <= min(strides) <= arrays[0].nbytes + mmap.PAGESIZE:
         return None
     return np.lib.stride_tricks.as_strided(arrays[0], (len(arrays), *arrays[0].shape), (*strides, *arrays[0].strides))
 
