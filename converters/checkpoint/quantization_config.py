@@ -72,7 +72,7 @@ def _compressed_tensors(settings: dict[str, Any]) -> QuantizationConfig:
     groups = [group for group in (settings.get("config_groups") or {}).values() if group["weights"]]
     if not groups:  # it is only sparse, or only its KV cache is quantized
         return QuantizationConfig("compressed-tensors", bits=(8,))
-    for name in {group.get("format") or settings["format"] for group in groups}:
+    for name in (group.get("format") or settings["format"] for group in groups):
         if name not in _COMPRESSED_FORMATS:
             raise _refusal(f"compressed-tensors' format {name}")
     schemes = [group["weights"] for group in groups]

@@ -156,7 +156,7 @@ def _read_joined(read: Reader, modules: Sequence[str]) -> Tensor | None:
 
 def _read_split(read: Reader, modules: Sequence[str], sizes: Sequence[int]) -> list[Tensor]:
     """Reads a tensor for each module, or none. If all are one fused module, its rows are split by `sizes`."""
-    by_module = {module: read(module) for module in set(modules)}
+    by_module = {module: read(module) for module in dict.fromkeys(modules)}  # in order, for messages
     tensors = [tensor for tensor in map(by_module.get, modules) if tensor is not None]
     is_fused = len(by_module) == 1 and len(tensors) > 1
     return list(tensors[0].split(sizes)) if is_fused else tensors
