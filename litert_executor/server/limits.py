@@ -24,6 +24,8 @@ MAX_ECHOED_TOKENS = 1_000_000  # in one answer, counting each token's alternativ
 _BODY_SECONDS = 60
 _PAUSE_SECONDS = 10  # between two parts of a body
 _SMALL_BODY_BYTES = 1 << 20  # a body that fills the default context is smaller, so it never waits for a slow client
+# A body that is declared to be larger waits once this much has come. So a silent client takes no turn.
+_LARGE_BODY_START_BYTES = 256 << 10
 
 _MAX_FIELDS = 128
 _MAX_DEPTH = 256
@@ -62,7 +64,9 @@ _FIELD_LIMITS = {
 @contextlib.asynccontextmanager
 async def reading_body(request: Request, large_bodies: asyncio.Semaphore) -> AsyncIterator[bytearray]:
     """Reads a body in bounded time and memory, and frees it at the end of the block."""
-    _check_body_size(int(request.headers.get("content-length", 0)))
+    declared_size = int(request.headers.get("content-length", 0))
+    _check_body_size(declared_size)
+    waits_after = _LARGE_BODY_START_BYTES if declared_size > _SMALL_BODY_BYTES else _SMALL_BODY_BYTES
     body = bytearray()
     async with contextlib.AsyncExitStack() as held:
         held.callback(body.clear)
@@ -72,7 +76,7 @@ async def reading_body(request: Request, large_bodies: asyncio.Semaphore) -> Asy
                 while part := await _next_part(parts):
                     size = len(body) + len(part)
                     _check_body_size(size)
-                    if len(body) <= _SMALL_BODY_BYTES < size:
+                    if len(body) <= waits_after < size:
                         await held.enter_async_context(large_bodies)
                     body += part
         except TimeoutError:
