@@ -44,9 +44,7 @@ class Source:
     adapter: Path | None = None  # a LoRA to merge into them
     revision: str | None = None  # the commit of the named repository, if it came from the hub
     base: HubBase | None = None  # an adapter's base, if that came from the hub
-    gguf: GgufModel | None = (
-        None  # if it is set, this file is the whole checkpoint, and nothing else in `folder` is read
-    )
+    gguf: GgufModel | None = None  # the whole checkpoint, so nothing else in `folder` is read
     hub_file: str | None = None  # OWNER/NAME/FILE of a GGUF file that came from the hub
 
     @property

@@ -64,7 +64,7 @@ class MainGraph:
             scaled = {} if scale == 1 else {"hidden": inputs[contract.EMBEDDINGS] * scale}
             return run_prologue(self._spec, self._weights(tensors), inputs, self._levels) | scaled
 
-        inputs = {name: index for name, index in self._inputs.items() if not _is_remembered(name)}
+        inputs = {name: index for name, index in self._inputs.items() if not _is_cache_or_state(name)}
         del inputs[contract.LAST_TOKEN_POS]
         outputs = self._add_part("prologue", function, floats, self._store(quantized), inputs)
         hidden = outputs.pop("hidden", inputs[contract.EMBEDDINGS])
@@ -184,7 +184,7 @@ class MainGraph:
         )
 
 
-def _is_remembered(port: str) -> bool:
+def _is_cache_or_state(port: str) -> bool:
     return contract.is_cache(port) or contract.is_state(port)
 
 

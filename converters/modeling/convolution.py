@@ -10,7 +10,7 @@ def mix(weights: Weights, hidden: Tensor, inputs: Tensors) -> tuple[Tensor, dict
     """Runs LFM2's mixer, whose three projections play the parts of keys, queries and values."""
     keys, queries, values = weights.linear("qkv", hidden).chunk(3, dim=-1)
     convolved, new_state = convolve(weights, keys * values, inputs)
-    return weights.linear_of_any_size("output", queries * convolved), new_state
+    return weights.row_scaled_linear("output", queries * convolved), new_state
 
 
 def convolve(weights: Weights, rows: Tensor, inputs: Tensors) -> tuple[Tensor, dict[str, Tensor]]:

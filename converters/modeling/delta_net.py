@@ -44,7 +44,7 @@ def mix(spec: DeltaNetSpec, weights: Weights, hidden: Tensor, inputs: Tensors) -
     mixed, recurrence = _delta_rule(scaled_queries, keys, by_head(values, spec.value_size), betas, log_decays, inputs)
     normed = _rms_norm(weights, mixed, weights.epsilon) * weights.tensors["output_norm"]
     gated = normed.transpose(1, 2).reshape(1, rows, -1) * nn.functional.silu(output_gates)
-    return weights.linear_of_any_size("output", gated), new_state | recurrence
+    return weights.row_scaled_linear("output", gated), new_state | recurrence
 
 
 def _delta_rule(

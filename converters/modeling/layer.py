@@ -19,7 +19,7 @@ def run_layer(spec: LayerSpec, weights: Weights, inputs: Tensors) -> dict[str, T
 
     normed = weights.norm("mlp_norm", hidden)
     gated = _activate(spec, weights.linear("gate", normed)) * weights.linear("up", normed)
-    update = weights.linear_of_any_size("down", gated)
+    update = weights.row_scaled_linear("down", gated)
     hidden = hidden + (weights.norm("after_mlp", update) if spec.has_post_norms else update)
 
     if spec.per_layer_size:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 Tensors = Mapping[str, Tensor]
 BIAS = "_bias"  # follows the name of a linear layer
-OFFSET = "_offset"  # for an NPU, in place of the bias of a `linear_of_any_size`
+OFFSET = "_offset"  # for an NPU, in place of the bias of a `row_scaled_linear`
 _RESIDUAL_NORMS = ("attention_norm", "mlp_norm", "norm")  # the norms that read the residual stream
 
 
@@ -27,7 +27,7 @@ class Weights:
         self.observe(name, rows)
         return nn.functional.linear(rows, self.tensors[name], self.tensors.get(name + BIAS))
 
-    def linear_of_any_size(self, name: str, rows: Tensor) -> Tensor:
+    def row_scaled_linear(self, name: str, rows: Tensor) -> Tensor:
         """Applies a linear layer to a product of activations, such as the MLP's down projection takes.
 
         The first token's row is thousands of times the others there, which is too much for an NPU's one fixed scale.

@@ -24,7 +24,6 @@ from litert_executor.graph.kept_matmul import BLOCK
 _TABLES = (EMBEDDING, PER_LAYER_EMBEDDING, LM_HEAD)
 _LEAST_FITTING_SHARE = 0.5  # of the layers' weights. With less, our own int8 is smaller and about as near.
 _FACTOR_TOLERANCE = 1e-5  # the mapping may apply a row's factor in several steps
-_VALUES_AT_ONCE = 1 << 22
 _LAYER_PREFIX = re.compile(r"model\.(layers\.\d+\.)?")
 
 
@@ -39,11 +38,7 @@ class Choice(NamedTuple):
 def choose(weights: Mapping[str, Weight], options: ConvertOptions) -> Choice:
     """Keeps the integers if most fit, and if `--quantize` is left out or names their bits."""
     matrices = [weight for name, weight in weights.items() if weight.stored.ndim == 2 and name not in _TABLES]
-    counts = collections.Counter[int | None]()
-    for weight in matrices:
-        counts[_fitting_bits(weight)] += weight.stored.numel()
-    least = _LEAST_FITTING_SHARE * counts.total()
-    own = "int4" if counts[4] >= least else "int8" if counts[4] + counts[8] >= least else None
+    own = _own_quantization(matrices)
 
     if own and options.quantize in (AUTO, own) and not options.requantize:
         if options.calibration is not None:
@@ -62,6 +57,17 @@ def choose(weights: Mapping[str, Weight], options: ConvertOptions) -> Choice:
     else:
         reason = f"since most are not symmetric integers with a scale for each row or each block of {BLOCK}"
     return Choice(quantize, False, f"The checkpoint's quantized weights are rounded again, to {quantize}, {reason}.")
+
+
+def _own_quantization(matrices: Iterable[Weight]) -> str | None:
+    """Returns the narrowest quantization in which most weights keep their integers, if there is one."""
+    counts = collections.Counter[int | None]()
+    for weight in matrices:
+        counts[_fitting_bits(weight)] += weight.stored.numel()
+    least = _LEAST_FITTING_SHARE * counts.total()
+    if counts[4] >= least:
+        return "int4"
+    return "int8" if counts[4] + counts[8] >= least else None
 
 
 def _fitting_bits(weight: Weight) -> int | None:
@@ -92,10 +98,10 @@ class Keeper:
 
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         self._weights = weights
-        self._rounded: dict[str, None] = {}  # the names of the latter, in order
+        self._rounded: dict[str, None] = {}  # the names of the matrices that are rounded again, in order
         if PER_LAYER_EMBEDDING in weights:  # LiteRT-LM reads these only with a scale for each row
             self._rounded[PER_LAYER_EMBEDDING] = None
-        self._widened: dict[str, None] = {}  # of those with 4 bits that are fused with one of 8
+        self._widened: dict[str, None] = {}  # the 4-bit matrices that are fused with an 8-bit one
 
     def matrices(
         self, mapping: Callable[[Reader], Mapping[str, Tensor]], floats: Mapping[str, Tensor]
@@ -113,7 +119,7 @@ class Keeper:
         """Yields an embedding table or the LM head, times `factor`, in chunks of rows."""
         weight = self._weights[name]
         rows, columns = weight.stored.shape
-        for which in torch.arange(rows).split(max(_VALUES_AT_ONCE // columns, 1)):
+        for which in torch.arange(rows).split(weight.rows_per_chunk):
             kept = _kept(weight, which) if columns % BLOCK == 0 else None
             if kept is None:
                 self._rounded[name] = None

@@ -115,7 +115,7 @@ class LayerState(Protocol):
         """The most tokens, up to `length` and a multiple of `step`, that it can be cut back to."""
 
     def parts(self) -> Sequence[tuple[int, Part]]:
-        """Its memory. Each part comes after the most tokens that do not need it."""
+        """Its blocks or snapshots, each with the length to which the sequence must be cut to free it."""
 
     def fork(self, length: int) -> Self:
         """The state after the first `length` tokens. Later changes to either leave the other alone."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from litert_executor.backends.kv_cache import BLOCK_TOKENS, map_pages
 
 MAX_CHECKPOINTS = 32
-BRANCHES = 2  # the checkpoints that `expect_prompt` plans
+BRANCHES = 2  # the checkpoints that matter most: near a prompt's end, and at the end of a shared prefix
 _DEFAULT_CHECKPOINT_BYTES = 128_000_000  # of a sequence that no prefix cache sets a limit for
 # Templates write a past turn a little otherwise than its prompt ended, as Qwen's does without its "<think>". So the
 # next prompt differs from this one within its last few tokens.
@@ -107,7 +107,7 @@ class RecurrentState:
         self.thin(count)
 
     def for_next_turn(self) -> list[Snapshot]:
-        """The present state, after the checkpoint near the end of the latest prompt."""
+        """The snapshots to save: the checkpoint near the end of the latest prompt, and the present state."""
         prompt_end = self.restorable(self._branches.prompt_end)
         return [one for one in self.snapshots if one is self.present or one.length == prompt_end]
 

@@ -62,8 +62,8 @@ class PrefixCache:
 
     The executor's own state is the longest one that is running, or that ran last. All others together stay within
     `limit` bytes. The least recently used lose their last blocks first, and those of unfinished requests go last.
-    A hybrid's checkpoints all count. Those of the running sequences get up to half of the room that is left, and the
-    others lose all but their branches before any loses a token.
+    A hybrid's checkpoints all count. Those of the running sequences get up to half of the room that is left.
+    Idle sequences are thinned to their `BRANCHES` best checkpoints before any of them loses a token.
 
     Tokens beyond a session's `reuse_limit` are never compared, so that response times cannot reveal another's text.
     """
@@ -87,11 +87,13 @@ class PrefixCache:
         sources: dict[SequenceState, Session | None] = {self._executor.state: None}
         sources |= {state: session for session, state in self._states().items()}
         best = self._reusable(request, own, request.session) if own else Prefix(None, 0)
+        common = best.common
         for state, session in sources.items():
             prefix = self._reusable(request, state, session)
-            common = max(prefix.common, best.common)
-            best = (prefix if prefix.length > best.length else best)._replace(common=common)
-        return best
+            common = max(common, prefix.common)
+            if prefix.length > best.length:
+                best = prefix
+        return best._replace(common=common)
 
     def is_latest(self, request: Request) -> bool:
         """Whether the request's state is the executor's, and as its last pass left it."""
@@ -239,11 +241,12 @@ class _Eviction:
         for state in states:
             if self._excess <= 0:
                 return
-            parts = [(without, part) for without, part in state.parts() if part not in self._uncounted]
+            parts = [(cut_at, part) for cut_at, part in state.parts() if part not in self._uncounted]
+            parts.sort(key=lambda pair: pair[0])
             length = state.length
             while self._excess > 0 and parts:
-                without, part = parts.pop()
-                length = min(length, without)
+                cut_at, part = parts.pop()
+                length = min(length, cut_at)
                 self._release(part)
             state.truncate(length)
 
@@ -256,7 +259,7 @@ class _Eviction:
 def _share_checkpoints(running: Sequence[Request], total: int) -> int:
     """Shares out up to so many checkpoints among a hybrid's running requests, and returns how many it gave.
 
-    Where there are few, the latest requests get enough for their branches, so that a common prefix passes on.
+    Where there are few, the latest requests get theirs first, so that the next request finds a common prefix.
     """
     share = min(max(total // len(running), BRANCHES), MAX_CHECKPOINTS)
     left = total

@@ -49,8 +49,8 @@ class SequenceState:
         return min((layer.restorable(length, step) for layer in self.layers), default=0)
 
     def parts(self) -> list[tuple[int, Part]]:
-        """Its memory, in the order of the tokens. Each part comes after the most tokens that do not need it."""
-        return sorted((part for layer in self.layers for part in layer.parts()), key=lambda part: part[0])
+        """Its blocks and snapshots, each with the length to which the sequence must be cut to free it."""
+        return [part for layer in self.layers for part in layer.parts()]
 
     def fork(self, length: int) -> "SequenceState":
         """The state after as many of the first `length` tokens as are restorable. It shares their memory."""

@@ -79,8 +79,10 @@ class ModelRunner:
         self._uncommitted: dict[SequenceState, _Uncommitted] = {}
 
     def new_state(self) -> SequenceState:
-        layout = self.backend.state_layout
-        return SequenceState([self.backend.new_cache(), *([RecurrentState(layout)] if layout else [])])
+        state = SequenceState([self.backend.new_cache()])
+        if self.backend.state_layout:
+            state.layers.append(RecurrentState(self.backend.state_layout))
+        return state
 
     def activate(self, states: Sequence[SequenceState], *, is_repeatable: bool = False) -> None:
         """Readies sequences for passes and drafter steps, and discards the rows that were not committed.

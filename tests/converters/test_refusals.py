@@ -186,8 +186,8 @@ def test_fp8_weights_are_named_though_config_json_is_silent(tmp_path):
         scale = weights[name].abs().max() / 448
         weights |= {name: (weights[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    with pytest.raises(lx.Error, match=r"already quantized.*float8_e4m3fn"):
-        opened(folder)
+    message = refused_conversion(folder, tmp_path)
+    assert "already quantized" in message and "float8_e4m3fn" in message
 
 
 def test_mlx_adapter_is_named(checkpoint, tmp_path):

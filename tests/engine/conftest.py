@@ -1,7 +1,15 @@
 import pytest
 
+from litert_executor.backends.cpu import kernel
 from litert_executor.engine import scheduler
 from litert_executor.executor.model_runner import ModelRunner
+
+
+@pytest.fixture(params=["fused", "plain"])
+def fused_or_plain(request, monkeypatch):
+    """Runs a test on our kernels, and again on the plain graphs."""
+    if request.param == "plain":
+        monkeypatch.setattr(kernel, "obstacle", lambda: "there is no compiler")
 
 
 @pytest.fixture

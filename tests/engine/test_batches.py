@@ -6,7 +6,6 @@ import threading
 import pytest
 
 import litert_executor as lx
-from litert_executor.backends.cpu import kernel
 from litert_executor.engine import readers
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.executor.batch import BatchItem, Scored
@@ -16,10 +15,8 @@ from tests.scripted import Right
 from tests.tiny import random_tokens
 
 
-@pytest.fixture(params=["fused", "plain"])
-def load(request, monkeypatch):
-    if request.param == "plain":
-        monkeypatch.setattr(kernel, "obstacle", lambda: "there is no compiler")
+@pytest.fixture
+def load(fused_or_plain):
     return lambda model, **options: lx.load(model.bundle, threads=2, **options)
 
 

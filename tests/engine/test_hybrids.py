@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from converters.modeling import ancestry, delta_net
 from litert_executor.api import saved_conversation
-from litert_executor.backends.cpu import kernel
 from litert_executor.executor.batch import BatchItem, Scored
 from tests import families, heads, tiny
 from tests.catalogue import convert_in_process
@@ -32,10 +31,8 @@ def qwen(converted):
     return converted["qwen3_5"]
 
 
-@pytest.fixture(params=["fused", "plain"])
-def load(request, monkeypatch):
-    if request.param == "plain":
-        monkeypatch.setattr(kernel, "obstacle", lambda: "there is no compiler")
+@pytest.fixture
+def load(fused_or_plain):
     return lambda model, **options: lx.load(model.bundle, threads=1, **options)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from converters.checkpoint.gguf.container import GgufFile
-from converters.modeling.families import FULL, SLIDING
+from converters.modeling.families import CONVOLUTION, FULL, LINEAR, SLIDING
 from litert_executor.errors import Error
 
 Config = dict[str, Any]
@@ -19,7 +19,7 @@ _GEMMA3_27B_LAYERS = 62
 _NEVER_ROTATES = 1e20  # llama.cpp divides a frequency by 1e30 where transformers has a frequency of 0
 # These only repeat the tensors' shapes, or describe layers that a dense text model does not have.
 _INERT_KEYS = ("vocab_size", "feed_forward_length", "attention.value_length", "rope.scaling.finetuned", "expert_")
-_REMEDY = "Use a file from llama.cpp's convert_hf_to_gguf.py, or the checkpoint that it was made from."
+REMEDY = "Use a file from llama.cpp's convert_hf_to_gguf.py, or the checkpoint that it was made from."
 
 
 class Settings:
@@ -35,7 +35,7 @@ class Settings:
         self.unread.discard(self._prefix + key)
         value = self.file.metadata.get(self._prefix + key, default)
         if value is _REQUIRED:
-            raise Error(f"{self.file.path} lacks the setting {self._prefix}{key}. {_REMEDY}")
+            raise Error(f"{self.file.path} lacks the setting {self._prefix}{key}. {REMEDY}")
         return value
 
     def ignore(self, *starts: str) -> None:
@@ -59,7 +59,7 @@ class Settings:
 
     def rows(self, tensor: str) -> int:
         if tensor not in self.file.tensors:
-            raise Error(f"{self.file.path} lacks the tensor {tensor}. {_REMEDY}")
+            raise Error(f"{self.file.path} lacks the tensor {tensor}. {REMEDY}")
         return self.file.tensors[tensor].shape[0]
 
     def refuse(self, what: str) -> Error:
@@ -194,10 +194,9 @@ def _gemma3(settings: Settings) -> Config:
     window = settings.get("attention.sliding_window", 0)
     # No file records the scale of the attention scores. Only the 27B model's is not by the head size.
     is_27b = settings.layers == _GEMMA3_27B_LAYERS
+    scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
     return config | {
-        "query_pre_attn_scalar": config["hidden_size"] // config["num_attention_heads"]
-        if is_27b
-        else config["head_dim"],
+        "query_pre_attn_scalar": scalar,
         "sliding_window": window or config["max_position_embeddings"],
         "layer_types": _sliding_or_full(settings, default_period=6 if window else 1),
         "rope_parameters": _two_ropes(settings, config["rope_parameters"], config["head_dim"]),
@@ -235,7 +234,7 @@ def _lfm2(settings: Settings) -> Config:
     config = _decoder(settings, "lfm2")
     config["norm_eps"] = config.pop("rms_norm_eps")
     return config | {
-        "layer_types": [FULL if heads else "conv" for heads in settings.by_layer("attention.head_count_kv")],
+        "layer_types": [FULL if heads else CONVOLUTION for heads in settings.by_layer("attention.head_count_kv")],
         "conv_L_cache": settings.get("shortconv.l_cache"),
         "conv_bias": settings.has("shortconv.conv.bias"),
         "block_auto_adjust_ff_dim": False,  # the size of the MLP is final
@@ -264,7 +263,7 @@ def _qwen35(settings: Settings) -> Config:
     is_recurrent = settings.by_layer("attention.recurrent_layers", by_interval)
     value_heads = settings.get("ssm.time_step_rank")
     return config | {
-        "layer_types": ["linear_attention" if recurrent else FULL for recurrent in is_recurrent],
+        "layer_types": [LINEAR if recurrent else FULL for recurrent in is_recurrent],
         "linear_conv_kernel_dim": settings.get("ssm.conv_kernel"),
         "linear_num_key_heads": settings.get("ssm.group_count"),
         "linear_key_head_dim": settings.get("ssm.state_size"),

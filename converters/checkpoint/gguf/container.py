@@ -22,7 +22,7 @@ from litert_executor.store import gguf_names
 _VERSIONS = (2, 3)
 _MAX_DIMENSIONS = 4
 _LENGTH = struct.Struct("<Q")
-_DOWNLOAD_AGAIN = "Download or copy it again."
+DOWNLOAD_AGAIN = "Download or copy it again."
 
 
 class GgmlTensor(NamedTuple):
@@ -134,9 +134,9 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, GgmlTensor]]:
         data = np.frombuffer(content, np.uint8)[cursor.position + -cursor.position % alignment :]
         return metadata, _map_tensors(entries, data, alignment, path)
     except EOFError:
-        raise Error(f"{path} is truncated or damaged: it ends within its header. {_DOWNLOAD_AGAIN}") from None
+        raise Error(f"{path} is truncated or damaged: it ends within its header. {DOWNLOAD_AGAIN}") from None
     except ValueError as error:
-        raise Error(f"{path} is damaged: {error}. {_DOWNLOAD_AGAIN}") from None
+        raise Error(f"{path} is damaged: {error}. {DOWNLOAD_AGAIN}") from None
 
 
 def _map(path: Path) -> mmap.mmap:
@@ -149,7 +149,7 @@ def _map(path: Path) -> mmap.mmap:
         raise Error(f"{path} cannot be read: {error.strerror}. Check its rights.") from None
     if b"git-lfs" in start:
         raise Error(f"{path} is only a Git LFS pointer to a GGUF file. Run `git lfs pull`.")
-    raise Error(f"{path} is not a GGUF file: it starts with {start[:8]!r}. {_DOWNLOAD_AGAIN}")
+    raise Error(f"{path} is not a GGUF file: it starts with {start[:8]!r}. {DOWNLOAD_AGAIN}")
 
 
 def _check_version(version: int, path: Path) -> None:
@@ -187,7 +187,7 @@ def _map_tensors(
             raise ValueError(f"its table of tensors is wrong at {entry.name}")
         end = entry.offset + math.prod(byte_shape)
         if end > len(data):
-            raise Error(f"{path} is truncated: it ends before its tensor {entry.name} does. {_DOWNLOAD_AGAIN}")
+            raise Error(f"{path} is truncated: it ends before its tensor {entry.name} does. {DOWNLOAD_AGAIN}")
         tensors[entry.name] = GgmlTensor(kind, entry.shape, data[entry.offset : end].reshape(-1, byte_shape[-1]))
     return tensors
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from converters.checkpoint.gguf.architectures import ARCHITECTURES, Architecture, Config, Settings
-from converters.checkpoint.gguf.container import GgufFile
+from converters.checkpoint.gguf.container import DOWNLOAD_AGAIN, GgufFile
 from converters.checkpoint.gguf.vocabulary import Vocabulary
 from converters.modeling import advice
 from litert_executor.errors import Error
@@ -47,7 +47,7 @@ class GgufModel:
             mtp_layers = range(settings.layers, settings.get("block_count"))
             vocabulary = Vocabulary(file, config["vocab_size"])
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:  # a value of the wrong type or size
-            raise Error(f"The metadata of {file.path} is damaged ({error}). Download or copy it again.") from None
+            raise Error(f"The metadata of {file.path} is damaged ({error}). {DOWNLOAD_AGAIN}") from None
         return cls(file, ARCHITECTURES[name], config, vocabulary, mtp_layers, sorted(settings.unread))
 
     def rope_divisors(self) -> list[float] | None:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from converters.checkpoint.gguf.architectures import Config
+from converters.checkpoint.gguf.architectures import REMEDY, Config
 from converters.checkpoint.gguf.container import GgufFile
 from converters.checkpoint.gguf.model import GgufModel
 from converters.checkpoint.packed import IntegerFormat, Integers, PackedMatrix, Selection, Stored
@@ -123,8 +123,7 @@ def _transformers_name(name: str, model: GgufModel) -> str:
     if module in names:
         return f"{prefix}{names[module]}.{kind}"
     raise Error(
-        f"{model.file.path} has the tensor {name}, which is no part of a {model.config['model_type']} model. "
-        "Use a file from llama.cpp's convert_hf_to_gguf.py, or the checkpoint that it was made from."
+        f"{model.file.path} has the tensor {name}, which is no part of a {model.config['model_type']} model. {REMEDY}"
     )
 
 

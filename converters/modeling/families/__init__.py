@@ -40,7 +40,7 @@ class Family:
     ignored_options: tuple[str, ...] = ()  # transformers reads these and does not apply them, so neither do we
     auto_map_class: str | None = None  # remote code that published checkpoints name, and transformers now has built in
     litert_lm_type: str | None = None  # the family's field of LiteRT-LM's LlmModelType, if it has one
-    has_proportional_partial_rope: bool = False  # what its own code means by a "default" rope with a partial factor
+    has_proportional_partial_rope: bool = False  # a "default" rope with a partial factor means "proportional"
 
     def weight_name(self, stored: str) -> str:
         """Returns transformers' name of a weight in a checkpoint's files."""
@@ -49,7 +49,7 @@ class Family:
         return stored
 
     def correct_ropes(self, config: Mapping[str, Any]) -> None:
-        """Rewrites the rope settings in `config` for which transformers would compute otherwise than the authors."""
+        """Rewrites the rope settings in `config` that transformers would misread. The model's authors' code decides."""
         for rope in _rope_settings(config):
             is_partial = rope.get("rope_type", "default") == "default" and rope.get("partial_rotary_factor", 1) != 1
             if is_partial and self.has_proportional_partial_rope:

@@ -336,7 +336,7 @@ class CpuBackend(Backend):
         trees = [(sequence.snapshot, sequence.parents) for sequence in sequences if sequence.snapshot]
         described = [_MixerSequence(Tensor.of(snapshot.numbers), len(own)) for snapshot, own in trees]
         tables = (_MixerSequence * len(trees))(*described)
-        self._in_pass = self._in_pass, trees
+        self._in_pass = self._in_pass, trees  # the snapshots must outlast the pass too
         parents = integers([parent for _, own in trees for parent in own])
         check(self._library.mixers_begin(self._mixers, len(tables), tables, parents))
 

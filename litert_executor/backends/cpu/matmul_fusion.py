@@ -136,7 +136,7 @@ def weight_bits(flow: Dataflow, tensor: int) -> int | None:
 
 
 def _needed_for_one_row(flow: Dataflow) -> set[int]:
-    """In a prefill that scores one row: the tensors after the last attention or mixer, where only it is needed."""
+    """The tensors after the last attention or mixer, in a prefill that needs only one row of them."""
     graph = flow.graph
     row_index = graph.ports("inputs").get(contract.LAST_TOKEN_POS)
     if row_index is None:
