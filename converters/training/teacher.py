@@ -1,9 +1,7 @@
 """The main model during training: as the teacher that generates the data, and as the tables that the head shares."""
 
-import ctypes
 import dataclasses
 import math
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,27 +13,16 @@ from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.weights import EMBEDDING, LM_HEAD
 from converters.modeling.decoder import capped
 from converters.reports import Reports
+from converters.training.kernels import HEAD_SIZE_MULTIPLE, Int8Linear, ThreadPool, abs_max, attend_in_half
 from drafters.head_file import HeadFile, Reads
 from drafters.mtp_head import Head
 from litert_executor.backends.cpu import kernel
-from litert_executor.backends.cpu.kernel import kernel_library
-from litert_executor.errors import Error
 from litert_executor.text.tokenizer import JsonTokenizer
 
 CALIBRATION_TOKENS = 256
 _ATTENTION_NAME = "litert_executor_teacher"  # in transformers' registry
 _COMPARED_TOKENS = 64  # at the end of the calibration text
 _MAX_KL_DIVERGENCE = 0.15  # of int8 from float. Most models have about 0.02.
-
-# These four are as in distillation_matmul.c.
-_PANEL = 16  # output channels that are packed together
-_BLOCK = 128  # inputs that share a scale
-_BLOCK_BYTES = 136  # of a quantized block
-_ZERO_POINT = 64  # of the weights
-_MAX_WEIGHT_NORM = 124  # of the 64 weights in one 16-bit sum. Rounding adds up to 4.
-_MAX_WEIGHT = 63  # with one more bit, AVX2's sums of two products overflow
-_PANELS_AT_ONCE = 64  # while packing, to bound the temporary memory
-_SPIN_MICROSECONDS = 5  # short, because torch's threads need the same cores between matmuls
 
 
 class MainModel:
@@ -84,8 +71,12 @@ class Teacher:
         self, checkpoint: Checkpoint, calibration: Sequence[int], device: torch.device, reports: Reports | None = None
     ) -> None:
         """`calibration` is the tokens of some ordinary text."""
+        self._pool: ThreadPool | None = None  # if attention runs on our kernel, over a float16 cache
         if device.type == "cpu":
             failure = quantize_linears(checkpoint, calibration)
+            head_sizes = [layer.head_size for layer in checkpoint.spec.attention_layers.values()]
+            if not failure and not any(size % HEAD_SIZE_MULTIPLE for size in head_sizes):
+                self._pool = ThreadPool()
             if failure and reports:
                 reports.send(warning=f"The teacher model runs in float, which is several times slower: {failure}.")
         transformers.AttentionInterface.register(_ATTENTION_NAME, _attend)
@@ -95,11 +86,12 @@ class Teacher:
         self._spec = checkpoint.spec
         self._rope = checkpoint.ropes[0]
         self._state_shapes = checkpoint.geometry.states
+        self._cache_type = torch.half if self._pool else torch.float
         self.start_batch(0, 0)
 
     def bytes_per_text(self, length: int) -> int:
         channels = sum(layer.kv_heads * layer.head_size for layer in self._spec.attention_layers.values())
-        return 4 * (2 * channels * length + sum(map(math.prod, self._state_shapes)))
+        return 2 * channels * length * self._cache_type.itemsize + 4 * sum(map(math.prod, self._state_shapes))
 
     def start_batch(self, texts: int, slots: int) -> None:
         """Allocates an empty KV cache. A layer that shares another's cache gets a copy of its own here."""
@@ -107,7 +99,8 @@ class Teacher:
         self.in_shared_prefix = True  # whether all texts have had the same tokens so far
         self._caches: dict[int, Tensor] = {}  # by layer; this frees the last batch's first
         for index, layer in self._spec.attention_layers.items():
-            self._caches[index] = torch.empty(2, texts, layer.kv_heads, slots, layer.head_size, device=self._device)
+            shape = (2, texts, layer.kv_heads, slots, layer.head_size)
+            self._caches[index] = torch.empty(shape, dtype=self._cache_type, device=self._device)
         self._states = _States(config=self._model.config) if self._state_shapes else None
 
     @torch.inference_mode()
@@ -128,6 +121,7 @@ class Teacher:
             use_cache=False,
             cache=self._states,
             caches={layer: cache[..., : self._length, :] for layer, cache in self._caches.items()},
+            pool=self._pool,
         ).last_hidden_state
 
     @torch.inference_mode()
@@ -139,7 +133,7 @@ class Teacher:
         caches = list(self._caches.values())
         parts = [caches[layer][:, :, heads, : self._length].cpu() for layer, heads in reads.places()]
         keys, values = torch.stack(parts, dim=2)
-        return torch.stack([self._rope.as_cached(keys).half(), values.half()], dim=2)
+        return torch.stack([self._rope.as_cached(keys.float()).half(), values.half()], dim=2)
 
 
 class _States(transformers.DynamicCache):  # type: ignore[misc]
@@ -157,6 +151,7 @@ def _attend(
     mask: None,
     *,
     caches: Mapping[int, Tensor],
+    pool: ThreadPool | None,
     scaling: float,
     sliding_window: int | None = None,
     **options: Any,
@@ -177,9 +172,12 @@ def _attend(
         causal = torch.ones(rows, slots, dtype=torch.bool, device=query.device).tril(slots - rows)
         is_visible = causal.triu(slots - rows - window + 1).repeat(heads // kv_heads, 1)
     grouped = query.reshape(texts, kv_heads, -1, head_size)
-    output = nn.functional.scaled_dot_product_attention(
-        grouped, keys[:texts, :, -slots:], values[:texts, :, -slots:], is_visible, scale=scaling
-    )
+    keys = keys[:texts, :, -slots:]
+    values = values[:texts, :, -slots:]
+    if pool:
+        output = attend_in_half(pool, grouped * scaling, keys, values, is_visible)
+    else:
+        output = nn.functional.scaled_dot_product_attention(grouped, keys, values, is_visible, scale=scaling)
     return output.reshape(texts, heads, rows, head_size).transpose(1, 2), None
 
 
@@ -209,7 +207,7 @@ def quantize_linears(checkpoint: Checkpoint, calibration: Sequence[int]) -> str 
     for name, linear in reversed(linears.items()):  # the LM head is the largest, so it goes while memory is emptiest
         weight = checkpoint.weights[f"{name}.weight"].rows()
         # SmoothQuant: part of the size of large input channels moves into the weights.
-        smoothing = (_abs_max(weight, 0).clamp(min=1e-6) / input_sizes[linear].clamp(min=1e-4)).sqrt()
+        smoothing = (abs_max(weight, 0).clamp(min=1e-6) / input_sizes[linear].clamp(min=1e-4)).sqrt()
         model.set_submodule(name, Int8Linear(weight.div_(smoothing), linear.bias, smoothing, pool))
 
     divergence = float(nn.functional.kl_div(logprobs(), float_logprobs, reduction="batchmean", log_target=True))
@@ -218,77 +216,3 @@ def quantize_linears(checkpoint: Checkpoint, calibration: Sequence[int]) -> str 
     for name, linear in linears.items():
         model.set_submodule(name, linear)
     return f"8 bits change its predictions too much (a KL divergence of {divergence:.2f})"
-
-
-class ThreadPool:
-    """The C library's pool, with as many threads as torch uses."""
-
-    def __init__(self) -> None:
-        self.handle = ctypes.c_void_p(kernel_library().pool_create(torch.get_num_threads(), _SPIN_MICROSECONDS))
-        if not self.handle:
-            raise Error("No more threads can be started. Free some memory, or set OMP_NUM_THREADS=1.")
-        finalizer = weakref.finalize(self, kernel_library().pool_destroy, self.handle)
-        finalizer.atexit = False
-
-
-class _Matmul(ctypes.Structure):
-    """`Matmul` in distillation_matmul.c."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("inputs", "factors", "weights", "scales", "quantized", "results")),
-        *((name, ctypes.c_int32) for name in ("rows", "blocks", "panels", "use_avx512")),
-    )
-
-
-class Int8Linear(nn.Module):
-    """A linear layer on the kernel in distillation_matmul.c, accurate to about 3%.
-
-    Inputs are multiplied by `factors`, and then quantized in blocks of 128, so an outlier spoils only its own block.
-    """
-
-    use_avx512 = bool(torch.cpu.get_capabilities().get("avx512_bw"))
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, factors: Tensor, pool: ThreadPool) -> None:
-        super().__init__()
-        self._outputs = len(weight)
-        self._padding = -weight.shape[1] % _BLOCK
-        self._bias = bias
-        self._factors = nn.functional.pad(factors, (0, self._padding))
-        self._pool = pool
-        panels = math.ceil(len(weight) / _PANEL)
-        self._weights = torch.empty(panels, len(self._factors) // 4, _PANEL, 4, dtype=torch.uint8)
-        self._scales = torch.empty(panels, _PANEL)
-        for first in range(0, panels, _PANELS_AT_ONCE):
-            end = first + _PANELS_AT_ONCE
-            self._weights[first:end], self._scales[first:end] = _pack(weight[first * _PANEL : end * _PANEL])
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if self._padding:
-            inputs = nn.functional.pad(inputs, (0, self._padding))
-        assert inputs.dtype == torch.float32 and inputs.shape[-1] == len(self._factors)
-        rows = inputs[..., 0].numel()
-        blocks = len(self._factors) // _BLOCK
-        quantized = torch.empty(rows, blocks, _BLOCK_BYTES, dtype=torch.uint8)
-        results = torch.empty(*inputs.shape[:-1], self._scales.numel())
-        tensors = (inputs.contiguous(), self._factors, self._weights, self._scales, quantized, results)
-        matmul = _Matmul(*(tensor.data_ptr() for tensor in tensors), rows, blocks, len(self._scales), self.use_avx512)
-        kernel_library().distillation_matmul(self._pool.handle, ctypes.byref(matmul))
-        outputs = results[..., : self._outputs]
-        return outputs if self._bias is None else outputs + self._bias
-
-
-def _pack(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantizes weights for the kernel. Returns the values, [panels, inputs / 4, 16, 4], and scales, [panels, 16]."""
-    padded = nn.functional.pad(weight, (0, -weight.shape[1] % _BLOCK, 0, -len(weight) % _PANEL))
-    channels = len(padded)
-    # A block has two 16-bit sums. Of every four inputs, the first two go to one sum and the last two to the other.
-    squares = padded.square().reshape(channels, -1, _BLOCK // 4, 4).sum(dim=2)
-    largest_norms = squares.reshape(channels, -1, 2).sum(dim=2).amax(dim=1).sqrt()
-    scales = torch.maximum(largest_norms / _MAX_WEIGHT_NORM, _abs_max(padded, 1) / _MAX_WEIGHT).clamp(min=1e-12)
-    quantized = (padded / scales[:, None]).round_().add_(_ZERO_POINT)
-    return quantized.reshape(channels // _PANEL, _PANEL, -1, 4).transpose(1, 2), scales.reshape(-1, _PANEL)
-
-
-def _abs_max(weight: Tensor, dim: int) -> Tensor:
-    """`weight.abs().amax(dim)`, without a copy of the weight."""
-    return torch.maximum(weight.amax(dim), -weight.amin(dim))

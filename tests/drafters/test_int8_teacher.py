@@ -1,4 +1,4 @@
-"""The teacher's int8 matmuls, compared with torch's in float."""
+"""The teacher's int8 matmuls and its attention, compared with torch's in float."""
 
 import platform
 from unittest import mock
@@ -8,9 +8,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from converters.training import teacher
+from converters.training import kernels
+from converters.training.kernels import Int8Linear, ThreadPool, attend_in_half
 from converters.training.scripts import Scripts
-from converters.training.teacher import CALIBRATION_TOKENS, Int8Linear, Teacher, ThreadPool
+from converters.training.teacher import CALIBRATION_TOKENS, Teacher
 from tests import heads, tiny
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernel is for AVX2")
@@ -31,6 +32,16 @@ def test_matmul_is_near_float_and_has_the_same_bits_without_avx512(rows, inputs,
     assert ((found - given * factors @ weight.T).abs() < 0.15 * sizes).all()
     with mock.patch.object(Int8Linear, "use_avx512", False):
         assert int8_matmul(given, weight, factors).equal(found)
+
+
+@given(slots=st.integers(1, 40), queries=st.integers(1, 6), head_size=st.sampled_from([32, 64, 96]))
+def test_attention_over_a_range_of_a_float16_cache_is_torchs(slots, queries, head_size):
+    torch.manual_seed(slots)
+    keys, values = torch.randn(2, 3, 2, 50, head_size).half()[..., 5 : 5 + slots, :]
+    rows = torch.randn(3, 2, queries, head_size)
+    is_visible = (torch.rand(queries, slots) < 0.7).index_fill(1, torch.tensor(0), True)
+    expected = torch.nn.functional.scaled_dot_product_attention(rows, keys.float(), values.float(), is_visible, scale=1)
+    torch.testing.assert_close(attend_in_half(ThreadPool(), rows, keys, values, is_visible), expected)
 
 
 @given(seed=st.integers(0, 999), density=st.floats(0.01, 1), evenness=st.sampled_from([0, 1]))
@@ -61,7 +72,7 @@ def test_row_of_zeros_gives_zeros_and_a_nan_or_infinity_spoils_only_its_row():
 @pytest.mark.parametrize(
     ("owner", "name", "value", "cause"),
     [
-        (teacher, "_MAX_WEIGHT", 0.6, "change its predictions too much"),
+        (kernels, "_MAX_WEIGHT", 0.6, "change its predictions too much"),
         (torch.cpu, "get_capabilities", dict, "no AVX2"),
     ],
 )

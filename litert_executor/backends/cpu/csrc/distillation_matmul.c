@@ -1,5 +1,5 @@
 // Approximate int8 matmuls of many rows, for the teacher model that generates an MTP head's training data.
-// Only converters/training/teacher.py calls this file.
+// Only converters/training/kernels.py calls this file.
 //
 // Without VNNI, an int8 multiply-add takes three instructions, and one of them only widens the sums to 32 bits. This
 // kernel does without that one: it scales weights and inputs so that a sum of 64 products fits in 16 bits. By the
