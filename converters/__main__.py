@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from converters.checkpoint.source import Source, find_assistant, find_checkpoint
+from converters.checkpoint.source import Source, find_checkpoint, find_drafter
 from converters.reports import Reports
 from converters.resources import check_room_to_convert
 from drafters.head_file import HeadFile, find_head, read_head, shipped_head
@@ -74,9 +74,9 @@ _JOBS = {"convert": _convert, "replace-head": _replace_head, "train": _train, "c
 
 
 def _checked_head(choice: str | None) -> HeadFile | Path | None:
-    """What `--mtp` names. An assistant is checked and downloaded now, before the far larger main model."""
+    """What `--mtp` names. A drafter's checkpoint is checked and downloaded now, before the far larger main model."""
     head = find_head(choice)
-    return find_assistant(str(head)) if isinstance(head, Path) else head
+    return find_drafter(str(head)) if isinstance(head, Path) else head
 
 
 def _calibration_prompts(path: str | None) -> list[str]:

@@ -8,7 +8,7 @@ from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.model import Reference, check_close
 from converters.checkpoint.source import Source
 from converters.checkpoint.weights import EMBEDDING
-from converters.drafter_export import Assistant, export_drafter
+from converters.drafter_export import export_drafter
 from converters.export.stage_graphs import (
     write_aux,
     write_embedder,
@@ -16,7 +16,17 @@ from converters.export.stage_graphs import (
     write_per_layer_embedder,
     write_tied_embedder,
 )
-from converters.head_selection import LEAST_TOKENS_PER_PASS, load_head, tokens_per_pass
+from converters.head_selection import (
+    LEAST_TOKENS_PER_PASS,
+    AnyHead,
+    default_head,
+    load_head,
+    reduced_vocabulary,
+    tokens_per_pass,
+)
+from converters.importing.checkpoint import DraftCheckpoint
+from converters.importing.export import export_imported
+from converters.importing.jobs import Jobs
 from converters.main_model import write_main
 from converters.modeling.decoder import CentredHead
 from converters.modeling.geometry import Geometry
@@ -40,13 +50,14 @@ from litert_executor.text.language import Language
 
 _MAX_DIVERGENCE = 0.5  # nats
 _MORE_EXACT = {"int4": "int8", "int8": "none", "a16w4": "a16w8", "a16w8": "none"}
+_NO_DRAFTS = "LiteRT-LM runs this bundle only without drafts, since it keeps no cache for a drafter."
 _END_TO_END_TOLERANCE = 2e-2  # each layer has been checked more closely, but their errors add up
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     output: Path  # working files go beside it
-    head: HeadFile | Path | None  # one of our MTP heads, or the folder of a Gemma 4 assistant
+    head: HeadFile | Path | None  # one of our MTP heads, or the folder of another drafter
     prompts: Sequence[str]  # to calibrate on, in place of the built-in text
     reports: Reports
 
@@ -71,12 +82,15 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     options = dataclasses.replace(options, quantize=choice.quantize)
     keeper = keeping.Keeper(checkpoint.weights) if choice.keeps_integers else None
     manifest = checkpoint.manifest(name, options)
-    head = load_head(job.head, manifest, checkpoint.geometry, shipped=options.mtp is None)
+    head = load_head(job.head, manifest, checkpoint.geometry, checkpoint) if job.head else None
+    if options.mtp is None:
+        head = default_head(checkpoint, lambda warning: job.reports.send(warning=warning))
+    imported = head if isinstance(head, DraftCheckpoint) else None
     texts = text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, options.graph_context)
     graphs = {key: job.output.with_name(f"{key}.tflite") for key in (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER)}
     contents = _Contents(texts, manifest, graphs)
     contents.update_manifest(kept_integers=choice.keeps_integers)
-    contents.update_manifest(litert_lm_caveats=list(_litert_lm_caveats(checkpoint, options)))
+    contents.update_manifest(litert_lm_caveats=list(_litert_lm_caveats(checkpoint, options, imported)))
     for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options), *contents.manifest.litert_lm_caveats]:
         job.reports.send(warning=warning)
     if choice.note:
@@ -90,12 +104,17 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     write_aux(checkpoint.ropes, options, checkpoint.geometry, graphs[contract.AUX])
 
     samples = [] if keeper else _calibration_texts(checkpoint, options.quantize, job)
-    main = write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], job.reports, keeper)
+    taps = imported.drafter.taps if imported else []
+    main = write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], job.reports, keeper, taps)
     contents.update_manifest(float32_cache=not main.fits_float16)
     _write_embedder(checkpoint, options, main.head, keeper, graphs[contract.EMBEDDER])
     if keeper:
         job.reports.send(note=keeper.note())
     _set_head(contents, head, job.reports)
+    if imported:
+        jobs = Jobs(imported, for_npu=options.quantize in STATIC, tap_scale=main.residual_scale)
+        is_quantized = options.quantize != "none"
+        contents.graphs |= export_imported(jobs, options.cache_sizes, job.output.parent, is_quantized=is_quantized)
     if options.quantize in STATIC:
         sections = [section for section in contract.ACCELERATED if section in contents.graphs]
         _calibrate_for_npu(contents, sections, job, allow_inaccurate=options.allow_inaccurate)
@@ -107,9 +126,12 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
 
 def replace_head(bundle: Bundle, job: Job) -> None:
     """Writes a bundle again, with the job's head or with none. Its other sections are carried over as they are."""
-    head = load_head(job.head, bundle.manifest(), Geometry.of_bundle(bundle), shipped=False)
+    head = load_head(job.head, bundle.manifest(), Geometry.of_bundle(bundle)) if job.head else None
     kept = [section for section in bundle.graphs() if section not in contract.MTP_GRAPHS]
     contents = _Contents(bundle.texts(), bundle.manifest(), unpack(bundle, kept, job.output.parent))
+    contents.update_manifest(
+        litert_lm_caveats=[one for one in bundle.manifest().litert_lm_caveats if one != _NO_DRAFTS]
+    )
     _set_head(contents, head, job.reports)
     if head and contents.manifest.quantize in STATIC:
         _calibrate_for_npu(contents, [contract.MTP_DRAFTER], job, allow_inaccurate=False)
@@ -145,10 +167,14 @@ def _caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
         yield from recipe.int4_caveats(checkpoint.spec, options.quantize)
 
 
-def _litert_lm_caveats(checkpoint: Checkpoint, options: ConvertOptions) -> Iterator[str]:
+def _litert_lm_caveats(
+    checkpoint: Checkpoint, options: ConvertOptions, imported: DraftCheckpoint | None
+) -> Iterator[str]:
     """Yields the warnings about LiteRT-LM that `inspect` cannot derive from the graphs, so the manifest keeps them."""
     if checkpoint.geometry.states:
         yield "LiteRT-LM runs this hybrid without drafts, since it cannot take tokens back out of its state."
+    elif imported:
+        yield _NO_DRAFTS
     elif options.widths[0] > (checkpoint.geometry.window or options.graph_context):
         yield "The narrowest width is above the sliding window, so LiteRT-LM must not speculate with this bundle."
     if checkpoint.text.chat_template:
@@ -171,15 +197,17 @@ def _calibration_texts(checkpoint: Checkpoint, quantize: str, job: Job) -> list[
     return texts
 
 
-def _set_head(contents: _Contents, head: HeadFile | Assistant | None, reports: Reports) -> None:
-    """Adds the drafter's graphs and records it in the manifest. With None, removes any drafter from both."""
+def _set_head(contents: _Contents, head: AnyHead | None, reports: Reports) -> None:
+    """Records a drafter in the manifest, and adds its graphs unless it is imported. None removes any drafter."""
     contents.graphs = {name: path for name, path in contents.graphs.items() if name not in contract.MTP_GRAPHS}
     contents.update_manifest(
-        mtp_tokens=head.weights["tokens"].tolist() if isinstance(head, HeadFile) else None,
+        mtp_tokens=reduced_vocabulary(head),
         mtp_fingerprint=head.own_fingerprint if head else None,
+        imported_drafter=head.settings() if isinstance(head, DraftCheckpoint) else None,
     )
     if head:
         reports.step("exporting the MTP drafter")
+    if head and not isinstance(head, DraftCheckpoint):
         contents.graphs |= export_drafter(head, contents.graphs, contents.manifest.quantize)
 
 
@@ -223,10 +251,12 @@ def _check_accuracy(
         )
 
 
-def _pack(contents: _Contents, head: HeadFile | Assistant | None, job: Job) -> None:
+def _pack(contents: _Contents, head: AnyHead | None, job: Job) -> None:
     """Packs the bundle. A head that was trained on other weights is measured, and may be left out again."""
     job.reports.step("packing the bundle")
     pack(contents.texts, contents.manifest, contents.graphs, job.output)
+    if isinstance(head, DraftCheckpoint) and job.head:
+        _report_imported(head, job)
     if (
         isinstance(head, HeadFile)
         and head.fingerprint != contents.manifest.fingerprint
@@ -235,6 +265,22 @@ def _pack(contents: _Contents, head: HeadFile | Assistant | None, job: Job) -> N
         cache.remove(entry_of(Bundle.open(job.output)))  # what the measurement cached fits only this bundle
         _set_head(contents, None, job.reports)
         pack(contents.texts, contents.manifest, contents.graphs, job.output)
+
+
+def _report_imported(drafter: DraftCheckpoint, job: Job) -> None:
+    """Nothing ties an imported drafter to one model of its sizes, so only its drafts show that it is the right one."""
+    job.reports.step("packing the bundle", ", and measuring its drafter")
+    subject = f"The {drafter.drafter.config.kind} drafter"
+    try:
+        rate = tokens_per_pass(job.output)
+    except Error as error:  # the bundle is finished, and is not thrown away over this
+        job.reports.send(warning=f"{subject} cannot be measured. {error}")
+        return
+    finding = f"{subject} makes {rate:.2f} tokens a pass"
+    if rate >= LEAST_TOKENS_PER_PASS:
+        job.reports.send(note=f"{finding}. `litert-executor bench` says whether that pays on this device.")
+    else:
+        job.reports.send(warning=f"{finding}, which is too few to pay. Check that it was trained for this very model.")
 
 
 def _should_drop_head(head: HeadFile, job: Job) -> bool:

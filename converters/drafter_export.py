@@ -40,7 +40,7 @@ from litert_executor.graph.kept_matmul import BLOCK, find_kept_matmuls
 from litert_executor.graph.writer import write_tflite
 
 # For our head, QAIRT 2.51 fails to compile 8 rows, gives wrong results for 16, and spills with 6, 7, 12, 15 or 32.
-_WIDE_STEP_ROWS = 4
+WIDE_STEP_ROWS = 4
 
 
 class Step(nn.Module):
@@ -113,8 +113,8 @@ class Assistant(nn.Module):
         *layers, final = (Weights(part, self._spec.epsilon, self._for_npu) for part in self.parts)  # type: ignore[arg-type]
 
         def decoder(hidden: Tensor) -> Tensor:
-            hidden, _ = run_layers(self._spec, self._geometry, layers, hidden, inputs)
-            return final.norm("norm", hidden)
+            all_hidden, _ = run_layers(self._spec, self._geometry, layers, hidden, inputs)
+            return final.norm("norm", all_hidden[-1])
 
         logits, hidden_states = self.draft_model(inputs[contract.ACTIVATIONS], decoder)
         return {contract.LOGITS: logits, contract.PROJECTED_ACTIVATIONS: hidden_states}
@@ -172,7 +172,7 @@ def _step_signatures(cache_sizes: Sequence[int], quantize: str, logits_port: str
     is_reduced = logits_port != contract.LOGITS
     name = functools.partial(contract.drafter_signature, context=max(cache_sizes), reduced=is_reduced)
     outputs = {port: port for port in (logits_port, contract.PROJECTED_ACTIVATIONS)}
-    widths = (1, _WIDE_STEP_ROWS) if quantize in STATIC else (1,)
+    widths = (1, WIDE_STEP_ROWS) if quantize in STATIC else (1,)
     return [Specialization(name(rows, slots), rows, slots, outputs) for rows in widths for slots in cache_sizes]
 
 

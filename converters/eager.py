@@ -1,9 +1,10 @@
 """Runs a checkpoint in torch behind the usual `Model`, to try a drafter before any conversion. `load` is public."""
 
 import functools
+import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -15,9 +16,12 @@ from converters.checkpoint.weights import LM_HEAD
 from converters.drafter_export import Assistant, Step
 from converters.export import stage_graphs
 from converters.export.lowering import Module, Signatures
-from converters.head_selection import load_head
+from converters.head_selection import default_head, load_head, reduced_vocabulary
+from converters.importing.checkpoint import DraftCheckpoint
+from converters.importing.export import job_shapes
+from converters.importing.jobs import Jobs
 from converters.modeling import weight_mapping
-from converters.modeling.decoder import HEAD, run_layers, score
+from converters.modeling.decoder import HEAD, joined_taps, run_layers, score
 from converters.modeling.weights import Weights
 from converters.torch_graph import TorchGraph
 from drafters.head_file import HeadFile, find_head
@@ -34,6 +38,7 @@ from litert_executor.executor.executor import Executor
 from litert_executor.text.language import Language
 
 __all__ = ["load"]
+_LOGGER = logging.getLogger("litert_executor")
 
 
 def load(
@@ -52,25 +57,32 @@ def load(
     found = find_checkpoint(source, lambda: print(f"Fetching {source}.", file=sys.stderr))
     loaded = Checkpoint.open(found, options.graph_context)
     manifest = loaded.manifest(Path(source).name, options)
-    head = load_head(find_head(options.mtp), manifest, loaded.geometry, shipped=options.mtp is None)
+    given = find_head(options.mtp)
+    head = load_head(given, manifest, loaded.geometry, loaded) if given else None
+    if options.mtp is None:
+        head = default_head(loaded, _LOGGER.warning)
 
-    graphs = _model_graphs(loaded, options)
-    if head:
+    imported = head.settings() if isinstance(head, DraftCheckpoint) else None
+    graphs = _model_graphs(loaded, options, imported["taps"] if imported else [])
+    if isinstance(head, DraftCheckpoint):
+        graphs |= _imported_graphs(head, options)
+    elif head:
         graphs |= _drafter_graphs(head, loaded, options)
-    mtp_tokens = head.weights["tokens"].tolist() if isinstance(head, HeadFile) else None
     settings = ContextSettings.of(manifest, None, is_fused=False)
-    executor = Executor(graphs, "cpu", has_head=head is not None, mtp_tokens=mtp_tokens, settings=settings)
+    executor = Executor(
+        graphs, "cpu", has_head=bool(head), mtp_tokens=reduced_vocabulary(head), imported=imported, settings=settings
+    )
     language = Language.of(loaded.text.tokenizer_json(), manifest, loaded.text.stop_tokens())
     return Model(Engine(executor, language, manifest))
 
 
-def _model_graphs(loaded: Checkpoint, options: ConvertOptions) -> dict[str, TorchGraph]:
+def _model_graphs(loaded: Checkpoint, options: ConvertOptions, taps: Sequence[int]) -> dict[str, TorchGraph]:
     """The main model, its rope and masks, and its embedders, by a bundle's sections."""
     shapes = options.shapes()[1:]  # the first is only for LiteRT-LM
     aux = stage_graphs.placing_stages(loaded.ropes, loaded.geometry.window, Role.DECODE, 1, options.graph_context)
     rope, _ = aux["rope"]
     aux["rope"] = rope, {contract.INPUT_POS: torch.zeros(options.graph_context, dtype=torch.int32)}
-    graphs = {contract.MAIN: _main_graph(loaded, options, shapes), contract.AUX: _graph_of(aux)}
+    graphs = {contract.MAIN: _main_graph(loaded, options, shapes, taps), contract.AUX: _graph_of(aux)}
 
     inputs = {shape.rows: {contract.TOKEN_IDS: torch.zeros(1, shape.rows, dtype=torch.int32)} for shape in shapes}
     ports = list(contract.EMBEDDERS) if loaded.geometry.per_layer else [contract.EMBEDDINGS]
@@ -81,9 +93,11 @@ def _model_graphs(loaded: Checkpoint, options: ConvertOptions) -> dict[str, Torc
     return graphs
 
 
-def _main_graph(loaded: Checkpoint, options: ConvertOptions, shapes: Iterable[Shape]) -> TorchGraph:
+def _main_graph(
+    loaded: Checkpoint, options: ConvertOptions, shapes: Iterable[Shape], taps: Sequence[int]
+) -> TorchGraph:
     geometry = loaded.geometry
-    forward = _forward(loaded)
+    forward = _forward(loaded, taps)
     graph = TorchGraph()
     for shape in shapes:
         scored_rows = 1 if shape.role is Role.CHUNK else shape.rows
@@ -92,6 +106,8 @@ def _main_graph(loaded: Checkpoint, options: ConvertOptions, shapes: Iterable[Sh
             outputs = {port: torch.zeros(sizes) for port, sizes in geometry.commit_shapes(shape.rows).items()}
             outputs[contract.LOGITS] = torch.zeros(1, scored_rows, geometry.vocabulary)
             outputs[contract.ACTIVATIONS] = torch.zeros(1, scored_rows, geometry.hidden_size)
+            if taps:
+                outputs[contract.TAPS] = torch.zeros(1, shape.rows, len(taps) * geometry.hidden_size)
         if shape.role is not Role.CHUNK:
             del inputs[contract.LAST_TOKEN_POS]
         graph.add(geometry.signature_name(shape, options), forward, inputs, outputs)
@@ -103,7 +119,7 @@ def _embed(loaded: Checkpoint, port: str, **inputs: Tensor) -> dict[str, Tensor]
     return {contract.EMBEDDINGS: loaded.embed(port, inputs[contract.TOKEN_IDS][0])}
 
 
-def _forward(loaded: Checkpoint) -> Module:
+def _forward(loaded: Checkpoint, taps: Sequence[int]) -> Module:
     """The main model's pass, for any shape."""
     spec = loaded.spec
     lm_head = loaded.weights[LM_HEAD].rows().mul_(spec.logit_factor)
@@ -113,7 +129,8 @@ def _forward(loaded: Checkpoint) -> Module:
     def forward(**inputs: Tensor) -> dict[str, Tensor]:
         hidden, new_state = run_layers(spec, loaded.geometry, layers, inputs[contract.EMBEDDINGS], inputs)
         scored_rows = inputs.get(contract.LAST_TOKEN_POS, slice(None))
-        return new_state | score(spec, final, hidden[:, scored_rows])
+        tapped = {contract.TAPS: joined_taps(final, taps, dict(enumerate(hidden)), len(spec.layers))} if taps else {}
+        return new_state | tapped | score(spec, final, hidden[-1][:, scored_rows])
 
     return forward
 
@@ -134,6 +151,26 @@ def _drafter_graphs(
     name = functools.partial(contract.drafter_signature, context=options.graph_context, reduced=isinstance(step, Step))
     steps: Signatures = {name(1, slots): (step, step.sample_inputs(1, slots)) for slots in options.cache_sizes}
     return graphs | {contract.MTP_DRAFTER: _graph_of(steps)}
+
+
+def _imported_graphs(drafter: DraftCheckpoint, options: ConvertOptions) -> dict[str, TorchGraph]:
+    """An imported drafter's signatures, and the embedder of its own tables, by a bundle's sections."""
+    jobs = Jobs(drafter)
+    tensors = {name: torch.cat(list(chunks)) for name, chunks in jobs.weights()}
+    tables = [table for table in (drafter.own_embeddings, drafter.markov_table) if table]
+
+    def run(job: str, /, **inputs: Tensor) -> dict[str, Tensor]:
+        return jobs.run(job, tensors, inputs)
+
+    def look_up(**inputs: Tensor) -> dict[str, Tensor]:
+        return {contract.EMBEDDINGS: torch.cat([table.rows(inputs[contract.TOKEN_IDS]) for table in tables], dim=-1)}
+
+    signatures: Signatures = {
+        name: (functools.partial(run, job), jobs.inputs(job, rows, slots))
+        for name, job, rows, slots in job_shapes(jobs, options.cache_sizes)
+    }
+    embedder: Signatures = {"embedder": (look_up, {contract.TOKEN_IDS: torch.zeros(1, 1, dtype=torch.int32)})}
+    return {contract.MTP_DRAFTER: _graph_of(signatures), contract.MTP_AUX: _graph_of(embedder if tables else {})}
 
 
 def _graph_of(signatures: Signatures) -> TorchGraph:

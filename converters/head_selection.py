@@ -1,15 +1,20 @@
 """Chooses and loads a bundle's MTP head, and measures one that was trained for other weights."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from converters.checkpoint import model as models
-from converters.checkpoint.source import find_assistant
-from converters.checkpoint.weights import fingerprint_of, read_weights
+from converters.checkpoint.checkpoint import Checkpoint
+from converters.checkpoint.files import CONFIG, read_json
+from converters.checkpoint.source import find_drafter
+from converters.checkpoint.weights import fingerprint_of, read_drafter_weights, read_weights
 from converters.drafter_export import Assistant
+from converters.importing.checkpoint import DraftCheckpoint
 from converters.modeling.families import FULL, SLIDING, gemma4
 from converters.modeling.geometry import Geometry
 from converters.modeling.spec import ModelSpec
-from drafters import gemma4_assistant
+from drafters import gemma4_assistant, qwen3_5_mtp
+from drafters.config import QWEN_MTP, DraftConfig
 from drafters.head_file import HeadFile, shipped_heads
 from litert_executor.api.loading import load
 from litert_executor.bundle.manifest import Manifest
@@ -20,28 +25,56 @@ from litert_executor.store.prompt_files import BUILT_IN, read_prompts
 LEAST_TOKENS_PER_PASS = 1.2  # below it, a head seldom pays for its steps
 _ANSWER_TOKENS = 40
 
+AnyHead = HeadFile | Assistant | DraftCheckpoint
+
+
+def default_head(checkpoint: Checkpoint, warn: Callable[[str], None]) -> AnyHead | None:
+    """The checkpoint's own MTP head, or else the shipped head for its weights, or else one for their shape."""
+    folder = checkpoint.source.folder
+    config = None if checkpoint.source.gguf else DraftConfig.parse(read_json(folder / CONFIG))
+    try:
+        if config and config.kind == QWEN_MTP and read_drafter_weights(folder, qwen3_5_mtp.PREFIX):
+            return DraftCheckpoint.open(folder, config, checkpoint)
+    except Error as error:  # the model is no worse for it
+        warn(f"The checkpoint's own MTP head is left out. {error}")
+    geometry = checkpoint.geometry
+    usable = [head for head in shipped_heads() if not _mismatch(head, geometry)]
+    return max(usable, key=lambda head: head.fingerprint == checkpoint.fingerprint, default=None)
+
 
 def load_head(
-    given: HeadFile | Path | None, manifest: Manifest, geometry: Geometry, *, shipped: bool
-) -> HeadFile | Assistant | None:
-    """Loads the given head or assistant, and checks that the model can use it.
-
-    If none is given and `shipped` is set, returns the shipped head for these weights, or else one for their shape.
-    """
+    given: HeadFile | Path, manifest: Manifest, geometry: Geometry, checkpoint: Checkpoint | None = None
+) -> AnyHead:
+    """Loads what `--mtp` names, and checks that the model can use it. A bundle as the source has no `checkpoint`."""
     if isinstance(given, Path):
-        return _load_assistant(find_assistant(str(given)), geometry, for_npu=manifest.quantize in STATIC)
-    caches = {layer: (cache.kv_heads, cache.head_size) for layer, cache in enumerate(geometry.caches)}
-    if given is None:
-        candidates = shipped_heads() if shipped else []
-        usable = [head for head in candidates if not head.mismatch(geometry.hidden_size, geometry.vocabulary, caches)]
-        return max(usable, key=lambda head: head.fingerprint == manifest.fingerprint, default=None)
-    mismatch = given.mismatch(geometry.hidden_size, geometry.vocabulary, caches)
+        folder = find_drafter(str(given))
+        config = DraftConfig.parse(read_json(folder / CONFIG))
+        if config is None:
+            return _load_assistant(folder, geometry, for_npu=manifest.quantize in STATIC)
+        if checkpoint is None:
+            raise Error(
+                f"The {config.kind} drafter reads hidden states that the main model's graph must be made to return, "
+                f"so it cannot be added to a bundle. Convert the checkpoint, {manifest.source}, with this --mtp."
+            )
+        return DraftCheckpoint.open(folder, config, checkpoint)
+    mismatch = _mismatch(given, geometry)
     if mismatch:
         raise Error(
             f"The head was made for {given.source}, and does not fit {manifest.source}: {mismatch}. "
             "Carry it over with `litert-executor train-drafter CHECKPOINT --from HEAD`."
         )
     return given
+
+
+def _mismatch(head: HeadFile, geometry: Geometry) -> str | None:
+    caches = {layer: (cache.kv_heads, cache.head_size) for layer, cache in enumerate(geometry.caches)}
+    return head.mismatch(geometry.hidden_size, geometry.vocabulary, caches)
+
+
+def reduced_vocabulary(head: AnyHead | None) -> list[int] | None:
+    if isinstance(head, HeadFile):
+        return head.weights["tokens"].tolist()
+    return head.tokens if isinstance(head, DraftCheckpoint) else None
 
 
 def _load_assistant(folder: Path, main: Geometry, *, for_npu: bool) -> Assistant:

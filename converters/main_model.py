@@ -36,6 +36,7 @@ class MainModel(NamedTuple):
 
     fits_float16: bool  # whether its keys and values do
     head: CentredHead | None  # None in a float model, and in one that keeps its integers
+    residual_scale: float  # as in `Weights`
 
 
 def write_main(
@@ -46,11 +47,13 @@ def write_main(
     path: Path,
     reports: Reports,
     keeper: Keeper | None = None,
+    taps: Sequence[int] = (),
 ) -> MainModel:
     """Writes the main model's graph.
 
     `texts` are to calibrate on; a float model has none. Each layer is compared with `reference` before it is quantized.
     With a `keeper` there are no texts either, and the matrices keep the checkpoint's integers.
+    `taps` are those of an imported drafter.
     """
     spec = checkpoint.spec
     for_npu = options.quantize in STATIC
@@ -111,8 +114,10 @@ def write_main(
     for index, names in allocation.choose_int8(candidates).items():
         _restore_int8(graph, checkpoint, index, names, layer_stats[index])
     head = _add_head(graph, checkpoint, reference, calibration.hidden, options.quantize, keeper)
+    if taps:
+        graph.add_taps(taps)
     graph.write(path)
-    return MainModel(all(peak == 0 or _MIN_KV_PEAK <= peak <= _MAX_KV_PEAK for peak in kv_peaks), head)
+    return MainModel(all(peak == 0 or _MIN_KV_PEAK <= peak <= _MAX_KV_PEAK for peak in kv_peaks), head, scale)
 
 
 def _restore_int8(

@@ -170,7 +170,7 @@ def _read_checked(path: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
 
 
 def find_head(choice: str | None) -> HeadFile | Path | None:
-    """What `--mtp` names: a head, which is read; an assistant's folder or hub name, which is not; or nothing."""
+    """What `--mtp` names: a head, which is read; another drafter's folder or hub name, which is not; or nothing."""
     if choice is None or choice == "none":
         return None
     path = Path(choice)

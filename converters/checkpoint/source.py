@@ -10,6 +10,7 @@ from converters.checkpoint.adapter import AdapterConfig
 from converters.checkpoint.gguf.model import GgufModel
 from converters.checkpoint.quantization_config import read_quantization_config
 from converters.modeling.families import Family, family_of, gemma4
+from drafters.config import QWEN_MTP, DraftConfig
 from litert_executor.api.conversion import ADAPTER_CONFIG, CHECKPOINT_FILES, is_gguf
 from litert_executor.bundle.manifest import HubBase
 from litert_executor.errors import Error
@@ -126,9 +127,9 @@ def find_checkpoint(name: str, on_download: Callable[[], None] = lambda: None, r
     return source
 
 
-def find_assistant(name: str) -> Path:
-    """Returns the folder of a Gemma 4 assistant. `name` is a folder or a hub name."""
-    return _Repository(name, None).fetch_model(_check_assistant_config, lambda: None)
+def find_drafter(name: str) -> Path:
+    """Returns the folder of an imported drafter or of a Gemma 4 assistant. `name` is a folder or a hub name."""
+    return _Repository(name, None).fetch_model(_check_drafter_config, lambda: None)
 
 
 def _find_gguf(name: str, on_download: Callable[[], None], revision: str | None) -> Source | None:
@@ -167,8 +168,11 @@ def _has_tokenizer(folder: Path) -> bool:
 
 def _check_model_config(config: dict[str, Any]) -> None:
     model_type = config.get("model_type")
-    if model_type in _ASSISTANTS:
-        raise Error(f"This is a {model_type} checkpoint, an MTP head. Convert its main model, and give it as --mtp.")
+    drafter = DraftConfig.parse(config)
+    is_imported = drafter and (drafter.is_speculators or drafter.kind != QWEN_MTP)  # Qwen's has its main model too
+    if model_type in _ASSISTANTS or is_imported:
+        kind = drafter.kind if drafter else model_type
+        raise Error(f"This is a {kind} checkpoint, an MTP head. Convert its main model, and give it as --mtp.")
     family = family_of(model_type, config)
     text_config = config.get("text_config")
     if isinstance(text_config, dict) and "model_type" in text_config:  # a wrapper may take several families
@@ -176,11 +180,13 @@ def _check_model_config(config: dict[str, Any]) -> None:
     _check_options(config, family)
 
 
-def _check_assistant_config(config: dict[str, Any]) -> None:
+def _check_drafter_config(config: dict[str, Any]) -> None:
+    if DraftConfig.parse(config):
+        return
     if config.get("model_type") not in _ASSISTANTS:
         raise Error(
-            f"--mtp names a checkpoint whose model_type is {config.get('model_type')!r}. Give a "
-            f"{' or '.join(_ASSISTANTS)} checkpoint, or a head from `litert-executor train-drafter`."
+            f"--mtp names a checkpoint whose model_type is {config.get('model_type')!r}. Give an EAGLE-3, DFlash or "
+            f"DSpark drafter, a {' or '.join(_ASSISTANTS)} checkpoint, or a head from `litert-executor train-drafter`."
         )
     _check_options(config, gemma4.FAMILY)
 

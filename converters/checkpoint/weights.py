@@ -101,6 +101,14 @@ def read_weights(folder: Path, *, is_tied: bool, is_multimodal: bool) -> dict[st
     return _as_weights(with_packed_matrices(tensors, quantization, folder) if quantization else tensors, is_tied)
 
 
+def read_drafter_weights(folder: Path, prefix: str) -> dict[str, Weight]:
+    """Returns the weights whose names begin with `prefix`, under those names."""
+    stored = _map_tensors(weight_files(folder), f"The drafter in {folder}")
+    tensors = {name: tensor for name, tensor in stored.items() if name.startswith(prefix)}
+    quantization = read_quantization_config(folder)
+    return _as_weights(with_packed_matrices(tensors, quantization, folder) if quantization else tensors, is_tied=False)
+
+
 def read_gguf_weights(model: GgufModel) -> dict[str, Weight]:
     """Returns a GGUF file's weights, named and laid out as `read_weights` returns its checkpoint's."""
     with loading(f"The checkpoint in {model.file.path}"):

@@ -90,7 +90,7 @@ def _duplicate_activations(graph: SignatureEditor) -> None:
     for port in graph.signature.outputs:
         index = port.tensorIndex
         is_read = any(index in operator.inputs for operator in subgraph.operators)
-        if is_read and text(port.name).endswith(contract.ACTIVATIONS):
+        if is_read and text(port.name).endswith((contract.ACTIVATIONS, contract.TAPS)):
             twin = copy.copy(next(operator for operator in subgraph.operators if index in operator.outputs))
             port.tensorIndex = graph.tensor(graph.tensors[index].shape)
             twin.outputs = [port.tensorIndex]

@@ -1,7 +1,7 @@
 """The main model's graph: one template, specialized into prefill, chunk, decode and verify signatures."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from converters.export.lowering import with_gpu_workarounds
 from converters.export.specialization import Sentinels, Specialization, specialize
 from converters.export.template import Function, Rows, StoredWeight, Template
 from converters.modeling import ancestry
-from converters.modeling.decoder import HEAD, HEAD_SMOOTHING, ForwardPass, run_prologue, score
+from converters.modeling.decoder import HEAD, HEAD_SMOOTHING, ForwardPass, joined_taps, run_prologue, score
 from converters.modeling.delta_net import INVERSE
 from converters.modeling.geometry import Geometry
 from converters.modeling.layer import run_layer
@@ -107,6 +107,19 @@ class MainGraph:
         self._head_weights = self._store(quantized)
         self._outputs |= self._template.add("head", function, self._head_weights, inputs)
 
+    def add_taps(self, taps: Sequence[int]) -> None:
+        """Gives the signatures that score rows the hidden states that a drafter reads. Call it after `add_head`."""
+        layer_count = len(self._spec.layers)
+        all_hidden = [*self._forward.earlier_hidden, self._forward.hidden]
+        layers = {layer_count if tap == contract.FINAL_TAP else tap for tap in taps}
+
+        def function(tensors: Tensors, inputs: Tensors) -> dict[str, Tensor]:
+            hidden = {layer: inputs[f"hidden_{layer}"] for layer in layers}
+            return {contract.TAPS: joined_taps(self._weights(tensors), taps, hidden, layer_count)}
+
+        inputs = {f"hidden_{layer}": all_hidden[layer] for layer in sorted(layers)}
+        self._outputs |= self._template.add("taps", function, {"norm": self._head_weights["norm"]}, inputs)
+
     def write(self, path: Path) -> None:
         options = self._options
         template = with_gpu_workarounds(self._template.finish(self._outputs))
@@ -174,6 +187,8 @@ class MainGraph:
         if shape.role is not Role.PREFILL:
             prefix = _LAST_ROW if is_chunk else ""
             outputs |= {name: prefix + name for name in (contract.LOGITS, contract.ACTIVATIONS)}
+            if contract.TAPS in self._outputs:
+                outputs[contract.TAPS] = contract.TAPS
         return Specialization(
             geometry.signature_name(shape, self._options),
             shape.rows,

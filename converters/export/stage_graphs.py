@@ -6,6 +6,7 @@ cache updates are for LiteRT-LM, which verifies only chains of drafts, not trees
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,14 @@ def write_embedder_of(chunks: Iterator[Rows], checkpoint: Checkpoint, options: C
     add_table = store.add if first.factors is None else store.add_kept_table
     table = add_table(itertools.chain([first], chunks))
     _add_lookups(store.model, _signature_rows("embedder", checkpoint, options), [table], [checkpoint.spec.hidden_size])
+    write_tflite(store.finish(), path)
+
+
+def write_tables(tables: Sequence[Iterator[Rows]], path: Path) -> None:
+    """Writes an embedder of one token, which gives its row of each table, side by side."""
+    store = WeightStore(path.with_suffix(".weights"))
+    stored = [store.add(chunks) for chunks in tables]
+    _add_lookups(store.model, {"embedder": 1}, stored, [sum(table.shape[1] for table in stored)])
     write_tflite(store.finish(), path)
 
 
@@ -117,7 +126,7 @@ def _add_lookups(
         tokens = graph.run(_OPERATOR.MAXIMUM, [tokens, _int32s(graph, 0)], graph.tensor([1, rows], _INT32))
         tokens = _reshape(graph, tokens, [rows])
         embeddings = [_look_up(graph, tokens, table) for table in tables]
-        joined = graph.tensor([rows, len(tables) * shape[-1]])
+        joined = graph.tensor([rows, math.prod(shape)])
         graph.run(_OPERATOR.CONCATENATION, embeddings, joined, schema.ConcatenationOptionsT(axis=1))
         graph.add_port("outputs", contract.EMBEDDINGS, _reshape(graph, joined, [1, rows, *shape]))
 

@@ -8,7 +8,7 @@ from litert_torch.generative.custom_ops.bmm_4d import bmm_4d
 from torch import Tensor
 
 from converters.modeling.spec import AttentionSpec
-from converters.modeling.weights import Tensors, Weights
+from converters.modeling.weights import BIAS, Tensors, Weights
 
 _HEADS_AT_ONCE = 4
 
@@ -58,9 +58,26 @@ def mix(spec: AttentionSpec, weights: Weights, hidden: Tensor, inputs: Tensors) 
     return weights.linear("output", by_row.reshape(1, rows, -1)), new_kv
 
 
-def _norm_and_rope(spec: AttentionSpec, weights: Weights, heads: Tensor, inputs: Tensors) -> Tensor:
+def key_and_value_weights(spec: AttentionSpec, tensors: Tensors) -> dict[str, Tensor]:
+    """The part of a layer's weights that `keys_and_values` takes."""
+    own = {
+        f"kv{suffix}": tensors[f"qkv{suffix}"][spec.mixed_size :] for suffix in ("", BIAS) if f"qkv{suffix}" in tensors
+    }
+    return own | ({"keys_norm": tensors["heads_norm"][:, spec.heads :]} if spec.has_qk_norm else {})
+
+
+def keys_and_values(spec: AttentionSpec, weights: Weights, hidden: Tensor, rope: Tensors) -> tuple[Tensor, Tensor]:
+    """What `mix` returns as the rows' keys and values, without their attention. It fills a drafter's cache."""
+    heads = weights.linear("kv", hidden).reshape(1, hidden.shape[1], -1, spec.head_size).transpose(1, 2)
+    keys, values = heads.chunk(2, dim=1)
+    return _norm_and_rope(spec, weights, keys, rope, "keys_norm"), values.mT
+
+
+def _norm_and_rope(
+    spec: AttentionSpec, weights: Weights, heads: Tensor, inputs: Tensors, norm: str = "heads_norm"
+) -> Tensor:
     """Applies the QK norm and the rope to query and key heads [1, heads, T, head_size]."""
-    heads = weights.norm("heads_norm", heads) if spec.has_qk_norm else heads
+    heads = weights.norm(norm, heads) if spec.has_qk_norm else heads
     heads = heads * inputs["gains"] if "gains" in inputs else heads
     if not spec.has_rope:
         return heads

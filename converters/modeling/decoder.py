@@ -40,10 +40,8 @@ def run_prologue(spec: ModelSpec, weights: Weights, inputs: Tensors, levels: int
     for kind, layer in layer_of_each_kind.items():
         uses_local_rope = layer.is_local and contract.LOCAL_SIN in inputs
         ports = (contract.LOCAL_COS, contract.LOCAL_SIN) if uses_local_rope else (contract.COS, contract.SIN)
-        cos, sin = (inputs[port].reshape(1, 1, rows, -1) for port in ports)
-        # A rope swaps the halves of a head and negates one. The sign goes on the sine, once for all layers.
-        signs = torch.tensor([-1.0] * (layer.head_size // 2) + [1.0] * (layer.head_size // 2))
-        outputs |= {f"cos_{kind}": cos, f"sin_{kind}": sin * signs}
+        rope = rope_for_layers(*(inputs[port] for port in ports))
+        outputs |= {f"{name}_{kind}": table for name, table in rope.items()}
         if spec.query_gain:
             is_query = (torch.arange(layer.heads + layer.kv_heads) < layer.heads).float().reshape(1, -1, 1, 1)
             outputs[f"gains_{kind}"] = (inputs[contract.QUERY_GAIN].reshape(1, 1, rows, 1) - 1) * is_query + 1
@@ -65,12 +63,36 @@ def run_prologue(spec: ModelSpec, weights: Weights, inputs: Tensors, levels: int
     return outputs
 
 
+def rope_for_layers(cos: Tensor, sin: Tensor) -> dict[str, Tensor]:
+    """Turns a signature's rope, [1, T, 1, head_size], into the `cos` and `sin` that attention takes."""
+    _, rows, _, head_size = cos.shape
+    # A rope swaps the halves of a head and negates one. The sign goes on the sine, once for all layers.
+    signs = torch.tensor([-1.0] * (head_size // 2) + [1.0] * (head_size // 2))
+    return {"cos": cos.reshape(1, 1, rows, -1), "sin": sin.reshape(1, 1, rows, -1) * signs}
+
+
+def joined_taps(weights: Weights, taps: Sequence[int], hidden: Mapping[int, Tensor], layer_count: int) -> Tensor:
+    """The hidden states that a drafter reads, [1, T, taps * hidden_size], all at the scale of the residual stream.
+
+    `hidden` has the input of each tapped layer, and under `layer_count` the last layer's output.
+    """
+
+    def tapped(tap: int) -> Tensor:
+        if tap != contract.FINAL_TAP:
+            return hidden[tap]
+        normed = weights.norm("norm", hidden[layer_count])
+        return normed if weights.residual_scale == 1 else normed * weights.residual_scale
+
+    return torch.cat([tapped(tap) for tap in taps], dim=-1)
+
+
 class ForwardPass(Generic[_Tensor]):
     """Takes the hidden states through the layers one at a time, and gives each layer its inputs."""
 
     def __init__(self, spec: ModelSpec, geometry: Geometry, hidden: _Tensor, inputs: Mapping[str, _Tensor]) -> None:
         """`inputs` are the signature's, with the outputs of `run_prologue`."""
         self.hidden = hidden
+        self.earlier_hidden: list[_Tensor] = []  # the input of each layer that has run
         self._inputs = inputs
         self._cache_of_layer = dict(zip(spec.attention_layers, geometry.sources(spec), strict=True))
         self._layers = enumerate(spec.layers)
@@ -80,6 +102,7 @@ class ForwardPass(Generic[_Tensor]):
     def advance(self, run: _Run[_Tensor]) -> dict[str, _Tensor]:
         """Runs the next layer through `run`. Returns what it adds to the sequence's state, by the ports' names."""
         index, layer = next(self._layers)
+        self.earlier_hidden.append(self.hidden)
         inputs = {"hidden": self.hidden}
         if layer.per_layer_size:
             inputs["embedding"] = self._inputs[f"embedding_{index}"]
@@ -123,8 +146,8 @@ class ForwardPass(Generic[_Tensor]):
 
 def run_layers(
     spec: ModelSpec, geometry: Geometry, weights: Sequence[Weights], hidden: Tensor, inputs: Tensors
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the hidden states before the final norm, and what the layers add to the sequence's state.
+) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """Returns the hidden states before each layer and after the last, and what the layers add to the sequence's state.
 
     `weights` are the prologue's, and then each layer's.
     """
@@ -132,7 +155,7 @@ def run_layers(
     new_state: dict[str, Tensor] = {}
     for layer, layer_weights in zip(spec.layers, weights[1:], strict=True):
         new_state |= forward.advance(functools.partial(run_layer, layer, layer_weights))
-    return forward.hidden, new_state
+    return [*forward.earlier_hidden, forward.hidden], new_state
 
 
 class CentredHead(NamedTuple):

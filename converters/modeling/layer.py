@@ -13,8 +13,13 @@ def run_layer(spec: LayerSpec, weights: Weights, inputs: Tensors) -> dict[str, T
     Beside the mixer's own, the inputs are `hidden` [1, T, hidden_size] and, if the layer has its own embedding of each
     token, `embedding` [1, T, per_layer_size].
     """
+    return run_layer_from_mixer(spec, weights, inputs, weights.norm("attention_norm", inputs["hidden"]))
+
+
+def run_layer_from_mixer(spec: LayerSpec, weights: Weights, inputs: Tensors, mixer_input: Tensor) -> dict[str, Tensor]:
+    """As `run_layer`, for a drafter, which makes the mixer's input in its own way."""
     hidden = inputs["hidden"]
-    update, new_state = _mix(spec, weights, weights.norm("attention_norm", hidden), inputs)
+    update, new_state = _mix(spec, weights, mixer_input, inputs)
     hidden = hidden + (weights.norm("after_attention", update) if spec.has_post_norms else update)
 
     normed = weights.norm("mlp_norm", hidden)

@@ -52,7 +52,7 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
         raise Error(f"{bundle.path} is compiled for {manifest.soc} already. Give the bundle that it was compiled from.")
     sections = [section for section in bundle.graphs() if section not in contract.MTP_GRAPHS]
     if check_runnable(bundle):  # it has a drafter that can run
-        sections += contract.MTP_GRAPHS
+        sections = bundle.graphs()
     chips.check_bundle(bundle, chip)
     graph_compiler = _GraphCompiler(chip, manifest.quantize, output.parent, shares_weights=bool(shared_from))
     graphs = unpack(bundle, sections, output.parent)

@@ -65,8 +65,9 @@ def quantize_statically(
         digest = storage.short_hash(repr(sorted(cache_scales.items())))
         manifest = dataclasses.replace(manifest, cache_scales=digest, ties_scales=True)
     for section in sections:
+        has_own_cache = section == contract.MTP_DRAFTER and manifest.imported_drafter
         with rewrite_tflite(graphs[section]) as model:
-            static.make_static(model, scales[section] | cache_scales, matmuls=True)
+            static.make_static(model, scales[section] | ({} if has_own_cache else cache_scales), matmuls=True)
     return manifest
 
 
@@ -123,7 +124,9 @@ def _observe(
         if name not in sections
     }
     has_head = contract.MTP_DRAFTER in graphs
-    with Executor(others | observed, "cpu", has_head=has_head, mtp_tokens=manifest.mtp_tokens) as executor:
+    with Executor(
+        others | observed, "cpu", has_head=has_head, mtp_tokens=manifest.mtp_tokens, imported=manifest.imported_drafter
+    ) as executor:
         for prompt in [*prompts, "\n\n".join(prompts)]:
             start = prompt[: 8 * _MAX_PROMPT_TOKENS]
             tokens = encode_prompt(
@@ -143,10 +146,10 @@ def _answer(executor: Executor, prompt: Sequence[int]) -> None:
     for _ in range(min(_ANSWER_PASSES, executor.context - len(prompt))):
         length = min(executor.widths[1], executor.context - len(executor.tokens), _MAX_CHAIN)
         chain = [token]
-        hidden_state = None
+        guess = None
         while executor.has_drafter and len(chain) < length:
-            tokens, probabilities, hidden_state = executor.draft(chain[-1], hidden_state)
-            chain.append(int(tokens[probabilities.argmax()]) % executor.vocabulary_size)
+            guess = executor.draft(chain[-1], guess)
+            chain.append(int(guess.tokens[guess.probabilities.argmax()]) % executor.vocabulary_size)
         token = int(executor.verify(DraftTree.chain(chain)).logits[0].argmax())
         executor.commit([0])
 

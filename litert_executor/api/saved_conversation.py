@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from litert_executor.backends.recurrent import RecurrentState
 from litert_executor.bundle import contract
+from litert_executor.bundle.manifest import Manifest
 from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.options import GenerateOptions
@@ -27,6 +28,7 @@ _LOGGER = logging.getLogger(__name__)
 _FORMAT = TensorFormat("litert_executor_conversation", 1, "saved conversation", "save")
 _AXES = {"k": (1, 0, 2), "v": (1, 2, 0)}  # from [tokens, kv_heads, head_size] to the axes of a bundle's cache
 _ROPE_MARKS = "has_long_rope"  # [tokens, 1, 1]: whether each token has a longrope's long frequencies
+_DRAFT_CACHE = "draft_cache_"  # and a number: a tensor of an imported drafter's cache, [tokens, kv_heads, head_size]
 _SNAPSHOT = "state_after_"  # and a number of tokens: all of a hybrid's states, flattened and joined
 
 
@@ -47,6 +49,7 @@ class Saved:
             "fingerprint": manifest.fingerprint,
             "quantize": manifest.quantize,
             "cache_scales": manifest.cache_scales,
+            "drafter": _drafter_identity(manifest),
             "in_whole_chunks": state.repeatable_length - state.repeatable_length % runner.prefill_lengths[-1],
             **runner.cache_traits(),
             "messages": self.messages,
@@ -58,6 +61,9 @@ class Saved:
             for index, part in enumerate(engine.exclusively(functools.partial(state.kv_cache.read, state.length))):
                 kind = "kv"[index % 2]
                 tensors[contract.cache_name(kind, index // 2)] = part.transpose(_AXES[kind])
+            if state.draft_cache:
+                parts = engine.exclusively(functools.partial(state.draft_cache.read, state.length))
+                tensors |= {f"{_DRAFT_CACHE}{index}": part for index, part in enumerate(parts)}
             for snapshot in state.recurrent.for_next_turn() if state.recurrent else ():
                 tensors[f"{_SNAPSHOT}{snapshot.length}"] = snapshot.numbers
             if runner.switching_rope:
@@ -99,9 +105,15 @@ def _restored_state(
             path,
             len(tokens),
         )
-        session = Session()
-        readers.result(engine, engine.request(tokens, GenerateOptions(max_tokens=1), session=session))
-        return engine.exclusively(functools.partial(engine.cache.fork, session))
+        return _prefilled(tokens, engine)
+    if _drafter_identity(manifest) not in (None, fields.get("drafter")):
+        _LOGGER.warning(
+            "The conversation in %s was saved without this bundle's drafter, which has a cache of its own. Its %d "
+            "cached tokens are prefilled again now.",
+            path,
+            len(tokens),
+        )
+        return _prefilled(tokens, engine)
 
     keys_and_values = [
         tensors[contract.cache_name(kind, layer)].transpose(np.argsort(_AXES[kind]))[: len(tokens)]
@@ -109,6 +121,9 @@ def _restored_state(
     ]
     state = engine.executor.runner.new_state()
     engine.exclusively(functools.partial(state.kv_cache.write, 0, keys_and_values))
+    if state.draft_cache:
+        parts = [tensors[f"{_DRAFT_CACHE}{index}"][: len(tokens)] for index in range(len(state.draft_cache.pool.specs))]
+        engine.exclusively(functools.partial(state.draft_cache.write, 0, parts))
     state.tokens = tokens
     state.has_long_rope = _ROPE_MARKS in tensors and bool(tensors[_ROPE_MARKS].all())
     if fields["prefill_shapes"] == traits["prefill_shapes"]:
@@ -117,6 +132,17 @@ def _restored_state(
         _restore_snapshots(path, state.recurrent, tensors)
         state.truncate(state.length)  # to a snapshot, if the context has cut the tokens
     return state
+
+
+def _drafter_identity(manifest: Manifest) -> str | None:
+    """Identifies a drafter that has a cache of its own."""
+    return manifest.mtp_fingerprint if manifest.imported_drafter else None
+
+
+def _prefilled(tokens: list[int], engine: Engine) -> SequenceState | None:
+    session = Session()
+    readers.result(engine, engine.request(tokens, GenerateOptions(max_tokens=1), session=session))
+    return engine.exclusively(functools.partial(engine.cache.fork, session))
 
 
 def _restore_snapshots(path: Path, recurrent: RecurrentState, tensors: Mapping[str, NDArray[Any]]) -> None:

@@ -47,6 +47,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "stop_tokens": sorted(bundle.stop_tokens()),
         "chat_template": bool(bundle.metadata().jinja_prompt_template),
         "mtp": bundle.has_head,
+        "imported_drafter": manifest.imported_drafter["kind"] if manifest.imported_drafter else None,
         "runs_in_stock": obstacle is None,
         "stock_obstacle": obstacle,
         "stock_caveats": list(manifest.litert_lm_caveats),

@@ -84,6 +84,9 @@ class Backend(abc.ABC):
     def cache_size(self, length: int) -> int:
         """The cache size whose signatures run an active sequence of this length."""
 
+    def use_rows(self, count: int) -> None:  # noqa: B027 - plain graphs compute every row
+        """Says how many rows of an imported drafter's next run are not padding."""
+
     def cos_and_sin(self, angles: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """For a rope that no graph computes."""
         wide = angles.astype(np.float64)  # numpy's float32 cosine is less exact

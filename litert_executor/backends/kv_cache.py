@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -177,6 +177,22 @@ class KvCache:
             last = min(end, start + BLOCK_TOKENS)
             for target, source in zip(self.blocks[index].tensors(), tensors, strict=True):
                 target[first - start : last - start] = source[first - begin : last - begin]
+
+
+class DraftCache(KvCache):
+    """One sequence's keys and values in an imported drafter. A chained drafter's features are the last tensor."""
+
+    def features(self, position: int) -> NDArray[np.float32]:
+        block, offset = divmod(position, BLOCK_TOKENS)
+        return self.blocks[block].tensors()[-1][offset, 0].copy()
+
+    def runs(self, begin: int, end: int) -> Iterator[tuple[int, KvTensors]]:
+        """Views of the positions from `begin` to `end`, a block at a time, each with its first position."""
+        while begin < end:
+            block, offset = divmod(begin, BLOCK_TOKENS)
+            count = min(BLOCK_TOKENS - offset, end - begin)
+            yield begin, [tensor[offset : offset + count] for tensor in self.blocks[block].tensors()]
+            begin += count
 
 
 def blocks_for(tokens: int) -> int:

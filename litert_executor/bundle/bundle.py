@@ -59,7 +59,9 @@ class Bundle:
             required.update(contract.GRAPHS)
         if contract.SENTENCEPIECE not in self.sections:
             required.add(contract.TOKENIZER)
-        if manifest.mtp_tokens is not None or (is_ours and self.sections.keys() & contract.MTP_GRAPHS):
+        if manifest.imported_drafter:
+            required.add(contract.MTP_DRAFTER)
+        elif manifest.mtp_tokens is not None or (is_ours and self.sections.keys() & contract.MTP_GRAPHS):
             required.update(contract.MTP_GRAPHS)
         missing = sorted(required - self.sections.keys())
         if missing:
@@ -73,8 +75,9 @@ class Bundle:
 
     @property
     def has_head(self) -> bool:
-        """Whether it has an MTP drafter. In the CPU/GPU layout that needs no aux graphs."""
-        return contract.MTP_DRAFTER in self.sections and (self.has_cpu_layout or contract.MTP_AUX in self.sections)
+        """Whether it has an MTP drafter. An imported one needs no aux graphs, nor does one in the CPU/GPU layout."""
+        needs_aux = not (self.has_cpu_layout or self.manifest().imported_drafter)
+        return contract.MTP_DRAFTER in self.sections and (contract.MTP_AUX in self.sections or not needs_aux)
 
     @property
     def has_cpu_layout(self) -> bool:

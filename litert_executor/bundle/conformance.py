@@ -18,7 +18,8 @@ _MAIN_INPUTS = (
     *contract.MASKS,
 )
 _DRAFTER_INPUTS = (contract.ACTIVATIONS, contract.INPUT_POS, *contract.ROPES, *contract.MASKS)
-_SCORES = (contract.LOGITS, contract.DRAFT_LOGITS, contract.ACTIVATIONS, contract.PROJECTED_ACTIVATIONS)
+_IMPORTED_INPUTS = (*_DRAFTER_INPUTS, contract.EMBEDDINGS, contract.TAPS_INPUT, contract.PREVIOUS_ACTIVATIONS)
+_SCORES = (contract.LOGITS, contract.DRAFT_LOGITS, contract.ACTIVATIONS, contract.PROJECTED_ACTIVATIONS, contract.TAPS)
 _INTEGERS = (contract.LAST_TOKEN_POS, contract.INPUT_POS)
 
 
@@ -114,6 +115,21 @@ def drafter_faults(ports: Ports, main: Mapping[str, Ports]) -> Iterator[str]:
             yield f"takes {name} of shape {list(cache.shape)}, which the main model does not have"
         elif cache.encoding() != main_caches[0].encoding():
             yield f"takes {name} as {cache.encoding()}, but the main model has {main_caches[0].encoding()}"
+
+
+def imported_faults(ports: Ports, drafter: Mapping[str, Ports], main: Mapping[str, Ports]) -> Iterator[str]:
+    """What is wrong with a signature of an imported drafter. `drafter` has them all."""
+    yield from _host_port_faults(ports, _IMPORTED_INPUTS)
+    taps = ports.inputs.get(contract.TAPS_INPUT)
+    for name, other in main.items():
+        given = other.outputs.get(contract.TAPS)
+        if taps and contract.LOGITS in other.outputs and (not given or given.shape[-1] != taps.shape[-1]):
+            yield f"needs {taps.shape[-1]} channels of {contract.TAPS}, which {name} does not give"
+    encodings = {name: port.encoding() for other in drafter.values() for name, port in other.caches().items()}
+    for name, port in (ports.inputs | ports.outputs).items():
+        cache = contract.cache_of_slice(name) or name
+        if contract.is_cache(cache) and port.encoding() != encodings.get(cache):
+            yield f"has {name} as {port.encoding()}, but the drafter's {cache} is {encodings.get(cache)}"
 
 
 def _host_port_faults(ports: Ports, known_inputs: tuple[str, ...]) -> Iterator[str]:

@@ -24,7 +24,7 @@ GRAPHS = (MAIN, EMBEDDER, AUX)  # in every bundle
 PER_LAYER_EMBEDDER = "tf_lite_per_layer_embedder"  # for most models a stub for LiteRT-LM, which older bundles lack
 MTP_DRAFTER = "tf_lite_mtp_drafter"
 MTP_AUX = "tf_lite_mtp_aux"
-MTP_GRAPHS = (MTP_DRAFTER, MTP_AUX)  # both or neither
+MTP_GRAPHS = (MTP_DRAFTER, MTP_AUX)  # both or neither, unless an imported drafter has no tables for MTP_AUX
 ACCELERATED = (MAIN, MTP_DRAFTER)  # the others always run on the CPU
 
 # Our names for the other sections.
@@ -64,6 +64,14 @@ DRAFT_LOGITS = "draft_logits"  # [1, 1, R + 1 + S]: R tokens of a reduced vocabu
 LITERT_LM_DRAFTER = "mtp_drafter"  # the signature that returns LOGITS instead, spread over the whole vocabulary
 MTP_STAGES = ("rope", "mask")  # the signatures of MTP_AUX
 LITERT_LM_TABLES = "tables_for_stock"  # a signature of a float PER_LAYER_EMBEDDER, whose int8 tables LiteRT-LM reads
+
+# An imported drafter has a KV cache of its own, which is computed from n of the main model's hidden states, the *taps*.
+# Its step takes a row of rope and mask for each node, and its DRAFT_LOGITS are only those of its vocabulary.
+TAPS = "kv_slice_c_taps"  # [1, T, n * D], from the main model. LiteRT-LM refuses an output of any other prefix.
+TAPS_INPUT = "taps"  # the same, as the drafter takes them
+FINAL_TAP = -1  # stands among the tapped layers for the hidden states after the final norm
+PREVIOUS_ACTIVATIONS = "previous_activations"  # [1, 1, D]: a chained drafter's features of the token before the rows
+ANCESTOR_SLOTS = 64  # follow the cached tokens in a chained drafter's cache, for the ancestors of a step's nodes
 
 # LiteRT-LM's -100 leaks once attention scores differ by about that much. With a score added, it must fit in float16.
 MASKED = -3e4
@@ -164,7 +172,7 @@ def is_state(port: str) -> bool:
 
 def is_for_commit(port: str) -> bool:
     """Whether an output is a slice, or holds something of a state."""
-    return port.startswith("kv_slice_")
+    return port.startswith("kv_slice_") and port != TAPS
 
 
 def has_per_layer_embeddings(inputs: Shapes) -> bool:
@@ -216,6 +224,16 @@ def drafter_signature(rows: int, slots: int, *, context: int, reduced: bool) -> 
     name = f"{LITERT_LM_DRAFTER}_reduced" if reduced else LITERT_LM_DRAFTER
     rows_suffix = f"_{rows}" if rows > 1 else ""
     return name + rows_suffix + _cache_suffix(slots, context)
+
+
+def imported_signature(job: str, rows: int, slots: int, *, context: int) -> str:
+    """A signature of an imported drafter. `job` is "extend", "step", "block" or "markov"."""
+    return f"{LITERT_LM_DRAFTER}_{job}_{rows}{_cache_suffix(slots, context)}"
+
+
+def imported_slots(slots: int, *, is_block: bool) -> int:
+    """The slots in an imported drafter's cache, beside a main cache of this size."""
+    return slots if is_block else slots + ANCESTOR_SLOTS
 
 
 def stage_signature(stage: str, role: Role, rows: int, *, first_width: int) -> str:

@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from litert_executor.errors import BundleError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _STORED_AS = {"from_other_exporter": "is_foreign"}
 
 
@@ -26,6 +26,22 @@ class HubBase(TypedDict):
     name: str
     revision: str | None  # as the adapter's config has it
     commit: str
+
+
+class ImportedDrafter(TypedDict):
+    """What the host must know of a drafter that reads the main model's taps, and has a KV cache of its own."""
+
+    kind: str  # its name, such as "EAGLE-3"
+    taps: list[int]  # the layers whose inputs it reads, or `contract.FINAL_TAP`
+    frequencies: list[float]  # of its rope, [head_size]
+    window: int  # the cached tokens that its sliding layers see, if it has any
+    own_embedding_size: int  # 0 if it takes the main model's embeddings
+    # These are 0 or empty for a chained drafter.
+    block_size: int
+    first_row: int  # the row of a block that predicts the token after the root
+    mask_token: int  # fills a block after the root
+    causal_masks: list[str]  # under which a block's row sees no later row
+    markov_rank: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +75,7 @@ class Manifest:
     float32_cache: bool = False  # whether its keys or values are out of float16's range
     litert_lm_caveats: Sequence[str] = ()  # what its chat template or widths keep from working in LiteRT-LM
     kept_integers: bool = False  # whether its matrices have the integers of a quantized checkpoint
+    imported_drafter: ImportedDrafter | None = None  # from version 4
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:

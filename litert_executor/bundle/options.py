@@ -84,7 +84,9 @@ class ConvertOptions(checks.Options):
         "for an NPU, none)",
     )
     mtp: str | None = option(
-        None, "a head from train-drafter, one of Gemma 4's assistants, or none (default: the head that ships for it)"
+        None,
+        "a head from train-drafter, an EAGLE-3, DFlash or DSpark checkpoint, one of Gemma 4's assistants, or none "
+        "(default: the checkpoint's own head, or the one that ships for it)",
     )
     calibration: str | None = option(None, "JSON lines, each with a prompt, to calibrate on (default: built-in text)")
     revision: str | None = option(

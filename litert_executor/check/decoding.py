@@ -46,7 +46,7 @@ def draft_chain(executor: Executor, tokens: Sequence[int]) -> list[Guess]:
     """The head's steps when these tokens follow the cached ones."""
     guesses: list[Guess] = []
     for token in tokens:
-        guess = executor.draft(token, guesses[-1].hidden_state if guesses else None)
+        guess = executor.draft(token, guesses[-1] if guesses else None)
         guesses.append(guess._replace(tokens=guess.tokens.copy()))
     return guesses
 
@@ -165,8 +165,9 @@ def check_drafter_inputs(executor: NpuExecutor, golden: Golden, tolerance: float
         first, second = draft_at(executor, golden.tokens, root, depth=2)
         steps = [pipeline.drafter for pipeline in executor.draft_pipelines()]
         if executor.runner.draft_width > 1:
-            nodes = [(golden.tokens[root], -first.hidden_state)] * (executor.runner.draft_width - 1)
-            nodes.append((golden.tokens[root + 1], first.hidden_state))  # only the last row is compared
+            other = first._replace(hidden_state=-first.hidden_state)
+            nodes = [(golden.tokens[root], other)] * (executor.runner.draft_width - 1)
+            nodes.append((golden.tokens[root + 1], first))  # only the last row is compared
             guess = executor.runner.draft_nodes(executor.state, nodes)[-1]()
             actual = sketch_guesses([guess], executor.vocabulary_size)
             expected = sketch_guesses([second], executor.vocabulary_size)

@@ -181,8 +181,13 @@ def _check_contract(bundle: Bundle) -> Iterator[Case]:
     for name, ports in main.items():
         yield Case("contract", name, next(conformance.main_faults(ports, decode), None))
     if bundle.has_head:
-        for name, ports in outline.signature_ports(bundle, contract.MTP_DRAFTER).items():
-            yield Case("contract", name, next(conformance.drafter_faults(ports, main), None))
+        drafter = outline.signature_ports(bundle, contract.MTP_DRAFTER)
+        for name, ports in drafter.items():
+            if bundle.manifest().imported_drafter:
+                faults = conformance.imported_faults(ports, drafter, main)
+            else:
+                faults = conformance.drafter_faults(ports, main)
+            yield Case("contract", name, next(faults, None))
 
 
 def _check_fixed_shapes(bundle: Bundle) -> Iterator[Case]:

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from litert_executor.backends.interface import Backend
 from litert_executor.backends.kv_cache import BLOCK_TOKENS, Block, Part, blocks_for
 from litert_executor.backends.recurrent import BRANCHES, MAX_CHECKPOINTS
 from litert_executor.engine.request import Request
 from litert_executor.engine.session import Session
 from litert_executor.executor.batch import SequenceState, common_prefix_length
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.model_runner import ModelRunner
 
 DEFAULT_MEGABYTES = 512
 
@@ -33,9 +33,10 @@ class Prefix(NamedTuple):
 class Footprint:
     """The room that a set of running sequences takes, with shared blocks counted once."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._block_bytes = backend.pool.block_bytes
-        self.snapshot_bytes = backend.state_layout.snapshot_bytes if backend.state_layout else 0
+    def __init__(self, runner: ModelRunner) -> None:
+        layout = runner.backend.state_layout
+        self._block_bytes = runner.block_bytes
+        self.snapshot_bytes = layout.snapshot_bytes if layout else 0
         self.tokens = 0
         self.kept_blocks: set[Block] = set()  # that they hold now and will not replace
         self.lengths: list[int] = []  # that each is planned to reach
@@ -52,6 +53,8 @@ class Footprint:
         full_blocks = prefix.full_blocks
         shared = len(self.kept_blocks.intersection(full_blocks))
         self.kept_blocks.update(full_blocks)
+        if prefix.state and prefix.state.draft_cache:
+            self.kept_blocks.update(prefix.state.draft_cache.blocks[: len(full_blocks)])
         self.tokens += planned_length - shared * BLOCK_TOKENS
         self._blocks += blocks_for(planned_length) - shared
         self.lengths.append(planned_length)
@@ -275,7 +278,8 @@ def _parts(states: Iterable[SequenceState]) -> set[Part]:
 
 def _essential_parts(state: SequenceState) -> set[Part]:
     """What a state holds beside its checkpoints."""
-    return {*state.kv_cache.blocks, *([state.recurrent.present] if state.recurrent else [])}
+    draft_blocks = state.draft_cache.blocks if state.draft_cache else []
+    return {*state.kv_cache.blocks, *draft_blocks, *([state.recurrent.present] if state.recurrent else [])}
 
 
 def _bytes(parts: Iterable[Part]) -> int:

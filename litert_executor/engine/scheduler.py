@@ -140,7 +140,7 @@ class Scheduler:
         return has_slots and footprint.counted_bytes <= self._cache.limit
 
     def _footprint(self, requests: Sequence[Request], prefixes: Sequence[Prefix], reserved: int) -> Footprint:
-        footprint = Footprint(self._executor.backend)
+        footprint = Footprint(self._executor.runner)
         for request, prefix in zip(requests, prefixes, strict=True):
             footprint.add(prefix, _planned_length(request, reserved))
         return footprint

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.backends.interface import CachedSequence
-from litert_executor.backends.kv_cache import KvCache, LayerState, Part
+from litert_executor.backends.kv_cache import DraftCache, KvCache, LayerState, Part
 from litert_executor.backends.recurrent import RecurrentState
 from litert_executor.executor.tree import DraftTree
 
@@ -17,7 +17,7 @@ from litert_executor.executor.tree import DraftTree
 class SequenceState:
     """All that a model remembers of one text."""
 
-    layers: list[LayerState]  # the KV cache of all attention layers, and then a hybrid's state of all the others
+    layers: list[LayerState]  # the KV cache, and then a hybrid's states and an imported drafter's cache
     tokens: list[int] = dataclasses.field(default_factory=list)
     hidden_state: NDArray[np.float32] | None = None  # of the last token, if its pass scored it. The head starts there.
     has_long_rope: bool = False  # whether the tokens were cached with a longrope's long frequencies
@@ -40,6 +40,10 @@ class SequenceState:
     @property
     def recurrent(self) -> RecurrentState | None:
         return next((layer for layer in self.layers if isinstance(layer, RecurrentState)), None)
+
+    @property
+    def draft_cache(self) -> DraftCache | None:
+        return next((layer for layer in self.layers if isinstance(layer, DraftCache)), None)
 
     def restorable(self, length: int, step: int = 1) -> int:
         """The most tokens, up to `length` and a multiple of `step`, that it can be cut back to.

@@ -37,20 +37,49 @@ class _LogitTokens:
 
 
 class DraftPipeline(abc.ABC):
+    """A drafter's step for up to `rows` nodes, in one cache size."""
+
+    def __init__(self, drafter: Signature, rows: int) -> None:
+        self.drafter = drafter
+        self.rows = rows
+
+    def signatures(self) -> list[Signature]:
+        return [self.drafter]
+
+    @abc.abstractmethod
+    def place(self, state: SequenceState) -> None:
+        """Points the drafter at the end of a sequence. Call it before a chain of steps, and after any pass."""
+
+    @abc.abstractmethod
+    def start(self, state: SequenceState) -> Guess:
+        """The parent of the step from the root."""
+
+    @abc.abstractmethod
+    def run(self, nodes: Sequence[Node]) -> tuple[list[Callable[[], Guess]], float]:
+        """Runs one step. Returns the nodes' guesses, and the seconds spent inside the graphs."""
+
+    @abc.abstractmethod
+    def guesses(self, count: int) -> list[Callable[[], Guess]]:
+        """The guesses of the first rows in the outputs of `drafter`.
+
+        Each is worked out only if it is asked for, before the next `place`.
+        """
+
+
+class MainCacheStep(DraftPipeline):
     """Reads one size of the main model's cache in place. It borrows the embedder of that size's decode."""
 
     def __init__(self, drafter: Signature, decode: Pipeline, window: int | None = None) -> None:
-        self.drafter = drafter
-        self.rows = drafter.inputs[contract.ACTIVATIONS].shape[1]
+        super().__init__(drafter, drafter.inputs[contract.ACTIVATIONS].shape[1])
         self._stages = decode.stages
         self._backend = decode.backend
         self._window = window  # as in `Stages`
         self._scores = contract.DRAFT_LOGITS if contract.DRAFT_LOGITS in drafter.outputs else contract.LOGITS
         self._tokens = np.arange(drafter.outputs[self._scores].shape[-1])  # that its logits stand for
 
-    @abc.abstractmethod
-    def place(self, state: SequenceState) -> None:
-        """Points the drafter at the end of a sequence. Call it before a chain of steps, and after any pass."""
+    def start(self, state: SequenceState) -> Guess:
+        assert state.hidden_state is not None, "a chain starts after a prefill or a commit"
+        return Guess.of_state(state.hidden_state)
 
     def _begin(self, state: SequenceState) -> NDArray[np.intp]:
         """Writes the position, and returns the slots of the sequence's latest tokens."""
@@ -59,32 +88,27 @@ class DraftPipeline(abc.ABC):
         return self._backend.begin_draft(state.cached, self._window)
 
     def run(self, nodes: Sequence[Node]) -> tuple[list[Callable[[], Guess]], float]:
-        """Runs one step for up to `rows` nodes. Returns their guesses, and the seconds spent inside the graphs."""
         inputs = np.zeros(self.drafter.inputs[contract.ACTIVATIONS].shape, np.float32)
         seconds = 0.0
-        for row, (token, hidden_state) in enumerate(nodes):
+        for row, (token, parent) in enumerate(nodes):
             embedding, embedding_seconds = self._stages.embedders[contract.EMBEDDINGS].run([token])
-            np.concatenate([embedding[0, 0], hidden_state], out=inputs[0, row])
+            np.concatenate([embedding[0, 0], parent.hidden_state], out=inputs[0, row])
             seconds += embedding_seconds
         self.drafter.inputs[contract.ACTIVATIONS].write(inputs)
         seconds += timed_run(self.drafter)
         return self.guesses(len(nodes)), seconds
 
     def guesses(self, count: int) -> list[Callable[[], Guess]]:
-        """The guesses of the last step's first rows.
-
-        Each is worked out only if it is asked for, before the next `place`.
-        """
         outputs = self.drafter.outputs
         logits = outputs[self._scores].fetch()[0, :count, : len(self._tokens)].copy()
         hidden_state = outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, :count].copy()
         return [functools.partial(self._guess, *row) for row in zip(logits, hidden_state, strict=True)]
 
     def _guess(self, logits: NDArray[np.float32], hidden_state: NDArray[np.float32]) -> Guess:
-        return Guess(self._tokens, _softmax(logits), hidden_state)
+        return Guess(self._tokens, softmax(logits), hidden_state)
 
 
-class _OurHead(DraftPipeline):
+class _OurHead(MainCacheStep):
     """A step of one of our heads.
 
     It has a reduced vocabulary, copies from the cache, and takes the main model's rope and global mask. With more
@@ -111,12 +135,12 @@ class _OurHead(DraftPipeline):
         self._tokens, self._collectors = self._logit_tokens.with_copies(slot_tokens)
 
     def _guess(self, logits: NDArray[np.float32], hidden_state: NDArray[np.float32]) -> Guess:
-        probabilities = np.bincount(self._collectors, _softmax(logits), len(logits))
+        probabilities = np.bincount(self._collectors, softmax(logits), len(logits))
         probabilities[self._logit_tokens.other_logit] = 0
         return Guess(self._tokens, probabilities, hidden_state)
 
 
-class _Assistant(DraftPipeline):
+class _Assistant(MainCacheStep):
     """A step of a Gemma 4 assistant.
 
     It scores the whole vocabulary, and its rope and masks come from graphs of its own, as in LiteRT-LM.
@@ -174,7 +198,7 @@ def bind_draft_pipelines(
     return pipelines
 
 
-def _softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+def softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     weights = np.exp(logits - logits[logits.argmax()])
     weights /= weights.sum()
     return weights

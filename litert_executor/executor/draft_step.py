@@ -15,6 +15,13 @@ class Guess(NamedTuple):
     tokens: NDArray[np.intp]
     probabilities: NDArray[Any]  # of those tokens. One that is listed again has none there.
     hidden_state: NDArray[np.float32]  # for the step from whichever token is drafted
+    path: Any = None  # what else that step needs of this one and its ancestors, in the drafter's own form
+    is_last: bool = False  # whether the drafter can go no deeper
+
+    @classmethod
+    def of_state(cls, hidden_state: NDArray[np.float32]) -> "Guess":
+        """The parent of a step from the root. It guesses nothing."""
+        return cls(np.zeros(0, np.intp), np.zeros(0), hidden_state)
 
     def likeliest(self, count: int) -> dict[int, float]:
         """The likeliest token is among them even if it is below the floor, unless nothing has any probability."""
@@ -26,9 +33,9 @@ class Guess(NamedTuple):
         return {token: min(probability, 1.0) for probability, token in pairs[:count]}
 
 
-# Guesses what follows a token, given the hidden state of the step that guessed it. None starts a chain at the root.
-Step = Callable[[int, NDArray[np.float32] | None], Guess]
-Node = tuple[int, NDArray[np.float32]]  # a token below the root, and that hidden state
+# Guesses what follows a token, given its parent's guess. None starts a chain at the root.
+Step = Callable[[int, Guess | None], Guess]
+Node = tuple[int, Guess]  # a token, and its parent's guess
 
 
 class WideStep(NamedTuple):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from litert_executor import checks
 from litert_executor.backends.interface import Backend
 from litert_executor.backends.litert.graph import Graphs
+from litert_executor.bundle.manifest import ImportedDrafter
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.executor.batch import BatchItem, Scored, SequenceState
 from litert_executor.executor.context import ContextSettings
@@ -31,13 +32,16 @@ class Executor:
         *,
         has_head: bool,
         mtp_tokens: Sequence[int] | None,
+        imported: ImportedDrafter | None = None,
         backend: Backend | None = None,
         layout: Layout = Layout(),  # noqa: B008 - it has no state
         settings: ContextSettings = ContextSettings(),  # noqa: B008 - it is frozen
     ) -> None:
-        """`mtp_tokens` is the head's reduced vocabulary, if it has one. By default the plain graphs run."""
+        """`mtp_tokens` and `imported` are as in the manifest. By default the plain graphs run."""
         backend = backend or layout.plain_backend()
-        runner = ModelRunner(graphs, backend, layout, settings, has_head=has_head, mtp_tokens=mtp_tokens)
+        runner = ModelRunner(
+            graphs, backend, layout, settings, has_head=has_head, mtp_tokens=mtp_tokens, imported=imported
+        )
         self._runner: ModelRunner | None = runner
         self._settings = settings
         self.layout = layout
@@ -131,11 +135,11 @@ class Executor:
             raise Error(f"Rows {path} are not a path from the root of a tree with parents {tree.parents}.")
         self.runner.commit(self.state, path)
 
-    def draft(self, token: int, hidden_state: NDArray[np.float32] | None) -> Guess:
+    def draft(self, token: int, parent: Guess | None) -> Guess:
         """One step of the bundle's MTP drafter, as `Step` describes it."""
-        if hidden_state is None:
+        if parent is None:
             self._activate()
-        return self.runner.draft(self.state, token, hidden_state)
+        return self.runner.draft(self.state, token, parent)
 
     def draft_pipelines(self) -> list[DraftPipeline]:
         return self.runner.draft_pipelines(self.state)

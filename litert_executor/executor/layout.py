@@ -12,7 +12,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.batch import BatchItem, SequenceState
 from litert_executor.executor.context import ContextSettings
-from litert_executor.executor.draft_pipeline import DraftPipeline, bind_draft_pipelines
+from litert_executor.executor.draft_pipeline import DraftPipeline, MainCacheStep, bind_draft_pipelines
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.executor.stages import Stages, SwitchingRope
 from litert_executor.executor.tree import DraftTree, Scores
@@ -119,7 +119,7 @@ class _WidePipeline(Pipeline):
         return self._scores_by_row or super().scores()
 
 
-class _Step(DraftPipeline):
+class _Step(MainCacheStep):
     """A step of the bundle's drafter. As in LiteRT-LM, it has the position of the last cached token."""
 
     def place(self, state: SequenceState) -> None:

@@ -5,17 +5,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from litert_executor.backends.interface import Backend
+from litert_executor.backends.kv_cache import DraftCache
 from litert_executor.backends.litert.graph import Graphs, Signature
 from litert_executor.backends.recurrent import RecurrentState, Snapshot
 from litert_executor.bundle import contract
-from litert_executor.bundle.contract import Role, Shape
+from litert_executor.bundle.contract import Role
+from litert_executor.bundle.manifest import ImportedDrafter
 from litert_executor.executor.batch import BatchItem, Scored, SequenceState
 from litert_executor.executor.context import ContextSettings
+from litert_executor.executor.draft_cache import CacheWriter
 from litert_executor.executor.draft_pipeline import DraftPipeline
 from litert_executor.executor.draft_step import Guess, Node
+from litert_executor.executor.imported_steps import bind_imported
 from litert_executor.executor.layout import Layout
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.executor.stages import SwitchingRope
@@ -32,7 +35,7 @@ class _Uncommitted(NamedTuple):
 
     tree: DraftTree
     scores: Scores
-    shape: Shape
+    pipeline: Pipeline
     first_row: int
     is_whole_chunk: bool
 
@@ -52,8 +55,9 @@ class ModelRunner:
         *,
         has_head: bool,
         mtp_tokens: Sequence[int] | None,
+        imported: ImportedDrafter | None,
     ) -> None:
-        """`mtp_tokens` is the head's reduced vocabulary, if it has one."""
+        """`mtp_tokens` is the head's reduced vocabulary, if it has one. `imported` describes an imported drafter."""
         pipelines = layout.pipelines(graphs, backend, settings)
         decodes = {shape.slots: pipeline for shape, pipeline in pipelines.items() if shape.role is Role.DECODE}
         decode = decodes[max(decodes)]
@@ -71,7 +75,12 @@ class ModelRunner:
         # The prefill of LiteRT-LM's exporter scores no row, so it leaves a prompt's last token to decode.
         self.prefill_gives_logits = all(shape.role is not Role.PREFILL for shape in pipelines)
 
-        self._drafting = layout.draft_pipelines(graphs, decodes, mtp_tokens, self.context) if has_head else {}
+        self._draft_writer: CacheWriter | None = None
+        self._drafting: dict[int, list[DraftPipeline]] = {}
+        if imported:
+            self._draft_writer, self._drafting = bind_imported(graphs, decodes, imported, mtp_tokens)
+        elif has_head:
+            self._drafting = layout.draft_pipelines(graphs, decodes, mtp_tokens, self.context)
         self.has_drafter = bool(self._drafting)
         self.draft_width = min((of_size[-1].rows for of_size in self._drafting.values()), default=1)
 
@@ -82,7 +91,14 @@ class ModelRunner:
         state = SequenceState([self.backend.new_cache()])
         if self.backend.state_layout:
             state.layers.append(RecurrentState(self.backend.state_layout))
+        if self._draft_writer:
+            state.layers.append(DraftCache(self._draft_writer.pool))
         return state
+
+    @property
+    def block_bytes(self) -> int:
+        """The memory of one block of tokens, in the main model's cache and the drafter's."""
+        return self.backend.pool.block_bytes + (self._draft_writer.pool.block_bytes if self._draft_writer else 0)
 
     def activate(self, states: Sequence[SequenceState], *, is_repeatable: bool = False) -> None:
         """Readies sequences for passes and drafter steps, and discards the rows that were not committed.
@@ -118,7 +134,7 @@ class ModelRunner:
             else:
                 scored_rows = slice(first_row if scored is Scored.ALL else end_row - 1, end_row)
                 scores = Scores(pass_scores.logits[scored_rows], pass_scores.activations[scored_rows])
-            self._uncommitted[state] = _Uncommitted(tree, scores, pipeline.shape, first_row, is_whole_chunk)
+            self._uncommitted[state] = _Uncommitted(tree, scores, pipeline, first_row, is_whole_chunk)
             results.append(scores)
             first_row = end_row
         return results
@@ -129,9 +145,11 @@ class ModelRunner:
 
     def commit(self, state: SequenceState, path: Sequence[int]) -> None:
         """Appends rows of the sequence's tree in the last pass. They are one path down from its root."""
-        tree, scores, shape, first_row, is_whole_chunk = self._uncommitted.pop(state)
+        tree, scores, pipeline, first_row, is_whole_chunk = self._uncommitted.pop(state)
         if not path:
             return
+        shape = pipeline.shape
+        tokens = [tree.tokens[row] for row in path]
         state.hidden_state = None
         self.backend.commit(state.cached, shape, first_row, path)
 
@@ -140,7 +158,10 @@ class ModelRunner:
 
         if state.recurrent:
             state.recurrent.advance(len(path), replay)
-        state.tokens += [tree.tokens[row] for row in path]  # only now, in case of an interrupt
+        if self._draft_writer and state.draft_cache:
+            taps = pipeline.taps([first_row + row for row in path])
+            self.graph_seconds += self._draft_writer.extend(state.draft_cache, state.length, tokens, taps)
+        state.tokens += tokens  # only now, in case of an interrupt
         if is_whole_chunk:
             state.repeatable_length = state.length
         unscored_rows = len(tree) - len(scores.activations)  # they come first
@@ -163,14 +184,14 @@ class ModelRunner:
             end = min(self.switching_rope.length, end)
         return end - state.length - 1
 
-    def draft(self, state: SequenceState, token: int, hidden_state: NDArray[np.float32] | None) -> Guess:
+    def draft(self, state: SequenceState, token: int, parent: Guess | None) -> Guess:
         """One step of the bundle's MTP drafter, as `Step` describes it."""
-        if hidden_state is None:
-            assert state.hidden_state is not None, "a chain starts after a prefill or a commit"
-            hidden_state = state.hidden_state
-            for pipeline in self.draft_pipelines(state):
+        if parent is None:
+            pipelines = self.draft_pipelines(state)
+            parent = pipelines[0].start(state)
+            for pipeline in pipelines:
                 pipeline.place(state)
-        return self.draft_nodes(state, [(token, hidden_state)])[0]()
+        return self.draft_nodes(state, [(token, parent)])[0]()
 
     def draft_nodes(self, state: SequenceState, nodes: Sequence[Node]) -> list[Callable[[], Guess]]:
         """A step for up to `draft_width` nodes below the root, as `WideStep` describes it."""
@@ -185,7 +206,8 @@ class ModelRunner:
     def signatures(self) -> list[Signature]:
         """Every signature of the main model and of the drafter that it runs."""
         mains = [pipeline.main for pipeline in (*self._prefilling.values(), *self._verifying.values())]
-        return mains + [pipeline.drafter for of_size in self._drafting.values() for pipeline in of_size]
+        steps = [one for of_size in self._drafting.values() for pipeline in of_size for one in pipeline.signatures()]
+        return mains + steps + (self._draft_writer.signatures if self._draft_writer else [])
 
     def cache_traits(self) -> dict[str, Any]:
         """What a KV cache depends on beside the weights, as JSON: the rope, and what decides its rounding."""

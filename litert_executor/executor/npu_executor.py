@@ -73,6 +73,7 @@ class NpuExecutor(Executor):
             label,
             has_head=has_head,
             mtp_tokens=bundle.manifest().mtp_tokens,
+            imported=bundle.manifest().imported_drafter,
             backend=backend,
             settings=self._context_settings(bundle, backend),
         )

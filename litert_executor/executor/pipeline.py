@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from litert_executor.backends.interface import Backend, SequenceRows
 from litert_executor.backends.litert.graph import Signature
@@ -77,3 +78,8 @@ class Pipeline:
         if contract.ACTIVATIONS not in outputs:
             return Scores(logits, np.zeros((len(logits), 0), np.float32))
         return Scores(logits, outputs[contract.ACTIVATIONS].fetch()[0])
+
+    def taps(self, rows: Sequence[int]) -> NDArray[np.float32]:
+        """The hidden states that an imported drafter reads, at these rows of the last run."""
+        with self.main.outputs[contract.TAPS].reading() as taps:
+            return taps[0, rows]

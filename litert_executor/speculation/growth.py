@@ -9,9 +9,6 @@ import heapq
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from litert_executor.executor.draft_step import Guess, Node, Step, WideStep
 from litert_executor.executor.tree import DraftTree, Scores
 from litert_executor.sampling.sampler import Noise
@@ -28,6 +25,7 @@ _NEARLY_FREE = 1.15  # a wider pass that costs at most this much of the narrowes
 _ROOT_STEP_WEIGHT = 3.0
 # A wide step is weighted higher, because a wide tree has rows for more than each node's best child.
 _WIDE_STEP_WEIGHT = 1.7
+_COSTLY_HEAD = 0.25  # as a share of the cheapest pass
 
 _Edge = tuple[int, int]  # a parent's row and a token
 
@@ -36,8 +34,14 @@ class Prices(NamedTuple):
     """What a request pays for the next pass and for a step of the MTP head, in one unit."""
 
     passes: Mapping[int, float]  # by number of rows; in a shared pass, the request's share
-    step: float
+    step: float  # below the root
     is_plain_guessed: bool = False  # whether plain decoding has yet to be timed
+    root_step: float | None = None  # if it has been timed. A block drafter does nearly all its work there.
+
+    @property
+    def is_head_costly(self) -> bool:
+        """Whether the step from the root costs so much that only trials can tell if the head pays."""
+        return self.root_step is not None and self.root_step > _COSTLY_HEAD * self.passes[min(self.passes)]
 
     def of_rows(self, rows: int) -> float:
         """The price of the smallest pass that holds so many rows."""
@@ -53,6 +57,7 @@ class _Terms(NamedTuple):
     budget: int
     prices: Prices
     step_price: float  # of the head, in expected tokens
+    root_step_price: float
     confidence: float  # scales every probability, by how the last drafts fared
 
 
@@ -64,7 +69,7 @@ class _Row:
     depth: int = 0
     match_state: MatchState = MatchState()
     candidates: Candidates | None = None  # for its children, once it has been expanded with the blend
-    hidden_state: NDArray[np.float32] | None = None  # [hidden_size], if the head took a step from it
+    guess: Guess | None = None  # if the head took a step from it, and can take one from its children
 
 
 class GrowingDrafter(Drafter):
@@ -89,6 +94,7 @@ class GrowingDrafter(Drafter):
         self._memory = memory
         self._wide_step = wide_step
         self._branches = branches
+        self.uses_head = True  # in the next tree
         self.start(())
 
     def start(self, prompt: Sequence[int]) -> None:
@@ -109,8 +115,11 @@ class GrowingDrafter(Drafter):
     def propose(self, sequence: Sequence[int], budget: int) -> DraftTree:
         prices = self._prices()
         sizes = _target_sizes(prices, min(budget, max(prices.passes)))
-        step_price = prices.step / prices.of_rows(min(self._last_rows, sizes[0])) * self._tokens_per_pass
-        terms = _Terms(len(sequence), budget, prices, step_price, self._update_confidence(sequence))
+        token_price = prices.of_rows(min(self._last_rows, sizes[0])) / self._tokens_per_pass
+        # What a costly head gains is beyond the estimate of one step, so `HeadTrials` weighs the rest of its price.
+        root_step = min(prices.root_step, _COSTLY_HEAD * prices.of_rows(1)) if prices.root_step else prices.step
+        confidence = self._update_confidence(sequence)
+        terms = _Terms(len(sequence), budget, prices, prices.step / token_price, root_step / token_price, confidence)
 
         root_state = self._blend.root_state(sequence) if self._blend else MatchState()
         rows = self._rows = [_Row(sequence[-1], parent=-1, acceptance=1.0, match_state=root_state)]
@@ -199,39 +208,39 @@ class GrowingDrafter(Drafter):
             row.candidates = self._blend.candidates(row.match_state, is_root=not row.depth)
             children = self._blend.probabilities(row.candidates)
 
-        if self._step and self._step_pays(row, children, acceptance, cutoff, terms.step_price):
+        if self._step and self.uses_head and self._step_pays(row, children, acceptance, cutoff, terms):
             guess = self._take_step(self._step, row)
-            row.hidden_state = guess.hidden_state
+            row.guess = None if guess.is_last else guess
             children = guess.likeliest(max(terms.budget - 1, _MIN_HEAD_TOKENS))
             if self._blend and row.candidates:
                 row.candidates = with_head(row.candidates, children)
                 children = self._blend.probabilities(row.candidates)
         return self._noise.draw_probabilities(children, terms.position + row.depth) if self._noise else children
 
-    def _step_pays(self, row: _Row, children: Probabilities, acceptance: float, cutoff: float, price: float) -> bool:
+    def _step_pays(self, row: _Row, children: Probabilities, acceptance: float, cutoff: float, terms: _Terms) -> bool:
         """Whether a step of the head from this row should gain more tokens than its price."""
         # The head's best child is taken to be uniform from 0 to `acceptance`. It gains what it has over the best
         # alternative, which is the cutoff or the blend's best child.
         alternative = max(cutoff, acceptance * max(children.values(), default=0.0))
         gain = (acceptance - alternative) ** 2 / (2 * acceptance)
         if not row.depth:
-            return not children or _ROOT_STEP_WEIGHT * gain > price * acceptance
-        if self._rows[row.parent].hidden_state is None:  # a step needs its parent's
+            return not children or _ROOT_STEP_WEIGHT * gain > terms.root_step_price * acceptance
+        if self._rows[row.parent].guess is None:  # a step needs its parent's
             return False
         if not self._wide_step:
-            return gain > price
+            return gain > terms.step_price
         if (row.parent, row.token) in self._prefetched:
             return True
         gain += sum(other for other, _ in self._nodes_to_prefetch(self._wide_step).values()) / 2
-        return _WIDE_STEP_WEIGHT * gain > price
+        return _WIDE_STEP_WEIGHT * gain > terms.step_price
 
     def _take_step(self, step: Step, row: _Row) -> Guess:
-        hidden_state = self._rows[row.parent].hidden_state if row.depth else None
-        if hidden_state is None or not self._wide_step:
-            return step(row.token, hidden_state)
+        parent = self._rows[row.parent].guess if row.depth else None
+        if parent is None or not self._wide_step:
+            return step(row.token, parent)
         edge = (row.parent, row.token)
         if edge not in self._prefetched:
-            nodes = {edge: (row.token, hidden_state)}
+            nodes = {edge: (row.token, parent)}
             nodes |= {other: node for other, (_, node) in self._nodes_to_prefetch(self._wide_step).items()}
             self._prefetched |= zip(nodes, self._wide_step.run(list(nodes.values())), strict=True)
         return self._prefetched[edge]()
@@ -240,9 +249,9 @@ class GrowingDrafter(Drafter):
         """The frontier's likeliest nodes, with their acceptance probabilities, to fill a wide step's spare rows."""
         nodes = []
         for minus_acceptance, parent, token in sorted(self._frontier):
-            hidden_state = self._rows[parent].hidden_state
-            if hidden_state is not None and (parent, token) not in self._prefetched:
-                nodes.append(((parent, token), (-minus_acceptance, (token, hidden_state))))
+            guess = self._rows[parent].guess
+            if guess is not None and (parent, token) not in self._prefetched:
+                nodes.append(((parent, token), (-minus_acceptance, (token, guess))))
         return dict(nodes[: wide_step.width - 1])
 
     def _sources(self, row: _Row) -> list[str]:

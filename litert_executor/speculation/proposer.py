@@ -8,6 +8,7 @@ from litert_executor.executor.draft_step import Step, WideStep
 from litert_executor.sampling.sampler import Noise
 from litert_executor.speculation.drafter import Drafter
 from litert_executor.speculation.growth import GrowingDrafter, Prices
+from litert_executor.speculation.head_trials import HeadTrials
 from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.options import SpeculationOptions
 
@@ -25,6 +26,7 @@ class Setup:
     noise: Noise | None  # the sampler's, unless it is greedy
     stop_tokens: Collection[int]
     memory: Memory  # shared with the model's other requests, unless this one is isolated
+    head_trials: HeadTrials  # shared with all the model's requests, like the prices
 
 
 def growing_drafter(setup: Setup, memory: Memory | None) -> GrowingDrafter:

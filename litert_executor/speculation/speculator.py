@@ -18,7 +18,7 @@ from litert_executor.speculation.jump_forward import fit_to_grammar
 from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.options import SpeculationOptions
 from litert_executor.speculation.proposer import Proposer, Setup
-from litert_executor.speculation.widths import STEP, PassCosts, fixed_prices
+from litert_executor.speculation.widths import ROOT_STEP, STEP, PassCosts, fixed_prices
 
 _Result = TypeVar("_Result")
 _ENOUGH_FORCED = 3  # where a grammar forces this many tokens, the drafter is not asked
@@ -42,7 +42,8 @@ class _NextPass:
             runner = self._executor.runner
             start = time.perf_counter()
             result = step(runner, self.state, *arguments)
-            self._costs.record(STEP, runner.backend.cost_class(self.state.length), time.perf_counter() - start)
+            kind = ROOT_STEP if arguments[-1] is None else STEP  # the root has no parent
+            self._costs.record(kind, runner.backend.cost_class(self.state.length), time.perf_counter() - start)
             return result
 
         return run
@@ -74,6 +75,7 @@ class Speculator:
             noise=sampler.noise,
             stop_tokens=stop_tokens,
             memory=memory,
+            head_trials=costs.head_trials,
         )
         self._proposer = _proposer(setup, executor)
         self._has_proposed = False  # whether the drafter was asked for the pass at hand

@@ -10,8 +10,11 @@ from litert_executor.backends.litert.device import EMULATOR
 from litert_executor.executor.model_runner import narrowest
 from litert_executor.executor.tree import DraftTree
 from litert_executor.speculation.growth import Prices
+from litert_executor.speculation.head_trials import HeadTrials
 
-STEP = 0  # stands among the sizes of pass for a step of the MTP head
+# These stand among the sizes of pass for the steps of the MTP head.
+STEP = 0
+ROOT_STEP = -1
 
 _FIXED_STEP_PRICE = 0.005  # as a share of a pass. A constant, so that no clock shapes the tree of a fixed width.
 _SAMPLES = 5
@@ -37,6 +40,7 @@ class PassCosts:
         self._skips_padding = skips_padding
         self._row_cost = _NPU_ROW_COST if accelerator.startswith("npu") else _ROW_COST
         self._is_timed = not accelerator.startswith(EMULATOR)  # an emulator's times say nothing of a chip's
+        self.head_trials = HeadTrials()
         self._passes = 0
         self._follows_step = False  # whether the head has run since the last pass
         # By size and cost class: the latest times, and their estimate with the pass at which it expires.
@@ -51,7 +55,7 @@ class PassCosts:
         """Counts one time. The estimate is a median that leans low: noise only adds, and a first run is slow."""
         # The head displaces weights from the processor's cache, so one row after it is slower than plain decoding.
         is_misleading = size == 1 and self._follows_step
-        self._follows_step = size == STEP
+        self._follows_step = size in (STEP, ROOT_STEP)
         if is_misleading or not self._is_timed:
             return
         key = size, cost_class
@@ -61,7 +65,7 @@ class PassCosts:
             del self._estimates[key]
             times.clear()
         times.append(seconds)
-        if size != STEP:
+        if not self._follows_step:
             self._passes += 1
         if len(times) > 1:
             median = sorted(times)[(len(times) - 1) // 2]
@@ -78,14 +82,16 @@ class PassCosts:
             known = {size: seconds for size, seconds in estimates.items() if seconds}
             passes = self._interpolated(known) if self._skips_padding and known else self._guessed(known)
             step = self._seconds(STEP, cost_class) if known else None
-            prices = Prices(passes, step or passes[1] * _STEP_COST, self._is_timed and 1 not in known)
+            root_step = self._seconds(ROOT_STEP, cost_class) if known else None
+            prices = Prices(passes, step or passes[1] * _STEP_COST, self._is_timed and 1 not in known, root_step)
             self._prices[cost_class] = prices, self._passes + _PRICES_LIFETIME
         return prices
 
     def prices_by_row(self, cost_class: int) -> Prices:
         """As `prices`, for every number of rows up to the widest pass."""
-        passes, step, _ = self.prices(cost_class)
-        return Prices({rows: passes[narrowest(rows, passes)] for rows in range(1, self._sizes[-1] + 1)}, step)
+        passes, step, _, root_step = self.prices(cost_class)
+        by_row = {rows: passes[narrowest(rows, passes)] for rows in range(1, self._sizes[-1] + 1)}
+        return Prices(by_row, step, root_step=root_step)
 
     def _guessed(self, known: Mapping[int, float]) -> dict[int, float]:
         """The seconds of every size, where those that are not known are guessed low."""
@@ -132,7 +138,7 @@ def share_of(by_row: Prices, trees: int, other_rows: int) -> Prices:
     for rows in range(1, budget + 1):
         total = other_rows + trees * rows
         passes[rows] = by_row.passes[min(total, widest)] * max(total / widest, 1) / trees
-    return Prices(passes, by_row.step)
+    return Prices(passes, by_row.step, root_step=by_row.root_step)
 
 
 def share_rows(

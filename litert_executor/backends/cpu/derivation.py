@@ -53,7 +53,9 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) ->
     """Writes a section of one of our own bundles with our operations, or raises `NotFusableError`."""
     bundle.copy(section, None)  # so that damage is reported as such
     ports = outline.signature_ports(bundle, section)
-    runs_as = _signatures_to_run(section, ports)
+    # An imported drafter keeps its plain attention, since the kernel reads only the main model's cache.
+    is_imported = section == contract.MTP_DRAFTER and bundle.manifest().imported_drafter is not None
+    runs_as = {name: name for name in ports} if is_imported else _signatures_to_run(section, ports)
     content = bundle.mapped(section)
     plain = read_signatures(content, lambda name: name in runs_as.values())
     fused = model_beside(plain)
@@ -62,16 +64,19 @@ def write_fused(bundle: Bundle, section: str, file: BinaryIO, recipe: Recipe) ->
         name = signature.signatureKey.decode()
         graph = SignatureEditor(plain, signature)
         try:
-            fuse_attention(graph)
-            fuse_mixers(graph)
+            if not is_imported:
+                fuse_attention(graph)
+                fuse_mixers(graph)
             if recipe.has_linears:
                 fuse_matmuls(graph, table)
                 fuse_rowwise(graph)
         except (PatternError, ValueError, LookupError) as error:  # the last two for other shapes or operand counts
             raise NotFusableError(f"{name} has operations of an unknown form ({error})") from error
-        outputs = {port: tensor for port, tensor in graph.ports("outputs").items() if not contract.is_for_commit(port)}
+        outputs = graph.ports("outputs")
+        if not is_imported:
+            outputs = {port: tensor for port, tensor in outputs.items() if not contract.is_for_commit(port)}
         inputs = _inputs_for(graph, outputs)
-        if any(map(contract.is_cache, inputs)):
+        if any(map(contract.is_cache, inputs)) and not is_imported:
             raise NotFusableError(f"{name} reads a cache outside its attention")
         add_signature(fused, name, graph.subgraph, inputs, outputs)
     plain_outline = {name: [runs_as[name], ports[name].input_shapes(), list(ports[name].outputs)] for name in runs_as}

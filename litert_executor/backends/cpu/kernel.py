@@ -322,6 +322,9 @@ class CpuBackend(Backend):
         self._begin([SequenceRows(*sequence, parents=[-1], positions=[sequence.length])], window)
         return np.arange(min(sequence.length, self.cache_sizes[-1]))
 
+    def use_rows(self, count: int) -> None:
+        self._shared.rows = count
+
     def commit(self, sequence: CachedSequence, shape: Shape, first_row: int, path: Sequence[int]) -> None:
         is_in_place = path[-1] == len(path) - 1  # the pass wrote each row after the cached slots
         if not is_in_place:

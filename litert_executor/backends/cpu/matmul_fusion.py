@@ -145,7 +145,8 @@ def _needed_for_one_row(flow: Dataflow) -> set[int]:
     picked = [one.inputs[0] for one in live if flow.kind(one.outputs[0]) == Kind.GATHER and one.inputs[1] == row_index]
     codes = graph.model.operatorCodes
     mixing = [one.outputs[0] for one in live if codes[one.opcodeIndex].customCode in (ATTENTION, MIXER)]
-    return needed_for(graph.subgraph, picked)[1] - needed_for(graph.subgraph, mixing)[1]
+    taps = [tensor for port, tensor in graph.ports("outputs").items() if port == contract.TAPS]
+    return needed_for(graph.subgraph, picked)[1] - needed_for(graph.subgraph, mixing + taps)[1]
 
 
 def _fuse(

@@ -87,6 +87,7 @@ class _WithBackoff(Drafter):
             self._backoff.record_skipped()
             return DraftTree.chain(sequence[-1:], [1.0])
 
+        self._drafter.uses_head = not prices.is_head_costly or self._setup.head_trials.should_use_head()
         start = time.perf_counter()
         tree = self._drafter.propose(sequence, budget)
         self._propose_seconds = time.perf_counter() - start
@@ -99,8 +100,15 @@ class _WithBackoff(Drafter):
         start = time.perf_counter()
         self._drafter.observe(tree, scores, path)
         prices = self._prices
+        seconds = self._propose_seconds + time.perf_counter() - start
         # A first run or another process can make one time far too long, and that must not pause the drafts.
-        most_seconds = 2 * (self._drafting_seconds or prices.step)
-        self._drafting_seconds = min(self._propose_seconds + time.perf_counter() - start, most_seconds)
+        most_seconds = 2 * max(self._drafting_seconds or prices.step, prices.root_step or 0.0)
+        self._drafting_seconds = min(seconds, most_seconds)
         cost = (prices.of_rows(len(tree)) + self._drafting_seconds) / prices.of_rows(1)
+        if prices.is_head_costly:
+            trials = self._setup.head_trials
+            is_trial = self._drafter.uses_head != trials.does_head_pay
+            trials.record(self._drafter.uses_head, len(path), cost)
+            if is_trial:  # its loss is no reason to pause the better choice
+                return
         self._backoff.record_drafted(len(path), sum(tree.chances or [1.0]), cost)

@@ -1,0 +1,1 @@
+"""Imported drafters: from their checkpoints to signatures of fixed shape."""
