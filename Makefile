@@ -13,6 +13,7 @@ KERNEL_TESTS := $(addprefix tests/backends/test_,attention.py linear.py mixers.p
 ARM_TOOLS := build/arm/host/bin
 EXPORTER := .venv/exporter/.installed
 LM_EVAL := .venv/lm_eval/.installed
+SPECULATORS := .venv/speculators/.installed
 NEWEST := .venv/newest/.installed
 packages_of = $$($(1)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
@@ -24,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.convert
 	@$(BIN)/litert-executor generate "$(MODEL)" "$(PROMPT)"
 
-test: .venv/.dev $(EXPORTER) $(LM_EVAL)
+test: .venv/.dev $(EXPORTER) $(LM_EVAL) $(SPECULATORS)
 	$(BIN)/$(PYTEST) $(ARGS)
 
 test-quick: .venv/.dev
@@ -33,10 +34,10 @@ test-quick: .venv/.dev
 test-newest: $(NEWEST)
 	.venv/newest/bin/$(PYTEST) -k "not SM8650" $(addprefix tests/,$(ON_NEWEST)) $(ARGS)
 
-test-chips: .venv/.dev
+test-chips: .venv/.dev $(SPECULATORS)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m chips
 
-test-extended: .venv/.dev $(EXPORTER) arm-python
+test-extended: .venv/.dev $(EXPORTER) $(SPECULATORS) arm-python
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m extended
 
 # qemu's max has every instruction set.
@@ -85,5 +86,7 @@ $(BIN)/pip:
 .venv/%/.installed: requirements/%.txt .venv/.dev
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	echo "import site; site.addsitedir('$(call packages_of,$(BIN))')" > "$(call packages_of,$(@D)/bin)/outer.pth"
-	$(@D)/bin/python -m pip install --no-warn-conflicts -r $<
+	$(@D)/bin/python -m pip install --no-warn-conflicts $(PIP_FLAGS) -r $<
 	@touch $@
+
+$(SPECULATORS): private PIP_FLAGS := --no-deps

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import litert_executor as lx
-from benchmarks import arm, contention, conversion, drafting, hybrids, quantized_sources, speed, tables
+from benchmarks import arm, contention, conversion, drafting, heads, hybrids, quantized_sources, speed, tables
 from benchmarks.harness import Benchmark, Record, Run, hardware, release
 from benchmarks.worker import LITERT_LM, LLAMA, OPENVINO, ROOT
 
@@ -25,6 +25,8 @@ _KINDS: list[type[Benchmark]] = [
     contention.Contention,
     drafting.Drafters,
     drafting.Training,
+    heads.Heads,
+    heads.Learning,
     drafting.Traffic,
     drafting.Blend,
     conversion.Quantization,
@@ -75,6 +77,8 @@ FLAGS: dict[str, dict[str, Any]] = {
     "prefix_cache_mb": _NUMBER | {"help": "for those conversations"},
     "minutes": {"nargs": "+", "type": float, "metavar": "N", "help": "of each training run"},
     "starts": {"nargs": "+", "metavar": "HEAD", "help": "values of train-drafter's --from, or `nothing`"},
+    "heads": {"type": _existing, "nargs": "+", "metavar": "HEAD", "required": True, "help": "two files of heads"},
+    "widths": _NUMBER | {"nargs": "+", "help": "of the verify passes"},
     "compiled": {"type": _existing, "metavar": "COMPILED", "required": True, "help": "--bundle, for a Qualcomm chip"},
     "plain": {"nargs": "*", "choices": ["logits", "widths"], "help": "what to compare in the plain graphs too"},
     "ggufs": {"type": _existing, "nargs": "+", "metavar": "GGUF", "required": True, "help": "files of --model"},

@@ -13,7 +13,8 @@ from typing import Any
 from converters.checkpoint.source import Source, find_checkpoint, find_drafter
 from converters.reports import Reports
 from converters.resources import check_room_to_convert
-from drafters.head_file import HeadFile, find_head, read_head, shipped_head
+from converters.training.traffic import read_sources
+from drafters.head_file import HeadFile, find_head, shipped_head
 from litert_executor.backends.chips import Chip
 from litert_executor.bundle.bundle import REMEDY, Bundle
 from litert_executor.bundle.options import STATIC, ConvertOptions
@@ -62,12 +63,14 @@ def _compile(source: str, output: Path, settings: dict[str, Any], reports: Repor
 
 
 def _train(source: str, output: Path, settings: dict[str, Any], reports: Reports) -> None:
-    start = None if settings["start"] is None else read_head(settings["start"])
+    start, traffic = read_sources(settings["from"], Path(settings["head"]))
     files = find_checkpoint(source, lambda: reports.send(progress="fetching the checkpoint"))
     reports.send(progress="loading the checkpoint")
     from converters.training.pipeline import Job, train
 
-    train(files, Job(_model_name(source, files), output, Path(settings["work"]), settings["minutes"], start, reports))
+    name = _model_name(source, files)
+    work = Path(settings["work"])
+    train(files, Job(name, output, work, settings["minutes"], start, reports, traffic, settings["threads"]))
 
 
 _JOBS = {"convert": _convert, "replace-head": _replace_head, "train": _train, "compile": _compile}

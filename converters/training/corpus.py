@@ -1,6 +1,7 @@
 """The training data on disk. It is read one example at a time, so it may be far larger than memory."""
 
 import dataclasses
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -55,6 +56,8 @@ class Corpus:
         self.folder = folder
         self.training: list[Entry] = []
         self.held_out: list[Entry] = []
+        self.held_out_traffic: list[Entry] = []  # those of them that are an app's own texts
+        self.traffic_texts = 0
         self.batches = 0
         self.tokens = 0  # without prefixes
         self.answer_tokens = 0
@@ -62,11 +65,15 @@ class Corpus:
         for file in sorted(folder.glob("text-*.safetensors")):
             self._index(file)
 
-    def add(self, tensors: Mapping[str, Tensor], seconds: float) -> None:
-        """Stores a batch. `tensors` has the fields of `Text` but `prefix_length`, each with a batch dimension."""
+    def add(self, tensors: Mapping[str, Tensor], seconds: float, traffic: Sequence[bool] = ()) -> None:
+        """Stores a batch. `tensors` has the fields of `Text` but `prefix_length`, each with a batch dimension.
+
+        For a batch of an app's own texts, `traffic` says of each whether it is held out.
+        """
+        metadata = {"seconds": str(seconds), "traffic": json.dumps(traffic)}
         file = self.folder / f"text-{self.batches:06}.safetensors"
         with storage.replacing(file) as partial:
-            partial.write_bytes(safetensors.torch.save(dict(tensors), {"seconds": str(seconds)}))
+            partial.write_bytes(safetensors.torch.save(dict(tensors), metadata))
         self._index(file)
 
     def will_hold_out(self, row: int) -> bool:
@@ -88,13 +95,18 @@ class Corpus:
             tokens = batch.get_tensor("tokens")
             in_answer = batch.get_tensor("in_answer")
             self.seconds += float(batch.metadata()["seconds"])
+            traffic = json.loads(batch.metadata().get("traffic", "[]"))
         rows, length = tokens.shape
         is_shared = ((tokens == tokens[0]) & ~in_answer).all(dim=0)[:-_MIN_NEW_TOKENS]
         # The first token always counts as prefix, because its hidden states are outliers.
         prefix_length = max(int(is_shared.cumprod(dim=0).sum()), 1)
         for row in range(rows):
-            split = self.held_out if self.will_hold_out(0) else self.training
-            split.append(Entry(file, row, length, prefix_length))
+            entry = Entry(file, row, length, prefix_length)
+            is_held_out = traffic[row] if traffic else self.will_hold_out(0)
+            (self.held_out if is_held_out else self.training).append(entry)
+            if traffic and is_held_out:
+                self.held_out_traffic.append(entry)
+        self.traffic_texts += len(traffic)
         self.batches += 1
         self.tokens += rows * (length - prefix_length)
         self.answer_tokens += int(in_answer.sum())

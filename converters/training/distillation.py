@@ -26,12 +26,15 @@ from litert_executor.store import storage
 DEPTH = 4  # steps in a chain
 _TEACHER_SHARPNESS = 2.0  # on its logits, because greedy decoding accepts only its likeliest token
 _STATE_LOSS_WEIGHT = 4.0  # the hidden states carry more information than the token alone
+_ACCEPTANCE_WEIGHT = 4.0  # cross-entropy alone spends the head on tokens that it will never get right
 _PROMPT_WEIGHT = 0.25  # how often a chain starts in a prompt, relative to an answer
 _GAP_PROBABILITY = 0.3
 _MAX_GAP = 1536  # positions
 
-_NEW_HEAD_RATE = 3e-3
-_TRAINED_HEAD_RATE = 2e-3  # a trained head has more to lose
+# The learning rates of a head with random weights, of one that was transferred, and of one that was made for the model.
+NEW_HEAD_RATE = 3e-3
+TRANSFERRED_HEAD_RATE = 2e-3
+REUSED_HEAD_RATE = 8e-4  # at the rate above, a short run leaves it worse than it was
 _WEIGHT_DECAY = 0.1
 _WARMUP_STEPS = 10
 _DECAY_SHARE = 0.7  # the last part of the time, in which the learning rate falls to zero
@@ -162,7 +165,8 @@ class DraftChains:
     ) -> tuple[Tensor, Tensor]:
         """Returns the step's loss, and the head's probability of each true next token, [B, N].
 
-        The loss is the cross-entropy against the teacher's top-k tokens, plus the error of the hidden states.
+        The loss is the cross-entropy against the teacher's top-k tokens, plus the error of the hidden states, less the
+        probability of the teacher's likeliest token.
         """
         true_tokens = _gather(batch.tokens, positions + 1)
         tokens = torch.cat([_gather(batch.top_tokens, positions), true_tokens[..., None]], dim=-1)
@@ -171,7 +175,9 @@ class DraftChains:
         error = guess.hidden_states - _gather(batch.activations, positions)
         state_loss = nn.functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="sum") / error.shape[-1]
         log_likelihood = (targets * (probabilities[..., :-1] + 1e-9).log()).sum()
-        return _STATE_LOSS_WEIGHT * state_loss - log_likelihood, probabilities[..., -1].detach()
+        acceptance = probabilities[..., 0].sum()
+        loss = _STATE_LOSS_WEIGHT * state_loss - log_likelihood - _ACCEPTANCE_WEIGHT * acceptance
+        return loss, probabilities[..., -1].detach()
 
     def _probabilities_of(self, tokens: Tensor, guess: Guess, visible_tokens: Tensor) -> Tensor:
         """The head's probability of `tokens`, [B, N, k]. `visible_tokens`, [B, N, L], has -1 in masked slots.
@@ -232,13 +238,12 @@ class Trainer:
         corpus: Corpus,
         state_file: Path,
         device: torch.device,
-        *,
-        is_new: bool = True,
+        learning_rate: float = NEW_HEAD_RATE,
     ) -> None:
         self._head = head.to(device)
         self._corpus = corpus
         self._state_file = state_file
-        self._learning_rate = _NEW_HEAD_RATE if is_new else _TRAINED_HEAD_RATE
+        self._learning_rate = learning_rate
         self._chains = DraftChains(head, model)
         self._optimizer = Soap(head.named_parameters(), _WEIGHT_DECAY)
         cache = functools.lru_cache(_TOKENS_IN_MEMORY // max(entry.length for entry in corpus.training))
@@ -285,10 +290,11 @@ class Trainer:
         self._optimizer.step(self._learning_rate * rate_factor)
 
     def score(self) -> Score:
-        """Scores the head on the held-out answers."""
-        entries = subsample(self._corpus.held_out, _SCORED_TOKENS)
+        """Scores the head on the held-out answers: those of an app's own traffic, if there are any."""
+        entries = subsample(self._corpus.held_out_traffic or self._corpus.held_out, _SCORED_TOKENS)
         stride = 1 + sum(entry.new_tokens for entry in entries) // (2 * _SCORED_CHAINS)  # about half are answers
-        return Score(torch.cat([self._chains.ranks(self._load_text(entry), stride) for entry in entries]))
+        ranks = [self._chains.ranks(self._load_text(entry), stride) for entry in entries]
+        return Score(torch.cat([torch.zeros(0, DEPTH, dtype=torch.long), *ranks]))
 
     def save(self) -> None:
         state = {name: tensor.contiguous() for name, tensor in self._state().items()}

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from converters.reports import Reports
 from converters.training.corpus import HOLD_OUT_EVERY, Corpus
-from converters.training.scripts import Draw, Script, Scripts
+from converters.training.scripts import Answered, Draw, Script, Scripts
 from converters.training.teacher import Teacher
+from converters.training.transcripts import Traffic
 from drafters.head_file import Reads
 
 ANSWER_ROOM = 128  # tokens that are generated after a user's prompt
@@ -41,6 +42,7 @@ class DataGenerator:
     reads: Reads
     max_length: int  # of a text
     seed: str = ""
+    traffic: Traffic | None = None  # is read first. Then three batches in four answer `prompts`.
 
     def fill(self, corpus: Corpus, seconds: float, on_progress: Callable[[float, int], None], reports: Reports) -> None:
         """Generates until the corpus has taken `seconds` in all. `on_progress` gets the seconds and tokens so far."""
@@ -48,6 +50,8 @@ class DataGenerator:
         def on_pass(new_tokens: int) -> None:
             on_progress(corpus.seconds + time.monotonic() - start, corpus.tokens + new_tokens)
 
+        max_tokens = _MAX_CACHE_BYTES // self.teacher.bytes_per_text(self.max_length) * self.max_length
+        replays = self.traffic.batches(max_tokens) if self.traffic else []
         while seconds - corpus.seconds > 0.02 * seconds:
             if corpus.training and shutil.disk_usage(corpus.folder).free < _MIN_FREE_DISK_BYTES:
                 reports.send(
@@ -58,14 +62,21 @@ class DataGenerator:
             remaining = seconds - corpus.seconds
             rng = random.Random(f"{self.seed} {corpus.batches}")
             torch.manual_seed(rng.getrandbits(32))
-            plan = self._plan_answers if self.prompts and corpus.batches % 2 == 0 else self._plan_self_chats
-            # A batch gets only a share of the time, so that even a short run has both short and long texts.
-            scripts, length = plan(corpus, rng, min(remaining, seconds / len(_LENGTH_CYCLE)))
+            replay = replays[corpus.batches] if corpus.batches < len(replays) else []
+            if replay:
+                scripts = [self.scripts.replay(text) for text, _ in replay]
+                length = max(_MIN_TEXT, *(len(text.tokens) for text, _ in replay))
+            else:
+                period = 4 if replays else 2
+                answers = self.prompts and (corpus.batches - len(replays) + 1) % period
+                plan = self._plan_answers if answers else self._plan_self_chats
+                # A batch gets only a share of the time, so that even a short run has both short and long texts.
+                scripts, length = plan(corpus, rng, min(remaining, seconds / len(_LENGTH_CYCLE)))
             stop_tokens = self.scripts.stop_tokens
             batch = run_scripts(self.teacher, scripts, length, self.reads, stop_tokens, start + remaining, on_pass)
             if not batch:
                 return
-            corpus.add(batch, time.monotonic() - start)
+            corpus.add(batch, time.monotonic() - start, [is_held_out for _, is_held_out in replay])
 
     def _plan_self_chats(self, corpus: Corpus, rng: random.Random, seconds: float) -> tuple[list[Script], int]:
         """Returns scripts in which the model writes its own prompts, and the length to run them to."""
@@ -139,7 +150,7 @@ class _Sequence:
 
     def _append_forced(self) -> None:
         while not isinstance(self._pending, Draw):
-            self._append(self._pending, in_answer=False)
+            self._append(self._pending, in_answer=isinstance(self._pending, Answered))
 
     def _append(self, token: int, *, in_answer: bool) -> None:
         self.tokens.append(token)

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors
 import torch
@@ -17,13 +18,15 @@ from converters.checkpoint.checkpoint import Checkpoint
 from converters.checkpoint.source import Source
 from converters.reports import Reports
 from converters.training.corpus import Corpus
-from converters.training.distillation import Score, Trainer
+from converters.training.distillation import NEW_HEAD_RATE, REUSED_HEAD_RATE, TRANSFERRED_HEAD_RATE, Score, Trainer
 from converters.training.generation import ANSWER_ROOM, DataGenerator
 from converters.training.initialization import Donor, new_head, transfer_head
 from converters.training.reads import choose_reads, readable_layers
 from converters.training.scripts import Scripts
 from converters.training.teacher import CALIBRATION_TOKENS, MainModel, Teacher
-from drafters.head_file import HeadFile, Reads
+from converters.training.traffic import Recording
+from converters.training.transcripts import Traffic
+from drafters.head_file import HeadFile, Reads, shipped_head
 from drafters.mtp_head import Head
 from litert_executor.backends.cores import usable_cores
 from litert_executor.errors import Error
@@ -54,26 +57,38 @@ class Job:
     minutes: float
     start: HeadFile | None  # the head of --from
     reports: Reports
+    traffic: Sequence[Recording] = ()  # the rest of --from
+    threads: int | None = None
+
+
+class _Prepared(NamedTuple):
+    model: MainModel
+    corpus: Corpus
+    first_head: HeadFile
+    learning_rate: float
 
 
 def train(source: Source, job: Job) -> None:
     """Trains a head for the checkpoint, and writes it to `job.output`."""
-    torch.set_num_threads(min(usable_cores(), torch.get_num_threads()))
+    torch.set_num_threads(job.threads or min(usable_cores(), torch.get_num_threads()))
     torch.set_flush_denormal(True)  # tiny probabilities would otherwise slow a CPU down many times
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     progress = _Progress(job)
     try:
-        model, corpus, first_head = _prepare(source, job, device, progress)
+        model, corpus, first_head, learning_rate = _prepare(source, job, device, progress)
         head = model.load_head(first_head)
-        trainer = Trainer(head, model, corpus, job.work / "fitting.safetensors", device, is_new=job.start is None)
-        score = _distill(trainer, corpus, job, progress)
+        trainer = Trainer(head, model, corpus, job.work / "fitting.safetensors", device, learning_rate)
+        first_score, score = _distill(trainer, corpus, job, progress)
     except safetensors.SafetensorError as error:
         raise Error(f"The work in {job.work} is damaged ({error}). Delete that folder to start again.") from None
     except torch.OutOfMemoryError:
         raise Error(
             "The GPU has too little memory for this model. Set CUDA_VISIBLE_DEVICES= to train on the CPU."
         ) from None
-    job.reports.send(note=_speed_forecast(score, head, model.weight_count))
+    if corpus.held_out_traffic:
+        _report_gain(first_score, score, len(corpus.held_out_traffic), job.reports)
+    else:
+        job.reports.send(note=_speed_forecast(score, head, model.weight_count))
     model.head_file(head, job.name).write(job.output)
 
 
@@ -90,16 +105,20 @@ class _Progress:
             self.job.reports.send(progress=f"{status} ({seconds / 60:.1f}/{self.job.minutes:g} minutes)")
 
 
-def _prepare(source: Source, job: Job, device: torch.device, progress: _Progress) -> tuple[MainModel, Corpus, HeadFile]:
+def _prepare(source: Source, job: Job, device: torch.device, progress: _Progress) -> _Prepared:
     """Generates the training data and initializes the head, unless an earlier run has done so."""
     checkpoint = Checkpoint.open(source, MAX_TEXT_LENGTH, whole=device.type == "cuda")
     model = MainModel(checkpoint)
     scripts = Scripts(checkpoint)
     max_length = min(checkpoint.model_context, MAX_TEXT_LENGTH)
     prompts = _read_prompts(job.work / "inputs.json", scripts, max_length - ANSWER_ROOM)
+    traffic = Traffic.of(job.traffic, scripts, max_length, job.reports) if job.traffic else None
+    if traffic:
+        prompts += traffic.prompts(max_length - ANSWER_ROOM)
+        job = _with_default_start(job, checkpoint)
     # The head of --from is either reused as it is, or is a donor, which is transferred.
     reused = job.start if job.start and fits_unchanged(job.start, checkpoint, model) else None
-    reads = _claim_work_folder(job, checkpoint, prompts, reused)
+    reads = _claim_work_folder(job, checkpoint, prompts, traffic, reused)
     first_head = job.work / "first-head.safetensors"
     donor = Donor.of(job.start, job.reports) if job.start and not reused and not first_head.exists() else None
     corpus = Corpus(job.work)
@@ -115,12 +134,12 @@ def _prepare(source: Source, job: Job, device: torch.device, progress: _Progress
         expected_tokens = corpus.tokens + _tokens_per_second(teacher) * max(seconds - corpus.seconds, 0)
         job.reports.send(note=_data_forecast(expected_tokens, seconds, job.start, reused))
         seed = reused.own_fingerprint if reused else ""  # or a reused head would get the very data that it has learned
-        DataGenerator(teacher, scripts, prompts, reads, max_length, seed).fill(
+        DataGenerator(teacher, scripts, prompts, reads, max_length, seed, traffic).fill(
             corpus, seconds, lambda elapsed, tokens: progress.show(elapsed, f"{tokens:,} tokens written"), job.reports
         )
         del teacher
     del checkpoint  # frees the model's layers before a donor's are loaded
-    _check_corpus(corpus, job)
+    _check_corpus(corpus, job, traffic)
 
     if not first_head.exists():
         job.reports.send(progress="fitting the head's projections")
@@ -130,7 +149,16 @@ def _prepare(source: Source, job: Job, device: torch.device, progress: _Progress
             file = model.head_file(head, job.name)
         with storage.replacing(first_head) as partial:
             file.write(partial)
-    return model, corpus, HeadFile.read(first_head)
+    learning_rate = REUSED_HEAD_RATE if reused else TRANSFERRED_HEAD_RATE if job.start else NEW_HEAD_RATE
+    return _Prepared(model, corpus, HeadFile.read(first_head), learning_rate)
+
+
+def _with_default_start(job: Job, checkpoint: Checkpoint) -> Job:
+    """Traffic is for a head that is in use. Unless --from names one, that is the head that ships for the model."""
+    shipped = None if job.start else shipped_head(checkpoint.fingerprint)
+    if shipped:
+        job.reports.send(note=f"Going on from the head that ships for {shipped.source}.")
+    return dataclasses.replace(job, start=job.start or shipped)
 
 
 def _read_prompts(path: Path, scripts: Scripts, max_tokens: int) -> list[list[int]]:
@@ -157,13 +185,14 @@ def fits_unchanged(head: HeadFile, checkpoint: Checkpoint, model: MainModel) -> 
 
 
 def _claim_work_folder(
-    job: Job, checkpoint: Checkpoint, prompts: Sequence[list[int]], reused: HeadFile | None
+    job: Job, checkpoint: Checkpoint, prompts: Sequence[list[int]], traffic: Traffic | None, reused: HeadFile | None
 ) -> Reads:
     """Checks that any work in the folder is this job's. Returns the parts of the KV cache that the job records."""
     path = job.work / "job.json"
     identity = {  # the keys complete the error message below
         "release": _WORK_VERSION,
         "checkpoint": checkpoint.fingerprint,
+        "traffic in --from": storage.short_hash(repr(traffic)) if traffic else None,
         "--prompts file or --text": storage.short_hash(repr(prompts)),
         "--from head": job.start.own_fingerprint if job.start else None,
     }
@@ -185,9 +214,15 @@ def _claim_work_folder(
     return Reads(tuple(layers), tuple(first_heads), kv_heads)
 
 
-def _check_corpus(corpus: Corpus, job: Job) -> None:
+def _check_corpus(corpus: Corpus, job: Job, traffic: Traffic | None) -> None:
     if not corpus.training:
         raise Error(f"{job.minutes:g} minutes are too few to write any text with this model. Give more --minutes.")
+    given = len(traffic.training) + len(traffic.held_out) if traffic else 0
+    if corpus.traffic_texts < given:
+        job.reports.send(
+            warning=f"The time sufficed to read {corpus.traffic_texts:,} of the {given:,} texts of --from. "
+            "Give more --minutes to learn from all."
+        )
     if corpus.answer_tokens < corpus.tokens / 20:
         job.reports.send(
             warning=f"Only {corpus.answer_tokens:,} of the {corpus.tokens:,} tokens are answers, so the head "
@@ -195,8 +230,11 @@ def _check_corpus(corpus: Corpus, job: Job) -> None:
         )
 
 
-def _distill(trainer: Trainer, corpus: Corpus, job: Job, progress: _Progress) -> Score:
-    """Trains for the rest of the job's time, reporting the held-out acceptance as it goes. Returns the last score."""
+def _distill(trainer: Trainer, corpus: Corpus, job: Job, progress: _Progress) -> tuple[Score | None, Score]:
+    """Trains for the rest of the job's time, reporting the held-out acceptance as it goes.
+
+    Returns the score before training, unless an earlier run has begun that, and the score after it.
+    """
     seconds = max(60 * job.minutes - corpus.seconds, 0)
     next_evaluation = trainer.seconds + seconds / _EVALUATIONS
 
@@ -215,13 +253,28 @@ def _distill(trainer: Trainer, corpus: Corpus, job: Job, progress: _Progress) ->
             next_evaluation += seconds / _EVALUATIONS
             evaluate()
 
-    evaluate()
+    is_resumed = trainer.steps > 0
+    first_score = evaluate()
     trainer.run(seconds, on_step)
     if not trainer.steps:
         raise Error(
             f"Writing the text took {corpus.seconds / 60:.2g} minutes, and left none to train. Give more --minutes."
         )
-    return evaluate()
+    return None if is_resumed else first_score, evaluate()
+
+
+def _report_gain(before: Score | None, after: Score, texts: int, reports: Reports) -> None:
+    finding = (
+        f"On {texts:,} held-out texts of your traffic, alone and at width 4, the head makes "
+        f"{after.tokens_per_pass:.2f} tokens a pass"
+    )
+    if before is None:
+        reports.send(note=f"{finding}.")
+    elif after.tokens_per_pass > before.tokens_per_pass:
+        reports.send(note=f"{finding}, up from {before.tokens_per_pass:.2f}.")
+    else:
+        remedy = "Keep the old head, or give more traffic."
+        reports.send(warning=f"{finding}, and it made {before.tokens_per_pass:.2f} before. {remedy}")
 
 
 def generation_share(weight_count: int) -> float:

@@ -19,10 +19,12 @@ from typing import NamedTuple
 from converters.checkpoint.checkpoint import Checkpoint
 from litert_executor.errors import Error
 from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.messages import Messages
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.prompt import encode_prompt
 from litert_executor.text.rendering import THINKING_SWITCHES
 from litert_executor.text.tokenizer import JsonTokenizer
+from litert_executor.text.tools import Tools
 
 _ANSWER_TOKENS = 144
 _ANSWER_TEMPERATURES = (0.0, 0.0, 0.4, 0.7)
@@ -44,7 +46,18 @@ class Draw:
     is_answer: bool = False
 
 
+class Answered(int):
+    """A token to append, which is part of an answer that the model gave earlier."""
+
+
 Script = Generator[int | Draw, int, None]
+
+
+class Transcript(NamedTuple):
+    """A text from an app's own traffic."""
+
+    tokens: tuple[int, ...]
+    in_answer: tuple[bool, ...]
 
 
 class ChatFormat(NamedTuple):
@@ -61,6 +74,7 @@ class Scripts:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.stop_tokens: Collection[int] = checkpoint.text.stop_tokens()
         self._tokenizer = JsonTokenizer(checkpoint.text.tokenizer_json())
+        self._vocabulary_size = checkpoint.spec.vocabulary_size
         self._answered: set[tuple[int, ...]] = set()
         source = checkpoint.text.chat_template
         self._template = ChatTemplate(source, checkpoint.text.special_tokens()) if source else None
@@ -72,9 +86,16 @@ class Scripts:
             for prefix, *rest in distinct
         ]
 
-    def chat_tokens(self, prompt: str) -> list[int]:
-        """A conversation's tokens up to its first answer, just as `generate` would make them."""
-        return encode_prompt(prompt, self._tokenizer, self._template, PromptOptions(), context=len(prompt) + 1024)
+    def chat_tokens(self, prompt: str | Messages, tools: Tools | None = None) -> list[int]:
+        """A conversation's tokens up to its next answer, just as `generate` would make them."""
+        context = len(str([prompt, tools])) + 1024
+        return encode_prompt(prompt, self._tokenizer, self._template, PromptOptions(tools=tools), context=context)
+
+    def has_tokens(self, tokens: Sequence[int]) -> bool:
+        return all(0 <= token < self._vocabulary_size for token in tokens)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens)
 
     def calibration_tokens(self) -> list[int]:
         """A varied text, on which to quantize the teacher."""
@@ -109,6 +130,15 @@ class Scripts:
         self._answered.add(tuple(prompt))
         yield from _force(prompt)
         yield from self._turns(rng, self.formats[0], SHORT_FOLLOW_UPS, temperature)
+
+    def replay(self, transcript: Transcript) -> Script:
+        """The model reads a transcript, and then writes on for as long as its batch needs."""
+        self._answered.add(transcript.tokens[: transcript.in_answer.index(True)])
+        yield from _force(
+            [Answered(token) if is_answer else token for token, is_answer in zip(*transcript, strict=True)]
+        )
+        while True:
+            yield Draw(_PROMPT_TEMPERATURE, may_stop=False)
 
     def skip(self, prompt: Sequence[int], rng: random.Random) -> Script:
         """The model reads the prompt and leaves it unanswered. Then it asks a question of its own, and chats on."""

@@ -53,7 +53,7 @@ _LOGGER = logging.getLogger(__name__)
 _HUB_BUNDLE = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)/(?P<file>.+\.litertlm)", re.ASCII)
 _CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".model", ".txt")  # an index may give shards any name
 _TOKENIZER_GROWTH = 20  # the bytes of memory that a tokenizer takes for each byte of its description, while it is built
-_CONVERTER_REVISION = 8  # raise it when cached bundles should be converted anew, as for a new shipped head
+_CONVERTER_REVISION = 9  # raise it when cached bundles should be converted anew, as for a new shipped head
 
 
 def load(

@@ -83,6 +83,16 @@ class Saved:
         return cls(fields["messages"], fields["tools"], fields["drop_oldest"], state)
 
 
+def is_saved_conversation(path: Path) -> bool:
+    return _FORMAT.is_format_of(path)
+
+
+def read_history(path: Path) -> tuple[Messages, Tools | None]:
+    """A saved conversation's messages and tools, whichever model it is from."""
+    fields, _ = _FORMAT.read(path)
+    return fields["messages"], fields["tools"]
+
+
 def _restored_state(
     path: Path, fields: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]], engine: Engine
 ) -> SequenceState | None:

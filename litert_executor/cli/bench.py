@@ -12,11 +12,13 @@ import numpy as np
 
 from litert_executor import checks
 from litert_executor.api.model import Model
+from litert_executor.bundle import contract
 from litert_executor.cli import flags
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Acceptance, Result
 from litert_executor.errors import Error
 from litert_executor.executor.executor import Executor
+from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.speculation import registry
 from litert_executor.speculation.options import LOOKAHEAD_OPTIONS
 from litert_executor.store import storage
@@ -63,6 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
         _check_prompts(model, prompts, options)
         runs = _measure(model, prompts, options)
         accelerator = model.executor.accelerator
+        head = _head_of(model)
 
     by_category = collections.defaultdict(list)
     for prompt, one in zip(prompts, runs, strict=True):
@@ -70,6 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
     report = {
         "model": arguments.model,
         "accelerator": accelerator,
+        "head": head,
         "overall": _figures(runs),
         "categories": {category: _figures(some) for category, some in by_category.items()},
     }
@@ -98,6 +102,16 @@ def _options_by_drafter(given: dict[str, Any], only: str | None) -> _ByDrafter:
 def _can_draft(executor: Executor, drafter: str) -> bool:
     has_what_it_needs = {"mtp": executor.has_drafter, "lookahead": executor.takes_trees}.get(drafter, True)
     return drafter in (_BASELINE, "auto") or (len(executor.widths) > 1 and has_what_it_needs)
+
+
+def _head_of(model: Model) -> dict[str, Any] | None:
+    """The kind and the size of the bundle's MTP drafter, if it has one."""
+    executor = model.executor
+    if not (executor.has_drafter and isinstance(executor, NpuExecutor)):
+        return None
+    imported = executor.bundle.manifest().imported_drafter
+    sections = [section for name, section in executor.bundle.sections.items() if name in contract.MTP_GRAPHS]
+    return {"kind": imported["kind"] if imported else "MTP", "bytes": sum(section.size for section in sections)}
 
 
 def _check_prompts(model: Model, prompts: Sequence[BenchPrompt], options: _ByDrafter) -> None:
@@ -154,6 +168,7 @@ def _totals(results: Sequence[Result]) -> dict[str, Any]:
         "tokens_per_pass": _ratio(tokens, sum(one.decode_passes for one in stats)),
         "prefill_tokens_per_second": _ratio(prompt_tokens, sum(one.prefill_seconds for one in stats)),
         "host_share": _ratio(seconds - sum(one.graph_seconds for one in stats), seconds),
+        "draft_share": _ratio(sum(one.seconds_by_stage.get("draft_graphs", 0.0) for one in stats), seconds),
         "acceptance_by_depth": _summed_acceptance(one.acceptance_by_depth for one in stats),
         "acceptance_by_drafter": _summed_acceptance(one.acceptance_by_drafter for one in stats),
     }
@@ -194,6 +209,13 @@ def _print_tables(report: Mapping[str, Any]) -> None:
     print_row("category", "drafter", (title for title, _ in _COLUMNS.values()))
     for category, drafter, row in rows:
         print_row(category, drafter, (_cell(row[key], spec, len(title)) for key, (title, spec) in _COLUMNS.items()))
+
+    alone = report["overall"].get("mtp")
+    if report["head"] and alone and alone["speedup"]:
+        print(
+            f"\nThe {report['head']['kind']} drafter, of {report['head']['bytes'] / 1e6:,.0f} MB, decodes alone at "
+            f"{alone['speedup']:.2f} times the speed of none. Its graphs take {alone['draft_share']:.0%} of that time."
+        )
 
     print("\nAccepted drafts, of those verified")
     print_row("category", "drafter", [*(f"depth {depth}" for depth in _SHOWN_DEPTHS), "by source"])

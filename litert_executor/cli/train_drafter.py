@@ -1,4 +1,4 @@
-"""Train an MTP head for a checkpoint, on text that the model writes itself."""
+"""Train an MTP head for a checkpoint, on text that the model writes itself, or on your app's traffic."""
 
 import argparse
 import contextlib
@@ -13,6 +13,7 @@ import filelock
 
 from litert_executor import checks
 from litert_executor.api.conversion import checkpoint_source, run_job
+from litert_executor.backends.litert.device import check_device_options
 from litert_executor.errors import Error
 from litert_executor.store import storage
 from litert_executor.store.prompt_files import read_prompts, read_text
@@ -29,10 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--from",
-        dest="start",
-        metavar="HEAD",
-        help="a head to go on from, for any model: a file, or a shipped one's model",
+        dest="sources",
+        action="append",
+        default=[],
+        metavar="SOURCE",
+        help="a head to go on from, as a file or a shipped one's model; or your app's traffic to learn: a saved "
+        "conversation, a folder of them, or the answers of generate --batch; may be repeated",
     )
+    parser.add_argument("--threads", type=int, metavar="N", help="for the CPU's work (default: all cores)")
     parser.add_argument(
         "--minutes", type=float, default=60.0, metavar="N", help="for writing text and training, in all (default: 60)"
     )
@@ -41,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if checks.real_number("--minutes", arguments.minutes, 0) == 0:
         raise Error("--minutes must be above 0.")
+    check_device_options("cpu", arguments.threads)
     output = checks.path("--output", arguments.output)
     try:
         _train(arguments, output)
@@ -72,14 +78,15 @@ def _train(arguments: argparse.Namespace, output: Path) -> None:
         checks.not_replaced(Path(arguments.prompts), output)
         prompts = read_prompts(arguments.prompts)
     texts = [_read_document(name, output) for name in arguments.text]
-    start = None if arguments.start is None else str(checks.path("--from", arguments.start))
+    sources = [checks.path("--from", name) for name in arguments.sources]
     if output.is_dir():
         raise Error(f"{output} is not a file. Give the name of the head to write, such as head.safetensors.")
 
     with _work_folder(output) as work:
         with storage.replacing(work / "inputs.json") as partial:
             partial.write_text(json.dumps({"prompts": list(map(dataclasses.asdict, prompts)), "texts": texts}))
-        settings = {"work": str(work), "minutes": arguments.minutes, "start": start}
+        settings = {"work": str(work), "minutes": arguments.minutes, "threads": arguments.threads}
+        settings |= {"from": list(map(str, sources)), "head": str(output)}
         run_job("train", "Training for", source, output, settings)
     print(
         f"Wrote {output} ({output.stat().st_size / 1e6:,.1f} MB). Add it with `litert-executor convert --mtp`.",

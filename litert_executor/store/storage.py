@@ -155,6 +155,14 @@ class TensorFormat:
         with explaining_failure(path), replacing(path) as partial:
             partial.write_bytes(safetensors.numpy.save(tensors, metadata))
 
+    def is_format_of(self, path: Path) -> bool:
+        """Whether a file says that it has this format. It may still be damaged."""
+        try:
+            with safetensors.safe_open(path, "np") as content:
+                return self.key in (content.metadata() or {})
+        except (safetensors.SafetensorError, OSError):
+            return False
+
     def read(self, path: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
         """The JSON's fields and the tensors."""
         unreadable = f"{path} is damaged, or is not a {self.noun}"

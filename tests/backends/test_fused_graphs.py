@@ -60,7 +60,7 @@ def test_every_family_and_released_format_is_fused_and_agrees_with_its_plain_gra
         yield executor.verify(lx.DraftTree([5, 6, 7, 8], [-1, 0, 0, 2])).logits
         executor.commit([0, 2, 3])
         if executor.has_drafter:
-            yield from executor.draft(9, None)
+            yield from executor.draft(9, None)[:3]
 
     with lx.NpuExecutor(environment, bundle) as fused, PlainExecutor(environment, bundle) as plain:
         assert fused.backend.is_batch_invariant and not plain.backend.is_batch_invariant

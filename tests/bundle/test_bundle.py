@@ -81,11 +81,11 @@ def test_damaged_header_is_refused_or_harmless(grouped, changes):
 
 
 def test_later_format_says_to_upgrade():
-    with pytest.raises(lx.Error, match=r"format version 4.*Upgrade"):
-        Manifest.from_bytes(b'{"format_version": 4}', "a.litertlm")
+    with pytest.raises(lx.Error, match=r"format version 5.*Upgrade"):
+        Manifest.from_bytes(b'{"format_version": 5}', "a.litertlm")
 
 
-@pytest.mark.parametrize(("version", "drafter"), [(1, "context"), (2, "mtp")])
+@pytest.mark.parametrize(("version", "drafter"), [(1, "context"), (2, "mtp"), (3, "mtp")])
 def test_stored_bundle_still_gives_its_tokens(version, drafter):
     """The expected values were recorded from transformers. Never convert these bundles again."""
     expected = json.loads((STORED / f"format_{version}.json").read_text())

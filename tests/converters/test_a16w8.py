@@ -128,8 +128,8 @@ def test_a16w4_has_one_scale_for_each_row_of_four_bits_and_stays_near_transforme
 def test_wide_step_gives_each_node_the_guess_of_its_own_step(converted, name):
     with lx.load(converted[name].bundle) as llm:
         llm.executor.prefill(random_tokens(9))
-        root = llm.executor.draft(5, None).hidden_state
-        nodes = [(token, root * (1 + token / 9)) for token in range(3, 7)]
+        root = llm.executor.draft(5, None)
+        nodes = [(token, root._replace(hidden_state=root.hidden_state * (1 + token / 9))) for token in range(3, 7)]
         for node, guess in zip(nodes, llm.executor.runner.draft_nodes(llm.executor.state, nodes), strict=True):
             own = llm.executor.draft(*node)
             np.testing.assert_allclose(guess().hidden_state, own.hidden_state, atol=0.02)

@@ -61,6 +61,6 @@ def test_unified_assistant_drafts_what_its_forward_does(tmp_path):
     )
     with eager.load(main.checkpoint, context=CONTEXT, mtp=tmp_path / "assistant") as llm:
         llm.executor.prefill(cached)
-        _, probabilities, activations = llm.executor.draft(last, None)
+        _, probabilities, activations, *_ = llm.executor.draft(last, None)
     np.testing.assert_allclose(probabilities, expected.logits[0, 0].softmax(-1), atol=1e-4)
     np.testing.assert_allclose(activations, expected.last_hidden_state[0, 0], atol=1e-3)

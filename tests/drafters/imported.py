@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import random
 import shutil
 import subprocess
 from pathlib import Path
@@ -18,6 +19,7 @@ ORACLE = Path(os.environ.get("SPECULATORS_PYTHON", Path(__file__).parents[2] / "
 TEXT = tiny.random_tokens(44)
 SHAPES = (64, (4, 16), (16,), (24, 64))  # the context, widths, prefill lengths and cache sizes
 
+_REDUCED = sorted(random.Random(0).sample(range(320), 200))
 _LLAMA = {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 _LLAMA |= {"intermediate_size": 72, "num_hidden_layers": 1, "rope_theta": 300.0}
 _QWEN3 = _LLAMA | {"model_type": "qwen3"}
@@ -27,7 +29,7 @@ _BLOCK = {"block_size": 5, "mask_token_id": 300, "aux_hidden_state_layer_ids": [
 _MARKOV = _BLOCK | {"markov_rank": 12}
 # For each drafter: its main model, and what the oracle makes it of.
 DRAFTERS = {
-    "eagle3": ("qwen3", {"kind": "eagle3", "layers": _LLAMA, "reduces": True}),
+    "eagle3": ("qwen3", {"kind": "eagle3", "layers": _LLAMA, "vocabulary": _REDUCED}),
     "eagle3 of version 3.1": (
         "granite",
         {
@@ -48,7 +50,7 @@ DRAFTERS = {
             "kind": "dflash",
             "layers": _TWO_LAYERS | _SLIDING | {"layer_types": [families.SLIDING, families.FULL]},
             "settings": _BLOCK,
-            "reduces": True,
+            "vocabulary": _REDUCED,
         },
     ),
     "dspark": ("qwen3", {"kind": "dspark", "layers": _TWO_LAYERS, "settings": _MARKOV}),
@@ -66,7 +68,7 @@ DRAFTERS = {
             "kind": "dspark",
             "layers": _TWO_LAYERS,
             "settings": _MARKOV | {"markov_head_type": "rnn", "aux_hidden_state_layer_ids": [1, 3]},
-            "reduces": True,
+            "vocabulary": _REDUCED,
         },
     ),
     "mtp": ("qwen3_5", {"kind": "mtp"}),
@@ -93,24 +95,29 @@ class Drafters:
                 convert_in_process(model, quantize, None if quantize.startswith("a16") else SHAPES)
         return model
 
-    def expected(self, name):
-        """The log-probabilities [roots, depths, draft vocabulary] along `TEXT`, and the tokens of that vocabulary."""
-        record = safetensors.numpy.load_file(f"{self[name].head}.safetensors")
-        logits = record["logits"].astype(np.float64)
-        return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True), record["vocabulary"]
-
     def _record(self):
-        assert ORACLE.exists(), f"{ORACLE} is missing. Run `make test`, which installs it."
         for family, changes in _MAIN_MODELS.items():
             families.save_checkpoint(self._folder / family, family, **changes)
         jobs = [
             job | {"checkpoint": str(self[name].checkpoint), "folder": str(self[name].head), "tokens": TEXT}
             for name, (_, job) in DRAFTERS.items()
         ]
-        path = self._folder / "jobs.json"
-        path.write_text(json.dumps(jobs))
-        subprocess.run([ORACLE, "-P", Path(__file__).with_name("oracle.py"), path], check=True)
-        path.rename(path.with_suffix(".done"))
+        run_oracle(jobs, self._folder)
+
+
+def run_oracle(jobs, folder):
+    assert ORACLE.exists(), f"{ORACLE} is missing. Run `make test`, which installs it."
+    path = folder / "jobs.json"
+    path.write_text(json.dumps(jobs))
+    subprocess.run([ORACLE, "-P", Path(__file__).with_name("oracle.py"), path], check=True)
+    path.rename(path.with_suffix(".done"))
+
+
+def oracles_drafts(head):
+    """The log-probabilities [roots, depths, draft vocabulary] from token 1 on, and the tokens of that vocabulary."""
+    record = safetensors.numpy.load_file(f"{head}.safetensors")
+    logits = record["logits"].astype(np.float64)
+    return logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True), record["vocabulary"]
 
 
 def rewritten(folder, output, config=lambda config: config, weights=lambda weights: weights):
@@ -124,11 +131,11 @@ def rewritten(folder, output, config=lambda config: config, weights=lambda weigh
     return output
 
 
-def drafts_at(executor, root, depths):
-    """The log-probabilities [depths, draft vocabulary] of a chain along `TEXT`, and the tokens of that vocabulary."""
+def drafts_along(executor, tokens):
+    """The log-probabilities [depths, draft vocabulary] along a chain, and the tokens of that vocabulary."""
     guess = None
     rows = []
-    for token in TEXT[root : root + depths]:
+    for token in tokens:
         guess = executor.draft(token, guess)
         rows.append(np.log(np.maximum(guess.probabilities, 1e-37)))
     return np.stack(rows), guess.tokens

@@ -2,9 +2,12 @@
 
     python oracle.py JOBS.json
 
-A job has the main model's `checkpoint`, a `folder` to write, the `tokens` to record on, and the drafter's settings.
+A job has the arguments of `record`.
 """
 
+# ruff: noqa: E402 - speculators reads the environment when it is imported
+
+import functools
 import json
 import os
 import sys
@@ -23,6 +26,7 @@ from speculators.models import dflash, dspark, eagle3, mtp
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 
 DEPTH = 4  # of a chained drafter's record
+EPOCHS = 3
 CLASSES = {
     "eagle3": (eagle3.Eagle3SpeculatorConfig, eagle3.Eagle3DraftModel),
     "dflash": (dflash.DFlashSpeculatorConfig, dflash.DFlashDraftModel),
@@ -69,9 +73,15 @@ def taps_of(drafter, hidden):
     return torch.cat([hidden[layer] for layer in drafter.target_layer_ids or (2, count // 2, count - 3)], dim=-1)
 
 
-def run(drafter, tokens, taps, last_hidden, is_root, **options):
-    """The drafter's own training pass over one text, from the roots that `is_root` marks. Returns its loss."""
+def run(drafter, tokens, taps, last_hidden, is_root, blocks=None):
+    """The drafter's own training pass over one text, from the roots that `is_root` marks. Returns its loss.
+
+    A block drafter takes so many `blocks` of those at random, or by default all.
+    """
     shift = int(isinstance(drafter, eagle3.Eagle3DraftModel))  # its row has a token, and the taps of the one before
+    options = {"ttt_steps": DEPTH}
+    if not shift:
+        options = {"max_anchors": blocks or int(is_root[:, : -drafter.block_size].sum())}
     if isinstance(drafter, dspark.DSparkDraftModel):
         options["tv_loss_fn"] = resolve_loss_config("tv", "eager")["tv"][0]
     _, loss, _ = drafter(
@@ -81,7 +91,6 @@ def run(drafter, tokens, taps, last_hidden, is_root, **options):
         loss_mask=is_root[:, shift:],
         verifier_last_hidden_states=last_hidden[:, shift:],
         loss_config=resolve_loss_config("kl_div", "eager"),
-        **{"ttt_steps": DEPTH} if shift else {"max_anchors": int(is_root[:, : -drafter.block_size].sum())},
         **options,
     )
     return loss
@@ -128,20 +137,46 @@ def _mtp_logits(drafter, tokens, normed):
     return torch.stack(chains)
 
 
-@torch.no_grad()
-def record(checkpoint, folder, tokens, kind, layers=None, settings=None, reduces=False):
-    """Saves a random drafter, with its logits on the tokens beside it."""
+@functools.cache
+def main_model(checkpoint):
+    return transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+
+
+@functools.cache
+def cached_hidden_states(checkpoint, text):
+    return [states.half() for states in hidden_states(main_model(checkpoint), torch.tensor([text]))]
+
+
+def train(drafter, checkpoint, texts):
+    """A few epochs, of one text a step. A block drafter starts from a quarter of the tokens."""
+    optimizer = torch.optim.AdamW([weight for weight in drafter.parameters() if weight.requires_grad], 1.5e-3)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.5e-3, EPOCHS * len(texts), pct_start=0.05)
+    for step in range(EPOCHS * len(texts)):
+        text = tuple(texts[step % len(texts)])
+        hidden = [states.float() for states in cached_hidden_states(checkpoint, text)]
+        is_root = torch.ones(1, len(text), dtype=torch.bool)
+        run(drafter, torch.tensor([text]), taps_of(drafter, hidden), hidden[-2], is_root, len(text) // 4).backward()
+        torch.nn.utils.clip_grad_norm_(drafter.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+
+
+def record(checkpoint, folder, tokens, kind, layers=None, settings=None, vocabulary=None, training_texts=None):
+    """Saves a drafter, which is random or trained, and beside it its logits along the tokens."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    vocabulary = torch.randperm(model.config.vocab_size)[:200].sort().values if reduces else None
-    drafter = new_drafter(checkpoint, kind, layers or {}, settings or {}, vocabulary).eval()
-    for weight in drafter.parameters():
-        if weight.requires_grad:  # norms start as ones and biases as zeros, which would hide a lost one
-            weight += 0.2 * torch.randn_like(weight)
-    drafter.save_pretrained(folder)
+    drafted = torch.tensor(vocabulary) if vocabulary else None
+    drafter = new_drafter(checkpoint, kind, layers or {}, settings or {}, drafted)
+    if training_texts:
+        train(drafter, checkpoint, training_texts)
+    else:
+        for weight in drafter.parameters():
+            if weight.requires_grad:  # norms start as ones and biases as zeros, which would hide a lost one
+                weight.data += 0.2 * torch.randn_like(weight)
+    drafter.eval().save_pretrained(folder)
     text = torch.tensor([tokens])
-    logits = logits_by_root(drafter, text, hidden_states(model, text)).contiguous()
-    drafted = torch.arange(logits.shape[-1]) if vocabulary is None else vocabulary
+    logits = logits_by_root(drafter, text, hidden_states(main_model(checkpoint), text)).contiguous()
+    drafted = torch.arange(logits.shape[-1]) if drafted is None else drafted
     safetensors.torch.save_file({"logits": logits, "vocabulary": drafted}, f"{folder}.safetensors")
 
 

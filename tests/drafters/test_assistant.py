@@ -36,13 +36,13 @@ def transformers_chain(model, assistant, tokens):
 
 
 def assert_same_chain(executor, token, expected):
-    activations = None
+    guess = None
     for logits, projected in expected:
-        tokens, probabilities, activations = executor.draft(token, activations)
-        token = int(tokens[probabilities.argmax()])
+        guess = executor.draft(token, guess)
+        token = int(guess.tokens[guess.probabilities.argmax()])
         assert token == logits.argmax()
-        np.testing.assert_allclose(probabilities, logits.softmax(-1), atol=1e-4)
-        np.testing.assert_allclose(activations, projected, atol=1e-3)
+        np.testing.assert_allclose(guess.probabilities, logits.softmax(-1), atol=1e-4)
+        np.testing.assert_allclose(guess.hidden_state, projected, atol=1e-3)
 
 
 @pytest.mark.parametrize("cached", [3, WINDOW, WINDOW + 1, WINDOW + 2, 48, 49, 100])

@@ -43,10 +43,11 @@ def torch_chain(model, tokens, root):
 
 
 def executor_chain(executor, tokens):
-    activations = None
+    guess = None
     chain = []
     for token in tokens[:DEPTH]:
-        guessed, probabilities, activations = executor.draft(token, activations)
+        guess = executor.draft(token, guess)
+        guessed, probabilities, activations, *_ = guess
         assert len(set(guessed[probabilities > 0])) == np.count_nonzero(probabilities)
         chain.append((np.bincount(guessed, probabilities, 320)[:320], activations))
     return chain

@@ -14,6 +14,7 @@ import safetensors
 import litert_executor as lx
 from converters import convert, head_selection
 from converters.packing import pack
+from converters.packing.pack import unpack
 from converters.reports import Reports
 from drafters import head_file
 from drafters.head_file import HeadFile
@@ -139,14 +140,16 @@ def test_head_of_other_weights_is_measured_and_a_shipped_one_must_pay(
     grouped, tmp_path, monkeypatch, fits, is_given, said
 ):
     """The bundle only claims other weights. Its model is the head's own, or else the head is random."""
-    bundle = surgery.changed(grouped.bundle, tmp_path, lambda graphs: None, fingerprint="other")
+    bundle = lx.Bundle.open(surgery.changed(grouped.bundle, tmp_path, lambda graphs: None, fingerprint="other"))
     head = HeadFile.read(grouped.head if fits else heads.save_random_head(grouped.checkpoint, tmp_path / "random"))
     monkeypatch.setattr(convert, "LEAST_TOKENS_PER_PASS", 1.1)
     monkeypatch.setattr(head_selection, "shipped_heads", lambda: [head])
-    monkeypatch.setattr(convert, "load_head", lambda *given, shipped: head_selection.load_head(*given, shipped=True))
     reports = io.StringIO()
     job = convert.Job(tmp_path / "output", head if is_given else None, [], Reports(reports))
-    convert.replace_head(lx.Bundle.open(bundle), job)
+    contents = convert._Contents(bundle.texts(), bundle.manifest(), unpack(bundle, bundle.graphs(), tmp_path))
+    chosen = head if is_given else head_selection.default_head(heads.opened(grouped.checkpoint), pytest.fail)
+    convert._set_head(contents, chosen, job.reports)
+    convert._pack(contents, chosen, job)
     last = reports.getvalue().splitlines()[-1]
     assert said in last and "tokens a pass" in last
     assert lx.Bundle.open(job.output).has_head == (said != "left out")

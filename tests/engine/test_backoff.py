@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from litert_executor.speculation.head_trials import HeadTrials
 from litert_executor.speculation.proposers.auto import Backoff
 
 
@@ -45,3 +46,31 @@ def test_drafts_that_pay_are_not_paused_by_a_few_misses_at_the_start():
     for _ in range(5):
         backoff.record_drafted(tokens=1, expected_tokens=1.8, cost=1.3)
         assert not backoff.is_paused
+
+
+def run_trials(trials, passes, head_cost, seed):
+    """Returns the speed. A pass costs 1.2 and gives 1.5 tokens on average, or with the head 4 at its further cost."""
+    chance = random.Random(seed)
+    tokens = 0
+    cost = 0.0
+    for _ in range(passes):
+        uses_head = trials.should_use_head()
+        outcome = (chance.randint(1, 7), 1.2 + head_cost) if uses_head else (chance.randint(1, 2), 1.2)
+        trials.record(uses_head, *outcome)
+        tokens += outcome[0]
+        cost += outcome[1]
+    return tokens / cost
+
+
+@pytest.mark.parametrize("head_cost", [0.3, 1, 2, 4, 10])
+def test_costly_head_is_used_only_where_it_pays(head_cost):
+    best = max(1.5 / 1.2, 4 / (1.2 + head_cost))
+    assert all(run_trials(HeadTrials(), 3000, head_cost, seed) > 0.93 * best for seed in range(5))
+
+
+def test_costly_head_is_taken_up_again_once_it_pays():
+    trials = HeadTrials()
+    run_trials(trials, 500, head_cost=4, seed=0)
+    assert not trials.does_head_pay
+    run_trials(trials, 2000, head_cost=0.5, seed=0)
+    assert trials.does_head_pay

@@ -11,18 +11,18 @@ from tests.strategies import spelled
 
 
 class TableHead:
-    """Guesses from the last token alone. Its activations are the path so far, which shows what each step was given."""
+    """Guesses from the last token alone. Each guess has the path so far, which shows what each step was given."""
 
-    def __init__(self, table):
-        self.table, self.paths = table, []
+    def __init__(self, table, depth=None):
+        self.table, self.paths, self.depth = table, [], depth
 
-    def __call__(self, token, activations):
-        path = (token,) if activations is None else (*activations, token)
+    def __call__(self, token, parent):
+        path = (token,) if parent is None else (*parent.path, token)
         self.paths.append(path)
         probabilities = np.zeros(10)
         for follower, probability in self.table.get(token, {}).items():
             probabilities[follower] = probability
-        return Guess(np.arange(10), probabilities, path)
+        return Guess(np.arange(10), probabilities, np.zeros(0), path, is_last=len(path) == self.depth)
 
 
 def alone(head, costs):
@@ -127,3 +127,9 @@ def test_tree_aims_at_a_wide_pass_at_once_only_where_that_is_nearly_free(cost, r
     """The first guess is too weak to promise much of a wider pass, but all nine together are not."""
     head, prices = TableHead({0: dict.fromkeys(range(1, 10), 0.1)}), Prices({1: 1.0, 2: 1.0, 16: cost}, 0.02)
     assert len(GrowingDrafter(head, lambda: prices, None, memory=None).propose([0], 16)) == rows
+
+
+def test_head_that_can_go_no_deeper_takes_no_step_beyond_its_last():
+    head = TableHead({token: {token + 1: 0.99} for token in range(9)}, depth=3)
+    assert alone(head, {8: 1.0}).propose([0], 8).tokens == [0, 1, 2, 3]
+    assert head.paths == [(0,), (0, 1), (0, 1, 2)]

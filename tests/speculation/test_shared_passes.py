@@ -3,6 +3,7 @@
 import itertools
 import random
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import litert_executor as lx
 from litert_executor.speculation import registry
 from litert_executor.speculation.growth import Prices
+from litert_executor.speculation.head_trials import HeadTrials
 from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.options import SpeculationOptions
 from litert_executor.speculation.proposer import Setup
@@ -35,7 +37,7 @@ def successor(token):
 
 
 class ToyRequest:
-    def __init__(self, name, prompt, memory, *, has_head=True):
+    def __init__(self, name, prompt, memory, *, has_head=True, trials=None):
         self.tokens = list(prompt)
         self.prices = PRICES[0]
         head = TableHead({token: {successor(token): 0.7, token: 0.2} for token in range(VOCABULARY)})
@@ -49,7 +51,9 @@ class ToyRequest:
             noise=None,
             stop_tokens=(),
             memory=memory,
+            head_trials=trials or HeadTrials(),
         )
+        self.head = head
         self.drafter = registry.built_in(name).make(setup).drafter
         self.drafter.start(prompt)
 
@@ -162,3 +166,25 @@ def test_back_off_charges_the_drafters_own_time_and_waits_out_only_passes_that_h
         request.propose(1)
     rows = [len(request.propose(2)) for _ in range(2000)]
     assert 900 < rows.index(2) < 1100  # the most that it can owe is five passes, and each pays back 0.5%
+
+
+@pytest.mark.parametrize(("seconds", "should_pay"), [(0.3, True), (30.0, False)])
+def test_auto_leaves_out_a_head_whose_step_from_the_root_costs_more_than_it_gains(clock, seconds, should_pay):
+    """Each request is too short to repeat itself, so the blend alone has nothing to draft."""
+    trials = HeadTrials()
+    used = []
+    for _ in range(100):
+        request = ToyRequest("auto", [0], Memory(), trials=trials)
+        request.prices = Prices({1: 1.0, 4: 1.1}, 0.001, root_step=seconds)
+        with mock.patch.object(TableHead, "__call__", autospec=True, side_effect=slow(clock, seconds)):
+            request.verify(request.propose(4))
+        used.append(bool(request.head.paths))
+    assert sum(used[20:]) > 60 if should_pay else sum(used[20:]) == 0
+
+
+def slow(clock, seconds, step=TableHead.__call__):
+    def timed_step(head, token, parent):
+        clock.now += 0 if parent else seconds
+        return step(head, token, parent)
+
+    return timed_step
