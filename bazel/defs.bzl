@@ -55,7 +55,7 @@ litert_lm_bundle = rule(
     attrs = {
         "checkpoint": attr.label_list(allow_files = True, doc = "Its files, or its folder."),
         "hub_name": attr.string(doc = "In place of `checkpoint`. The action then uses the network."),
-        "mtp": attr.label_list(allow_files = True, doc = "A head's file, or an assistant's files."),
+        "mtp": attr.label_list(allow_files = True, doc = "A head's file, or the files of an imported drafter."),
         "without_head": attr.bool(doc = "Leaves out the head that ships for the checkpoint."),
         "calibration": attr.label(allow_single_file = True),
         "quantize": attr.string(),

@@ -14,7 +14,7 @@ from converters.modeling.families import FULL, SLIDING, gemma4
 from converters.modeling.geometry import Geometry
 from converters.modeling.spec import ModelSpec
 from drafters import gemma4_assistant, qwen3_5_mtp
-from drafters.config import QWEN_MTP, DraftConfig
+from drafters.config import DraftConfig
 from drafters.head_file import HeadFile, shipped_heads
 from litert_executor.api.loading import load
 from litert_executor.bundle.manifest import Manifest
@@ -31,9 +31,10 @@ AnyHead = HeadFile | Assistant | DraftCheckpoint
 def default_head(checkpoint: Checkpoint, warn: Callable[[str], None]) -> AnyHead | None:
     """The checkpoint's own MTP head, or else the shipped head for its weights, or else one for their shape."""
     folder = checkpoint.source.folder
-    config = None if checkpoint.source.gguf else DraftConfig.parse(read_json(folder / CONFIG))
+    stored_config = {} if checkpoint.source.gguf else read_json(folder / CONFIG)
     try:
-        if config and config.kind == QWEN_MTP and read_drafter_weights(folder, qwen3_5_mtp.PREFIX):
+        config = DraftConfig.parse(stored_config)
+        if config and read_drafter_weights(folder, qwen3_5_mtp.PREFIX):
             return DraftCheckpoint.open(folder, config, checkpoint)
     except Error as error:  # the model is no worse for it
         warn(f"The checkpoint's own MTP head is left out. {error}")

@@ -50,12 +50,12 @@ class DraftConfig:
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "DraftConfig | None":
         """Returns None for the config of anything but an imported drafter, and raises for a variant that we lack."""
-        kind = _kind_of(config)
+        kind = kind_of(config)
         if kind is None:
             return None
         is_speculators = "speculators_model_type" in config
         layers = _object(config, "transformer_layer_config" if is_speculators else "text_config") or dict(config)
-        model_type = layers.get("model_type")
+        model_type = layers.get("model_type", config.get("model_type"))
         supported = QWEN_TYPES if kind == QWEN_MTP else _LAYER_TYPES
         if model_type not in supported:
             raise Error(
@@ -72,7 +72,7 @@ class DraftConfig:
                 f"The {kind} drafter sets {key} to {settings[key]!r}, which is not supported. Use another drafter, or "
                 "take that out of its config.json if it concerns only training."
             )
-        return cls(kind, layers, settings, is_speculators)
+        return cls(kind, layers | {"model_type": model_type}, settings, is_speculators)
 
     def get(self, name: str, kind: type[_Value], default: _Value = REQUIRED) -> _Value:
         """A setting of this type. A null one counts as absent."""
@@ -107,7 +107,8 @@ class DraftConfig:
         return None
 
 
-def _kind_of(config: Mapping[str, Any]) -> str | None:
+def kind_of(config: Mapping[str, Any]) -> str | None:
+    """The kind of imported drafter that a checkpoint with this config is or, for Qwen3.5, may hold."""
     if "speculators_model_type" in config:
         name = config["speculators_model_type"]
         if not (isinstance(name, str) and name in _SPECULATORS_KINDS):

@@ -16,7 +16,7 @@ from litert_executor.sampling.sampler import Logprob
 from litert_executor.speculation.drafter import Drafter
 from litert_executor.text.tools import arun_tools, run_tools
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "AcceleratorError",

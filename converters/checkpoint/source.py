@@ -10,7 +10,7 @@ from converters.checkpoint.adapter import AdapterConfig
 from converters.checkpoint.gguf.model import GgufModel
 from converters.checkpoint.quantization_config import read_quantization_config
 from converters.modeling.families import Family, family_of, gemma4
-from drafters.config import QWEN_MTP, DraftConfig
+from drafters.config import QWEN_TYPES, DraftConfig, kind_of
 from litert_executor.api.conversion import ADAPTER_CONFIG, CHECKPOINT_FILES, is_gguf
 from litert_executor.bundle.manifest import HubBase
 from litert_executor.errors import Error
@@ -168,10 +168,8 @@ def _has_tokenizer(folder: Path) -> bool:
 
 def _check_model_config(config: dict[str, Any]) -> None:
     model_type = config.get("model_type")
-    drafter = DraftConfig.parse(config)
-    is_imported = drafter and (drafter.is_speculators or drafter.kind != QWEN_MTP)  # Qwen's has its main model too
-    if model_type in _ASSISTANTS or is_imported:
-        kind = drafter.kind if drafter else model_type
+    kind = model_type if model_type in _ASSISTANTS else kind_of(config)
+    if kind and model_type not in QWEN_TYPES:  # Qwen's checkpoint has its main model too
         raise Error(f"This is a {kind} checkpoint, an MTP head. Convert its main model, and give it as --mtp.")
     family = family_of(model_type, config)
     text_config = config.get("text_config")
