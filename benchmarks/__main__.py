@@ -27,6 +27,7 @@ _KINDS: list[type[Benchmark]] = [
     drafting.Training,
     heads.Heads,
     heads.Learning,
+    heads.Imported,
     drafting.Traffic,
     drafting.Blend,
     conversion.Quantization,

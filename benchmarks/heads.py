@@ -1,4 +1,4 @@
-"""The benchmarks of a head's training: what one head gains over another, and what it learns from an app's traffic."""
+"""The benchmarks of heads: what one gains over another, what one learns from traffic, and what each pays in speed."""
 
 import argparse
 import contextlib
@@ -123,6 +123,44 @@ class Learning(Benchmark):
         ]
 
 
+class Imported(Benchmark):
+    """What the drafter in each of --bundles gains over plain decoding, as `litert-executor bench` measures it."""
+
+    model_flags: ClassVar = {}
+    flags: ClassVar = {"bundles": [], "max_tokens": 64}
+
+    def subject(self, arguments: argparse.Namespace) -> str:
+        return "Several models"
+
+    def measure(self, run: Run) -> dict[str, Any]:
+        arguments = run.arguments
+
+        def bench(bundle: Path) -> dict[str, Any]:
+            figures = {}
+            for drafter in ("mtp", "auto"):
+                flags = ["--drafter", drafter, "--isolated", "--max-tokens", arguments.max_tokens, "--json"]
+                report = json.loads(_run(arguments, "bench", bundle, *flags))
+                own = report["overall"][drafter]
+                figures[drafter] = {name: own[name] for name in ("speedup", "tokens_per_pass", "draft_share")}
+            return figures | report["head"] | {"model": Path(lx.Bundle.open(bundle).manifest().source).name}
+
+        return {path.stem: run.step(str(path), functools.partial(bench, path)) for path in arguments.bundles}
+
+    def rows(self, record: Record) -> list[Row]:
+        return [
+            {
+                "Main model": one["model"],
+                "Drafter": one["kind"],
+                "MB": f"{one['bytes'] / 1e6:.0f}",
+                '`"mtp"`: tokens per pass': f"{one['mtp']['tokens_per_pass']:.2f}",
+                '`"mtp"`: speed': f"{one['mtp']['speedup']:.2f}×",
+                '`"auto"`: speed': f"{one['auto']['speedup']:.2f}×",
+                '`"auto"`: time in the drafter': f"{one['auto']['draft_share']:.0%}",
+            }
+            for one in record.samples.values()
+        ]
+
+
 def _support_messages(training_count: int, held_out_count: int) -> tuple[list[Any], list[Any]]:
     rng = random.Random(0)
     cases = [(item, trouble) for item in _ITEMS for trouble in _TROUBLES]
@@ -138,10 +176,10 @@ def _support_messages(training_count: int, held_out_count: int) -> tuple[list[An
     return training, [chat(*case) for case in rng.choices(cases[split:], k=held_out_count)]
 
 
-def _run(arguments: argparse.Namespace, *words: object) -> None:
-    """Runs one of our commands. Both `generate --batch` and `train-drafter` resume by themselves."""
+def _run(arguments: argparse.Namespace, *words: object) -> str:
+    """Runs one of our commands, and returns its output. Both `generate --batch` and `train-drafter` resume by themselves."""
     command = [sys.executable, "-m", "litert_executor", *map(str, words), "--threads", str(arguments.threads)]
-    subprocess.run(command, check=True)
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 @contextlib.contextmanager

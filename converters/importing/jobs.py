@@ -169,7 +169,7 @@ class _Network:
     def keys_and_values(self, rows: Tensor) -> dict[str, Tensor]:
         """The slices of every layer, if these rows are the input of its attention."""
         rope = rope_for_layers(self._inputs[contract.COS], self._inputs[contract.SIN])
-        slices = {}
+        slices: dict[str, Tensor] = {}
         for index, layer in self._spec.attention_layers.items():
             keys, values = attention.keys_and_values(layer, self._layer_weights(index), rows, rope)
             slices |= {contract.slice_name("k", index): keys, contract.slice_name("v", index): values}

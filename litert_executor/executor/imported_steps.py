@@ -160,8 +160,9 @@ class _BlockStep(_ImportedStep):
         return self.guesses(1), self._inputs.take_seconds()
 
     def guesses(self, count: int) -> list[Callable[[], Guess]]:
-        self._logits = self.drafter.outputs[contract.DRAFT_LOGITS].fetch()[0]
-        self._hidden_states = self.drafter.outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0]
+        # These are copies, since a Markov step with as many rows as the block has the same buffers.
+        self._logits = self.drafter.outputs[contract.DRAFT_LOGITS].fetch()[0].copy()
+        self._hidden_states = self.drafter.outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0].copy()
         return self._next_guesses(self._first_node)
 
     def _next_guesses(self, nodes: Sequence[Node]) -> list[Callable[[], Guess]]:
