@@ -269,12 +269,9 @@ def _pack(contents: _Contents, head: AnyHead | None, job: Job) -> None:
 
 def _report_imported(drafter: DraftCheckpoint, job: Job) -> None:
     """Nothing ties an imported drafter to one model of its sizes, so only its drafts show that it is the right one."""
-    job.reports.step("packing the bundle", ", and measuring its drafter")
     subject = f"The {drafter.drafter.config.kind} drafter"
-    try:
-        rate = tokens_per_pass(job.output)
-    except Error as error:  # the bundle is finished, and is not thrown away over this
-        job.reports.send(warning=f"{subject} cannot be measured. {error}")
+    rate = _measure_head(job, f"{subject} cannot be measured.")
+    if rate is None:
         return
     finding = f"{subject} makes {rate:.2f} tokens a pass"
     if rate >= LEAST_TOKENS_PER_PASS:
@@ -285,12 +282,9 @@ def _report_imported(drafter: DraftCheckpoint, job: Job) -> None:
 
 def _should_drop_head(head: HeadFile, job: Job) -> bool:
     """Measures and reports the head in the packed bundle. Only a shipped head that gains too little is dropped."""
-    job.reports.step("packing the bundle", ", and measuring its head")
     subject = f"The head for {head.source} was trained on other weights"
-    try:
-        rate = tokens_per_pass(job.output)
-    except Error as error:  # the bundle is finished, and is not thrown away over this
-        job.reports.send(warning=f"{subject}, and cannot be measured. {error}")
+    rate = _measure_head(job, f"{subject}, and cannot be measured.")
+    if rate is None:
         return False
     finding = f"{subject}. With these it makes {rate:.2f} tokens a pass"
     remedy = f"`litert-executor train-drafter CHECKPOINT --from {'HEAD' if job.head else head.source}` fits it to them."
@@ -302,3 +296,13 @@ def _should_drop_head(head: HeadFile, job: Job) -> bool:
         job.reports.send(note=f"{finding}, which is too few to pay, so it is left out. {remedy}")
         return True
     return False
+
+
+def _measure_head(job: Job, complaint: str) -> float | None:
+    """The tokens per pass of the packed bundle's head. The bundle is finished, so a failure is only a warning."""
+    job.reports.step("packing the bundle", ", and measuring its head")
+    try:
+        return tokens_per_pass(job.output)
+    except Error as error:
+        job.reports.send(warning=f"{complaint} {error}")
+        return None
