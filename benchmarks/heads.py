@@ -177,7 +177,7 @@ def _support_messages(training_count: int, held_out_count: int) -> tuple[list[An
 
 
 def _run(arguments: argparse.Namespace, *words: object) -> str:
-    """Runs one of our commands, and returns its output. Both `generate --batch` and `train-drafter` resume by themselves."""
+    """Runs one of our commands, and returns its output. `generate --batch` and `train-drafter` resume."""
     command = [sys.executable, "-m", "litert_executor", *map(str, words), "--threads", str(arguments.threads)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
