@@ -4,6 +4,7 @@ filegroup(
         "*.md",
         "docs/**",
         "examples/*.py",
+        "examples/android/*",
         "examples/lm_eval/*",
     ]),
     visibility = ["//tests:__pkg__"],

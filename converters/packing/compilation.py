@@ -128,7 +128,7 @@ def _check_sdk(chip: chips.Chip) -> None:
     if chip.vendor is chips.INTEL:
         intel.check_openvino()
         sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # importing it would send telemetry
-    is_in_environment = chip.vendor.name == "google" and os.environ.get("GOOGLE_TENSOR_COMPILER_LIB")
+    is_in_environment = chip.vendor is chips.GOOGLE and os.environ.get("GOOGLE_TENSOR_COMPILER_LIB")
     if not (chip.name == chips.STAND_IN or is_in_environment or importlib.util.find_spec(chip.vendor.sdk)):
         raise Error(
             f"Compiling for {chip.name} needs its vendor's SDK, which is missing. Install it with "

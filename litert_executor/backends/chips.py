@@ -35,17 +35,15 @@ class Vendor:
 
 INTEL = Vendor("intel", "intel_openvino", "IntelOpenvino", "ai_edge_litert_sdk_intel", "ai-edge-litert-sdk-intel")
 QUALCOMM = Vendor("qualcomm", "qualcomm", "Qualcomm", "ai_edge_litert_sdk_qualcomm", "ai-edge-litert-sdk-qualcomm")
+MEDIATEK = Vendor("mediatek", "mediatek", "MediaTek", "ai_edge_litert_sdk_mediatek", "ai-edge-litert-sdk-mediatek")
+GOOGLE = Vendor(
+    "google", "google_tensor", "GoogleTensor", "ai_edge_litert_sdk_google_tensor", "ai-edge-litert-sdk-google-tensor"
+)
 _VENDORS = (
     INTEL,
     QUALCOMM,
-    Vendor("mediatek", "mediatek", "MediaTek", "ai_edge_litert_sdk_mediatek", "ai-edge-litert-sdk-mediatek"),
-    Vendor(
-        "google",
-        "google_tensor",
-        "GoogleTensor",
-        "ai_edge_litert_sdk_google_tensor",
-        "ai-edge-litert-sdk-google-tensor",
-    ),
+    MEDIATEK,
+    GOOGLE,
     Vendor("samsung", "samsung", "Samsung", "ai_edge_litert_sdk_samsung", "ai-edge-litert-sdk-samsung"),
 )
 

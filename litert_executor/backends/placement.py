@@ -1,13 +1,18 @@
 """Checks that a bundle can run on the accelerator that was asked for, before LiteRT can fall back silently."""
 
+import contextlib
 import dataclasses
 import logging
+import platform
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from litert_executor.backends import chips, intel
+from litert_executor.backends.cores import sysctl
+from litert_executor.backends.litert import dispatch
 from litert_executor.backends.litert.device import EMULATOR, NPUS, STAND_IN_NOTE, Device, has_only_emulated_gpus
 from litert_executor.backends.qualcomm import sdk
 from litert_executor.bundle.bundle import REMEDY, Bundle
@@ -17,6 +22,7 @@ from litert_executor.graph import outline
 
 _LOGGER = logging.getLogger(__name__)
 _COMPILE = "`litert-executor compile BUNDLE --soc NAME -o OUT.litertlm`"
+_LINUX_SOC = Path("/sys/devices/soc0/machine")
 # Why LiteRT's GPU accelerator cannot run a quantization.
 _NOT_ON_GPU = dict.fromkeys(STATIC, "has no int16 operations") | {"int4": "crashes on its blocks of weights"}
 
@@ -41,9 +47,11 @@ def _place_on_npu(device: Device, bundle: Bundle, coverage: Mapping[str, outline
             f"Make the bundle with {_COMPILE}.",
             accelerator=device.accelerator,
         )
-    if bundle.manifest().soc == chips.STAND_IN:
+    chip = chips.Chip.named(str(bundle.manifest().soc))
+    if chip.name == chips.STAND_IN:
         intel.keep_cpu_in_float32()
-        device = dataclasses.replace(device, is_stand_in=True)
+    if device.accelerator != EMULATOR:
+        device = dataclasses.replace(device, chip=chip)
     left = {name: signature.left for name, signature in coverage.items() if signature.left}
     label = label_of(bundle, device.accelerator)
     if not left:
@@ -87,7 +95,7 @@ def check_machine(device: Device, bundle: Bundle) -> None:
     if device.accelerator == EMULATOR:
         _check_emulator(bundle, chip)
     else:
-        _check_dispatch_library(chip, device.environment.options.dispatch_library_path)
+        dispatch.check_folder(device.environment.options.dispatch_library_path, chip)
         _check_chip_is_present(chip)
 
 
@@ -145,18 +153,6 @@ def _check_emulator(bundle: Bundle, chip: chips.Chip) -> None:
         )
 
 
-def _check_dispatch_library(chip: chips.Chip, folder: str | None) -> None:
-    patterns = (f"*LiteRtDispatch_{chip.vendor.library}*", "*Dispatch.dll")
-    if not (folder and any(any(Path(folder).glob(pattern)) for pattern in patterns)):
-        emulator = f" Without the chip, ask for '{EMULATOR}'." if chip.vendor is chips.QUALCOMM else ""
-        raise AcceleratorError(
-            f"The bundle was compiled for {chip.name}, but the environment has no dispatch library for that NPU. "
-            f"On that chip, give the folder of libLiteRtDispatch_{chip.vendor.library}.so, as --dispatch-library or "
-            f"as the environment's dispatch_library_path. For another chip, use {_COMPILE}.{emulator}",
-            accelerator="npu",
-        )
-
-
 def _check_chip_is_present(chip: chips.Chip) -> None:
     """Refuses another chip's bundle, on Intel and on Android. Elsewhere only the vendor's driver can tell."""
     if chip.name == chips.STAND_IN:
@@ -179,6 +175,17 @@ def _check_chip_is_present(chip: chips.Chip) -> None:
             f"The bundle was compiled for {chip.name}, but this is {present}. Compile it with --soc {present}.",
             accelerator="npu",
         )
+
+
+def chip_of_machine() -> str | None:
+    """How the system names its chip or, failing that, its processor."""
+    with contextlib.suppress(OSError):
+        return _android_soc() or _LINUX_SOC.read_text().strip()
+    if sys.platform == "darwin":
+        return sysctl("machdep.cpu.brand_string").decode().rstrip("\0")
+    with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        return next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    return platform.processor() or None
 
 
 def _android_soc() -> str:

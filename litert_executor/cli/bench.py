@@ -12,6 +12,7 @@ import numpy as np
 
 from litert_executor import checks
 from litert_executor.api.model import Model
+from litert_executor.backends.litert import dispatch
 from litert_executor.bundle import contract
 from litert_executor.cli import flags
 from litert_executor.engine.options import GenerateOptions
@@ -66,6 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
         runs = _measure(model, prompts, options)
         accelerator = model.executor.accelerator
         head = _head_of(model)
+        library = dispatch.loaded_library() if arguments.accelerator == "npu" else None
 
     by_category = collections.defaultdict(list)
     for prompt, one in zip(prompts, runs, strict=True):
@@ -73,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     report = {
         "model": arguments.model,
         "accelerator": accelerator,
+        "dispatch_library": library._asdict() if library else None,
         "head": head,
         "overall": _figures(runs),
         "categories": {category: _figures(some) for category, some in by_category.items()},

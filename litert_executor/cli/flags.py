@@ -106,9 +106,13 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    """`default` describes how the command picks an accelerator itself. Its flag is then None unless it is given."""
     parser.add_argument(
-        "--accelerator", default="cpu", metavar="NAME", help="cpu, gpu, npu or Qualcomm's npu-emulator (default: cpu)"
+        "--accelerator",
+        default=None if default else "cpu",
+        metavar="NAME",
+        help=f"cpu, gpu, npu or Qualcomm's npu-emulator (default: {default or 'cpu'})",
     )
     parser.add_argument("--threads", type=int, metavar="N", help="for what LiteRT runs on the CPU (default: all cores)")
     parser.add_argument(

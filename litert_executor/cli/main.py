@@ -9,7 +9,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from litert_executor import __version__
-from litert_executor.cli import bench, cache, chat, check, compile, convert, generate, inspect, serve, train_drafter
+from litert_executor.cli import (
+    bench,
+    cache,
+    chat,
+    check,
+    compile,
+    convert,
+    generate,
+    inspect,
+    report,
+    serve,
+    train_drafter,
+)
 from litert_executor.cli.terminal import filter_output, separate_python_output, silence_native_output
 from litert_executor.errors import Error
 
@@ -25,6 +37,7 @@ _COMMANDS = {
     "inspect": inspect,
     "bench": bench,
     "check": check,
+    "report": report,
     "cache": cache,
 }
 
@@ -33,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit code."""
     _prepare_streams()
     arguments = _parse(argv)
-    if getattr(arguments, "accelerator", "cpu") != "cpu" and not arguments.verbose:
+    if getattr(arguments, "accelerator", None) not in (None, "cpu") and not arguments.verbose:
         silence_native_output()
     logging.basicConfig(format=f"{_PROGRAM}: %(message)s")
     if arguments.verbose:

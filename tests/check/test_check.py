@@ -1,18 +1,18 @@
 import collections
 import dataclasses
-import json
 import re
+import subprocess
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
-from ai_edge_litert.interpreter import Interpreter
 from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
 from litert_executor.backends.cpu.kernel import CpuBackend
+from litert_executor.backends.litert.c_api import LITERT_FOLDER
 from litert_executor.check.golden import Golden, sketch
 from litert_executor.check.suite import CheckOptions, check_bundle, check_coverage
 from litert_executor.executor.executor import Executor
@@ -205,20 +205,30 @@ def test_a16w8_has_a_tighter_tolerance_against_a_golden_with_its_own_scales(conv
     assert "logits" in failures(surgery.changed(converted["a16w8"].bundle, tmp_path, faults.DAMPED))[0].failure
 
 
-def run_as_a_phone(bundle, folder):
-    """With nothing of ours but the graphs and the files."""
-    for name, entry in json.loads((folder / "index.json").read_text())["signatures"].items():
-        graph = Interpreter(model_content=lx.Bundle.open(bundle).read(entry["graph"].removesuffix(".tflite")))
-        inputs = {
-            port: np.fromfile(folder / name / "inputs" / f"{port}.raw", tensor["type"]).reshape(tensor["shape"])
-            for port, tensor in entry["inputs"].items()
-        }
-        for port, values in graph.get_signature_runner(name)(**inputs).items():
-            values.tofile(folder / name / "outputs" / f"{port}.raw")
+@pytest.fixture(scope="module")
+def run_as_a_phone(tmp_path_factory):
+    """Runs a dump as the manual does on Android, with nothing of ours but the graphs, the files and the C example."""
+    program = tmp_path_factory.mktemp("phone") / "run_signatures"
+    source = command.ROOT / "examples" / "android" / "run_signatures.c"
+    subprocess.run(["cc", "-std=c11", "-O2", "-Wall", "-Wextra", "-Werror", source, "-o", program, "-ldl"], check=True)
+
+    def run(bundle, folder, *dispatch_folder):
+        command.run("inspect", bundle, "--extract", folder)
+        subprocess.run([program, LITERT_FOLDER / "libLiteRt.so", folder, *dispatch_folder], check=True)
+
+    return run
+
+
+def test_outputs_of_a_compiled_bundle_on_an_npu_are_checked(converted, checked, run_as_a_phone, tmp_path):
+    bundle, folder = converted["grouped"].bundle, tmp_path / "dump"
+    checked(bundle, dump=folder)
+    run_as_a_phone(converted["grouped compiled"].bundle, folder, LITERT_FOLDER / "vendors/intel_openvino/dispatch")
+    cases = [case for case in checked(bundle, outputs=folder).cases if case.check == "device outputs"]
+    assert [case.failure for case in cases] == [None] * 22
 
 
 @pytest.mark.parametrize("name", ["grouped", "a16w8"])
-def test_outputs_of_another_device_are_checked(converted, golden, checked, tmp_path, name):
+def test_outputs_of_another_device_are_checked(converted, golden, checked, run_as_a_phone, tmp_path, name):
     bundle, folder = converted[name].bundle, tmp_path / "dump"
     command.run("check", bundle, "--golden", golden, "--dump", folder)
     assert "not an empty folder" in command.refusal("check", bundle, "--golden", golden, "--dump", folder)

@@ -276,7 +276,7 @@ def test_all_layers_rows_are_written_in_two_copies(plain):
 
 def test_evenly_spaced_buffers_are_one_array_to_the_host_and_apart_to_litert():
     handles = host_memory.evenly_spaced(c_api.TensorType(element=1, rank=1, dimensions=(16,)), 64, 5)
-    buffers = [buffer.buffer_of(handle, (16,), np.dtype(np.float32)) for handle in handles]
+    buffers = [buffer.buffer_of(handle, (16,), np.dtype(np.float32), (16,)) for handle in handles]
     buffer.stacked(buffers)[...] = (numbers := np.arange(80, dtype=np.float32).reshape(5, 16))
     for handle, expected in zip(handles, numbers, strict=True):
         with host_memory.locked(handle, host_memory.READ) as address:

@@ -80,8 +80,13 @@ class MappedBuffer(HostBuffer):
 class DeviceBuffer(Buffer):
     """An accelerator's memory, which the host sees only while it holds the lock."""
 
-    def __init__(self, handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any], padded_shape: tuple[int, ...]
+    ) -> None:
+        """The memory is an array of `padded_shape`, whose first corner is the tensor."""
         self._handle = handle
+        self._padded_shape = padded_shape
+        self._corner = (*map(slice, shape), ...)
         self.shape = shape
         self.dtype = dtype
 
@@ -102,13 +107,19 @@ class DeviceBuffer(Buffer):
     @contextlib.contextmanager
     def _locked(self, mode: int) -> Iterator[NDArray[Any]]:
         with host_memory.locked(self._handle, mode) as address:
-            yield _view(self._handle, address, self.shape, self.dtype)
+            padded = _view(self._handle, address, self._padded_shape, self.dtype)
+            if mode == host_memory.WRITE and self._padded_shape != self.shape:
+                padded[...] = 0  # this lock does not promise the old content, and a chip may compute on the padding
+            yield padded[self._corner]
 
 
-def buffer_of(handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-    """Wraps a LiteRT tensor buffer, and sets it to zeros."""
+def buffer_of(handle: Handle, shape: tuple[int, ...], dtype: np.dtype[Any], padded_shape: tuple[int, ...]) -> Buffer:
+    """Wraps a LiteRT tensor buffer, and sets it to zeros. Only an accelerator's is ever padded."""
     address = host_memory.host_address(handle)
-    buffer = DeviceBuffer(handle, shape, dtype) if address is None else MappedBuffer(handle, address, shape, dtype)
+    if address is None:
+        buffer: Buffer = DeviceBuffer(handle, shape, dtype, padded_shape)
+    else:
+        buffer = MappedBuffer(handle, address, shape, dtype)
     buffer.clear()
     return buffer
 

@@ -18,8 +18,9 @@ import ai_edge_litert
 from ai_edge_litert.environment import Environment, EnvironmentOptions
 
 from litert_executor import checks
+from litert_executor.backends.chips import Chip
 from litert_executor.backends.cores import performance_cores, sysctl
-from litert_executor.backends.litert import c_api
+from litert_executor.backends.litert import c_api, dispatch
 from litert_executor.backends.litert.c_api import IS_LITERT_2_3, LITERT_FOLDER, Handle
 from litert_executor.errors import Error, OptionError
 
@@ -57,7 +58,7 @@ class Device:
     threads: int
     shares_with_cpu: bool = False  # whether operations that the accelerator did not take may run on the CPU
     on_cpu: bool = False  # whether all of them do
-    is_stand_in: bool = False  # whether the NPU is OpenVINO's CPU device
+    chip: Chip | None = None  # of an NPU that LiteRT reaches through a dispatch library
 
     @classmethod
     def create(cls, environment: Any, accelerator: str, threads: int | None) -> "Device":
@@ -79,7 +80,7 @@ class Device:
 
     def for_stages(self) -> "Device":
         """The device for the small graphs around the main model: one CPU thread, as more would spin on its cores."""
-        return dataclasses.replace(self, threads=1, on_cpu=True)
+        return dataclasses.replace(self, threads=1, on_cpu=True, chip=None)
 
     def environment_handle(self) -> Handle:
         """A C environment with the settings of the Python one, which does not expose its own in LiteRT 2.3.
@@ -125,6 +126,8 @@ class Device:
         if "gpu" in hardware:
             # Float32, since a norm's squares overflow float16. Sharing constants would save memory, but crashes in 2.3.
             settings["gpu_options"] = b"precision = 2"
+        if self.chip:
+            settings |= dispatch.run_options(self.chip.vendor, is_verbose=_LOGGER.isEnabledFor(logging.DEBUG))
         payloads = {name.encode(): text + b"\n" for name, text in settings.items()}
         options = Handle("Options", c_api.get("CreateOptions"), payloads)
         c_api.call("SetOptionsHardwareAccelerators", options, sum(_ACCELERATOR_BITS[name] for name in hardware))

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import math
 import mmap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from litert_executor.backends.litert import c_api, host_memory
+from litert_executor.backends.chips import STAND_IN
+from litert_executor.backends.litert import c_api, dispatch, host_memory
 from litert_executor.backends.litert.buffer import Buffer, buffer_of
 from litert_executor.backends.litert.c_api import IS_LITERT_2_3, Handle, TensorType
 from litert_executor.backends.litert.device import Device
@@ -70,6 +72,16 @@ class Graphs(Protocol):
     def __getitem__(self, section: str, /) -> Bindable: ...
 
 
+class _Port(NamedTuple):
+    """All that two signatures' ports must have in common to share a buffer."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_on_host: bool  # an accelerator wants a host buffer for a port that it does not read, and fails on its own there
+    padded_shape: tuple[int, ...]
+
+
 class _BoundPort(NamedTuple):
     handle: Handle  # LiteRT's view of the buffer
     buffer: Buffer  # the host's
@@ -87,7 +99,7 @@ class Graph:
         self._accelerator = "cpu" if device.on_cpu else device.accelerator
         self._weight_cache = weight_cache
         self._compiled: Handle | None = None
-        self._buffers: dict[tuple[object, ...], _BoundPort] = {}  # by port, shape, type, and whether on the host
+        self._buffers: dict[_Port, _BoundPort] = {}
         self._ports: dict[tuple[str, str], dict[str, TensorType]] = {}  # by signature and side
         with self._explaining_failure():
             self._load(source)
@@ -168,11 +180,14 @@ class Graph:
         self._model = Handle("Model", pointer, self._environment, content)
 
     def _compile(self, names: list[str]) -> None:
+        chip = self._device.chip
+        if chip:
+            dispatch.check_process(chip.vendor)
         options = self._device.compile_options(self._weight_cache, names)
         operations = self.add_operations(options)
         pointer = c_api.get("CreateCompiledModel", self._environment, self._model, options)
         self._compiled = Handle("CompiledModel", pointer, self._model, options, operations)
-        if self._device.is_stand_in and self._accelerator == "npu" and not IS_LITERT_2_3:
+        if chip and chip.name == STAND_IN and not IS_LITERT_2_3:
             self._run_on_host_buffers(names[0])
 
     def _run_on_host_buffers(self, name: str) -> None:
@@ -209,31 +224,51 @@ class Graph:
     def _bind_side(self, name: str, side: str, group_of: Mapping[str, Sequence[str]]) -> dict[str, _BoundPort]:
         """The buffers of a signature's inputs or outputs. It allocates only those that no other signature has."""
         tensors = self._side(name, side)
-        is_accelerated = self._accelerator != "cpu"
         bound = {}
-        for index, (port, tensor) in enumerate(tensors.items()):
-            # An accelerator wants a host buffer for a port that it does not read, and fails on one of its own there.
-            # Only a new buffer shows which kind this port needs.
-            handle = self._new_buffer(name, side, index, tensor) if is_accelerated else None
-            is_on_host = handle is None or bool(host_memory.host_address(handle))
-            shape = tensor.shape
-            layout = (shape, tensor.dtype, is_on_host)
-            if (port, *layout) not in self._buffers:
-                handles = {port: handle or self._new_buffer(name, side, index, tensor)}
-                group = [other for other in group_of.get(port, ()) if tensors[other].shape == shape]
-                if group and not is_accelerated:
-                    size = c_api.get_size("GetTensorBufferSize", handles[port])
+        for index, (port_name, tensor) in enumerate(tensors.items()):
+            get_requirements = functools.partial(self._requirements, name, side, index)
+            port = self._describe(port_name, tensor, get_requirements)
+            if port not in self._buffers:
+                self._check_cache_is_one_buffer(port, name)
+                handles = {port_name: self._new_buffer(name, tensor, get_requirements())}
+                group = [other for other in group_of.get(port_name, ()) if tensors[other].shape == port.shape]
+                if group and self._accelerator == "cpu":
+                    size = c_api.get_size("GetTensorBufferSize", handles[port_name])
                     handles = dict(zip(group, host_memory.evenly_spaced(tensor, size, len(group)), strict=True))
-                for member, new in handles.items():
-                    self._buffers[member, *layout] = _BoundPort(new, buffer_of(new, shape, tensor.dtype))
-            bound[port] = self._buffers[port, *layout]
+                for member, handle in handles.items():
+                    buffer = buffer_of(handle, port.shape, port.dtype, port.padded_shape)
+                    self._buffers[port._replace(name=member)] = _BoundPort(handle, buffer)
+            bound[port_name] = self._buffers[port]
         return bound
 
-    def _new_buffer(self, name: str, side: str, index: int, tensor: TensorType) -> Handle:
+    def _describe(self, name: str, tensor: TensorType, get_requirements: Callable[[], ctypes.c_void_p]) -> _Port:
+        shape = tensor.shape
+        is_on_host = self._accelerator == "cpu" or dispatch.wants_host_memory(get_requirements())
+        chip = None if is_on_host else self._device.chip
+        padded_shape = dispatch.padded_shape(get_requirements(), tensor, chip.vendor, name) if chip else shape
+        return _Port(name, shape, tensor.dtype, is_on_host, padded_shape)
+
+    def _check_cache_is_one_buffer(self, new: _Port, signature: str) -> None:
+        """Refuses a second buffer for a KV cache on the device, since the host writes each row to only one."""
+        if new.is_on_host or not contract.is_cache(new.name):
+            return
+        for old in self._buffers:
+            if old == new._replace(padded_shape=old.padded_shape):
+                raise AcceleratorError(
+                    f"The NPU pads {new.name} to {list(new.padded_shape)} in {signature}, and to "
+                    f"{list(old.padded_shape)} in another signature, so they cannot share one KV cache. Convert the "
+                    "model with a --context and --cache-sizes that need no padding, such as multiples of 128.",
+                    accelerator=self._device.accelerator,
+                )
+
+    def _requirements(self, name: str, side: str, index: int) -> ctypes.c_void_p:
+        """What a port asks of its buffer. The compiled model owns the result."""
+        function = f"GetCompiledModel{side}BufferRequirements"
+        with self._explaining_failure():
+            return c_api.get(function, self._compiled, self._index(name), ctypes.c_size_t(index))
+
+    def _new_buffer(self, name: str, tensor: TensorType, requirements: ctypes.c_void_p) -> Handle:
         try:
-            requirements = c_api.get(
-                f"GetCompiledModel{side}BufferRequirements", self._compiled, self._index(name), ctypes.c_size_t(index)
-            )
             pointer = c_api.get(
                 "CreateManagedTensorBufferFromRequirements", self._environment, ctypes.byref(tensor), requirements
             )
