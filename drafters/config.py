@@ -30,13 +30,13 @@ _NESTED_KEYS = {
     *("num_anchors", "loss_decay_gamma"),
 }
 _ONLY_VALUES = {  # variants that we do not implement have other values for these
-    "projector_type": "dspark",
-    "attention_mode": "gqa",
-    "use_aux_hidden_state": True,
-    "use_input_layernorm_in_first_layer": True,
-    "use_last_layernorm": True,
-    "use_mtp_layernorm": False,
-    "use_swa": False,
+    "projector_type": ("dspark",),
+    "attention_mode": ("gqa", "mha"),  # the counts of heads tell those two apart
+    "use_aux_hidden_state": (True,),
+    "use_input_layernorm_in_first_layer": (True,),
+    "use_last_layernorm": (True,),
+    "use_mtp_layernorm": (False,),
+    "use_swa": (False,),
 }
 
 
@@ -65,7 +65,7 @@ class DraftConfig:
         nested = {key: value for name in _NESTED for key, value in _object(config, name).items()}
         settings = {**config, **nested}
         unknown = nested.keys() - _NESTED_KEYS - _ONLY_VALUES.keys()
-        unknown |= {key for key, value in _ONLY_VALUES.items() if settings.get(key) not in (None, value)}
+        unknown |= {key for key, values in _ONLY_VALUES.items() if settings.get(key) not in (None, *values)}
         if unknown:
             key = min(unknown)
             raise Error(

@@ -78,7 +78,7 @@ def train(source: Source, job: Job) -> None:
         model, corpus, first_head, learning_rate = _prepare(source, job, device, progress)
         head = model.load_head(first_head)
         trainer = Trainer(head, model, corpus, job.work / "fitting.safetensors", device, learning_rate)
-        first_score, score = _distill(trainer, corpus, job, progress)
+        before, score = _distill(trainer, corpus, job, progress)
     except safetensors.SafetensorError as error:
         raise Error(f"The work in {job.work} is damaged ({error}). Delete that folder to start again.") from None
     except torch.OutOfMemoryError:
@@ -86,7 +86,7 @@ def train(source: Source, job: Job) -> None:
             "The GPU has too little memory for this model. Set CUDA_VISIBLE_DEVICES= to train on the CPU."
         ) from None
     if corpus.held_out_traffic:
-        _report_gain(first_score, score, len(corpus.held_out_traffic), job.reports)
+        _report_gain(before, score, len(corpus.held_out_traffic), job.reports)
     else:
         job.reports.send(note=_speed_forecast(score, head, model.weight_count))
     model.head_file(head, job.name).write(job.output)
@@ -230,10 +230,10 @@ def _check_corpus(corpus: Corpus, job: Job, traffic: Traffic | None) -> None:
         )
 
 
-def _distill(trainer: Trainer, corpus: Corpus, job: Job, progress: _Progress) -> tuple[Score | None, Score]:
+def _distill(trainer: Trainer, corpus: Corpus, job: Job, progress: _Progress) -> tuple[float, Score]:
     """Trains for the rest of the job's time, reporting the held-out acceptance as it goes.
 
-    Returns the score before training, unless an earlier run has begun that, and the score after it.
+    Returns the tokens per pass before any training, and the score after it.
     """
     seconds = max(60 * job.minutes - corpus.seconds, 0)
     next_evaluation = trainer.seconds + seconds / _EVALUATIONS
@@ -253,28 +253,29 @@ def _distill(trainer: Trainer, corpus: Corpus, job: Job, progress: _Progress) ->
             next_evaluation += seconds / _EVALUATIONS
             evaluate()
 
-    is_resumed = trainer.steps > 0
-    first_score = evaluate()
+    first_score = job.work / "first-score.json"  # a resumed run has only the partly trained head
+    score = evaluate()
+    if not first_score.exists():
+        with storage.replacing(first_score) as partial:
+            partial.write_text(json.dumps(score.tokens_per_pass))
     trainer.run(seconds, on_step)
     if not trainer.steps:
         raise Error(
             f"Writing the text took {corpus.seconds / 60:.2g} minutes, and left none to train. Give more --minutes."
         )
-    return None if is_resumed else first_score, evaluate()
+    return json.loads(first_score.read_text()), evaluate()
 
 
-def _report_gain(before: Score | None, after: Score, texts: int, reports: Reports) -> None:
+def _report_gain(before: float, after: Score, texts: int, reports: Reports) -> None:
     finding = (
         f"On {texts:,} held-out texts of your traffic, alone and at width 4, the head makes "
         f"{after.tokens_per_pass:.2f} tokens a pass"
     )
-    if before is None:
-        reports.send(note=f"{finding}.")
-    elif after.tokens_per_pass > before.tokens_per_pass:
-        reports.send(note=f"{finding}, up from {before.tokens_per_pass:.2f}.")
+    if after.tokens_per_pass > before:
+        reports.send(note=f"{finding}, up from {before:.2f}.")
     else:
         remedy = "Keep the old head, or give more traffic."
-        reports.send(warning=f"{finding}, and it made {before.tokens_per_pass:.2f} before. {remedy}")
+        reports.send(warning=f"{finding}, and it made {before:.2f} before. {remedy}")
 
 
 def generation_share(weight_count: int) -> float:

@@ -21,7 +21,8 @@ from litert_executor.text.tools import Tools
 class Answer(NamedTuple):
     """A line that `generate --batch` wrote."""
 
-    origin: str  # for messages
+    file: str
+    line: int
     prompt_tokens: list[int]
     tokens: list[int]
     text: str
@@ -39,7 +40,11 @@ Recording = Answer | Chat
 
 
 def read_sources(names: Sequence[str], output: Path) -> tuple[HeadFile | None, list[Recording]]:
-    """The head and the traffic among the values of --from. The `output` may replace that head, but no traffic."""
+    """The head and the traffic among the values of --from.
+
+    The `output` may replace no traffic. With traffic it may not replace the head either, since a little of it can
+    leave a head worse.
+    """
     heads: dict[str, HeadFile] = {}
     traffic: list[Recording] = []
     for name in names:
@@ -56,6 +61,8 @@ def read_sources(names: Sequence[str], output: Path) -> tuple[HeadFile | None, l
             heads[name] = read_head(name)
     if len(heads) > 1:
         raise Error(f"--from names {len(heads)} heads: {', '.join(heads)}. Give one.")
+    for name in heads if traffic else ():
+        checks.not_replaced(Path(name), output)
     return next(iter(heads.values()), None), traffic
 
 
@@ -84,8 +91,11 @@ def _read_answers(name: str) -> Iterator[Answer]:
                 case {"prompt_tokens": list(prompt), "tokens": list(tokens), "text": str(text)} if all(
                     type(token) is int for token in prompt + tokens
                 ):
-                    yield Answer(f"line {number} of {name}", prompt, tokens, text)
+                    yield Answer(name, number, prompt, tokens, text)
                 case _:
-                    raise Error(f"Line {number} of {name} is no answer. A file of prompts goes to --prompts.")
+                    raise Error(
+                        f"Line {number} of {name} is no answer, which has prompt_tokens, tokens and text. A file of "
+                        "prompts goes to --prompts."
+                    )
     except Error as error:
         raise Error(f"--from takes a head, saved conversations, or what `generate --batch` wrote. {error}") from None

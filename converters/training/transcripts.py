@@ -11,7 +11,7 @@ from converters.training.traffic import Answer, Chat, Recording
 from litert_executor.errors import Error
 from litert_executor.executor.batch import common_prefix_length
 
-HOLD_OUT_EVERY = 8  # of an app's texts, which are few, and whose score is the one that counts
+HOLD_OUT_EVERY = 8  # of an app's prompts, which are few, and whose score is the one that counts
 _MAX_BATCH_SIZE = 32
 _MAX_PADDING = 1.25  # a batch's longest text over its shortest, since all are run to one length
 _COMPARED_CHARACTERS = 16
@@ -25,7 +25,9 @@ class Traffic:
     @classmethod
     def of(cls, recordings: Sequence[Recording], scripts: Scripts, max_length: int, reports: Reports) -> "Traffic":
         """Drops repeats, and cuts each text to `max_length` tokens."""
-        _check_tokens([one for one in recordings if isinstance(one, Answer)], scripts)
+        answers = [one for one in recordings if isinstance(one, Answer)]
+        for _, of_one_file in itertools.groupby(answers, lambda answer: answer.file):
+            _check_tokens(list(of_one_file), scripts)
         whole = [_of_answer(one) if isinstance(one, Answer) else _of_chat(one, scripts) for one in recordings]
         cut = (Transcript(text.tokens[:max_length], text.in_answer[:max_length]) for text in whole)
         texts = [text for text in dict.fromkeys(cut) if any(text.in_answer)]
@@ -36,14 +38,18 @@ class Traffic:
             )
         if recordings and not texts:
             raise Error(f"The texts of --from have no answer within their first {max_length:,} tokens. Give others.")
-        random.Random(0).shuffle(texts)
-        held_out = texts[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY]
-        del texts[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY]
-        return cls(texts, held_out)
+        # Texts with one first prompt stay together: several answers to it, or a conversation that was saved twice.
+        prompts = list(dict.fromkeys(map(_first_prompt, texts)))
+        random.Random(0).shuffle(prompts)
+        held_out = set(prompts[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY])
+        return cls(
+            training=[text for text in texts if _first_prompt(text) not in held_out],
+            held_out=[text for text in texts if _first_prompt(text) in held_out],
+        )
 
     def prompts(self, max_tokens: int) -> list[list[int]]:
         """The first prompt of each text that is trained on, to be answered again in other words."""
-        prompts = (text.tokens[: text.in_answer.index(True)] for text in self.training)
+        prompts = map(_first_prompt, self.training)
         return [list(prompt) for prompt in prompts if 0 < len(prompt) <= max_tokens]
 
     def batches(self, max_tokens: int) -> list[list[tuple[Transcript, bool]]]:
@@ -60,6 +66,10 @@ class Traffic:
         return batches
 
 
+def _first_prompt(text: Transcript) -> tuple[int, ...]:
+    return text.tokens[: text.in_answer.index(True)]
+
+
 def _check_tokens(answers: Sequence[Answer], scripts: Scripts) -> None:
     """Refuses answers whose token ids are another tokenizer's. A stop string or a marker may change the odd text."""
     strangers = [answer for answer in answers if not scripts.has_tokens(answer.prompt_tokens + answer.tokens)]
@@ -70,7 +80,10 @@ def _check_tokens(answers: Sequence[Answer], scripts: Scripts) -> None:
         ]
         if len(strangers) <= len(with_text) / 2:
             return
-    raise Error(f"The tokens on {strangers[0].origin} are not this model's. Give --from answers that it wrote.")
+    first = strangers[0]
+    raise Error(
+        f"The tokens on line {first.line} of {first.file} are not this model's. Give --from answers that it wrote."
+    )
 
 
 def _of_answer(answer: Answer) -> Transcript:

@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -33,7 +33,8 @@ _PACKAGES = ("ai-edge-litert", "numpy", "openvino", "onnxruntime-qnn")
 # Of what `inspect` says. The rest may hold a path, or the name of a private model.
 _BUNDLE_FACTS = ("bytes", "format_version", "quantize", "soc", "cache_sizes", "prefill_lengths", "widths", "mtp")
 _LOG_LINES = 60
-_FOLDERS = re.compile(r"(?<![\w/:])(?:[A-Za-z]:\\|/)(?:[^\s/\\]+[/\\])+")  # those of an absolute path
+# The folders of a path, from its first separator to its last. Their names may have spaces.
+_FOLDERS = re.compile(r"(?:\b[A-Za-z]:)?[/\\](?:[^/\\:\"']*[/\\])+")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -137,7 +138,7 @@ class _Commands:
         given = {"accelerator": accelerator, "threads": arguments.threads, "dispatch-library": folder}
         device_flags = [f"--{flag}={value}" for flag, value in given.items() if value is not None]
         path = bundle.path.resolve()
-        private = {"BUNDLE": path, "GOLDEN": golden, "DISPATCH": folder, "HOME": Path.home()}
+        private = {"BUNDLE": path, "GOLDEN": golden, "DISPATCH": folder, "HOME": Path.home(), "HERE": Path.cwd()}
         placeholders = {str(value): name for name, value in private.items() if value and value != value.parent}
         return cls(path, golden, accelerator, device_flags, _fitting_prompts(bundle, context), max_tokens, placeholders)
 
@@ -177,19 +178,23 @@ class _Commands:
         return {
             "outcome": "refused" if done.returncode == 2 else "crashed",
             "exit_status": done.returncode,  # a negative one is the number of a signal
-            "log": [self._without_paths(line) for line in log],
+            "log": [without_paths(line, self.placeholders) for line in log],
         }
 
     def _case(self, element: ElementTree.Element) -> dict[str, str]:
         """One of JUnit's test cases."""
-        details = {child.tag: self._without_paths(child.get("message") or child.text or "") for child in element}
+        details = {child.tag: child.get("message") or child.text or "" for child in element}
         names = {"check": element.attrib["classname"], "subject": element.attrib["name"]}
-        return names | {tag.replace("system-out", "note"): text for tag, text in details.items()}
+        return names | {
+            tag.replace("system-out", "note"): without_paths(text, self.placeholders) for tag, text in details.items()
+        }
 
-    def _without_paths(self, text: str) -> str:
-        for path in sorted(self.placeholders, key=len, reverse=True):
-            text = text.replace(path, self.placeholders[path])
-        return _FOLDERS.sub(".../", text)
+
+def without_paths(text: str, placeholders: Mapping[str, str]) -> str:
+    """Replaces the paths that are keys of `placeholders`, and leaves only the last part of any other."""
+    for path in sorted(placeholders, key=len, reverse=True):
+        text = text.replace(path, placeholders[path])
+    return _FOLDERS.sub("/.../", text)
 
 
 def _captured(command: Sequence[str]) -> subprocess.CompletedProcess[str]:

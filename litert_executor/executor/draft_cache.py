@@ -148,11 +148,13 @@ class Window:
         held = self._positions
         can_extend = self._holds(cache) and held.start <= wanted.start <= held.stop
         self._cache = None  # in case of an interrupt
+        runs = []
         for position, tensors in cache.runs(held.stop if can_extend else wanted.start, length):
             slots = np.arange(position, position + len(tensors[0])) % self.slots
-            index = slice(slots[0], slots[-1] + 1) if slots[0] <= slots[-1] else slots
+            runs.append((slice(slots[0], slots[-1] + 1) if slots[0] <= slots[-1] else slots, tensors))
+        if runs:
             for number in range(len(self.buffers.buffers)):
-                self.buffers.write(number, index, tensors[number])
+                self.buffers.write_runs(number, [(index, tensors[number]) for index, tensors in runs])
         self._positions = wanted
         self._cache = weakref.ref(cache)
         return wanted

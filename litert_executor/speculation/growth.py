@@ -26,6 +26,7 @@ _ROOT_STEP_WEIGHT = 3.0
 # A wide step is weighted higher, because a wide tree has rows for more than each node's best child.
 _WIDE_STEP_WEIGHT = 1.7
 _COSTLY_HEAD = 0.25  # as a share of the cheapest pass
+_CHOSEN_HEAD_PRICE = 0.05  # in tokens. Such a head is left out only where the blend alone is over 80% sure.
 
 _Edge = tuple[int, int]  # a parent's row and a token
 
@@ -116,10 +117,11 @@ class GrowingDrafter(Drafter):
         prices = self._prices()
         sizes = _target_sizes(prices, min(budget, max(prices.passes)))
         token_price = prices.of_rows(min(self._last_rows, sizes[0])) / self._tokens_per_pass
-        # What a costly head gains is beyond the estimate of one step, so `HeadTrials` weighs the rest of its price.
-        root_step = min(prices.root_step, _COSTLY_HEAD * prices.of_rows(1)) if prices.root_step else prices.step
+        step_price = prices.step / token_price
         confidence = self._update_confidence(sequence)
-        terms = _Terms(len(sequence), budget, prices, prices.step / token_price, root_step / token_price, confidence)
+        terms = _Terms(
+            len(sequence), budget, prices, step_price, self._root_step_price(prices, token_price), confidence
+        )
 
         root_state = self._blend.root_state(sequence) if self._blend else MatchState()
         rows = self._rows = [_Row(sequence[-1], parent=-1, acceptance=1.0, match_state=root_state)]
@@ -156,6 +158,14 @@ class GrowingDrafter(Drafter):
                 found.append(row.candidates)
                 parent = index
         return found
+
+    def _root_step_price(self, prices: Prices, token_price: float) -> float:
+        """The price of the step from the root, in tokens, as `_step_pays` weighs it against one step's gain."""
+        if prices.is_head_costly:  # `HeadTrials` has found that it pays, or wants to find out
+            return _CHOSEN_HEAD_PRICE
+        # Without this step there are no later ones, and the more tokens a pass gives, the more those would gain.
+        later_steps = max(self._tokens_per_pass - 1, 1.0)
+        return (prices.root_step or prices.step) / token_price / later_steps
 
     def _update_confidence(self, sequence: Sequence[int]) -> float:
         """Checks the last tree's first drafts against the text. Returns hits over expected hits, at most 1."""

@@ -33,8 +33,12 @@ class HeadTrials:
     def does_head_pay(self) -> bool:
         return self._with_head.speed >= self._without_head.speed
 
+    @property
+    def _has_tried_both(self) -> bool:
+        return min(self._with_head.passes, self._without_head.passes) >= _FIRST_PASSES
+
     def should_use_head(self) -> bool:
-        if min(self._with_head.passes, self._without_head.passes) < _FIRST_PASSES:
+        if not self._has_tried_both:
             return self._with_head.passes <= self._without_head.passes
         is_trial_due = self._allowance >= self._trial_loss()
         return self.does_head_pay != is_trial_due
@@ -43,7 +47,12 @@ class HeadTrials:
         """Counts a pass. Its `cost` is in plain passes, with the drafting."""
         choice = self._with_head if used_head else self._without_head
         is_trial = used_head != self.does_head_pay
-        self._allowance = 0.0 if is_trial else self._allowance + _ALLOWANCE * cost
+        if not self._has_tried_both:
+            self._allowance = 0.0
+        elif is_trial:  # in a batch, every request takes the trial at once, and the debt delays the next one
+            self._allowance -= self._trial_loss()
+        else:
+            self._allowance += _ALLOWANCE * cost
         decay = _TRIAL_DECAY if is_trial else _DECAY
         choice.passes += 1
         choice.weight = choice.weight * decay + 1

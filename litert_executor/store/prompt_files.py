@@ -110,7 +110,7 @@ def json_lines(lines: Iterable[str], label: str) -> Iterator[tuple[int, Any]]:
                     f"Line {number} of {label} is not JSON ({reason}). Put one object on each line: {_STRICT_JSON}."
                 ) from None
     if is_empty:
-        raise Error(f"{label} holds no prompts. Put one JSON object on each line.")
+        raise Error(f"{label} is empty. Put one JSON object on each line.")
 
 
 def read_prompts(name: str) -> list[BenchPrompt]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import litert_executor as lx
+from litert_executor.cli.report import without_paths
 from tests import command, surgery
 from tests.backends import fake_chip
 from tests.tiny import STORED
@@ -59,6 +60,20 @@ def test_compiled_bundle_runs_on_the_npu_and_a_drivers_crash_is_in_the_report(pr
     assert (report["accelerator"], report["bundle"]["soc"]) == ("npu", "qualcomm-sm8650")
     assert (report["check"]["outcome"], report["check"]["exit_status"]) == ("crashed", -signal.SIGSEGV)
     assert any("DISPATCH/libLiteRtDispatch_Qualcomm.so" in line for line in report["check"]["log"])
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ('File "/home/me/secret/.venv/lib/x.py", line 3', 'File "HOME/.../x.py", line 3'),
+        ("Loading /srv/secret project/lib/x.so failed", "Loading /.../x.so failed"),
+        ("path=/a/lib:/opt/secret/lib", "path=/.../lib:/.../lib"),
+        (r"C:\Users\me\secret project\x.dll", "/.../x.dll"),
+        ("/home/me/secret.litertlm runs at 3 tokens/s", "BUNDLE runs at 3 tokens/s"),
+    ],
+)
+def test_log_keeps_no_folders_name(line, expected):
+    assert without_paths(line, {"/home/me": "HOME", "/home/me/secret.litertlm": "BUNDLE"}) == expected
 
 
 def test_bad_input_is_refused_before_anything_runs_and_no_file_is_lost(tmp_path):

@@ -105,15 +105,29 @@ def test_text_beyond_the_limit_is_cut_with_a_warning_and_other_tokens_are_refuse
     assert max(len(text.tokens) for text in texts.training) == 40 and "are cut" in str(reports.send.call_args)
     with pytest.raises(lx.Error, match="no answer within their first 8 tokens"):
         transcripts([traffic[0] / "answers.jsonl"], scripts, 8, reports)
+    _, ours = read_sources([str(traffic[0] / "answers.jsonl")], traffic[0] / "head")
     for tokens in ([9000], [50, 51]):
-        with pytest.raises(lx.Error, match="tokens on line 1 are not this model's"):
-            Traffic.of([Answer("line 1", [5], tokens, "Hello")], scripts, 256, reports)
+        with pytest.raises(lx.Error, match="tokens on line 1 of other are not this model's"):
+            Traffic.of([*ours, Answer("other", 1, [5], tokens, "Hello")], scripts, 256, reports)
+
+
+def test_all_answers_to_a_prompt_are_held_out_or_none(scripts):
+    answers = [Answer("file", 1, [prompt], [answer], "") for prompt in range(16) for answer in range(5)]
+    texts = Traffic.of(answers, scripts, 256, None)
+    held_out = {text.tokens[0] for text in texts.held_out}
+    assert (len(held_out), len(texts.held_out)) == (2, 10)
+    assert held_out.isdisjoint(prompt[0] for prompt in texts.prompts(128))
+
+
+def test_head_that_traffic_might_leave_worse_is_not_replaced(grouped, traffic):
+    with pytest.raises(lx.Error, match="an input"):
+        read_sources([str(grouped.head), str(traffic[0] / "answers.jsonl")], grouped.head)
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--from", "prompts.jsonl"], "Line 1 of prompts.jsonl is no answer. A file of prompts goes to --prompts"),
+        (["--from", "prompts.jsonl"], "Line 1 of prompts.jsonl is no answer, which has prompt_tokens, tokens and"),
         (["--from", "."], "is not a saved conversation"),
         (["--from", "answers.jsonl", "-o", "answers.jsonl"], "an input"),
         (["--from", "HuggingFaceTB/SmolLM3-3B", "--from", "ibm-granite/granite-4.0-350m"], "names 2 heads"),

@@ -48,17 +48,17 @@ def test_drafts_that_pay_are_not_paused_by_a_few_misses_at_the_start():
         assert not backoff.is_paused
 
 
-def run_trials(trials, passes, head_cost, seed):
+def run_trials(trials, passes, head_cost, seed, requests=1):
     """Returns the speed. A pass costs 1.2 and gives 1.5 tokens on average, or with the head 4 at its further cost."""
     chance = random.Random(seed)
     tokens = 0
     cost = 0.0
     for _ in range(passes):
-        uses_head = trials.should_use_head()
-        outcome = (chance.randint(1, 7), 1.2 + head_cost) if uses_head else (chance.randint(1, 2), 1.2)
-        trials.record(uses_head, *outcome)
-        tokens += outcome[0]
-        cost += outcome[1]
+        for uses_head in [trials.should_use_head() for _ in range(requests)]:
+            outcome = (chance.randint(1, 7), 1.2 + head_cost) if uses_head else (chance.randint(1, 2), 1.2)
+            trials.record(uses_head, *outcome)
+            tokens += outcome[0]
+            cost += outcome[1]
     return tokens / cost
 
 
@@ -66,6 +66,11 @@ def run_trials(trials, passes, head_cost, seed):
 def test_costly_head_is_used_only_where_it_pays(head_cost):
     best = max(1.5 / 1.2, 4 / (1.2 + head_cost))
     assert all(run_trials(HeadTrials(), 3000, head_cost, seed) > 0.93 * best for seed in range(5))
+
+
+@pytest.mark.parametrize("requests", [1, 16])
+def test_trials_of_a_head_that_does_not_pay_cost_under_three_percent_in_a_batch_too(requests):
+    assert run_trials(HeadTrials(), 6000, head_cost=6, seed=0, requests=requests) > 0.97 * 1.5 / 1.2
 
 
 def test_costly_head_is_taken_up_again_once_it_pays():

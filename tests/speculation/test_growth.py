@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from litert_executor.executor.draft_step import Guess, WideStep
 from litert_executor.speculation.growth import GrowingDrafter, Prices
+from litert_executor.speculation.memory import Memory
 from tests.strategies import spelled
 
 
@@ -127,6 +128,19 @@ def test_tree_aims_at_a_wide_pass_at_once_only_where_that_is_nearly_free(cost, r
     """The first guess is too weak to promise much of a wider pass, but all nine together are not."""
     head, prices = TableHead({0: dict.fromkeys(range(1, 10), 0.1)}), Prices({1: 1.0, 2: 1.0, 16: cost}, 0.02)
     assert len(GrowingDrafter(head, lambda: prices, None, memory=None).propose([0], 16)) == rows
+
+
+@pytest.mark.parametrize("root_step", [0.2, 0.6])
+def test_head_that_gives_many_tokens_a_pass_is_not_left_out_for_a_fair_guess_of_the_blend(root_step):
+    head = TableHead({token: {(token + 1) % 10: 0.95} for token in range(10)})
+    drafter = GrowingDrafter(head, lambda: Prices({1: 1.0, 16: 1.0}, 0.001, root_step=root_step), None, memory=Memory())
+    drafter._tokens_per_pass = 6.0
+    sequence = [1, 2, 7, 5, 1, 2]  # prompt lookup suggests 7
+    drafter.uses_head = False
+    assert 0.3 < drafter.propose(sequence, 16).chances[1] < 0.5
+    drafter.uses_head = True
+    drafter.propose(sequence, 16)
+    assert head.paths
 
 
 def test_head_that_can_go_no_deeper_takes_no_step_beyond_its_last():

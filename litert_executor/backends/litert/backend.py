@@ -51,8 +51,14 @@ class KvBuffers:
             return array[0].transpose(self._orders[index])[slots].copy(order="K")
 
     def write(self, index: int, slots: _Index, rows: NDArray[Any]) -> None:
+        self.write_runs(index, [(slots, rows)])
+
+    def write_runs(self, index: int, runs: Sequence[tuple[_Index, NDArray[Any]]]) -> None:
+        """Writes several runs of rows to their slots, and locks a device's buffer only once."""
         with self.buffers[index].editing() as array:
-            array[0].transpose(self._orders[index])[slots] = rows
+            by_slot = array[0].transpose(self._orders[index])
+            for slots, rows in runs:
+                by_slot[slots] = rows
 
     def copy_from(self, source: "KvBuffers", source_slots: _Index, slots: _Index) -> None:
         """Copies all layers at once if it can, since a small copy's cost is mostly numpy's overhead."""
