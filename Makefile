@@ -8,7 +8,7 @@ CSRC := litert_executor/backends/cpu/csrc
 KERNEL := $(wildcard $(CSRC)/*.[ch] $(CSRC)/*/*.[ch])
 QUICK := speculation text structured replies server engine conversations executor test_api.py test_guest.py
 # What depends on LiteRT's release, but for Qualcomm's compiler, which does not run on the newest.
-ON_NEWEST := $(addprefix backends/test_,dispatch.py fused_graphs.py logs.py weight_cache.py) executor npu test_guest.py
+ON_NEWEST := $(addprefix backends/test_,dispatch.py fused_graphs.py logs.py vendors.py weight_cache.py) executor npu test_guest.py
 KERNEL_TESTS := $(addprefix tests/backends/test_,attention.py linear.py mixers.py pool.py rowwise.py)
 ARM_TOOLS := build/arm/host/bin
 EXPORTER := .venv/exporter/.installed

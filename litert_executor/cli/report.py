@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     accelerator = arguments.accelerator or ("npu" if bundle.manifest().soc else "cpu")
     description = describe(bundle)
     commands = _Commands.of(arguments, bundle, accelerator, description["context"])
-    report = {
+    report: dict[str, Any] = {
         _FORMAT_KEY: 1,
         "versions": _versions(),
         "machine": _machine(),

@@ -33,6 +33,7 @@ OPTIONS_LINE = "The fake chip got"
 _HOST_MEMORY, _DEVICE_MEMORY = 1, 100  # LiteRtTensorBufferType
 _READ, _WRITE = 0, 1  # LiteRtTensorBufferLockMode
 _FAILURE, _UNSUPPORTED = 3, 5  # LiteRtStatus
+_BASIC_INTERFACE, _HANDLERS_INTERFACE = 0, 3  # LiteRtDispatchInterfaceId
 _NO_TAG = 255  # LiteRtEnvOptionTag
 _PAGE = 4096
 _GARBAGE = 0xFF  # NaN, in a float
@@ -158,6 +159,12 @@ def _header(structure):
     return (c_uint16 * 4)(ctypes.sizeof(structure), 1, 0, 0)
 
 
+class _Interface(ctypes.Structure):
+    """A LiteRtDispatchInterface."""
+
+    _fields_ = (("header", c_uint16 * 4), ("functions", c_void_p * 32))
+
+
 class _Handlers(ctypes.Structure):
     """A LiteRtCustomTensorBufferHandlersDef."""
 
@@ -200,7 +207,14 @@ class Chip:
 
     def install(self, library):
         self._library = ctypes.CDLL(library)
-        c_void_p.in_dll(self._library, "fake_get_api").value = self._callback(self._get_api, POINTER(_Api))
+        self._interface = self._make_interface()
+        self._handlers = self._make_handlers()
+        entry_points = {
+            "fake_get_api": self._callback(self._get_api, POINTER(_Api)),
+            "fake_query_interface": self._callback(self._query_interface, c_int, POINTER(c_void_p)),
+        }
+        for name, address in entry_points.items():
+            c_void_p.in_dll(self._library, name).value = address
 
     def _callback(self, function, *types):
         def guarded(*arguments):
@@ -217,6 +231,17 @@ class Chip:
         return self._callback(lambda result: result.__setitem__(0, value), POINTER(kind))
 
     def _get_api(self, api):
+        functions = ctypes.addressof(self._interface.functions)  # in LiteRT 2.3 they have no header
+        api[0] = _Api(_header(_Api), (0, 1, 0), functions, None, None, ctypes.addressof(self._handlers))
+
+    def _query_interface(self, which, result):
+        table = {_BASIC_INTERFACE: self._interface, _HANDLERS_INTERFACE: self._handlers}.get(which)
+        if table is None:
+            return _UNSUPPORTED
+        result[0] = ctypes.addressof(table)
+        return 0
+
+    def _make_interface(self):
         out = POINTER(c_void_p)
         succeeds = self._callback(lambda: 0)
         unsupported = self._callback(lambda: _UNSUPPORTED)
@@ -244,18 +269,19 @@ class Chip:
             *[unsupported] * 5,  # metrics
             succeeds,  # check the runtime's version
             succeeds,  # set a piece's options
-            *[unsupported] * 8,  # hooks, and what later releases add
+            unsupported,  # hooks
         ]
-        interface = (c_void_p * len(functions))(*functions)
+        return _Interface(_header(_Interface), tuple(functions))
+
+    def _make_handlers(self):
+        out = POINTER(c_void_p)
         memory_functions = (c_void_p * 6)(
             self._callback(self._allocate, c_void_p, c_void_p, c_void_p, c_int, c_size_t, c_size_t, out),
-            succeeds,  # free
+            self._callback(lambda: 0),  # free
             self._callback(self._lock, out, c_int, out),
             self._callback(self._unlock, out),
         )
-        handlers = _Handlers(_header(_Handlers), memory_functions, (_NO_TAG, _NO_TAG), 1, (_DEVICE_MEMORY,))
-        self._kept += [interface, handlers]
-        api[0] = _Api(_header(_Api), (0, 1, 0), ctypes.addressof(interface), None, None, ctypes.addressof(handlers))
+        return _Handlers(_header(_Handlers), memory_functions, (_NO_TAG, _NO_TAG), 1, (_DEVICE_MEMORY,))
 
     def _create_context(self, runtime, options, context):
         opaque = c_api.get("GetOpaqueOptions", c_void_p(options))
@@ -270,9 +296,8 @@ class Chip:
         if content not in self._interpreters:
             self._interpreters[content] = Interpreter(model_content=content)
         signature, input_names, output_names = json.loads(name)
-        piece = _Piece(
-            self._interpreters[content].get_signature_runner(signature), signature, input_names, output_names
-        )
+        runner = self._interpreters[content].get_signature_runner(signature)
+        piece = _Piece(runner, signature, input_names, output_names)
         self._objects[id(piece)] = piece
         result[0] = id(piece)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import logging
+import tempfile
 
 import numpy as np
 import pytest
@@ -14,11 +15,14 @@ import litert_executor as lx
 from converters import eager
 from converters.checkpoint.source import Source
 from converters.convert import Job, convert, replace_head
+from converters.packing import compilation
 from converters.reports import Reports
+from litert_executor.backends.chips import Chip
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.check.suite import CheckOptions, check_bundle
 from litert_executor.executor.batch import BatchItem
 from litert_executor.executor.npu_executor import PlainExecutor
+from litert_executor.graph import outline
 from tests import command, families, surgery, tiny
 from tests.catalogue import convert_in_process
 from tests.drafters.imported import DRAFTERS, TEXT, drafts_along, oracles_drafts, rewritten
@@ -226,11 +230,15 @@ def test_qwens_own_head_is_added_by_itself(imported, tmp_path):
     options = ConvertOptions("int8", 64, (4,), (16,))
     job = Job(tmp_path / "m.litertlm", None, [], Reports(io.StringIO()))
     convert(Source(checkpoint), "qwen", options, job)
+    expected, _ = oracles_drafts(imported["mtp"].head)
+    correlations = []
     with lx.load(job.output) as llm:
-        llm.executor.prefill(TEXT[:9])
-        found, _ = drafts_along(llm.executor, TEXT[9:13])
+        for root in range(1, 21):
+            llm.executor.prefill(TEXT[root - 1 : root])
+            found, _ = drafts_along(llm.executor, TEXT[root : root + 4])
+            correlations.append(np.corrcoef(found.ravel(), expected[root - 1].ravel())[0, 1])
         plain, drafted = (llm.generate(TEXT, drafter=name, max_tokens=12) for name in ("none", "mtp"))
-    assert np.corrcoef(found.ravel(), oracles_drafts(imported["mtp"].head)[0][8].ravel())[0, 1] > 0.9
+    assert np.median(correlations) > 0.95  # at a few positions, a random model magnifies int8's rounding
     assert plain.tokens == drafted.tokens
 
 
@@ -244,6 +252,19 @@ def test_qwens_own_head_serves_another_copy_of_the_model_and_a_broken_one_is_lef
     assert "own MTP head is left out" in caplog.text and "it lacks" in caplog.text
     with pytest.raises(lx.Error, match=r"has no mtp\.\* weights"):
         in_torch(model, model.checkpoint)
+
+
+@pytest.mark.extended
+def test_taps_pass_through_a_model_that_is_compiled_in_parts(imported, tmp_path, monkeypatch):
+    model = imported.converted("eagle3")
+    source = lx.Bundle.open(model.bundle)
+    monkeypatch.setattr(compilation, "_PART_BYTES", {"intel": source.sections[surgery.MAIN].size / 2.5})
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    output = tmp_path / "npu.litertlm"
+    compilation.compile_bundle(source, Chip.named("intel-cpu"), None, output, Reports(io.StringIO()))
+    assert outline.coverage(lx.Bundle.open(output))["decode"].pieces > 1
+    with lx.load(output, "npu") as llm:
+        assert_drafts_as_the_oracle(llm.executor, model.head)
 
 
 @pytest.mark.chips

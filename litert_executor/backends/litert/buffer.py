@@ -86,7 +86,7 @@ class DeviceBuffer(Buffer):
         """The memory is an array of `padded_shape`, whose first corner is the tensor."""
         self._handle = handle
         self._padded_shape = padded_shape
-        self._corner = (*map(slice, shape), ...)
+        self._corner: tuple[Any, ...] = (*map(slice, shape), ...)
         self.shape = shape
         self.dtype = dtype
 

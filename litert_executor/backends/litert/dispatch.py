@@ -45,7 +45,7 @@ def check_folder(folder: str | None, chip: chips.Chip) -> None:
 
 def _libraries_under(folder: str) -> list[Path]:
     """Those that LiteRT finds, each once however many links it has."""
-    by_target = {}
+    by_target: dict[Path, Path] = {}
     for parent, _, names in os.walk(folder, followlinks=True):
         for pattern in _LIBRARY_NAMES:
             paths = [Path(parent, name) for name in fnmatch.filter(names, pattern)]
