@@ -20,8 +20,8 @@ from tqdm import tqdm
 import litert_executor as lx
 from benchmarks import exports, prompts
 from benchmarks.harness import Benchmark, Record, Row, Run, digest
+from litert_executor.backends.litert.graph import Signature
 from litert_executor.bundle import contract
-from litert_executor.executor.draft_pipeline import DraftPipeline
 from litert_executor.speculation.blend import NO_CANDIDATES
 from litert_executor.speculation.growth import GrowingDrafter, Prices
 from litert_executor.speculation.memory import OTHER_TOKEN, Candidates, Weights
@@ -150,12 +150,13 @@ class Traffic(Benchmark):
 
 def _count_traffic(arguments: argparse.Namespace, moved: dict[str, int], drafter: str) -> dict[str, int]:
     counts = {"tokens": 0, "passes": 0, "steps": 0, "bytes": 0}
-    run_step = DraftPipeline.run
+    run_signature = Signature.run
 
-    def charged_step(pipeline: DraftPipeline, nodes: Sequence[Any]) -> Any:
-        counts["steps"] += 1
-        counts["bytes"] += moved[pipeline.drafter.name]
-        return run_step(pipeline, nodes)
+    def charged_run(signature: Signature) -> None:
+        if any(signature is pipeline.drafter for pipeline in pipelines):
+            counts["steps"] += 1
+            counts["bytes"] += moved[signature.name]
+        run_signature(signature)
 
     accelerator = "npu" if lx.Bundle.open(arguments.bundle).manifest().soc else "cpu"
     with lx.load(arguments.bundle, accelerator) as llm:
@@ -170,7 +171,7 @@ def _count_traffic(arguments: argparse.Namespace, moved: dict[str, int], drafter
         prices = Prices(pass_bytes, max((moved[one.drafter.name] for one in pipelines), default=0))
         with (
             mock.patch.object(PassCosts, "prices", return_value=prices),
-            mock.patch.object(DraftPipeline, "run", charged_step),
+            mock.patch.object(Signature, "run", charged_run),
         ):
             for text in tqdm(prompts.questions(arguments), drafter):
                 stats = llm.generate(text, drafter=drafter, max_tokens=arguments.max_tokens).stats

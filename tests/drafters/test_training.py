@@ -126,6 +126,7 @@ def test_head_transferred_to_a_model_with_shuffled_channels_drafts_as_it_did(gro
         model = MainModel(checkpoint)
         corpus = heads.write_corpus(checkpoint, tmp_path / name, 200, 32, reads=reads)
         head = model.load_head(donor.head) if name == "own" else transfer_head(donor, model, reads, corpus)
+        corpus.held_out += corpus.training  # nothing is trained here, and the nine held-out texts alone are too noisy
         accepted[name] = Trainer(head, model, corpus, tmp_path / "unsaved", heads.CPU).score().tokens_per_pass - 1
     assert accepted["other"] > 0.7 * accepted["own"] > 0.07
 

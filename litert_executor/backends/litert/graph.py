@@ -18,7 +18,7 @@ from litert_executor.backends.litert.buffer import Buffer, buffer_of
 from litert_executor.backends.litert.c_api import IS_LITERT_2_3, Handle, TensorType
 from litert_executor.backends.litert.device import Device
 from litert_executor.bundle import contract, cpu_layout
-from litert_executor.errors import AcceleratorError
+from litert_executor.errors import AcceleratorError, Error
 
 IN_MEMORY = ":memory"  # XNNPACK's name for a weight cache that has no file
 # LiteRT 2.4 may hand a graph to the driver only when it first runs, so a run can fail for the same reasons as a load.
@@ -99,6 +99,7 @@ class Graph:
         self._accelerator = "cpu" if device.on_cpu else device.accelerator
         self._weight_cache = weight_cache
         self._compiled: Handle | None = None
+        self._prepared: list[str] = []  # the signatures that were compiled
         self._buffers: dict[_Port, _BoundPort] = {}
         self._ports: dict[tuple[str, str], dict[str, TensorType]] = {}  # by signature and side
         with self._explaining_failure():
@@ -120,11 +121,14 @@ class Graph:
 
     def prepare(self, names: Collection[str] = ()) -> None:
         if not self._compiled:
+            self._prepared = list(names or self._signatures)
             with self._explaining_failure():
-                self._compile(list(names or self._signatures))
+                self._compile(self._prepared)
 
     def bind(self, name: str, groups: Iterable[Sequence[str]] = ()) -> Signature:
         self.prepare()
+        if name not in self._prepared:
+            raise Error(f"The signature {name} was left out when its graph was prepared, so it cannot run.")
         group_of = {port: group for group in groups for port in group}
         inputs = self._bind_side(name, "Input", group_of)
         outputs = self._bind_side(name, "Output", group_of)
