@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import litert_executor as lx
-from benchmarks import arm, contention, conversion, drafting, heads, hybrids, quantized_sources, speed, tables
+from benchmarks import arm, contention, conversion, drafting, heads, hybrids, npu, quantized_sources, speed, tables
 from benchmarks.harness import Benchmark, Record, Run, hardware, release
 from benchmarks.worker import LITERT_LM, LLAMA, OPENVINO, ROOT
 
@@ -28,10 +28,12 @@ _KINDS: list[type[Benchmark]] = [
     heads.Heads,
     heads.Learning,
     heads.Imported,
-    drafting.Traffic,
     drafting.Blend,
     conversion.Quantization,
     conversion.Conversion,
+    npu.Compiled,
+    npu.Traffic,
+    npu.Accuracy,
     quantized_sources.Gguf,
     arm.Arm,
 ]
@@ -80,10 +82,11 @@ FLAGS: dict[str, dict[str, Any]] = {
     "starts": {"nargs": "+", "metavar": "HEAD", "help": "values of train-drafter's --from, or `nothing`"},
     "heads": {"type": _existing, "nargs": "+", "metavar": "HEAD", "required": True, "help": "two files of heads"},
     "widths": _NUMBER | {"nargs": "+", "help": "of the verify passes"},
-    "compiled": {"type": _existing, "metavar": "COMPILED", "required": True, "help": "--bundle, for a Qualcomm chip"},
+    "compiled": {"type": _existing, "nargs": "+", "required": True, "help": "bundles for Qualcomm's chips"},
+    "in_litert_lm": {"type": _existing, "metavar": "BUNDLE", "help": "with the same head, for LiteRT-LM to decode"},
     "plain": {"nargs": "*", "choices": ["logits", "widths"], "help": "what to compare in the plain graphs too"},
     "ggufs": {"type": _existing, "nargs": "+", "metavar": "GGUF", "required": True, "help": "files of --model"},
-    "bundles": {"type": _existing, "nargs": "*", "metavar": "BUNDLE", "help": "more to compare, such as a16w8"},
+    "bundles": {"type": _existing, "nargs": "*", "metavar": "BUNDLE", "help": "to compare, such as a16w8"},
 }
 
 

@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.02
 _POLLS_PER_LISTING = 50  # listing the child processes costs far more than reading their memory
 
 
-class _Answer(NamedTuple):
+class Answer(NamedTuple):
     """The float model's greedy answer."""
 
     prompt: list[int]
@@ -56,7 +56,7 @@ class Quantization(Benchmark):
         answers = functools.cache(lambda: float_answers(arguments))
         samples = {}
 
-        def compare(title: str, file: Path, logits_of: Callable[[Path, Sequence[_Answer]], list[Logits]]) -> None:
+        def compare(title: str, file: Path, logits_of: Callable[[Path, Sequence[Answer]], list[Logits]]) -> None:
             figures = run.step(title, lambda: distance(answers(), logits_of(file, answers())))
             samples[title] = figures | {"bytes": file.stat().st_size}
 
@@ -91,7 +91,7 @@ class Quantization(Benchmark):
         ]
 
 
-def float_answers(arguments: argparse.Namespace) -> list[_Answer]:
+def float_answers(arguments: argparse.Namespace) -> list[Answer]:
     import torch
     import transformers
 
@@ -109,12 +109,12 @@ def float_answers(arguments: argparse.Namespace) -> list[_Answer]:
         tokens = output.sequences[row, length:].tolist()
         count = next((index + 1 for index, token in enumerate(tokens) if token in stop_tokens), len(tokens))
         logits = torch.stack([step[row] for step in output.logits[:count]])
-        answers.append(_Answer(prompt, tokens[:count], logits.numpy()))
+        answers.append(Answer(prompt, tokens[:count], logits.numpy()))
     return answers
 
 
 def our_logits(
-    path: Path, answers: Sequence[_Answer], kind: type[lx.NpuExecutor] = lx.NpuExecutor, width_index: int = -1
+    path: Path, answers: Sequence[Answer], kind: type[lx.NpuExecutor] = lx.NpuExecutor, width_index: int = -1
 ) -> list[Logits]:
     """A bundle that is compiled for a chip runs on Qualcomm's emulator."""
     bundle = lx.Bundle.open(path)
@@ -133,20 +133,20 @@ def our_logits(
     return logits
 
 
-def _changed_by_width(path: Path, answers: Sequence[_Answer]) -> float:
+def _changed_by_width(path: Path, answers: Sequence[Answer]) -> float:
     """The share of positions at which the two narrowest passes of the plain graphs pick different tokens."""
     narrow, wide = (np.concatenate(our_logits(path, answers, PlainExecutor, index)) for index in (0, 1))
     return float((narrow.argmax(axis=1) != wide.argmax(axis=1)).mean())
 
 
-def llama_logits(path: Path, answers: Sequence[_Answer], threads: int) -> list[Logits]:
+def llama_logits(path: Path, answers: Sequence[Answer], threads: int) -> list[Logits]:
     context = max(len(answer.prompt) + len(answer.tokens) for answer in answers)
     llama = LlamaCpp(str(path), threads, context, flash_attention=False)
     llama.load()
     return [llama.answer_logits(answer.prompt, answer.tokens) for answer in answers]
 
 
-def distance(answers: Sequence[_Answer], logits: Sequence[Logits]) -> dict[str, float]:
+def distance(answers: Sequence[Answer], logits: Sequence[Logits]) -> dict[str, float]:
     expected = scipy.special.log_softmax(np.concatenate([answer.logits for answer in answers]), axis=1)
     found = scipy.special.log_softmax(np.concatenate(logits), axis=1)
     return {

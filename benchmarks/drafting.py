@@ -1,4 +1,4 @@
-"""The benchmarks of drafts: tokens per pass, a head's training, an NPU's memory traffic, and the blend's weights."""
+"""The benchmarks of drafts: tokens per pass, a head's training, and the blend's weights."""
 
 import argparse
 import collections
@@ -20,12 +20,9 @@ from tqdm import tqdm
 import litert_executor as lx
 from benchmarks import exports, prompts
 from benchmarks.harness import Benchmark, Record, Row, Run, digest
-from litert_executor.backends.litert.graph import Signature
-from litert_executor.bundle import contract
 from litert_executor.speculation.blend import NO_CANDIDATES
-from litert_executor.speculation.growth import GrowingDrafter, Prices
+from litert_executor.speculation.growth import GrowingDrafter
 from litert_executor.speculation.memory import OTHER_TOKEN, Candidates, Weights
-from litert_executor.speculation.widths import PassCosts
 
 _Example = tuple[Candidates, int]  # a row's candidates, and the token that followed
 
@@ -107,78 +104,6 @@ def _tokens_per_pass(arguments: argparse.Namespace, bundle: Path, **options: Any
             for text in tqdm(prompts.questions(arguments), "Decoding")
         ]
     return sum(one.decode_tokens for one in stats) / sum(one.decode_passes for one in stats)
-
-
-class Traffic(Benchmark):
-    """Memory traffic for each token on a Qualcomm chip, by its compiler's own count.
-
-    --bundle is an a16w8 bundle with one cache size, or its build for the stand-in, and decodes the text on the CPU.
-    Each signature that runs is charged the bytes that it moves in --compiled. The drafters get those as their prices,
-    where on a chip they would have its times.
-    """
-
-    flags: ClassVar = _PROMPT_FLAGS | {"count": 12, "compiled": None, "drafters": ["auto", "lookahead"]}
-
-    def measure(self, run: Run) -> dict[str, Any]:
-        arguments = run.arguments
-        manifest = lx.Bundle.open(arguments.compiled).manifest()
-        if not (arguments.bundle and manifest.traffic):
-            sys.exit("Give an a16w8 bundle as --bundle, and the same compiled for a Qualcomm chip as --compiled.")
-        moved = {signature: counts["moved"] for signature, counts in manifest.traffic.items()}
-        drafters = {
-            drafter: run.step(drafter, functools.partial(_count_traffic, arguments, moved, drafter))
-            for drafter in arguments.drafters
-        }
-        return {"chip": manifest.soc, "moved": moved, "drafters": drafters}
-
-    def rows(self, record: Record) -> list[Row]:
-        samples = record.samples
-        plain_bytes = samples["moved"]["decode"]
-        plain = {"tokens": 1, "passes": 1, "steps": 0, "bytes": plain_bytes}
-        return [
-            {
-                "Chip": samples["chip"],
-                "Drafter": f'`"{drafter}"`',
-                "Tokens per pass": f"{counts['tokens'] / counts['passes']:.2f}",
-                "Calls of the head per pass": f"{counts['steps'] / counts['passes']:.2f}",
-                "MB a token": f"{counts['bytes'] / counts['tokens'] / 1e6:.0f}",
-                "Plain decoding's over that": f"{plain_bytes * counts['tokens'] / counts['bytes']:.2f}×",
-            }
-            for drafter, counts in ({"none": plain} | samples["drafters"]).items()
-        ]
-
-
-def _count_traffic(arguments: argparse.Namespace, moved: dict[str, int], drafter: str) -> dict[str, int]:
-    counts = {"tokens": 0, "passes": 0, "steps": 0, "bytes": 0}
-    run_signature = Signature.run
-
-    def charged_run(signature: Signature) -> None:
-        if any(signature is pipeline.drafter for pipeline in pipelines):
-            counts["steps"] += 1
-            counts["bytes"] += moved[signature.name]
-        run_signature(signature)
-
-    accelerator = "npu" if lx.Bundle.open(arguments.bundle).manifest().soc else "cpu"
-    with lx.load(arguments.bundle, accelerator) as llm:
-        executor = llm.executor
-        pass_bytes = {}
-        for width in executor.widths:
-            shape = contract.Shape(contract.Role.VERIFY if width > 1 else contract.Role.DECODE, width, executor.context)
-            pass_bytes[width] = moved[
-                contract.main_signature(shape, context=shape.slots, first_width=executor.widths[1])
-            ]
-        pipelines = executor.draft_pipelines() if executor.has_drafter else []
-        prices = Prices(pass_bytes, max((moved[one.drafter.name] for one in pipelines), default=0))
-        with (
-            mock.patch.object(PassCosts, "prices", return_value=prices),
-            mock.patch.object(Signature, "run", charged_run),
-        ):
-            for text in tqdm(prompts.questions(arguments), drafter):
-                stats = llm.generate(text, drafter=drafter, max_tokens=arguments.max_tokens).stats
-                counts["tokens"] += stats.decode_tokens
-                counts["passes"] += stats.decode_passes
-                counts["bytes"] += sum(pass_bytes[width] * passes for width, passes in stats.passes_by_width.items())
-    return counts
 
 
 class Blend(Benchmark):

@@ -80,7 +80,10 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     checkpoint = Checkpoint.open(source, options.graph_context, grows=options.quantize not in STATIC)
     choice = keeping.choose(checkpoint.weights, options)
     options = dataclasses.replace(options, quantize=choice.quantize)
-    keeper = keeping.Keeper(checkpoint.weights) if choice.keeps_integers else None
+    checkpoint = dataclasses.replace(checkpoint, options=options)
+    if options.windows > 1 and not _has_ring(checkpoint, options):
+        raise Error("--windows would change nothing: this model's layers all get every slot. Leave it out.")
+    keeper = keeping.Keeper(checkpoint.weights, for_npu=options.quantize in STATIC) if choice.keeps_integers else None
     manifest = checkpoint.manifest(name, options)
     head = load_head(job.head, manifest, checkpoint.geometry, checkpoint) if job.head else None
     if options.mtp is None:
@@ -103,7 +106,7 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     write_per_layer_embedder(checkpoint, options, recipe.to_int8, graphs[contract.PER_LAYER_EMBEDDER])
     write_aux(checkpoint.ropes, options, checkpoint.geometry, graphs[contract.AUX])
 
-    samples = [] if keeper else _calibration_texts(checkpoint, options.quantize, job)
+    samples = [] if keeper and keeper.keeps_tables else _calibration_texts(checkpoint, options.quantize, job)
     taps = imported.drafter.taps if imported else []
     main = write_main(checkpoint, reference, samples, options, graphs[contract.MAIN], job.reports, keeper, taps)
     contents.update_manifest(float32_cache=not main.fits_float16)
@@ -138,10 +141,15 @@ def replace_head(bundle: Bundle, job: Job) -> None:
     _pack(contents, head, job)
 
 
+def _has_ring(checkpoint: Checkpoint, options: ConvertOptions) -> bool:
+    """Whether the sliding layers would keep only their window, without --windows."""
+    return bool(dataclasses.replace(checkpoint, options=dataclasses.replace(options, windows=1)).geometry.ring)
+
+
 def _write_embedder(
     checkpoint: Checkpoint, options: ConvertOptions, head: CentredHead | None, keeper: keeping.Keeper | None, path: Path
 ) -> None:
-    if keeper:
+    if keeper and keeper.keeps_tables:
         write_embedder_of(keeper.table(EMBEDDING, checkpoint.spec.embedding_factor), checkpoint, options, path)
     # An NPU's compiler repacks the LM head, so there the embedder has nothing to share.
     elif head and options.quantize not in STATIC and checkpoint.has_tied_embeddings:
@@ -231,9 +239,10 @@ def _check_accuracy(
     # No answer is drawn after the first token alone, and its outliers would outweigh all the other positions.
     count = max(len(logits) - 1, 1)
     distance = Distance.between(reference.logits[-count:], logits[-count:])
-    subject = "Distance from the dequantized weights" if choice.note else "Distance from float"
+    is_from_integers = choice.note or choice.keeps_integers
+    subject = "Distance from the dequantized weights" if is_from_integers else "Distance from float"
     remedy = f"--quantize {_MORE_EXACT[options.quantize]}"
-    if choice.keeps_integers:  # our kernels round the activations far less than XNNPACK does
+    if choice.keeps_integers and options.quantize not in STATIC:  # our kernels round the activations less than XNNPACK
         subject = "Distance of the plain graphs, which LiteRT-LM runs, from the dequantized weights"
         remedy = "--requantize"
     figures = (

@@ -39,8 +39,7 @@ from litert_executor.graph.editing import SignatureEditor, kind_of, read_signatu
 from litert_executor.graph.kept_matmul import BLOCK, find_kept_matmuls
 from litert_executor.graph.writer import write_tflite
 
-# For our head, QAIRT 2.51 fails to compile 8 rows, gives wrong results for 16, and spills with 6, 7, 12, 15 or 32.
-WIDE_STEP_ROWS = 4
+_WIDE_STEP_ROWS = 16  # by Qualcomm's compiler, these move 4% more than one row, and 32 would move up to 25% more
 
 
 class Step(nn.Module):
@@ -49,6 +48,7 @@ class Step(nn.Module):
     With a `vocabulary_size`, it also gives logits over the whole vocabulary for LiteRT-LM, which cannot copy.
     """
 
+    ring = None  # it reads no local cache that keeps only its window
     columns: Tensor | None  # [vocabulary_size]: each token's column among the head's logits
 
     def __init__(self, head: Head, vocabulary_size: int | None = None) -> None:
@@ -73,8 +73,8 @@ class Step(nn.Module):
             outputs[contract.LOGITS] = nn.functional.embedding(self.columns, logits[:, None]).reshape(1, 1, -1)
         return outputs
 
-    def sample_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
-        """Inputs for lowering. Only their shapes count. The caches are never written, so they take no memory."""
+    def sample_inputs(self, rows: int, slots: int, local_slots: int) -> dict[str, Tensor]:
+        """Inputs for lowering. Only their shapes count."""
         sizes = self.head.sizes
         inputs = {
             contract.ACTIVATIONS: torch.zeros(1, rows, 2 * sizes.hidden_size),
@@ -84,8 +84,8 @@ class Step(nn.Module):
             contract.MASK: torch.zeros(1, 1, 1, slots + 1),
         }
         for layer in sizes.reads.layers:
-            inputs[contract.cache_name("k", layer)] = torch.empty(1, sizes.cache_heads, slots, sizes.head_size)
-            inputs[contract.cache_name("v", layer)] = torch.empty(1, sizes.cache_heads, sizes.head_size, slots)
+            inputs[contract.cache_name("k", layer)] = _placeholder(1, sizes.cache_heads, slots, sizes.head_size)
+            inputs[contract.cache_name("v", layer)] = _placeholder(1, sizes.cache_heads, sizes.head_size, slots)
         return inputs
 
 
@@ -99,6 +99,7 @@ class Assistant(nn.Module):
         """`model` is the assistant in transformers, `spec` describes its layers, and `main` the main model's caches."""
         super().__init__()
         self.own_fingerprint = fingerprint
+        self.ring = main.ring
         self._spec = spec
         self._for_npu = for_npu
         self._ropes = ropes_of(model.model.rotary_emb, spec)
@@ -119,21 +120,23 @@ class Assistant(nn.Module):
         logits, hidden_states = self.draft_model(inputs[contract.ACTIVATIONS], decoder)
         return {contract.LOGITS: logits, contract.PROJECTED_ACTIVATIONS: hidden_states}
 
-    def sample_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
-        """Inputs for lowering. Only their shapes count. The caches are never written, so they take no memory."""
+    def sample_inputs(self, rows: int, slots: int, local_slots: int) -> dict[str, Tensor]:
+        """Inputs for lowering. Only their shapes count."""
         inputs = {
             contract.ACTIVATIONS: torch.zeros(1, rows, 2 * self._geometry.hidden_size),
             contract.INPUT_POS: torch.zeros(1, dtype=torch.int32),  # unused, but LiteRT-LM hands it on to the rope
-            **self._geometry.placing_inputs(1, slots),
+            **self._geometry.placing_inputs(1, slots, local_slots),
         }
         for layer in sorted(set(self._geometry.sources(self._spec))):
-            cache = self._geometry.caches[layer]
-            inputs |= {contract.cache_name(kind, layer): torch.empty(cache.shape(kind, slots)) for kind in "kv"}
+            for kind in "kv":
+                inputs[contract.cache_name(kind, layer)] = _placeholder(
+                    *self._geometry.cache_shape(kind, layer, slots, local_slots)
+                )
         return inputs
 
     def aux(self, context: int) -> Signatures:
         """The rope and the mask of a step. They differ from the main model's in head size and window."""
-        return placing_stages(self._ropes, self._geometry.window, Role.DECODE, 1, context)
+        return placing_stages(self._ropes, self._geometry, Role.DECODE, 1, context)
 
 
 def export_drafter(drafter: HeadFile | Assistant, graphs: Mapping[str, Path], quantize: str) -> dict[str, Path]:
@@ -172,7 +175,7 @@ def _step_signatures(cache_sizes: Sequence[int], quantize: str, logits_port: str
     is_reduced = logits_port != contract.LOGITS
     name = functools.partial(contract.drafter_signature, context=max(cache_sizes), reduced=is_reduced)
     outputs = {port: port for port in (logits_port, contract.PROJECTED_ACTIVATIONS)}
-    widths = (1, WIDE_STEP_ROWS) if quantize in STATIC else (1,)
+    widths = (1, _WIDE_STEP_ROWS) if quantize in STATIC else (1,)
     return [Specialization(name(rows, slots), rows, slots, outputs) for rows in widths for slots in cache_sizes]
 
 
@@ -180,10 +183,15 @@ def _write_step(step: Step | Assistant, signatures: Sequence[Specialization], qu
     """Lowers a step once, and writes it in every shape."""
     weight_sizes = {size for tensor in (*step.parameters(), *step.buffers()) for size in tensor.shape}
     used_sizes = weight_sizes | {size + 1 for size in weight_sizes}  # the logits have a column for any other token
-    sentinels = StepSentinels.avoiding(used_sizes, one_row=quantize not in STATIC)
+    sentinels = StepSentinels.avoiding(used_sizes, step.ring, one_row=quantize not in STATIC)
     template = path.with_suffix(".float")
-    lower(step, step.sample_inputs(sentinels.rows, sentinels.slots), template)
+    lower(step, step.sample_inputs(sentinels.rows, sentinels.slots, sentinels.local_slots), template)
     write_tflite(specialize(_read_drafter(template, quantize), sentinels, signatures), path)
+
+
+def _placeholder(*shape: int) -> Tensor:
+    """A tensor that takes no memory. With its sentinel for the slots, a cache would take tens of gigabytes."""
+    return torch.zeros(()).expand(shape)
 
 
 def _exported_matmul(rows: Tensor, cache: Tensor) -> Tensor:

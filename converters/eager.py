@@ -79,7 +79,7 @@ def load(
 def _model_graphs(loaded: Checkpoint, options: ConvertOptions, taps: Sequence[int]) -> dict[str, TorchGraph]:
     """The main model, its rope and masks, and its embedders, by a bundle's sections."""
     shapes = options.shapes()[1:]  # the first is only for LiteRT-LM
-    aux = stage_graphs.placing_stages(loaded.ropes, loaded.geometry.window, Role.DECODE, 1, options.graph_context)
+    aux = stage_graphs.placing_stages(loaded.ropes, loaded.geometry, Role.DECODE, 1, options.graph_context)
     rope, _ = aux["rope"]
     aux["rope"] = rope, {contract.INPUT_POS: torch.zeros(options.graph_context, dtype=torch.int32)}
     graphs = {contract.MAIN: _main_graph(loaded, options, shapes, taps), contract.AUX: _graph_of(aux)}
@@ -149,7 +149,7 @@ def _drafter_graphs(
         head.borrow_rows(loaded.weights[LM_HEAD].rows(head.tokens) * loaded.spec.logit_factor)
         step = Step(head)
     name = functools.partial(contract.drafter_signature, context=options.graph_context, reduced=isinstance(step, Step))
-    steps: Signatures = {name(1, slots): (step, step.sample_inputs(1, slots)) for slots in options.cache_sizes}
+    steps: Signatures = {name(1, slots): (step, step.sample_inputs(1, slots, slots)) for slots in options.cache_sizes}
     return graphs | {contract.MTP_DRAFTER: _graph_of(steps)}
 
 

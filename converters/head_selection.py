@@ -68,7 +68,11 @@ def load_head(
 
 
 def _mismatch(head: HeadFile, geometry: Geometry) -> str | None:
-    caches = {layer: (cache.kv_heads, cache.head_size) for layer, cache in enumerate(geometry.caches)}
+    caches = {
+        layer: (cache.kv_heads, cache.head_size)
+        for layer, cache in enumerate(geometry.caches)
+        if not (cache.is_local and geometry.ring)  # the head attends to the whole text
+    }
     return head.mismatch(geometry.hidden_size, geometry.vocabulary, caches)
 
 

@@ -16,13 +16,14 @@ from converters.export.template import Rows
 from converters.modeling import weight_mapping
 from converters.modeling.decoder import HEAD, CentredHead, capped
 from converters.modeling.layer import run_layer
+from converters.modeling.spec import LayerSpec
 from converters.modeling.weights import Tensors, Weights
-from converters.quantize import allocation, recipe, rescaling
+from converters.quantize import allocation, recipe, rescaling, rotation
 from converters.quantize.calibration import Calibration, InputStats, begin_pass, probe_text, slice_peaks
 from converters.quantize.keeping import Keeper
 from converters.quantize.sensitivity import Sensitivity
 from converters.reports import Reports
-from litert_executor.bundle.options import STATIC, ConvertOptions
+from litert_executor.bundle.options import IN_FOUR_BITS, STATIC, ConvertOptions
 
 # A float16 cache holds a layer's keys or values well if they peak in this range. It leaves room for other texts.
 _MIN_KV_PEAK = 2.0**-10
@@ -35,7 +36,7 @@ class MainModel(NamedTuple):
     """What the other graphs and the manifest need to know of the main model."""
 
     fits_float16: bool  # whether its keys and values do
-    head: CentredHead | None  # None in a float model, and in one that keeps its integers
+    head: CentredHead | None  # None in a float model, and in one that keeps its LM head's integers
     residual_scale: float  # as in `Weights`
 
 
@@ -52,7 +53,7 @@ def write_main(
     """Writes the main model's graph.
 
     `texts` are to calibrate on; a float model has none. Each layer is compared with `reference` before it is quantized.
-    With a `keeper` there are no texts either, and the matrices keep the checkpoint's integers.
+    With a `keeper`, the matrices keep the checkpoint's integers. Only an NPU's LM head then needs texts.
     `taps` are those of an imported drafter.
     """
     spec = checkpoint.spec
@@ -74,26 +75,20 @@ def write_main(
     check_close(checked.hidden, reference.hidden[0], "The embeddings differ from transformers'")
 
     sensitivity = None
-    if options.quantize == "int4" and not keeper:
+    if options.quantize in IN_FOUR_BITS and not keeper:
         reports.step("exporting the decoder", ", measuring its gradients")
         sensitivity = Sensitivity(checkpoint, prologue, probe_text(checkpoint))
     candidates: list[allocation.Candidate] = []
-    layer_stats: list[dict[str, InputStats]] = []
+    mappings: list[_Mapping] = []  # of each layer
     kv_peaks: list[float] = []
     for index, layer in enumerate(spec.layers):
         reports.step("exporting the decoder", f", layer {index + 1} of {len(spec.layers)}")
-        mapping = functools.partial(weight_mapping.layer_weights, spec, checkpoint.ropes, index)
-        tensors = mapping(checkpoint.read)
-        stats = {} if keeper else recipe.stats_to_collect(spec, index, options.quantize)
+        tensors = weight_mapping.layer_weights(spec, checkpoint.ropes, index, checkpoint.read)
+        is_calibrated = texts and not keeper
+        stats = recipe.stats_to_collect(spec, index, options.quantize) if is_calibrated else {}
         kv_peaks.append(calibration.advance(layer, tensors, stats))
-        if texts and not for_npu:  # 16-bit activations need no smoothing, and it costs the weights some precision
-            rescaling.smooth_layer(tensors, stats, options.quantize)
-        if sensitivity:
-            recipe.split_values(layer, tensors)
-        if scale != 1:
-            rescaling.scale_residual(layer, tensors, scale)
-        if for_npu:
-            rescaling.detach_biases(layer, tensors)
+        prepare = functools.partial(_prepare_layer, layer, stats, options.quantize, scale)
+        prepare(tensors)
 
         checked.hidden = reference.hidden[index] * scale  # from transformers' own input, so errors do not add up
         outputs = checked.advance(functools.partial(run_layer, layer, dataclasses.replace(numerics, tensors=tensors)))
@@ -101,18 +96,20 @@ def write_main(
         expected = reference.hidden[index + 1] * scale
         check_close(checked.hidden, expected, f"Layer {index}'s results differ from transformers'")
 
-        quantized = quantize_part(mapping, tensors, stats)
+        mappings.append(functools.partial(_prepared_layer, checkpoint, index, prepare))
+        quantized = quantize_part(mappings[index], tensors, stats)
         for input_stats in stats.values():
             input_stats.covariances = []  # only the channels' sizes are needed again
-        layer_stats.append(stats)
         if sensitivity:
-            divergences = sensitivity.divergences(index, tensors, recipe.int4_matrices(quantized))
+            divergences = sensitivity.divergences(index, tensors, recipe.int4_matrices(quantized), scale)
             candidates += allocation.layer_candidates(index, tensors, divergences)
         graph.add_layer(layer, tensors, quantized)
         del tensors, quantized  # before the next layer's are read
 
     for index, names in allocation.choose_int8(candidates).items():
-        _restore_int8(graph, checkpoint, index, names, layer_stats[index])
+        tensors = mappings[index](checkpoint.read)
+        for name in names:
+            graph.replace_weight(index, name, recipe.to_int8(tensors[name]))
     head = _add_head(graph, checkpoint, reference, calibration.hidden, options.quantize, keeper)
     if taps:
         graph.add_taps(taps)
@@ -120,15 +117,30 @@ def write_main(
     return MainModel(all(peak == 0 or _MIN_KV_PEAK <= peak <= _MAX_KV_PEAK for peak in kv_peaks), head, scale)
 
 
-def _restore_int8(
-    graph: MainGraph, checkpoint: Checkpoint, index: int, names: Sequence[str], stats: Mapping[str, InputStats]
+def _prepare_layer(
+    layer: LayerSpec, stats: Mapping[str, InputStats], quantize: str, residual_scale: float, tensors: dict[str, Tensor]
 ) -> None:
-    """Gives some int4 matrices of a layer 8 bits instead. The layer is read and smoothed again, as it was before."""
-    tensors = weight_mapping.layer_weights(checkpoint.spec, checkpoint.ropes, index, checkpoint.read)
-    rescaling.smooth_layer(tensors, stats, "int4")
-    recipe.split_values(checkpoint.spec.layers[index], tensors)
-    for name in names:
-        graph.replace_weight(index, name, recipe.to_int8(tensors[name]))
+    """Changes a layer's weights in place, into a form that gives the same results and suits the quantization."""
+    rescaling.smooth_layer(tensors, stats, quantize)
+    for input_stats in stats.values():
+        input_stats.damp()
+    if stats and quantize == "a16w4":
+        rotation.rotate_layer(tensors, stats)
+    if stats and quantize in IN_FOUR_BITS:
+        recipe.split_values(layer, tensors)
+    if residual_scale != 1:
+        rescaling.scale_residual(layer, tensors, residual_scale)
+    if quantize in STATIC:
+        rescaling.detach_biases(layer, tensors)
+
+
+def _prepared_layer(
+    checkpoint: Checkpoint, index: int, prepare: Callable[[dict[str, Tensor]], None], read: weight_mapping.Reader
+) -> dict[str, Tensor]:
+    """Reads a layer's weights again, and prepares them as they were before."""
+    tensors = weight_mapping.layer_weights(checkpoint.spec, checkpoint.ropes, index, read)
+    prepare(tensors)
+    return tensors
 
 
 def _add_head(
@@ -150,7 +162,7 @@ def _add_head(
     logits = capped(spec, checkpoint.weights[LM_HEAD].project(states) * spec.logit_factor)
     check_close(logits, reference.logits[-_CHECKED_POSITIONS:], "The logits differ from transformers'")
 
-    if keeper or quantize == "none":  # centring would change the columns
+    if (keeper and keeper.keeps_tables) or quantize == "none":  # centring would change the columns
         rows = keeper.table(LM_HEAD, spec.logit_factor) if keeper else map(Rows, read_chunks())
         graph.add_head(recipe.quantize_weights(final.tensors, {}, quantize) | {HEAD: rows})
         return None

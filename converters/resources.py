@@ -15,13 +15,14 @@ import safetensors
 from converters.checkpoint.files import loading, weight_files
 from converters.checkpoint.quantization_config import read_quantization_config
 from converters.checkpoint.source import Source
+from litert_executor.bundle.options import IN_FOUR_BITS
 from litert_executor.errors import Error
 
 _LAYER_PREFIX = re.compile(r"(.*\.layers|blk)\.\d+\.")
 _GGUF_TABLES = {"token_embd.weight": "embed_tokens.weight", "output.weight": "lm_head.weight"}
 _LIBRARY_BYTES = 700 << 20  # torch, transformers and litert-torch, once they are at work
 _LAYER_COPIES = 4  # in float32: the layer, and what smoothing, quantization and its check make of it
-_LAYER_COPIES_WITH_GPTQ = {"a16w4": 6, "int4": 8}  # int4 also measures each matrix by its gradients
+_LAYER_COPIES_IN_FOUR_BITS = 8  # with GPTQ, and the gradients by which each matrix is measured
 _BUNDLE_BYTES_PER_WEIGHT = {"auto": 1.2, "none": 4.0, "int8": 1.0, "a16w8": 1.0, "int4": 0.75, "a16w4": 0.75}
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -29,7 +30,7 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 def check_room_to_convert(source: Source, quantize: str, scratch: Path) -> None:
     counts = _weight_counts(source)
     layer_bytes = 4 * _largest_layer(counts)
-    copies = _LAYER_COPIES_WITH_GPTQ.get(quantize, _LAYER_COPIES)
+    copies = _LAYER_COPIES_IN_FOUR_BITS if quantize in IN_FOUR_BITS else _LAYER_COPIES
     needed_memory = _LIBRARY_BYTES + copies * layer_bytes
     memory = available_memory()
     if memory < needed_memory:

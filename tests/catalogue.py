@@ -29,6 +29,7 @@ _QUANTIZED = {
     "qwen3_5 int4": ("qwen3_5", "int4"),
 }
 _FOR_EMULATOR = (64, (4,), (16,))  # the context, widths and prefill lengths of "KIND a16w8" and "KIND a16w4"
+_WITH_RING = (128, (4,), (16,), (32, 128))  # the same for Gemma, whose sliding layers then have 64 slots
 _CHIP = re.compile(r"(.+) (compiled|S[AM]\d+)")  # after any name: for the stand-in, or for a Qualcomm chip
 
 
@@ -87,7 +88,8 @@ def convert_in_process(model, quantize, shapes=None, allow_inaccurate=False):
         if model.checkpoint.name in tiny.KINDS
         else tiny.CACHE_SIZES[1 if model.checkpoint.name.startswith("gemma") else 2 :]
     )
-    shapes = shapes or (_FOR_EMULATOR if quantize in STATIC else (tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes))
+    for_npu = _WITH_RING if model.checkpoint.name.startswith("gemma") else _FOR_EMULATOR
+    shapes = shapes or (for_npu if quantize in STATIC else (tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes))
     options = ConvertOptions(quantize, *shapes, mtp=str(model.head or "none"), allow_inaccurate=allow_inaccurate)
     (scratch := model.bundle.with_suffix(".scratch")).mkdir(exist_ok=True)
     job = Job(scratch / "output", find_head(options.mtp), [], Reports(reports := io.StringIO()))

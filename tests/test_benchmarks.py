@@ -11,6 +11,7 @@ import safetensors
 import torch
 import transformers
 
+import litert_executor as lx
 from benchmarks import exports, tables
 from benchmarks.__main__ import BENCHMARKS, main
 from benchmarks.drafting import fit_blend
@@ -101,13 +102,23 @@ def test_batching_compares_with_the_code_of_the_baselines_checkout(measure, tmp_
     assert "| Seeded, constrained and cancelled answers that equal those alone | 3 of 3 |" in table
 
 
-def test_traffic_charges_each_pass_and_each_step_of_the_head(measure, converted):
+def test_traffic_charges_each_pass_and_each_step_of_the_head(measure, converted, capsys):
     compiled = converted["grouped a16w8 SM8650"].bundle
+    moved = {name: counts["moved"] for name, counts in lx.Bundle.open(compiled).manifest().traffic.items()}
     samples = measure("traffic", "--compiled", compiled, "--drafters", "none", "mtp", model="grouped a16w8")["samples"]
-    plain, drafted = samples["drafters"].values()
-    assert plain["bytes"] == plain["tokens"] * samples["moved"]["decode"] > 0
-    assert drafted["steps"] > 0
-    assert drafted["bytes"] > drafted["passes"] * samples["moved"]["decode"]
+    plain, drafted = samples["SM8650"]['`"none"`'], samples["SM8650"]['`"mtp"`']
+    assert plain["bytes"] == plain["plain_bytes"] == plain["tokens"] * moved["decode"] > 0
+    assert drafted["steps"] >= drafted["passes"]
+    assert drafted["bytes"] > drafted["passes"] * moved["decode"] + drafted["steps"] * min(moved.values())
+    assert '| `"auto"`, 4 requests at once |' in capsys.readouterr().out
+
+
+def test_compiled_has_the_bytes_of_each_pass(converted, tmp_path):
+    compiled = converted["grouped a16w8 SM8650"].bundle
+    main(["compiled", "--model", "tiny", "--compiled", str(compiled), "--results", str(tmp_path)])
+    (bundle,) = json.loads((tmp_path / "compiled-tiny.json").read_text())["samples"].values()
+    expected = lx.Bundle.open(compiled).manifest().traffic["chunk_16"]
+    assert {"role": "chunk", "rows": 16, "slots": 64, **expected} in bundle["passes"]
 
 
 def test_hybrids_writes_a_random_checkpoint_converts_it_once_and_times_it(converted, tmp_path, monkeypatch, capsys):

@@ -50,6 +50,7 @@ class Checkpoint:
     weights: dict[str, Weight]
     model: Any  # transformers' text model, which computes in float32
     text: Text
+    options: ConvertOptions | None = None  # of the conversion, if it is being converted
 
     @classmethod
     def open(cls, source: Source, context: int, *, whole: bool = False, grows: bool = False) -> Self:
@@ -97,7 +98,8 @@ class Checkpoint:
 
     @functools.cached_property
     def geometry(self) -> Geometry:
-        return Geometry.of(self.spec, self.ropes)
+        geometry = Geometry.of(self.spec, self.ropes)
+        return geometry.with_ring(self.options) if self.options else geometry
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -50,9 +50,10 @@ class MainGraph:
         self._options = options
         self._scratch = scratch
         self._numerics = numerics
-        self._sentinels = Sentinels.avoiding(_dimensions(spec))
+        self._sentinels = Sentinels.avoiding(_dimensions(spec), geometry.ring)
         self._template = Template(scratch, "main")
-        self._inputs = self._template.add_inputs(geometry.inputs(self._sentinels.rows, self._sentinels.slots))
+        samples = geometry.inputs(self._sentinels.rows, self._sentinels.slots, self._sentinels.local_slots)
+        self._inputs = self._template.add_inputs(samples)
         self._outputs: dict[str, int] = {}
         self._layer_weights: list[dict[str, StoredWeight]] = []
         self._levels = ancestry.levels_for(max(shape.rows for shape in geometry.shapes(options)))

@@ -25,26 +25,25 @@ class Sentinels:
 
     rows: int
     slots: int
+    local_slots: int  # of sliding layers
+    ring: int | None = None  # the most slots that those get
 
     @classmethod
-    def avoiding(cls, dimensions: Collection[int]) -> Self:
+    def avoiding(cls, dimensions: Collection[int], ring: int | None = None) -> Self:
         """Chooses primes such that no real dimension, and no product of them, looks like a number that we rewrite."""
         primes = _primes_dividing_none(dimensions)
         rows = next(primes)
-        # The mask has slots + rows columns. If that is twice such a prime, it is no product of real dimensions either.
-        seen = set()
-        for slots in primes:
-            seen.add(slots)
-            if (slots + rows) // 2 in seen:
-                break
-        return cls(rows, slots)
+        candidates = _slot_sentinels(primes, rows)
+        slots = next(candidates)
+        return cls(rows, slots, next(candidates) if ring else slots, ring)
 
     def rewrite(self, number: int, rows: int, slots: int) -> int:
         """Returns what a number in the template's shapes becomes in a signature of these rows and slots."""
-        if number == self.slots:
-            return slots
-        if number == self.slots + self.rows:
-            return slots + rows
+        for sentinel, size in ((self.slots, slots), (self.local_slots, min(slots, self.ring or slots))):
+            if number == sentinel:
+                return size
+            if number == sentinel + self.rows:
+                return size + rows
         return self._rewrite_rows(number, rows)
 
     def _rewrite_rows(self, number: int, rows: int) -> int:
@@ -59,13 +58,25 @@ class StepSentinels(Sentinels):
     """
 
     @classmethod
-    def avoiding(cls, dimensions: Collection[int], *, one_row: bool = True) -> Self:
+    def avoiding(cls, dimensions: Collection[int], ring: int | None = None, *, one_row: bool = True) -> Self:
         rows = 1 if one_row else next(_primes_dividing_none(dimensions))
-        return cls(rows, rows * max(dimensions) + 1)
+        slots = rows * max(dimensions) + 1
+        return cls(rows, slots, 2 * slots if ring else slots, ring)
 
     def rewrite(self, number: int, rows: int, slots: int) -> int:
+        if self.ring and number >= self.local_slots:
+            return min(slots, self.ring) + number - self.local_slots
         multiple, remainder = divmod(number, self.slots)
         return multiple * slots + remainder if multiple > 0 else self._rewrite_rows(number, rows)
+
+
+def _slot_sentinels(primes: Iterator[int], rows: int) -> Iterator[int]:
+    """A mask has slots + rows columns. If that is twice such a prime, it is no product of real dimensions either."""
+    seen = set()
+    for slots in primes:
+        seen.add(slots)
+        if (slots + rows) // 2 in seen:
+            yield slots
 
 
 def _primes_dividing_none(dimensions: Collection[int]) -> Iterator[int]:

@@ -174,7 +174,7 @@ def _look_up_kept(graph: SignatureEditor, tokens: int, table: KeptTable) -> int:
     return run(_OPERATOR.MUL, [flat, look_up(table.factors)], [rows, blocks * BLOCK], schema.MulOptionsT())
 
 
-def placing_stages(ropes: Sequence[Rope], window: int | None, role: Role, rows: int, slots: int) -> Signatures:
+def placing_stages(ropes: Sequence[Rope], geometry: Geometry, role: Role, rows: int, slots: int) -> Signatures:
     """Returns the rope and mask functions of one pass, with sample inputs."""
 
     def rope(**inputs: Tensor) -> dict[str, Tensor]:
@@ -184,11 +184,11 @@ def placing_stages(ropes: Sequence[Rope], window: int | None, role: Role, rows: 
     mask_inputs = {contract.INPUT_TOKENS: zeros(1, rows), contract.TIME_STEP: zeros(())}
     if role is not Role.VERIFY:  # LiteRT-LM 0.18 would leave it all false there
         mask_inputs[contract.VALID_MASK] = torch.ones(1, rows, dtype=torch.bool)
-    masks = functools.partial(_causal_masks, slots, window)
+    masks = functools.partial(_causal_masks, slots, geometry)
     return {"rope": (rope, {contract.INPUT_POS: zeros(rows)}), "mask": (masks, mask_inputs)}
 
 
-def _causal_masks(cache_size: int, window: int | None, **inputs: Tensor) -> dict[str, Tensor]:
+def _causal_masks(cache_size: int, geometry: Geometry, **inputs: Tensor) -> dict[str, Tensor]:
     """Makes the masks [1, 1, T, S + T] of a chain of T tokens that follows the cached ones."""
     rows = torch.arange(inputs[contract.INPUT_TOKENS].shape[1], dtype=torch.int32)
     slots = torch.arange(cache_size, dtype=torch.int32)
@@ -197,7 +197,13 @@ def _causal_masks(cache_size: int, window: int | None, **inputs: Tensor) -> dict
     # As in LiteRT-LM's own masks, no row sees padding. That is how a hybrid knows to keep it out of its state.
     on_rows = (rows <= rows[:, None]) & is_valid
     visible = {contract.MASK: torch.cat([(slots < cached_tokens).expand(len(rows), -1), on_rows], dim=-1)}
-    if window:
+    window = geometry.window
+    if window and geometry.ring:
+        ages = (cached_tokens - 1 - slots[: geometry.ring]) % geometry.ring  # 0 for the slot of the newest token
+        in_window = torch.cat([-1 - ages, rows]) > rows[:, None] - window
+        is_past = torch.cat([(ages < cached_tokens).expand(len(rows), -1), on_rows], dim=-1)
+        visible[contract.LOCAL_MASK] = is_past & in_window
+    elif window:
         in_window = torch.cat([slots - cached_tokens, rows]) > rows[:, None] - window
         visible[contract.LOCAL_MASK] = visible[contract.MASK] & in_window
     return {name: torch.where(mask, 0.0, contract.MASKED)[None, None] for name, mask in visible.items()}
@@ -213,7 +219,7 @@ def write_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometry
     signatures = {
         signature_name(stage, role, rows): signature
         for role, rows in passes
-        for stage, signature in placing_stages(ropes, geometry.window, role, rows, options.graph_context).items()
+        for stage, signature in placing_stages(ropes, geometry, role, rows, options.graph_context).items()
     }
     model = lower_together(signatures, path.with_suffix(".lowered"))
     for role, rows in passes:
@@ -225,7 +231,7 @@ def write_aux(ropes: Sequence[Rope], options: ConvertOptions, geometry: Geometry
 def _add_cache_update(graph: SignatureEditor, geometry: Geometry, rows: int, slots: int) -> None:
     """Adds one DYNAMIC_UPDATE_SLICE for each cache, which writes the new rows from the first position on.
 
-    A hybrid's states are replaced whole.
+    In a ring, the rows go round the end. A hybrid's states are replaced whole.
     """
     positions = graph.tensor([rows], _INT32)
     graph.add_port("inputs", contract.INPUT_POS, positions)
@@ -235,13 +241,19 @@ def _add_cache_update(graph: SignatureEditor, geometry: Geometry, rows: int, slo
         kind: graph.run(_OPERATOR.CONCATENATION, parts, graph.tensor([4], _INT32), schema.ConcatenationOptionsT())
         for kind, parts in start_parts.items()
     }
+    sources = _ring_sources(graph, slot, rows, geometry.ring) if geometry.ring else None
     for kind, layer in geometry.cache_parts():
-        size = geometry.caches[layer]
-        cache = graph.tensor(size.shape(kind, slots))
-        new_rows = graph.tensor(size.shape(kind, rows))
-        updated = graph.run(
-            _OPERATOR.DYNAMIC_UPDATE_SLICE, [cache, new_rows, starts[kind]], graph.tensor(size.shape(kind, slots))
-        )
+        shape = geometry.cache_shape(kind, layer, slots)
+        cache = graph.tensor(shape)
+        new_rows = graph.tensor(geometry.caches[layer].shape(kind, rows))
+        updated = graph.tensor(shape)
+        if sources is not None and geometry.caches[layer].is_local:
+            axis = 2 if kind == "k" else 3
+            both = graph.tensor(geometry.caches[layer].shape(kind, shape[axis] + rows))
+            graph.run(_OPERATOR.CONCATENATION, [new_rows, cache], both, schema.ConcatenationOptionsT(axis))
+            graph.run(_OPERATOR.GATHER, [both, sources], updated, schema.GatherOptionsT(axis))
+        else:
+            graph.run(_OPERATOR.DYNAMIC_UPDATE_SLICE, [cache, new_rows, starts[kind]], updated)
         graph.add_port("inputs", contract.cache_name(kind, layer), cache)
         graph.add_port("inputs", contract.slice_name(kind, layer), new_rows)
         graph.add_port("outputs", contract.cache_name(kind, layer), updated)
@@ -250,6 +262,18 @@ def _add_cache_update(graph: SignatureEditor, geometry: Geometry, rows: int, slo
         graph.add_port("inputs", contract.state_name(number), graph.tensor(shape))
         graph.add_port("inputs", contract.next_state_name(number), next_state)
         graph.add_port("outputs", contract.state_name(number), _reshape(graph, next_state, list(shape)))
+
+
+def _ring_sources(graph: SignatureEditor, first_position: int, rows: int, ring: int) -> int:
+    """Returns where each slot of a ring gets its content, among the new rows and then the old slots, [ring]."""
+
+    def run(kind: int, inputs: list[int], options: Any = None, of_type: int = _INT32) -> int:
+        return graph.run(kind, inputs, graph.tensor([ring], of_type), options)
+
+    offsets = run(_OPERATOR.SUB, [_int32s(graph, *range(ring)), first_position], schema.SubOptionsT())
+    row = run(_OPERATOR.FLOOR_MOD, [offsets, _int32s(graph, ring)])
+    is_new = run(_OPERATOR.LESS, [row, _int32s(graph, rows)], of_type=schema.TensorType.BOOL)
+    return run(_OPERATOR.SELECT_V2, [is_new, row, _int32s(graph, *range(rows, rows + ring))])
 
 
 def _reshape(graph: SignatureEditor, tensor: int, shape: list[int]) -> int:

@@ -121,8 +121,10 @@ class WeightStore:
         return KeptTable(digits, *own_tensors, bits)
 
     def replace(self, weight: StoredWeight, chunks: Iterable[Rows]) -> None:
-        """Gives a blockwise weight other rows, with one scale each, in every graph that has it."""
-        del self._byte_ranges[weight.tensor.buffer], self._byte_ranges[weight.block_scales.buffer]
+        """Gives a weight other rows, with one scale each, in every graph that has it."""
+        del self._byte_ranges[weight.tensor.buffer]
+        if weight.block_scales:
+            del self._byte_ranges[weight.block_scales.buffer]
         vars(weight.tensor).update(vars(self.add(chunks).tensor))
 
     def finish(self) -> Any:

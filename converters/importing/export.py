@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from converters.drafter_export import WIDE_STEP_ROWS
 from converters.export.lowering import with_gpu_workarounds
 from converters.export.specialization import Sentinels, Specialization, specialize
 from converters.export.stage_graphs import write_tables
@@ -20,6 +19,7 @@ from converters.quantize.recipe import to_int8
 from litert_executor.bundle import contract
 from litert_executor.graph.writer import write_tflite
 
+_WIDE_STEP_ROWS = 8  # they share `contract.ANCESTOR_SLOTS`, so with more, deep nodes would lose their ancestors
 _EXTEND_ROWS = (8, 64)  # for the accepted rows of a tree, and for a prompt
 
 
@@ -43,7 +43,7 @@ class _Sentinels(Sentinels):
 def job_shapes(jobs: Jobs, cache_sizes: Sequence[int]) -> Iterator[JobShape]:
     """On an NPU a call costs the time to read the weights, so there each step from a node also has a wide form."""
     context = max(cache_sizes)
-    node_rows = (1, WIDE_STEP_ROWS) if jobs.for_npu else (1,)
+    node_rows = (1, _WIDE_STEP_ROWS) if jobs.for_npu else (1,)
     block_size = jobs.checkpoint.settings()["block_size"]
     for job in jobs.names:
         for rows in {EXTEND: _EXTEND_ROWS, BLOCK: (block_size,)}.get(job, node_rows):

@@ -38,7 +38,7 @@ def mix(spec: AttentionSpec, weights: Weights, hidden: Tensor, inputs: Tensors) 
     else:
         if "qkv" in weights.tensors:
             qk, values = project("qkv").split([spec.heads + spec.kv_heads, spec.kv_heads], dim=1)
-        else:  # in int4 the values have a matmul of their own, so that they can have other bits
+        else:  # in 4 bits the values have a matmul of their own, so that they can have other bits
             qk, values = project("qk"), project("v")
         queries, keys = _norm_and_rope(spec, weights, qk, inputs).split([spec.heads, spec.kv_heads], dim=1)
         values = weights.norm(None, values) if spec.has_value_norm else values
@@ -55,7 +55,7 @@ def mix(spec: AttentionSpec, weights: Weights, hidden: Tensor, inputs: Tensors) 
     if spec.output_gate:
         gates = weights.linear("attention_gate", hidden).sigmoid().reshape(1, rows, spec.heads, -1)
         by_row = by_row.reshape(1, rows, spec.heads, spec.head_size) * gates
-    return weights.linear("output", by_row.reshape(1, rows, -1)), new_kv
+    return weights.linear("output", weights.rotated("output", by_row.reshape(1, rows, -1))), new_kv
 
 
 def key_and_value_weights(spec: AttentionSpec, tensors: Tensors) -> dict[str, Tensor]:
@@ -103,7 +103,8 @@ def _attend(queries: Tensor, inputs: Tensors) -> Tensor:
 def _attend_on_npu(queries: Tensor, inputs: Tensors, rows: int) -> Tensor:
     """Computes attention for an NPU, from scaled queries [1, kv_heads, G * T, head_size] to the same shape.
 
-    It takes a few heads at a time, since Qualcomm's compiler would spill the scores of all out of on-chip memory.
+    It takes a few heads at a time, so that their scores fit in on-chip memory. For Qualcomm, `compile` splits those
+    that are still too large.
     """
     kv_heads_at_once = max(_HEADS_AT_ONCE * rows // queries.shape[2], 1)
     operands = [

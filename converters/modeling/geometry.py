@@ -1,6 +1,7 @@
 """The sizes of the inputs and outputs of a main model's signatures."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -12,9 +13,11 @@ from converters.modeling.spec import ModelSpec
 from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role, Shape
-from litert_executor.bundle.options import ConvertOptions
+from litert_executor.bundle.options import STATIC, ConvertOptions
 from litert_executor.errors import Error
 from litert_executor.graph.outline import signature_ports
+
+_RING_STEP = 64  # slots. LiteRT-LM's masks need a multiple of it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Geometry:
     per_layer: tuple[int, ...] = ()  # (layers, size) of one token's per-layer embeddings, if there are any
     states: tuple[tuple[int, ...], ...] = ()  # the shapes of a hybrid's windows and recurrences
     has_query_gain: bool = False
+    ring: int | None = None  # the most slots of a local cache, if that keeps only its window
 
     @classmethod
     def of(cls, spec: ModelSpec, ropes: Sequence[Rope]) -> Self:
@@ -69,6 +73,7 @@ class Geometry:
         assert decode
         key_shapes = [port.shape for port in contract.caches_among(decode.inputs)[::2]]
         local_layers = bundle.manifest().local_caches
+        slots = {shape[2] for shape in key_shapes}
         return cls(
             hidden_size=decode.inputs[contract.EMBEDDINGS].shape[-1],
             vocabulary=decode.outputs[contract.LOGITS].shape[-1],
@@ -76,11 +81,33 @@ class Geometry:
                 CacheSize(kv_heads, head_size, is_local=layer in local_layers)
                 for layer, (_, kv_heads, _, head_size) in enumerate(key_shapes)
             ),
+            ring=min(slots) if len(slots) > 1 else None,
         )
 
     @property
     def head_sizes(self) -> set[int]:
         return {cache.head_size for cache in self.caches}
+
+    def with_ring(self, options: ConvertOptions) -> Self:
+        """The geometry in which local caches keep only their window, if this is for an NPU and would save slots.
+
+        Our MTP head may attend to the whole of a local cache, unless that has a rope of its own.
+        """
+        if not (self.window and len(self.ropes) > 1 and options.quantize in STATIC):
+            return self
+        # LiteRT-LM also writes its padding and its rejected drafts there, and must find more slots than a head's size.
+        extra = max(rows for _, rows in self.litert_lm_passes(options))
+        needed = max(options.windows * self.window + extra, max(self.head_sizes) + 1)
+        ring = math.ceil(needed / _RING_STEP) * _RING_STEP
+        return dataclasses.replace(self, ring=ring) if ring < options.graph_context else self
+
+    def local_slots(self, slots: int) -> int:
+        """The slots of a local cache, where a global one has `slots`."""
+        return min(slots, self.ring or slots)
+
+    def cache_shape(self, kind: str, layer: int, slots: int, local_slots: int | None = None) -> tuple[int, ...]:
+        cache = self.caches[layer]
+        return cache.shape(kind, (local_slots or self.local_slots(slots)) if cache.is_local else slots)
 
     def shapes(self, options: ConvertOptions) -> list[Shape]:
         """Lists the main model's signatures. The first is LiteRT-LM's prefill."""
@@ -116,24 +143,26 @@ class Geometry:
         states = enumerate(self.states)
         return slices | {contract.state_rows_name(n): contract.state_rows_shape(shape, rows) for n, shape in states}
 
-    def inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
+    def inputs(self, rows: int, slots: int, local_slots: int | None = None) -> dict[str, Tensor]:
         """Returns zeros for each input of a chunk signature. Other roles take a subset of these."""
         inputs = {
             contract.EMBEDDINGS: torch.zeros(1, rows, self.hidden_size),
-            **self.placing_inputs(rows, slots),
+            **self.placing_inputs(rows, slots, local_slots),
             contract.LAST_TOKEN_POS: torch.zeros(1, dtype=torch.int32),
         }
         if self.per_layer:
             inputs[contract.PER_LAYER_EMBEDDINGS] = torch.zeros(1, rows, *self.per_layer)
         for kind, layer in self.cache_parts():
-            inputs[contract.cache_name(kind, layer)] = torch.zeros(self.caches[layer].shape(kind, slots))
+            inputs[contract.cache_name(kind, layer)] = torch.zeros(self.cache_shape(kind, layer, slots, local_slots))
         return inputs | {contract.state_name(number): torch.zeros(shape) for number, shape in enumerate(self.states)}
 
-    def placing_inputs(self, rows: int, slots: int) -> dict[str, Tensor]:
+    def placing_inputs(self, rows: int, slots: int, local_slots: int | None = None) -> dict[str, Tensor]:
         """Returns zeros for the rope and mask inputs."""
         sizes = [size for size in self.ropes for _ in ("cos", "sin")]
         ropes = {name: torch.zeros(1, rows, 1, size) for name, size in zip(contract.ROPES, sizes, strict=False)}
         if self.has_query_gain:
             ropes[contract.QUERY_GAIN] = torch.zeros(1, rows, 1, 1)
-        masks = contract.MASKS if self.window else [contract.MASK]
-        return ropes | {name: torch.zeros(1, 1, rows, slots + rows) for name in masks}
+        masks = {contract.MASK: slots}
+        if self.window:
+            masks[contract.LOCAL_MASK] = local_slots or self.local_slots(slots)
+        return ropes | {name: torch.zeros(1, 1, rows, size + rows) for name, size in masks.items()}

@@ -19,10 +19,10 @@ def run_layer(spec: LayerSpec, weights: Weights, inputs: Tensors) -> dict[str, T
 def run_layer_from_mixer(spec: LayerSpec, weights: Weights, inputs: Tensors, mixer_input: Tensor) -> dict[str, Tensor]:
     """As `run_layer`, for a drafter, which makes the mixer's input in its own way."""
     hidden = inputs["hidden"]
-    update, new_state = _mix(spec, weights, mixer_input, inputs)
+    update, new_state = _mix(spec, weights, weights.rotated("qkv", mixer_input), inputs)
     hidden = hidden + (weights.norm("after_attention", update) if spec.has_post_norms else update)
 
-    normed = weights.norm("mlp_norm", hidden)
+    normed = weights.rotated("gate", weights.norm("mlp_norm", hidden))
     gated = _activate(spec, weights.linear("gate", normed)) * weights.linear("up", normed)
     update = weights.row_scaled_linear("down", gated)
     hidden = hidden + (weights.norm("after_mlp", update) if spec.has_post_norms else update)

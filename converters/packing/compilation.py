@@ -21,6 +21,8 @@ from litert_executor.backends import chips, intel
 from litert_executor.backends.litert.device import Device, create_environment
 from litert_executor.backends.litert.graph import Graph, Signature
 from litert_executor.backends.qualcomm import compiler, sdk
+from litert_executor.backends.qualcomm.attention import tile_attention
+from litert_executor.backends.qualcomm.folding import fold_rows
 from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.options import STATIC
@@ -28,8 +30,8 @@ from litert_executor.errors import Error
 from litert_executor.executor.stages import Embedder
 from litert_executor.graph import outline
 from litert_executor.graph.compatibility import check_runnable
-from litert_executor.graph.editing import SignatureEditor, kind_of, read_signatures
-from litert_executor.graph.writer import write_tflite
+from litert_executor.graph.editing import SignatureEditor, kind_of, read_signatures, text
+from litert_executor.graph.writer import rewrite_tflite, write_tflite
 
 # The most weights in one part of the main model. Qualcomm's compiler takes about three times that for each signature.
 _PART_BYTES = {chips.QUALCOMM.name: 400e6}
@@ -53,9 +55,14 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
     sections = [section for section in bundle.graphs() if section not in contract.MTP_GRAPHS]
     if check_runnable(bundle):  # it has a drafter that can run
         sections = bundle.graphs()
-    chips.check_bundle(bundle, chip)
     graph_compiler = _GraphCompiler(chip, manifest.quantize, output.parent, shares_weights=bool(shared_from))
     graphs = unpack(bundle, sections, output.parent)
+    tiled_signatures = []
+    if chip.vendor is chips.QUALCOMM and manifest.quantize in STATIC:
+        reports.send(progress="shaping the graphs for Hexagon")
+        for section in graphs.keys() & contract.ACCELERATED:
+            tiled_signatures += shape_for_hexagon(graphs[section])
+    chips.check_bundle(bundle, chip, tiled_signatures)
     if chip.vendor is chips.QUALCOMM and manifest.quantize not in STATIC:
         reports.send(progress="measuring the activations")
         _check_fits_float16(bundle, graphs, chip)
@@ -68,6 +75,7 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
     manifest = dataclasses.replace(
         manifest,
         soc=chip.name,
+        tiled_signatures=sorted(tiled_signatures),
         traffic={name: dict(counts) for name, counts in graph_compiler.traffic.items()} or None,
         shared_from={"path": shared_from, "checksum": bundle.graphs_checksum()} if shared_from else None,
     )
@@ -76,6 +84,18 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
         if not coverage.pieces:
             remedy = "--mtp none" if name.startswith(contract.LITERT_LM_DRAFTER) else "--quantize a16w8"
             raise Error(f"The compiler for {chip.name} took no operation of {name}. Convert the model with {remedy}.")
+
+
+def shape_for_hexagon(path: Path) -> list[str]:
+    """Rewrites an a16w8 or a16w4 graph in forms that do not spill. Returns the signatures whose masks are tiled."""
+    tiled_signatures = []
+    with rewrite_tflite(path) as model:
+        for signature in model.signatureDefs:
+            graph = SignatureEditor(model, signature)
+            if tile_attention(graph):
+                tiled_signatures.append(text(signature.signatureKey))
+            fold_rows(graph)
+    return tiled_signatures
 
 
 class _GraphCompiler:

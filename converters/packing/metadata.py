@@ -111,8 +111,9 @@ def _executor_metadata(geometry: Geometry, context: int) -> Any:
     masks.sliding_window_size = geometry.window
     for kind, layer in geometry.cache_parts():
         port = contract.cache_name(kind, layer)
-        scope = "LOCAL" if geometry.caches[layer].is_local else "GLOBAL"
-        settings.state_buffers.add(
+        is_local = geometry.caches[layer].is_local
+        scope = "LOCAL" if is_local else "GLOBAL"
+        buffer = settings.state_buffers.add(
             prefill_input_name=port,
             prefill_output_name=port,
             decode_input_name=port,
@@ -121,4 +122,6 @@ def _executor_metadata(geometry: Geometry, context: int) -> Any:
             sequence_axis=2 if kind == "k" else 3,
             maximum_sequence_length=context,
         )
+        if is_local and geometry.ring:  # this makes it a ring buffer there
+            buffer.minimum_sequence_length = geometry.ring
     return metadata

@@ -1,4 +1,4 @@
-"""Chooses the matrices of an int4 model that keep 8 bits: those that save the most KL divergence for each weight."""
+"""Chooses the matrices of a 4-bit model that keep 8 bits: those that save the most KL divergence for each weight."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """Calibration: the texts that a conversion uses, and the statistics that they give each linear layer's input.
 
 exchanges.jsonl is model-written. Each line has a prompt and a reply. The last line is held out, to check and measure.
-The four before it are the probe text, on which each int4 matrix's share of the error is measured.
+The four before it are the probe text, on which each 4-bit matrix's share of the error is measured.
 """
 
 import functools
@@ -31,6 +31,8 @@ _EXCHANGES_PER_TEXT = 4  # so that a long system prompt does not crowd them out
 _TEXTS_FOR_SMOOTHING = 2  # only 4-bit weights gain from more
 # Every later token attends to the first, so errors in its keys and values add up over a text instead of averaging out.
 _FIRST_TOKEN_SHARE = 0.1  # of a text's weight in the covariances
+_DAMPING_OF_MEDIAN = 0.25
+_DAMPING_OF_OWN = 0.05
 _CHANNELS_PER_COVARIANCE = 2048  # the covariance of a whole MLP's channels would be larger than the layer itself
 
 
@@ -107,11 +109,9 @@ def begin_pass(checkpoint: Checkpoint, prologue: Weights, tokens: Sequence[int])
 class InputStats:
     """The statistics of one linear layer's input: channel sizes for smoothing and, if asked, covariances for GPTQ."""
 
-    def __init__(self, *, with_covariances: bool, balances_tokens: bool = False) -> None:
-        """With `balances_tokens`, a token's weight in the covariances does not depend on how large its row is."""
+    def __init__(self, *, with_covariances: bool) -> None:
         self._fourth_powers = torch.zeros(())  # [channels] after the first update
-        self._with_covariances = with_covariances
-        self._balances_tokens = balances_tokens
+        self.has_covariances = with_covariances
         self.covariances: list[Tensor] = []  # [channels, channels], for each group of consecutive channels
 
     def update(self, rows: Tensor) -> None:
@@ -119,10 +119,9 @@ class InputStats:
         squares = rows[1:].square()  # the first token's are outliers in every model
         squares /= squares.mean(dim=1, keepdim=True) + 1e-30
         self._fourth_powers = self._fourth_powers + squares.square_().sum(dim=0)
-        if self._with_covariances:
-            if self._balances_tokens:
-                rows = rows / (rows.norm(dim=1, keepdim=True) + 1e-30)
-                rows[0] *= max(_FIRST_TOKEN_SHARE * len(rows), 1) ** 0.5
+        if self.has_covariances:  # in which a token's weight does not depend on how large its row is
+            rows = rows / (rows.norm(dim=1, keepdim=True) + 1e-30)
+            rows[0] *= max(_FIRST_TOKEN_SHARE * len(rows), 1) ** 0.5
             groups = rows.split(_CHANNELS_PER_COVARIANCE, dim=1)
             self.covariances = self.covariances or [torch.zeros(group.shape[1], group.shape[1]) for group in groups]
             for covariance, group in zip(self.covariances, groups, strict=True):
@@ -137,6 +136,12 @@ class InputStats:
         """Updates the covariances for inputs whose channels are divided by these factors."""
         for covariance, group in zip(self.covariances, factors.split(_CHANNELS_PER_COVARIANCE), strict=False):
             covariance.div_(group).div_(group[:, None])
+
+    def damp(self) -> None:
+        """Adds to each variance, since a few thousand tokens give only a rough covariance."""
+        for covariance in self.covariances:
+            variances = covariance.diagonal()
+            variances += _DAMPING_OF_MEDIAN * variances.median() + _DAMPING_OF_OWN * variances + 1e-12
 
 
 class Calibration:

@@ -17,7 +17,7 @@ from converters.checkpoint.weights import EMBEDDING, LM_HEAD, PER_LAYER_EMBEDDIN
 from converters.export.template import Rows
 from converters.modeling.weight_mapping import Reader
 from converters.quantize.recipe import to_int8
-from litert_executor.bundle.options import AUTO, ConvertOptions, flag
+from litert_executor.bundle.options import AUTO, STATIC, ConvertOptions, flag
 from litert_executor.errors import Error
 from litert_executor.graph.kept_matmul import BLOCK
 
@@ -38,10 +38,11 @@ class Choice(NamedTuple):
 def choose(weights: Mapping[str, Weight], options: ConvertOptions) -> Choice:
     """Keeps the integers if most fit, and if `--quantize` is left out or names their bits."""
     matrices = [weight for name, weight in weights.items() if weight.stored.ndim == 2 and name not in _TABLES]
-    own = _own_quantization(matrices)
+    for_npu = options.quantize in STATIC
+    own = _own_quantization(matrices, for_npu=for_npu)
 
     if own and options.quantize in (AUTO, own) and not options.requantize:
-        if options.calibration is not None:
+        if options.calibration is not None and not for_npu:
             raise Error(
                 f"This checkpoint's integers are kept, so {flag('calibration')} would change nothing. Leave it out, "
                 f"or add {flag('requantize')} to round the weights again."
@@ -53,21 +54,25 @@ def choose(weights: Mapping[str, Weight], options: ConvertOptions) -> Choice:
         return Choice(quantize, keeps_integers=False)
     if own:
         cause = flag("requantize") if options.requantize else f"{flag('quantize')} {quantize}"
-        reason = f"as {cause} asks. Without that, a bundle keeps their integers, as {own}"
+        reason = f"as {cause} asks. A bundle can keep their integers, as {own}"
+    elif for_npu:
+        reason = "since an NPU takes only symmetric integers with one scale for each row"
     else:
         reason = f"since most are not symmetric integers with a scale for each row or each block of {BLOCK}"
     return Choice(quantize, False, f"The checkpoint's quantized weights are rounded again, to {quantize}, {reason}.")
 
 
-def _own_quantization(matrices: Iterable[Weight]) -> str | None:
+def _own_quantization(matrices: Iterable[Weight], *, for_npu: bool) -> str | None:
     """Returns the narrowest quantization in which most weights keep their integers, if there is one."""
     counts = collections.Counter[int | None]()
     for weight in matrices:
-        counts[_fitting_bits(weight)] += weight.stored.numel()
+        counts[_row_scaled_bits(weight) if for_npu else _fitting_bits(weight)] += weight.stored.numel()
     least = _LEAST_FITTING_SHARE * counts.total()
     if counts[4] >= least:
-        return "int4"
-    return "int8" if counts[4] + counts[8] >= least else None
+        return "a16w4" if for_npu else "int4"
+    if counts[4] + counts[8] >= least:
+        return "a16w8" if for_npu else "int8"
+    return None
 
 
 def _fitting_bits(weight: Weight) -> int | None:
@@ -77,11 +82,15 @@ def _fitting_bits(weight: Weight) -> int | None:
         return None
     if found.group_size % BLOCK == 0:
         return 4 if found.bits <= 4 else 8
-    return 8 if _has_row_scales(weight) else None
+    return 8 if _row_scaled_bits(weight) else None
 
 
-def _has_row_scales(weight: Weight) -> bool:
-    return weight.integer_format is not None and weight.integer_format.group_size == weight.stored.shape[1]
+def _row_scaled_bits(weight: Weight) -> int | None:
+    """The bits that a matrix's integers need, if they have one scale for each row."""
+    found = weight.integer_format
+    if found is None or found.bits > 8 or found.group_size != weight.stored.shape[1]:
+        return None
+    return 4 if found.bits <= 4 and found.group_size % 2 == 0 else 8  # a byte holds two of a row's 4-bit values
 
 
 class _Share(NamedTuple):
@@ -96,9 +105,14 @@ class _Share(NamedTuple):
 class Keeper:
     """Quantizes a checkpoint's matrices with their own integers. Those that have none that fit get 8 bits."""
 
-    def __init__(self, weights: Mapping[str, Weight]) -> None:
+    def __init__(self, weights: Mapping[str, Weight], *, for_npu: bool = False) -> None:
+        """An NPU takes one scale for each row. Its embeddings and its LM head are made as from a float checkpoint."""
         self._weights = weights
+        self._for_npu = for_npu
+        self.keeps_tables = not for_npu
         self._rounded: dict[str, None] = {}  # the names of the matrices that are rounded again, in order
+        if for_npu:
+            self._rounded |= dict.fromkeys([EMBEDDING, LM_HEAD])
         if PER_LAYER_EMBEDDING in weights:  # LiteRT-LM reads these only with a scale for each row
             self._rounded[PER_LAYER_EMBEDDING] = None
         self._widened: dict[str, None] = {}  # the 4-bit matrices that are fused with an 8-bit one
@@ -138,9 +152,9 @@ class Keeper:
         rows = self._with_row_scales(floats, shares)
         if rows:
             return rows
-        if not shares or floats.shape[1] % BLOCK:
+        if not shares or floats.shape[1] % BLOCK or self._for_npu:
             self._rounded |= dict.fromkeys([share.name for share in shares] or [name])
-            return _rounded(floats)
+            return to_int8(floats) if self._for_npu else _rounded(floats)
 
         parts = []
         for share in shares:
@@ -157,16 +171,21 @@ class Keeper:
         return _joined(parts, shares)
 
     def _with_row_scales(self, floats: Tensor, shares: list[_Share]) -> Rows | None:
-        """The matrix as ordinary int8, if each of its sources has one positive scale for each row."""
+        """The matrix with ordinary scales, if each of its sources has one positive scale for each row.
+
+        Only an NPU takes that form in 4 bits.
+        """
         parts = []
+        is_int4 = self._for_npu and all(_row_scaled_bits(self._weights[share.name]) == 4 for share in shares)
         for share in shares:
             weight = self._weights[share.name]
-            found = weight.integers(share.rows) if _has_row_scales(weight) and _fitting_bits(weight) == 8 else None
+            fits = _row_scaled_bits(weight) and (self._for_npu or _fitting_bits(weight) == 8)
+            found = weight.integers(share.rows) if fits else None
             if found is None:
                 return None
             scales = found.scales[:, 0] * share.factors
             is_zero = scales == 0  # XNNPACK refuses such a scale
-            part = Rows(found.values * ~is_zero[:, None], scales + is_zero)
+            part = Rows(found.values * ~is_zero[:, None], scales + is_zero, is_int4)
             if (scales < 0).any() or not _stands_for(part, floats[share.places]):
                 return None
             parts.append(part)

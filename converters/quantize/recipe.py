@@ -4,7 +4,6 @@ A weight is [outputs, inputs]. In 8 bits it has a scale for each row. In 4 bits 
 for an NPU, for each row.
 """
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -29,26 +28,18 @@ _READERS = {
 }
 _BLOCK_CLIP_RATIOS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72)
 _ROW_CLIP_RATIOS = (1.0, 0.9, 0.8, 0.72, 0.64, 0.56, 0.48, 0.4)  # a whole row has larger outliers than a block
-# A few thousand tokens give only a rough covariance, so GPTQ adds to each variance: a share of the median one, and a
-# share of itself.
-_BLOCK_DAMPING = (0.25, 0.05)
-_ROW_DAMPING = (0.1, 1e-3)
-_LEAST_FLOAT32_DAMPING = 0.01  # of a variance itself; with less, the Cholesky factorization needs float64
 _VALUES_AT_ONCE = 1 << 16  # these stay in the processor's cache while each clip ratio is tried
 
 
 def stats_to_collect(spec: ModelSpec, index: int, quantize: str) -> dict[str, InputStats]:
     """Returns empty statistics for the inputs that a layer's quantization needs. Those for GPTQ have covariances."""
     layer = spec.layers[index]
-    input_sizes = {"output": layer.mixed_size, "gate": spec.hidden_size, "down": layer.mlp_size}
-    if quantize == "int4":  # every matrix is rounded to 4 bits, and `allocation` later gives some their 8 bits back
-        input_sizes["qkv"] = spec.hidden_size
-    elif quantize not in IN_FOUR_BITS or index >= len(spec.layers) - len(spec.layers) // 10:
-        input_sizes = {}  # in a16w4, QKV and the last tenth of the layers keep 8 bits
-    stats = {} if quantize in STATIC else {name: InputStats(with_covariances=False) for name in SMOOTHED}
-    # Balancing suits all but the few matrices whose first token is huge. Only int4 can give those 8 bits.
-    for_gptq = functools.partial(InputStats, with_covariances=True, balances_tokens=quantize == "int4")
-    return stats | {name: for_gptq() for name, size in input_sizes.items() if size % _BLOCK == 0}
+    stats = {} if quantize == "a16w8" else {name: InputStats(with_covariances=False) for name in SMOOTHED}
+    if quantize not in IN_FOUR_BITS:
+        return stats
+    # Every matrix is rounded to 4 bits, and `allocation` later gives some their 8 bits back.
+    sizes = {"qkv": spec.hidden_size, "output": layer.mixed_size, "gate": spec.hidden_size, "down": layer.mlp_size}
+    return stats | {name: InputStats(with_covariances=True) for name, size in sizes.items() if size % _BLOCK == 0}
 
 
 def split_values(layer: LayerSpec, tensors: dict[str, Tensor]) -> None:
@@ -108,7 +99,7 @@ def to_int8(weight: Tensor) -> Rows:
 
 
 def to_int4(weight: Tensor, covariances: Sequence[Tensor], *, in_blocks: bool = True) -> Rows:
-    """Quantizes a weight to 4 bits by GPTQ. `covariances` are those of consecutive groups of its inputs."""
+    """Quantizes a weight to 4 bits by GPTQ. `covariances` are the damped ones of consecutive groups of its inputs."""
     inputs = weight.shape[1]
     variances = torch.cat([covariance.diagonal() for covariance in covariances])
     importance = (variances + variances.median()).reshape(-1, _BLOCK if in_blocks else inputs)
@@ -118,8 +109,7 @@ def to_int4(weight: Tensor, covariances: Sequence[Tensor], *, in_blocks: bool = 
 
     group_sizes = [len(covariance) for covariance in covariances]
     group_scales = scales.split([size // _BLOCK for size in group_sizes], dim=1)
-    gptq = functools.partial(_gptq, damping=_BLOCK_DAMPING if in_blocks else _ROW_DAMPING)
-    values = torch.cat(list(map(gptq, weight.split(group_sizes, dim=1), group_scales, covariances)), dim=1)
+    values = torch.cat(list(map(_gptq, weight.split(group_sizes, dim=1), group_scales, covariances)), dim=1)
     return Rows(values, scales if in_blocks else scales[:, 0], is_int4=True)
 
 
@@ -135,20 +125,15 @@ def _best_scales(weight: Tensor, importance: Tensor, clip_ratios: Sequence[float
     return candidates.gather(0, errors.min(dim=0, keepdim=True).indices)[0]
 
 
-def _gptq(weight: Tensor, scales: Tensor, covariance: Tensor, damping: tuple[float, float]) -> Tensor:
+def _gptq(weight: Tensor, scales: Tensor, covariance: Tensor) -> Tensor:
     """Rounds input by input, the largest variance first, and lets the remaining inputs make up for the error so far.
 
     With the covariance as L D Lᵀ, the output's error is that of (weight - rounded) L. Going from the last input to
     the first makes each element of that matrix as small as rounding allows, and needs no inverse.
     """
-    variances, order = covariance.diagonal().sort()
-    of_median, of_own = damping
-    damped = covariance[order][:, order]
-    if of_own < _LEAST_FLOAT32_DAMPING:
-        damped = damped.double()
-    damped.diagonal().add_(of_median * variances.median() + of_own * variances + 1e-12)
-    cholesky = torch.linalg.cholesky(damped)
-    feedback = (cholesky / cholesky.diagonal()).T.float().contiguous()  # [to an input, from a later one]
+    order = covariance.diagonal().argsort()
+    cholesky = torch.linalg.cholesky(covariance[order][:, order])
+    feedback = (cholesky / cholesky.diagonal()).T.contiguous()  # [to an input, from a later one]
 
     errors = weight.T[order].contiguous()  # [inputs, outputs]; a row holds the weights until it is rounded
     input_scales = scales.T[order // _BLOCK].contiguous()

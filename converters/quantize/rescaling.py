@@ -18,6 +18,7 @@ from converters.modeling.spec import AttentionSpec, LayerSpec
 from converters.modeling.weights import BIAS, OFFSET, Tensors
 from converters.quantize.calibration import InputStats
 from litert_executor.backends.chips import FLOAT16_MAX
+from litert_executor.bundle.options import STATIC
 
 _RESIDUAL_HEADROOM = 4.0  # for other text than the one that was measured
 
@@ -30,13 +31,16 @@ SMOOTHED = {
 }
 # SmoothQuant's alpha: how much of the channels' unevenness moves from the activations into the weights.
 _STRENGTH = 0.5
-_STRENGTH_FOR_INT4 = 0.25  # 4-bit weights have far less precision to spare than 8-bit activations
+# 4-bit weights have far less precision to spare than 8-bit activations, and 16-bit activations need none of it.
+_STRENGTH_IN_FOUR_BITS = {"int4": 0.25, "a16w4": 0.0}
 
 
 def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats], quantize: str) -> None:
     """Smooths a layer's weights in place, and updates `stats` to match."""
-    strength = _STRENGTH_FOR_INT4 if quantize == "int4" else _STRENGTH
+    strength = _STRENGTH_IN_FOUR_BITS.get(quantize, _STRENGTH)
     for name, (possible_readers, producer) in SMOOTHED.items():
+        if name not in stats or (name == "down" and quantize in STATIC):
+            continue  # on an NPU, the first token's input of `down` is near the end of float16 already
         readers = [reader for reader in possible_readers if reader in tensors]
         column_squares = sum((_column_squares(tensors[reader]) for reader in readers), torch.zeros(()))
         factors = _smoothing_factors(stats[name].channel_sizes, column_squares, strength)

@@ -73,14 +73,23 @@ class Sensitivity:
             if gradient is not None:
                 self._traces[index].gradients[name] = gradient
 
-    def divergences(self, index: int, tensors: Tensors, rounded: Mapping[str, Rows]) -> dict[str, float]:
-        """Returns the mean KL divergence that each of a layer's `rounded` matrices would add by itself."""
+    def divergences(
+        self, index: int, tensors: Tensors, rounded: Mapping[str, Rows], residual_scale: float = 1.0
+    ) -> dict[str, float]:
+        """Returns the mean KL divergence that each of a layer's `rounded` matrices would add by itself.
+
+        The `tensors` are for a residual stream that is multiplied by `residual_scale`.
+        """
         if not rounded:
             return {}
         trace = self._traces[index]
         shares = {name: torch.zeros(len(tensors[name]), requires_grad=True) for name in rounded}
-        weights = _PerturbedWeights(tensors, self._spec.epsilon, rounded=rounded, shares=shares)
-        outputs = run_layer(self._spec.layers[index], weights, trace.inputs)
+        weights = _PerturbedWeights(
+            tensors, self._spec.epsilon, residual_scale=residual_scale, rounded=rounded, shares=shares
+        )
+        inputs = trace.inputs | {"hidden": trace.inputs["hidden"] * residual_scale}
+        outputs = run_layer(self._spec.layers[index], weights, inputs)
+        outputs["hidden"] = outputs["hidden"] / residual_scale
         total = torch.stack([(outputs[name] * gradient).sum() for name, gradient in trace.gradients.items()]).sum()
         # Rows are rounded independently, so their products are squared one by one, which leaves far less noise.
         by_row = torch.autograd.grad(total, list(shares.values()))

@@ -20,6 +20,7 @@ from litert_executor.graph.mixers import find_mixers
 
 Scales = Mapping[str, float]  # by key
 INT16_MAX = np.iinfo(np.int16).max
+PROBABILITIES = "probabilities"  # the key of every attention's
 _OPERATOR = schema.BuiltinOperator
 _INT16 = schema.TensorType.INT16
 _INTEGER_WEIGHTS = (schema.TensorType.INT8, schema.TensorType.INT4)
@@ -53,7 +54,11 @@ def read_cache_scales(model: Any) -> dict[str, float]:
 def retype_cache_updates(aux: Any, scales: Scales) -> None:
     """Gives the cache-update graphs the cache's type. They only copy, so they need no other change."""
     for graph in (SignatureEditor(aux, signature) for signature in aux.signatureDefs):
-        for index, cache in _cache_ports(graph).items():
+        caches = _cache_ports(graph)
+        for operator in graph.subgraph.operators:
+            if operator.inputs[0] in caches:
+                caches[operator.outputs[0]] = caches[operator.inputs[0]]
+        for index, cache in caches.items():
             graph.tensors[index].type = _INT16
             graph.tensors[index].quantization = quantization([scales[cache]])
 
@@ -94,7 +99,7 @@ def _operands(graph: SignatureEditor, operator: Any, caches: Mapping[int, str]) 
         left, right, output = (caches.get(index) or text(graph.tensors[index].name) for index in indices)
         # A token must count the same whether it is cached or a new row, so the matmuls on both share their scales.
         if right.startswith(_VALUE_CACHE):
-            left = "probabilities"
+            left = PROBABILITIES
         elif contract.is_cache(right):
             output = f"scores of {left}"
         return list(zip((left, right, output), indices, strict=True))

@@ -205,7 +205,9 @@ def _scales(signatures: Iterable[_Probes]) -> dict[str, float]:
     for probes in signatures:
         for key, position in probes.keys:
             peaks[key] = max(peaks.get(key, 1e-6), float(probes.peaks[position]))
-    return {key: _HEADROOM * peak / static.INT16_MAX for key, peak in peaks.items()}
+    # A probability needs no headroom, and a long text has many small ones.
+    ranges = {key: _HEADROOM * peak for key, peak in peaks.items()} | {static.PROBABILITIES: 1.0}
+    return {key: largest / static.INT16_MAX for key, largest in ranges.items()}
 
 
 def _check_float16_range(

@@ -52,6 +52,7 @@ def convert(
     calibration: _Path | None = None,
     allow_inaccurate: bool = False,
     requantize: bool = False,
+    windows: int = 1,
 ) -> Path:
     """Converts a checkpoint, a GGUF file or a LoRA, by its path or its hub name, and returns the path of the bundle.
 
@@ -68,6 +69,7 @@ def convert(
         "cache_sizes": cache_sizes,
         "allow_inaccurate": allow_inaccurate,
         "requantize": requantize,
+        "windows": windows,
     }
     # A bundle's options cannot be changed, so it matters which were given. `!=` would fail on a numpy array.
     given = {name: value for name, value in options.items() if repr(value) != repr(getattr(ConvertOptions, name))}

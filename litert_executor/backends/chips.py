@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ _QUALCOMM_MASK_BYTES = 1 << 20
 # A mask value beyond float16 turns to garbage on these chips. On others, such a bundle is still accepted.
 _HEXAGON_V81 = ("qualcomm-sm8845", "qualcomm-sm8850")
 _BYTES_PER_VALUE = 2  # on a chip
-_SUGGESTED_ROWS = (64, 32, 16, 8, 4)
+QUALCOMM_MASK_VALUES = _QUALCOMM_MASK_BYTES // _BYTES_PER_VALUE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,15 +91,16 @@ def compile_failure(section: str, chip: Chip, log: Sequence[str]) -> Error:
     )
 
 
-def check_bundle(bundle: Bundle, chip: Chip) -> None:
+def check_bundle(bundle: Bundle, chip: Chip, tiled_signatures: Collection[str]) -> None:
     """Refuses a bundle that the chip would get wrong.
 
     `compile` checks its source. A load checks the compiled bundle too, since an earlier release may have written it.
+    The `tiled_signatures` add their masks in parts, so those may have any size.
     """
     if chip.name in _HEXAGON_V81:
         _check_mask_value(bundle, chip)
     if chip.vendor is QUALCOMM:
-        _check_mask_size(bundle, chip)
+        _check_mask_size(bundle, chip, tiled_signatures)
 
 
 def _check_mask_value(bundle: Bundle, chip: Chip) -> None:
@@ -125,28 +126,27 @@ def _mask_constants(bundle: Bundle) -> Iterator[float]:
                     yield float(content.view(np.float32).min(initial=0))
 
 
-def _check_mask_size(bundle: Bundle, chip: Chip) -> None:
-    size, rows, name = max(_mask_sizes(bundle), default=(0, 1, ""))
+def _check_mask_size(bundle: Bundle, chip: Chip, tiled_signatures: Collection[str]) -> None:
+    sizes = [(size, name) for size, name in _mask_sizes(bundle) if name not in tiled_signatures]
+    size, name = max(sizes, default=(0, ""))
     if size <= _QUALCOMM_MASK_BYTES:
         return
-    fitting = [count for count in _SUGGESTED_ROWS if count < rows and count * size / rows <= _QUALCOMM_MASK_BYTES]
-    remedy = f"--prefill-lengths {fitting[0]} and no wider --widths" if fitting else "a smaller --context"
     raise AcceleratorError(
         f"The attention mask of {name} in {bundle.path} takes {size:,} bytes on {chip.name}, and above 1 MiB "
-        f"Qualcomm's chips add a mask to the wrong rows. Convert the checkpoint with --quantize a16w8 and {remedy}.",
+        "Qualcomm's chips add a mask to the wrong rows. Convert the checkpoint with --quantize a16w8, and compile "
+        "that bundle with this release, which adds the mask in parts.",
         accelerator="npu",
     )
 
 
-def _mask_sizes(bundle: Bundle) -> Iterator[tuple[int, int, str]]:
-    """The bytes, the rows and the signature of each mask. In a compiled graph, repeats for the heads cannot be seen."""
+def _mask_sizes(bundle: Bundle) -> Iterator[tuple[int, str]]:
+    """The bytes and the signature of each mask. In a compiled graph, repeats for the heads cannot be seen."""
     for section in bundle.accelerated():
         repeated_sizes = outline.mask_sizes(bundle, section)
         for name, ports in outline.signature_ports(bundle, section).items():
             for mask in ports.inputs.keys() & contract.MASKS:
-                shape = ports.inputs[mask].shape
-                values = max(math.prod(shape), repeated_sizes[name])
-                yield _BYTES_PER_VALUE * values, shape[-2], name
+                values = max(math.prod(ports.inputs[mask].shape), repeated_sizes[name])
+                yield _BYTES_PER_VALUE * values, name
 
 
 def _slug(name: str) -> str:

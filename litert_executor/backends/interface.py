@@ -84,6 +84,14 @@ class Backend(abc.ABC):
     def cache_size(self, length: int) -> int:
         """The cache size whose signatures run an active sequence of this length."""
 
+    def holds_windows(self, lengths: Sequence[int], window: int) -> bool:
+        """Whether the sliding layers have room for the last `window` tokens of sequences of these lengths."""
+        return True
+
+    def window_slots(self, sequence: CachedSequence, window: int) -> NDArray[np.intp] | None:
+        """For a drafter: the slots of the last `window` tokens in sliding layers, if those have slots of their own."""
+        return None
+
     def use_rows(self, count: int) -> None:  # noqa: B027 - plain graphs compute every row
         """Says how many rows of an imported drafter's next run are not padding."""
 

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -169,22 +169,15 @@ class KvCache:
 
     def write(self, begin: int, tensors: KvTensors) -> None:
         """Stores the keys and values of the positions from `begin` on."""
-        end = begin + len(tensors[0])
+        self.write_some(begin, dict(enumerate(tensors)))
+
+    def write_some(self, begin: int, tensors: Mapping[int, NDArray[Any]]) -> None:
+        """As `write`, for the tensors with these indices."""
+        end = begin + max(map(len, tensors.values()))
         self.reserve(begin, end)
-        for index in range(begin // BLOCK_TOKENS, blocks_for(end)):
-            start = index * BLOCK_TOKENS
-            first = max(begin, start)
-            last = min(end, start + BLOCK_TOKENS)
-            for target, source in zip(self.blocks[index].tensors(), tensors, strict=True):
-                target[first - start : last - start] = source[first - begin : last - begin]
-
-
-class DraftCache(KvCache):
-    """One sequence's keys and values in an imported drafter. A chained drafter's features are the last tensor."""
-
-    def features(self, position: int) -> NDArray[np.float32]:
-        block, offset = divmod(position, BLOCK_TOKENS)
-        return self.blocks[block].tensors()[-1][offset, 0].copy()
+        for position, views in self.runs(begin, end):
+            for index, source in tensors.items():
+                views[index][...] = source[position - begin :][: len(views[index])]
 
     def runs(self, begin: int, end: int) -> Iterator[tuple[int, KvTensors]]:
         """Views of the positions from `begin` to `end`, a block at a time, each with its first position."""
@@ -193,6 +186,14 @@ class DraftCache(KvCache):
             count = min(BLOCK_TOKENS - offset, end - begin)
             yield begin, [tensor[offset : offset + count] for tensor in self.blocks[block].tensors()]
             begin += count
+
+
+class DraftCache(KvCache):
+    """One sequence's keys and values in an imported drafter. A chained drafter's features are the last tensor."""
+
+    def features(self, position: int) -> NDArray[np.float32]:
+        block, offset = divmod(position, BLOCK_TOKENS)
+        return self.blocks[block].tensors()[-1][offset, 0].copy()
 
 
 def blocks_for(tokens: int) -> int:

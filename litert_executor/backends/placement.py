@@ -91,7 +91,7 @@ def check_machine(device: Device, bundle: Bundle) -> None:
             accelerator=device.accelerator,
         )
     chip = chips.Chip.named(soc)
-    chips.check_bundle(bundle, chip)
+    chips.check_bundle(bundle, chip, bundle.manifest().tiled_signatures)
     if device.accelerator == EMULATOR:
         _check_emulator(bundle, chip)
     else:
@@ -121,7 +121,7 @@ def listed(operations: Mapping[str, int]) -> str:
 
 def _check_fits_gpu(bundle: Bundle, coverage: Mapping[str, outline.Coverage]) -> None:
     quantize = bundle.manifest().quantize
-    if bundle.manifest().kept_integers:
+    if bundle.manifest().kept_integers and quantize not in STATIC:
         raise AcceleratorError(
             f"{bundle.path} keeps its checkpoint's integers, and LiteRT's GPU accelerator {_NOT_ON_GPU['int4']}. "
             "Convert with --quantize int8 --requantize.",

@@ -83,9 +83,9 @@ def main_faults(ports: Ports, decode: Ports | None) -> Iterator[str]:
         yield "has no decode signature for its cache"
         return
     local_mask = ports.inputs.get(contract.LOCAL_MASK)
-    if local_mask and local_mask.shape != ports.inputs[contract.MASK].shape:
-        local_slots = local_mask.shape[-1] - shape.rows
-        yield f"has ring-buffer caches: its sliding layers hold {local_slots} of {shape.slots} slots"
+    expected = (1, 1, shape.rows, min(shape.slots, _local_slots(decode)) + shape.rows)
+    if local_mask and local_mask.shape != expected:
+        yield f"has {contract.LOCAL_MASK} of shape {list(local_mask.shape)}, not {list(expected)}"
         return
     states = tuple(map(contract.state_name, range(len(contract.states_among(decode.inputs)))))
     yield from _host_port_faults(ports, _MAIN_INPUTS + states)
@@ -94,9 +94,9 @@ def main_faults(ports: Ports, decode: Ports | None) -> Iterator[str]:
     logits = ports.outputs.get(contract.LOGITS)
     if logits:
         scored_rows = 1 if shape.role is Role.CHUNK else shape.rows
-        expected = (1, scored_rows, decode.outputs[contract.LOGITS].shape[-1])
-        if logits.shape != expected:
-            yield f"has {contract.LOGITS} of shape {list(logits.shape)}, not {list(expected)}"
+        logits_shape = (1, scored_rows, decode.outputs[contract.LOGITS].shape[-1])
+        if logits.shape != logits_shape:
+            yield f"has {contract.LOGITS} of shape {list(logits.shape)}, not {list(logits_shape)}"
 
 
 def drafter_faults(ports: Ports, main: Mapping[str, Ports]) -> Iterator[str]:
@@ -156,7 +156,9 @@ def _cache_faults(ports: Ports, shape: Shape, decode: Ports) -> Iterator[str]:
         cache = decode.inputs.get(cache_name)
         one_row = decode.outputs.get(slice_name)
         axis = contract.slot_axis(cache.shape, one_row.shape) if cache and one_row else None
-        for name, side, slots in ((cache_name, ports.inputs, shape.slots), (slice_name, ports.outputs, shape.rows)):
+        is_sliding = cache and axis and cache.shape[axis] == _local_slots(decode)
+        cache_slots = min(shape.slots, _local_slots(decode)) if is_sliding else shape.slots
+        for name, side, slots in ((cache_name, ports.inputs, cache_slots), (slice_name, ports.outputs, shape.rows)):
             port = side.get(name)
             if not port:
                 yield f"lacks {name}"
@@ -171,6 +173,11 @@ def _cache_faults(ports: Ports, shape: Shape, decode: Ports) -> Iterator[str]:
     extra = ports.caches().keys() - {contract.cache_name(*part) for part in parts}
     if extra:
         yield f"has caches that are not numbered from 0 on, such as {min(extra)}"
+
+
+def _local_slots(decode: Ports) -> int:
+    """The most slots that a sliding layer has. They are fewer than the others' if it keeps only its window."""
+    return decode.inputs.get(contract.LOCAL_MASK, decode.inputs[contract.MASK]).shape[-1] - 1
 
 
 def _state_faults(ports: Ports, shape: Shape, decode: Ports) -> Iterator[str]:

@@ -23,6 +23,7 @@ _LITERT_LM_PREFILL = 128  # LiteRT-LM has one prefill length, and pays for all o
 # The default smaller caches, which only plain graphs use.
 _SHORT_CACHES = (384, 1024)
 _LONG_CACHES = (1024, 4096)
+_NPU_CACHES = (512, 2048, 8192, 32_768)  # fewer, since its compiler takes long over each signature
 
 
 class _Rows(NamedTuple):
@@ -34,7 +35,7 @@ class _Rows(NamedTuple):
 # conversion and the load, and an NPU's compiler may store the weights once for each.
 CPU_SHAPES = _Rows((4, 8, 16), (16, 64, 256))
 _CPU_DEFAULTS = (CPU_SHAPES, _Rows((4, 16), (16, 64)))
-_NPU_DEFAULTS = (_Rows((4, 32), (64,)), _Rows((4,), (64,)))
+_NPU_DEFAULTS = (_Rows((4, 32), (128,)), _Rows((4,), (128,)))
 
 
 def flag(name: str) -> str:
@@ -76,12 +77,12 @@ class ConvertOptions(checks.Options):
     )
     widths: tuple[int, ...] = _sizes("widths", "rows of the verify passes (default: 4,8,16; for an NPU, 4,32)")
     prefill_lengths: tuple[int, ...] = _sizes(
-        "prefill_lengths", "rows of the prefill passes (default: 16,64,256; for an NPU, 64)"
+        "prefill_lengths", "rows of the prefill passes (default: 16,64,256; for an NPU, 128)"
     )
     cache_sizes: tuple[int, ...] = _sizes(
         "cache_sizes",
         "slots of the plain graphs' smaller caches (default: 384,1024; above a context of 4096, 1024,4096; "
-        "for an NPU, none)",
+        "for an NPU, 512,2048,8192,32768)",
     )
     mtp: str | None = option(
         None,
@@ -96,6 +97,7 @@ class ConvertOptions(checks.Options):
     )
     allow_inaccurate: bool = option(False, "write a quantized bundle even if it is too far from the float model")
     requantize: bool = option(False, "round a quantized checkpoint again, even if its integers could be kept")
+    windows: int = option(1, "for an NPU, how many long texts' windows the sliding layers hold, for batches", ge=1)
 
     def __post_init__(self) -> None:
         try:
@@ -117,6 +119,11 @@ class ConvertOptions(checks.Options):
             raise OptionError(
                 "--requantize is for a quantized bundle. A float one rounds nothing, so leave it out.",
                 option="requantize",
+            )
+        if self.windows > 1 and self.quantize not in STATIC:
+            raise OptionError(
+                "--windows is for a16w8 and a16w4. Other bundles' sliding layers have every slot, so leave it out.",
+                option="windows",
             )
         self._fill_sizes()
 
@@ -142,11 +149,13 @@ class ConvertOptions(checks.Options):
         context = self.graph_context
         max_rows = min(context, MAX_ROWS)
         is_for_npu = self.quantize in STATIC
-        smaller_caches = _SHORT_CACHES if context <= _LONG_CACHES[-1] else _LONG_CACHES
+        smaller_caches: Iterable[int] = _SHORT_CACHES if context <= _LONG_CACHES[-1] else _LONG_CACHES
+        if is_for_npu:  # a size that is more than half the context would save too little
+            smaller_caches = [size for size in _NPU_CACHES if 2 * size <= context]
         for defaults in _NPU_DEFAULTS if is_for_npu else _CPU_DEFAULTS:
             widths = self._given_or("widths", defaults.widths, max_rows) - {1}  # one row is decode, in every bundle
             lengths = self._given_or("prefill_lengths", defaults.prefill_lengths, max_rows)
-            caches = self._given_or("cache_sizes", () if is_for_npu else smaller_caches, context) | {context}
+            caches = self._given_or("cache_sizes", smaller_caches, context) | {context}
             signatures = 1 + (1 + len(widths) + len(lengths)) * len(caches)  # as `shapes` lists them
             if signatures <= _MAX_SIGNATURES:
                 break

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from litert_executor.backends.interface import CachedSequence
+from litert_executor.backends.litert.kv_buffers import as_index
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role
 from litert_executor.check.golden import (
@@ -119,8 +121,10 @@ class SignatureRunner:
         self._load_cache(pipeline, 0, probe.start)
         self._fill_inputs(probe)
         if with_noise:
-            unused_slots = pipeline.shape.slots - probe.start
             for index, tensor in enumerate(self._text_kv):
+                is_whole = index in self.backend.whole_indices
+                seen = probe.start if is_whole else min(probe.start, pipeline.stages.window or 0)
+                unused_slots = self.backend.caches[pipeline.shape].slots(index) - seen
                 self._write_cache(pipeline, index, probe.start, tensor[::-1][:unused_slots])
             inputs = pipeline.main.inputs
             if contract.EMBEDDINGS in inputs:
@@ -142,7 +146,7 @@ class SignatureRunner:
         self._load_cache(pipeline, 0, probe.end)
         self._fill_inputs(probe)
         runs = []
-        among_rows, in_cache = pipeline.shape.slots, probe.end  # the first columns of each
+        among_rows, in_cache = -pipeline.shape.rows, probe.end  # the first columns of each
         for first_columns in ([among_rows], [in_cache, among_rows] if self.text_states else [in_cache]):
             for name in pipeline.main.inputs.keys() & contract.MASKS:
                 with pipeline.main.inputs[name].editing() as mask:
@@ -193,11 +197,18 @@ class SignatureRunner:
             self._write_cache(pipeline, index, start, tensor[start:end])
 
     def _write_cache(self, pipeline: Pipeline, index: int, start: int, rows: NDArray[Any]) -> None:
-        self.backend.caches[pipeline.shape].write(index, slice(start, start + len(rows)), rows)
+        """In a layer that keeps only its window, the positions go round the slots."""
+        buffers = self.backend.caches[pipeline.shape]
+        size = buffers.slots(index)
+        slots = np.arange(start, start + len(rows)) % size
+        buffers.write(index, as_index(slots[-size:]), rows[-size:])
 
     def _fill_inputs(self, probe: Probe) -> None:
         cache = self.backend.new_cache()
         cache.slots = np.arange(probe.start)
+        if self.backend.windows:
+            buffers = self.backend.caches[probe.pipeline.shape]
+            self.backend.windows.assume_in_order(buffers, CachedSequence(cache, probe.start))
         recurrent = [self.text_states.after(probe.start)] if self.text_states else []
         state = SequenceState([cache, *recurrent], self.tokens[: probe.start])
         probe.pipeline.fill([BatchItem(state, DraftTree.chain(self.tokens[probe.start : probe.end]))])
@@ -287,7 +298,8 @@ def _check_next_states(runner: SignatureRunner) -> Iterator[Case]:
 
 def _check_cache_of(pipeline: Pipeline, runner: SignatureRunner, golden: Golden) -> Case:
     shape = pipeline.shape
-    room = min(shape.slots, len(runner.tokens)) - _CACHE_CHECK_START
+    fewest_slots = min(shape.slots, runner.backend.windows.max_slots) if runner.backend.windows else shape.slots
+    room = min(fewest_slots, len(runner.tokens)) - _CACHE_CHECK_START
     if room <= _CACHE_CHECK_ROWS:
         return Case("cache", pipeline.main.name, skipped="its cache is too small")
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.backends.kv_cache import BlockPool, DraftCache, KvSpec
-from litert_executor.backends.litert.backend import KvBuffers
 from litert_executor.backends.litert.buffer import Buffer
 from litert_executor.backends.litert.graph import Graphs, Signature
+from litert_executor.backends.litert.kv_buffers import KvBuffers
 from litert_executor.bundle import contract
 from litert_executor.bundle.manifest import ImportedDrafter
 from litert_executor.executor.pipeline import Pipeline

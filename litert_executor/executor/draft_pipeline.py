@@ -153,9 +153,15 @@ class _Assistant(MainCacheStep):
 
     def place(self, state: SequenceState) -> None:
         slots = self._begin(state)
+        window_slots = self._backend.window_slots(state.cached, self._window) if self._window else None
         for stage in self._aux:
             for name, values in run_at(stage, state.length).items():
-                if name in self.drafter.inputs:
+                if name == contract.LOCAL_MASK and window_slots is not None:
+                    with self.drafter.inputs[name].editing() as mask:
+                        mask[...] = contract.MASKED
+                        mask[..., window_slots] = 0.0
+                        mask[..., -1] = values[..., -1]  # the step's own row
+                elif name in self.drafter.inputs:
                     buffer = self.drafter.inputs[name]
                     values = values[..., : buffer.shape[-1]]  # the masks are made for the largest cache
                     buffer.write(_mask_by_slot(values, slots) if name in contract.MASKS else values)

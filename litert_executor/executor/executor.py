@@ -16,7 +16,7 @@ from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.draft_pipeline import DraftPipeline
 from litert_executor.executor.draft_step import Guess
 from litert_executor.executor.layout import Layout
-from litert_executor.executor.model_runner import ModelRunner
+from litert_executor.executor.model_runner import NPU_PASS_OVERHEAD, PASS_OVERHEAD, ModelRunner
 from litert_executor.executor.tree import DraftTree, Scores, integers
 
 _CLOSED = "This model or executor is closed. Load it again."
@@ -40,7 +40,14 @@ class Executor:
         """`mtp_tokens` and `imported` are as in the manifest. By default the plain graphs run."""
         backend = backend or layout.plain_backend()
         runner = ModelRunner(
-            graphs, backend, layout, settings, has_head=has_head, mtp_tokens=mtp_tokens, imported=imported
+            graphs,
+            backend,
+            layout,
+            settings,
+            has_head=has_head,
+            mtp_tokens=mtp_tokens,
+            imported=imported,
+            pass_overhead=NPU_PASS_OVERHEAD if accelerator.startswith("npu") else PASS_OVERHEAD,
         )
         self._runner: ModelRunner | None = runner
         self._settings = settings

@@ -10,6 +10,7 @@ from litert_executor.backends.litert.backend import InPlaceBackend, PlainBackend
 from litert_executor.backends.litert.graph import Graphs, place_chain
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import Role, Shape
+from litert_executor.errors import Error
 from litert_executor.executor.batch import BatchItem, SequenceState
 from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.draft_pipeline import DraftPipeline, MainCacheStep, bind_draft_pipelines
@@ -43,6 +44,11 @@ class Layout:
             stages = dataclasses.replace(stages, rope=SwitchingRope(settings.longrope, backend))
         main.prepare(names.values())
         signatures = backend.bind(main, names)
+        if stages.window and not backend.holds_windows([context], stages.window):
+            raise Error(
+                f"The bundle's sliding layers see {stages.window:,} earlier tokens, but have fewer slots. "
+                "Convert the checkpoint again."
+            )
         return {shape: Pipeline(shape, stages, signature, backend) for shape, signature in signatures.items()}
 
     def draft_pipelines(

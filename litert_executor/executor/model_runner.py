@@ -27,6 +27,7 @@ from litert_executor.executor.tree import DraftTree, Scores
 # What a pass costs beyond its rows, counted in rows: it reads every weight once. About 5 on AVX2, and 9 with VNNI.
 # It is a constant so that a prompt is always cut the same way, which keeps plain quantized graphs repeatable.
 PASS_OVERHEAD = 7
+NPU_PASS_OVERHEAD = 500  # there, rows add next to nothing to the time that the weights take
 _NO_SCORES = Scores(np.zeros((0, 0), np.float32), np.zeros((0, 0), np.float32))
 
 
@@ -56,6 +57,7 @@ class ModelRunner:
         has_head: bool,
         mtp_tokens: Sequence[int] | None,
         imported: ImportedDrafter | None,
+        pass_overhead: int,
     ) -> None:
         """`mtp_tokens` is the head's reduced vocabulary, if it has one. `imported` describes an imported drafter."""
         pipelines = layout.pipelines(graphs, backend, settings)
@@ -65,6 +67,7 @@ class ModelRunner:
         self.context = settings.size(decode.shape.slots)
         self.vocabulary_size = decode.vocabulary_size
         self._stages = decode.stages
+        self._pass_overhead = pass_overhead
         self.switching_rope = decode.stages.rope if isinstance(decode.stages.rope, SwitchingRope) else None
 
         # By rows and slots. The decode signature is both the narrowest verify pass and the shortest prefill.
@@ -172,7 +175,11 @@ class ModelRunner:
         """The rows of the first pass in the cheapest prefill of `count` more tokens."""
         slots = self.backend.cache_size(state.length)
         lengths = [rows for rows in self.prefill_lengths if self._prefilling[rows, slots].max_cached >= state.length]
-        return first_chunk(count, tuple(lengths))
+        return first_chunk(count, tuple(lengths), self._pass_overhead)
+
+    def holds_windows(self, lengths: Sequence[int]) -> bool:
+        """Whether the sliding layers have room for sequences of these lengths in one pass."""
+        return self._stages.window is None or self.backend.holds_windows(lengths, self._stages.window)
 
     def needs_long_rope(self, text_length: int) -> bool:
         return self.switching_rope is not None and text_length > self.switching_rope.length
@@ -246,13 +253,13 @@ def narrowest(rows: int, widths: Iterable[int]) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def first_chunk(count: int, lengths: tuple[int, ...]) -> int:
+def first_chunk(count: int, lengths: tuple[int, ...], overhead: int = PASS_OVERHEAD) -> int:
     """The rows of the first pass that prefills `count` tokens. The longest come first, and only the last is padded."""
     if count > max(lengths):
         return max(lengths)
     cheapest = [(0, 0)]  # for each number of tokens: (cost, -rows of the first pass), so a tie takes the longer pass
     for tokens in range(1, count + 1):
-        cheapest.append(min((PASS_OVERHEAD + rows + cheapest[max(tokens - rows, 0)][0], -rows) for rows in lengths))
+        cheapest.append(min((overhead + rows + cheapest[max(tokens - rows, 0)][0], -rows) for rows in lengths))
     return -cheapest[count][1]
 
 

@@ -48,6 +48,7 @@ def test_clipping_beats_the_full_range_and_gptq_beats_clipping_on_new_inputs(mon
     seen, new = (torch.randn(500, 8) @ mixing + 0.3 * torch.randn(500, 128) for _ in range(2))
     stats = calibration.InputStats(with_covariances=True)
     stats.update(seen)
+    stats.damp()
     blocks = weight.reshape(-1, 32)
     scales = blocks.abs().amax(1, keepdim=True) / 7
     plain = ((blocks / scales).round() * scales).reshape(weight.shape)
@@ -62,8 +63,9 @@ def test_gptq_keeps_the_first_tokens_output_far_closer_than_the_others():
     weight = torch.randn(200, 64)
     rows = torch.randn(2000, 64)
     rows[0] *= 0.01  # however small it is
-    stats = calibration.InputStats(with_covariances=True, balances_tokens=True)
+    stats = calibration.InputStats(with_covariances=True)
     stats.update(rows)
+    stats.damp()
     rounded = to_int4(weight, stats.covariances).dequantized()
     first, others = (relative_error(part @ rounded.T, part @ weight.T) for part in (rows[:1], rows[1:]))
     assert first < 0.65 * others

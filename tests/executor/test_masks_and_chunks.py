@@ -23,11 +23,16 @@ def sequence_rows(tree, slots):
     batch=st.lists(st.tuples(trees(), st.lists(st.integers(0, SLOTS - 1), unique=True)), min_size=1, max_size=3),
     padding=st.integers(0, 5),
     window=st.none() | st.integers(0, 20),
+    has_only_window=st.booleans(),
 )
-def test_row_sees_its_own_slots_and_ancestors_within_the_window_and_nothing_else(batch, padding, window):
+def test_row_sees_its_own_slots_and_ancestors_within_the_window_and_nothing_else(
+    batch, padding, window, has_only_window
+):
     rows = sum(len(tree) for tree, _ in batch)
     mask = np.zeros((rows + padding, SLOTS + rows + padding), np.float32)  # as open as an earlier pass could leave it
-    fill_mask(mask, [sequence_rows(tree, slots) for tree, slots in batch], window)
+    sequences = [sequence_rows(tree, slots) for tree, slots in batch]
+    first = -window if window and has_only_window else 0
+    fill_mask(mask, sequences, [sequence.cache.slots[first:] for sequence in sequences], window)
     first_row = 0
     for tree, slots in batch:
         for row in range(len(tree)):

@@ -40,7 +40,7 @@ def test_mask_and_positions_are_those_of_the_paper(n, w, g):
     rows += [("guess", which, place) for which in range(g) for place in range(n - 1)]
     assert tree.depths == [line + step if kind == "window" else step + 1 for kind, line, step in rows]
     mask = np.empty((len(rows), 5 + len(rows)), np.float32)
-    fill_mask(mask, [sequence_rows(tree, slots=range(3))])
+    fill_mask(mask, [sequence_rows(tree, slots=range(3))], [np.arange(3)])
     assert (mask == 0).tolist() == [[True] * 3 + [False] * 2 + [sees(row, other) for other in rows] for row in rows]
     assert tree.tokens[(n - 1) * w :] == [guess for guess in range(g, 0, -1) for _ in range(n - 1)]
 

@@ -13,72 +13,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.backends.interface import Backend, CachedSequence, SequenceRows
-from litert_executor.backends.kv_cache import BLOCK_TOKENS, BlockPool, KvCache, KvSpec, KvTensors
+from litert_executor.backends.kv_cache import BLOCK_TOKENS, BlockPool, KvCache, KvTensors
 from litert_executor.backends.litert import states
-from litert_executor.backends.litert.buffer import Buffer, stacked
 from litert_executor.backends.litert.graph import Bindable, Signature, place_chain
+from litert_executor.backends.litert.kv_buffers import KvBuffers, as_index
+from litert_executor.backends.litert.windows import SlidingWindows
 from litert_executor.backends.recurrent import Snapshot, StateLayout
 from litert_executor.bundle import contract
 from litert_executor.bundle.contract import MASKED, Role, Shape
 
-_Index = slice | NDArray[np.intp]
-# For each axis that a cache may have its slots on, the transposition to [slots, kv_heads, head_size].
-_SLOTS_FIRST = {1: (0, 1, 2), 2: (1, 0, 2), 3: (2, 0, 1)}
 _PASSES_BEFORE_SHRINKING = 8  # so that a short and a long sequence that take turns are not swapped at each one
-
-
-class KvBuffers:
-    """A signature's buffers of each layer's keys and then its values: the cache, or the rows of a pass."""
-
-    def __init__(self, buffers: Sequence[Buffer], slot_axes: Sequence[int]) -> None:
-        self.buffers = buffers
-        self._orders = [_SLOTS_FIRST[axis] for axis in slot_axes]
-        self._stacks = []  # all keys and all values, [slots, kv_heads, head_size, layers], where one view holds them
-        for kind in (0, 1):
-            stack = stacked(buffers[kind::2])
-            if stack is not None and len(set(slot_axes[kind::2])) == 1:
-                self._stacks.append(np.moveaxis(stack[:, 0], 0, -1).transpose(*self._orders[kind], 3))
-
-    def specs(self) -> list[KvSpec]:
-        return [
-            KvSpec(buffer.shape[1 + order[1]], buffer.shape[1 + order[2]], buffer.dtype)
-            for buffer, order in zip(self.buffers, self._orders, strict=True)
-        ]
-
-    def read(self, index: int, slots: _Index) -> NDArray[Any]:
-        """A copy of these slots of one buffer, [slots, kv_heads, head_size]."""
-        with self.buffers[index].reading() as array:
-            return array[0].transpose(self._orders[index])[slots].copy(order="K")
-
-    def write(self, index: int, slots: _Index, rows: NDArray[Any]) -> None:
-        self.write_runs(index, [(slots, rows)])
-
-    def write_runs(self, index: int, runs: Sequence[tuple[_Index, NDArray[Any]]]) -> None:
-        """Writes several runs of rows to their slots, and locks a device's buffer only once."""
-        with self.buffers[index].editing() as array:
-            by_slot = array[0].transpose(self._orders[index])
-            for slots, rows in runs:
-                by_slot[slots] = rows
-
-    def copy_from(self, source: "KvBuffers", source_slots: _Index, slots: _Index) -> None:
-        """Copies all layers at once if it can, since a small copy's cost is mostly numpy's overhead."""
-        if len(self._stacks) == len(source._stacks) == 2:
-            for target_stack, source_stack in zip(self._stacks, source._stacks, strict=True):
-                target_stack[slots] = source_stack[source_slots]
-        else:
-            for index in range(len(self.buffers)):
-                self.write(index, slots, source.read(index, source_slots))
 
 
 class SlotCache(KvCache):
     """A KV cache whose tokens lie in the graphs' slots, in its blocks, or in both.
 
     Its blocks are written only for a fork, a save or a swap. Until then they take addresses but no memory.
+    The exception is the layers of `SlidingWindows`, which are written at once.
     """
 
     def __init__(self, backend: "PlainBackend") -> None:
         super().__init__(backend.pool)
         self._backend = weakref.proxy(backend)  # so that no stream keeps a closed model's buffers
+        self._windows = backend.windows
         self.slots: NDArray[np.intp] | None = None  # of each position; None while it is swapped out
         self._in_blocks = 0  # how many leading tokens the blocks hold
 
@@ -93,6 +50,8 @@ class SlotCache(KvCache):
         self._in_blocks = min(self._in_blocks, length)
         if self.slots is not None:
             self.slots = self.slots[:length]
+        if self._windows:
+            self._windows.truncate(self, length)
         super().truncate(length)
 
     def read(self, length: int) -> KvTensors:
@@ -108,9 +67,10 @@ class SlotCache(KvCache):
         while self.slots is not None and self._in_blocks < length:
             begin = self._in_blocks
             end = min(begin - begin % BLOCK_TOKENS + BLOCK_TOKENS, length)
-            slots = _as_index(self.slots[begin:end])
+            slots = as_index(self.slots[begin:end])
             buffers = self._backend.buffers
-            self.write(begin, [buffers.read(index, slots) for index in range(len(buffers.buffers))])
+            self.write_some(begin, {index: buffers.read(index, slots) for index in self._backend.whole_indices})
+            self._in_blocks = end
 
     def swap_out(self) -> None:
         if self.slots is not None:
@@ -156,6 +116,13 @@ class PlainBackend(Backend):
         }
         self.cache_sizes = tuple(sorted(shape.slots for shape in signatures if shape.role is Role.DECODE))
         self._size = self.cache_sizes[0]
+        largest = self.caches[Shape(Role.DECODE, 1, self.cache_sizes[-1])]
+        indices = range(len(largest.buffers))
+        sliding = [index for index in indices if largest.slots(index) < self.cache_sizes[-1]]
+        self.windows = SlidingWindows(sliding, largest.slots(sliding[0])) if sliding else None
+        self.whole_indices = [index for index in indices if index not in sliding]  # these have a slot for every token
+        self._caches_by_name = {signature.name: self.caches[shape] for shape, signature in signatures.items()}
+        self._is_alone = True  # whether at most one sequence is active
         self._oversized_passes = 0  # consecutive ones, for which only idle sequences needed this size
         self.pool = BlockPool(self.buffers.specs())
         # Every cache that may have slots, in the order that they came in, and whether it is active now.
@@ -175,6 +142,9 @@ class PlainBackend(Backend):
     def cache_size(self, length: int) -> int:
         return self._size
 
+    def holds_windows(self, lengths: Sequence[int], window: int) -> bool:
+        return not self.windows or sum(min(length, window) for length in lengths) <= self.windows.max_slots
+
     def is_repeatable(self, sequence: CachedSequence) -> bool:
         return self._size == self.smallest_size(sequence.length) and _is_in_order(_slot_cache(sequence.cache))
 
@@ -192,7 +162,10 @@ class PlainBackend(Backend):
 
         full_blocks = [block for cache, length in active.items() for block in cache.blocks[: length // BLOCK_TOKENS]]
         shared_tokens = BLOCK_TOKENS * (len(full_blocks) - len(set(full_blocks)))
-        size = self.smallest_size(sum(active.values()) - shared_tokens)
+        tokens = sum(active.values())
+        in_windows = min(tokens, self.windows.max_slots) if self.windows else 0  # they share no slots
+        size = self.smallest_size(max(tokens - shared_tokens, in_windows))
+        self._is_alone = len(active) <= 1
         swaps_others_out = size < self._size and any(not self._is_active[cache] for cache in self._beyond(size))
         self._oversized_passes = self._oversized_passes + 1 if swaps_others_out else 0
         if not 0 < self._oversized_passes < _PASSES_BEFORE_SHRINKING:
@@ -202,11 +175,15 @@ class PlainBackend(Backend):
                 self._swap_in(cache, length)
 
     def begin_pass(self, signature: Signature, sequences: Sequence[SequenceRows], window: int | None) -> None:
+        slots = [_slots_of(sequence.cache) for sequence in sequences]
         with signature.inputs[contract.MASK].editing() as mask:
-            fill_mask(mask[0, 0], sequences)
+            fill_mask(mask[0, 0], sequences, slots)
         if window is not None:
+            if self.windows:
+                cached = [CachedSequence(sequence.cache, sequence.length) for sequence in sequences]
+                slots = self.windows.load(self._caches_by_name[signature.name], cached, window, is_alone=self._is_alone)
             with signature.inputs[contract.LOCAL_MASK].editing() as mask:
-                fill_mask(mask[0, 0], sequences, window)
+                fill_mask(mask[0, 0], sequences, slots, window)
         if self.state_layout:
             (sequence,) = sequences
             assert sequence.snapshot
@@ -216,7 +193,11 @@ class PlainBackend(Backend):
         cache = _slot_cache(sequence.cache)
         cache.reserve(sequence.length, sequence.length + len(path))
         slots = self._allocate(len(path))
-        self._write_rows(shape, first_row + np.array(path), slots)
+        rows = first_row + np.array(path)
+        self._write_rows(shape, rows, slots)
+        if self.windows:
+            sliding = {index: self._rows[shape].read(index, as_index(rows)) for index in self.windows.indices}
+            cache.write_some(sequence.length, sliding)
         cache.slots = np.concatenate([_slots_of(cache), slots])
 
     def replay(self, source: Snapshot, target: Snapshot, shape: Shape, rows: Sequence[int]) -> None:
@@ -226,12 +207,18 @@ class PlainBackend(Backend):
     def begin_draft(self, sequence: CachedSequence, window: int | None) -> NDArray[np.intp]:
         return _slots_of(sequence.cache)
 
+    def window_slots(self, sequence: CachedSequence, window: int) -> NDArray[np.intp] | None:
+        if not self.windows:
+            return None
+        window = min(window, self.buffers.slots(self.windows.indices[0]))
+        return self.windows.load(self.buffers, [sequence], window, is_alone=self._is_alone)[0]
+
     def pass_rows(self, shape: Shape, index: int, count: int) -> NDArray[Any]:
         """The keys or values of the first rows of a signature's last pass, in the buffer at `index`."""
         return self._rows[shape].read(index, slice(count))
 
     def _write_rows(self, shape: Shape, rows: NDArray[np.intp], slots: NDArray[np.intp]) -> None:
-        self.buffers.copy_from(self._rows[shape], _as_index(rows), _as_index(slots))
+        self.buffers.copy_from(self._rows[shape], as_index(rows), as_index(slots), self.whole_indices)
 
     def _resident(self) -> list[SlotCache]:
         return [cache for cache in self._is_active if cache.slots is not None]
@@ -264,8 +251,10 @@ class PlainBackend(Backend):
             cache.swap_out()
         end = max((_slots_of(cache).max(initial=-1) + 1 for cache in self._resident()), default=0)
         old = self.buffers
-        self.caches[Shape(Role.DECODE, 1, size)].copy_from(old, slice(end), slice(end))
+        self.caches[Shape(Role.DECODE, 1, size)].copy_from(old, slice(end), slice(end), self.whole_indices)
         self._size = size
+        if self.windows:
+            self.windows.clear()
         for buffer in old.buffers:
             buffer.clear()  # frees its pages
 
@@ -278,8 +267,9 @@ class PlainBackend(Backend):
         while position < length:
             block, offset = divmod(position, BLOCK_TOKENS)
             targets = slots[position : (block + 1) * BLOCK_TOKENS]
-            for index, tensor in enumerate(cache.blocks[block].tensors()):
-                self.buffers.write(index, _as_index(targets), tensor[offset : offset + len(targets)])
+            tensors = cache.blocks[block].tensors()
+            for index in self.whole_indices:
+                self.buffers.write(index, as_index(targets), tensors[index][offset : offset + len(targets)])
             position += len(targets)
         cache.slots = slots
 
@@ -321,17 +311,22 @@ class InPlaceBackend(PlainBackend):
         """They are in place. The next pass overwrites the rows that were rejected."""
 
 
-def fill_mask(mask: NDArray[np.float32], sequences: Sequence[SequenceRows], window: int | None = None) -> None:
+def fill_mask(
+    mask: NDArray[np.float32],
+    sequences: Sequence[SequenceRows],
+    latest_slots: Sequence[NDArray[np.intp]],
+    window: int | None = None,
+) -> None:
     """Lets each row see its sequence's slots, its ancestors and itself. `mask` is [width, slots + width].
 
-    With a `window`, a row sees only that many positions before its own. No other row sees a row of padding.
+    `latest_slots` are those of each sequence's tokens, or at least of its last `window`. With a `window`, a row sees
+    only that many positions before its own. No other row sees a row of padding.
     """
     width = mask.shape[0]
     slots = mask.shape[1] - width
     mask[...] = MASKED
     first_row = 0
-    for cache, _, parents, positions, _ in sequences:
-        own_slots = _slots_of(cache)
+    for (_, length, parents, positions, _), own_slots in zip(sequences, latest_slots, strict=True):
         end_row = first_row + len(parents)
         among_rows = mask[first_row:end_row, slots + first_row : slots + end_row]
         for row, parent in enumerate(parents):
@@ -339,24 +334,18 @@ def fill_mask(mask: NDArray[np.float32], sequences: Sequence[SequenceRows], wind
                 among_rows[row] = among_rows[parent]
             among_rows[row, row] = 0.0
         if window is None:
-            mask[first_row:end_row, _as_index(own_slots)] = 0.0
+            mask[first_row:end_row, as_index(own_slots)] = 0.0
         else:
+            first_position = length - len(own_slots)
             for row, position in enumerate(positions, first_row):
-                mask[row, own_slots[max(position - window, 0) :]] = 0.0
+                mask[row, own_slots[max(position - window - first_position, 0) :]] = 0.0
             among_rows[np.subtract.outer(positions, positions) > window] = MASKED
         first_row = end_row
 
     # Padding is given ordinary work, so that its activations stay in the range that a quantized graph expects.
     padding = np.arange(first_row, width)
-    mask[first_row:, _as_index(own_slots)] = 0.0
+    mask[first_row:, as_index(own_slots)] = 0.0
     mask[padding, slots + padding] = 0.0
-
-
-def _as_index(indices: NDArray[np.intp]) -> _Index:
-    """A slice if the indices are consecutive, since numpy copies through one much faster."""
-    if len(indices) and (np.diff(indices) == 1).all():
-        return slice(indices[0], indices[-1] + 1)
-    return indices
 
 
 def _slot_cache(cache: KvCache) -> SlotCache:

@@ -1,0 +1,264 @@
+"""The benchmarks of bundles for Qualcomm's chips. Their figures are a compiler's and an emulator's, not a chip's."""
+
+import argparse
+import collections
+import functools
+import itertools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+from unittest import mock
+
+from tqdm import tqdm
+
+import litert_executor as lx
+from benchmarks import conversion, exports, prompts
+from benchmarks.harness import Benchmark, Record, Row, Run
+from litert_executor.bundle import conformance, contract
+from litert_executor.bundle.contract import Role, Shape
+from litert_executor.executor.batch import BatchItem, Scored, SequenceState
+from litert_executor.executor.draft_step import Guess, Node
+from litert_executor.executor.model_runner import ModelRunner, narrowest
+from litert_executor.graph.outline import signature_ports
+from litert_executor.speculation.growth import Prices
+from litert_executor.speculation.widths import PassCosts
+
+_Counts = dict[str, int]  # of "tokens", "passes", "steps" of the head, "bytes", and plain decoding's "plain_bytes"
+_BATCH = 4  # requests at once
+_PAUSE_SECONDS = 0.003  # LiteRT-LM gives out the tokens of one pass in far less, and a pass takes far more
+
+
+class _Costs:
+    """The bytes that each signature of a compiled bundle moves."""
+
+    def __init__(self, path: Path) -> None:
+        bundle = lx.Bundle.open(path)
+        manifest = bundle.manifest()
+        if not manifest.traffic:
+            sys.exit(f"{path} is not compiled for a Qualcomm chip. Give a bundle that is as --compiled.")
+        self.chip = str(manifest.soc).removeprefix("qualcomm-").upper()
+        self.quantize = manifest.quantize
+        self.traffic = manifest.traffic
+        self.shapes = conformance.main_shapes(signature_ports(bundle, contract.MAIN))
+        self.sizes = sorted({shape.slots for shape in self.shapes.values()})
+        self._passes = {shape: self.traffic[name]["moved"] for name, shape in self.shapes.items()}
+        self.steps: dict[tuple[int, int], int] = {}  # of the head, by rows and slots
+        if contract.MTP_DRAFTER in bundle.sections and not manifest.imported_drafter:
+            for name, ports in signature_ports(bundle, contract.MTP_DRAFTER).items():
+                rows = ports.inputs[contract.ACTIVATIONS].shape[1]
+                self.steps[rows, ports.inputs[contract.MASK].shape[-1] - 1] = self.traffic[name]["moved"]
+
+    def slots(self, tokens: int) -> int:
+        return narrowest(min(tokens, self.sizes[-1]), self.sizes)
+
+    def passes(self, tokens: int) -> dict[int, int]:
+        """The bytes of each width of pass, with so many tokens in the cache."""
+        return {
+            shape.rows: moved
+            for shape, moved in self._passes.items()
+            if shape.slots == self.slots(tokens) and shape.role in (Role.DECODE, Role.VERIFY)
+        }
+
+
+class Compiled(Benchmark):
+    """The memory traffic of each pass of compiled bundles, by Qualcomm's compiler's own count."""
+
+    flags: ClassVar = {"compiled": None}
+
+    def measure(self, run: Run) -> dict[str, Any]:
+        samples = {}
+        for path in run.arguments.compiled:
+            costs = _Costs(path)
+            passes = [
+                {"role": shape.role.value, "rows": shape.rows, "slots": shape.slots, **costs.traffic[name]}
+                for name, shape in costs.shapes.items()
+                if shape.role is not Role.PREFILL
+            ]
+            samples[path.name] = {"chip": costs.chip, "quantize": costs.quantize, "passes": passes}
+        return samples
+
+    def rows(self, record: Record) -> list[Row]:
+        rows = []
+        for bundle in record.samples.values():
+            passes = {Shape(Role(one["role"]), one["rows"], one["slots"]): one for one in bundle["passes"]}
+            sizes = sorted({shape.slots for shape in passes})
+            for slots in sizes:
+                plain = passes[Shape(Role.DECODE, 1, slots)]["moved"]
+                row = {"Chip": bundle["chip"], "Bundle": f"{bundle['quantize']}, a context of {sizes[-1]:,}"}
+                row |= {"Slots": f"{slots:,}", "One row, MB": f"{plain / 1e6:,.0f}"}
+                for shape, counts in passes.items():
+                    if shape.slots == slots and shape.role is Role.VERIFY and shape.rows > 4:
+                        row[f"{shape.rows} rows over one"] = f"{counts['moved'] / plain:.2f}×"
+                    elif shape.slots == slots and shape.role is Role.CHUNK:
+                        row[f"Prefill of {shape.rows}, MB a token"] = f"{counts['moved'] / shape.rows / 1e6:.1f}"
+                rows.append(row)
+        return rows
+
+
+class Traffic(Benchmark):
+    """Memory traffic for each token on a Qualcomm chip, by its compiler's own count.
+
+    --bundle decodes the text on the CPU. It has the head and the widest pass of --compiled, in any quantization. Each
+    pass and each step of the head is charged the bytes that it moves in --compiled. The drafters get those as their
+    prices, where on a chip they would have its times.
+    """
+
+    flags: ClassVar = {
+        "prompts": None,
+        "count": 12,
+        "characters": 4000,
+        "max_tokens": 128,
+        "compiled": None,
+        "drafters": ["lookahead"],
+        "in_litert_lm": None,
+    }
+
+    def measure(self, run: Run) -> dict[str, Any]:
+        arguments = run.arguments
+        samples = {}
+        for costs in map(_Costs, arguments.compiled):
+            ways: dict[str, Callable[[], _Counts]] = {
+                f'`"{drafter}"`': functools.partial(_count_traffic, arguments, costs, drafter, 1)
+                for drafter in ("auto", *arguments.drafters)
+            }
+            ways[f'`"auto"`, {_BATCH} requests at once'] = functools.partial(
+                _count_traffic, arguments, costs, "auto", _BATCH
+            )
+            samples[costs.chip] = {name: run.step(f"{costs.chip}, {name}", count) for name, count in ways.items()}
+            if arguments.in_litert_lm:
+                chain = run.step("LiteRT-LM", functools.partial(_count_litert_lm_passes, arguments))
+                samples[costs.chip]["LiteRT-LM's chain"] = _charge_litert_lm(chain, costs)
+        return samples
+
+    def rows(self, record: Record) -> list[Row]:
+        return [
+            {
+                "Chip": chip,
+                "Drafter": name,
+                "Tokens per pass": f"{counts['tokens'] / counts['passes']:.2f}",
+                "Calls of the head per pass": f"{counts['steps'] / counts['passes']:.2f}",
+                "MB a token": f"{counts['bytes'] / counts['tokens'] / 1e6:,.0f}",
+                "Plain decoding's over that": f"{counts['plain_bytes'] / counts['bytes']:.2f}×",
+            }
+            for chip, ways in record.samples.items()
+            for name, counts in ways.items()
+        ]
+
+
+class _Meter:
+    """Charges a runner's passes and steps as a chip's, and makes a wide step of the head from steps of one row."""
+
+    def __init__(self, costs: _Costs, runner: ModelRunner) -> None:
+        self.counts = collections.Counter[str]()
+        self._costs = costs
+        self._cached = 0  # the tokens of all active sequences
+        self._activate = runner.activate
+        self._forward = runner.forward
+        self._draft_nodes = runner.draft_nodes
+        runner.draft_width = max((rows for rows, _ in costs.steps), default=1)
+        vars(runner).update(activate=self.activate, forward=self.forward, draft_nodes=self.draft_nodes)
+
+    def prices(self, cost_class: int) -> Prices:
+        widest_step = max(self._costs.steps, default=(1, 0))[0]
+        step = self._costs.steps.get((widest_step, self._costs.slots(self._cached)), 0)
+        return Prices(dict(sorted(self._costs.passes(self._cached).items())), step)
+
+    def activate(self, states: Sequence[SequenceState], *, is_repeatable: bool = False) -> None:
+        self._cached = sum(state.length for state in states)
+        self._activate(states, is_repeatable=is_repeatable)
+
+    def forward(self, batch: Sequence[BatchItem], rows: int | None = None) -> Any:
+        if any(item.scored is Scored.ALL for item in batch):
+            passes = self._costs.passes(self._cached)
+            self.counts["passes"] += 1
+            self.counts["bytes"] += passes[narrowest(sum(len(item.tree) for item in batch), passes)]
+        return self._forward(batch, rows)
+
+    def draft_nodes(self, state: SequenceState, nodes: Sequence[Node]) -> list[Callable[[], Guess]]:
+        rows = narrowest(len(nodes), (rows for rows, _ in self._costs.steps))
+        self.counts["steps"] += 1
+        self.counts["bytes"] += self._costs.steps[rows, self._costs.slots(self._cached)]
+        return [self._draft_nodes(state, [node])[0] for node in nodes]
+
+
+def _count_traffic(arguments: argparse.Namespace, costs: _Costs, drafter: str, at_once: int) -> _Counts:
+    texts = prompts.questions(arguments)
+    with lx.load(exports.our_bundle(arguments), threads=arguments.threads) as llm:
+        if llm.executor.widths[-1] != max(costs.passes(0)) or llm.executor.has_drafter != bool(costs.steps):
+            sys.exit("--bundle and --compiled must have the same widest pass, and both one of our heads or neither.")
+        meter = _Meter(costs, llm.executor.runner)
+        with mock.patch.object(PassCosts, "prices", meter.prices):
+            for first in tqdm(range(0, len(texts), at_once), drafter):
+                batch = texts[first : first + at_once]
+                for result in llm.generate_batch(batch, drafter=drafter, max_tokens=arguments.max_tokens):
+                    start = len(result.prompt_tokens)
+                    lengths = range(start, start + result.stats.decode_tokens)
+                    meter.counts["tokens"] += len(lengths)
+                    meter.counts["plain_bytes"] += sum(costs.passes(length)[1] for length in lengths)
+    return {"steps": 0, **meter.counts}
+
+
+def _count_litert_lm_passes(arguments: argparse.Namespace) -> _Counts:
+    """Decodes in LiteRT-LM's NPU executor, on the CPU. It reports no passes, so this counts its stream's pauses."""
+    import litert_lm
+
+    litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
+    settings = {
+        "backend": litert_lm.Backend.NPU(litert_dispatch_lib_dir=""),
+        "speculative_decoding_config": litert_lm.SpeculativeDecodingConfig(litert_lm.SpeculativeDecodingMode.ON),
+    }
+    greedy = litert_lm.SamplerConfig(top_k=1)
+    counts = {"tokens": 0, "passes": 0}
+    with litert_lm.Engine(str(arguments.in_litert_lm), **settings) as engine:
+        for text in tqdm(prompts.questions(arguments), "LiteRT-LM"):
+            with engine.create_conversation(max_output_tokens=arguments.max_tokens, sampler_config=greedy) as chat:
+                times = [time.perf_counter() for _ in chat.send_message_async(text)]
+            counts["tokens"] += len(times) - 1
+            counts["passes"] += sum(later - earlier > _PAUSE_SECONDS for earlier, later in itertools.pairwise(times))
+    return counts
+
+
+def _charge_litert_lm(chain: _Counts, costs: _Costs) -> _Counts:
+    """It runs one width on the largest cache, after a step of the head for each draft."""
+    steps = chain["passes"] * (costs.shapes["verify"].rows - 1)
+    moved = {name: counts["moved"] for name, counts in costs.traffic.items()}
+    return chain | {
+        "steps": steps,
+        "bytes": chain["passes"] * moved["verify"] + steps * moved[contract.LITERT_LM_DRAFTER],
+        "plain_bytes": chain["tokens"] * moved["decode"],
+    }
+
+
+class Accuracy(Benchmark):
+    """The distance from float of a16w8 and a16w4 bundles: on Qualcomm's emulator if compiled, or else on the CPU."""
+
+    flags: ClassVar = {"bundles": [], "prompts": None, "count": 24, "characters": 400, "max_tokens": 64}
+
+    def measure(self, run: Run) -> dict[str, Any]:
+        answers = functools.cache(lambda: conversion.float_answers(run.arguments))
+
+        def compare(path: Path) -> dict[str, Any]:
+            bundle = lx.Bundle.open(path)
+            shapes = conformance.main_shapes(signature_ports(bundle, contract.MAIN))
+            return conversion.distance(answers(), conversion.our_logits(path, answers())) | {
+                "quantize": bundle.manifest().quantize,
+                "chip": bundle.manifest().soc,
+                "cache_sizes": sorted({shape.slots for shape in shapes.values()}),
+            }
+
+        return {path.name: run.step(path.name, functools.partial(compare, path)) for path in run.arguments.bundles}
+
+    def rows(self, record: Record) -> list[Row]:
+        return [
+            {
+                "Recipe": figures["quantize"],
+                "Runs on": f"The emulator of {figures['chip'].split('-')[1].upper()}" if figures["chip"] else "The CPU",
+                "Cache sizes": ", ".join(map(str, figures["cache_sizes"])),
+                "Mean KL from float": f"{figures['divergence']:.2g}",
+                "Same top token": f"{figures['agreement']:.1%}",
+                "Positions": f"{figures['positions']:,}",
+            }
+            for figures in record.samples.values()
+        ]
