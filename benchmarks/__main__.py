@@ -83,6 +83,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "heads": {"type": _existing, "nargs": "+", "metavar": "HEAD", "required": True, "help": "two files of heads"},
     "widths": _NUMBER | {"nargs": "+", "help": "of the verify passes"},
     "compiled": {"type": _existing, "nargs": "+", "required": True, "help": "bundles for Qualcomm's chips"},
+    "at_once": _NUMBER | {"help": "requests in a batch, for one more row; 1 leaves that out"},
     "in_litert_lm": {"type": _existing, "metavar": "BUNDLE", "help": "with the same head, for LiteRT-LM to decode"},
     "plain": {"nargs": "*", "choices": ["logits", "widths"], "help": "what to compare in the plain graphs too"},
     "ggufs": {"type": _existing, "nargs": "+", "metavar": "GGUF", "required": True, "help": "files of --model"},

@@ -2,11 +2,12 @@
 
 import argparse
 import collections
+import contextlib
 import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
@@ -19,14 +20,13 @@ from benchmarks.harness import Benchmark, Record, Row, Run
 from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.batch import BatchItem, Scored, SequenceState
-from litert_executor.executor.draft_step import Guess, Node
+from litert_executor.executor.draft_step import Node
 from litert_executor.executor.model_runner import ModelRunner, narrowest
 from litert_executor.graph.outline import signature_ports
 from litert_executor.speculation.growth import Prices
 from litert_executor.speculation.widths import PassCosts
 
 _Counts = dict[str, int]  # of "tokens", "passes", "steps" of the head, "bytes", and plain decoding's "plain_bytes"
-_BATCH = 4  # requests at once
 _PAUSE_SECONDS = 0.003  # LiteRT-LM gives out the tokens of one pass in far less, and a pass takes far more
 
 
@@ -112,6 +112,7 @@ class Traffic(Benchmark):
         "max_tokens": 128,
         "compiled": None,
         "drafters": ["lookahead"],
+        "at_once": 4,
         "in_litert_lm": None,
     }
 
@@ -123,9 +124,9 @@ class Traffic(Benchmark):
                 f'`"{drafter}"`': functools.partial(_count_traffic, arguments, costs, drafter, 1)
                 for drafter in ("auto", *arguments.drafters)
             }
-            ways[f'`"auto"`, {_BATCH} requests at once'] = functools.partial(
-                _count_traffic, arguments, costs, "auto", _BATCH
-            )
+            if arguments.at_once > 1:
+                in_batches = functools.partial(_count_traffic, arguments, costs, "auto", arguments.at_once)
+                ways[f'`"auto"`, {arguments.at_once} requests at once'] = in_batches
             samples[costs.chip] = {name: run.step(f"{costs.chip}, {name}", count) for name, count in ways.items()}
             if arguments.in_litert_lm:
                 chain = run.step("LiteRT-LM", functools.partial(_count_litert_lm_passes, arguments))
@@ -148,39 +149,53 @@ class Traffic(Benchmark):
 
 
 class _Meter:
-    """Charges a runner's passes and steps as a chip's, and makes a wide step of the head from steps of one row."""
+    """Charges passes and steps as a chip's, and makes a wide step of the head from steps of one row."""
 
-    def __init__(self, costs: _Costs, runner: ModelRunner) -> None:
+    def __init__(self, costs: _Costs) -> None:
         self.counts = collections.Counter[str]()
         self._costs = costs
         self._cached = 0  # the tokens of all active sequences
-        self._activate = runner.activate
-        self._forward = runner.forward
-        self._draft_nodes = runner.draft_nodes
-        runner.draft_width = max((rows for rows, _ in costs.steps), default=1)
-        vars(runner).update(activate=self.activate, forward=self.forward, draft_nodes=self.draft_nodes)
 
-    def prices(self, cost_class: int) -> Prices:
+    @contextlib.contextmanager
+    def watching(self, runner: ModelRunner) -> Iterator[None]:
+        runner.draft_width = max((rows for rows, _ in self._costs.steps), default=1)
+        activate, forward, draft_nodes = ModelRunner.activate, ModelRunner.forward, ModelRunner.draft_nodes
+
+        def watched_activate(runner: ModelRunner, states: Sequence[SequenceState], **options: bool) -> None:
+            self._cached = sum(state.length for state in states)
+            activate(runner, states, **options)
+
+        def charged_forward(runner: ModelRunner, batch: Sequence[BatchItem], rows: int | None = None) -> Any:
+            self._charge_pass(batch)
+            return forward(runner, batch, rows)
+
+        def charged_step(runner: ModelRunner, state: SequenceState, nodes: Sequence[Node]) -> Any:
+            self._charge_step(len(nodes))
+            return [draft_nodes(runner, state, [node])[0] for node in nodes]
+
+        methods: dict[str, Any] = {
+            "activate": watched_activate,
+            "forward": charged_forward,
+            "draft_nodes": charged_step,
+        }
+        with mock.patch.multiple(ModelRunner, **methods), mock.patch.object(PassCosts, "prices", self._prices):
+            yield
+
+    def _prices(self, cost_class: int) -> Prices:
         widest_step = max(self._costs.steps, default=(1, 0))[0]
         step = self._costs.steps.get((widest_step, self._costs.slots(self._cached)), 0)
         return Prices(dict(sorted(self._costs.passes(self._cached).items())), step)
 
-    def activate(self, states: Sequence[SequenceState], *, is_repeatable: bool = False) -> None:
-        self._cached = sum(state.length for state in states)
-        self._activate(states, is_repeatable=is_repeatable)
-
-    def forward(self, batch: Sequence[BatchItem], rows: int | None = None) -> Any:
-        if any(item.scored is Scored.ALL for item in batch):
+    def _charge_pass(self, batch: Sequence[BatchItem]) -> None:
+        if any(item.scored is Scored.ALL for item in batch):  # prefill is left out
             passes = self._costs.passes(self._cached)
             self.counts["passes"] += 1
             self.counts["bytes"] += passes[narrowest(sum(len(item.tree) for item in batch), passes)]
-        return self._forward(batch, rows)
 
-    def draft_nodes(self, state: SequenceState, nodes: Sequence[Node]) -> list[Callable[[], Guess]]:
-        rows = narrowest(len(nodes), (rows for rows, _ in self._costs.steps))
+    def _charge_step(self, nodes: int) -> None:
+        rows = narrowest(nodes, (rows for rows, _ in self._costs.steps))
         self.counts["steps"] += 1
         self.counts["bytes"] += self._costs.steps[rows, self._costs.slots(self._cached)]
-        return [self._draft_nodes(state, [node])[0] for node in nodes]
 
 
 def _count_traffic(arguments: argparse.Namespace, costs: _Costs, drafter: str, at_once: int) -> _Counts:
@@ -188,8 +203,8 @@ def _count_traffic(arguments: argparse.Namespace, costs: _Costs, drafter: str, a
     with lx.load(exports.our_bundle(arguments), threads=arguments.threads) as llm:
         if llm.executor.widths[-1] != max(costs.passes(0)) or llm.executor.has_drafter != bool(costs.steps):
             sys.exit("--bundle and --compiled must have the same widest pass, and both one of our heads or neither.")
-        meter = _Meter(costs, llm.executor.runner)
-        with mock.patch.object(PassCosts, "prices", meter.prices):
+        meter = _Meter(costs)
+        with meter.watching(llm.executor.runner):
             for first in tqdm(range(0, len(texts), at_once), drafter):
                 batch = texts[first : first + at_once]
                 for result in llm.generate_batch(batch, drafter=drafter, max_tokens=arguments.max_tokens):

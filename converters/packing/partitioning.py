@@ -27,8 +27,10 @@ from litert_executor.graph.editing import (
     text,
     without_unused,
 )
+from litert_executor.graph.outline import each
 from litert_executor.graph.writer import write_tflite
 
+_MAX_OPERATORS = 9000  # of a signature in one part. The time of Qualcomm's compiler grows faster than their number.
 _ALIGNMENT = 4096  # of a compiled binary in the file
 _BinaryKey = tuple[Path, int]  # a compiled part, and the binary's offset in it
 
@@ -43,10 +45,12 @@ class _Piece(NamedTuple):
 
 def split(source: Path, max_bytes: float) -> list[Path]:
     """Writes parts of about `max_bytes` of weights or fewer, beside `source`. If one would do, returns `source`."""
-    count = math.ceil(source.stat().st_size / max_bytes)
+    content = np.memmap(source, np.uint8, "r").data
+    operators = max(subgraph.OperatorsLength() for subgraph in each(schema.Model.GetRootAs(content), "Subgraphs"))
+    count = math.ceil(max(len(content) / max_bytes, operators / _MAX_OPERATORS))
     if count == 1:
         return [source]
-    model = read_signatures(np.memmap(source, np.uint8, "r").data)
+    model = read_signatures(content)
     graphs = [SignatureEditor(model, signature) for signature in model.signatureDefs]
     part_of_weight = _assign_weights(max(graphs, key=lambda graph: len(graph.subgraph.operators)), count)
     parts = [model_beside(model) for _ in range(max(part_of_weight.values()) + 1)]
