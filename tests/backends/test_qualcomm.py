@@ -14,6 +14,7 @@ import torch
 import litert_executor as lx
 from converters.packing import compilation
 from converters.reports import Reports
+from litert_executor.backends import chips
 from litert_executor.backends.chips import Chip
 from litert_executor.backends.qualcomm import sdk
 from litert_executor.check.suite import CHECKS, CheckOptions, check_bundle
@@ -186,13 +187,22 @@ def assert_refused_at_load(bundle, folder, cause):
             lx.load(compiled, accelerator)
 
 
-def test_mask_beyond_a_mebibyte_is_refused_with_a_prefill_length_that_fits(grouped, tmp_path):
+def test_mask_beyond_a_mebibyte_is_refused_unless_it_is_added_in_parts(grouped, tmp_path):
     model = tiny.Converted(grouped.checkpoint, tmp_path / "long.litertlm")
     convert_in_process(model, "none", (8192, (4,), (64,), (8192,)))
     message = refused_for("SM8650", model.bundle, tmp_path)
-    assert "above 1 MiB" in message
-    assert "--prefill-lengths 16" in message  # 2 bytes x 3 heads x 8,192 slots, of which 21 rows fit
+    assert re.search("above 1 MiB.*--quantize a16w8", message)
     assert_refused_at_load(model.bundle, tmp_path, "above 1 MiB")
+
+
+def test_compiled_bundle_names_the_signatures_whose_masks_may_have_any_size(shared, monkeypatch):
+    bundle = lx.Bundle.open(shared[1])
+    tiled = bundle.manifest().tiled_signatures
+    assert tiled == ["chunk_16", "decode", "prefill_16", "verify"]
+    monkeypatch.setattr(chips, "_QUALCOMM_MASK_BYTES", 200)  # the head's one row of 65 columns is within it
+    chips.check_bundle(bundle, Chip.named("SM8650"), tiled)
+    with pytest.raises(lx.Error, match="mask of verify"):
+        chips.check_bundle(bundle, Chip.named("SM8650"), tiled[:-1])
 
 
 @pytest.mark.parametrize("name", ["format_1", "format_2"])

@@ -10,6 +10,9 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
 import litert_executor as lx
+from converters.drafter_export import Step
+from drafters.head_file import HeadFile
+from drafters.mtp_head import Head
 from litert_executor.bundle.options import ConvertOptions
 from litert_executor.graph import outline
 from tests import command, plugin_lists, tiny
@@ -154,14 +157,29 @@ def test_first_tokens_outliers_cost_the_other_tokens_no_precision(tmp_path):
 
 def test_default_shapes_are_few():
     shapes = [(shape.role.value, shape.rows, shape.slots) for shape in ConvertOptions("a16w8").shapes()]
-    assert shapes == [
-        ("prefill", 64, 2048),
-        ("decode", 1, 2048),
-        ("verify", 4, 2048),
-        ("verify", 32, 2048),
-        ("chunk", 64, 2048),
-    ]
-    assert ConvertOptions("a16w8").shapes([64])[0].rows == 32
+    passes = [("decode", 1), ("verify", 4), ("verify", 32), ("verify", 64), ("chunk", 128)]
+    assert shapes == [("prefill", 128, 2048), *((*one, slots) for slots in (2048, 512) for one in passes)]
+    assert ConvertOptions("a16w8").shapes([128])[0].rows == 64
+
+
+@pytest.mark.parametrize(
+    ("context", "sizes"),
+    [(512, (512,)), (768, (768,)), (8192, (512, 2048, 8192)), (32_768, (512, 2048, 8192, 32_768))],
+)
+def test_cache_sizes_grow_in_tiers(context, sizes):
+    assert ConvertOptions("a16w8", context).cache_sizes == sizes
+
+
+def test_npu_prefills_a_few_tokens_in_one_padded_pass_where_the_cpu_takes_them_one_by_one(converted):
+    for name, accelerator, rows in (("grouped a16w8", "cpu", 1), ("grouped a16w8 SM8650", "npu-emulator", 16)):
+        with lx.load(converted[name].bundle, accelerator) as llm:
+            assert llm.executor.runner.chunk_length(llm.executor.state, 2) == rows
+
+
+def test_sample_caches_for_lowering_a_large_models_head_take_no_memory(grouped):
+    step = Step(Head.from_file(HeadFile.read(grouped.head)))
+    inputs = step.sample_inputs(1, 10**6, 10**6)
+    assert max(tensor.untyped_storage().nbytes() for name, tensor in inputs.items() if "cache" in name) < 100
 
 
 def test_bad_calibration_is_refused_before_any_work(grouped, tmp_path):

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 import transformers
 from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.schema_py_generated import TensorType
 
 import litert_executor as lx
 from converters import drafter_export
@@ -225,7 +226,7 @@ def test_mtp_head_borrows_the_files_rows_of_the_lm_head(kept):
     assert np.array_equal(rows, table[[200, 3, 7]])
 
 
-def save_compressed(folder, bits, group_size):
+def save_compressed(folder, bits, group_size, is_signed=True):
     """Rounds a checkpoint's matrices in place, and writes their integers as compressed-tensors does."""
     floats = safetensors.torch.load_file(folder / "model.safetensors")
     stored = dict(floats)
@@ -235,7 +236,7 @@ def save_compressed(folder, bits, group_size):
         elif weight.ndim == 2:
             groups = weight.unflatten(1, (-1, group_size or weight.shape[1]))
             scales = (groups.abs().amax(dim=-1) / (2 ** (bits - 1) - 1.5)).bfloat16().float()
-            if bits == 4:
+            if bits == 4 and is_signed:
                 scales *= groups[..., 0].sign()
             values = (groups / scales[..., None]).nan_to_num().round()  # the padding token has zeros
             floats[name] = (values * scales[..., None]).flatten(1)
@@ -274,6 +275,25 @@ def test_every_kind_of_layer_keeps_its_integers_and_takes_an_mtp_head(tmp_path, 
         assert np.linalg.norm(llm.executor.prefill(tokens) - expected) < tolerance * np.linalg.norm(expected)
         plain, drafted = (llm.generate(tokens, max_tokens=8, drafter=name).tokens for name in ("none", "mtp"))
         assert drafted == plain
+
+
+def test_npu_bundle_keeps_4_bit_integers_that_have_a_scale_for_each_row(tmp_path):
+    folder = families.save_checkpoint(tmp_path / "phi3", "phi3")
+    compressed = save_compressed(folder, 4, None, is_signed=False)
+    model = tiny.Converted(folder, tmp_path / "model.litertlm")
+    reports = convert_in_process(dataclasses.replace(model, checkpoint=compressed), "a16w4")
+    assert "keep the checkpoint's own integers" in reports
+
+    graph = decode_graph(model.bundle)
+    stored = {
+        bytes(graph.model.buffers[tensor.buffer].data) for tensor in graph.tensors if tensor.type == TensorType.INT4
+    }
+    down = safetensors.torch.load_file(compressed / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
+    low, high = (down.numpy().view(np.uint8).reshape(-1, 2) & 15).T
+    assert bytes(low | high << 4) in stored
+    tokens = tiny.random_tokens(20)
+    with lx.load(model.bundle) as llm:
+        assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.999
 
 
 class Symmetric(PackedMatrix):
@@ -366,7 +386,10 @@ def test_matrix_whose_integers_do_not_fit_gets_8_bits_and_is_named(matrix, mappi
         (Symmetric(8, 32), {"quantize": "int8"}, "int8", True, None),
         (Symmetric(4, 32), {"quantize": "none"}, "none", False, None),
         (Symmetric(4, 32), {"quantize": "int8"}, "int8", False, "as --quantize int8 asks"),
-        (Symmetric(8, 32), {"quantize": "a16w8"}, "a16w8", False, "as --quantize a16w8 asks"),
+        (Symmetric(8, 32), {"quantize": "a16w8"}, "a16w8", False, "one scale for each row"),
+        (Symmetric(8, 128), {"quantize": "a16w8"}, "a16w8", True, None),
+        (Symmetric(4, 128), {"quantize": "a16w4", "calibration": "prompts.jsonl"}, "a16w4", True, None),
+        (Symmetric(4, 128), {"quantize": "a16w8"}, "a16w8", False, "can keep their integers, as a16w4"),
         (Symmetric(4, 32), {"requantize": True}, "int4", False, "as --requantize asks"),
         (Symmetric(6, 16), {}, "int8", False, "most are not symmetric integers"),
     ],

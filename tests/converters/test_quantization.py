@@ -18,6 +18,7 @@ from converters.quantize import calibration, recipe
 from converters.quantize.distance import Distance
 from converters.quantize.recipe import to_int4, to_int8
 from converters.quantize.rescaling import centred_head, smooth_layer
+from converters.quantize.rotation import rotate_layer
 from tests.catalogue import convert_in_process
 from tests.tiny import CONTEXT, Converted, opened, random_tokens, save_checkpoint
 
@@ -101,6 +102,37 @@ def test_smoothing_keeps_the_float_result_and_reduces_the_error_beside_large_cha
     smooth_layer(tensors, stats, "int8")
     assert relative_error(result(Weights), expected) < 1e-5
     assert relative_error(result(Int8Weights), expected) < 0.4 * relative_error(before, expected)
+
+
+def test_rotation_keeps_the_float_result_and_reduces_the_error_beside_large_weights(converted):
+    checkpoint = opened(converted["phi3"].checkpoint)
+    spec = checkpoint.spec
+    prologue = Weights({}, spec.epsilon)
+
+    def result(tensors):
+        run = calibration.begin_pass(checkpoint, prologue, random_tokens(30))
+        before = run.hidden
+        run.advance(lambda inputs: run_layer(spec.layers[0], Weights(tensors, spec.epsilon), inputs))
+        return run.hidden - before
+
+    exact, errors = [], []
+    for is_rotated in (False, True):
+        tensors = weight_mapping.layer_weights(spec, checkpoint.ropes, 0, checkpoint.read)
+        generator = torch.Generator().manual_seed(0)
+        for name in ("output", "up"):  # heavy tails, as real weights have
+            tensors[name] *= torch.randn(tensors[name].shape, generator=generator).exp()
+        stats = recipe.stats_to_collect(spec, 0, "a16w4")
+        calibration.Calibration(checkpoint, prologue, [random_tokens(99)]).advance(spec.layers[0], tensors, stats)
+        for input_stats in stats.values():
+            input_stats.damp()
+        if is_rotated:
+            rotate_layer(tensors, stats)
+        exact.append(result(tensors))
+        rounded = recipe.int4_matrices(recipe.quantize_weights(tensors, stats, "a16w4"))
+        tensors |= {name: rounded[name].dequantized() for name in ("output", "up")}
+        errors.append(relative_error(result(tensors), exact[-1]))
+    assert relative_error(*exact) < 1e-5
+    assert errors[1] < 0.7 * errors[0]
 
 
 def test_centred_lm_head_gives_the_same_logits_and_rounds_better(grouped):
