@@ -81,7 +81,7 @@ def _by_command(model, quantize):
     command.run("convert", model.checkpoint, "-o", model.bundle, *flags)
 
 
-def convert_in_process(model, quantize, shapes=None, allow_inaccurate=False):
+def convert_in_process(model, quantize, shapes=None, **more):
     """Quicker than the command: it imports nothing anew, and makes fewer shapes. Returns what it reported."""
     sizes = (
         tiny.CACHE_SIZES
@@ -90,7 +90,7 @@ def convert_in_process(model, quantize, shapes=None, allow_inaccurate=False):
     )
     for_npu = _WITH_RING if model.checkpoint.name.startswith("gemma") else _FOR_EMULATOR
     shapes = shapes or (for_npu if quantize in STATIC else (tiny.CONTEXT, (4, 16), tiny.PREFILL_LENGTHS, sizes))
-    options = ConvertOptions(quantize, *shapes, mtp=str(model.head or "none"), allow_inaccurate=allow_inaccurate)
+    options = ConvertOptions(quantize, *shapes, mtp=str(model.head or "none"), **more)
     (scratch := model.bundle.with_suffix(".scratch")).mkdir(exist_ok=True)
     job = Job(scratch / "output", find_head(options.mtp), [], Reports(reports := io.StringIO()))
     convert(Source(model.checkpoint), model.checkpoint.name, options, job)

@@ -141,6 +141,7 @@ class Checkpoint:
             model_context=self.model_context,
             default_context=options.context or own_context,
             longrope=self.longrope,
+            int8_cache=options.int8_cache,
         )
 
     def caveats(self) -> Iterator[str]:

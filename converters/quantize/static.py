@@ -1,5 +1,7 @@
 """Rewrites graphs with integer weights as a16w8 or a16w4, whose matmuls and KV cache are int16 at fixed scales.
 
+The cache may be int8 instead. A pass's own keys and values then are too, so that a token counts the same in both.
+
 A scale is looked up by a key that is the same in every signature: a cache's port name, or a name from `_operands`.
 
 ai-edge-quantizer 0.10 has static recipes, but it cannot give one scale to tensors in different signatures and files,
@@ -19,6 +21,7 @@ from litert_executor.graph.editing import SignatureEditor, kind_of, needed_for, 
 from litert_executor.graph.mixers import find_mixers
 
 Scales = Mapping[str, float]  # by key
+INT8_MAX = np.iinfo(np.int8).max
 INT16_MAX = np.iinfo(np.int16).max
 PROBABILITIES = "probabilities"  # the key of every attention's
 _OPERATOR = schema.BuiltinOperator
@@ -38,20 +41,20 @@ def tensors_to_scale(graph: SignatureEditor) -> Iterator[tuple[str, int]]:
         yield from ((key, index) for key, index in operands if index not in caches)
 
 
-def make_static(model: Any, scales: Scales, *, matmuls: bool) -> None:
-    """Makes the KV cache int16 in every signature and, with `matmuls`, the linear layers and attention too."""
+def make_static(model: Any, scales: Scales, *, matmuls: bool, int8_cache: bool) -> None:
+    """Quantizes the KV cache in every signature and, with `matmuls`, the linear layers and attention too."""
     for signature in model.signatureDefs:
-        _Int16Rewriter(SignatureEditor(model, signature), scales).run(matmuls=matmuls)
+        _Int16Rewriter(SignatureEditor(model, signature), scales, _cache_type(int8_cache)).run(matmuls=matmuls)
 
 
 def read_cache_scales(model: Any) -> dict[str, float]:
     """Returns the KV cache's scales from a main model that is static already."""
     graph = SignatureEditor(model, model.signatureDefs[0])
     caches = {name: graph.tensors[index] for name, index in graph.ports("inputs").items() if contract.is_cache(name)}
-    return {name: float(tensor.quantization.scale[0]) for name, tensor in caches.items() if tensor.type == _INT16}
+    return {name: float(tensor.quantization.scale[0]) for name, tensor in caches.items()}
 
 
-def retype_cache_updates(aux: Any, scales: Scales) -> None:
+def retype_cache_updates(aux: Any, scales: Scales, *, int8_cache: bool) -> None:
     """Gives the cache-update graphs the cache's type. They only copy, so they need no other change."""
     for graph in (SignatureEditor(aux, signature) for signature in aux.signatureDefs):
         caches = _cache_ports(graph)
@@ -59,8 +62,12 @@ def retype_cache_updates(aux: Any, scales: Scales) -> None:
             if operator.inputs[0] in caches:
                 caches[operator.outputs[0]] = caches[operator.inputs[0]]
         for index, cache in caches.items():
-            graph.tensors[index].type = _INT16
+            graph.tensors[index].type = _cache_type(int8_cache)
             graph.tensors[index].quantization = quantization([scales[cache]])
+
+
+def _cache_type(int8_cache: bool) -> int:
+    return schema.TensorType.INT8 if int8_cache else _INT16
 
 
 def _cache_ports(graph: SignatureEditor) -> dict[int, str]:
@@ -109,8 +116,9 @@ def _operands(graph: SignatureEditor, operator: Any, caches: Mapping[int, str]) 
 class _Int16Rewriter:
     """Rewrites one signature. Matmuls get QUANTIZE before them and DEQUANTIZE after; all else stays float."""
 
-    def __init__(self, graph: SignatureEditor, scales: Scales) -> None:
+    def __init__(self, graph: SignatureEditor, scales: Scales, cache_type: int) -> None:
         self._graph = graph
+        self._cache_type = cache_type
         self._scales = scales
         self._int16_forms: dict[tuple[int, float], int] = {}  # by a float tensor's index and the scale
 
@@ -151,8 +159,9 @@ class _Int16Rewriter:
 
         scale = self._scales[output_key]
         right_key, _ = inputs[-1]
-        if right_key.startswith(_VALUE_CACHE):  # one token may get all the attention; the cache has a bit to spare
-            scale = max(scale, self._scales[right_key] / 2)
+        if right_key.startswith(_VALUE_CACHE):  # one token may get all the attention
+            largest_value = INT16_MAX / 2 if self._cache_type == _INT16 else INT8_MAX  # int16 has a bit to spare
+            scale = max(scale, self._scales[right_key] * largest_value / INT16_MAX)
         if kind_of(graph.model, original) == _OPERATOR.FULLY_CONNECTED:
             operator.inputs += [original.inputs[1], -1]  # the bias stays float, and is added below
         bias = original.inputs[2] if len(original.inputs) > 2 else -1
@@ -186,7 +195,8 @@ class _Int16Rewriter:
 
     def _new_int16_form(self, key: str, index: int) -> int:
         scale = self._scales[key]
-        self._int16_forms[index, scale] = self._graph.tensor(self._graph.tensors[index].shape, _INT16, scale)
+        kind = self._cache_type if contract.is_cache(key) else _INT16
+        self._int16_forms[index, scale] = self._graph.tensor(self._graph.tensors[index].shape, kind, scale)
         return self._int16_forms[index, scale]
 
     def _take_name(self, port: int, former_port: int) -> int:

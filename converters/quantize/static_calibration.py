@@ -59,15 +59,19 @@ def quantize_statically(
     scales = {section: _scales(probes) for section, probes in observed.items()}
 
     if has_new_main:
-        cache_scales = {key: scale for key, scale in scales[contract.MAIN].items() if contract.is_cache(key)}
+        factor = (
+            static.INT16_MAX / _HEADROOM / static.INT8_MAX if manifest.int8_cache else 1
+        )  # int8 has no bit to spare
+        cache_scales = {key: factor * scale for key, scale in scales[contract.MAIN].items() if contract.is_cache(key)}
         with rewrite_tflite(graphs[contract.AUX]) as aux:
-            static.retype_cache_updates(aux, cache_scales)
+            static.retype_cache_updates(aux, cache_scales, int8_cache=manifest.int8_cache)
         digest = storage.short_hash(repr(sorted(cache_scales.items())))
         manifest = dataclasses.replace(manifest, cache_scales=digest, ties_scales=True)
     for section in sections:
         has_own_cache = section == contract.MTP_DRAFTER and manifest.imported_drafter
+        own_scales = scales[section] | ({} if has_own_cache else cache_scales)
         with rewrite_tflite(graphs[section]) as model:
-            static.make_static(model, scales[section] | ({} if has_own_cache else cache_scales), matmuls=True)
+            static.make_static(model, own_scales, matmuls=True, int8_cache=manifest.int8_cache and not has_own_cache)
     return manifest
 
 
@@ -82,10 +86,10 @@ class _Probes(NamedTuple):
 class _ObservedGraph(Graph):
     """A graph that records, while it runs, how large each of its float tensors gets."""
 
-    def __init__(self, device: Device, path: Path, cache_scales: static.Scales) -> None:
+    def __init__(self, device: Device, path: Path, cache_scales: static.Scales, *, int8_cache: bool) -> None:
         model = flatbuffer_utils.read_model(path)
-        if cache_scales:  # the drafter must read the int16 cache of a main model that is static already
-            static.make_static(model, cache_scales, matmuls=False)
+        if cache_scales:  # the drafter must read the cache of a main model that is static already
+            static.make_static(model, cache_scales, matmuls=False, int8_cache=int8_cache)
         self.probes = {
             text(signature.signatureKey): _add_probes(SignatureEditor(model, signature))
             for signature in model.signatureDefs
@@ -116,7 +120,9 @@ def _observe(
 ) -> dict[str, list[_Probes]]:
     """Answers each prompt, and then all as one long text. Returns what each section's signatures measured."""
     device = Device.create(create_environment(), "cpu", None)
-    observed = {name: _ObservedGraph(device, graphs[name], cache_scales) for name in sections}
+    observed = {
+        name: _ObservedGraph(device, graphs[name], cache_scales, int8_cache=manifest.int8_cache) for name in sections
+    }
     # The .packed files keep XNNPACK's copies of the weights out of memory.
     others = {
         name: Graph(device, path, str(path.with_suffix(".packed")))

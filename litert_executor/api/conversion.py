@@ -52,6 +52,7 @@ def convert(
     calibration: _Path | None = None,
     allow_inaccurate: bool = False,
     requantize: bool = False,
+    int8_cache: bool = False,
     windows: int = 1,
 ) -> Path:
     """Converts a checkpoint, a GGUF file or a LoRA, by its path or its hub name, and returns the path of the bundle.
@@ -69,6 +70,7 @@ def convert(
         "cache_sizes": cache_sizes,
         "allow_inaccurate": allow_inaccurate,
         "requantize": requantize,
+        "int8_cache": int8_cache,
         "windows": windows,
     }
     # A bundle's options cannot be changed, so it matters which were given. `!=` would fail on a numpy array.

@@ -76,6 +76,7 @@ class Manifest:
     litert_lm_caveats: Sequence[str] = ()  # what its chat template or widths keep from working in LiteRT-LM
     kept_integers: bool = False  # whether its matrices have the integers of a quantized checkpoint
     imported_drafter: ImportedDrafter | None = None  # from version 4
+    int8_cache: bool = False  # whether the KV cache of a16w8 or a16w4 has 8 bits
     tiled_signatures: Sequence[str] = ()  # those that were compiled for Qualcomm with their masks added in parts
     format_version: int = FORMAT_VERSION
 

@@ -97,6 +97,7 @@ class ConvertOptions(checks.Options):
     )
     allow_inaccurate: bool = option(False, "write a quantized bundle even if it is too far from the float model")
     requantize: bool = option(False, "round a quantized checkpoint again, even if its integers could be kept")
+    int8_cache: bool = option(False, "for an NPU, give the KV cache 8 bits and not 16")
     windows: int = option(1, "for an NPU, how many long texts' windows the sliding layers hold, for batches", ge=1)
 
     def __post_init__(self) -> None:
@@ -120,11 +121,11 @@ class ConvertOptions(checks.Options):
                 "--requantize is for a quantized bundle. A float one rounds nothing, so leave it out.",
                 option="requantize",
             )
-        if self.windows > 1 and self.quantize not in STATIC:
-            raise OptionError(
-                "--windows is for a16w8 and a16w4. Other bundles' sliding layers have every slot, so leave it out.",
-                option="windows",
-            )
+        for name in ("int8_cache", "windows"):
+            if getattr(self, name) != getattr(ConvertOptions, name) and self.quantize not in STATIC:
+                raise OptionError(
+                    f"{flag(name)} is for a16w8 and a16w4. Use one of those, or leave it out.", option=name
+                )
         self._fill_sizes()
 
     @property

@@ -1,6 +1,5 @@
 """The forms that `compile` gives a16w8 graphs for Hexagon: folded rows and tiled attention."""
 
-
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema

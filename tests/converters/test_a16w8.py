@@ -155,6 +155,21 @@ def test_first_tokens_outliers_cost_the_other_tokens_no_precision(tmp_path):
         assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.995
 
 
+@pytest.mark.extended
+def test_int8_cache_is_near_transformers_here_on_the_emulator_and_with_a_new_head(grouped, tmp_path):
+    model = tiny.Converted(grouped.checkpoint, tmp_path / "m.litertlm")
+    convert_in_process(model, "a16w8", int8_cache=True)
+    with_head, compiled = tmp_path / "head.litertlm", tmp_path / "npu.litertlm"
+    command.run("convert", model.bundle, "--mtp", grouped.head, "-o", with_head)
+    command.run("compile", with_head, "--soc", "SM8650", "--no-weight-sharing", "-o", compiled)
+    assert {kind for found in cache_quantizations(with_head).values() for kind, _ in found} == {"int8"}
+    tokens = random_tokens(40)
+    for bundle, accelerator in ((with_head, "cpu"), (compiled, "npu-emulator")):
+        with lx.load(bundle, accelerator) as llm:
+            assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.99
+            assert llm.generate(tokens[:8], max_tokens=40, drafter="mtp", ignore_eos=True).stats.tokens_per_pass > 1.05
+
+
 def test_default_shapes_are_few():
     shapes = [(shape.role.value, shape.rows, shape.slots) for shape in ConvertOptions("a16w8").shapes()]
     passes = [("decode", 1), ("verify", 4), ("verify", 32), ("verify", 64), ("chunk", 128)]
