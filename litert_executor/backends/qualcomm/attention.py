@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
 
 from litert_executor.backends.chips import QUALCOMM_MASK_VALUES
-from litert_executor.backends.qualcomm.folding import TILE_HEIGHT, folded_shape
+from litert_executor.backends.qualcomm.folding import TILE_HEIGHT
 from litert_executor.graph.builder import Builder
 from litert_executor.graph.dataflow import Dataflow, PatternError
 from litert_executor.graph.editing import SignatureEditor, kind_of
 
-# The most scores, and the most keys, that several heads may have at once. With more, QAIRT 2.51 spills them.
+# The most scores of one KV head, and the most keys of several, to take at once. With more, QAIRT 2.51 spills them.
 _MAX_JOINT_VALUES = 1 << 18
 
 
@@ -44,17 +44,13 @@ class _Tile(NamedTuple):
     rows: int
     heads: int  # the query heads that it has these rows of
 
-    def shape(self, columns: int) -> tuple[int, ...]:
-        """The shape of its queries, or of a matmul's result."""
-        return folded_shape(self.rows, columns) if self.heads == 1 else (1, 1, self.heads * self.rows, columns)
-
 
 def tile_attention(graph: SignatureEditor) -> bool:
     """Rewrites a signature. Returns whether every softmax in it was one of such an attention."""
     flow = Dataflow(graph)
     found = list(_find_attention(flow))
     too_large = {attention.add_parts.outputs[0]: attention for attention in found if not _fits(flow, attention)}
-    tiler = _Tiler(graph)
+    tiler = _Tiler(flow)
     with tiler.builder.rewriting() as operators:
         for operator in operators:
             if operator.outputs[0] in too_large:
@@ -97,14 +93,25 @@ def _match(flow: Dataflow, result: int) -> _Attention:
         (scored,) = flow.operands(dequantized, Kind.DEQUANTIZE)
         flow.operands(scored, Kind.BATCH_MATMUL)
         parts.append(_Part(flow.producers[scored], flow.producers[dequantized], *weighing[column]))
+    scales = {(_scale(flow, part.score), _scale(flow, part.quantize_probabilities)) for part in parts}
+    if len(scales) > 1:
+        raise PatternError("the parts have scales of their own, as in a bundle without `ties_scales`")
     return _Attention(parts, flow.producers[masked], mask, flow.producers[softmax], flow.producers[result])
 
 
+def _scale(flow: Dataflow, operator: Any) -> float:
+    return float(flow.graph.tensors[operator.outputs[0]].quantization.scale[0])
+
+
 def _fits(flow: Dataflow, attention: _Attention) -> bool:
-    """Whether an attention can stay as it is. The compiler's time grows faster than the number of operators."""
-    scores = attention.softmax.outputs[0]
+    """Whether an attention is best left as it is.
+
+    KV heads whose keys fit together stay together, since the compiler would interleave their tiles and spill those.
+    """
     cached_keys = attention.parts[0].score.inputs[1]
-    return max(flow.size(scores), flow.size(cached_keys)) <= _MAX_JOINT_VALUES
+    if flow.size(cached_keys) > _MAX_JOINT_VALUES or flow.size(attention.mask) > QUALCOMM_MASK_VALUES:
+        return False
+    return flow.shape(cached_keys)[1] > 1 or flow.size(attention.softmax.outputs[0]) <= _MAX_JOINT_VALUES
 
 
 def _tiles(group: int, rows: int, columns: int) -> list[_Tile]:
@@ -122,11 +129,11 @@ def _tiles(group: int, rows: int, columns: int) -> list[_Tile]:
 
 
 class _Tiler:
-    def __init__(self, graph: SignatureEditor) -> None:
-        self.builder = Builder(graph)
+    def __init__(self, flow: Dataflow) -> None:
+        self.builder = Builder(flow.graph)
+        self._flow = flow
         # Tiles share the slices of a head's keys and values, and all layers share those of a mask.
         self._narrow = functools.cache(self.builder.narrow)
-        self._reshape = functools.cache(self.builder.reshape)
 
     def add(self, attention: _Attention) -> None:
         builder = self.builder
@@ -143,7 +150,6 @@ class _Tiler:
     def _attend(self, attention: _Attention, head: int, tile: _Tile) -> int:
         """Returns what a tile's queries read, [1, 1, queries, head_size]."""
         builder = self.builder
-        count = tile.heads * tile.rows
         scores = [self._score(part, head, tile) for part in attention.parts]
         probabilities = self._softmax(attention, builder.concatenate(scores, axis=3), tile)
 
@@ -153,32 +159,38 @@ class _Tiler:
             columns = builder.shape(part_scores)[-1]
             values.append(self._weigh(part, head, builder.narrow(probabilities, 3, first_column, columns)))
             first_column += columns
-        shape = builder.shape(values[0])
-        return builder.reshape(builder.repeat(attention.add_parts, values, shape), [1, 1, count, shape[-1]])
+        return builder.repeat(attention.add_parts, values, builder.shape(values[0]))
+
+    def _head(self, tensor: int, head: int) -> int:
+        """One KV head of a tensor. If that has some of another's, it is cut from the other: two cuts would spill."""
+        if self._flow.kind(tensor) == Kind.SLICE:
+            whole, begin, _ = self._flow.operands(tensor, Kind.SLICE)
+            if self._flow.shape(whole)[2:] == self._flow.shape(tensor)[2:]:
+                return self._narrow(whole, 1, self._flow.integers(begin)[1] + head, 1)
+        return self._narrow(tensor, 1, head, 1)
 
     def _score(self, part: _Part, head: int, tile: _Tile) -> int:
         builder = self.builder
-        queries, keys = (self._narrow(tensor, 1, head, 1) for tensor in part.score.inputs)
+        queries, keys = (self._head(tensor, head) for tensor in part.score.inputs)
         queries = self._narrow(queries, 2, tile.first_query, tile.heads * tile.rows)
-        queries = self._reshape(queries, tile.shape(builder.shape(queries)[-1]))
-        shape = tile.shape(builder.shape(part.score.outputs[0])[-1])
-        return builder.repeat(part.dequantize_scores, [builder.repeat(part.score, [queries, keys], shape)], shape)
+        shape = [*builder.shape(queries)[:-1], builder.shape(part.score.outputs[0])[-1]]
+        return builder.repeat(part.score, [queries, keys], shape)
 
     def _softmax(self, attention: _Attention, scores: int, tile: _Tile) -> int:
+        """From int16 scores to int16 probabilities."""
         builder = self.builder
+        part = attention.parts[0]
         shape = builder.shape(scores)
+        floats = builder.repeat(part.dequantize_scores, [scores], shape)
         mask = self._narrow(attention.mask, 2, tile.first_row, tile.rows)
-        if tile.heads == 1:
-            mask = self._reshape(mask, tuple(shape))
-        else:
-            shape[1:3] = tile.heads, tile.rows
-        masked = builder.repeat(attention.add_mask, [builder.reshape(scores, shape), mask], shape)
-        return builder.reshape(builder.repeat(attention.softmax, [masked], shape), builder.shape(scores))
+        shape[1:3] = tile.heads, tile.rows
+        masked = builder.repeat(attention.add_mask, [builder.reshape(floats, shape), mask], shape)
+        probabilities = builder.reshape(builder.repeat(attention.softmax, [masked], shape), builder.shape(scores))
+        return builder.repeat(part.quantize_probabilities, [probabilities], builder.shape(scores))
 
     def _weigh(self, part: _Part, head: int, probabilities: int) -> int:
         builder = self.builder
         shape = builder.shape(probabilities)
-        quantized = builder.repeat(part.quantize_probabilities, [probabilities], shape)
         shape[-1] = builder.shape(part.weigh.outputs[0])[-1]
-        weighed = builder.repeat(part.weigh, [quantized, self._narrow(part.weigh.inputs[1], 1, head, 1)], shape)
+        weighed = builder.repeat(part.weigh, [probabilities, self._head(part.weigh.inputs[1], head)], shape)
         return builder.repeat(part.dequantize_values, [weighed], shape)

@@ -26,12 +26,6 @@ _REDUCTIONS = (Kind.MEAN, Kind.REDUCE_MAX, Kind.SUM)
 _Layout = Callable[[int, int], tuple[int, ...]]  # from the rows and the columns to a shape
 
 
-def folded_shape(rows: int, columns: int) -> tuple[int, ...]:
-    """The shape for a matrix on Hexagon. Its rows stay in one line unless they are a multiple of the tiles' height."""
-    height = 1 if rows % TILE_HEIGHT else TILE_HEIGHT
-    return 1, height, rows // height, columns
-
-
 def fold_rows(graph: SignatureEditor) -> None:
     """Runs each operator that treats rows alike on folded tensors. The results and the ports do not change."""
     builder = Builder(graph)
@@ -50,12 +44,16 @@ def fold_rows(graph: SignatureEditor) -> None:
                 builder.append(operator)
                 continue
             (output,) = operator.outputs
-            layout = _upright_shape if output == logits else folded_shape
+            layout = _upright_shape if output == logits else _folded_shape
             inputs = [fold(tensor, layout) for tensor in operator.inputs]
             rows = builder.shape(operator.inputs[0] if _is_reduction(builder, operator) else output)[-2]
             twins[output] = builder.like(output, layout(rows, builder.size(output) // rows))
             builder.append(_on_folded(builder, operator, inputs, twins[output]))
             builder.reshape_into(twins[output], output)  # this is dropped if every reader takes the twin
+
+
+def _folded_shape(rows: int, columns: int) -> tuple[int, ...]:
+    return 1, TILE_HEIGHT, rows // TILE_HEIGHT, columns
 
 
 def _upright_shape(rows: int, columns: int) -> tuple[int, ...]:
