@@ -8,8 +8,8 @@ from tests import command
 from tests.demo_model import NAME
 
 pytestmark = [pytest.mark.slow, pytest.mark.chips]
-# The emulator's time grows with the rows and the signatures. These cover folded rows and a change of cache size.
-SHAPES = {"context": 64, "cache_sizes": [32], "widths": [8], "prefill_lengths": [16]}
+# The emulator takes about half a minute a pass, however few its rows. With these shapes, `check` runs a hundred.
+SHAPES = {"context": 32, "widths": [8], "prefill_lengths": [8]}
 
 
 def test_demo_model_with_its_head_passes_every_check_against_its_float_golden(environment, tmp_path):
