@@ -39,7 +39,7 @@ class _Costs:
         if not manifest.traffic:
             sys.exit(f"{path} is not compiled for a Qualcomm chip. Give a bundle that is as --compiled.")
         self.chip = str(manifest.soc).removeprefix("qualcomm-").upper()
-        self.quantize = manifest.quantize
+        self.recipe = _recipe(bundle)
         self.traffic = manifest.traffic
         self.shapes = conformance.main_shapes(signature_ports(bundle, contract.MAIN))
         self.sizes = sorted({shape.slots for shape in self.shapes.values()})
@@ -51,7 +51,9 @@ class _Costs:
                 self.steps[rows, ports.inputs[contract.MASK].shape[-1] - 1] = self.traffic[name]["moved"]
 
     def slots(self, tokens: int) -> int:
-        return narrowest(min(tokens, self.sizes[-1]), self.sizes)
+        if tokens > self.sizes[-1]:
+            sys.exit(f"{tokens:,} tokens run together, which --compiled has no slots for. Lower --characters.")
+        return narrowest(tokens, self.sizes)
 
     def passes(self, tokens: int) -> dict[int, int]:
         """The bytes of each width of pass, with so many tokens in the cache."""
@@ -62,31 +64,35 @@ class _Costs:
         }
 
 
+def _recipe(bundle: lx.Bundle) -> str:
+    manifest = bundle.manifest()
+    return f"{manifest.quantize} with an int8 cache" if manifest.int8_cache else manifest.quantize
+
+
 class Compiled(Benchmark):
     """The memory traffic of each pass of compiled bundles, by Qualcomm's compiler's own count."""
 
     flags: ClassVar = {"compiled": None}
 
     def measure(self, run: Run) -> dict[str, Any]:
-        samples = {}
-        for path in run.arguments.compiled:
-            costs = _Costs(path)
+        bundles = []
+        for costs in map(_Costs, run.arguments.compiled):
             passes = [
                 {"role": shape.role.value, "rows": shape.rows, "slots": shape.slots, **costs.traffic[name]}
                 for name, shape in costs.shapes.items()
                 if shape.role is not Role.PREFILL
             ]
-            samples[path.name] = {"chip": costs.chip, "quantize": costs.quantize, "passes": passes}
-        return samples
+            bundles.append({"chip": costs.chip, "recipe": costs.recipe, "passes": passes})
+        return {"bundles": bundles}
 
     def rows(self, record: Record) -> list[Row]:
         rows = []
-        for bundle in record.samples.values():
+        for bundle in record.samples["bundles"]:
             passes = {Shape(Role(one["role"]), one["rows"], one["slots"]): one for one in bundle["passes"]}
             sizes = sorted({shape.slots for shape in passes})
             for slots in sizes:
                 plain = passes[Shape(Role.DECODE, 1, slots)]["moved"]
-                row = {"Chip": bundle["chip"], "Bundle": f"{bundle['quantize']}, a context of {sizes[-1]:,}"}
+                row = {"Chip": bundle["chip"], "Bundle": f"{bundle['recipe']}, a context of {sizes[-1]:,}"}
                 row |= {"Slots": f"{slots:,}", "One row, MB": f"{plain / 1e6:,.0f}"}
                 for shape, counts in passes.items():
                     if shape.slots == slots and shape.role is Role.VERIFY and shape.rows > 4:
@@ -103,6 +109,8 @@ class Traffic(Benchmark):
     --bundle decodes the text on the CPU. It has the head and the widest pass of --compiled, in any quantization. Each
     pass and each step of the head is charged the bytes that it moves in --compiled. The drafters get those as their
     prices, where on a chip they would have its times.
+
+    Plain decoding is of one request at a time, in the same runtime: LiteRT-LM's always has the largest cache.
     """
 
     flags: ClassVar = {
@@ -120,6 +128,8 @@ class Traffic(Benchmark):
         arguments = run.arguments
         samples = {}
         for costs in map(_Costs, arguments.compiled):
+            if costs.chip in samples:
+                sys.exit(f"Two of --compiled are for {costs.chip}. Give one bundle for each chip.")
             ways: dict[str, Callable[[], _Counts]] = {
                 f'`"{drafter}"`': functools.partial(_count_traffic, arguments, costs, drafter, 1)
                 for drafter in ("auto", *arguments.drafters)
@@ -129,6 +139,9 @@ class Traffic(Benchmark):
                 ways[f'`"auto"`, {arguments.at_once} requests at once'] = in_batches
             samples[costs.chip] = {name: run.step(f"{costs.chip}, {name}", count) for name, count in ways.items()}
             if arguments.in_litert_lm:
+                shapes = conformance.main_shapes(signature_ports(lx.Bundle.open(arguments.in_litert_lm), contract.MAIN))
+                if shapes["verify"].rows != costs.shapes["verify"].rows:
+                    sys.exit("--in-litert-lm and --compiled must have the same narrowest width.")
                 chain = run.step("LiteRT-LM", functools.partial(_count_litert_lm_passes, arguments))
                 samples[costs.chip]["LiteRT-LM's chain"] = _charge_litert_lm(chain, costs)
         return samples
@@ -257,23 +270,25 @@ class Accuracy(Benchmark):
         def compare(path: Path) -> dict[str, Any]:
             bundle = lx.Bundle.open(path)
             shapes = conformance.main_shapes(signature_ports(bundle, contract.MAIN))
+            sizes = {shape.slots for shape in shapes.values()}
+            longest = max(len(answer.prompt) + len(answer.tokens) for answer in answers())
             return conversion.distance(answers(), conversion.our_logits(path, answers())) | {
-                "quantize": bundle.manifest().quantize,
+                "recipe": _recipe(bundle),
                 "chip": bundle.manifest().soc,
-                "cache_sizes": sorted({shape.slots for shape in shapes.values()}),
+                "cache_sizes": sorted(size for size in sizes if size <= narrowest(longest, sizes)),
             }
 
-        return {path.name: run.step(path.name, functools.partial(compare, path)) for path in run.arguments.bundles}
+        return {"bundles": [run.step(str(path), functools.partial(compare, path)) for path in run.arguments.bundles]}
 
     def rows(self, record: Record) -> list[Row]:
         return [
             {
-                "Recipe": figures["quantize"],
+                "Recipe": figures["recipe"],
                 "Runs on": f"The emulator of {figures['chip'].split('-')[1].upper()}" if figures["chip"] else "The CPU",
-                "Cache sizes": ", ".join(map(str, figures["cache_sizes"])),
+                "Cache sizes that ran": ", ".join(map(str, figures["cache_sizes"])),
                 "Mean KL from float": f"{figures['divergence']:.2g}",
                 "Same top token": f"{figures['agreement']:.1%}",
                 "Positions": f"{figures['positions']:,}",
             }
-            for figures in record.samples.values()
+            for figures in record.samples["bundles"]
         ]

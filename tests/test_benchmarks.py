@@ -116,7 +116,7 @@ def test_traffic_charges_each_pass_and_each_step_of_the_head(measure, converted,
 def test_compiled_has_the_bytes_of_each_pass(converted, tmp_path):
     compiled = converted["grouped a16w8 SM8650"].bundle
     main(["compiled", "--model", "tiny", "--compiled", str(compiled), "--results", str(tmp_path)])
-    (bundle,) = json.loads((tmp_path / "compiled-tiny.json").read_text())["samples"].values()
+    (bundle,) = json.loads((tmp_path / "compiled-tiny.json").read_text())["samples"]["bundles"]
     expected = lx.Bundle.open(compiled).manifest().traffic["chunk_16"]
     assert {"role": "chunk", "rows": 16, "slots": 64, **expected} in bundle["passes"]
 

@@ -111,8 +111,6 @@ class Keeper:
         self._for_npu = for_npu
         self.keeps_tables = not for_npu
         self._rounded: dict[str, None] = {}  # the names of the matrices that are rounded again, in order
-        if for_npu:
-            self._rounded |= dict.fromkeys([EMBEDDING, LM_HEAD])
         if PER_LAYER_EMBEDDING in weights:  # LiteRT-LM reads these only with a scale for each row
             self._rounded[PER_LAYER_EMBEDDING] = None
         self._widened: dict[str, None] = {}  # the 4-bit matrices that are fused with an 8-bit one
@@ -142,6 +140,8 @@ class Keeper:
     def note(self) -> str:
         """Says what has been kept."""
         sentences = ["The matrices keep the checkpoint's own integers."]
+        if self._for_npu:
+            sentences.append("The embeddings and the LM head are rounded to 8 bits, as always for an NPU.")
         if self._rounded:
             sentences.append(f"These have none that fit, and are rounded to 8 bits: {_listed(self._rounded)}.")
         if self._widened:

@@ -120,7 +120,7 @@ class _Int16Rewriter:
         self._graph = graph
         self._cache_type = cache_type
         self._scales = scales
-        self._int16_forms: dict[tuple[int, float], int] = {}  # by a float tensor's index and the scale
+        self._quantized_forms: dict[tuple[int, float], int] = {}  # by a float tensor's index and the scale
 
     def run(self, *, matmuls: bool) -> None:
         graph = self._graph
@@ -132,14 +132,14 @@ class _Int16Rewriter:
         graph.subgraph.operators = []
 
         for name in filter(contract.is_cache, list(inputs)):
-            inputs[name] = self._take_name(self._add_int16_input(name, inputs[name]), inputs[name])
+            inputs[name] = self._take_name(self._add_cache_input(name, inputs[name]), inputs[name])
         for operator, operands in plan:
             if operands and matmuls:
                 self._add_matmul(operator, operands)
                 continue
             graph.subgraph.operators.append(operator)
             if operator.inputs[0] in caches and operator.outputs[0] in caches:
-                self._add_int16_slice(caches[operator.inputs[0]], operator)
+                self._add_cache_slice(caches[operator.inputs[0]], operator)
         for name, index in outputs.items():
             cache = contract.cache_of_slice(name)
             if cache:
@@ -176,28 +176,28 @@ class _Int16Rewriter:
         if bias >= 0:
             graph.run(_OPERATOR.ADD, [dequantized, bias], output, schema.AddOptionsT())
 
-    def _add_int16_slice(self, key: str, original: Any) -> None:
-        """Repeats a slice of a cache's heads on the int16 cache, so that a matmul reads them with no conversion."""
+    def _add_cache_slice(self, key: str, original: Any) -> None:
+        """Repeats a slice of a cache's heads on the quantized cache, so that a matmul reads them with no conversion."""
         inputs = [self._quantize(key, original.inputs[0]), *original.inputs[1:]]
-        self._graph.run(_OPERATOR.SLICE, inputs, self._new_int16_form(key, original.outputs[0]))
+        self._graph.run(_OPERATOR.SLICE, inputs, self._new_quantized_form(key, original.outputs[0]))
 
-    def _add_int16_input(self, key: str, index: int) -> int:
-        """Adds an int16 tensor, from which a former float input is now dequantized."""
-        quantized = self._new_int16_form(key, index)
+    def _add_cache_input(self, key: str, index: int) -> int:
+        """Adds a quantized tensor, from which a former float input is now dequantized."""
+        quantized = self._new_quantized_form(key, index)
         self._graph.run(_OPERATOR.DEQUANTIZE, [quantized], index)
         return quantized
 
     def _quantize(self, key: str, index: int) -> int:
-        """Returns the int16 form of a float tensor, and adds a QUANTIZE if there is none yet."""
-        if (index, self._scales[key]) not in self._int16_forms:
-            self._graph.run(_OPERATOR.QUANTIZE, [index], self._new_int16_form(key, index))
-        return self._int16_forms[index, self._scales[key]]
+        """Returns the quantized form of a float tensor, and adds a QUANTIZE if there is none yet."""
+        if (index, self._scales[key]) not in self._quantized_forms:
+            self._graph.run(_OPERATOR.QUANTIZE, [index], self._new_quantized_form(key, index))
+        return self._quantized_forms[index, self._scales[key]]
 
-    def _new_int16_form(self, key: str, index: int) -> int:
+    def _new_quantized_form(self, key: str, index: int) -> int:
         scale = self._scales[key]
         kind = self._cache_type if contract.is_cache(key) else _INT16
-        self._int16_forms[index, scale] = self._graph.tensor(self._graph.tensors[index].shape, kind, scale)
-        return self._int16_forms[index, scale]
+        self._quantized_forms[index, scale] = self._graph.tensor(self._graph.tensors[index].shape, kind, scale)
+        return self._quantized_forms[index, scale]
 
     def _take_name(self, port: int, former_port: int) -> int:
         """Swaps the names of two tensors, and returns the first."""

@@ -59,9 +59,8 @@ def quantize_statically(
     scales = {section: _scales(probes) for section, probes in observed.items()}
 
     if has_new_main:
-        factor = (
-            static.INT16_MAX / _HEADROOM / static.INT8_MAX if manifest.int8_cache else 1
-        )  # int8 has no bit to spare
+        # int8 has no bit to spare for headroom, so it clips what is beyond the peak.
+        factor = static.INT16_MAX / _HEADROOM / static.INT8_MAX if manifest.int8_cache else 1
         cache_scales = {key: factor * scale for key, scale in scales[contract.MAIN].items() if contract.is_cache(key)}
         with rewrite_tflite(graphs[contract.AUX]) as aux:
             static.retype_cache_updates(aux, cache_scales, int8_cache=manifest.int8_cache)

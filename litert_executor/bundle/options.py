@@ -23,7 +23,7 @@ _LITERT_LM_PREFILL = 128  # LiteRT-LM has one prefill length, and pays for all o
 # The default smaller caches, which only plain graphs use.
 _SHORT_CACHES = (384, 1024)
 _LONG_CACHES = (1024, 4096)
-_NPU_CACHES = (512, 2048, 8192, 32_768)  # fewer, since its compiler takes long over each signature
+_NPU_CACHES = (512, 2048, 8192, 32_768)  # far apart, since its compiler takes long over each signature
 
 
 class _Rows(NamedTuple):

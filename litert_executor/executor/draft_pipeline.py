@@ -197,9 +197,9 @@ def bind_draft_pipelines(
 
     pipelines: dict[int, list[DraftPipeline]] = {}
     for name in sorted(names, key=lambda name: graph.input_shapes(name)[contract.ACTIVATIONS]):
-        cache, shape = next(port for port in graph.input_shapes(name).items() if contract.is_cache(port[0]))
+        caches = {port: shape for port, shape in graph.input_shapes(name).items() if contract.is_cache(port)}
         for slots, decode in decodes.items():
-            if graphs[contract.MAIN].input_shapes(decode.main.name)[cache] == shape:
+            if caches.items() <= graphs[contract.MAIN].input_shapes(decode.main.name).items():
                 pipelines.setdefault(slots, []).append(make(graph.bind(name), decode))
     return pipelines
 

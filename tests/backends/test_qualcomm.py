@@ -89,7 +89,9 @@ def test_model_with_its_drafter_passes_the_checks(converted, environment, tmp_pa
     golden, texts = tmp_path / "golden", ["Name three rivers, and say where each of them ends. " * 2]
     check_bundle(lx.Bundle.open(converted[kind].bundle), CheckOptions(golden, record=True), environment, texts)
     compiled = lx.Bundle.open(converted[f"{kind} a16w8 {chip}"].bundle)
-    report = check_bundle(compiled, CheckOptions(golden, accelerator=EMULATOR, only=checks), environment, [])
+    tolerance = 0.7 if kind == "gemma4" else None  # on the CPU too, this random model's int8 uses up the usual 0.5
+    options = CheckOptions(golden, accelerator=EMULATOR, tolerance=tolerance, only=checks)
+    report = check_bundle(compiled, options, environment, [])
     assert (report.failures, report.accelerator) == ([], EMULATOR)
     assert {"coverage", "logits", "drafter"} <= {case.check for case in report.cases if not case.skipped}
 

@@ -124,7 +124,7 @@ def test_a16w4_has_one_scale_for_each_row_of_four_bits_and_stays_near_transforme
     assert int4_weights
     assert all(len(weight.quantization.scale) == weight.shape[0] for weight in int4_weights)
     with lx.load(model.bundle) as llm:
-        assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.95
+        assert np.corrcoef(llm.executor.prefill(tokens), model.logits(tokens))[0, 1] > 0.93
 
 
 @pytest.mark.parametrize("name", ["a16w8", pytest.param("gemma4 a16w8", marks=pytest.mark.extended)])

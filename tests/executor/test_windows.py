@@ -1,6 +1,5 @@
 """Sliding layers that keep only their window, as Gemma's do in a bundle for an NPU."""
 
-import dataclasses
 import itertools
 
 import numpy as np
@@ -9,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
+from converters import eager
 from litert_executor.backends.interface import CachedSequence
 from litert_executor.backends.kv_cache import BlockPool, KvCache
 from litert_executor.backends.litert.backend import PlainBackend
@@ -21,18 +21,24 @@ from litert_executor.graph import outline
 from tests import command, families, surgery
 from tests.catalogue import convert_in_process
 from tests.litert_lm_runtime import litert_lm_sequel, npu_engine, speculation
-from tests.tiny import random_tokens
+from tests.tiny import Converted, random_tokens
 
 RING = 64
 
 
 @pytest.fixture(scope="module")
 def gemma(converted, tmp_path_factory):
-    """A float bundle with the caches of an NPU's, so that its results can be exact."""
-    model = dataclasses.replace(converted["gemma4"], bundle=tmp_path_factory.mktemp("ring") / "m.litertlm")
+    """A float bundle with the caches of an NPU's, so that its results can be exact.
+
+    As in the real Gemma 4, the last sliding cache comes before the last global one. One cache size is the ring's.
+    """
+    folder = tmp_path_factory.mktemp("ring")
+    kinds = [families.SLIDING, families.SLIDING, families.FULL, families.SLIDING, families.FULL]
+    checkpoint = families.save_checkpoint(folder / "gemma4", "gemma4", layer_types=kinds, global_head_dim=12)
+    model = Converted(checkpoint, folder / "m.litertlm", families.save_assistant(folder / "head", global_head_dim=12))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("converters.modeling.geometry.STATIC", ["none"])
-        convert_in_process(model, "none", (128, (4,), (16,), (32, 128)))
+        convert_in_process(model, "none", (128, (4,), (16,), (32, RING, 128)))
     return model
 
 
@@ -88,9 +94,9 @@ def test_logits_do_not_depend_on_what_ran_before(llm):
     assert np.array_equal(llm.executor.prefill(tokens[96:]), fresh)
 
 
-def test_assistant_guesses_as_it_does_on_whole_caches(converted, llm):
-    with load_plain(converted["gemma4"].bundle) as whole:
-        for length in (3, 30, 70, 120):
+def test_assistant_guesses_as_it_does_on_whole_caches_in_torch(gemma, llm):
+    with eager.load(gemma.checkpoint, context=128, mtp=gemma.head) as whole:
+        for length in (3, 30, 50, 70, 120):
             guesses = []
             for executor in (llm.executor, whole.executor):
                 executor.truncate(0)
@@ -123,11 +129,16 @@ def test_saved_conversation_has_the_sliding_layers_of_all_its_tokens(llm, tmp_pa
     assert found.tokens == expected.tokens
 
 
+def is_plain(result):
+    """Whether a reply is long, and has nothing that the two runtimes print differently: bytes or special tokens."""
+    return len(result.tokens) == 16 and result.text.isascii() and min(result.tokens) > 2
+
+
 @pytest.mark.parametrize("speculating", [False, True])
 def test_litert_lm_gives_our_text_round_the_ring(gemma, llm, speculating):
     prompts = (f"{'the ferry crosses ' * 4}{number}" for number in itertools.count())
     answers = ((prompt, llm.generate(prompt, raw=True, max_tokens=16, drafter="none")) for prompt in prompts)
-    whole = ((prompt, ours) for prompt, ours in answers if len(ours.tokens) == 16 and ours.text.isascii())
+    whole = ((prompt, ours) for prompt, ours in answers if is_plain(ours))
     with npu_engine(gemma.bundle, speculative_decoding_config=speculation(speculating)) as engine:
         for prompt, ours in itertools.islice(whole, 3):
             assert len(ours.prompt_tokens) < RING < len(ours.prompt_tokens) + 8

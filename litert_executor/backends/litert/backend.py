@@ -252,9 +252,9 @@ class PlainBackend(Backend):
         end = max((_slots_of(cache).max(initial=-1) + 1 for cache in self._resident()), default=0)
         old = self.buffers
         self.caches[Shape(Role.DECODE, 1, size)].copy_from(old, slice(end), slice(end), self.whole_indices)
-        self._size = size
         if self.windows:
             self.windows.clear()
+        self._size = size
         for buffer in old.buffers:
             buffer.clear()  # frees its pages
 

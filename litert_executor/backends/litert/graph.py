@@ -235,7 +235,8 @@ class Graph:
             if port not in self._buffers:
                 self._check_cache_is_one_buffer(port, name)
                 handles = {port_name: self._new_buffer(name, tensor, get_requirements())}
-                group = [other for other in group_of.get(port_name, ()) if tensors[other].shape == port.shape]
+                alike = [other for other in group_of.get(port_name, ()) if tensors[other].shape == port.shape]
+                group = [other for other in alike if port._replace(name=other) not in self._buffers]
                 if group and self._accelerator == "cpu":
                     size = c_api.get_size("GetTensorBufferSize", handles[port_name])
                     handles = dict(zip(group, host_memory.evenly_spaced(tensor, size, len(group)), strict=True))

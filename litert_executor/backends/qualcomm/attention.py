@@ -132,11 +132,11 @@ class _Tiler:
     def __init__(self, flow: Dataflow) -> None:
         self.builder = Builder(flow.graph)
         self._flow = flow
-        # Tiles share the slices of a head's keys and values, and all layers share those of a mask.
-        self._narrow = functools.cache(self.builder.narrow)
+        self._narrow = functools.cache(self.builder.narrow)  # tiles share the slices of keys, values and the mask
 
     def add(self, attention: _Attention) -> None:
         builder = self.builder
+        self._narrow.cache_clear()  # a slice that layers shared would be copied from one compiled part to the next
         (result,) = attention.add_parts.outputs
         _, kv_heads, queries, _ = builder.shape(result)
         _, _, rows, columns = builder.shape(attention.mask)
