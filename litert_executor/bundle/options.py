@@ -35,7 +35,7 @@ class _Rows(NamedTuple):
 # conversion and the load, and an NPU's compiler may store the weights once for each.
 CPU_SHAPES = _Rows((4, 8, 16), (16, 64, 256))
 _CPU_DEFAULTS = (CPU_SHAPES, _Rows((4, 16), (16, 64)))
-_NPU_DEFAULTS = (_Rows((4, 32, 64), (128,)), _Rows((4,), (128,)))
+_NPU_DEFAULTS = (_Rows((4, 32), (128,)), _Rows((4,), (128,)))
 
 
 def flag(name: str) -> str:
@@ -75,7 +75,7 @@ class ConvertOptions(checks.Options):
         ge=MIN_CONTEXT,
         le=MAX_CONTEXT,
     )
-    widths: tuple[int, ...] = _sizes("widths", "rows of the verify passes (default: 4,8,16; for an NPU, 4,32,64)")
+    widths: tuple[int, ...] = _sizes("widths", "rows of the verify passes (default: 4,8,16; for an NPU, 4,32)")
     prefill_lengths: tuple[int, ...] = _sizes(
         "prefill_lengths", "rows of the prefill passes (default: 16,64,256; for an NPU, 128)"
     )

@@ -16,7 +16,7 @@ from converters.packing import compilation
 from converters.reports import Reports
 from litert_executor.backends import chips
 from litert_executor.backends.chips import Chip
-from litert_executor.backends.qualcomm import sdk
+from litert_executor.backends.qualcomm import emulator, sdk
 from litert_executor.check.suite import CHECKS, CheckOptions, check_bundle
 from litert_executor.graph import outline
 from tests import command, families, surgery, tiny
@@ -56,6 +56,18 @@ def test_report_has_every_signature_whole_with_its_traffic(shared):
     assert report["memory_traffic"].keys() == report["spill"].keys() == report["signatures"].keys()
     weights, cache = 2 * 48 * (80 + 48 + 3 * 80) + 320 * 48, 2 * 2 * (2 * 64 * 8) * 2
     assert weights + cache < report["memory_traffic"]["decode"] < report["memory_traffic"]["chunk_16"]
+
+
+def test_emulator_keeps_few_pieces_loaded_and_gives_the_same_results(converted, monkeypatch):
+    loads = []
+    load = emulator._session
+    monkeypatch.setattr(emulator, "_session", lambda *arguments: loads.append(arguments[0]) or load(*arguments))
+    model = converted["grouped a16w8 SM8650"]
+    assert_near_transformers(model, model.bundle)
+    with_room = len(loads)
+    monkeypatch.setattr(emulator, "_MAX_LOADED_BYTES", 1)
+    assert_near_transformers(model, model.bundle)
+    assert len(loads) > 2 * with_room
 
 
 def test_shared_weights_make_a_smaller_bundle(shared, converted):

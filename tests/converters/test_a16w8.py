@@ -172,7 +172,7 @@ def test_int8_cache_is_near_transformers_here_on_the_emulator_and_with_a_new_hea
 
 def test_default_shapes_are_few():
     shapes = [(shape.role.value, shape.rows, shape.slots) for shape in ConvertOptions("a16w8").shapes()]
-    passes = [("decode", 1), ("verify", 4), ("verify", 32), ("verify", 64), ("chunk", 128)]
+    passes = [("decode", 1), ("verify", 4), ("verify", 32), ("chunk", 128)]
     assert shapes == [("prefill", 128, 2048), *((*one, slots) for slots in (2048, 512) for one in passes)]
     assert ConvertOptions("a16w8").shapes([128])[0].rows == 64
 

@@ -27,10 +27,11 @@ from litert_executor.graph.editing import SignatureEditor, read_signatures, text
 _Arrays = Mapping[str, NDArray[Any]]
 _DOMAIN = "com.microsoft"
 _ONLY_ERRORS = 3  # onnxruntime's log severity
+_MAX_LOADED_BYTES = 600e6  # of one graph's binaries. With about a gigabyte of them, the emulator fails to allocate.
 
 
 class EmulatedGraph:
-    """A `Bindable` whose signatures consist of compiled pieces alone. They are loaded when they first run."""
+    """A `Bindable` whose signatures consist of compiled pieces alone. They are loaded when they run, and the latest stay."""
 
     def __init__(self, bundle: Bundle, section: str) -> None:
         self._content = memoryview(bundle.read(section))
@@ -40,6 +41,7 @@ class EmulatedGraph:
             text(signature.signatureKey): SignatureEditor(model, signature) for signature in model.signatureDefs
         }
         self._buffers: dict[tuple[str, tuple[int, ...]], HostBuffer] = {}
+        self._sessions = _Sessions(self._content)
 
     def output_names(self) -> dict[str, list[str]]:
         return {name: list(ports.outputs) for name, ports in self._ports.items()}
@@ -83,7 +85,7 @@ class EmulatedGraph:
             {re.sub(r"\W+", "_", text(graph.tensors[index].name)): arrays[index] for index in indices}
             for indices in (piece.inputs, piece.outputs)
         )
-        session = functools.cache(functools.partial(_session, piece.name, self._content[piece.binary], inputs, outputs))
+        session = functools.partial(self._sessions.get, piece, inputs, outputs)
 
         def run() -> None:
             for array, result in zip(outputs.values(), session().run(list(outputs), inputs), strict=True):
@@ -96,6 +98,25 @@ class EmulatedGraph:
             name: self._buffers.setdefault((name, port.shape), HostBuffer(np.zeros(port.shape, port.type)))
             for name, port in ports.items()
         }
+
+
+class _Sessions:
+    """The pieces of one graph that are loaded into the emulator."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._content = content
+        self._loaded: dict[tuple[str, int, int], Any] = {}  # by name, offset and size; the least recently used first
+
+    def get(self, piece: Piece, inputs: _Arrays, outputs: _Arrays) -> Any:
+        binary = self._content[piece.binary]
+        key = piece.name, piece.binary.start, len(binary)
+        if key in self._loaded:
+            self._loaded[key] = self._loaded.pop(key)
+            return self._loaded[key]
+        while self._loaded and sum(size for _, _, size in self._loaded) + len(binary) > _MAX_LOADED_BYTES:
+            del self._loaded[next(iter(self._loaded))]
+        self._loaded[key] = _session(piece.name, binary, inputs, outputs)
+        return self._loaded[key]
 
 
 def _session(graph: str, binary: memoryview, inputs: _Arrays, outputs: _Arrays) -> Any:
