@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,7 @@ from litert_executor.speculation.growth import Prices
 from litert_executor.speculation.widths import PassCosts
 
 _Counts = dict[str, int]  # of "tokens", "passes", "steps" of the head, "bytes", and plain decoding's "plain_bytes"
-_PAUSE_SECONDS = 0.003  # LiteRT-LM gives out the tokens of one pass in far less, and a pass takes far more
+_PAUSE_SHARE = 0.1  # of a pass's time. LiteRT-LM gives out the tokens of one pass in far less.
 
 
 class _Costs:
@@ -238,14 +239,16 @@ def _count_litert_lm_passes(arguments: argparse.Namespace) -> _Counts:
         "speculative_decoding_config": litert_lm.SpeculativeDecodingConfig(litert_lm.SpeculativeDecodingMode.ON),
     }
     greedy = litert_lm.SamplerConfig(top_k=1)
-    counts = {"tokens": 0, "passes": 0}
+    gaps: list[float] = []  # before each token but an answer's first
     with litert_lm.Engine(str(arguments.in_litert_lm), **settings) as engine:
         for text in tqdm(prompts.questions(arguments), "LiteRT-LM"):
             with engine.create_conversation(max_output_tokens=arguments.max_tokens, sampler_config=greedy) as chat:
                 times = [time.perf_counter() for _ in chat.send_message_async(text)]
-            counts["tokens"] += len(times) - 1
-            counts["passes"] += sum(later - earlier > _PAUSE_SECONDS for earlier, later in itertools.pairwise(times))
-    return counts
+            gaps += [later - earlier for earlier, later in itertools.pairwise(times)]
+    pause = _PAUSE_SHARE * statistics.quantiles(gaps, n=10)[-1]  # more than a tenth of the gaps are passes
+    if sum(pause / 2 < gap < 2 * pause for gap in gaps) > len(gaps) / 50:
+        sys.exit("LiteRT-LM's passes cannot be told from its pauses. Run this on a quiet machine.")
+    return {"tokens": len(gaps), "passes": sum(gap > pause for gap in gaps)}
 
 
 def _charge_litert_lm(chain: _Counts, costs: _Costs) -> _Counts:
