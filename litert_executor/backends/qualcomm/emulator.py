@@ -31,7 +31,7 @@ _MAX_LOADED_BYTES = 600e6  # of one graph's binaries. With about a gigabyte of t
 
 
 class EmulatedGraph:
-    """A `Bindable` whose signatures consist of compiled pieces alone. They are loaded when they run, and the latest stay."""
+    """A `Bindable` whose signatures consist of compiled pieces alone. They are loaded when they run."""
 
     def __init__(self, bundle: Bundle, section: str) -> None:
         self._content = memoryview(bundle.read(section))
