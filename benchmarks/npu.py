@@ -267,6 +267,11 @@ class Accuracy(Benchmark):
 
     flags: ClassVar = {"bundles": [], "prompts": None, "count": 24, "characters": 400, "max_tokens": 64}
 
+    def subject(self, arguments: argparse.Namespace) -> str:
+        """The emulator can score only a few prompts, so its runs have a record of their own."""
+        is_compiled = any(lx.Bundle.open(path).manifest().soc for path in arguments.bundles)
+        return super().subject(arguments) + (", compiled" if is_compiled else "")
+
     def measure(self, run: Run) -> dict[str, Any]:
         answers = functools.cache(lambda: conversion.float_answers(run.arguments))
 
