@@ -55,7 +55,7 @@ def exported(tmp_path_factory):
     return {name: Converted(model, folder / name / "model.litertlm") for name, (model, _) in exports.items()}
 
 
-@pytest.mark.parametrize("name", ["for Qualcomm", "SentencePiece", "ring", "per-layer"])
+@pytest.mark.parametrize("name", ["for Qualcomm", "SentencePiece", "per-layer"])
 @pytest.mark.extended
 def test_litert_lm_bundle_gives_transformers_logits_and_tokens(exported, name):
     model = exported[name]
@@ -177,6 +177,12 @@ def test_litert_lm_bundle_can_be_inspected_compiled_and_checked(exported, tmp_pa
     command.run("compile", bundle, "--soc", "intel-cpu", "-o", compiled)
     command.run("check", compiled, "--golden", tmp_path / "golden", "--accelerator", "npu", "--tolerance", 0.005)
     assert "cannot be changed" in command.refusal("convert", bundle, "--mtp", "none", "-o", tmp_path / "m.litertlm")
+
+
+@pytest.mark.extended
+def test_ring_buffers_are_refused_by_name(exported):
+    with pytest.raises(lx.Error, match=r"ring-buffer caches.*32 of 128 slots.*litert-executor convert"):
+        lx.load(exported["ring"].bundle)
 
 
 def with_state(graph):

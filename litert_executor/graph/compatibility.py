@@ -86,6 +86,9 @@ def _npu_layout_faults(bundle: Bundle, main: Mapping[str, Ports]) -> Iterator[st
     if not decode:
         yield "it has no signatures"
         return
+    slots = {decode.inputs[name].shape[-1] - 1 for name in contract.MASKS if name in decode.inputs}
+    if len(slots) > 1:  # only our own converter's rings have been tested
+        yield f"it has ring-buffer caches: its sliding layers hold {min(slots)} of {max(slots)} slots"
     yield from _embedder_faults(bundle, contract.EMBEDDER)
     if contract.has_per_layer_embeddings(decode.input_shapes()):
         yield from _embedder_faults(bundle, contract.PER_LAYER_EMBEDDER)
