@@ -80,9 +80,9 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     checkpoint = Checkpoint.open(source, options.graph_context, grows=options.quantize not in STATIC)
     choice = keeping.choose(checkpoint.weights, options)
     options = dataclasses.replace(options, quantize=choice.quantize)
-    checkpoint = dataclasses.replace(checkpoint, options=options)
-    if options.windows > 1 and not _has_ring(checkpoint, options):
+    if options.windows > 1 and not checkpoint.geometry.with_ring(dataclasses.replace(options, windows=1)).ring:
         raise Error("--windows would change nothing: this model's layers all get every slot. Leave it out.")
+    checkpoint = dataclasses.replace(checkpoint, options=options)
     keeper = keeping.Keeper(checkpoint.weights, for_npu=options.quantize in STATIC) if choice.keeps_integers else None
     manifest = checkpoint.manifest(name, options)
     head = load_head(job.head, manifest, checkpoint.geometry, checkpoint) if job.head else None
@@ -139,11 +139,6 @@ def replace_head(bundle: Bundle, job: Job) -> None:
     if head and contents.manifest.quantize in STATIC:
         _calibrate_for_npu(contents, [contract.MTP_DRAFTER], job, allow_inaccurate=False)
     _pack(contents, head, job)
-
-
-def _has_ring(checkpoint: Checkpoint, options: ConvertOptions) -> bool:
-    """Whether the sliding layers would keep only their window, without --windows."""
-    return bool(dataclasses.replace(checkpoint, options=dataclasses.replace(options, windows=1)).geometry.ring)
 
 
 def _write_embedder(

@@ -87,7 +87,7 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
 
 
 def shape_for_hexagon(path: Path) -> list[str]:
-    """Rewrites an a16w8 or a16w4 graph in forms that do not spill. Returns the signatures whose masks are tiled."""
+    """Rewrites an a16w8 or a16w4 graph in forms that spill less. Returns the signatures whose masks are tiled."""
     tiled_signatures = []
     with rewrite_tflite(path) as model:
         for signature in model.signatureDefs:

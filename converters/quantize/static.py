@@ -23,7 +23,7 @@ from litert_executor.graph.mixers import find_mixers
 Scales = Mapping[str, float]  # by key
 INT8_MAX = np.iinfo(np.int8).max
 INT16_MAX = np.iinfo(np.int16).max
-PROBABILITIES = "probabilities"  # the key of every attention's
+PROBABILITIES = "probabilities"  # the key of the one scale that all softmax outputs share
 _OPERATOR = schema.BuiltinOperator
 _INT16 = schema.TensorType.INT16
 _INTEGER_WEIGHTS = (schema.TensorType.INT8, schema.TensorType.INT4)

@@ -138,9 +138,8 @@ class Scheduler:
         backend = self._executor.backend
         has_slots = not backend.has_fixed_slots or footprint.tokens <= backend.cache_sizes[-1]
         lengths = [_planned_length(request, _RESERVED_TOKENS + headroom) for request in requests]
-        return (
-            has_slots and self._executor.runner.holds_windows(lengths) and footprint.counted_bytes <= self._cache.limit
-        )
+        has_window_slots = self._executor.runner.holds_windows(lengths)
+        return has_slots and has_window_slots and footprint.counted_bytes <= self._cache.limit
 
     def _footprint(self, requests: Sequence[Request], prefixes: Sequence[Prefix], reserved: int) -> Footprint:
         footprint = Footprint(self._executor.runner)

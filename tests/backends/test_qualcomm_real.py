@@ -24,4 +24,3 @@ def test_demo_model_with_its_head_passes_every_check_against_its_float_golden(en
     assert report.failures == []
     ran = {case.check for case in report.cases if not case.skipped}
     assert ran >= {"coverage", "logits", "padding", "cache", "borders", "agreement", "drafter", "acceptance"}
-    print(*(case.note for case in report.cases if case.note), sep="\n")

@@ -23,7 +23,7 @@ class _Span(NamedTuple):
     slots: NDArray[np.intp]  # of each position
 
     def within(self, begin: int, end: int) -> NDArray[np.intp]:
-        """The slots of these positions, as far as it has them without a gap."""
+        """The slots of the positions from `begin` to `end`, up to the first one that this span lacks."""
         return self.slots[begin - self.begin : end - self.begin] if begin >= self.begin else self.slots[:0]
 
 
@@ -47,7 +47,7 @@ class SlidingWindows:
             self._spans[cache] = _Span(begin, slots[: max(length - begin, 0)])
 
     def assume_in_order(self, buffers: KvBuffers, sequence: CachedSequence) -> None:
-        """Takes it that the caller has written the sequence's latest tokens, as a lone sequence's lie."""
+        """Records that the caller has written the sequence's latest tokens, each to the slot `position % slots`."""
         size = buffers.slots(self.indices[0])
         begin = max(sequence.length - size, 0)
         self._spans[sequence.cache] = _Span(begin, np.arange(begin, sequence.length) % size)

@@ -46,7 +46,7 @@ class _Tile(NamedTuple):
 
 
 def tile_attention(graph: SignatureEditor) -> bool:
-    """Rewrites a signature. Returns whether every softmax in it was one of such an attention."""
+    """Tiles a signature's large attentions. Returns whether it recognized the attention of every softmax."""
     flow = Dataflow(graph)
     found = list(_find_attention(flow))
     too_large = {attention.add_parts.outputs[0]: attention for attention in found if not _fits(flow, attention)}
@@ -162,7 +162,7 @@ class _Tiler:
         return builder.repeat(attention.add_parts, values, builder.shape(values[0]))
 
     def _head(self, tensor: int, head: int) -> int:
-        """One KV head of a tensor. If that has some of another's, it is cut from the other: two cuts would spill."""
+        """Slices one KV head from a tensor, or from the tensor that it is a slice of: a slice of a slice spills."""
         if self._flow.kind(tensor) == Kind.SLICE:
             whole, begin, _ = self._flow.operands(tensor, Kind.SLICE)
             if self._flow.shape(whole)[2:] == self._flow.shape(tensor)[2:]:

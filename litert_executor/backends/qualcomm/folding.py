@@ -57,7 +57,7 @@ def _folded_shape(rows: int, columns: int) -> tuple[int, ...]:
 
 
 def _upright_shape(rows: int, columns: int) -> tuple[int, ...]:
-    """From this shape QAIRT 2.51 writes a large float32 output once. From any other, it writes, reads and writes it."""
+    """The shape for the logits. From the other shapes that we tried, QAIRT 2.51 copies them through memory."""
     return 1, rows, 1, columns
 
 
