@@ -47,7 +47,8 @@ from litert_executor.errors import BundleError, ConversionError, DamagedBundleEr
 from litert_executor.executor.context import checked_context
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.store import cache, gguf_names, storage
-from litert_executor.text.language import Language, metadata_language
+from litert_executor.text.language import Language
+from litert_executor.text.litert_lm.metadata import metadata_language
 
 _LOGGER = logging.getLogger(__name__)
 _HUB_BUNDLE = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)/(?P<file>.+\.litertlm)", re.ASCII)

@@ -89,11 +89,17 @@ class Penalties:
         return self._reply[-config.window_size :] if config.window_size else self._reply
 
 
-def sampling_options(config: Any) -> dict[str, Any]:
-    """The options for a `SamplerConfig`. As in LiteRT-LM, one without a `top_k` is greedy."""
+def sampling_options(config: Any, stored: Any) -> dict[str, Any]:
+    """The options for a `SamplerConfig`, or else for the metadata's `stored` sampler_params.
+
+    As in LiteRT-LM, a config without a `top_k` is greedy.
+    """
     check_types(sampler_config=(config, litert_lm.SamplerConfig))
     if config is None:
-        return {}
+        if stored.type == stored.GREEDY or stored.k <= 1 or stored.temperature <= 0:
+            return {}
+        top_p = stored.p if stored.p and stored.type != stored.TOP_K else 1.0
+        return {"top_k": stored.k, "top_p": top_p, "temperature": stored.temperature, "seed": stored.seed}
     options = _SAMPLER_DEFAULTS | {key: value for key, value in dataclasses.asdict(config).items() if value is not None}
     is_greedy = options["top_k"] == 1 or not options["temperature"]
     return {} if is_greedy else options

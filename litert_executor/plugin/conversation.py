@@ -16,11 +16,13 @@ from litert_executor.engine.fair_lock import FairLock
 from litert_executor.engine.results import Piece
 from litert_executor.plugin.configs import MessageConfigs, format_options, tool_options
 from litert_executor.plugin.errors import PluginError, as_runtime_errors, check_types
-from litert_executor.plugin.messages import from_litert_lm, to_litert_lm, tool_message
+from litert_executor.plugin.messages import from_litert_lm, to_litert_lm
 from litert_executor.plugin.replies import Replier, ReplyState
 from litert_executor.text.chat_template import ChatTemplate
-from litert_executor.text.messages import Messages
-from litert_executor.text.rendering import quoted
+from litert_executor.text.litert_lm.template import response_part
+from litert_executor.text.messages import Messages, plain_messages
+from litert_executor.text.options import PromptOptions
+from litert_executor.text.rendering import quoted, rendered
 from litert_executor.text.tools import checked_tools
 
 _LOGGER = logging.getLogger(__name__)
@@ -31,12 +33,23 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
     """Made by `Engine.create_conversation`."""
 
     def __init__(
-        self, engine: Engine, replies: ReplyState, system_message: str | None, keeps_thoughts: bool, **settings: Any
+        self,
+        engine: Engine,
+        replies: ReplyState,
+        system_message: str | None,
+        *,
+        channel: str,
+        keeps_thoughts: bool,
+        must_call: bool,
+        **settings: Any,
     ) -> None:
+        """`channel` has the thoughts. If it `must_call`, a message without a `tool_choice` is answered by a call."""
         super().__init__(**settings)
         self._engine = engine
         self._replies = replies
+        self._channel = channel
         self._keeps_thoughts = keeps_thoughts
+        self._must_call = must_call
         self._lock = FairLock()
         if not all(isinstance(tool, litert_lm.Tool) or callable(tool) for tool in self.tools):
             raise PluginError("tools must be functions or Tool objects.")
@@ -50,7 +63,7 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
         self._definitions = checked_tools([tool.get_tool_description() for tool in tools])
         self._tools = {one["function"]["name"]: tool for one, tool in zip(self._definitions, tools, strict=True)}
         preface = [{"role": "system", "content": system_message}] if system_message else []
-        preface += [one for message in self.messages for one in from_litert_lm(message)]
+        preface += [one for message in self.messages for one in from_litert_lm(message, channel, is_preface=True)]
         self._preface_length = len(preface)
         template = self._template(self.thinking_config)
         self._chat = ours.Conversation(engine, preface, self._definitions, drop_oldest=False, template=template)
@@ -59,7 +72,7 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
     def send_message(self, message: Any, **configs: Any) -> Any:
         def exchange() -> Any:
             self._replies.renew_cancel_event()
-            *_, last = self._exchange(from_litert_lm(message), MessageConfigs(**configs), streams=False)
+            *_, last = self._exchange(from_litert_lm(message, self._channel), MessageConfigs(**configs), streams=False)
             return last
 
         return self._lock.run(exchange)
@@ -68,18 +81,21 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
     def send_message_async(self, message: Any, **configs: Any) -> Iterator[Any]:
         self._chat.check_open()
         self._replies.renew_cancel_event()
-        return self._exchange(from_litert_lm(message), MessageConfigs(**configs), streams=True)
+        return self._exchange(from_litert_lm(message, self._channel), MessageConfigs(**configs), streams=True)
 
     @as_runtime_errors()
     def render_message_to_string(self, message: Any) -> str:
         """What the message adds to the text that the model has seen."""
         self._chat.check_open()
         template = self._chat.template
+        tokenizer = self._engine.language.tokenizer
         history = self._chat.messages
         tools = self._definitions or None
-        text = template.render([*history, *from_litert_lm(message)], tools)
-        seen = template.render(history, tools, opens_reply=False) if self._has_replied else ""
-        return self._engine.language.tokenizer.unquote(text.removeprefix(seen))
+        messages = [*history, *from_litert_lm(message, self._channel)]
+        text = tokenizer.unquote(rendered(messages, tokenizer, template, PromptOptions(tools=tools)))
+        if self._has_replied:
+            return text.removeprefix(template.render(plain_messages(history, template), tools, opens_reply=False))
+        return text if tokenizer.start is None else text.removeprefix(tokenizer.spelling(tokenizer.start))
 
     @property
     def _has_replied(self) -> bool:
@@ -123,18 +139,19 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
             thinking_config = configs.thinking_config or self.thinking_config
             self._chat.template = self._template(thinking_config) or self._chat.template
             thinking = self._thinking_options(thinking_config)
-            options = thinking | tool_options(configs.tool_choice, self._definitions)
+            usual_choice = "required" if self._must_call and self._definitions else None
+            options = thinking | tool_options(configs.tool_choice or usual_choice, self._definitions)
             options["continue_final_message"] = configs.continue_final_message
 
             for tool_round in itertools.count():
                 for piece in self._formatted_reply(messages, options, configs, streams=streams):
                     if not piece.result and (piece.content or piece.reasoning):
-                        yield to_litert_lm(piece.content, thought=piece.reasoning)
+                        yield to_litert_lm(piece.content, channels={self._channel: piece.reasoning})
                 assert piece.result
                 messages = self._run_tools(piece.result.tool_calls, tool_round)
                 calls_for_app = [] if messages else piece.result.tool_calls
                 if piece.content or piece.reasoning or calls_for_app or not streams:
-                    yield to_litert_lm(piece.content, calls_for_app, piece.reasoning)
+                    yield to_litert_lm(piece.content, calls_for_app, {self._channel: piece.reasoning})
                 if not messages:
                     return
                 options = thinking  # the others are for the first reply alone
@@ -185,7 +202,8 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
                 "With automatic_tool_calling=False you decide when to stop."
             )
         handler = self.tool_event_handler
-        messages = []
+        ids = []
+        parts = []
         for call in calls:
             if handler and not handler.approve_tool_call(to_litert_lm("", [call])["tool_calls"][0]):
                 continue
@@ -196,8 +214,10 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
                 response = f"Error: {error}"
             if handler:
                 response = handler.process_tool_response(response)
-            messages.append(tool_message(call["name"], response, call["id"]))
-        return messages
+            ids.append(call["id"])
+            parts.append(response_part(call["name"], response))
+        messages = from_litert_lm({"role": "tool", "content": parts}, self._channel) if parts else []
+        return [message | {"tool_call_id": call_id} for message, call_id in zip(messages, ids, strict=True)]
 
     def _thinking_options(self, config: Any) -> dict[str, Any]:
         """The options for a `ThinkingConfig`. As in LiteRT-LM, a model that cannot think ignores one."""
@@ -209,11 +229,11 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
     def _template(self, thinking_config: Any) -> ChatTemplate | None:
         """The app's chat template or else the model's, with the variables that the configs set."""
         language = self._engine.language
-        own = language.template
+        own = language.plugin_template or language.template
         variables = dict(own.variables if own else self._engine.manifest.special_tokens)
         variables |= quoted(self.extra_context, language.tokenizer.quote)
         if thinking_config:
             variables["enable_thinking"] = thinking_config.enable_thinking
-        if self.chat_template:
-            return ChatTemplate(language.template_opening + self.chat_template, variables)
-        return ChatTemplate(own.source, variables) if own else None
+        if own:
+            return own.replaced(self.chat_template or own.source, variables)
+        return ChatTemplate(self.chat_template, variables) if self.chat_template else None

@@ -22,8 +22,12 @@ from litert_executor.plugin.errors import PluginError, as_runtime_errors, check_
 from litert_executor.plugin.replies import ReplyState
 from litert_executor.plugin.session import Session
 from litert_executor.store import storage
+from litert_executor.text.litert_lm.metadata import reasoning_channel
+from litert_executor.text.litert_lm.model_types import type_settings
+from litert_executor.text.litert_lm.template import THOUGHT_CHANNEL
 from litert_executor.text.prompt import check_size
 
+_CALLS_ONLY = 2  # CONSTRAINT_MODE_FUNCTION_CALL_ONLY
 _NO_CACHE = (":nocache", ":memory")  # LiteRT-LM's values of cache_dir that name no folder
 _UNSUPPORTED = {  # settings that are refused if they are set at all, and why
     "vision_backend": "takes no images",
@@ -67,6 +71,8 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         start = time.perf_counter()
         with _caching_in(cache_dir):
             self._engine = _load(model_path, backend, max_num_tokens)
+        assert isinstance(self._engine.executor, NpuExecutor)
+        self._metadata = self._engine.executor.bundle.metadata()
         self._load_seconds = time.perf_counter() - start
         self._context = max_num_tokens or self._engine.executor.context
 
@@ -82,14 +88,25 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         visual_token_budget: int | None = None,
         system_message: str | None = None,
         filter_channel_content_from_kv_cache: bool | None = None,
-        constrained_decoding_config: Any = None,  # ignored: a response_format works without it
+        constrained_decoding_config: Any = None,  # a response_format works without it
         **settings: Any,
     ) -> Conversation:
         refuse("takes no images", visual_token_budget=visual_token_budget)
         drafts = speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
         replies = self._reply_state(sampler_config, max_output_tokens, lora_config, drafts)
         settings |= {"sampler_config": sampler_config, "max_output_tokens": max_output_tokens}
-        return Conversation(self._engine, replies, system_message, not filter_channel_content_from_kv_cache, **settings)
+        check_types(constrained_decoding_config=(constrained_decoding_config, litert_lm.ConstrainedDecodingConfig))
+        is_constrained = bool(constrained_decoding_config and constrained_decoding_config.enable)
+        channel = reasoning_channel(self._metadata)
+        return Conversation(
+            self._engine,
+            replies,
+            system_message,
+            channel=channel.channel_name if channel else THOUGHT_CHANNEL,
+            keeps_thoughts=not filter_channel_content_from_kv_cache,
+            must_call=is_constrained and type_settings(self._metadata).get("constraint_mode") == _CALLS_ONLY,
+            **settings,
+        )
 
     @as_runtime_errors()
     def create_session(
@@ -106,9 +123,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         replies = self._reply_state(sampler_config, max_output_tokens, lora_config, drafts)
         if not apply_prompt_template:
             return Session(self._engine, replies)
-        executor = self._engine.executor
-        assert isinstance(executor, NpuExecutor)
-        affixes = executor.bundle.metadata().prompt_templates  # as in LiteRT-LM, a Jinja template does not count
+        affixes = self._metadata.prompt_templates  # as in LiteRT-LM, a Jinja template does not count
         return Session(self._engine, replies, affixes.user.prefix, affixes.user.suffix + affixes.model.prefix)
 
     @property
@@ -144,7 +159,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         self._engine.executor.check_open()
         check_types(lora_config=(lora, litert_lm.LoraConfig))
         refuse("has no LoRA", lora_config=lora and (lora.lora_path or lora.audio_lora_path))
-        options = sampling_options(sampler) | {"drafter": "auto" if drafts else "none"}
+        options = sampling_options(sampler, self._metadata.sampler_params) | {"drafter": "auto" if drafts else "none"}
         return ReplyState(options, max_tokens, self._context, self._load_seconds)
 
     def _refuse_unsupported_settings(self) -> None:

@@ -7,35 +7,41 @@ from typing import Any
 import litert_lm
 
 from litert_executor.plugin.errors import PluginError, refuse
+from litert_executor.text.litert_lm.template import with_parts
 from litert_executor.text.messages import Messages, checked_messages
 
-_THOUGHT = "thought"  # the channel that our bundles declare
 
-
-def from_litert_lm(given: Any) -> Messages:
-    """Converts one message. Each tool's response in it becomes a message of its own."""
+def from_litert_lm(given: Any, channel: str, *, is_preface: bool = False) -> Messages:
+    """Converts one message. Each tool's response in it becomes a message of its own. `channel` has the thoughts."""
     message = _as_dict(given)
+    try:  # LiteRT-LM 0.20 sorts the keys of a message that is sent
+        message = json.loads(json.dumps(message, default=str))
+        message = message if is_preface else json.loads(json.dumps(message, sort_keys=True))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise PluginError(f"A message must be plain JSON: {error}.") from None
     channels = dict(message.pop("channels", None) or {})
-    if _THOUGHT in channels:
-        message["reasoning_content"] = channels.pop(_THOUGHT)
-    refuse(f"has only the channel {_THOUGHT!r}", **{f"the channel {name!r}": True for name in channels})
+    if channel in channels:
+        message["reasoning_content"] = channels.pop(channel)
+    refuse(f"has only the channel {channel!r}", **{f"the channel {name!r}": True for name in channels})
 
     content = message.get("content") or ""
     texts = []
-    converted = []
+    converted: Messages = []
     for part in content if isinstance(content, list | tuple) else [content]:
         match part:
             case str(text) | {"type": "text", "text": str(text)}:
                 texts.append(text)
-            case {"type": "tool_response"}:
-                converted.append(tool_message(part.get("name", ""), part.get("response"), message.get("tool_call_id")))
+            case {"type": "tool_response"} | {"response": _}:
+                converted.append(_tool_message(part, message.get("tool_call_id"), joins=bool(converted)))
             case {"type": "image" | "audio" as kind}:
                 refuse("runs text models only", **{f"{kind} content": True})
             case _:
                 raise PluginError(f"A message holds {part!r:.80}, which is neither text nor a tool's response.")
     if texts or not converted:
         role = "assistant" if message.get("role") == "model" else message.get("role")
-        converted.append(message | {"role": role, "content": "".join(texts)})
+        joined = message | {"role": role, "content": "".join(texts)}
+        parts = [{"type": "text", "text": text} for text in texts]
+        converted.append(with_parts(joined, parts) if len(parts) > 1 or role == "tool" else joined)
     return checked_messages(converted)
 
 
@@ -51,17 +57,21 @@ def _as_dict(message: Any) -> dict[str, Any]:
     raise PluginError(f"A message is a string, Contents, a Message or a mapping, not {type(message).__name__}.")
 
 
-def tool_message(name: str, response: Any, call_id: str | None) -> dict[str, Any]:
+def _tool_message(part: Mapping[str, Any], call_id: str | None, *, joins: bool) -> dict[str, Any]:
     """Our message for what a tool returned."""
-    text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False, default=str)
-    return {"role": "tool", "name": name, "content": text} | ({"tool_call_id": call_id} if call_id else {})
+    response = part.get("response")
+    text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False)
+    message = {"role": "tool", "name": part.get("name", ""), "content": text}
+    message |= {"tool_call_id": call_id} if call_id else {}
+    return with_parts(message, [{**part, "type": "tool_response", "response": response}], joins=joins)
 
 
-def to_litert_lm(text: str, calls: Sequence[Mapping[str, Any]] = (), thought: str = "") -> Any:
+def to_litert_lm(text: str, calls: Sequence[Mapping[str, Any]] = (), channels: Mapping[str, str] | None = None) -> Any:
     """A message of the model's, or one chunk of it."""
-    contents = litert_lm.Contents.of(text) if text or not (calls or thought) else None
+    channels = {name: content for name, content in (channels or {}).items() if content}
+    contents = litert_lm.Contents.of(text) if text or not (calls or channels) else None
     return litert_lm.Message.model(
         contents,
         [litert_lm.ToolCall(call["name"], call["arguments"], call["id"]) for call in calls],
-        {_THOUGHT: thought} if thought else None,
+        channels or None,
     )

@@ -1,16 +1,18 @@
 """Renders a checkpoint's chat template as transformers does, in Jinja's sandbox."""
 
+import contextlib
 import datetime
 import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
-from jinja2 import Template, TemplateError, meta, nodes
+from jinja2 import Environment, Template, TemplateError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from litert_executor.errors import Error, OptionError
+from litert_executor.text.calls.format import CallFormat
 from litert_executor.text.thoughts import FORMATS
 
 Render = Callable[..., str]  # renders messages, and may take the keywords of `ChatTemplate.render`
@@ -22,18 +24,59 @@ def standard_jinja(source: str) -> str:
     return _GENERATION_TAG.sub(r"\1with\2", source)
 
 
+def configured(kind: type[ImmutableSandboxedEnvironment], **options: Any) -> Environment:
+    """A sandbox with the settings and the functions that chat templates expect."""
+    sandbox = kind(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"], **options)
+    sandbox.filters["tojson"] = to_json
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _format_now}
+    return sandbox
+
+
+@contextlib.contextmanager
+def explaining_syntax_errors() -> Iterator[None]:
+    try:
+        yield
+    except TemplateError as error:
+        raise Error(f"The model's chat template is not valid Jinja ({error}). Mend it in the checkpoint.") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str) -> Template:
+    with explaining_syntax_errors():
+        return configured(ImmutableSandboxedEnvironment).from_string(standard_jinja(source))
+
+
+class DeclaredCalls(NamedTuple):
+    """What a bundle says about its model's tool calls, apart from the template."""
+
+    form: CallFormat | None = None
+    is_binding: bool = False  # whether that form holds even if the template writes another
+    unsupported: str = ""  # the name of a setting that we cannot follow
+
+
 class ChatTemplate:
+    _compile = staticmethod(_compiled)
+
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         """`variables`, such as `bos_token`, are given to every rendering."""
         self.source = source
         self.variables = dict(variables)
         self.thoughts = next((thoughts for thoughts in FORMATS if thoughts.closing in source), None)
-        self._template = _compiled(source)
+        self.declared_calls = DeclaredCalls()
+        self._template = self._compile(source)
+
+    def replaced(self, source: str, variables: Mapping[str, Any]) -> Self:
+        """Another template for the same model."""
+        return type(self)(source, variables)
+
+    def prepared(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The messages with whatever must be read from their text before that is quoted."""
+        return messages
 
     @property
     def names(self) -> frozenset[str]:
         """The variables that it reads."""
-        return _names(self.source)
+        return _names(self._template.environment, self.source)
 
     def reads(self, variable: str) -> bool:
         return variable in self.names
@@ -48,10 +91,13 @@ class ChatTemplate:
     ) -> str:
         """The messages as text. `opens_reply` is transformers' `add_generation_prompt`."""
         try:
-            given = {"documents": None, **self.variables, **(variables or {})}
-            return self._template.render(given, messages=messages, add_generation_prompt=opens_reply, tools=tools)
+            given = {**self.variables, **(variables or {}), "add_generation_prompt": opens_reply}
+            return self._text(messages, tools, given)
         except Exception as error:  # a template is a program, and may fail in any way
             raise OptionError(f"The model's chat template refuses these messages: {error}", option="prompt") from None
+
+    def _text(self, messages: Sequence[Mapping[str, Any]], tools: Any, variables: Mapping[str, Any]) -> str:
+        return self._template.render({"documents": None, **variables}, messages=messages, tools=tools)
 
 
 def try_render(render: Render, messages: Sequence[Mapping[str, Any]]) -> str:
@@ -63,21 +109,8 @@ def try_render(render: Render, messages: Sequence[Mapping[str, Any]]) -> str:
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(source: str) -> Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _format_now}
-    try:
-        return sandbox.from_string(standard_jinja(source))
-    except TemplateError as error:
-        raise Error(f"The model's chat template is not valid Jinja ({error}). Mend it in the checkpoint.") from None
-
-
-@functools.lru_cache(maxsize=8)
-def _names(source: str) -> frozenset[str]:
-    tree = _compiled(source).environment.parse(standard_jinja(source))
+def _names(environment: Environment, source: str) -> frozenset[str]:
+    tree = environment.parse(standard_jinja(source))
     return frozenset(meta.find_undeclared_variables(tree)).intersection(_read_before_set(tree, frozenset()))
 
 
@@ -105,6 +138,6 @@ def _format_now(pattern: str) -> str:
     return datetime.datetime.now().strftime(pattern)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """The `tojson` filter. Jinja's own would escape characters for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

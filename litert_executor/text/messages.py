@@ -63,7 +63,7 @@ def plain_messages(messages: Iterable[Mapping[str, Any]], template: ChatTemplate
             message.setdefault("tool_call_id", unanswered.popleft())
         elif isinstance(calls, list):
             unanswered = collections.deque(call["id"] for call in calls if isinstance(call, dict) and "id" in call)
-    return plain
+    return template.prepared(plain)
 
 
 def _plain(message: Mapping[str, Any], template: ChatTemplate) -> dict[str, Any]:
@@ -174,7 +174,7 @@ def _with_probes(messages: Messages) -> tuple[Messages, dict[str, int]]:
     for index, message in enumerate(messages):
         if message["role"] != "assistant" and message["content"].strip():
             message = message | {"content": probe(index)}
-        if _calls_of(message):
+        if calls_of(message):
             renamed = [
                 call | {"function": call["function"] | {"name": probe(index)}} if "function" in call else call
                 for call in message["tool_calls"]
@@ -184,7 +184,7 @@ def _with_probes(messages: Messages) -> tuple[Messages, dict[str, int]]:
     return probed, probes
 
 
-def _calls_of(message: dict[str, Any]) -> list[Call]:
+def calls_of(message: Mapping[str, Any]) -> list[Call]:
     """A message's tool calls. There are none unless all of them have a name."""
     listed = message.get("tool_calls")
     calls = []
@@ -217,7 +217,7 @@ def _with_plain_ids(messages: Messages) -> Messages:
     rewritten = []
     for message in messages:
         calls = []
-        for call, (name, _) in zip(message.get("tool_calls") or (), _calls_of(message), strict=False):
+        for call, (name, _) in zip(message.get("tool_calls") or (), calls_of(message), strict=False):
             calls.append(call | {"id": call_id(next(numbers))})
             known[str(call.get("id"))] = {"tool_call_id": calls[-1]["id"], "name": name}
         if message["role"] == "tool":
@@ -237,7 +237,7 @@ def _with_calls_as_text(messages: Messages, form: CallFormat, fewest: int) -> Me
     """Writes the calls of each message that has `fewest` or more into its text. Llama 3's template takes only one."""
     rewritten = []
     for message in messages:
-        calls = _calls_of(message)
+        calls = calls_of(message)
         if len(calls) >= fewest:
             content = message["content"] + form.written(calls)
             message = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}

@@ -11,6 +11,8 @@ from sentencepiece import sentencepiece_model_pb2
 from litert_executor.text.tokenizer import BRACKETED, Tokenizer
 
 _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
+# sentencepiece 0.2.2 and later refuse a NUL in a piece, which a vocabulary that was converted from byte-level BPE has.
+_IN_PLACE_OF_NUL = "\ufdd0NUL\ufdd0"
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -22,17 +24,19 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, model: bytes, markup: str) -> None:
         """The model does not say which user-defined pieces are markers. Those in brackets that `markup` uses count."""
         self._model = sentencepiece_model_pb2.ModelProto.FromString(model)
-        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         special_tokens = {}
         for token, piece in enumerate(self._model.pieces):
+            if "\0" in piece.piece:
+                piece.piece = piece.piece.replace("\0", _IN_PLACE_OF_NUL)
             is_marker = piece.type == _Piece.USER_DEFINED and BRACKETED.fullmatch(piece.piece)
             if piece.type == _Piece.CONTROL or (is_marker and piece.piece in markup):
                 special_tokens[token] = piece.piece
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=self._model.SerializeToString())
         super().__init__(special_tokens)
 
     def decode(self, tokens: Sequence[int], *, with_special: bool = False) -> str:
         if not with_special:
-            return self._processor.decode([token for token in tokens if self.has_text(token)])
+            return self._processor.decode(list(filter(self.has_text, tokens))).replace(_IN_PLACE_OF_NUL, "\0")
         runs = itertools.groupby(tokens, self.special_tokens.__contains__)
         return "".join("".join(map(self.spelling, run)) if special else self.decode(list(run)) for special, run in runs)
 

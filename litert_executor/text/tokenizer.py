@@ -77,9 +77,12 @@ class Tokenizer(abc.ABC):
                 f"The prompt is not valid Unicode: it holds {text[error.start]!r}. Check its encoding.", option="prompt"
             ) from None
         start = []
-        if self.start is not None and (add_start or text.startswith(self.spelling(self.start))):
-            start = [self.start]
-            text = text.removeprefix(self.spelling(self.start))
+        if self.start is not None:
+            # Twice, where a template spells out the token that LiteRT-LM adds. SentencePiece reads neither from text.
+            spelling = self.spelling(self.start)
+            count = int(text.startswith(spelling)) + int(bool(spelling) and text.startswith(2 * spelling))
+            start = [self.start] * max(count, add_start)
+            text = text.removeprefix(count * spelling)
         add_start = add_start and not start
         if self._secret not in text:
             return start + self._encode(text, add_start, aliased=False)

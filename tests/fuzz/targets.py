@@ -22,8 +22,8 @@ from litert_executor.text.thoughts import FORMATS, Phase, ThoughtSpan
 
 CALL_FORMS = [
     *(JsonCalls("<c>", "</c>"), JsonCalls(""), JsonCalls("[C]", is_list=True)),
-    *(JsonCalls("<c>", "</c>", is_from_template=False), mistral.MistralCalls(mistral.OPENING), *gemma.FORMATS),
-    python_calls.PythonCalls(python_calls.OPENING, python_calls.CLOSING),
+    *(JsonCalls("<c>", "</c>", is_from_template=False), mistral.MistralCalls(mistral.OPENING)),
+    *(gemma.GEMMA_4, gemma.FUNCTION_GEMMA, python_calls.LFM, python_calls.TOOL_CODE),
     *(xml_calls.QwenCalls("<c>", "</c>"), xml_calls.MINICPM),
 ]
 _ANY_ARGUMENTS = ToolSchema({"name": "f"})

@@ -23,6 +23,11 @@ _LFM = (
     "{{ VALUE }}{{ ', ' if not loop.last }}{% endfor %}){{ ']<|tool_call_end|>' if loop.last }}"
 )
 _ESCAPED = r"""value | replace('\\', '\\\\') | replace("'", "\\'") | replace('\n', '\\n')"""
+_PYTHON_VALUE = f""""'" ~ {_ESCAPED} ~ "'" if value is string else value | tojson if value is iterable else value"""
+_TOOL_CODE = (
+    "{{ '```tool_code\\n' if loop.first }}{{ call.function.name }}(" + _EACH_ARGUMENT + "{{ key }}={{ VALUE }}"
+    "{{ ', ' if not loop.last }}{% endfor %}){{ '\\n```' if loop.last else '\\n' }}"
+)
 CALLS = {  # what a template writes for each call
     "qwen3.5": _QWEN.replace("VALUE", _QWEN_VALUE),
     "minicpm5": (
@@ -30,9 +35,8 @@ CALLS = {  # what a template writes for each call
         "{% set is_risky = value is string and ['<', '&', '\\n'] | select('in', value) | list %}"
         "{{ '<![CDATA[' ~ value ~ ']]>' if is_risky else value }}</param>{% endfor %}</function>"
     ),
-    "lfm2": _LFM.replace(
-        "VALUE", f""""'" ~ {_ESCAPED} ~ "'" if value is string else value | tojson if value is iterable else value"""
-    ),
+    "lfm2": _LFM.replace("VALUE", _PYTHON_VALUE),
+    "gemma3n": _TOOL_CODE.replace("VALUE", _PYTHON_VALUE),
 }
 
 

@@ -92,7 +92,7 @@ def test_plugin_runs_the_tool_with_typed_arguments(grouped, monkeypatch):
             only_last = source.replace("in messages", "in messages[-1:]")  # so that the context does not fill
             with wanting(monkeypatch, grouped.tokenizer, reply, "Done."):
                 assert str(engine.create_conversation(tools=[f], chat_template=only_last).send_message("?")) == "Done."
-    assert seen == [("1", 1)] * 3
+    assert seen == [("1", 1)] * len(call_forms.CALLS)
 
 
 def test_variable_that_a_template_sets_itself_is_no_switch_for_thinking(roomy):

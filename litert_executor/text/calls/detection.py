@@ -1,12 +1,13 @@
 """Finds a model's form of tool call, from what its chat template writes for one."""
 
+import dataclasses
 import functools
 import os
 
 from litert_executor.errors import OptionError
 from litert_executor.text.calls import gemma, mistral, python_calls, xml_calls
 from litert_executor.text.calls.format import CallFormat, call_id, calling_message
-from litert_executor.text.calls.json_calls import OBJECT, JsonCalls
+from litert_executor.text.calls.json_calls import HERMES, OBJECT, JsonCalls
 from litert_executor.text.chat_template import ChatTemplate
 from litert_executor.text.language import Language
 from litert_executor.text.tokenizer import Tokenizer
@@ -17,8 +18,8 @@ _TOOLS = [{"type": "function", "function": {"name": "tool", "description": ".", 
 # Guesses, for templates that take calls back only as text.
 _PHI = JsonCalls("<|tool_call|>", "<|/tool_call|>", is_list=True, is_from_template=False)
 _GRANITE_3 = JsonCalls("<|tool_call|>", is_list=True, is_from_template=False)
-_HERMES = JsonCalls("<tool_call>", "</tool_call>", is_from_template=False)
-_LFM = python_calls.PythonCalls(python_calls.OPENING, python_calls.CLOSING, is_from_template=False)
+_HERMES = dataclasses.replace(HERMES, is_from_template=False)
+_LFM = dataclasses.replace(python_calls.LFM, is_from_template=False)
 
 
 def call_format(template: ChatTemplate, language: Language) -> CallFormat:
@@ -51,30 +52,49 @@ def _detected_if_readable(template: ChatTemplate) -> CallFormat | None:
 
 @functools.lru_cache(maxsize=8)
 def _detected(template: ChatTemplate, stops: tuple[str, ...]) -> CallFormat | None:
-    """The form of the calls that the template writes, or None if it writes none."""
+    """The form of the calls that the template writes, or that the bundle declares. None if neither shows one."""
+    declared = template.declared_calls
+    if declared.unsupported:
+        raise OptionError(
+            f"This bundle's metadata has a {declared.unsupported} for its tool calls that we cannot follow. "
+            "Leave tools out, or convert its checkpoint.",
+            option="tools",
+        )
     written = _written_call(template, stops) if "tool_calls" in template.source else ""
+    if declared.form and _reads(declared.form, written):
+        return declared.form
+    if declared.form and (declared.is_binding or not written):
+        return dataclasses.replace(declared.form, is_from_template=False)
     if not written:
         return None
     known_forms = (
-        *gemma.FORMATS,
+        gemma.GEMMA_4,
+        gemma.FUNCTION_GEMMA,
         mistral.MistralCalls(mistral.OPENING, has_ids=mistral.ID in written),
-        python_calls.PythonCalls(python_calls.OPENING, python_calls.CLOSING),
+        python_calls.LFM,
+        python_calls.TOOL_CODE,
         xml_calls.QwenCalls.like(written),
         xml_calls.MINICPM,
     )
     for known in known_forms:
-        if known.opening and known.opening in written and known.read(written[written.index(known.opening) :]):
+        if _reads(known, written):
             return known
     for found in OBJECT.finditer(written):
         calls, length = JsonCalls("").read(written[found.start() :]) or ([], 0)
         if [call.name for call in calls] == [_PROBE]:
             key = "parameters" if '"parameters"' in written else "arguments"
             return _json_format(written[: found.start()].strip(), written[found.start() + length :].strip(), key)
+    if declared.form:
+        return dataclasses.replace(declared.form, is_from_template=False)
     raise OptionError(
         "This model writes its tool calls in a form that cannot be read: neither JSON, nor that of Gemma, LFM, "
         "MiniCPM5, Mistral or Qwen3.5. Leave tools out.",
         option="tools",
     )
+
+
+def _reads(form: CallFormat, written: str) -> bool:
+    return bool(form.opening and form.opening in written and form.read(written[written.index(form.opening) :]))
 
 
 def _written_call(template: ChatTemplate, stops: tuple[str, ...]) -> str:

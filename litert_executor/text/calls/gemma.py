@@ -47,9 +47,7 @@ class GemmaCalls(CallFormat):
         return [Call(head[1].strip(), reader.value())]
 
     def written(self, calls: Sequence[Call]) -> str:
-        return "".join(
-            f"{self.opening}call:{name}{self._spelled(arguments)}{self.closing}" for name, arguments in calls
-        )
+        return "".join(f"{self.opening}call:{name}{self.spelled(arguments)}{self.closing}" for name, arguments in calls)
 
     def grammar(self, tools: Sequence[ToolSchema], then: Then, *, is_single: bool) -> States:
         syntax = _Syntax(self.quote)
@@ -60,17 +58,17 @@ class GemmaCalls(CallFormat):
 
         return blanks([state for tool in tools for state in call(tool)])
 
-    def _spelled(self, value: Any) -> str:
+    def spelled(self, value: Any) -> str:
         if isinstance(value, dict):
-            return "{" + ",".join(f"{key}:{self._spelled(member)}" for key, member in value.items()) + "}"
+            return "{" + ",".join(f"{key}:{self.spelled(member)}" for key, member in value.items()) + "}"
         if isinstance(value, list):
-            return "[" + ",".join(map(self._spelled, value)) + "]"
+            return "[" + ",".join(map(self.spelled, value)) + "]"
         return self.quote + value + self.quote if isinstance(value, str) else json.dumps(value)
 
 
-FORMATS = (
-    GemmaCalls("<|tool_call>", "<tool_call|>", '<|"|>', stop="<|tool_response>"),
-    GemmaCalls("<start_function_call>", "<end_function_call>", "<escape>", stop="<start_function_response>"),
+GEMMA_4 = GemmaCalls("<|tool_call>", "<tool_call|>", '<|"|>', stop="<|tool_response>")
+FUNCTION_GEMMA = GemmaCalls(
+    "<start_function_call>", "<end_function_call>", "<escape>", stop="<start_function_response>"
 )
 
 

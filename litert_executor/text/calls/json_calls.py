@@ -104,6 +104,9 @@ class JsonCalls(CallFormat):
         return closed_object(properties, required)
 
 
+HERMES = JsonCalls("<tool_call>", "</tool_call>")
+
+
 def _call(value: Any) -> Call | None:
     """The call that an object is, if it holds a name, arguments and nothing else."""
     if not isinstance(value, dict):
