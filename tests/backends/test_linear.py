@@ -15,6 +15,8 @@ from tests.backends.driver import BAD_SHAPE, MULTIPLY, PACK
 from tests.backends.test_rowwise import FORMULAS
 
 EPSILON = 1e-3
+STATIC = (0.011, 0.02, 0.013)  # scales that clip some inputs and some results
+BY_CHANNEL = (Format.INT2_BY_CHANNEL, Format.INT4_BY_CHANNEL)
 
 
 class Layer(NamedTuple):
@@ -44,6 +46,7 @@ class Case:
     gate: Function | None = Function.SILU
     adds: bool = True
     format: int = Format.INT8
+    is_static: bool = False
 
     def __post_init__(self):
         random = np.random.default_rng([self.rows, self.inputs, self.outputs])
@@ -61,8 +64,9 @@ class Case:
             if self.format in (Format.KEPT_INT4, Format.KEPT_INT8):
                 return kept_layer()
             weights = random.integers(-128, 128, (self.outputs, self.inputs * self.bits // 8), np.int8)
-            if self.bits == 8:
-                return Layer(weights, floats(self.outputs) / 70 / self.inputs**0.5, floats(self.outputs))
+            if self.bits == 8 or self.format in BY_CHANNEL:
+                spread = 0.27 * 2**self.bits * self.inputs**0.5
+                return Layer(weights, floats(self.outputs) / spread, floats(self.outputs))
             scales = floats(self.outputs, self.inputs // 32) / 5 / self.inputs**0.5
             return Layer(weights, scales.astype(np.float16), floats(self.outputs))
 
@@ -72,7 +76,7 @@ class Case:
 
     @property
     def bits(self):
-        return 4 if self.format in (Format.INT4, Format.KEPT_INT4) else 8
+        return self.format % 256
 
     @property
     def shape(self):
@@ -84,6 +88,7 @@ class Case:
     def operands(self, rows=slice(None)):
         given, added = self.given[rows], self.added[rows]
         plan = LinearPlan(self.shape, 0, len(given), self.norms, self.gate, self.adds, EPSILON)
+        plan = plan._replace(static_scales=STATIC) if self.is_static else plan
         return [plan.packed(), [], given, self.norm, added, np.full_like(added, np.nan)]
 
     def run(self, driver, instructions=0, threads=2, rows=slice(None), used=2048):
@@ -104,20 +109,27 @@ class Case:
         rows = self.given.astype(np.float64)
         if self.norms:
             rows = rows / np.sqrt((rows**2).mean(axis=1, keepdims=True) + EPSILON) * self.norm
-        if self.bits == 4:  # activations get 8 bits, with a scale for each block
+        if self.is_static:
+            rows = as_int8(rows, STATIC[0])
+        elif self.bits < 8:  # activations get 8 bits, with a scale for each block
             blocks = rows.reshape(len(rows), -1, 32)
             scales = np.abs(blocks).max(axis=2, keepdims=True) / 127
             rows = (np.round(blocks / scales) * scales).reshape(rows.shape)
-        first, *up = (rows @ self.dequantized(layer).T + layer.biases for layer in self.layers)
+        results = [rows @ self.dequantized(layer).T + layer.biases for layer in self.layers]
+        first, *up = map(as_int8, results, STATIC[1:]) if self.is_static else results
         return (FORMULAS[self.gate](first) * up[0] if self.gate else first) + self.adds * self.added
 
     def dequantized(self, layer):
         if layer.factors is not None:
             return layer.weights * layer.scales.astype(np.float64).repeat(32, axis=1) * layer.factors[:, None]
-        if self.bits == 8:
-            return layer.weights * layer.scales[:, None].astype(np.float64)
-        values = np.stack([layer.weights << 4 >> 4, layer.weights >> 4], axis=-1).reshape(self.outputs, -1)
-        return values * layer.scales.astype(np.float64).repeat(32, axis=1)
+        shifts = range(8 - self.bits, -1, -self.bits)
+        values = np.stack([layer.weights << shift >> 8 - self.bits for shift in shifts], -1).reshape(self.outputs, -1)
+        scales = layer.scales.astype(np.float64)
+        return values * (scales.repeat(32, axis=1) if scales.ndim == 2 else scales[:, None])
+
+
+def as_int8(values, scale):
+    return np.round(values / scale).clip(-128, 127) * scale
 
 
 def plain(rows, inputs, outputs, form):
@@ -126,29 +138,50 @@ def plain(rows, inputs, outputs, form):
 
 gates = st.sampled_from([None, Function.SILU, Function.GELU])
 whole_blocks = st.sampled_from([32, 64, 160])
+other_sizes = {Format.INT8: st.integers(1, 130), Format.INT2_BY_CHANNEL: st.sampled_from([64, 192])}
 cases = st.one_of(
     st.builds(Case, st.integers(1, 40), inputs, st.integers(1, 70), st.booleans(), gates, st.booleans(), st.just(form))
-    for form, inputs in (dict.fromkeys(Format, whole_blocks) | {Format.INT8: st.integers(1, 130)}).items()
+    for form, inputs in (dict.fromkeys(Format, whole_blocks) | other_sizes).items()
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=80)
 @given(case=cases, used=st.integers(1, 50))
 @example(case=Case(rows=14, inputs=1100, outputs=70), used=13)  # several tasks of several panels
 @example(case=Case(rows=14, inputs=1120, outputs=70, format=Format.INT4), used=13)
+@example(case=Case(rows=14, inputs=1152, outputs=70, format=Format.INT2_BY_CHANNEL), used=13)
 @example(case=Case(rows=14, inputs=1120, outputs=70, format=Format.KEPT_INT4), used=13)
 @example(case=Case(rows=14, inputs=1120, outputs=70, format=Format.KEPT_INT8), used=13)
 def test_rows_are_multiplied_and_padding_gives_zeros_with_the_same_bits_in_every_instruction_set(driver, case, used):
     found = case.run_everywhere(driver, used=used)
     close = np.isclose(found[:used], case.expected()[:used], rtol=1e-3, atol=2e-3).all(axis=1)
-    assert (~close).sum() <= (case.bits == 4 and len(close) > 4)  # where float32 rounds a tie the other way
+    assert (~close).sum() <= (case.bits < 8 and len(close) > 4)  # where float32 rounds a tie the other way
     assert not found[used:].any()
 
 
-@pytest.mark.parametrize("form", [Format.INT8, Format.INT4, Format.KEPT_INT8])
+@pytest.mark.parametrize("form", [Format.INT8, *BY_CHANNEL])
+@pytest.mark.parametrize("gate", [None, Function.GELU])
+@pytest.mark.parametrize("norms", [False, True])
+def test_static_scales_round_and_clip_the_rows_and_each_layers_results(driver, norms, gate, form):
+    case = Case(rows=9, inputs=128, outputs=27, norms=norms, gate=gate, format=form, is_static=True)
+    assert np.isclose(case.run_everywhere(driver), case.expected(), atol=1e-4).mean() > 0.99  # but for ties
+    case.given[1, 3] = np.nan
+    assert np.isfinite(case.run_everywhere(driver)).any(axis=1).tolist() == [row != 1 for row in range(9)]
+
+
+@pytest.mark.parametrize("form", BY_CHANNEL)
+@pytest.mark.parametrize("byte", [0x55, 0x77, -0x78, -0x56])
+@pytest.mark.parametrize("signs", [[1], [-1], [1, 1, 1, 1, -1, -1, -1, -1]])
+def test_largest_sum_of_static_inputs_does_not_overflow(driver, signs, byte, form):
+    case = Case(1, 64, 1, norms=False, gate=None, adds=False, format=form, is_static=True)
+    case.given[:], case.layers[0].weights[:], case.layers[0].scales[:] = 3 * np.resize(signs, 64), byte, 1e-3
+    np.testing.assert_allclose(case.run_everywhere(driver), case.expected(), atol=1e-4)
+
+
+@pytest.mark.parametrize("form", [Format.INT8, Format.INT4, Format.KEPT_INT8, Format.INT2_BY_CHANNEL])
 @pytest.mark.parametrize("rows", range(1, 9))
 def test_tile_of_every_height_has_the_bits_of_the_reference(driver, rows, form):
-    plain(rows, 96, 16, form).run_everywhere(driver)
+    plain(rows, 192, 16, form).run_everywhere(driver)
 
 
 @settings(max_examples=40)
@@ -164,7 +197,7 @@ def test_plan_that_needs_one_row_computes_only_the_scored_one(driver, used):
     case = Case(rows=5)
     expected = case.run(driver) * (np.arange(5) == used - 1)[:, None]
     operands = case.operands()
-    operands[0][-1] = True
+    operands[0][-4] = True
     status, (*_, found) = driver.ask(MULTIPLY, [used], *operands)
     assert status == BAD_SHAPE if used > 5 else np.array_equal(found, expected)
 
@@ -210,7 +243,7 @@ def test_layer_may_have_one_scale_and_no_biases(driver):
 @pytest.mark.parametrize("form", Format)
 @pytest.mark.parametrize("norms", [False, True])
 def test_row_of_zeros_gives_the_biases_and_one_that_is_no_number_spoils_only_itself(driver, norms, form):
-    case = Case(inputs=32, norms=norms, gate=None, adds=False, format=form)
+    case = Case(inputs=64, norms=norms, gate=None, adds=False, format=form)
     case.given[0], case.given[1, 3], case.given[2, 3] = 0, np.nan, np.inf
     found = case.run_everywhere(driver)
     assert found[0].tolist() == case.layers[0].biases.tolist()
@@ -242,7 +275,7 @@ def test_operand_that_is_too_short_is_refused(driver, operand):
 @pytest.mark.parametrize("form", Format)
 @pytest.mark.parametrize("constant", range(6))
 def test_constant_that_is_too_short_is_not_packed(driver, constant, form):
-    case = Case(inputs=32, format=form)
+    case = Case(inputs=64, format=form)
     constants = case.constants()
     constants[constant] = constants[constant][:-1]
     driver.start()

@@ -14,7 +14,7 @@ from litert_executor.backends.cpu.attention_extraction import Caches, cut_attent
 from litert_executor.backends.cpu.attention_fusion import fuse_attention
 from litert_executor.backends.cpu.fused_graph import INEXACT_KEY, MATRICES_KEY, OUTLINE_KEY, NotFusableError
 from litert_executor.backends.cpu.kernel import ATTENTION, Plan, Recipe
-from litert_executor.backends.cpu.matmul_fusion import MatrixTable, fuse_matmuls, weight_bits
+from litert_executor.backends.cpu.matmul_fusion import MatrixTable, fuse_matmuls, match_matmul
 from litert_executor.backends.cpu.mixer_fusion import fuse_mixers
 from litert_executor.backends.cpu.rowwise_fusion import fuse_rowwise
 from litert_executor.backends.litert.device import Device
@@ -121,7 +121,7 @@ class Source:
         is_float = all(self.graph.tensors[tensor].type == schema.TensorType.FLOAT32 for tensor in weights.values())
         if is_float and flow.producers.keys().isdisjoint(weights.values()):  # dequantized weights are float too
             return "none"
-        unfused = sum(flow.size(tensor) for result, tensor in weights.items() if not weight_bits(flow, result))
+        unfused = sum(flow.size(tensor) for result, tensor in weights.items() if not match_matmul(flow, result))
         return "int8" if unfused <= _MAX_UNFUSED_SHARE * sum(map(flow.size, weights.values())) else "other"
 
 

@@ -31,7 +31,7 @@ ROWWISE = "litert_executor.rowwise"
 MIXER = "litert_executor.mixer"
 REFERENCE = "scalar"  # the instruction set with which the tests compare the others. It is too slow for use.
 _REVISION = 4  # Raise it when the kernels' rounding changes, so that no saved KV cache is used again.
-OPERANDS_REVISION = 9  # Raise it, in operation.c too, when the kernels' interface changes.
+OPERANDS_REVISION = 10  # Raise it, in operation.c too, when the kernels' interface changes.
 # How long an idle thread spins, in microseconds. Without XNNPACK's threads on the same cores, it outlasts the host's
 # work between two passes.
 _SPIN_BESIDE_XNNPACK = 5

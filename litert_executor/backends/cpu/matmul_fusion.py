@@ -19,6 +19,13 @@ from litert_executor.graph.dataflow import Dataflow, PatternError
 from litert_executor.graph.editing import ABSENT, SignatureEditor, needed_for
 from litert_executor.graph.kept_matmul import KeptMatmul, find_kept_matmuls, has_int4_blocks, linear_layers
 
+# For each type of weights with a scale for each channel: the format, and what the inputs must be a multiple of.
+_BY_CHANNEL = {
+    TensorType.INT8: (Format.INT8, 1),
+    TensorType.INT4: (Format.INT4_BY_CHANNEL, 32),
+    TensorType.INT2: (Format.INT2_BY_CHANNEL, 64),
+}
+
 
 class LinearPlan(NamedTuple):
     shape: MatrixShape
@@ -29,17 +36,32 @@ class LinearPlan(NamedTuple):
     adds: bool
     epsilon: float
     needs_one_row: bool = False
+    static_scales: tuple[float, ...] = ()  # at which the rows, and then each layer's results, are rounded to int8
 
     def packed(self) -> NDArray[np.int32]:
         epsilon_bits = np.float32(self.epsilon).view(np.int32)
         fields = [self.first_line, self.rows, self.norms, self.gate or 0, self.adds, epsilon_bits, self.needs_one_row]
-        return np.array([*self.shape, *fields], np.int32)
+        scales = np.zeros(3, np.float32)
+        scales[: len(self.static_scales)] = self.static_scales
+        return np.array([*self.shape, *fields, *scales.view(np.int32)], np.int32)
+
+
+class PlainMatmul(NamedTuple):
+    """A FULLY_CONNECTED. If it has static scales, its tensors are those before its QUANTIZE and after its DEQUANTIZE."""
+
+    activations: int
+    weights: int
+    bias: int
+    result: int
+    format: Format
+    static_scales: tuple[float, ...] = ()
 
 
 class _Matmul(NamedTuple):
     activations: int
     shape: MatrixShape  # of this layer alone
     constants: list[NDArray[Any]]  # as `Matrix.spans` lists them, and as views of the file
+    static_scales: tuple[float, ...] = ()  # of its activations and its result, if it has them
 
 
 class _Gated(NamedTuple):
@@ -103,15 +125,19 @@ def _find_matmuls(flow: Dataflow, rows: int | None) -> dict[int, _Matmul]:
     for result in linear_layers(flow):
         if rows and flow.size(result) > rows * flow.shape(result)[-1]:
             continue
-        bits = weight_bits(flow, result)
         if result in kept:
             matmuls[result] = _kept_matmul(flow, kept[result])
-        elif bits:
-            activations, weights, *bias = flow.producers[result].inputs
-            outputs, inputs = flow.shape(weights)
-            shape = MatrixShape(1, inputs, outputs, Format(bits))
-            matmuls[result] = _Matmul(activations, shape, _constants(flow, weights, *bias))
+            continue
+        found = match_matmul(flow, result)
+        if found:
+            matmuls[found.result] = _plain_matmul(flow, found)
     return matmuls
+
+
+def _plain_matmul(flow: Dataflow, matmul: PlainMatmul) -> _Matmul:
+    outputs, inputs = flow.shape(matmul.weights)
+    shape = MatrixShape(1, inputs, outputs, matmul.format)
+    return _Matmul(matmul.activations, shape, _constants(flow, matmul.weights, matmul.bias), matmul.static_scales)
 
 
 def _kept_matmul(flow: Dataflow, kept: KeptMatmul) -> _Matmul:
@@ -122,17 +148,44 @@ def _kept_matmul(flow: Dataflow, kept: KeptMatmul) -> _Matmul:
     return _Matmul(kept.activations, shape, constants)
 
 
-def weight_bits(flow: Dataflow, tensor: int) -> int | None:
-    """The bits of the weights, if the tensor is the result of a matmul that the linear operation can compute."""
+def match_matmul(flow: Dataflow, tensor: int) -> PlainMatmul | None:
+    """Matches the result of a FULLY_CONNECTED that the linear operation can compute."""
     if flow.kind(tensor) != Kind.FULLY_CONNECTED or flow.producers[tensor].builtinOptions.fusedActivationFunction:
         return None
-    tensors = flow.graph.tensors
-    activations, weights = (tensors[index] for index in flow.producers[tensor].inputs[:2])
-    if activations.type != TensorType.FLOAT32:
+    activations, weights, bias = [*flow.producers[tensor].inputs, ABSENT][:3]
+    matrix_format = _format_of(flow, weights)
+    if not matrix_format:
         return None
-    if weights.type == TensorType.INT8 and not np.any(weights.quantization.zeroPoint):
-        return 8
-    return 4 if has_int4_blocks(flow, flow.producers[tensor].inputs[1]) else None
+    if flow.graph.tensors[activations].type == TensorType.FLOAT32:
+        return PlainMatmul(activations, weights, bias, tensor, matrix_format)
+
+    quantized = flow.before_reshapes(activations)
+    results = flow.results(tensor)
+    while len(results) == 1 and flow.kind(results[0]) == Kind.RESHAPE:
+        results = flow.results(results[0])
+    if flow.kind(quantized) != Kind.QUANTIZE or [flow.kind(result) for result in results] != [Kind.DEQUANTIZE]:
+        return None
+    (floats,) = flow.producers[quantized].inputs
+    scales = tuple(_int8_scale(flow.graph.tensors[index]) for index in (activations, tensor))
+    if not all(scales) or bias != ABSENT or flow.graph.tensors[floats].type != TensorType.FLOAT32:
+        return None
+    return PlainMatmul(floats, weights, bias, results[0], matrix_format, scales)
+
+
+def _format_of(flow: Dataflow, weights: int) -> Format | None:
+    if has_int4_blocks(flow, weights):
+        return Format.INT4
+    tensor = flow.graph.tensors[weights]
+    matrix_format, multiple = _BY_CHANNEL.get(tensor.type, (None, 1))
+    if not matrix_format or weights in flow.producers or tensor.quantization.details:
+        return None
+    return None if np.any(tensor.quantization.zeroPoint) or flow.shape(weights)[-1] % multiple else matrix_format
+
+
+def _int8_scale(tensor: Any) -> float:
+    """The scale of a tensor in symmetric int8. It is 0 for any other."""
+    is_symmetric = tensor.type == TensorType.INT8 and not np.any(tensor.quantization.zeroPoint)
+    return float(tensor.quantization.scale[0]) if is_symmetric else 0.0
 
 
 def _needed_for_one_row(flow: Dataflow) -> set[int]:
@@ -170,6 +223,7 @@ def _fuse(
         adds=bool(residual_sum),
         epsilon=epsilon,
         needs_one_row=needs_one_row,
+        static_scales=matmuls[0].static_scales + matmuls[-1].static_scales[1:],
     )
     flow.replace(result, LINEAR, plan.packed(), [activations, norm_weights, residual])
 
@@ -190,8 +244,8 @@ def _match_gated(flow: Dataflow, tensor: int, matmuls: Mapping[int, _Matmul]) ->
         return None
     if gate not in matmuls or up not in matmuls or flow.shape(gate) != flow.shape(up):
         return None
-    are_alike = (matmuls[gate].activations, matmuls[gate].shape) == (matmuls[up].activations, matmuls[up].shape)
-    return _Gated(activation, [gate, up]) if are_alike else None
+    kinds = {(one.activations, one.shape, one.static_scales[:1]) for one in (matmuls[gate], matmuls[up])}
+    return _Gated(activation, [gate, up]) if len(kinds) == 1 else None
 
 
 def _match_weighted_norm(flow: Dataflow, tensor: int, size: int) -> tuple[int, int, float] | None:

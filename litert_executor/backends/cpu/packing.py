@@ -1,4 +1,4 @@
-"""Packs a graph's int8 and int4 weights into memory, straight from the bundle. csrc/packing.h declares the layout.
+"""Packs a graph's quantized weights into memory, straight from the bundle. csrc/packing.h declares the layout.
 
 A derived graph says only where each matrix lies in the bundle. So the cache folder holds no copy of the weights.
 """
@@ -19,6 +19,7 @@ from litert_executor.graph.kept_matmul import signed_scales
 
 LINE = 64  # bytes, of which a packed matrix has a whole number
 _KEPT = 256
+_BY_CHANNEL = 512
 
 
 class Format(enum.IntEnum):
@@ -28,6 +29,8 @@ class Format(enum.IntEnum):
     INT8 = 8
     KEPT_INT4 = _KEPT + 4
     KEPT_INT8 = _KEPT + 8
+    INT2_BY_CHANNEL = _BY_CHANNEL + 2
+    INT4_BY_CHANNEL = _BY_CHANNEL + 4
 
 
 class MatrixShape(NamedTuple):
@@ -42,7 +45,7 @@ class MatrixShape(NamedTuple):
 
     @property
     def is_kept(self) -> bool:
-        return self.format > _KEPT
+        return self.format in (Format.KEPT_INT4, Format.KEPT_INT8)
 
     @property
     def packed_bytes(self) -> int:

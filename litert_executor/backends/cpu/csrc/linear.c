@@ -13,7 +13,6 @@ enum {
 };
 
 enum { ONE = 0x3c00 };  // in float16
-static const uint16_t ONES[PANEL] = {ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE, ONE};
 
 struct Linear {
   Pool *pool;
@@ -23,6 +22,7 @@ struct Linear {
   int scored_row;
   float row_scales[MAX_ROWS];
   int32_t row_terms[MAX_ROWS];
+  uint16_t ones[MAX_INPUTS / WEIGHT_BLOCK * PANEL];  // the block scales of a matrix without any
 };
 
 typedef struct {
@@ -36,6 +36,7 @@ typedef struct {
   size_t row_bytes;  // quantized
   int rows, tiles, task_panels;
   int panel_outputs;
+  Rounding rounding;  // if the plan has static scales
 } Job;
 
 // The tiles are as even as can be, since one of few rows is slow.
@@ -52,14 +53,18 @@ static void quantize_tile(const void *context, int tile, int thread) {
   (void)thread;
   for (int index = 0, row = first; index < rows; index++, row++) {
     const float *from = job->inputs + (size_t)row * size;
-    if (bits_of(job->plan.shape.format) == 4) {
-      linear->row_scales[row] = floats->quantize_for_int4((Int4Inputs *)quantized + index, rows, from, norm, size);
+    const float norm_factor = norm ? floats->rms_factor(from, size, job->plan.epsilon) : 1;
+    const float input_scale = job->plan.input_scale, static_factor = norm_factor / input_scale;
+    const float *factor = input_scale ? &static_factor : NULL;
+    float scale;
+    if (bits_of(job->plan.shape.format) < 8) {
+      scale = floats->quantize_for_int4((Int4Inputs *)quantized + index, rows, from, norm, size, factor);
     } else {
       Int8Inputs *to = (Int8Inputs *)quantized + index;
-      linear->row_scales[row] = floats->quantize_for_int8(to, rows, from, norm, size);
+      scale = floats->quantize_for_int8(to, rows, from, norm, size, factor);
       if (job->kernel->prepare_row) linear->row_terms[row] = job->kernel->prepare_row(to, job->layout.steps, rows);
     }
-    if (norm) linear->row_scales[row] *= floats->rms_factor(from, size, job->plan.epsilon);
+    linear->row_scales[row] = scale * (input_scale ? input_scale : norm_factor);
   }
 }
 
@@ -71,7 +76,7 @@ static void multiply_panel(const Job *job, Tile *tile, int first, size_t panel) 
   __builtin_prefetch(channels->terms);
   tile->weights = job->packed + panel * tile->steps * LINE;
   const uint16_t *block_scales = (const uint16_t *)(job->packed + job->layout.block_scales);
-  tile->block_scales = job->layout.blocks ? block_scales + panel * job->layout.blocks * PANEL : ONES;
+  tile->block_scales = job->layout.blocks ? block_scales + panel * job->layout.blocks * PANEL : job->linear->ones;
   tile->channel_terms = channels->terms;
   _Alignas(LINE) float sums[MAX_TILE_ROWS][PANEL];
   job->kernel->multiply(tile, sums);
@@ -84,6 +89,7 @@ static void multiply_panel(const Job *job, Tile *tile, int first, size_t panel) 
       .gate = job->plan.gate,
       .channels = channels,
       .row_scales = job->linear->row_scales + first,
+      .rounding = job->plan.input_scale ? &job->rounding : NULL,
       .residual = job->residual ? job->residual + corner : NULL,
       .outputs = job->outputs + corner,
       .stride = outputs,
@@ -98,6 +104,7 @@ static void multiply_panels(const void *context, int task, int thread) {
   const size_t panel_bytes = job->layout.steps * LINE;  // in one plane
   const size_t ahead = job->tiles == 1 ? begin * panel_bytes + PREFETCH_BYTES : end * panel_bytes;
   Tile tile = {.steps = job->layout.steps, .plane_bytes = job->layout.plane_bytes};
+  tile.bits = bits_of(job->plan.shape.format);
   tile.block_steps = job->layout.steps / most(job->layout.blocks, 1);
   tile.ahead = ahead_at(job->packed + ahead, job->tiles);
   (void)thread;
@@ -146,8 +153,13 @@ Status linear_run(Linear *linear, Tensor weights, const Tensor operands[LINEAR_O
 
   job.packed = (const char *)weights.data + (size_t)job.plan.first_line * LINE;
   job.kernel = micro_kernel(linear->set, shape.format);
-  job.row_bytes = job.layout.steps * (bits_of(shape.format) == 4 ? sizeof(Int4Inputs) : sizeof(Int8Inputs));
+  const int bits = bits_of(shape.format);
+  job.row_bytes = job.layout.steps * (bits < 8 ? blocks_in_step(bits) * sizeof(Int4Inputs) : sizeof(Int8Inputs));
   job.panel_outputs = PANEL / shape.layers;
+  for (int channel = 0; job.plan.input_scale && channel < PANEL; channel++) {
+    job.rounding.scales[channel] = job.plan.output_scales[channel / job.panel_outputs];
+    job.rounding.inverses[channel] = 1 / job.rounding.scales[channel];
+  }
   job.tiles = (job.rows - 1) / job.kernel->max_rows + 1;
   const int even_share = job.layout.panels / (MIN_TASKS * pool_threads(linear->pool));
   const int task_bytes = job.tiles == 1 ? TASK_BYTES : TILED_TASK_BYTES;
@@ -170,6 +182,7 @@ Linear *linear_create(Pool *pool, int instructions) {
   if (!linear) return NULL;
   linear->pool = pool;
   linear->set = set;
+  for (size_t at = 0; at < sizeof linear->ones / sizeof *linear->ones; at++) linear->ones[at] = ONE;
   return linear;
 }
 

@@ -1,8 +1,10 @@
-// Matmuls with int8 or int4 weights, with the RMS norm before and the gate or the residual after.
+// Matmuls with int8, int4 or int2 weights, with the RMS norm before and the gate or the residual after.
 //
-// For int8 weights, in blocks or not, each row of activations is quantized to 16 bits. For int4 weights it is quantized
-// to 8, with a scale for each block. A row's sums are integers, or are added in the order of the blocks, so its result
-// is the same bits in any batch and on any processor. matmul_fusion.py mirrors these declarations.
+// For int8 weights, in blocks or not, each row of activations is quantized to 16 bits. For the others it is quantized
+// to 8, with a scale for each block. A plan may instead give static scales, at which rows and results become int8.
+//
+// A row's sums are integers, or are added in the order of the blocks, so its result is the same bits in any batch and
+// on any processor. matmul_fusion.py mirrors these declarations.
 #ifndef LITERT_EXECUTOR_LINEAR_H_
 #define LITERT_EXECUTOR_LINEAR_H_
 
@@ -22,6 +24,7 @@ typedef struct {
   int32_t adds;   // whether RESIDUAL is added
   float epsilon;
   int32_t needs_one_row;  // whether only the scored row's result is read, as after a prefill's last attention
+  float input_scale, output_scales[2];  // the static scales of the rows and of each layer's results, or zeros
 } LinearPlan;
 
 enum { ROWS = LIKE_RESULT + 1, NORM, RESIDUAL, LINEAR_RESULT, LINEAR_OPERANDS };

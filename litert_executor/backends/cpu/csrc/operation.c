@@ -93,7 +93,7 @@ static int run_mixer(Graph *graph, size_t inputs, void *const *given, size_t out
   return shared->status = mixers_run(shared->mixers, operands);
 }
 
-EXPORTED const int operands_revision_9 = 1;  // kernel.py looks for the name, to notice a library of older sources
+EXPORTED const int operands_revision_10 = 1;  // kernel.py looks for the name, to notice a library of older sources
 EXPORTED const Operation attention_operation = {init, get_layouts, run_attention, destroy};
 EXPORTED const Operation linear_operation = {init, get_layouts, run_linear, destroy};
 EXPORTED const Operation rowwise_operation = {init, get_layouts, run_rowwise, destroy};

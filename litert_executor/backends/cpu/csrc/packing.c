@@ -5,7 +5,6 @@
 #include <string.h>
 
 enum {
-  MAX_INPUTS = 1 << 16,
   MAX_OUTPUTS = 1 << 24,
   PLANE_SKEW = 17 * LINE,  // keeps the planes of a matrix out of each other's sets in the processor's caches
   TASK_PANELS = 8,
@@ -26,8 +25,9 @@ MatrixLayout matrix_layout(MatrixShape shape) {
   if (!is_within(shape.layers, 1, 2) || !is_within(shape.inputs, 1, MAX_INPUTS)) return layout;
   if (!is_within(shape.outputs, 1, MAX_OUTPUTS)) return layout;
   const int format = shape.format, bits = bits_of(format);
-  if ((bits != 4 && bits != 8) || (format != bits && format != KEPT + bits)) return layout;
-  if (has_blocks(format) && shape.inputs % WEIGHT_BLOCK) return layout;
+  const int is_by_channel = format == FORMAT_INT2_BY_CHANNEL || format == FORMAT_INT4_BY_CHANNEL;
+  if (!is_by_channel && ((bits != 4 && bits != 8) || (format != bits && format != KEPT + bits))) return layout;
+  if (format != FORMAT_INT8 && shape.inputs % (WEIGHT_BLOCK * blocks_in_step(bits))) return layout;
   layout.steps = (shape.inputs * bits / 8 - 1) / STEP_BYTES + 1;
   layout.blocks = has_blocks(format) ? shape.inputs / WEIGHT_BLOCK : 0;
   layout.panels = (shape.outputs - 1) / (PANEL / shape.layers) + 1;
@@ -43,7 +43,8 @@ size_t matrix_bytes(const MatrixShape *shape) { return matrix_layout(*shape).byt
 
 // Writes one panel's lines, from each channel's weights. With a constant `group`, the loops become shuffles.
 ALWAYS_INLINE void interleave(const Job *job, char *to, const char *const weights[PANEL], const int group) {
-  const uint8_t flip = job->kernel->flip;
+  uint8_t flip = job->kernel->flip;
+  if (job->shape.format == FORMAT_INT2_BY_CHANNEL) flip |= flip >> 2;
   const size_t plane_bytes = job->layout.plane_bytes;
   for (int step = 0, steps = job->layout.steps; step < steps; step++, to += LINE) {
     uint8_t given[PANEL][STEP_BYTES], lines[PANEL * STEP_BYTES];
@@ -80,6 +81,7 @@ static void pack_channel(const Job *job, const LayerSource *layer, size_t output
     const size_t index = layer->scales.bytes == sizeof(float) ? 0 : output;
     memcpy(&channels->scales[channel], scales + index * sizeof(float), sizeof(float));
   }
+  if (job->shape.format == FORMAT_INT2_BY_CHANNEL) channels->scales[channel] /= 4;
   if (!job->layout.blocks) return;
   const size_t blocks = job->layout.blocks;
   const char *from = scales + channel_scale_bytes(job) + output * blocks * sizeof(uint16_t);
@@ -110,6 +112,21 @@ static char *restore_int8(char *restrict to, const char *restrict digits, int bl
   return to;
 }
 
+// Lays each step's two blocks over each other, as matmul.h describes.
+static char *overlay_int2(char *restrict to, const char *restrict stored, int steps) {
+  for (int at = 0; at < steps * STEP_BYTES; at += STEP_BYTES) {
+    const uint8_t *first = (const uint8_t *)stored + at, *second = first + STEP_BYTES / 2;
+    uint8_t step[STEP_BYTES];
+    for (int index = 0; index < STEP_BYTES / 2; index++) {
+      const uint8_t a = first[index], b = second[index];
+      step[2 * index] = (a & 0x03) | (b & 0x03) << 2 | (a & 0x0c) << 2 | (b & 0x0c) << 4;
+      step[2 * index + 1] = (a & 0x30) >> 4 | (b & 0x30) >> 2 | (a & 0xc0) >> 2 | (b & 0xc0);
+    }
+    memcpy(to + at, step, STEP_BYTES);
+  }
+  return to;
+}
+
 // `padded` has zeros [PANEL, steps * STEP_BYTES], for the channels that cannot be read where the source has them.
 static void pack_panel(const Job *job, size_t panel, char *padded) {
   const size_t steps = job->layout.steps, share = PANEL / job->shape.layers;
@@ -131,6 +148,8 @@ static void pack_panel(const Job *job, size_t panel, char *padded) {
       weights[channel] = restore_int4(own_padded, stored, block_scales + channel, blocks);
     } else if (job->shape.format == FORMAT_KEPT_INT8) {
       weights[channel] = restore_int8(own_padded, stored, blocks);
+    } else if (job->shape.format == FORMAT_INT2_BY_CHANNEL) {
+      weights[channel] = overlay_int2(own_padded, stored, steps);
     } else {
       weights[channel] = job->channel_bytes % STEP_BYTES ? memcpy(own_padded, stored, job->channel_bytes) : stored;
     }
@@ -158,7 +177,7 @@ static int fits(const LayerSource *layer, const Job *job) {
   const size_t outputs = job->shape.outputs, floats = outputs * sizeof(float), scales = layer->scales.bytes;
   if (layer->weights.bytes != outputs * job->channel_bytes) return 0;
   if (layer->biases.bytes && layer->biases.bytes != floats) return 0;
-  if (job->shape.format == FORMAT_INT8 && scales == sizeof(float)) return 1;
+  if (!job->layout.blocks && scales == sizeof(float)) return 1;
   return scales == channel_scale_bytes(job) + outputs * job->layout.blocks * sizeof(uint16_t);
 }
 

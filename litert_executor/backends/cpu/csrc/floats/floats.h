@@ -37,12 +37,18 @@ typedef struct {
   int32_t terms[PANEL];  // for the micro-kernel
 } Channels;
 
+// The scales at which a panel's channels are rounded to int8.
+typedef struct {
+  float scales[PANEL], inverses[PANEL];
+} Rounding;
+
 // What turns a micro-kernel's results into a matmul's.
 typedef struct {
   int rows, count;  // `count` is the number of outputs to write
   Activation gate;  // if there is one, an output is gate(channel i) * channel (i + PANEL / 2)
   const Channels *channels;
   const float *row_scales;
+  const Rounding *rounding;  // comes before the gate, unless it is NULL
   const float *residual;  // is added, unless it is NULL
   float *outputs;
   size_t stride;  // between the rows of both
@@ -77,10 +83,13 @@ typedef struct {
   int (*narrow)(char *to, const float *from, int size);
 
   // For linear.c and rowwise.c. A quantized row's steps are `stride` apart, and its scale is returned.
+  // Given a `factor`, the row is multiplied by that and rounded to int8, with a scale of 1.
   float (*sum)(const float *row, int size);
   float (*rms_factor)(const float *row, int size, float epsilon);
-  float (*quantize_for_int8)(Int8Inputs *to, int stride, const float *row, const float *weights, int size);
-  float (*quantize_for_int4)(Int4Inputs *to, int stride, const float *row, const float *weights, int size);
+  float (*quantize_for_int8)(Int8Inputs *to, int stride, const float *row, const float *weights, int size,
+                             const float *factor);
+  float (*quantize_for_int4)(Int4Inputs *to, int stride, const float *row, const float *weights, int size,
+                             const float *factor);
   void (*finish)(const Epilogue *epilogue, float (*sums)[PANEL]);
   void (*activate)(float *to, const float *from, int size, Activation activation);
 

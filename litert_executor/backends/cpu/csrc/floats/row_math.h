@@ -49,6 +49,8 @@ INLINE float peak_of(const void *floats, const int count) {
 // Rounds to whole numbers, with ties to even. Their low 16 bits are right for magnitudes below 2^22.
 INLINE Words rounded(Floats x) { return (Words)(x + 0x1.8p23f); }
 
+INLINE Floats within_int8(Floats x) { return -MAX(-MAX(x, SPREAD(INT8_MIN)), SPREAD(-INT8_MAX)); }
+
 static TARGET float sum_of_row(const float *row, int size) {
   Floats sums[ROW_VECTORS] = {0}, lanes[ROW_VECTORS];
   for (int at = 0; at < size; at += ROW_LANES) {
@@ -68,7 +70,8 @@ static TARGET float rms_factor(const float *row, int size, float epsilon) {
   return 1 / SQRT(SPREAD(sum_of_lanes(squares) / size + epsilon))[0];
 }
 
-static TARGET float quantize_for_int8(Int8Inputs *to, int stride, const float *row, const float *weights, int size) {
+static TARGET float quantize_for_int8(Int8Inputs *to, int stride, const float *row, const float *weights, int size,
+                                      const float *factor) {
   Floats sums[ROW_VECTORS] = {0}, peaks[ROW_VECTORS] = {0}, lanes[ROW_VECTORS];
   for (int at = 0; at < size; at += ROW_LANES) {
     load_weighted(lanes, row, weights, at, size);
@@ -84,39 +87,48 @@ static TARGET float quantize_for_int8(Int8Inputs *to, int stride, const float *r
     return __builtin_nanf("");
   }
 
-  const float scale = by_peak > by_sum ? by_peak : by_sum, inverse = 1 / scale;
+  const float scale = by_peak > by_sum ? by_peak : by_sum, inverse = factor ? *factor : 1 / scale;
   for (int at = 0; at < size; at += ROW_LANES, to += stride) {
     load_weighted(lanes, row, weights, at, size);
     union {
       Words vectors[ROW_VECTORS];
       uint32_t words[ROW_LANES];
     } whole;
-    UNROLLED for (int part = 0; part < ROW_VECTORS; part++) whole.vectors[part] = rounded(lanes[part] * inverse);
+    UNROLLED for (int part = 0; part < ROW_VECTORS; part++) {
+      Floats scaled = lanes[part] * inverse;
+      if (factor) scaled = within_int8(scaled);
+      whole.vectors[part] = rounded(scaled);
+    }
     _Pragma("GCC unroll 1") for (int lane = 0; lane < ROW_LANES; lane++) to->values[lane] = whole.words[lane];
   }
-  return scale;
+  return factor ? 1 : scale;
 }
 
 // Each block has a scale of its own, so the row's is 1.
-static TARGET float quantize_for_int4(Int4Inputs *to, int stride, const float *row, const float *weights, int size) {
+static TARGET float quantize_for_int4(Int4Inputs *to, int stride, const float *row, const float *weights, int size,
+                                      const float *factor) {
   enum { COUNT = 2 * ROW_LANES };
   for (int at = 0; at < size; at += COUNT, to += stride) {
     Floats lanes[2 * ROW_VECTORS];
     load_weighted(lanes, row + at, weights ? weights + at : NULL, 0, COUNT);
     load_weighted(lanes + ROW_VECTORS, row + at, weights ? weights + at : NULL, ROW_LANES, COUNT);
-    const float peak = peak_of(lanes, COUNT), inverse = 127 / peak;
+    const float peak = peak_of(lanes, COUNT), inverse = factor ? *factor : 127 / peak;
     union {
       Words vectors[2 * ROW_VECTORS];
       uint32_t words[COUNT];
     } whole;
-    UNROLLED for (int part = 0; part < 2 * ROW_VECTORS; part++) whole.vectors[part] = rounded(lanes[part] * inverse);
+    UNROLLED for (int part = 0; part < 2 * ROW_VECTORS; part++) {
+      Floats scaled = lanes[part] * inverse;
+      if (factor) scaled = within_int8(scaled);
+      whole.vectors[part] = rounded(scaled);
+    }
     int16_t sum = 0;
     _Pragma("GCC unroll 1") for (int pair = 0; pair < ROW_LANES; pair++) {
       to->evens[pair] = whole.words[2 * pair];
       to->odds[pair] = whole.words[2 * pair + 1];
       sum += to->evens[pair] + to->odds[pair];
     }
-    to->scale = peak / 127;
+    to->scale = factor ? 1 + (peak - peak) : peak / 127;  // either keeps a NaN
     to->offset = -8 * sum;
     to->half_offsets[0] = to->half_offsets[1] = -4 * sum;
   }
@@ -145,6 +157,12 @@ static TARGET void activate(float *to, const float *from, int size, Activation a
   for (; at < size; at++) to[at] = activated(SPREAD(from[at]), activation)[0];
 }
 
+// What the channels from `at` on are after a QUANTIZE and a DEQUANTIZE. Adding x - x keeps a NaN.
+INLINE Floats as_int8(Floats x, const Rounding *rounding, int at) {
+  const Floats whole = (Floats)rounded(within_int8(x * AT(rounding->inverses + at))) - 0x1.8p23f;
+  return whole * AT(rounding->scales + at) + (x - x);
+}
+
 // With a constant gate and count, a row's values stay in registers.
 INLINE void finish_rows(const Epilogue *epilogue, float (*sums)[PANEL], const Activation gate, const int count) {
   enum { VECTORS = PANEL / LANES, HALF = PANEL / 2 };
@@ -158,6 +176,7 @@ INLINE void finish_rows(const Epilogue *epilogue, float (*sums)[PANEL], const Ac
     UNROLLED for (int at = 0; at < PANEL; at += LANES) {
       const Floats scales = AT(e.channels->scales + at) * e.row_scales[row];
       values.vectors[at / LANES] = AT(sums[row] + at) * scales + AT(e.channels->biases + at);
+      if (e.rounding) values.vectors[at / LANES] = as_int8(values.vectors[at / LANES], e.rounding, at);
     }
     UNROLLED for (int at = 0; at < HALF; at += LANES) {
       Floats *own = &values.vectors[at / LANES];

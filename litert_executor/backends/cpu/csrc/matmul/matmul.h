@@ -11,7 +11,7 @@
 
 enum {
   PANEL = 16,         // output channels
-  STEP_BYTES = 16,    // of one channel's weights in a step of the inner loop: 16 inputs at 8 bits, and 32 at 4
+  STEP_BYTES = 16,    // of one channel's weights in a step of the inner loop: 16 inputs at 8 bits, 32 at 4, 64 at 2
   PLANES = 4,         // a step's weights are one cache line in each plane
   WEIGHT_BLOCK = 32,  // inputs whose weights share a scale: two steps at 8 bits, and one at 4
   MAX_TILE_ROWS = 8,
@@ -36,14 +36,18 @@ typedef struct {
   int16_t half_offsets[2];  // half of that, twice
 } Int4Inputs;
 
+// Int2 weights run in the kernel for int4, as two blocks a step. Each half of a byte has the first block's weight in
+// its low two bits, and the second's in its high two. In the high two, a weight is an int4 of four times its value.
+static inline int blocks_in_step(int bits) { return bits == 2 ? 2 : 1; }
+
 // One call's operands.
 //
 // The 256 bytes of a step's weights are [STEP_BYTES / group, PANEL, group], cut into one line for each plane. The
 // planes lie far apart, since a core reads four streams of memory about half again as fast as one.
 typedef struct {
-  int rows, steps;
+  int rows, steps, bits;
   int block_steps;               // at 8 bits. A matrix without blocks is one block, whose scales are 1.
-  const void *inputs;            // Int8Inputs or Int4Inputs [steps, rows]
+  const void *inputs;            // Int8Inputs [steps, rows], or Int4Inputs [blocks, rows]
   const char *weights;           // line p of step s is at weights + p * plane_bytes + s * LINE
   size_t plane_bytes;
   const uint16_t *block_scales;  // float16 [blocks, PANEL]
@@ -85,6 +89,13 @@ ALWAYS_INLINE void fetch_step(Ahead *ahead, size_t plane_bytes) {
 #define WITH_CONSTANT_ROWS(kernel, max_rows, tile, results) \
   UNROLLED for (int rows = 1; rows <= (max_rows); rows++) { \
     if (rows == (tile)->rows) kernel(tile, results, rows);  \
+  }
+
+// The same for `kernel(tile, results, rows, bits)`, with weights of 2 or 4 bits.
+#define WITH_CONSTANT_ROWS_AND_BITS(kernel, max_rows, tile, results)               \
+  UNROLLED for (int rows = 1; rows <= (max_rows); rows++) {                        \
+    if (rows == (tile)->rows && (tile)->bits == 4) kernel(tile, results, rows, 4); \
+    if (rows == (tile)->rows && (tile)->bits == 2) kernel(tile, results, rows, 2); \
   }
 
 #endif

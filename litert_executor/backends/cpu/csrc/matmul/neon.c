@@ -73,42 +73,44 @@ ALWAYS_INLINE void add_pairs(int16x8_t sums[2], uint8x16_t weights, int8x16_t in
 }
 
 // A vector has two bytes for each of eight channels. Half a block's products fit in 16 bits, so a channel has two sums.
-ALWAYS_INLINE void multiply_int4_rows(Tile *tile, float (*results)[PANEL], const int rows) {
+ALWAYS_INLINE void multiply_int4_rows(Tile *tile, float (*results)[PANEL], const int rows, const int bits) {
   const size_t plane_bytes = tile->plane_bytes;
   const Int4Inputs *inputs = tile->inputs;
   const uint16_t *block_scales = tile->block_scales;
   Ahead ahead = tile->ahead;
   memset(results, 0, rows * sizeof *results);  // the sums take the registers
-  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
+  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE) {
     fetch_step(&ahead, plane_bytes);
-    int16x8_t sums[INT4_ROWS][COLUMNS];
-    UNROLLED for (int row = 0; row < rows; row++) {
-      const int16x8_t start = vdupq_n_s16(inputs[row].half_offsets[0]);
-      UNROLLED for (int column = 0; column < COLUMNS; column++) sums[row][column] = start;
-    }
-    UNROLLED for (int first = 0; first < STEP_BYTES; first += 2) {
-      const uint8x16_t left = vreinterpretq_u8_s8(load_weights(step, plane_bytes, first));
-      const uint8x16_t right = vreinterpretq_u8_s8(load_weights(step, plane_bytes, first + 1));
-      int8x16_t evens[INT4_ROWS], odds[INT4_ROWS];
-      UNROLLED for (int row = 0; row < rows; row++) evens[row] = spread_pair(inputs[row].evens + first);
-      UNROLLED for (int row = 0; row < rows; row++) odds[row] = spread_pair(inputs[row].odds + first);
+    UNROLLED for (int block = 0; block < blocks_in_step(bits); block++, inputs += rows) {
+      int16x8_t sums[INT4_ROWS][COLUMNS];
       UNROLLED for (int row = 0; row < rows; row++) {
-        add_pairs(sums[row], left & 15, evens[row]);
-        add_pairs(sums[row] + 2, right & 15, evens[row]);
+        const int16x8_t start = vdupq_n_s16(inputs[row].half_offsets[0]);
+        UNROLLED for (int column = 0; column < COLUMNS; column++) sums[row][column] = start;
       }
-      UNROLLED for (int row = 0; row < rows; row++) {
-        add_pairs(sums[row], left >> 4, odds[row]);
-        add_pairs(sums[row] + 2, right >> 4, odds[row]);
+      UNROLLED for (int first = 0; first < STEP_BYTES; first += 2) {
+        const uint8x16_t left = vreinterpretq_u8_s8(load_int4(step, plane_bytes, first, bits, block));
+        const uint8x16_t right = vreinterpretq_u8_s8(load_int4(step, plane_bytes, first + 1, bits, block));
+        int8x16_t evens[INT4_ROWS], odds[INT4_ROWS];
+        UNROLLED for (int row = 0; row < rows; row++) evens[row] = spread_pair(inputs[row].evens + first);
+        UNROLLED for (int row = 0; row < rows; row++) odds[row] = spread_pair(inputs[row].odds + first);
+        UNROLLED for (int row = 0; row < rows; row++) {
+          add_pairs(sums[row], left & 15, evens[row]);
+          add_pairs(sums[row] + 2, right & 15, evens[row]);
+        }
+        UNROLLED for (int row = 0; row < rows; row++) {
+          add_pairs(sums[row], left >> 4, odds[row]);
+          add_pairs(sums[row] + 2, right >> 4, odds[row]);
+        }
+        UNROLLED for (int row = 0; row < rows; row++) {
+          UNROLLED for (int column = 0; column < COLUMNS; column++) PIN(sums[row][column]);
+        }
       }
-      UNROLLED for (int row = 0; row < rows; row++) {
-        UNROLLED for (int column = 0; column < COLUMNS; column++) PIN(sums[row][column]);
-      }
-    }
-    UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
-      const float32x4_t scales = load_block_scales(block_scales);
-      UNROLLED for (int row = 0; row < rows; row++) {
-        const float32x4_t sum = vcvtq_f32_s32(vpaddlq_s16(sums[row][column]));
-        add_scaled(results[row] + column * LANES, sum, scales * inputs[row].scale);
+      UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
+        const float32x4_t scales = load_block_scales(block_scales);
+        UNROLLED for (int row = 0; row < rows; row++) {
+          const float32x4_t sum = vcvtq_f32_s32(vpaddlq_s16(sums[row][column]));
+          add_scaled(results[row] + column * LANES, sum, scales * inputs[row].scale);
+        }
       }
     }
   }
@@ -120,7 +122,7 @@ static void multiply_int8(Tile *tile, float (*results)[PANEL]) {
 }
 
 static void multiply_int4(Tile *tile, float (*results)[PANEL]) {
-  WITH_CONSTANT_ROWS(multiply_int4_rows, INT4_ROWS, tile, results)
+  WITH_CONSTANT_ROWS_AND_BITS(multiply_int4_rows, INT4_ROWS, tile, results)
 }
 
 const MatmulKernels matmul_neon = {

@@ -68,35 +68,37 @@ ALWAYS_INLINE TARGET void multiply_int8_rows(Tile *tile, float (*results)[PANEL]
 }
 
 // A line has four bytes for each channel. The columns take turns, so that the totals can stay in registers.
-ALWAYS_INLINE TARGET void multiply_int4_rows(Tile *tile, float (*results)[PANEL], const int rows) {
+ALWAYS_INLINE TARGET void multiply_int4_rows(Tile *tile, float (*results)[PANEL], const int rows, const int bits) {
   const size_t plane_bytes = tile->plane_bytes;
   const Int4Inputs *inputs = tile->inputs;
   const uint16_t *block_scales = tile->block_scales;
   Ahead ahead = tile->ahead;
   float32x4_t totals[INT4_ROWS][COLUMNS] = {0};
-  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
+  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE) {
     fetch_step(&ahead, plane_bytes);
-    int8x16_t evens[INT4_ROWS], odds[INT4_ROWS];
-    UNROLLED for (int row = 0; row < rows; row++) {
-      evens[row] = vld1q_s8(inputs[row].evens);
-      odds[row] = vld1q_s8(inputs[row].odds);
-    }
-    UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
-      int32x4_t sums[INT4_ROWS];
-      UNROLLED for (int row = 0; row < rows; row++) sums[row] = block_start();
-      UNROLLED for (int plane = 0; plane < PLANES; plane++) {
-        const int8x16_t pairs = load_weights(step, plane_bytes, plane * COLUMNS + column);
-        const int8x16_t even = even_weights(pairs), odd = odd_weights(pairs);
-        UNROLLED for (int row = 0; row < rows; row++) sums[row] = add_quads(sums[row], even, evens[row], plane);
-        UNROLLED for (int row = 0; row < rows; row++) sums[row] = add_quads(sums[row], odd, odds[row], plane);
-        if (rows < INT4_ROWS && plane < PLANES - 1) continue;  // there are registers for hoisting a column's loads
-        UNROLLED for (int row = 0; row < rows; row++) PIN(sums[row]);
-      }
-      const float32x4_t scales = load_block_scales(block_scales);
-      const int32x4_t start = block_start();
+    UNROLLED for (int block = 0; block < blocks_in_step(bits); block++, inputs += rows) {
+      int8x16_t evens[INT4_ROWS], odds[INT4_ROWS];
       UNROLLED for (int row = 0; row < rows; row++) {
-        totals[row][column] = add_block(totals[row][column], sums[row], start, scales * inputs[row].scale);
-        PIN(totals[row][column]);
+        evens[row] = vld1q_s8(inputs[row].evens);
+        odds[row] = vld1q_s8(inputs[row].odds);
+      }
+      UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
+        int32x4_t sums[INT4_ROWS];
+        UNROLLED for (int row = 0; row < rows; row++) sums[row] = block_start();
+        UNROLLED for (int plane = 0; plane < PLANES; plane++) {
+          const int8x16_t pairs = load_int4(step, plane_bytes, plane * COLUMNS + column, bits, block);
+          const int8x16_t even = even_weights(pairs), odd = odd_weights(pairs);
+          UNROLLED for (int row = 0; row < rows; row++) sums[row] = add_quads(sums[row], even, evens[row], plane);
+          UNROLLED for (int row = 0; row < rows; row++) sums[row] = add_quads(sums[row], odd, odds[row], plane);
+          if (rows < INT4_ROWS && plane < PLANES - 1) continue;  // there are registers for hoisting a column's loads
+          UNROLLED for (int row = 0; row < rows; row++) PIN(sums[row]);
+        }
+        const float32x4_t scales = load_block_scales(block_scales);
+        const int32x4_t start = block_start();
+        UNROLLED for (int row = 0; row < rows; row++) {
+          totals[row][column] = add_block(totals[row][column], sums[row], start, scales * inputs[row].scale);
+          PIN(totals[row][column]);
+        }
       }
     }
   }
@@ -113,7 +115,7 @@ static TARGET void multiply_int8(Tile *tile, float (*results)[PANEL]) {
 }
 
 static TARGET void multiply_int4(Tile *tile, float (*results)[PANEL]) {
-  WITH_CONSTANT_ROWS(multiply_int4_rows, INT4_ROWS, tile, results)
+  WITH_CONSTANT_ROWS_AND_BITS(multiply_int4_rows, INT4_ROWS, tile, results)
 }
 
 const MatmulKernels matmul_neon_dot = {

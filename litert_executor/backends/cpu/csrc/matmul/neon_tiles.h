@@ -21,6 +21,12 @@ ALWAYS_INLINE int8x16_t load_weights(const char *step, size_t plane_bytes, int i
   return vld1q_s8((const int8_t *)step + index / COLUMNS * plane_bytes + index % COLUMNS * sizeof(int8x16_t));
 }
 
+ALWAYS_INLINE int8x16_t load_int4(const char *step, size_t plane_bytes, int index, const int bits, const int block) {
+  const uint8x16_t bytes = vreinterpretq_u8_s8(load_weights(step, plane_bytes, index));
+  if (bits == 4) return vreinterpretq_s8_u8(bytes);
+  return vreinterpretq_s8_u8(vandq_u8(block ? bytes : vshlq_n_u8(bytes, 2), vdupq_n_u8(0xcc)));
+}
+
 ALWAYS_INLINE float32x4_t load_block_scales(const uint16_t *scales) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(scales)));
 }

@@ -33,14 +33,15 @@ static void multiply_int4(Tile *tile, float (*results)[PANEL]) {
   for (int row = 0; row < tile->rows; row++) {
     for (int channel = 0; channel < PANEL; channel++) {
       float result = 0;
-      for (int step = 0; step < tile->steps; step++) {
-        const Int4Inputs *inputs = (const Int4Inputs *)tile->inputs + step * tile->rows + row;
+      for (int block = 0, count = blocks_in_step(tile->bits); block < tile->steps * count; block++) {
+        const Int4Inputs *inputs = (const Int4Inputs *)tile->inputs + block * tile->rows + row;
         int32_t sum = 0;
         for (int index = 0; index < STEP_BYTES; index++) {
-          const uint8_t pair = weight_at(tile, step, index, channel);
+          const uint8_t stored = weight_at(tile, block / count, index, channel);
+          const uint8_t pair = tile->bits == 4 ? stored : stored << (block % 2 ? 0 : 2) & 0xcc;
           sum += inputs->evens[index] * (pair % 16 - 8) + inputs->odds[index] * (pair / 16 - 8);
         }
-        const float scale = soft_widen(tile->block_scales[step * PANEL + channel]) * inputs->scale;
+        const float scale = soft_widen(tile->block_scales[block * PANEL + channel]) * inputs->scale;
         result = soft_fma(sum, scale, result);
       }
       results[row][channel] = result;

@@ -87,39 +87,48 @@ ALWAYS_INLINE TARGET void multiply_int8_blocks_rows(Tile *tile, float (*results)
   tile->ahead = ahead;
 }
 
+// A block's even or odd weights as int4, in the low half of each byte.
+ALWAYS_INLINE TARGET Ints low_nibbles(Words bytes, const int is_odd, const int bits, const int block) {
+  if (bits == 4) return (Ints)(bytes >> 4 * is_odd & 0x0f0f0f0f);
+  const int shift = 4 * is_odd + 2 * block;
+  return (Ints)((shift ? bytes >> (shift - 2) : bytes << 2) & 0x0c0c0c0c);
+}
+
 // A line has four bytes for each channel: four weights for even inputs, and four for odd ones.
-ALWAYS_INLINE TARGET void multiply_int4_rows(Tile *tile, float (*results)[PANEL], const int rows) {
+ALWAYS_INLINE TARGET void multiply_int4_rows(Tile *tile, float (*results)[PANEL], const int rows, const int bits) {
   const size_t plane_bytes = tile->plane_bytes;
   const Int4Inputs *inputs = tile->inputs;
   const uint16_t *block_scales = tile->block_scales;
   Ahead ahead = tile->ahead;
   Floats totals[INT4_ROWS][COLUMNS] = {0};
-  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE, inputs += rows) {
+  for (const char *step = tile->weights, *end = step + tile->steps * LINE; step < end; step += LINE) {
     fetch_step(&ahead, plane_bytes);
-    Ints sums[INT4_ROWS][COLUMNS];
-    UNROLLED for (int row = 0; row < rows; row++) {
-      UNROLLED for (int column = 0; column < COLUMNS; column++) sums[row][column] = BLOCK_START(inputs[row]);
-    }
-    UNROLLED for (int quad = 0; quad < 2 * PLANES; quad++) {
-      const int plane = quad / 2, is_odd = quad % 2;
-      const Words *line = (const Words *)(step + plane * plane_bytes);
-      Ints weights[COLUMNS];
-      UNROLLED for (int column = 0; column < COLUMNS; column++) {
-        weights[column] = (Ints)(line[column] >> 4 * is_odd & 0x0f0f0f0f);
-      }
+    UNROLLED for (int block = 0; block < blocks_in_step(bits); block++, inputs += rows) {
+      Ints sums[INT4_ROWS][COLUMNS];
       UNROLLED for (int row = 0; row < rows; row++) {
-        const Ints four = spread((is_odd ? inputs[row].odds : inputs[row].evens) + 4 * plane);
+        UNROLLED for (int column = 0; column < COLUMNS; column++) sums[row][column] = BLOCK_START(inputs[row]);
+      }
+      UNROLLED for (int quad = 0; quad < 2 * PLANES; quad++) {
+        const int plane = quad / 2, is_odd = quad % 2;
+        const Words *line = (const Words *)(step + plane * plane_bytes);
+        Ints weights[COLUMNS];
         UNROLLED for (int column = 0; column < COLUMNS; column++) {
-          sums[row][column] = ADD_QUADS(sums[row][column], weights[column], four);
-          PIN(sums[row][column]);
+          weights[column] = low_nibbles(line[column], is_odd, bits, block);
+        }
+        UNROLLED for (int row = 0; row < rows; row++) {
+          const Ints four = spread((is_odd ? inputs[row].odds : inputs[row].evens) + 4 * plane);
+          UNROLLED for (int column = 0; column < COLUMNS; column++) {
+            sums[row][column] = ADD_QUADS(sums[row][column], weights[column], four);
+            PIN(sums[row][column]);
+          }
         }
       }
-    }
-    UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
-      const Floats scales = LOAD_HALVES(block_scales);
-      UNROLLED for (int row = 0; row < rows; row++) {
-        const Floats sum = TO_FLOATS(BLOCK_SUM(sums[row][column]));
-        totals[row][column] = FMA(sum, scales * inputs[row].scale, totals[row][column]);
+      UNROLLED for (int column = 0; column < COLUMNS; column++, block_scales += LANES) {
+        const Floats scales = LOAD_HALVES(block_scales);
+        UNROLLED for (int row = 0; row < rows; row++) {
+          const Floats sum = TO_FLOATS(BLOCK_SUM(sums[row][column]));
+          totals[row][column] = FMA(sum, scales * inputs[row].scale, totals[row][column]);
+        }
       }
     }
   }
@@ -140,7 +149,7 @@ static inline TARGET void multiply_int8_blocks(Tile *tile, float (*results)[PANE
 }
 
 static inline TARGET void multiply_int4(Tile *tile, float (*results)[PANEL]) {
-  WITH_CONSTANT_ROWS(multiply_int4_rows, INT4_ROWS, tile, results)
+  WITH_CONSTANT_ROWS_AND_BITS(multiply_int4_rows, INT4_ROWS, tile, results)
 }
 
 #define INT8_KERNEL {.max_rows = INT8_ROWS, .group = 2, .multiply = multiply_int8}
