@@ -10,7 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import litert_executor as lx
-from benchmarks import arm, contention, conversion, drafting, heads, hybrids, npu, quantized_sources, speed, tables
+from benchmarks import (
+    arm,
+    contention,
+    conversion,
+    drafting,
+    heads,
+    hybrids,
+    npu,
+    quantized_sources,
+    same_file,
+    speed,
+    tables,
+)
 from benchmarks.harness import Benchmark, Record, Run, hardware, release
 from benchmarks.worker import LITERT_LM, LLAMA, OPENVINO, ROOT
 
@@ -22,6 +34,8 @@ _KINDS: list[type[Benchmark]] = [
     speed.Passes,
     speed.Structured,
     hybrids.Hybrids,
+    same_file.SameFile,
+    same_file.Gemma4,
     contention.Contention,
     drafting.Drafters,
     drafting.Training,

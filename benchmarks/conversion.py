@@ -184,7 +184,7 @@ def cost_of(command: exports.Command) -> dict[str, float]:
     """Polls the memory of a command's processes, since the system keeps no peak that leaves mapped files out."""
     start = time.perf_counter()
     child = psutil.Popen(command)
-    peak_bytes = 0
+    peak_bytes = resident_bytes = 0
     polls = 0
     processes: list[psutil.Process] = []
     while child.poll() is None:
@@ -193,8 +193,9 @@ def cost_of(command: exports.Command) -> dict[str, float]:
                 processes = [child, *child.children(recursive=True)]
             sizes = [process.memory_info() for process in processes]
             peak_bytes = max(peak_bytes, sum(size.rss - size.shared for size in sizes))
+            resident_bytes = max(resident_bytes, sum(size.rss for size in sizes))
         polls += 1
         time.sleep(_POLL_SECONDS)
     if child.returncode:
-        sys.exit("The conversion failed. Its error is above.")
-    return {"seconds": time.perf_counter() - start, "peak_bytes": peak_bytes}
+        sys.exit("The measured command failed. Its error is above.")
+    return {"seconds": time.perf_counter() - start, "peak_bytes": peak_bytes, "resident_bytes": resident_bytes}

@@ -47,7 +47,7 @@ def peers(arguments: argparse.Namespace, context: int, sequences: int = 1) -> di
         found[IK_LLAMA] = ik_llama(arguments, gguf_file(arguments, _GGUF_TYPES[arguments.quantize]), context)
     if LITERT_LM in arguments.peers:
         for recipe in LITERT_LM_RECIPES:
-            file = _litert_lm_file(arguments, recipe, context)
+            file = litert_lm_file(arguments, recipe, context)
             found[f"{LITERT_LM}: {recipe}"] = Contestant(LITERT_LM, file, {"context": context})
     if OPENVINO in arguments.peers:
         file = _openvino_folder(arguments)
@@ -105,7 +105,7 @@ def _home(arguments: argparse.Namespace) -> Path:
     return home
 
 
-def _litert_lm_file(arguments: argparse.Namespace, recipe: str, context: int) -> Path:
+def litert_lm_file(arguments: argparse.Namespace, recipe: str, context: int) -> Path:
     folder = _home(arguments) / f"litert-lm-{recipe}-{context}"
     if not folder.exists():
         partial = folder.with_suffix(".partial")

@@ -1,13 +1,24 @@
-"""Starts one of our modules in a process of its own."""
+"""Starts one of our modules in a process of its own, and hears what it reports."""
 
 import os
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from litert_executor.store import storage
+
+# How a child's own lines begin, among those that libraries print.
+_PROGRESS = "litert-executor progress: "
+_RESULT = "litert-executor result: "
+
+
+class Outcome(NamedTuple):
+    status: int
+    result: str  # empty if it reported none
+    last_log_line: str
 
 
 def command(module: str, arguments: Sequence[str]) -> list[str]:
@@ -26,11 +37,35 @@ def environment() -> dict[str, str]:
     return variables
 
 
-def run(module: str, arguments: Sequence[str]) -> subprocess.CompletedProcess[bytes]:
-    return subprocess.run(
+def run(module: str, arguments: Sequence[str], on_progress: Callable[[str], object]) -> Outcome:
+    result = last_log_line = ""
+    with subprocess.Popen(
         command(module, arguments),
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
         env=environment(),
         creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # or Windows would open a console for a windowed app
-    )
+    ) as process:
+        try:
+            for line in filter(None, map(str.strip, process.stdout or ())):
+                if line.startswith(_PROGRESS):
+                    on_progress(line.removeprefix(_PROGRESS))
+                elif line.startswith(_RESULT):
+                    result = line.removeprefix(_RESULT)
+                else:
+                    last_log_line = line
+        except BaseException:
+            process.kill()
+            raise
+    return Outcome(process.returncode, result, last_log_line)
+
+
+def report_progress(step: str) -> None:
+    """In a child: says what it does next."""
+    print(f"\n{_PROGRESS}{step}", flush=True)
+
+
+def report_result(line: str) -> None:
+    print(f"\n{_RESULT}{line}", flush=True)

@@ -83,7 +83,8 @@ def as_from_other_exporter(source, folder, change=lambda graphs: None, metadata=
         (folder / "tokenizer.json").write_bytes(bundle.tokenizer_json())
         other.add_hf_tokenizer(str(folder / "tokenizer.json"))
     for section, path in graphs.items():
-        other.add_tflite_model(str(path), builder.TfLiteModelType(section))
+        add = other.add_tflite_weights if section.endswith("_weights") else other.add_tflite_model
+        add(str(path), builder.TfLiteModelType(section.removesuffix("_weights")))
     with (folder / "other.litertlm").open("wb") as file:
         other.build(file)
     return folder / "other.litertlm"

@@ -14,7 +14,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -37,8 +37,7 @@ _GraphMaker = Callable[[Device, Path | bytes, str], Graph]  # as Graph's constru
 
 
 def entry_of(bundle: Bundle) -> Path:
-    checksums = [str(bundle.sections[name].checksum) for name in _CACHED_SECTIONS if name in bundle.sections]
-    key = " ".join([*checksums, platform_name()])
+    key = " ".join([*map(str, bundle.checksums(_CACHED_SECTIONS)), platform_name()])
     return storage.cache_folder() / cache.WEIGHTS / f"entry-{storage.short_hash(key)}"
 
 
@@ -78,15 +77,10 @@ class BundleGraphs:
             yield self._entry
             cache.trim([self._entry, self._bundle.path.parent])
 
-    def load_as(
-        self, kind: type[Graph], files: Mapping[str, Path | None], names: Mapping[str, Collection[str]]
-    ) -> None:
-        """Loads sections as graphs of that kind, each from its derived file or, for None, from the bundle.
-
-        `names` has the signatures that a section will run, if not all.
-        """
+    def load_derived(self, files: Mapping[str, Path]) -> None:
+        """Loads sections from the files that were derived from them."""
         for section, file in files.items():
-            self.loaded[section] = self._load(section, make=kind, derived=file, names=names.get(section, ()))
+            self.loaded[section] = self._load(section, derived=file)
 
     def fuse(self, recipe: Recipe, files: Mapping[str, Path | None]) -> CpuBackend:
         """Loads sections with our own operations, and returns the kernels that they share.
@@ -100,7 +94,9 @@ class BundleGraphs:
             # Without the matmuls, XNNPACK has too little to do for threads of its own.
             graph = FusedGraph(device.for_stages() if recipe.has_linears else device, source, weight_cache)
             kernels = kernels or graph.new_backend(device.threads, recipe)
-            graph.attach(kernels, self._bundle, section)
+            with self._bundle.verified(section) as file:
+                begin = self._bundle.sections[section].begin
+                graph.attach(kernels, file, begin, is_drafter=section == contract.MTP_DRAFTER)
             require_memory()  # for compiling it, now that the weights have taken their share
             return graph
 
@@ -117,7 +113,6 @@ class BundleGraphs:
         recipe: Recipe | None = None,
         make: _GraphMaker = Graph,
         derived: Path | None = None,
-        names: Collection[str] = (),
     ) -> Graph:
         """Loads a section from the entry or, if that cannot be written, from memory."""
         is_accelerated = section in contract.ACCELERATED
@@ -126,7 +121,8 @@ class BundleGraphs:
         size = derived.stat().st_size if derived else self._bundle.sections[section].size
         require_memory(mapped=size * (2 if xnnpack_packs else 1) + (device.threads - 1) * _THREAD_BYTES)
 
-        if section in contract.EMBEDDERS.values() and self._is_bundle_ours():
+        has_weights_apart = bool(self._bundle.weights_of(section))
+        if section in contract.EMBEDDERS.values() and self._is_bundle_ours() and not has_weights_apart:
             self._bundle.copy(section, None)
             return Graph(device, self._bundle.mapped(section))
 
@@ -136,9 +132,11 @@ class BundleGraphs:
                 files_before = _open_entry(entry)
                 if derived:
                     file = derived
+                elif recipe or has_weights_apart:
+                    file = self._written_file(entry, section, recipe)
                 else:
-                    file = self._fused_file(entry, section, recipe) if recipe else self._plain_file(entry, section)
-                packed = _packed_weights(file, lambda path: make(device, file, path), names) if xnnpack_packs else ""
+                    file = self._plain_file(entry, section)
+                packed = _packed_weights(file, lambda path: make(device, file, path)) if xnnpack_packs else ""
                 if files_before != set(entry.iterdir()):
                     cache.trim([entry, self._bundle.path.parent])
                 return make(device, file, str(packed))
@@ -165,9 +163,9 @@ class BundleGraphs:
             self._bundle.extract(section, path)
         return path
 
-    def _fused_file(self, entry: Path, section: str, recipe: Recipe) -> Path:
-        """The section's fused graph in the entry. It is written if it is absent or damaged."""
-        revision = f"{section}_{recipe.name}_{OPERANDS_REVISION}_"
+    def _written_file(self, entry: Path, section: str, recipe: Recipe | None) -> Path:
+        """The graph from `_write_graph` in the entry. It is written if it is absent or damaged."""
+        revision = f"{section}_{recipe.name}_{OPERANDS_REVISION}_" if recipe else f"{section}_whole_"
         stem = f"{revision}{self._bundle.sections[section].checksum}"  # the entry's name does not cover every section
         path = find_intact(entry, stem, _GRAPH_SUFFIX)
         if path:
@@ -185,6 +183,10 @@ class BundleGraphs:
             from litert_executor.backends.cpu.derivation import write_fused  # slow to import, and a warm load skips it
 
             write_fused(self._bundle, section, file, recipe)
+        elif self._bundle.weights_of(section):
+            from litert_executor.graph.source import write_with_weights
+
+            write_with_weights(self._bundle, section, file)
         else:
             self._bundle.copy(section, file)
 
@@ -225,10 +227,10 @@ def _has_checksum(path: Path, checksum: str | None) -> bool:
     return False
 
 
-def _packed_weights(graph: Path, load: Callable[[str], Graph], names: Collection[str]) -> Path:
-    """The file of XNNPACK's packed weights for these signatures, or for all. `load` takes a weight cache's path."""
+def _packed_weights(graph: Path, load: Callable[[str], Graph]) -> Path:
+    """The file of XNNPACK's packed weights for a graph. `load` takes a weight cache's path."""
     entry = graph.parent
-    key = storage.short_hash(repr([graph.name, sorted(names)]))
+    key = storage.short_hash(graph.name)
     stem = f"{graph.stem.partition('-')[0]}_{key}"
     path = find_intact(entry, stem, _PACKED_SUFFIX)
     if path:
@@ -237,7 +239,7 @@ def _packed_weights(graph: Path, load: Callable[[str], Graph], names: Collection
     if shutil.disk_usage(entry).free < 1.2 * graph.stat().st_size + (1 << 20):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     with storage.scratch_folder(entry / "packing") as scratch:
-        load(str(scratch / "weights")).prepare(names)
+        load(str(scratch / "weights")).prepare()
         return publish(scratch / "weights", entry, stem, _PACKED_SUFFIX)
 
 

@@ -7,7 +7,7 @@ import io
 import mmap
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -97,7 +97,16 @@ class Bundle:
         return [medium for word, medium in _MEDIA.items() if any(word in name for name in self.sections)]
 
     def graphs_checksum(self) -> str:
-        return storage.short_hash(repr([self.sections[name].checksum for name in self.graphs()]))
+        return storage.short_hash(repr(self.checksums(self.graphs())))
+
+    def checksums(self, graphs: Iterable[str]) -> list[str | None]:
+        """Those of the graphs that it has among these, each followed by that of its weights, if they lie apart."""
+        names = [name for graph in graphs for name in (graph, graph + WEIGHTS_SUFFIX)]
+        return [self.sections[name].checksum for name in names if name in self.sections]
+
+    def weights_of(self, graph: str) -> Section | None:
+        """The section of a graph's weights, where another exporter has put them apart."""
+        return self.sections.get(graph + WEIGHTS_SUFFIX)
 
     def texts(self) -> dict[str, bytes]:
         """The metadata and the tokenizer, by section."""
@@ -112,11 +121,12 @@ class Bundle:
             return Manifest.from_bytes(self.read(contract.MANIFEST), self.path)
         return Manifest(
             source=self.path.stem,
-            fingerprint=str(self.sections[contract.MAIN].checksum),
+            fingerprint="".join(map(str, self.checksums([contract.MAIN]))),
             quantize="unknown",
             chat_template=None,
             special_tokens={},
             from_other_exporter=True,
+            default_context=(contract.METADATA in self.sections and self.metadata().max_num_tokens) or None,
         )
 
     def metadata(self) -> Any:
@@ -127,6 +137,10 @@ class Bundle:
 
     def local_window(self) -> int | None:
         """How many positions before its own a row sees through a local mask, if the metadata says."""
+        size = self.mask_settings().sliding_window_size
+        return size - 1 if size else None
+
+    def mask_settings(self) -> Any:
         from litert_lm_builder.runtime.proto import executor_metadata_pb2  # our own bundles never need it
 
         try:
@@ -134,8 +148,7 @@ class Bundle:
             settings = executor_metadata_pb2.ExecutorMetadata.FromString(stored).llm_executor_metadata
         except DecodeError:
             raise DamagedBundleError.of(self.path, "damaged: its executor's metadata cannot be read") from None
-        size = settings.attention_mask_settings.sliding_window_size
-        return size - 1 if size else None
+        return settings.attention_mask_settings
 
     def stop_tokens(self) -> frozenset[int]:
         """The stop tokens that the metadata gives as one id, as our converter gives them all."""
@@ -178,9 +191,10 @@ class Bundle:
                 raise DamagedBundleError.of(self.path, f"damaged: its {name} section fails its checksum")
             yield file
 
-    def mapped(self, name: str) -> memoryview:
-        """A section, in a private mapping of the file."""
-        section = self.sections[name]
+    def mapped(self, name: str | None = None) -> memoryview:
+        """A section, or by default all of them from the file's start on, in a private mapping."""
+        whole = Section(0, max(section.begin + section.size for section in self.sections.values()), None)
+        section = self.sections[name] if name else whole
         skipped = section.begin % mmap.ALLOCATIONGRANULARITY
         with _open_file(self.path) as file:
             # XNNPACK's kernels read a little past a tensor's end.
@@ -203,12 +217,6 @@ def _check_other_exporter(sections: Mapping[str, Section], path: Path) -> None:
         raise BundleError(
             f"The bundle {path} is from another exporter, and has no {contract.MAIN} section "
             f"to generate text with. {REMEDY}",
-            path=path,
-        )
-    if any(graph + WEIGHTS_SUFFIX in sections for graph in contract.ACCELERATED):
-        raise BundleError(
-            f"The bundle {path} is from another exporter, and keeps its weights in a section apart from its graph, "
-            f"which we cannot run. {REMEDY}",
             path=path,
         )
 

@@ -141,7 +141,7 @@ def _host_port_faults(ports: Ports, known_inputs: tuple[str, ...]) -> Iterator[s
     read = [(name, port) for name, port in ports.outputs.items() if name in _SCORES]
     for name, port in written + read:
         expected = "int32" if name in _INTEGERS else "float32"
-        if port.type != expected:
+        if port.type != expected and (name, port.type) != (contract.LOGITS, "float16"):
             yield f"has {name} in {port.type}, not {expected}"
 
 

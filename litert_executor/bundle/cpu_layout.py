@@ -1,18 +1,20 @@
 """LiteRT-LM's CPU/GPU layout, whose graphs compute their own rope and write their own KV cache.
 
-Its exporters give the same port several names. `contract_name` maps them to the contract's, which all other code uses.
+Its exporters give the same port several names. `contract_names` maps them to the contract's, which all other code uses.
 As in `conformance`, each fault is a phrase that follows the signature's name in a message.
 """
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from litert_executor.bundle import contract
 from litert_executor.bundle.conformance import Ports
 from litert_executor.bundle.contract import Role, Shape
 
 PARAMETERS = "param_tensor"  # [start, end, end, 0, ...] of the slots that a pass writes
+DYNAMIC_SLOTS = 32_768  # the most that we give a graph whose shapes are dynamic
+DEFAULT_SLOTS = 4096  # of graphs that pay for every slot, where the bundle leaves their number open
 _CONTRACT_NAMES = {
     "tokens": contract.TOKEN_IDS,
     "positions": contract.INPUT_POS,
@@ -24,23 +26,40 @@ _CONTRACT_NAMES = {
 }
 _SCORES = (contract.LOGITS, contract.ACTIVATIONS, contract.PROJECTED_ACTIVATIONS)
 # The types that each input may have.
-_CACHE_TYPES = {"float32", "float16", "int16", "int8"}
-_POSITION_INPUTS = {
+_FLOATS = {"float32", "float16"}
+_CACHE_TYPES = _FLOATS | {"int16", "int8"}
+POSITION_INPUTS = {
     contract.INPUT_POS: {"int32"},
     PARAMETERS: {"int32"},
     contract.MASK: {"float32", "float16", "bool"},
     contract.LOCAL_MASK: {"float32", "float16", "bool"},
 }
-_MAIN_INPUTS = _POSITION_INPUTS | {
+_MAIN_INPUTS = POSITION_INPUTS | {
     contract.TOKEN_IDS: {"int32"},
-    contract.EMBEDDINGS: {"float32"},
-    contract.PER_LAYER_EMBEDDINGS: {"float32"},
+    contract.EMBEDDINGS: _FLOATS,
+    contract.PER_LAYER_EMBEDDINGS: _FLOATS,
 }
-_DRAFTER_INPUTS = _POSITION_INPUTS | {contract.ACTIVATIONS: {"float32"}}
+_DRAFTER_INPUTS = POSITION_INPUTS | {contract.ACTIVATIONS: _FLOATS}
 
 
-def contract_name(port: str) -> str:
-    return _CONTRACT_NAMES.get(port) or re.sub(r"^([kv])_cache_", r"kv_cache_\1_", port)
+def contract_names(inputs: Collection[str]) -> dict[str, str]:
+    """The contract's name for each input of a signature. An output that has an input's name is renamed with it."""
+    names = {port: _CONTRACT_NAMES.get(port) or re.sub(r"^([kv])_cache_", r"kv_cache_\1_", port) for port in inputs}
+    # A hybrid's exporter numbers caches and states by their layers. The contract counts each from 0, without gaps.
+    matches = {port: re.fullmatch(r"kv_cache_([kvcr])_(\d+)", name) for port, name in names.items()}
+    parts = sorted((int(match[2]), match[1], port) for port, match in matches.items() if match)
+    states = [port for _, kind, port in parts if kind in "cr"]
+    if states:
+        names |= {port: contract.state_name(number) for number, port in enumerate(states)}
+        for kind in "kv":
+            caches = [port for _, own_kind, port in parts if own_kind == kind]
+            names |= {port: contract.cache_name(kind, layer) for layer, port in enumerate(caches)}
+    return names
+
+
+def state_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """A state's shape in the contract. Here a convolution's window is [1, channels, width - 1]."""
+    return (shape[0], shape[2], shape[1]) if contract.is_window(shape) else tuple(shape)
 
 
 def decode_name(main: Mapping[str, Ports]) -> str | None:
@@ -65,9 +84,41 @@ def roles(main: Mapping[str, Ports], decode: str) -> dict[str, Role]:
 
 def likely_slots(decode: Ports) -> int:
     """The cache's slots, as far as the ports show them: the mask's width, or else a cache's longest axis."""
+    if is_dynamic(decode):
+        return DYNAMIC_SLOTS
     if contract.MASK in decode.inputs:
         return decode.inputs[contract.MASK].shape[-1]
     return max((size for cache in decode.caches().values() for size in cache.shape), default=0)
+
+
+def open_slots(decode: Ports) -> int:
+    """The most slots, if the bundle leaves their number to the runtime, and otherwise 0.
+
+    LiteRT-LM takes a prime for a placeholder, such as 32003. We take a small one literally, which costs little.
+    """
+    slots = likely_slots(decode)
+    is_placeholder = slots > DEFAULT_SLOTS and all(slots % factor for factor in range(2, math.isqrt(slots) + 1))
+    return slots if is_placeholder or is_dynamic(decode) else 0
+
+
+def is_dynamic(decode: Ports) -> bool:
+    return any(cache.is_dynamic for cache in decode.caches().values())
+
+
+def ring_slots(decode: Ports) -> int | None:
+    """The slots of the sliding layers, if they are a ring that is shorter than the other layers' caches."""
+    local_mask = decode.inputs.get(contract.LOCAL_MASK)
+    is_shorter = local_mask and not local_mask.is_dynamic and local_mask.shape[-1] < likely_slots(decode)
+    return local_mask.shape[-1] if local_mask and is_shorter else None
+
+
+def needs_kernels(decode: Ports) -> str | None:
+    """What the bundle has that only graphs with our own operations can run, if anything."""
+    if is_dynamic(decode):
+        return "dynamic shapes"
+    if ring_slots(decode):
+        return "ring-buffer caches"
+    return "layers without attention" if any(map(contract.is_state, decode.inputs)) else None
 
 
 def shapes(main: Mapping[str, Ports], slots: int) -> dict[str, Shape]:
@@ -95,9 +146,10 @@ def main_faults(ports: Ports, role: Role) -> Iterator[str]:
     for name, cache in ports.caches().items():
         if ports.outputs.get(name) != cache or len(cache.shape) != 4 or cache.shape[0] != 1:
             yield f"does not take and return {name} as one cache of one text"
-    mask_widths = sorted({ports.inputs[name].shape[-1:] for name in contract.MASKS if name in ports.inputs})
-    if len(mask_widths) > 1:
-        yield f"has ring-buffer caches: its masks are for {' and '.join(str(size) for (size,) in mask_widths)} slots"
+    for number, state in enumerate(contract.states_among(ports.inputs)):
+        name = contract.state_name(number)
+        if ports.outputs.get(name) != state or len(state.shape) not in (3, 4) or state.shape[0] != 1:
+            yield f"does not take and return {name} as a convolution's window or a recurrence"
     logits = ports.outputs.get(contract.LOGITS)
     if role is not Role.PREFILL and not (logits and logits.shape[:-1] == (1, rows)):
         yield f"gives no {contract.LOGITS} for each row"
@@ -121,23 +173,23 @@ def drafter_faults(ports: Ports, decode: Ports) -> Iterator[str]:
         if found.get(name) != shape:
             yield f"has no {name} of shape {list(shape)}"
     for name, cache in ports.caches().items():
-        if cache != decode.inputs.get(name):
+        main_cache = decode.inputs.get(name)
+        if not main_cache or (cache.shape, cache.type) != (main_cache.shape, main_cache.type):
             yield f"takes a {name} that the main model does not have"
 
 
 def _type_faults(ports: Ports, known_inputs: Mapping[str, set[str]]) -> Iterator[str]:
     for name, port in ports.inputs.items():
         types = _CACHE_TYPES if contract.is_cache(name) else known_inputs.get(name)
+        if contract.is_state(name):
+            types = _FLOATS
         if not types:
-            is_state = name.startswith("kv_cache_")
-            yield f"takes {name}, {'the state of a layer without attention' if is_state else 'which we cannot fill'}"
+            yield f"takes {name}, which we cannot fill"
         elif port.type not in types:
             yield f"has {name} in {port.type}, not {' or '.join(sorted(types))}"
-        elif port.is_dynamic:
-            yield f"has a dynamic dimension in {name}, and we run only fixed shapes"
     for name in ports.outputs.keys() & _SCORES:
-        if ports.outputs[name].type != "float32":
-            yield f"has {name} in {ports.outputs[name].type}, not float32"
+        if ports.outputs[name].type not in _FLOATS:
+            yield f"has {name} in {ports.outputs[name].type}, not float16 or float32"
 
 
 def _rows(ports: Ports) -> int:

@@ -33,6 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
     checks.not_replaced(bundle.path, output)  # a compiled bundle cannot be compiled for another chip
     if bundle.has_cpu_layout:
         raise Error(f"{bundle.path} is in LiteRT-LM's CPU/GPU layout, which no NPU takes. {REMEDY}")
+    if any(map(bundle.weights_of, bundle.graphs())):
+        raise Error(f"{bundle.path} keeps its weights in a section of their own, which no compiler reads. {REMEDY}")
     can_share = chip.vendor is chips.QUALCOMM
     if arguments.no_weight_sharing and not can_share:
         raise Error(

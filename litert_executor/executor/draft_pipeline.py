@@ -100,7 +100,7 @@ class MainCacheStep(DraftPipeline):
 
     def guesses(self, count: int) -> list[Callable[[], Guess]]:
         outputs = self.drafter.outputs
-        logits = outputs[self._scores].fetch()[0, :count, : len(self._tokens)].copy()
+        logits = outputs[self._scores].fetch()[0, :count, : len(self._tokens)].astype(np.float32)
         hidden_state = outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, :count].copy()
         return [functools.partial(self._guess, *row) for row in zip(logits, hidden_state, strict=True)]
 

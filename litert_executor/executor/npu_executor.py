@@ -83,7 +83,9 @@ class NpuExecutor(Executor):
             bundle.copy(section, None)  # only LiteRT-LM runs these, but their damage should show here too
 
     def _load_cpu_layout(self, bundle: Bundle) -> None:
-        with prepared(bundle, self.graphs, self._device.threads, fuses=self._FUSES) as (preparation, folder):
+        threads = self._device.threads
+        context = self._requested_context
+        with prepared(bundle, self.graphs, threads, context, fuses=self._FUSES) as (preparation, folder):
             backend = preparation.load(self.graphs, folder)
             super().__init__(
                 self.graphs,

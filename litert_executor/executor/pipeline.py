@@ -74,7 +74,7 @@ class Pipeline:
         The activations are empty where a bundle from LiteRT-LM's exporter lacks them.
         """
         outputs = self.main.outputs
-        logits = outputs[contract.LOGITS].fetch()[0]
+        logits = outputs[contract.LOGITS].fetch()[0].astype(np.float32, copy=False)
         if contract.ACTIVATIONS not in outputs:
             return Scores(logits, np.zeros((len(logits), 0), np.float32))
         return Scores(logits, outputs[contract.ACTIVATIONS].fetch()[0])

@@ -21,10 +21,9 @@ from litert_executor.backends import weight_cache
 from litert_executor.backends.cpu import kernel
 from litert_executor.backends.cpu.kernel import Recipe
 from litert_executor.backends.interface import Backend
-from litert_executor.backends.litert.graph import InPlaceGraph
 from litert_executor.backends.weight_cache import BundleGraphs
 from litert_executor.bundle import contract, cpu_layout
-from litert_executor.bundle.bundle import Bundle
+from litert_executor.bundle.bundle import REMEDY, Bundle
 from litert_executor.bundle.contract import Role, Shape
 from litert_executor.errors import BundleError, DamagedBundleError
 from litert_executor.executor.layout import CpuLayout
@@ -32,7 +31,8 @@ from litert_executor.graph import outline
 from litert_executor.store import cache, storage
 
 _LOGGER = logging.getLogger(__name__)
-_REVISION = 1  # raise it when the derived graphs change
+_REVISION = 2  # raise it when the derived graphs change
+_SHOWS_PROGRESS_FROM = 50_000_000  # bytes of a bundle. A smaller one is prepared within a few seconds.
 _CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, getattr(signal, "SIGBUS", None)}
 _FIRST_WINDOWS_EXCEPTION = 0xC000_0000  # Windows ends a process that crashes with such a status
 # The child's exit statuses, after it has printed the reason.
@@ -62,8 +62,9 @@ class Preparation:
     """The outcome of a dry run that succeeded."""
 
     layout: CpuLayout
-    quantization: str  # for `Recipe.of`
+    recipe: Recipe  # of fused graphs
     files: dict[str, str]  # the names of the derived graphs, by section
+    is_for_one_context: bool = False  # whether the graphs got their slots from the context that was asked for
     reasons: Sequence[str] = ()  # why each better strategy failed
 
     def to_json(self) -> str:
@@ -74,40 +75,43 @@ class Preparation:
         fields = json.loads(text)
         layout = fields.pop("layout")
         shapes = {name: Shape(**shape | {"role": Role(shape["role"])}) for name, shape in layout.pop("shapes").items()}
-        return cls(CpuLayout(shapes, **layout), **fields)
+        return cls(CpuLayout(shapes, **layout), Recipe(*fields.pop("recipe")), **fields)
 
     def load(self, graphs: BundleGraphs, folder: Path) -> Backend:
         """Loads the main model and the drafter, and returns the back end that runs them."""
-        sections = contract.ACCELERATED if self.layout.drafter else [contract.MAIN]
-        files = {section: folder / self.files[section] if section in self.files else None for section in sections}
+        files = {section: folder / name for section, name in self.files.items()}
         if self.layout.is_fused:
-            return graphs.fuse(Recipe.of(self.quantization), files)
-        graphs.load_as(InPlaceGraph, files, {contract.MAIN: list(self.layout.shapes)})
+            return graphs.fuse(self.recipe, files)
+        graphs.load_derived(files)
         return self.layout.plain_backend()
 
 
 @contextlib.contextmanager
-def prepared(bundle: Bundle, graphs: BundleGraphs, threads: int, *, fuses: bool) -> Iterator[tuple[Preparation, Path]]:
+def prepared(
+    bundle: Bundle, graphs: BundleGraphs, threads: int, context: int | None, *, fuses: bool
+) -> Iterator[tuple[Preparation, Path]]:
     """The best preparation that works, and the folder that holds its files for the length of the block."""
+    context = context or cpu_layout.DEFAULT_SLOTS
     obstacle = kernel.obstacle() if fuses else None
     can_fuse = fuses and not obstacle
     recipe = f"{Recipe.of('int8').name}_{kernel.OPERANDS_REVISION}" if can_fuse else "own"
     metadata_hash = storage.short_hash(repr(bundle.sections.get(contract.EXECUTOR_METADATA)))
     revision = f"prepared{_REVISION}_{recipe}_"
     stem = f"{revision}{metadata_hash}"
+    context_stem = f"{stem}_{context}"
     with contextlib.ExitStack() as stack:
         folder = weight_cache.entry_of(bundle)  # it may be read-only
-        preparation = _read(folder, stem)
+        preparation = _read(folder, stem) or _read(folder, context_stem)
         if not preparation:
             cache.limit()  # a bad one is refused before the work
             folder = stack.enter_context(graphs.folder())
             with filelock.FileLock(folder / "preparing.lock"):
-                preparation = _read(folder, stem)  # another process may have made it meanwhile
+                preparation = _read(folder, stem) or _read(folder, context_stem)  # from another process
                 if not preparation:
                     if can_fuse and not any(folder.glob(f"{revision}*")):
                         _remove_graphs(folder, Strategy.FUSED)  # they are all of other revisions
-                    preparation = _find_best(bundle, folder, threads, can_fuse=can_fuse)
-                    _write(preparation, folder, stem)
+                    preparation = _find_best(bundle, folder, [threads, context], can_fuse=can_fuse)
+                    _write(preparation, folder, context_stem if preparation.is_for_one_context else stem)
         if obstacle:
             _LOGGER.warning("The bundle %s %s: %s.", bundle.path, _WITHOUT[Strategy.FUSED], obstacle)
         for reason in preparation.reasons:
@@ -134,19 +138,33 @@ def _write(preparation: Preparation, folder: Path, stem: str) -> None:
         weight_cache.publish(partial, folder, stem, ".json")
 
 
-def _find_best(bundle: Bundle, folder: Path, threads: int, *, can_fuse: bool) -> Preparation:
+def _find_best(bundle: Bundle, folder: Path, settings: Sequence[int], *, can_fuse: bool) -> Preparation:
+    """`settings` are the child's threads and context."""
     ports = outline.signature_ports(bundle, contract.MAIN)
-    has_verify = Role.VERIFY in cpu_layout.roles(ports, cpu_layout.decode_name(ports) or "").values()
-    applies = {Strategy.FUSED: can_fuse, Strategy.OWN_VERIFY: has_verify}
+    decode = cpu_layout.decode_name(ports) or ""
+    feature = cpu_layout.needs_kernels(ports[decode])
+    if feature and not can_fuse:
+        raise _needs_kernels(bundle, feature, kernel.obstacle() or "`check` examines a bundle's own graphs")
+    applies = {Strategy.FUSED: can_fuse, Strategy.OWN_VERIFY: Role.VERIFY in cpu_layout.roles(ports, decode).values()}
     reasons: list[str] = []
     for strategy in (one for one in Strategy if applies.get(one, True)):
-        outcome = _dry_run(bundle, folder, threads, strategy)
+        outcome = _dry_run(bundle, folder, strategy, settings)
         if isinstance(outcome, Preparation):
             return dataclasses.replace(outcome, reasons=reasons)
         _remove_graphs(folder, strategy)
+        if feature:
+            raise _needs_kernels(bundle, feature, outcome)
         if strategy in _WITHOUT:
             reasons.append(f"{_WITHOUT[strategy]}: {outcome}")
     raise DamagedBundleError.of(bundle.path, f"damaged, or was exported wrongly: {outcome}")
+
+
+def _needs_kernels(bundle: Bundle, feature: str, obstacle: str) -> BundleError:
+    return BundleError(
+        f"The bundle {bundle.path} has {feature}, which run only with our kernels for the CPU. Those cannot be used: "
+        f"{obstacle}. {REMEDY}",
+        path=bundle.path,
+    )
 
 
 def _remove_graphs(folder: Path, strategy: Strategy) -> None:
@@ -154,15 +172,20 @@ def _remove_graphs(folder: Path, strategy: Strategy) -> None:
         file.unlink(missing_ok=True)
 
 
-def _dry_run(bundle: Bundle, folder: Path, threads: int, strategy: Strategy) -> Preparation | str:
+def _dry_run(bundle: Bundle, folder: Path, strategy: Strategy, settings: Sequence[int]) -> Preparation | str:
     """The child's result, or why the strategy fails. It raises where the fault is not the bundle's."""
-    arguments = [str(bundle.path), bundle.graphs_checksum(), str(folder), strategy.value, str(threads)]
-    try:
-        process = child.run("litert_executor.executor.dry_run", arguments)
-    except OSError as error:
-        raise _not_prepared(bundle, f"cannot be started ({error.strerror})") from None
-    status = process.returncode
-    result = _last_line(process.stdout)
+    from tqdm import tqdm  # slow to import, and only a first load needs it
+
+    arguments = [str(bundle.path), bundle.graphs_checksum(), str(folder), strategy.value, *map(str, settings)]
+    title = f"First load of {bundle.path.name}"
+    is_quick = bundle.path.stat().st_size < _SHOWS_PROGRESS_FROM
+    with tqdm(desc=title, bar_format="{desc} [{elapsed}]", leave=False, disable=is_quick or not sys.stderr) as bar:
+        try:
+            status, result, log = child.run(
+                "litert_executor.executor.dry_run", arguments, lambda step: bar.set_description_str(f"{title}: {step}")
+            )
+        except OSError as error:
+            raise _not_prepared(bundle, f"cannot be started ({error.strerror})") from None
     if status == EXIT_CANNOT_WRITE:
         raise BundleError(
             f"The graphs for {bundle.path} cannot be written to {folder}: {result}. Make room there, or set "
@@ -174,13 +197,8 @@ def _dry_run(bundle: Bundle, folder: Path, threads: int, strategy: Strategy) -> 
     if status >= _FIRST_WINDOWS_EXCEPTION:
         return f"LiteRT crashes on its graphs (exception {status:#x}){MEMORY_HINT}"
     if status not in (0, EXIT_CANNOT_RUN) or not result:
-        log = _last_line(process.stderr)
         raise _not_prepared(bundle, f"ended with status {status} ({log})" if log else f"ended with status {status}")
     return result if status == EXIT_CANNOT_RUN else Preparation.from_json(result)
-
-
-def _last_line(output: bytes) -> str:
-    return output.decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def _not_prepared(bundle: Bundle, fault: str) -> BundleError:

@@ -10,6 +10,7 @@ from litert_executor.errors import BundleError
 from litert_executor.graph import outline
 
 _LOGGER = logging.getLogger(__name__)
+_BIDIRECTIONAL = 2  # of LiteRT-LM's AttentionMaskType. The type for images is causal on text.
 
 
 def check_runnable(bundle: Bundle) -> bool:
@@ -60,6 +61,9 @@ def _cpu_layout_faults(bundle: Bundle, main: Mapping[str, Ports]) -> Iterator[st
     if not decode:
         yield "it has no signature decode"
         return
+    masks = bundle.mask_settings()
+    if _BIDIRECTIONAL in (masks.attention_mask_type, masks.local_attention_mask_type):
+        yield "its attention_mask_type is bidirectional, and we fill only causal masks"
     for name, role in cpu_layout.roles(main, decode).items():
         yield from _in_signature(name, cpu_layout.main_faults(main[name], role))
     for port, section in contract.EMBEDDERS.items():
@@ -86,9 +90,6 @@ def _npu_layout_faults(bundle: Bundle, main: Mapping[str, Ports]) -> Iterator[st
     if not decode:
         yield "it has no signatures"
         return
-    slots = {decode.inputs[name].shape[-1] - 1 for name in contract.MASKS if name in decode.inputs}
-    if len(slots) > 1:  # only our own converter's rings have been tested
-        yield f"it has ring-buffer caches: its sliding layers hold {min(slots)} of {max(slots)} slots"
     yield from _embedder_faults(bundle, contract.EMBEDDER)
     if contract.has_per_layer_embeddings(decode.input_shapes()):
         yield from _embedder_faults(bundle, contract.PER_LAYER_EMBEDDER)

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +74,14 @@ class Dataflow:
         while self.kind(tensor) in kinds:
             tensor = self.producers[tensor].inputs[0]
         return tensor
+
+    def after(self, tensors: Iterable[int]) -> set[int]:
+        """These tensors, and all that depend on them."""
+        found = set(tensors)
+        for operator in self.graph.subgraph.operators:
+            if found.intersection(operator.inputs):
+                found.update(operator.outputs)
+        return found
 
     def before_reshapes(self, tensor: int) -> int:
         return self.before(tensor, (Kind.RESHAPE,))

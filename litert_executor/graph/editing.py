@@ -1,7 +1,8 @@
 """Reads and edits a .tflite model as the flatbuffer schema's Python objects."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,17 @@ def needed_for(subgraph: Any, outputs: Iterable[int]) -> tuple[list[Any], set[in
     return operators[::-1], tensors - {ABSENT}
 
 
+def bypass(graph: "SignatureEditor", copies: Iterable[Any]) -> None:
+    """Removes operators whose result equals their input. Their consumers read that input instead."""
+    originals: dict[int, int] = {}
+    for operator in copies:
+        originals[operator.outputs[0]] = originals.get(operator.inputs[0], operator.inputs[0])
+    graph.subgraph.operators = [one for one in graph.subgraph.operators if one.outputs[0] not in originals]
+    for operator in graph.subgraph.operators:
+        operator.inputs = [originals.get(tensor, tensor) for tensor in operator.inputs]
+    graph.set_ports("outputs", {port: originals.get(tensor, tensor) for port, tensor in graph.ports("outputs").items()})
+
+
 def add_signature(
     model: Any, name: str, source: Any, inputs: Mapping[str, int], outputs: Mapping[str, int]
 ) -> "SignatureEditor":
@@ -162,6 +174,15 @@ class SignatureEditor:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
         self.subgraph.operators.append(operator)
         return output
+
+    @contextlib.contextmanager
+    def inserting_before(self, operator: Any) -> Iterator[None]:
+        """The operators that are appended within the block come to lie before this one."""
+        operators = self.subgraph.operators
+        first_new = len(operators)
+        yield
+        position = operators.index(operator)
+        operators[position:] = operators[first_new:] + operators[position:first_new]
 
     def ports(self, side: str) -> dict[str, int]:
         """Tensors by the names of their ports. `side` is "inputs" or "outputs"."""

@@ -1,4 +1,4 @@
-"""Finds a hybrid's convolutions and recurrences in a signature that our converter wrote.
+"""Finds a hybrid's convolutions and recurrences in a signature.
 
 Such a mixer is all that lies between a layer's input projections and its output projection. It has no linear layer.
 """
@@ -12,6 +12,7 @@ from litert_executor.graph.kept_matmul import linear_layers
 
 
 class Mixer(NamedTuple):
+    window: int  # the input
     results: list[int]  # the inputs of its output projection. A prefill without logits may not need its last mixer's.
     tensors: set[int]  # that it computes, for the results or for a commit
     projections: set[int]  # the results of the linear layers that it reads
@@ -41,7 +42,7 @@ def _mixer_of(flow: Dataflow, window: int, layers: Mapping[int, int]) -> Mixer:
             after_window.add(result)
             pending.append(result)
 
-    mixer = Mixer(results, set(), set(), set())
+    mixer = Mixer(window, results, set(), set(), set())
     pending = list(after_window)
     while pending:
         tensor = pending.pop()

@@ -143,7 +143,8 @@ def _port_tensors(bundle: Bundle, signature: Any, side: str) -> dict[str, int]:
     """Tensor indices by the contract's names of their ports. `side` is "Inputs" or "Outputs"."""
     tensors = {port.Name().decode(): port.TensorIndex() for port in each(signature, side)}
     if bundle.has_cpu_layout:
-        return {cpu_layout.contract_name(name): index for name, index in tensors.items()}
+        renamed = cpu_layout.contract_names([port.Name().decode() for port in each(signature, "Inputs")])
+        return {renamed.get(name, name): index for name, index in tensors.items()}
     return tensors
 
 

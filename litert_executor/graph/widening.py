@@ -61,7 +61,7 @@ class Widener:
         if not any(map(self._varies, operator.inputs)):
             self.graph.subgraph.operators.append(copy.copy(operator))
         elif operator.outputs[0] in self._opaque:
-            operands = [self._flat(tensor) for tensor in operator.inputs]
+            operands = [self._flat(tensor) if self._varies(tensor) else tensor for tensor in operator.inputs]
             self._copy(operator, operands, (self._flow.size(operator.outputs[0]),))
         elif kind in _RULES:
             _RULES[kind](self, operator)

@@ -74,11 +74,11 @@ def mask_that_leaks(graph):
     surgery.before_inputs(graph, ["mask"], lambda given, used: graph.run(Kind.TANH, [given["mask"]], used["mask"]))
 
 
-def floor_under_scores(graph):
+def cap_on_scores(graph):
     """It changes nothing, but makes an attention that the fused one is not."""
     scores = next(one for one in graph.subgraph.operators if _first(graph, Kind.SOFTMAX).inputs[0] in one.outputs)
     _insert_after(
-        graph, scores, lambda given, used: graph.run(Kind.MAXIMUM, [given, graph.constant(np.float32([-1e30]))], used)
+        graph, scores, lambda given, used: graph.run(Kind.MINIMUM, [given, graph.constant(np.float32([500]))], used)
     )
 
 
@@ -98,6 +98,28 @@ def heads_in_another_order(graph):
 
 def padded_logits(graph):
     surgery.after_output(graph, "logits", Kind.PAD, np.zeros((3, 2), np.int32))
+
+
+def weights_apart(graphs):
+    """Moves each graph's matrices to a file of their own, as LiteRT's external buffers."""
+    for section, path in list(graphs.items()):
+        weights = bytearray()
+        with rewrite_tflite(path) as model:
+            model.externalBufferGroups, model.externalBuffers = [schema.ExternalBufferGroupT("tflite_weights")], []
+            ids = {}
+            for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors):
+                data = model.buffers[tensor.buffer].data
+                if data is None or len(tensor.shape) != 2 or len(data) < 512:
+                    continue
+                if tensor.buffer not in ids:
+                    ids[tensor.buffer] = (1 << 31) + len(ids)
+                    model.externalBuffers.append(schema.ExternalBufferT(ids[tensor.buffer], 0, len(weights), len(data)))
+                    weights += bytes(data) + bytes(64 - len(data) % 64)
+                tensor.externalBuffer, tensor.buffer = ids[tensor.buffer], 0
+            for index in ids:
+                model.buffers[index] = schema.BufferT()
+        graphs[f"{section}_weights"] = path.with_suffix(".weights")
+        graphs[f"{section}_weights"].write_bytes(weights)
 
 
 def only_decode(graphs):

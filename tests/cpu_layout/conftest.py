@@ -9,7 +9,18 @@ from benchmarks.litert_lm_export import exporter_python
 from tests.command import ROOT
 from tests.tiny import Converted
 
-USUAL = ("llama", "gemma4", "int8", "generative")  # the others are for `make test-extended`
+USUAL = (
+    "llama",
+    "gemma4",
+    "int8",
+    "generative",
+    "placeholder",
+    "dynamic",
+    "ring",
+    "float16",
+    "lfm2",
+    "qwen3_5",
+)  # the others are for `make test-extended`
 
 
 @pytest.fixture(scope="session")

@@ -26,9 +26,17 @@ EXPORTS = {
     "weights only": ("qwen3", _WIDE, {"quantization_recipe": "weight_only_wi8_afp32"}),
     "composites": ("qwen3", {}, {"apply_gpu_composites": True}),
     "phi3": ("phi3", {"rope_scaling": None, "original_max_position_embeddings": 2048, "sliding_window": None}, {}),
+    "placeholder": ("qwen3", {}, {"cache_length": 32003, "enable_gpu_dynamic_prefill": True}),
+    "dynamic": ("qwen3", {"num_key_value_heads": 1, "hidden_act": "gelu_pytorch_tanh"}, {"enable_dynamic_shape": True}),
+    "ring": ("gemma3", {}, {"sliding_window_ring_buffer_size": 16, "apply_gpu_composites": True}),
+    "float16": ("qwen3", {}, {"experimental_use_mixed_precision": True}),
+    "lfm2": ("lfm2", {}, {}),
+    "qwen3_5": ("qwen3_5", {}, {}),
     "qwen2": ("qwen2", {"vocab_size": 321}, {}),  # transformers adds a token to its tokenizer
     **{name: (name, {}, {}) for name in ("qwen3", "gemma3", "smollm3", "granite4", "mistral")},
 }
+KERNELS_ONLY = {"dynamic": "dynamic shapes", "ring": "ring-buffer caches", "lfm2": "layers without attention"}
+KERNELS_ONLY["qwen3_5"] = KERNELS_ONLY["lfm2"]
 TEXT = "the cat sat, and the cat sat, and the dog sat down"
 GENERATIVE = {"generative": False, "generative, transposed": True}
 

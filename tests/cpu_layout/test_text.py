@@ -15,15 +15,16 @@ from litert_executor.engine import scheduler
 from tests import surgery
 from tests.cpu_layout import changes
 from tests.cpu_layout.conftest import USUAL
-from tests.cpu_layout.exporting import EXPORTS, GENERATIVE, TEXT
+from tests.cpu_layout.exporting import EXPORTS, GENERATIVE, KERNELS_ONLY, TEXT
 from tests.families import WINDOW
 from tests.litert_lm_runtime import litert_lm_sequel, speculation
 from tests.scripted import make_drafter
 from tests.tiny import CONTEXT, random_tokens
 
 pytestmark = pytest.mark.slow
-QUANTIZED = {"int8": 0.1, "int4": 0.6, "int4 by channel": 0.7, "weights only": 0.1}  # how far from float they may be
-FLOAT = [name for name in (*EXPORTS, *GENERATIVE) if name not in QUANTIZED]
+# How far from float they may be.
+QUANTIZED = {"int8": 0.1, "int4": 0.6, "int4 by channel": 0.7, "weights only": 0.1, "float16": 0.01}
+FLOAT = [name for name in (*EXPORTS, *GENERATIVE) if name not in (*QUANTIZED, *KERNELS_ONLY)]
 both_ways = pytest.mark.parametrize("fuses", [True, False], ids=["fused", "in place"])
 
 
@@ -33,11 +34,11 @@ def named(names):
     )
 
 
-def load(bundle, fuses=True):
+def load(bundle, fuses=True, **options):
     with pytest.MonkeyPatch.context() as patch:
         if not fuses:
             patch.setattr(kernel, "obstacle", lambda: "there is no compiler")
-        llm = lx.load(bundle, threads=1)
+        llm = lx.load(bundle, threads=1, **options)
     assert llm.executor.takes_trees == fuses
     return llm
 
@@ -84,6 +85,54 @@ def test_float_bundle_gives_transformers_logits_and_tokens_up_to_the_last_slot(e
         expected = model.greedy(prompt := random_tokens(CONTEXT - 14), 15)
         drafter = make_drafter("right", prompt + expected)
         assert llm.generate(prompt, max_tokens=15, ignore_eos=True, drafter=drafter, width=8).tokens == expected
+
+
+@named(KERNELS_ONLY)
+def test_rings_dynamic_shapes_and_hybrids_give_the_text_of_litert_lm_and_transformers(exports, tmp_path, name):
+    def with_pad_token(metadata):
+        """The exporter leaves it out, and LiteRT-LM 0.20's padding then goes into a hybrid's states."""
+        metadata.pad_token.token_ids.ids.append(319)
+
+    model = exports(name)
+    for_them = surgery.as_from_other_exporter(model.bundle, tmp_path, metadata=with_pad_token, window=WINDOW)
+    prompts = [random_tokens(count) for count in (1, 9, 70, 100)]
+    with load(model.bundle) as llm:
+        assert_every_drafter_gives(llm, their_sequel(for_them, 24))
+        results = llm.generate_batch(prompts, max_tokens=12, ignore_eos=True)
+        llm.executor.truncate(0)
+        np.testing.assert_allclose(llm.executor.prefill(prompts[-1]), model.logits(prompts[-1]), atol=2e-3)
+    assert [result.tokens for result in results] == [model.greedy(prompt, 12) for prompt in prompts]
+    with pytest.raises(lx.BundleError, match=f"has {KERNELS_ONLY[name]}, which run only with.*there is no compiler"):
+        load(model.bundle, fuses=False)
+
+
+@both_ways
+def test_context_sets_a_placeholder_size(exports, tmp_path, fuses):
+    model, tokens = exports("placeholder"), random_tokens(190)
+    with load(model.bundle, fuses) as llm:
+        assert llm.executor.context == (32003 if fuses else 4096)
+    with load(model.bundle, fuses, context=200) as llm:
+        assert (llm.executor.context, llm.executor.slots) == (200, 32003 if fuses else 200)
+        np.testing.assert_allclose(llm.executor.prefill(tokens), model.logits(tokens), atol=2e-3)
+    with pytest.raises(lx.OptionError, match="holds at most 32,003 tokens"):
+        load(model.bundle, fuses, context=40_000)
+
+    def with_limit(metadata):
+        metadata.max_num_tokens = 300
+
+    with load(surgery.as_from_other_exporter(model.bundle, tmp_path, metadata=with_limit), fuses) as llm:
+        assert llm.executor.context == 300
+
+
+@both_ways
+@named(["int8", "gemma4"])
+def test_weights_in_a_section_of_their_own_give_the_same_logits(exports, tmp_path, name, fuses):
+    whole, tokens = exports(name).bundle, random_tokens(20)
+    apart = surgery.as_from_other_exporter(whole, tmp_path, changes.weights_apart)
+    with load(whole, fuses) as expected, load(apart, fuses) as llm:
+        assert np.array_equal(llm.executor.prefill(tokens), expected.executor.prefill(tokens))
+    if fuses and name == "int8":
+        assert their_sequel(apart, 8) == their_sequel(whole, 8)  # so the file is as LiteRT-LM expects it
 
 
 @both_ways
@@ -201,7 +250,7 @@ def test_own_verify_that_disagrees_with_decode_gives_way_to_a_derived_one(export
 @pytest.mark.parametrize(
     ("edit", "widths", "cause"),
     [
-        (changes.floor_under_scores, (1, 4, 8), "verifies no trees: its attention has the operation MAXIMUM"),
+        (changes.cap_on_scores, (1, 4, 8), "verifies no trees: its attention has the operation MINIMUM"),
         (changes.heads_in_another_order, (1, 4, 8), "differs from its own decode's results"),
         (changes.padded_logits, (1,), "is decoded plainly, without drafts: it has the operation PAD"),
     ],

@@ -19,6 +19,7 @@ from ai_edge_litert import schema_py_generated as schema
 import litert_executor as lx
 from litert_executor import child
 from litert_executor.backends.cpu import kernel
+from litert_executor.executor import preparation
 from tests import command, surgery
 from tests.cpu_layout import changes
 from tests.scripted import say
@@ -137,6 +138,14 @@ def test_loads_at_the_same_time_share_one_child_and_a_read_only_entry_needs_none
     assert len(children) == 1
 
 
+def test_first_load_of_a_large_file_shows_its_steps(llama, cache, monkeypatch, capsys):
+    monkeypatch.setattr(preparation, "_SHOWS_PROGRESS_FROM", 0)
+    lx.load(llama.bundle).close()
+    assert "First load of model.litertlm: deriving graphs" in capsys.readouterr().err
+    lx.load(llama.bundle).close()
+    assert "First load" not in capsys.readouterr().err
+
+
 def test_fault_of_the_machine_is_not_blamed_on_the_bundle(llama, cache, monkeypatch):
     faults = {
         "LITERT_EXECUTOR_CACHE_GB must be": lambda patch: patch.setenv("LITERT_EXECUTOR_CACHE_GB", "5GB"),
@@ -180,18 +189,18 @@ def taking(port, shape, kind=schema.TensorType.FLOAT32):
     return surgery.in_signatures("decode", lambda graph: graph.add_port("inputs", port, graph.tensor(shape, kind)))
 
 
-def dynamic_mask(graph):
-    graph.tensors[graph.ports("inputs")["mask"]].shapeSignature = [1, 1, 1, -1]
+def without_weights(graphs):
+    changes.weights_apart(graphs)
+    del graphs[f"{surgery.MAIN}_weights"]
 
 
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("llama", taking("kv_cache_c_0", [1, 3]), "kv_cache_c_0, the state of a layer without attention"),
+        ("llama", taking("kv_cache_c_0", [1, 3]), "kv_cache_c_0 as a convolution's window or a recurrence"),
         ("llama", taking("pixel_values", [1, 3]), "pixel_values, which we cannot fill"),
-        ("llama", taking("local_mask", [1, 1, 1, 32]), "ring-buffer caches: its masks are for 32 and 128 slots"),
         ("llama", taking("local_mask", [1, 1, 1, 128], schema.TensorType.INT8), "mask_local in int8"),
-        ("llama", surgery.in_signatures("decode", dynamic_mask), "dynamic dimension"),
+        ("llama", without_weights, "lacks weights that its tf_lite_prefill_decode section needs"),
         ("llama", surgery.in_signatures("", changes.mask_that_leaks), "its mask does not hide later slots"),
         ("gemma4", lambda graphs: graphs.pop("tf_lite_per_layer_embedder"), "no tf_lite_per_layer_embedder"),
     ],

@@ -1,6 +1,6 @@
 """Finds each attention in another exporter's one-row graph, and cuts it out for the fused operation to replace.
 
-It assumes that the heads lie in their usual order. If they do not, the comparison with the graph's own logits fails.
+It assumes that the heads lie in their usual order. If they do not, the check of the derivation fails.
 """
 
 import io
@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from litert_executor.backends.cpu.kernel import Mode, Plan, View
 from litert_executor.backends.litert.device import Device
-from litert_executor.backends.litert.graph import Graph, place_chain
-from litert_executor.bundle import contract
+from litert_executor.backends.litert.graph import Graph, place_chain, visible_slots
+from litert_executor.bundle import contract, cpu_layout
 from litert_executor.graph import outline
 from litert_executor.graph.dataflow import Dataflow, PatternError
 from litert_executor.graph.editing import SignatureEditor, add_signature, model_beside, without_unused
@@ -25,16 +25,19 @@ from litert_executor.graph.writer import pack_tflite
 _FLOAT = schema.TensorType.FLOAT32
 _VALUE_KEEPING_OPS = (Kind.RESHAPE, Kind.TRANSPOSE, Kind.CAST, Kind.DEQUANTIZE)
 _REPEATING_OPS = (Kind.BROADCAST_TO, Kind.TILE, Kind.GATHER, Kind.GATHER_ND)  # a KV head, for each of its queries
+_TOKEN_INPUTS = (contract.TOKEN_IDS, contract.EMBEDDINGS)
 _SELECTS = (Kind.SELECT, Kind.SELECT_V2)
-_MASKED_BELOW = -1e3  # a mask's value below this hides a slot
+_MASKED_BELOW = -1e3  # a mask's value below this hides a slot, and no score is this far from zero
 
 
 class Caches(NamedTuple):
     """The geometry of a graph's KV cache."""
 
     sizes: Sequence[tuple[int, int]]  # each layer's KV heads and head size
-    slots: int
+    slots: int  # a sliding layer may have fewer, as a ring
+    slot_axes: Sequence[int]  # of each layer's keys and values
     window: int | None  # that the host puts into a local mask
+    states: Sequence[tuple[int, ...]]  # a hybrid's, in the contract's shapes
 
 
 class Cut(NamedTuple):
@@ -133,16 +136,12 @@ def _cut(flow: Dataflow, attention: _Attention, caches: Caches, mode: Mode, *, s
 def _as_floats(graph: SignatureEditor, tensor: Any, factor: float, consumer: Any) -> int:
     """A tensor in float32, times `factor`, computed just before `consumer`. Quantized values keep their rounding."""
     original = graph.tensors[tensor]
-    operators = graph.subgraph.operators
-    first_new = len(operators)
-    if original.type != _FLOAT:
-        is_quantized = original.quantization is not None and original.quantization.scale is not None
-        tensor = graph.run(Kind.DEQUANTIZE if is_quantized else Kind.CAST, [tensor], graph.tensor(original.shape))
-    if factor != 1:
-        operands = [tensor, graph.constant(np.array([factor], np.float32))]
-        tensor = graph.run(Kind.MUL, operands, graph.tensor(original.shape), schema.MulOptionsT())
-    position = operators.index(consumer)
-    operators[position:] = operators[first_new:] + operators[position:first_new]
+    with graph.inserting_before(consumer):
+        if original.type != _FLOAT:
+            tensor = graph.run(Kind.DEQUANTIZE, [tensor], graph.tensor(original.shape))
+        if factor != 1:
+            operands = [tensor, graph.constant(np.array([factor], np.float32))]
+            tensor = graph.run(Kind.MUL, operands, graph.tensor(original.shape), schema.MulOptionsT())
     return int(tensor)
 
 
@@ -151,10 +150,9 @@ class _Matcher:
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
-        self._depends_on_cache = {tensor for tensor, name in flow.input_names.items() if contract.is_cache(name)}
-        for operator in flow.graph.subgraph.operators:
-            if self._depends_on_cache.intersection(operator.inputs):
-                self._depends_on_cache.update(operator.outputs)
+        inputs = flow.input_names.items()
+        self._depends_on_cache = flow.after(tensor for tensor, name in inputs if contract.is_cache(name))
+        self._depends_on_tokens = flow.after(tensor for tensor, name in inputs if name in _TOKEN_INPUTS)
 
     def attention(self, operator: Any) -> _Attention | None:
         """None if the operator is no matmul with cached values. Raises if it is, but the rest does not match."""
@@ -196,6 +194,8 @@ class _Matcher:
             elif kind in _SELECTS and (self._scalar(operands[1]) or 0) < _MASKED_BELOW:
                 mask, _, tensor = operands
                 masks.append(_Mask(mask, visible=producer.inputs[1] == tensor))
+            elif kind in (Kind.MAXIMUM, Kind.MINIMUM) and abs(self._scalar(operands[0]) or 0) > -_MASKED_BELOW:
+                tensor = operands[1]  # it only keeps a GPU's float16 finite
             else:
                 raise PatternError(f"its attention has the operation {outline.operator_name(kind)} on its scores")
 
@@ -211,8 +211,20 @@ class _Matcher:
         update = None
         if flow.kind(tensor) == Kind.DYNAMIC_UPDATE_SLICE:
             tensor, update, _ = flow.producers[tensor].inputs
+        elif flow.kind(tensor) in _SELECTS and flow.producers[tensor].inputs[2] in flow.input_names:
+            _, spread, tensor = flow.producers[tensor].inputs
+            update = self._ring_update(spread)
         name = flow.input_names.get(tensor, "")
         return _CacheOperand(name, update, 1.0) if contract.is_cache(name) else None
+
+    def _ring_update(self, spread: int) -> int:
+        """A ring is written by selecting from the row's keys or values, which a one-hot matmul put in their slot."""
+        flow = self._flow
+        operands = flow.operands(flow.before(spread, _VALUE_KEEPING_OPS), Kind.BATCH_MATMUL)
+        updates = [one for one in operands if one in self._depends_on_tokens]
+        if len(updates) != 1:
+            raise PatternError("it writes a ring-buffer cache in a way that we do not know")
+        return updates[0]
 
     def _scaled(self, tensor: int) -> tuple[int, float] | None:
         """Matches x * constant or x / constant, and returns x and the factor."""
@@ -243,14 +255,15 @@ def _windows(
         raise PatternError("an attention has no mask")
     last = caches.slots - 1
     positions = sorted({0, 1, last // 3, last // 2, last - 1, last})
-    distances = np.array(positions)[:, None] - np.arange(caches.slots)  # [positions, slots]
     masks = {mask.tensor for attention in attentions for mask in attention.masks}
     by_position = _run_masks(graph, masks, positions, caches, device)
     windows = []
     for attention in attentions:
-        visible = [_visible_slots(attention.masks, values, caches.slots) for values in by_position]
+        cache = graph.tensors[graph.ports("inputs")[attention.keys.cache]]
+        slots = math.prod(cache.shape) // math.prod(caches.sizes[contract.layer_of(attention.keys.cache)])
+        visible = [_shown_slots(attention.masks, values, slots) for values in by_position]
         window = int(visible[-1].sum()) - 1
-        if window < 1 or not np.array_equal(visible, (distances >= 0) & (distances <= window)):
+        if window < 1 or not np.array_equal(visible, visible_slots(positions, slots, window)):
             raise PatternError("a mask is neither causal nor a sliding window")
         windows.append(window if window < last else None)
     return windows
@@ -260,7 +273,7 @@ def _run_masks(
     graph: SignatureEditor, masks: set[int], positions: Sequence[int], caches: Caches, device: Device
 ) -> list[dict[int, NDArray[Any]]]:
     """The values of the `masks` tensors at each position, from a small graph that computes nothing else."""
-    inputs = {name: tensor for name, tensor in graph.ports("inputs").items() if not contract.is_cache(name)}
+    inputs = {name: tensor for name, tensor in graph.ports("inputs").items() if name in cpu_layout.POSITION_INPUTS}
     outputs = {f"mask_{tensor}": tensor for tensor in masks - set(inputs.values())}
     model = model_beside(graph.model)
     probe = add_signature(model, "masks", graph.subgraph, inputs, outputs)
@@ -281,7 +294,7 @@ def _run_masks(
     return found
 
 
-def _visible_slots(masks: Sequence[_Mask], values: Mapping[int, NDArray[Any]], slots: int) -> NDArray[np.bool]:
+def _shown_slots(masks: Sequence[_Mask], values: Mapping[int, NDArray[Any]], slots: int) -> NDArray[np.bool]:
     """Which slots all of an attention's masks let through, [slots]."""
     visible = np.ones(slots, bool)
     for mask in masks:

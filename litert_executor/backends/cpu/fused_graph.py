@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from litert_executor.backends.litert.c_api import Handle
 from litert_executor.backends.litert.device import Device
 from litert_executor.backends.litert.graph import Graph, Signature
 from litert_executor.bundle import contract
-from litert_executor.bundle.bundle import Bundle
 
 # The keys of its metadata, which is JSON.
 OUTLINE_KEY = "litert_executor_plain_signatures"  # a `_PlainSignature` for each name
@@ -52,13 +51,12 @@ class FusedGraph(Graph):
         caches = [(kv_heads, head_size) for _, kv_heads, _, head_size in keys]
         return CpuBackend(caches, threads, recipe, contract.states_among(inputs))
 
-    def attach(self, kernels: CpuBackend, bundle: Bundle, section: str) -> None:
-        """Gives the graph its back end, and its weights from the section it was derived from. Call it first."""
+    def attach(self, kernels: CpuBackend, bundle: BinaryIO, section_begin: int, *, is_drafter: bool) -> None:
+        """Gives the graph its back end, and its weights from the bundle that it was derived from. Call it first."""
         self._kernels = kernels
         matrices = [packing.Matrix.from_json(*fields) for fields in json.loads(self.metadata(MATRICES_KEY))]
-        with bundle.verified(section) as file:
-            self._weights = packing.pack(kernels, matrices, file, bundle.sections[section].begin)
-        if json.loads(self.metadata(INEXACT_KEY)) and section != contract.MTP_DRAFTER:  # drafts change no logit
+        self._weights = packing.pack(kernels, matrices, bundle, section_begin)
+        if json.loads(self.metadata(INEXACT_KEY)) and not is_drafter:  # drafts change no logit
             kernels.tie_to_processor()
 
     def output_names(self) -> dict[str, list[str]]:

@@ -114,6 +114,16 @@ class MixerShape(NamedTuple):
     value_size: int = 0
 
 
+class MixerPlan(NamedTuple):
+    layer: int
+    rows: int
+    has_offsets: bool
+    epsilon: float = 0.0
+
+    def packed(self) -> NDArray[np.int32]:
+        return np.array([*self[:3], np.float32(self.epsilon).view(np.int32)], np.int32)
+
+
 def mixer_shapes(states: Sequence[Sequence[int]]) -> list[MixerShape]:
     """The mixers that have states of these shapes."""
     shapes: list[MixerShape] = []

@@ -47,7 +47,7 @@ class LinearPlan(NamedTuple):
 
 
 class PlainMatmul(NamedTuple):
-    """A FULLY_CONNECTED. If it has static scales, its tensors are those before its QUANTIZE and after its DEQUANTIZE."""
+    """A FULLY_CONNECTED. With static scales, its tensors are those before its QUANTIZE and after its DEQUANTIZE."""
 
     activations: int
     weights: int
@@ -74,9 +74,11 @@ class _Gated(NamedTuple):
 class MatrixTable:
     """The matrices of a section's linear operations, in the order in which they are packed. Signatures share them."""
 
-    def __init__(self, section: memoryview) -> None:
+    def __init__(self, content: memoryview, section_begin: int = 0) -> None:
+        """`content` holds the constants. Their offsets count from `section_begin` in it."""
         self.matrices: list[Matrix] = []
-        self._section = np.frombuffer(section, np.uint8)
+        self._content = np.frombuffer(content, np.uint8)
+        self._section_begin = section_begin
         self._first_lines: dict[tuple[object, ...], int] = {}
         self._lines = 0
 
@@ -93,29 +95,32 @@ class MatrixTable:
         return self._first_lines[key]
 
     def _span(self, constant: NDArray[Any]) -> Span:
-        offset = constant.ctypes.data - self._section.ctypes.data if constant.size else 0
-        if not 0 <= offset <= len(self._section) - constant.nbytes:
+        offset = constant.ctypes.data - self._content.ctypes.data if constant.size else 0
+        if not 0 <= offset <= len(self._content) - constant.nbytes:
             raise PatternError("a matmul's constants are not stored in the file")
-        return Span(offset, constant.nbytes)
+        return Span(offset - self._section_begin, constant.nbytes)
 
 
-def fuse_matmuls(graph: SignatureEditor, table: MatrixTable, rows: int | None = None) -> None:
-    """Fuses every matmul that the linear operation can compute. Dead operators stay in the graph.
+def fuse_matmuls(graph: SignatureEditor, table: MatrixTable, rows: int | None = None) -> dict[int, LinearPlan]:
+    """Fuses every matmul that the linear operation can compute, and returns the plans by their results.
 
+    Dead operators stay in the graph.
     Given the pass's `rows`, it skips matmuls that have more, because the operation would take the others for padding.
     """
     flow = Dataflow(graph)
     matmuls = _find_matmuls(flow, rows)
     for_one_row = _needed_for_one_row(flow)
     in_gates = set()
+    plans: dict[int, LinearPlan] = {}
     for result, gated in {tensor: _match_gated(flow, tensor, matmuls) for tensor in flow.producers}.items():
         if gated:
             layers = [matmuls[tensor] for tensor in gated.matmuls]
-            _fuse(flow, result, layers, gated.activation, table, result in for_one_row)
+            plans |= _fuse(flow, result, layers, gated.activation, table, result in for_one_row)
             in_gates.update(gated.matmuls)
     for result, matmul in matmuls.items():
         if result not in in_gates:
-            _fuse(flow, result, [matmul], None, table, result in for_one_row)
+            plans |= _fuse(flow, result, [matmul], None, table, result in for_one_row)
+    return plans
 
 
 def _find_matmuls(flow: Dataflow, rows: int | None) -> dict[int, _Matmul]:
@@ -179,6 +184,8 @@ def _format_of(flow: Dataflow, weights: int) -> Format | None:
     matrix_format, multiple = _BY_CHANNEL.get(tensor.type, (None, 1))
     if not matrix_format or weights in flow.producers or tensor.quantization.details:
         return None
+    if tensor.quantization.quantizedDimension or tensor.sparsity:
+        return None
     return None if np.any(tensor.quantization.zeroPoint) or flow.shape(weights)[-1] % multiple else matrix_format
 
 
@@ -204,7 +211,7 @@ def _needed_for_one_row(flow: Dataflow) -> set[int]:
 
 def _fuse(
     flow: Dataflow, result: int, matmuls: list[_Matmul], gate: Function | None, table: MatrixTable, needs_one_row: bool
-) -> None:
+) -> dict[int, LinearPlan]:
     """Makes the linear operation produce `result` from one matmul, or from a gate and its up projection."""
     activations = matmuls[0].activations
     shape = matmuls[0].shape._replace(layers=len(matmuls))
@@ -226,6 +233,7 @@ def _fuse(
         static_scales=matmuls[0].static_scales + matmuls[-1].static_scales[1:],
     )
     flow.replace(result, LINEAR, plan.packed(), [activations, norm_weights, residual])
+    return {result: plan}
 
 
 def _match_gated(flow: Dataflow, tensor: int, matmuls: Mapping[int, _Matmul]) -> _Gated | None:

@@ -1,10 +1,9 @@
 """Replaces each of a hybrid's convolutions and recurrences by our mixer operation. csrc/mixers.h declares its plan."""
 
-import numpy as np
 from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
 from ai_edge_litert.schema_py_generated import TensorType
 
-from litert_executor.backends.cpu.kernel import MIXER, MixerShape, mixer_shapes
+from litert_executor.backends.cpu.kernel import MIXER, MixerPlan, MixerShape, mixer_shapes
 from litert_executor.backends.cpu.rowwise_fusion import match_norm
 from litert_executor.bundle import contract
 from litert_executor.graph.dataflow import Dataflow, PatternError
@@ -32,17 +31,17 @@ def _fuse(flow: Dataflow, layer: int, mixer: Mixer, shape: MixerShape) -> None:
         gates, projected = sorted(mixer.projections, key=flow.size)
         norm_weights = weights[1, 1, 1, shape.value_size]
         delta_operands = [gates, weights[1, 1, shape.heads], norm_weights]
-        epsilon = _epsilon(flow, norm_weights)
+        epsilon = norm_epsilon(flow, norm_weights)
     else:
         (projected,) = mixer.projections
         delta_operands = [taps] * 3
         epsilon = 0.0
     rows = flow.size(result) // flow.shape(result)[-1]
-    plan = np.array([layer, rows, offsets is not None, np.float32(epsilon).view(np.int32)], np.int32)
+    plan = MixerPlan(layer, rows, offsets is not None, epsilon).packed()
     flow.replace(result, MIXER, plan, [projected, taps, taps if offsets is None else offsets, *delta_operands])
 
 
-def _epsilon(flow: Dataflow, norm_weights: int) -> float:
+def norm_epsilon(flow: Dataflow, norm_weights: int) -> float:
     (weighted,) = flow.results(norm_weights)
     norm = match_norm(flow, flow.operands(weighted, Kind.MUL)[0])
     if not norm:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from litert_executor.backends.chips import STAND_IN
 from litert_executor.backends.litert import c_api, dispatch, host_memory
@@ -290,20 +291,13 @@ def _host_buffer(tensor: TensorType) -> Handle:
     return host_memory.evenly_spaced(tensor, size, 1)[0]
 
 
-class InPlaceGraph(Graph):
-    """A graph in the CPU/GPU layout, with the contract's port names. Each cache is one buffer, as input and output."""
-
-    def _side(self, name: str, side: str) -> dict[str, TensorType]:
-        return {cpu_layout.contract_name(port): tensor for port, tensor in super()._side(name, side).items()}
-
-
 def place_chain(inputs: Mapping[str, Buffer], start: int, rows: int, window: int | None) -> None:
-    """Writes an `InPlaceGraph`'s positions, masks and parameters, for a chain of rows in the slots from `start` on.
+    """Writes the positions, masks and parameters of the CPU/GPU layout, for a chain of rows from position `start` on.
 
     In a local mask, a row sees `window` positions before its own.
     """
     end = start + rows
-    positions = np.arange(start, end)[:, None]
+    positions = np.arange(start, end)
     if contract.INPUT_POS in inputs:
         inputs[contract.INPUT_POS].write(positions.reshape(inputs[contract.INPUT_POS].shape))
     if cpu_layout.PARAMETERS in inputs:
@@ -311,9 +305,13 @@ def place_chain(inputs: Mapping[str, Buffer], start: int, rows: int, window: int
             parameters.flat[:3] = (start, end, end)
     for name in inputs.keys() & contract.MASKS:
         buffer = inputs[name]
-        distances = positions - np.arange(buffer.shape[-1])  # [rows, slots]
-        visible = distances >= 0
-        if name == contract.LOCAL_MASK and window is not None:
-            visible &= distances <= window
+        visible = visible_slots(positions, buffer.shape[-1], window if name == contract.LOCAL_MASK else None)
         mask = visible if buffer.dtype == bool else np.where(visible, 0, _MASKED_SHARE * np.finfo(buffer.dtype).min)
         buffer.write(mask.reshape(buffer.shape))
+
+
+def visible_slots(positions: ArrayLike, slots: int, window: int | None) -> NDArray[np.bool]:
+    """What each position sees, [positions, slots], where a token lies in the slot of its position, modulo the slots."""
+    own = np.reshape(positions, (-1, 1))
+    distances = (own - np.arange(slots)) % slots
+    return distances <= (own if window is None else np.minimum(own, window))
