@@ -13,6 +13,8 @@ from litert_executor.store import storage
 # How a child's own lines begin, among those that libraries print.
 _PROGRESS = "litert-executor progress: "
 _RESULT = "litert-executor result: "
+# By default glibc keeps what one step of a child has freed, while the next maps its own: 700 MB for a 2 GB bundle.
+_RETURNS_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 
 
 class Outcome(NamedTuple):
@@ -45,7 +47,7 @@ def run(module: str, arguments: Sequence[str], on_progress: Callable[[str], obje
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
-        env=environment(),
+        env=_RETURNS_MEMORY | environment(),
         creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # or Windows would open a console for a windowed app
     ) as process:
         try:
