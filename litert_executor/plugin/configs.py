@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor import checks
-from litert_executor.plugin.errors import PluginError, check_types, refuse
+from litert_executor.plugin.errors import PluginError, PluginValueError, check_types, refuse
 from litert_executor.sampling.processors import with_repetition_penalty
 from litert_executor.text.tools import Tools, tool_names
 
@@ -140,7 +140,7 @@ def tool_options(choice: Any, tools: Tools) -> dict[str, Any]:
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
             names = {_tool_name(tool, tools) for tool in allowed}
             return {"tool_choice": mode, "tools": [tool for tool in tools if tool["function"]["name"] in names]}
-    raise PluginError(
+    raise PluginValueError(
         f'tool_choice must be "auto", "none", "required", or a mapping whose type is "function" or "allowed_tools", '
         f"not {choice!r:.80}."
     )

@@ -14,8 +14,9 @@ from litert_executor.engine import readers
 from litert_executor.engine.engine import Engine
 from litert_executor.engine.fair_lock import FairLock
 from litert_executor.engine.results import Piece
+from litert_executor.errors import OptionError
 from litert_executor.plugin.configs import MessageConfigs, format_options, tool_options
-from litert_executor.plugin.errors import PluginError, as_runtime_errors, check_types
+from litert_executor.plugin.errors import PluginError, PluginValueError, as_runtime_errors, check_types
 from litert_executor.plugin.messages import from_litert_lm, to_litert_lm
 from litert_executor.plugin.replies import Replier, ReplyState
 from litert_executor.text.chat_template import ChatTemplate
@@ -41,15 +42,18 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
         channel: str,
         keeps_thoughts: bool,
         must_call: bool,
+        constrained_decoding_config: Any,
         **settings: Any,
     ) -> None:
         """`channel` has the thoughts. If it `must_call`, a message without a `tool_choice` is answered by a call."""
         super().__init__(**settings)
+        self.constrained_decoding_config = constrained_decoding_config
         self._engine = engine
         self._replies = replies
         self._channel = channel
         self._keeps_thoughts = keeps_thoughts
         self._must_call = must_call
+        self._is_closed = False
         self._lock = FairLock()
         if not all(isinstance(tool, litert_lm.Tool) or callable(tool) for tool in self.tools):
             raise PluginError("tools must be functions or Tool objects.")
@@ -60,7 +64,10 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
         tools = [
             tool if isinstance(tool, litert_lm.Tool) else litert_lm.tool_from_function(tool) for tool in self.tools
         ]
-        self._definitions = checked_tools([tool.get_tool_description() for tool in tools])
+        try:
+            self._definitions = checked_tools([tool.get_tool_description() for tool in tools])
+        except OptionError as error:
+            raise PluginValueError(str(error)) from None
         self._tools = {one["function"]["name"]: tool for one, tool in zip(self._definitions, tools, strict=True)}
         preface = [{"role": "system", "content": system_message}] if system_message else []
         preface += [one for message in self.messages for one in from_litert_lm(message, channel, is_preface=True)]
@@ -71,6 +78,7 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
     @as_runtime_errors()
     def send_message(self, message: Any, **configs: Any) -> Any:
         def exchange() -> Any:
+            self._check_open()
             self._replies.renew_cancel_event()
             *_, last = self._exchange(from_litert_lm(message, self._channel), MessageConfigs(**configs), streams=False)
             return last
@@ -79,14 +87,14 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
 
     @as_runtime_errors()
     def send_message_async(self, message: Any, **configs: Any) -> Iterator[Any]:
-        self._chat.check_open()
+        self._check_open()
         self._replies.renew_cancel_event()
         return self._exchange(from_litert_lm(message, self._channel), MessageConfigs(**configs), streams=True)
 
     @as_runtime_errors()
     def render_message_to_string(self, message: Any) -> str:
         """What the message adds to the text that the model has seen."""
-        self._chat.check_open()
+        self._check_open()
         template = self._chat.template
         tokenizer = self._engine.language.tokenizer
         history = self._chat.messages
@@ -104,7 +112,7 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
     @property
     @as_runtime_errors()
     def token_count(self) -> int:
-        self._chat.check_open()
+        self._check_open()
         if not self._has_replied:
             return 0
         last = self._replies.last_result
@@ -118,6 +126,7 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
     @as_runtime_errors()
     def clone(self) -> Self:
         """An independent copy, which needs no new prefill."""
+        self._check_open()
         clone = copy.copy(self)
         clone._chat = self._lock.run(self._chat.fork)
         clone._replies = self._replies.clone()
@@ -128,8 +137,14 @@ class Conversation(Replier, litert_lm.AbstractConversation):  # type: ignore[mis
         return clone
 
     def close(self) -> None:
+        self._is_closed = True
         self._replies.cancel_event.set()
         self._chat.close()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise PluginError("This Conversation is closed. Create another.")
+        self._chat.check_open()
 
     def _exchange(self, messages: Messages, configs: MessageConfigs, *, streams: bool) -> Iterator[Any]:
         """Yields the model's reply, and its further replies to the tools that it calls, as `litert_lm` messages."""

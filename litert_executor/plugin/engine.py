@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from litert_executor.text.litert_lm.model_types import type_settings
 from litert_executor.text.litert_lm.template import THOUGHT_CHANNEL
 from litert_executor.text.prompt import check_size
 
+_CALLER = 3  # the stacklevel of a public method's caller, beyond the decorator
 _CALLS_ONLY = 2  # CONSTRAINT_MODE_FUNCTION_CALL_ONLY
 _NO_CACHE = (":nocache", ":memory")  # LiteRT-LM's values of cache_dir that name no folder
 _UNSUPPORTED = {  # settings that are refused if they are set at all, and why
@@ -52,17 +54,43 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         max_num_tokens: int | None = None,
         max_num_images: int | None = None,
         cache_dir: str | None = None,
-        *,
+        vision_backend: Any = None,
+        audio_backend: Any = None,
+        lora_rank_config: Any = None,
+        activation_data_type: Any = None,
         enable_benchmark: bool = False,  # the figures cost nothing, so they are always kept
+        use_ringbuffers_local_attention: bool | None = None,
+        enable_ynnpack: bool | None = None,
+        max_vision_tokens_per_image: int | None = None,
+        selected_signatures: Any = None,
+        enable_debugger: bool | None = None,
         **settings: Any,
     ) -> None:
-        backend = backend or litert_lm.Backend.CPU
+        backend = backend or litert_lm.Backend.CPU()
         if isinstance(backend, type):
+            message = f"A class as the backend is deprecated in litert_lm. Pass Backend.{backend.__name__}()."
+            warnings.warn(message, DeprecationWarning, stacklevel=_CALLER)
             backend = backend()
         if not isinstance(backend, litert_lm.Backend):
             raise PluginError(f"backend must be a Backend, such as Backend.CPU(), not {backend!r}.")
-        limits = {"max_num_tokens": max_num_tokens, "max_num_images": max_num_images}
-        super().__init__(model_path=model_path, backend=backend, cache_dir=cache_dir, **limits, **settings)
+        super().__init__(
+            model_path=model_path,
+            backend=backend,
+            max_num_tokens=max_num_tokens,
+            max_num_images=max_num_images,
+            cache_dir=cache_dir,
+            vision_backend=vision_backend,
+            audio_backend=audio_backend,
+            lora_rank_config=lora_rank_config,
+            activation_data_type=activation_data_type,
+            use_ringbuffers_local_attention=use_ringbuffers_local_attention,
+            enable_ynnpack=enable_ynnpack,
+            max_vision_tokens_per_image=max_vision_tokens_per_image,
+            selected_signatures=selected_signatures,
+            enable_debugger=enable_debugger,
+            **settings,
+        )
+        _warn_of_switch(self.enable_speculative_decoding)
         self._refuse_unsupported_settings()
         self._speculates = speculates(self.speculative_decoding_config, self.enable_speculative_decoding, default=True)
         if max_num_tokens is not None:
@@ -92,9 +120,14 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         **settings: Any,
     ) -> Conversation:
         refuse("takes no images", visual_token_budget=visual_token_budget)
+        _warn_of_switch(enable_speculative_decoding)
         drafts = speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
         replies = self._reply_state(sampler_config, max_output_tokens, lora_config, drafts)
-        settings |= {"sampler_config": sampler_config, "max_output_tokens": max_output_tokens}
+        settings |= {
+            "sampler_config": sampler_config,
+            "max_output_tokens": max_output_tokens,
+            "lora_config": lora_config,
+        }
         check_types(constrained_decoding_config=(constrained_decoding_config, litert_lm.ConstrainedDecodingConfig))
         is_constrained = bool(constrained_decoding_config and constrained_decoding_config.enable)
         channel = reasoning_channel(self._metadata)
@@ -105,6 +138,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
             channel=channel.channel_name if channel else THOUGHT_CHANNEL,
             keeps_thoughts=not filter_channel_content_from_kv_cache,
             must_call=is_constrained and type_settings(self._metadata).get("constraint_mode") == _CALLS_ONLY,
+            constrained_decoding_config=constrained_decoding_config,
             **settings,
         )
 
@@ -119,6 +153,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         enable_speculative_decoding: bool | None = None,
         speculative_decoding_config: Any = None,
     ) -> Session:
+        _warn_of_switch(enable_speculative_decoding)
         drafts = speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
         replies = self._reply_state(sampler_config, max_output_tokens, lora_config, drafts)
         if not apply_prompt_template:
@@ -170,6 +205,12 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         refuse("chooses its own signatures", selected_signatures=self.selected_signatures is not None)
         steps_per_sync = getattr(self.backend, "gpu_decode_steps_per_sync", None)
         refuse("waits for the GPU after every pass", gpu_decode_steps_per_sync=steps_per_sync not in (None, 1))
+
+
+def _warn_of_switch(enable_speculative_decoding: bool | None) -> None:
+    if enable_speculative_decoding is not None:
+        message = "enable_speculative_decoding is deprecated in litert_lm. Set a speculative_decoding_config's mode."
+        warnings.warn(message, DeprecationWarning, stacklevel=_CALLER + 1)
 
 
 @contextlib.contextmanager

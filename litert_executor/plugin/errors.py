@@ -1,4 +1,4 @@
-"""The plugin's error, and the checks that raise it."""
+"""The plugin's errors, and the checks that raise them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,11 +10,21 @@ class PluginError(Error, RuntimeError):
     """Both an `lx.Error` and a `RuntimeError`, which is what a program written for `litert_lm` catches."""
 
 
+class PluginValueError(PluginError, ValueError):
+    """For the mistakes for which `litert_lm` raises a `ValueError`."""
+
+
+class PluginTypeError(PluginError, TypeError):
+    """For the mistakes for which `litert_lm` raises a `TypeError`."""
+
+
 @contextlib.contextmanager
 def as_runtime_errors() -> Iterator[None]:
     """Raises each `lx.Error` as a `PluginError`. It is also a decorator, though not for a generator."""
     try:
         yield
+    except PluginError:
+        raise
     except Error as error:
         raise PluginError(str(error)) from None
 

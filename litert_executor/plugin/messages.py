@@ -6,7 +6,7 @@ from typing import Any
 
 import litert_lm
 
-from litert_executor.plugin.errors import PluginError, refuse
+from litert_executor.plugin.errors import PluginError, PluginTypeError, refuse
 from litert_executor.text.litert_lm.template import with_parts
 from litert_executor.text.messages import Messages, checked_messages
 
@@ -54,7 +54,7 @@ def _as_dict(message: Any) -> dict[str, Any]:
         return dict(message.to_json())
     if isinstance(message, Mapping):
         return dict(message)
-    raise PluginError(f"A message is a string, Contents, a Message or a mapping, not {type(message).__name__}.")
+    raise PluginTypeError(f"A message is a string, Contents, a Message or a mapping, not {type(message).__name__}.")
 
 
 def _tool_message(part: Mapping[str, Any], call_id: str | None, *, joins: bool) -> dict[str, Any]:

@@ -117,5 +117,5 @@ class Session(Replier, litert_lm.AbstractSession):  # type: ignore[misc]
 
     def _check_open(self) -> None:
         if not self._session.is_open:
-            raise PluginError("This session is closed. Create another.")
+            raise PluginError("This Session is closed. Create another.")
         self._engine.executor.check_open()

@@ -1,8 +1,10 @@
 import concurrent.futures
+import inspect
 import json
 import re
 import tempfile
 
+import litert_lm
 import pytest
 
 import litert_executor as lx
@@ -46,6 +48,66 @@ def test_classes_implement_litert_lm_interfaces(engine):
     assert isinstance(engine, plugin.interfaces.AbstractEngine)
     assert isinstance(engine.create_session(), plugin.AbstractSession)
     assert isinstance(engine.create_conversation(), plugin.AbstractConversation)
+
+
+def test_engine_takes_litert_lms_arguments_in_their_order():
+    ours, theirs = (list(inspect.signature(module.Engine).parameters) for module in (plugin, litert_lm))
+    assert ours[:-1] == theirs[:-1]  # the last gathers the other keywords
+
+
+def test_conversation_and_its_clone_keep_the_configs_that_they_were_given(engine):
+    configs = {
+        "constrained_decoding_config": plugin.ConstrainedDecodingConfig(True),
+        "lora_config": plugin.LoraConfig(),
+    }
+    conversation = engine.create_conversation(**configs)
+    for one in (conversation, conversation.clone()):
+        assert {name: getattr(one, name) for name in configs} == configs
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (lambda e: plugin.Engine(e.model_path, plugin.Backend.CPU), r"Backend.CPU\(\)"),
+        (lambda e: plugin.Engine(e.model_path, enable_speculative_decoding=True), "enable_speculative_decoding"),
+        (lambda e: e.create_conversation(enable_speculative_decoding=False), "enable_speculative_decoding"),
+        (lambda e: e.create_session(enable_speculative_decoding=True), "enable_speculative_decoding"),
+    ],
+)
+def test_what_litert_lm_deprecates_warns_at_the_callers_line(engine, step, name):
+    with pytest.warns(DeprecationWarning, match=name) as caught:
+        step(engine).close()
+    assert [one.filename for one in caught if re.search(name, str(one.message))] == [__file__]
+
+
+class Nameless(plugin.Tool):
+    def get_tool_description(self):
+        return {"type": "function", "function": {}}
+
+    def execute(self, param): ...
+
+
+@pytest.mark.parametrize(
+    ("step", "kind"),
+    [
+        (lambda e: e.create_conversation(tools=[Nameless()]), ValueError),
+        (lambda e: e.create_conversation().send_message("a", tool_choice=1), ValueError),
+        (lambda e: list(e.create_conversation().send_message_async("a", tool_choice=1)), ValueError),
+        (lambda e: e.create_conversation().send_message(1), TypeError),
+    ],
+)
+def test_mistake_is_of_the_type_that_litert_lm_raises(engine, step, kind):
+    with pytest.raises(kind) as mistake:
+        step(engine)
+    assert isinstance(mistake.value, lx.Error)
+
+
+@pytest.mark.parametrize("kind", ["Conversation", "Session"])
+def test_closed_object_is_named_by_its_class(engine, kind):
+    closed = getattr(engine, f"create_{kind.lower()}")()
+    closed.close()
+    with pytest.raises(RuntimeError, match=f"This {kind} is closed"):
+        closed.clone()
 
 
 def test_sampler_and_speculation_settings_reach_the_model(llm, engine):
