@@ -37,6 +37,7 @@ from converters.quantize import calibration, keeping, recipe
 from converters.quantize.distance import Distance, plain_graph_logits
 from converters.quantize.static_calibration import quantize_statically
 from converters.reports import Reports
+from converters.vision.encoder import Encoder, NoEncoderError
 from drafters.head_file import HeadFile
 from litert_executor.backends.weight_cache import entry_of
 from litert_executor.bundle import contract
@@ -80,6 +81,8 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     checkpoint = Checkpoint.open(source, options.graph_context, grows=options.quantize not in STATIC)
     choice = keeping.choose(checkpoint.weights, options)
     options = dataclasses.replace(options, quantize=choice.quantize)
+    encoder = _vision_encoder(checkpoint, options, job.reports)
+    options = encoder.fitted(options) if encoder else options
     if options.windows > 1 and not checkpoint.geometry.with_ring(dataclasses.replace(options, windows=1)).ring:
         raise Error("--windows would change nothing: this model's layers all get every slot. Leave it out.")
     checkpoint = dataclasses.replace(checkpoint, options=options)
@@ -89,11 +92,17 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
     if options.mtp is None:
         head = default_head(checkpoint, lambda warning: job.reports.send(warning=warning))
     imported = head if isinstance(head, DraftCheckpoint) else None
-    texts = text_sections(checkpoint.text, checkpoint.family, checkpoint.geometry, options.graph_context)
+    texts = text_sections(
+        checkpoint.text, checkpoint.family, checkpoint.geometry, options.graph_context, takes_images=bool(encoder)
+    )
     graphs = {key: job.output.with_name(f"{key}.tflite") for key in (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER)}
     contents = _Contents(texts, manifest, graphs)
     contents.update_manifest(kept_integers=choice.keeps_integers)
-    contents.update_manifest(litert_lm_caveats=list(_litert_lm_caveats(checkpoint, options, imported)))
+    litert_lm_caveats = list(_litert_lm_caveats(checkpoint, options, imported))
+    if encoder:
+        texts[contract.METADATA] = encoder.litert_lm_metadata(texts[contract.METADATA])
+        litert_lm_caveats += encoder.litert_lm_caveats(texts[contract.METADATA])
+    contents.update_manifest(litert_lm_caveats=litert_lm_caveats)
     for warning in [*checkpoint.caveats(), *_caveats(checkpoint, options), *contents.manifest.litert_lm_caveats]:
         job.reports.send(warning=warning)
     if choice.note:
@@ -122,6 +131,12 @@ def convert(source: Source, name: str, options: ConvertOptions, job: Job) -> Non
         sections = [section for section in contract.ACCELERATED if section in contents.graphs]
         _calibrate_for_npu(contents, sections, job, allow_inaccurate=options.allow_inaccurate)
 
+    if encoder:
+        job.reports.step("comparing it with the float model", ", and exporting its vision encoder")
+        vision_graphs, images = encoder.write(job.output.parent, is_quantized=options.quantize != "none")
+        contents.graphs |= vision_graphs
+        contents.update_manifest(images=images)
+
     job.reports.step("comparing it with the float model")
     _check_accuracy(contents.graphs, reference, options, choice, job.reports)
     _pack(contents, head, job)
@@ -139,6 +154,14 @@ def replace_head(bundle: Bundle, job: Job) -> None:
     if head and contents.manifest.quantize in STATIC:
         _calibrate_for_npu(contents, [contract.MTP_DRAFTER], job, allow_inaccurate=False)
     _pack(contents, head, job)
+
+
+def _vision_encoder(checkpoint: Checkpoint, options: ConvertOptions, reports: Reports) -> Encoder | None:
+    try:
+        return None if options.text_only else Encoder.of(checkpoint)
+    except NoEncoderError as reason:
+        reports.send(note=f"The bundle takes no images: {reason}.")
+        return None
 
 
 def _write_embedder(

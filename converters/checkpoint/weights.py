@@ -27,7 +27,7 @@ PER_LAYER_EMBEDDING = "model.embed_tokens_per_layer.weight"
 LM_HEAD = "lm_head.weight"
 
 _VALUES_PER_CHUNK = 1 << 22
-_LANGUAGE_MODEL_WEIGHT = re.compile(r"(?:model\.)?language_model\.(.*)")
+_LANGUAGE_MODEL_WEIGHT = re.compile(r"(?:model\.)?(?:language|text)_model\.(.*)")
 _MODULES_TO_SAVE = ".modules_to_save."
 _LORA_TENSOR = re.compile(r"(?P<module>.+)\.(?P<kind>lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.weight)?")
 
@@ -99,6 +99,12 @@ def read_weights(folder: Path, *, is_tied: bool, is_multimodal: bool) -> dict[st
     tensors = {name: tensor for name, tensor in renamed.items() if name}
     quantization = read_quantization_config(folder)
     return _as_weights(with_packed_matrices(tensors, quantization, folder) if quantization else tensors, is_tied)
+
+
+def read_other_weights(folder: Path) -> dict[str, Weight]:
+    """Returns the weights of a multimodal checkpoint that are not its text model's, under their stored names."""
+    stored = _map_tensors(weight_files(folder), f"The checkpoint in {folder}")
+    return {name: Weight(tensor) for name, tensor in stored.items() if not _text_model_name(name, is_multimodal=True)}
 
 
 def read_drafter_weights(folder: Path, prefix: str) -> dict[str, Weight]:

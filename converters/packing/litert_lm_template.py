@@ -41,6 +41,7 @@ _PREAMBLE = """\
 {%- endfor -%}
 {%- set messages, tools, documents = plain.messages, tools or none, documents or none -%}
 """
+_PARTS_IF_IMAGES = 'content=(parts if parts | selectattr("type", "equalto", "image") | list else plain.text)'
 _WITHOUT_THOUGHTS = """\
 {%- set bare = namespace(messages=[]) -%}
 {%- for message in messages -%}
@@ -129,7 +130,9 @@ class NotPortableError(Exception):
     """Names a Jinja construct that has no portable form here."""
 
 
-def template_for_litert_lm(source: str, special_tokens: Mapping[str, str], *, has_start_token: bool) -> str:
+def template_for_litert_lm(
+    source: str, special_tokens: Mapping[str, str], *, has_start_token: bool, takes_images: bool = False
+) -> str:
     """Returns the chat template as LiteRT-LM needs it.
 
     With `has_start_token`, LiteRT-LM puts the metadata's start token before every prompt, so the template must not.
@@ -138,7 +141,8 @@ def template_for_litert_lm(source: str, special_tokens: Mapping[str, str], *, ha
     assignments = [
         f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in variables.items()
     ]
-    adapted = "".join([*assignments, _PREAMBLE, "{{- '' }}", _make_append_only(standard_jinja(source), variables)])
+    preamble = _PREAMBLE.replace("content=plain.text", _PARTS_IF_IMAGES) if takes_images else _PREAMBLE
+    adapted = "".join([*assignments, preamble, "{{- '' }}", _make_append_only(standard_jinja(source), variables)])
     with contextlib.suppress(NotPortableError):  # `template_caveats` warns of it
         return portable(adapted)
     return adapted

@@ -45,11 +45,13 @@ def _call_form(template: str) -> _CallForm | None:
     return next((form for markup, form in _CALL_FORMS.items() if markup in template), None)
 
 
-def text_sections(text: Text, family: Family, geometry: Geometry, context: int) -> dict[str, bytes]:
+def text_sections(
+    text: Text, family: Family, geometry: Geometry, context: int, *, takes_images: bool = False
+) -> dict[str, bytes]:
     """Returns the content of the metadata and tokenizer sections, by their names."""
     tokenizer = text.tokenizer_json()
     sections = {
-        contract.METADATA: _llm_metadata(text, family, context).SerializeToString(),
+        contract.METADATA: _llm_metadata(text, family, context, takes_images).SerializeToString(),
         contract.TOKENIZER: len(tokenizer).to_bytes(8, "little") + zlib.compress(tokenizer),
     }
     if geometry.window:
@@ -57,7 +59,7 @@ def text_sections(text: Text, family: Family, geometry: Geometry, context: int) 
     return sections
 
 
-def _llm_metadata(text: Text, family: Family, context: int) -> Any:
+def _llm_metadata(text: Text, family: Family, context: int, takes_images: bool) -> Any:
     metadata = llm_metadata_pb2.LlmMetadata(max_num_tokens=context)
     template = text.chat_template or ""
     getattr(metadata.llm_model_type, _model_type(family, template)).SetInParent()
@@ -71,7 +73,7 @@ def _llm_metadata(text: Text, family: Family, context: int) -> Any:
         metadata.stop_tokens.add().token_ids.ids.append(token)
     if template:
         metadata.jinja_prompt_template = template_for_litert_lm(
-            template, text.special_tokens(), has_start_token=start_token is not None
+            template, text.special_tokens(), has_start_token=start_token is not None, takes_images=takes_images
         )
     return metadata
 

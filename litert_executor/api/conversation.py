@@ -245,7 +245,10 @@ class Conversation:
     def encoded(self, messages: Messages, options: PromptOptions | None = None) -> list[int]:
         options = options or PromptOptions(tools=self._tools)
         context = self._engine.executor.context
-        return encode_prompt(messages, self._engine.language.tokenizer, self.template, options, context=context)
+        language = self._engine.language
+        return encode_prompt(
+            messages, language.tokenizer, self.template, options, context=context, images=language.images
+        )
 
     def checked(self, options: Mapping[str, Any]) -> GenerateOptions:
         """The options of one turn, in which the conversation's tools are the default."""

@@ -14,6 +14,7 @@ from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
 from litert_executor.errors import Error, OptionError
 from litert_executor.executor.tree import integers
+from litert_executor.images.tokens import plain
 from litert_executor.sampling.options import MOST_ALTERNATIVES
 from litert_executor.sampling.sampler import Logprob
 from litert_executor.text.options import PromptOptions
@@ -32,6 +33,10 @@ class Model:
     def context(self) -> int:
         """The most tokens that the cache holds: a prompt, and its answer but for the last token."""
         return self.executor.context
+
+    @property
+    def takes_images(self) -> bool:
+        return self._engine.language.images is not None
 
     def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> Result:
         """Answers a string, a list of messages or a list of token ids. docs/api.md describes the options."""
@@ -72,7 +77,7 @@ class Model:
         """The `prompt_tokens` that `generate` would give with these options, even if the context cannot hold them."""
         tokens = self._encoded(prompt, GenerateOptions.of(options))
         self.executor.check_vocabulary(tokens, "The prompt", "prompt")
-        return tokens
+        return plain(tokens)
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The text of token ids, with special tokens spelled out."""
@@ -138,4 +143,6 @@ class Model:
     def _encoded(self, prompt: Prompt, options: PromptOptions) -> list[int]:
         self.executor.check_open()
         language = self._engine.language
-        return encode_prompt(prompt, language.tokenizer, language.template, options, context=self.executor.context)
+        return encode_prompt(
+            prompt, language.tokenizer, language.template, options, context=self.context, images=language.images
+        )

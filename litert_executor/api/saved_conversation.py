@@ -1,5 +1,6 @@
 """A saved conversation: one safetensors file, with the history in its metadata. See docs/conversations.md."""
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -19,8 +20,11 @@ from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.session import Session
 from litert_executor.errors import Error
 from litert_executor.executor.batch import SequenceState
+from litert_executor.images.files import ImageFile
+from litert_executor.images.tokens import ImageToken, PromptImage
 from litert_executor.store import storage
 from litert_executor.store.storage import TensorFormat
+from litert_executor.text.image_parts import image_parts, text_of
 from litert_executor.text.messages import Messages
 from litert_executor.text.tools import Tools
 
@@ -29,6 +33,8 @@ _FORMAT = TensorFormat("litert_executor_conversation", 1, "saved conversation", 
 _AXES = {"k": (1, 0, 2), "v": (1, 2, 0)}  # from [tokens, kv_heads, head_size] to the axes of a bundle's cache
 _ROPE_MARKS = "has_long_rope"  # [tokens, 1, 1]: whether each token has a longrope's long frequencies
 _DRAFT_CACHE = "draft_cache_"  # and a number: a tensor of an imported drafter's cache, [tokens, kv_heads, head_size]
+_IMAGE = "image_"  # and a number: the bytes of an image's file
+_IMAGE_MARKS = "is_image_row"  # [tokens]
 _SNAPSHOT = "state_after_"  # and a number of tokens: all of a hybrid's states, flattened and joined
 
 
@@ -44,19 +50,23 @@ class Saved:
         manifest = engine.manifest
         runner = engine.executor.runner
         state = self.state or runner.new_state()
+        messages, images = _without_images(self.messages)
         fields = {
             "source": manifest.source,
             "fingerprint": manifest.fingerprint,
             "quantize": manifest.quantize,
             "cache_scales": manifest.cache_scales,
+            "images": manifest.images if images else None,
             "drafter": _drafter_identity(manifest),
             "in_whole_chunks": state.repeatable_length - state.repeatable_length % runner.prefill_lengths[-1],
             **runner.cache_traits(),
-            "messages": self.messages,
+            "messages": messages,
             "tools": self.tools,
             "drop_oldest": self.drop_oldest,
         }
-        tensors: dict[str, NDArray[Any]] = {"tokens": np.array(state.tokens, np.int32)}
+        tensors: dict[str, NDArray[Any]] = {"tokens": np.array(state.tokens, np.int32), **images}
+        if images:
+            tensors[_IMAGE_MARKS] = np.array([isinstance(token, ImageToken) for token in state.tokens], np.uint8)
         if state.tokens:
             for index, part in enumerate(engine.exclusively(functools.partial(state.kv_cache.read, state.length))):
                 kind = "kv"[index % 2]
@@ -79,6 +89,8 @@ class Saved:
                 f"The conversation in {path} is from another model: {fields['source']}, with fingerprint "
                 f"{fields['fingerprint'][:12]}, not {manifest.source}, with {manifest.fingerprint[:12]}. Load that one."
             )
+        for part in image_parts(fields["messages"]):
+            part["image"] = ImageFile.of(tensors[part["image"]].data)
         state = _restored_state(path, fields, tensors, engine) if len(tensors["tokens"]) else None
         return cls(fields["messages"], fields["tools"], fields["drop_oldest"], state)
 
@@ -88,9 +100,36 @@ def is_saved_conversation(path: Path) -> bool:
 
 
 def read_history(path: Path) -> tuple[Messages, Tools | None]:
-    """A saved conversation's messages and tools, whichever model it is from."""
+    """A saved conversation's messages and tools, whichever model it is from. Images are left out."""
     fields, _ = _FORMAT.read(path)
-    return fields["messages"], fields["tools"]
+    return [message | {"content": text_of(message["content"])} for message in fields["messages"]], fields["tools"]
+
+
+def _without_images(messages: Messages) -> tuple[Messages, dict[str, NDArray[Any]]]:
+    """A copy of the messages that names a tensor in place of each image's file, and those tensors."""
+    named = copy.deepcopy(messages, {id(part["image"]): part["image"] for part in image_parts(messages)})
+    tensors = {}
+    for number, part in enumerate(image_parts(named)):
+        tensors[f"{_IMAGE}{number}"] = np.frombuffer(part["image"], np.uint8)
+        part["image"] = f"{_IMAGE}{number}"
+    return named, tensors
+
+
+def _tokens(fields: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]], engine: Engine) -> list[int]:
+    """The cached tokens, in which the rows of the history's images are in order. It ends where they cannot be had."""
+    tokens: list[int] = tensors["tokens"].tolist()[: engine.executor.context]
+    positions = np.flatnonzero(tensors.get(_IMAGE_MARKS, [])[: len(tokens)])
+    settings = engine.language.images
+    if not len(positions):
+        return tokens
+    if not settings or fields.get("images") != engine.manifest.images:  # they would be other rows
+        return tokens[: positions[0]]
+    images = [PromptImage(part["image"], settings) for part in image_parts(fields["messages"])]
+    rows = (token for image in images for tile in range(len(image.tiles)) for token in image.tokens(tile))
+    for position, token in zip(positions, rows, strict=False):
+        tokens[position] = token
+    last = tokens[-1]
+    return tokens[: -1 - last.row] if isinstance(last, ImageToken) else tokens  # the context may have cut that tile
 
 
 def _restored_state(
@@ -107,7 +146,9 @@ def _restored_state(
             "The conversation in %s was saved with another quantization or rope, so its next turn prefills anew.", path
         )
         return None
-    tokens = tensors["tokens"].tolist()[: engine.executor.context]
+    tokens = _tokens(fields, tensors, engine)
+    if not tokens:
+        return None
     if traits["arithmetic"] not in (None, fields.get("arithmetic")):
         _LOGGER.warning(
             "The conversation in %s was saved on another processor, accelerator or release, which rounds "

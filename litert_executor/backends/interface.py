@@ -27,6 +27,7 @@ class SequenceRows(NamedTuple):
     parents: Sequence[int]  # within the tree
     positions: Sequence[int]
     snapshot: Snapshot | None = None  # a hybrid's state after those tokens
+    bidirectional: str = ""  # the layers in which the rows of a chain all see each other: "sliding" or "all"
 
 
 class Backend(abc.ABC):

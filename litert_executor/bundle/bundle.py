@@ -23,9 +23,8 @@ from litert_executor.store import storage
 
 # Ends each message about a bundle from another exporter that cannot be used.
 REMEDY = "Make one from the model's Hugging Face checkpoint: `litert-executor convert CHECKPOINT -o OUT.litertlm`."
-_GRAPHS = (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER, *contract.MTP_GRAPHS)
+_GRAPHS = (*contract.GRAPHS, contract.PER_LAYER_EMBEDDER, *contract.MTP_GRAPHS, *contract.VISION_GRAPHS)
 _TEXTS = (contract.METADATA, contract.EXECUTOR_METADATA, contract.TOKENIZER, contract.SENTENCEPIECE)
-_MEDIA = {"vision": "images", "audio": "audio"}  # by a word in the names of their sections
 _TOKENIZER_SIZE_BYTES = 8  # a tokenizer's section starts with its uncompressed size
 _MAX_COMPRESSION = 20  # of a tokenizer; another exporter's section has no checksum, and may state any size
 
@@ -92,9 +91,8 @@ class Bundle:
         """The sections whose graphs go on an accelerator."""
         return [name for name in contract.ACCELERATED if name in self.sections]
 
-    def other_media(self) -> list[str]:
-        """What the model takes besides text."""
-        return [medium for word, medium in _MEDIA.items() if any(word in name for name in self.sections)]
+    def has_audio(self) -> bool:
+        return any("audio" in name for name in self.sections)
 
     def graphs_checksum(self) -> str:
         return storage.short_hash(repr(self.checksums(self.graphs())))

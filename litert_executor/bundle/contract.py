@@ -26,6 +26,10 @@ MTP_DRAFTER = "tf_lite_mtp_drafter"
 MTP_AUX = "tf_lite_mtp_aux"
 MTP_GRAPHS = (MTP_DRAFTER, MTP_AUX)  # both or neither, unless an imported drafter has no tables for MTP_AUX
 ACCELERATED = (MAIN, MTP_DRAFTER)  # the others always run on the CPU
+VISION_ENCODER = "tf_lite_vision_encoder"  # goes on an accelerator too, once an image has come
+VISION_ADAPTER = "tf_lite_vision_adapter"
+END_OF_VISION = "tf_lite_end_of_vision"  # gives LiteRT-LM the embedding that closes an image
+VISION_GRAPHS = (VISION_ENCODER, VISION_ADAPTER, END_OF_VISION)
 
 # Our names for the other sections.
 METADATA = "llm_metadata"
@@ -72,6 +76,11 @@ TAPS_INPUT = "taps"  # the same, as the drafter takes them
 FINAL_TAP = -1  # stands among the tapped layers for the hidden states after the final norm
 PREVIOUS_ACTIVATIONS = "previous_activations"  # [1, 1, D]: a chained drafter's features of the token before the rows
 ANCESTOR_SLOTS = 64  # follow the cached tokens in a chained drafter's cache, for the ancestors of a step's nodes
+
+# The vision encoder takes one tile. Its FEATURES are the adapter's one input, whose one output is the rows' embeddings.
+IMAGES = "images"  # [1, height, width, 3], or [1, patches, values of a patch]
+PATCH_POSITIONS = "positions_xy"  # [1, patches, 2]: each patch's column and row, or -1 for padding
+FEATURES = "features"
 
 # LiteRT-LM's -100 leaks once attention scores differ by about that much. With a score added, it must fit in float16.
 MASKED = -3e4

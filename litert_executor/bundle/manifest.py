@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from litert_executor.errors import BundleError
 
@@ -78,6 +78,7 @@ class Manifest:
     imported_drafter: ImportedDrafter | None = None  # from version 4
     int8_cache: bool = False  # whether the KV cache of a16w8 or a16w4 has 8 bits
     tiled_signatures: Sequence[str] = ()  # those that were compiled for Qualcomm with their masks added in parts
+    images: dict[str, Any] | None = None  # the fields of `ImageSettings`, if the model takes images
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:

@@ -96,6 +96,7 @@ class ConvertOptions(checks.Options):
         **_matching("[!-~]+", "a branch, a tag or a commit"),
     )
     allow_inaccurate: bool = option(False, "write a quantized bundle even if it is too far from the float model")
+    text_only: bool = option(False, "leave out a vision encoder, so that the bundle is smaller and takes no images")
     requantize: bool = option(False, "round a quantized checkpoint again, even if its integers could be kept")
     int8_cache: bool = option(False, "for an NPU, give the KV cache 8 bits and not 16")
     windows: int = option(1, "for an NPU, how many long texts' windows the sliding layers hold, for batches", ge=1)

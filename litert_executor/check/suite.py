@@ -16,7 +16,7 @@ from litert_executor.bundle import conformance, contract, cpu_layout
 from litert_executor.bundle.bundle import Bundle
 from litert_executor.bundle.contract import Role
 from litert_executor.bundle.manifest import Manifest
-from litert_executor.check import decoding, dumps, signatures
+from litert_executor.check import decoding, dumps, images, signatures
 from litert_executor.check.golden import SKETCH_SIZE, Comparator, Golden, concatenate, sketch_guesses, tolerance_for
 from litert_executor.check.report import Case, Report
 from litert_executor.check.signatures import SignatureRunner
@@ -40,6 +40,7 @@ CHECKS = (
     "agreement",
     "drafter",
     "acceptance",
+    "images",
     "device outputs",
     "fused attention",
 )
@@ -152,6 +153,8 @@ def _check_plain_graphs(executor: PlainExecutor, golden: Golden, options: CheckO
         cases += decoding.check_drafter_inputs(executor, golden, own_tolerance)
     if "acceptance" in wanted:
         cases.append(decoding.check_acceptance(executor, golden))
+    if "images" in wanted:
+        cases += images.check_encoder(executor)
     if options.dump and not _any_failed(cases):
         dumps.dump_inputs(runner, golden, options.dump)
     if options.outputs:

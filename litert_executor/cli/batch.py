@@ -26,6 +26,7 @@ from litert_executor.engine.results import Result
 from litert_executor.errors import Error
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.store import prompt_files, storage
+from litert_executor.text.image_parts import image_parts
 from litert_executor.text.options import PromptOptions
 
 _KEYS = ("prompt", "messages", "id")
@@ -137,6 +138,8 @@ def _checked_line(number: int, row: Any, options: GenerateOptions) -> _Line:
         if options.raw:
             raise Error('--raw skips the chat template, which "messages" need. Give a "prompt", or leave --raw out.')
         prompt = flags.checked_chat(messages, "the line")
+        if image_parts(prompt):  # their files are read again when the line is run
+            prompt = messages
     elif not isinstance(prompt, str):
         raise Error('Its "prompt" is not a string. Put text in quotes, and a list of messages in "messages".')
     if not prompt:

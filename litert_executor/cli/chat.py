@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import os
 import re
+import shlex
 import shutil
 import signal
 import sys
@@ -20,12 +21,15 @@ from litert_executor.cli.terminal import show_reply
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece
 from litert_executor.errors import ContextFullError, Error
+from litert_executor.images.files import ImageFile
 from litert_executor.store import storage
 from litert_executor.store.prompt_files import STDIN, read_lines
+from litert_executor.text.image_parts import text_of, user_message
 from litert_executor.text.messages import INSTRUCTIONS
 
 _COMMANDS = {
     "/help": "show this list",
+    "/image FILE": "send an image with the next message",
     "/rewind": "take back the last turn",
     "/clear": "start over, with the same system prompt",
     "/save FILE": "save the conversation",
@@ -80,10 +84,10 @@ def run(arguments: argparse.Namespace) -> None:
 
         files.start(conversation)
         stack.callback(files.finish, conversation)
-        chat = _Chat(conversation, files, options, arguments.show_drafts)
+        chat = _Chat(conversation, files, options, arguments.show_drafts, model.takes_images)
         if at_terminal:
             print(_GREETING, file=sys.stderr)
-            earlier = [conversation.messages[start]["content"] for start in turn_starts(conversation.messages)]
+            earlier = [text_of(conversation.messages[start]["content"]) for start in turn_starts(conversation.messages)]
             entries = chat_editor.typed_messages(earlier, [usage.split()[0] for usage in _COMMANDS])
         else:
             entries = read_lines(STDIN)
@@ -102,6 +106,8 @@ class _Chat:
     files: "_ChatFiles"
     options: dict[str, Any]
     show_drafts: bool
+    takes_images: bool
+    images: list[ImageFile] = dataclasses.field(default_factory=list)  # for the next message
 
     @property
     def _turns(self) -> int:
@@ -123,8 +129,10 @@ class _Chat:
                 print("Took back the last turn.", file=sys.stderr)
             case ["/clear"]:
                 self._clear()
-            case ["/save"]:
-                raise Error("/save needs the name of a file.")
+            case ["/save" | "/image" as command]:
+                raise Error(f"{command} needs the name of a file.")
+            case ["/image", name]:
+                self._attach(name)
             case ["/save", name]:
                 self.files.save(self.conversation, checks.path("/save", name), "/save")
             case [word, *rest] if at_terminal and (word in _COMMANDS or (not rest and re.fullmatch("/[a-z]+", word))):
@@ -132,7 +140,17 @@ class _Chat:
             case _:
                 self._answer(entry)
 
+    def _attach(self, name: str) -> None:
+        if not self.takes_images:
+            raise Error("This model takes no images. Chat with one that has a vision encoder, such as SmolVLM.")
+        if not os.path.lexists(name):
+            with contextlib.suppress(ValueError):  # a terminal quotes the name of a file that is dropped on it
+                (name,) = shlex.split(name)
+        self.images.append(ImageFile.of(name))
+        print(f"{name} goes with your next message.", file=sys.stderr)
+
     def _clear(self) -> None:
+        self.images.clear()
         instructions = itertools.takewhile(lambda one: one["role"] in INSTRUCTIONS, self.conversation.messages)
         self.files.archive(self.conversation)
         self.conversation.messages = list(instructions)
@@ -142,7 +160,8 @@ class _Chat:
     def _answer(self, message: str) -> None:
         turns = self._turns + 1
         try:
-            pieces = self.conversation.stream(message, **self.options)
+            images, self.images = self.images, []
+            pieces = self.conversation.stream(user_message(images, message), **self.options)
             show_reply(self._saving(pieces, turns), show_drafts=self.show_drafts)
         except ContextFullError as error:
             raise Error(

@@ -8,12 +8,17 @@ from litert_executor.cli.terminal import show_reply
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.errors import Error
 from litert_executor.store.prompt_files import STDIN, read_json, read_text
+from litert_executor.text.image_parts import user_message
+from litert_executor.text.messages import checked_messages
 from litert_executor.text.prompt import Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text, or - to read it from stdin")
+    parser.add_argument(
+        "--image", metavar="FILE", action="append", default=[], help="goes before the prompt; repeatable"
+    )
     parser.add_argument("--prompt-file", metavar="FILE", help="read the prompt from a file")
     parser.add_argument("--messages", metavar="FILE", help="read a JSON list of messages, in place of a prompt")
     parser.add_argument("--batch", metavar="FILE", help='answer JSON lines, each with "prompt" or "messages"; needs -o')
@@ -35,6 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
             "Give exactly one prompt: as an argument, with --prompt-file or --messages, or as - to read stdin. "
             "Or give a file of them with --batch, and no other."
         )
+    if arguments.image and (arguments.messages is not None or arguments.batch is not None):
+        raise Error('--image goes with a prompt. In a file, give a message the part {"type": "image", "image": PATH}.')
     if arguments.batch is None:
         _answer_one(arguments, options)
     else:
@@ -63,4 +70,4 @@ def _read_prompt(arguments: argparse.Namespace) -> Prompt:
         text = read_text(text or arguments.prompt_file).removesuffix("\n")
     if not text:
         raise Error("The prompt is empty. Give some text.")
-    return text
+    return checked_messages([user_message(arguments.image, text)]) if arguments.image else text

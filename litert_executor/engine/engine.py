@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from litert_executor.bundle.manifest import Manifest
+from litert_executor.engine.image_cache import ImageCache
 from litert_executor.engine.loop import EngineLoop
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.prefix_cache import DEFAULT_MEGABYTES, PrefixCache
@@ -17,6 +18,7 @@ from litert_executor.engine.sequence import TokenSequence
 from litert_executor.engine.session import Session
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.tree import Scores
+from litert_executor.images.tokens import plain
 from litert_executor.sampling.grammar import Vocabulary
 from litert_executor.sampling.guide import Guide
 from litert_executor.sampling.processors import LogitsProcessor, Penalties, Suppression
@@ -45,6 +47,7 @@ class Engine:
         self.loop = EngineLoop()
         self.on_prefill: Callable[[int, int], object] | None = None  # is told a chunk's tokens, and how many are left
         self._draft_memory = Memory()  # what "auto" has learned
+        self._image_cache = ImageCache()
         self._vocabulary: Vocabulary | None = None
         self._warned_of_greedy = False
 
@@ -103,8 +106,10 @@ class Engine:
         executor.check_vocabulary(options.logit_bias or (), "logit_bias", "logit_bias")
         prompt = executor.checked_prompt(tokens)
         self._warn_if_greedy(options)
+        if not options.isolated:
+            self._image_cache.share(prompt)
 
-        built_in: list[LogitsProcessor] = [Penalties(options, prompt)] if Penalties.is_needed(options) else []
+        built_in: list[LogitsProcessor] = [Penalties(options, plain(prompt))] if Penalties.is_needed(options) else []
         if self.language.suppressed_tokens:
             built_in.append(Suppression(self.language.suppressed_tokens, executor.vocabulary_size))
         is_guided = Guide.is_needed(options)
@@ -144,6 +149,7 @@ class Engine:
         def free() -> None:
             self.cache.clear()
             self._draft_memory = Memory()
+            self._image_cache = ImageCache()
             self.executor.close()
 
         self.loop.lock.run(free)

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from litert_executor.images.tokens import plain
 from litert_executor.structured.schema import Schema, read_answer_schema
 from litert_executor.text.calls.detection import call_format
 from litert_executor.text.calls.format import CallFormat, calls_made
 from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.image_parts import image_parts
 from litert_executor.text.language import Language
 from litert_executor.text.messages import Messages, checked_message
 from litert_executor.text.options import PromptOptions
@@ -39,7 +41,9 @@ def prepare_prompt(
     if not isinstance(prompt, str):
         prompt = prompt_items(prompt)  # an iterator can be read only once
     schema = None if options.json_schema is None else read_answer_schema(str(options.json_schema))
-    tokens = encode_prompt(prompt, language.tokenizer, template, options, context=context, schema=schema)
+    tokens = encode_prompt(
+        prompt, language.tokenizer, template, options, context=context, schema=schema, images=language.images
+    )
     return PreparedPrompt(tokens, reply_form(prompt, tokens, options, language, template, schema))
 
 
@@ -55,7 +59,7 @@ def reply_form(
     tokenizer = language.tokenizer
     messages = _messages_in(prompt)
     continued = messages.pop()["content"] if messages and options.continue_final_message else ""
-    tail = [token for token in tokens[-_TAIL_TOKENS:] if token in _TOKENIZER_IDS]
+    tail = [token for token in plain(tokens[-_TAIL_TOKENS:]) if token in _TOKENIZER_IDS]
 
     thoughts = _thought_format(tokenizer, template)
     phase = _phase_after(tokenizer.decode(tail, with_special=True), continued, thoughts)
@@ -88,7 +92,9 @@ def _messages_in(prompt: Any) -> Messages:
     """The checked messages of a prompt. A string and token ids have none."""
     if not isinstance(prompt, list | tuple) or not has_messages(prompt):
         return []
-    return [checked_message(index, message) for index, message in enumerate(prompt)]
+    # Images are not read a second time.
+    without_images = (message | {"content": ""} if image_parts([message]) else message for message in map(dict, prompt))
+    return [checked_message(index, message) for index, message in enumerate(without_images)]
 
 
 def _thought_format(tokenizer: Tokenizer, template: ChatTemplate | None) -> ThoughtFormat:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from litert_executor.engine.session import Session
 from litert_executor.errors import ContextFullError, Error, OptionError
 from litert_executor.executor.batch import BatchItem, Scored, SequenceState
 from litert_executor.executor.tree import DraftTree, Scores
+from litert_executor.images.tokens import bidirectional_rows
 from litert_executor.sampling.sampler import Sampler
 from litert_executor.speculation.growth import Prices
 from litert_executor.speculation.speculator import Speculator, accept
@@ -104,18 +106,26 @@ class Request:
         if self.sequence.finish_reason and not self.is_finished:
             self._finish()
 
+    @property
+    def rows_of_next_image(self) -> int:
+        """The rows of an image that comes next, if they see each other and so need a pass of their own. Otherwise 0."""
+        return bidirectional_rows(self.sequence.tokens[self.state.length]) if self.num_tokens_to_prefill else 0
+
     def prefill_item(self, count: int) -> BatchItem:
-        """The next `count` tokens that are not cached."""
-        start = self.state.length
-        chunk = DraftTree.chain(self.sequence.tokens[start : start + count])
-        return BatchItem(self.state, chunk, Scored.LAST if count == self.num_tokens_to_prefill else Scored.NONE)
+        """The next `count` tokens that are not cached, or those of them before an image that needs its own pass."""
+        tokens = self.sequence.tokens[self.state.length : self.state.length + count]
+        if not self.rows_of_next_image:
+            tokens = list(itertools.takewhile(lambda token: not bidirectional_rows(token), tokens))
+        is_last = len(tokens) == self.num_tokens_to_prefill
+        return BatchItem(self.state, DraftTree.chain(tokens), Scored.LAST if is_last else Scored.NONE)
 
     def propose(self, prices: Prices, max_depth: int) -> DraftTree:
         """The draft tree for its next pass. The drafter is asked once, even if that pass is put off."""
         if self._proposal is None:
             self.meter.resume()
             depth = min(self.sequence.room - 1, max_depth)
-            self._proposal = self._context.run(self.speculator.propose, self.sequence.tokens, self.state, prices, depth)
+            tokens = self.sequence.plain_tokens
+            self._proposal = self._context.run(self.speculator.propose, tokens, self.state, prices, depth)
             self.meter.lap("draft", in_graphs="draft_graphs")
         return self._proposal
 
@@ -150,7 +160,7 @@ class Request:
             self.meter.resume()
             self._context.run(self.speculator.observe, item.tree, scores, path)
             if self.sequence.finish_reason:
-                self.speculator.finish(self.sequence.tokens, self.prompt_length)
+                self.speculator.finish(self.sequence.plain_tokens, self.prompt_length)
             self.meter.lap("draft")
         elif item.scored is Scored.LAST and not self.has_first_token:
             self._draw_first_token(scores)
@@ -183,7 +193,7 @@ class Request:
                 self.session.close()
 
     def _draw_first_token(self, scores: Scores) -> None:
-        prompt = list(self.sequence.tokens)
+        prompt = list(self.sequence.plain_tokens)
         self.has_first_token = True
         token = self.sampler.draw(scores.logits[0], len(prompt))
         self.sequence.extend([token], is_complete=self.sampler.is_complete)
@@ -220,7 +230,7 @@ class Request:
         result = Result(
             text=text,
             tokens=answer,
-            prompt_tokens=sequence.tokens[: self.prompt_length],
+            prompt_tokens=sequence.plain_tokens[: self.prompt_length],
             finish_reason=sequence.finish_reason,
             stats=self.meter.stats(),
             logprobs=logprobs and logprobs[: len(answer)],

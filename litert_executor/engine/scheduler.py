@@ -169,6 +169,10 @@ class Scheduler:
 
     def _batch_of(self, running: list[Request]) -> Batch:
         """Prompts go through the wide prefill signatures, unless that would make an interactive answer pause."""
+        for request in running:
+            rows = request.rows_of_next_image
+            if rows:
+                return Batch([request], [request.prefill_item(rows)], narrowest(rows, self._executor.prefill_lengths))
         if len(running) == 1:
             return self._prefill_batch(running) if running[0].num_tokens_to_prefill else self._lone_batch(running[0])
         prefilling = [request for request in running if request.num_tokens_to_prefill]
@@ -252,7 +256,7 @@ def _share_prefill(requests: Sequence[Request], rows: int, *, max_scored: int) -
         count = min(request.num_tokens_to_prefill if max_scored else request.num_tokens_to_prefill - 1, share)
         if count:
             chunks[request] = request.prefill_item(count)
-            rows -= count
+            rows -= len(chunks[request].tree)
             if chunks[request].scored is Scored.LAST:
                 max_scored -= 1
     return chunks

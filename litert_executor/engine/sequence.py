@@ -6,6 +6,7 @@ from typing import Any
 
 from litert_executor.engine.options import GenerateOptions
 from litert_executor.engine.results import Piece
+from litert_executor.images.tokens import plain
 from litert_executor.structured.grammar import States
 from litert_executor.text.detokenizer import ReplyText
 from litert_executor.text.language import Language
@@ -25,6 +26,7 @@ class TokenSequence:
         answer_grammar: States = (),
     ) -> None:
         self.tokens = list(prompt)
+        self.plain_tokens = plain(prompt)  # the same, with mere placeholders for images
         self.finish_reason: str | None = None
         self.ending: list[int] = []  # the stop token, once one is drawn
         call_stops = language.tokenizer.special_tokens_in([form.calls.stop] if form.calls else [])
@@ -125,6 +127,7 @@ class TokenSequence:
         return parser.calls
 
     def _emit(self, token: int, drafter: str | None) -> None:
+        self.plain_tokens.append(token)
         self.tokens.append(token)
         self.reasoning_tokens += self.parser.is_thinking
         text = self._text.add(token, is_in_call=self.parser.is_calling)

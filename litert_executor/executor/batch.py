@@ -11,6 +11,7 @@ from litert_executor.backends.interface import CachedSequence
 from litert_executor.backends.kv_cache import DraftCache, KvCache, LayerState, Part
 from litert_executor.backends.recurrent import RecurrentState
 from litert_executor.executor.tree import DraftTree
+from litert_executor.images.tokens import ImageToken, bidirectional_rows
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,7 +50,11 @@ class SequenceState:
         """The most tokens, up to `length` and a multiple of `step`, that it can be cut back to.
 
         A hybrid needs a checkpoint there. After an interrupt, even its own length may have none.
+        An image's rows that have seen each other stay or go together.
         """
+        first_lost = self.tokens[length] if length < len(self.tokens) else 0
+        if isinstance(first_lost, ImageToken) and bidirectional_rows(first_lost):
+            length -= first_lost.row
         return min((layer.restorable(length, step) for layer in self.layers), default=0)
 
     def parts(self) -> list[tuple[int, Part]]:

@@ -18,6 +18,7 @@ from litert_executor.executor.draft_step import Guess
 from litert_executor.executor.layout import Layout
 from litert_executor.executor.model_runner import NPU_PASS_OVERHEAD, PASS_OVERHEAD, ModelRunner
 from litert_executor.executor.tree import DraftTree, Scores, integers
+from litert_executor.images.tokens import bidirectional_rows, plain
 
 _CLOSED = "This model or executor is closed. Load it again."
 
@@ -81,7 +82,7 @@ class Executor:
     @property
     def tokens(self) -> list[int]:
         """What the cache holds."""
-        return list(self.state.tokens)
+        return plain(self.state.tokens)
 
     @property
     def length(self) -> int:
@@ -193,6 +194,13 @@ class Executor:
         if not tokens:
             raise OptionError("The prompt is empty. Give at least one token.", option="prompt")
         self.check_vocabulary(tokens, "The prompt", "prompt")
+        together = max(map(bidirectional_rows, tokens))
+        if together > (self.prefill_lengths[-1] if self.takes_trees else 0):
+            raise OptionError(
+                f"An image's {together} rows must see each other in one pass, and this bundle has none that lets them. "
+                f"Convert its checkpoint with {together} among --prefill-lengths.",
+                option="prompt",
+            )
         needed = cached + len(tokens)
         if needed > self.context:
             raise ContextFullError(
@@ -255,7 +263,7 @@ class Executor:
         """Takes a longrope's frequencies for a text of this length. If they change, the cache is prefilled again."""
         needs_long_rope = self.runner.needs_long_rope(text_length)
         if needs_long_rope != self.state.has_long_rope:
-            stale = self.tokens
+            stale = list(self.state.tokens)
             self.state.truncate(0)
             self.state.has_long_rope = needs_long_rope
             if stale:

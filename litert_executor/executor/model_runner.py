@@ -18,11 +18,13 @@ from litert_executor.executor.context import ContextSettings
 from litert_executor.executor.draft_cache import CacheWriter
 from litert_executor.executor.draft_pipeline import DraftPipeline
 from litert_executor.executor.draft_step import Guess, Node
+from litert_executor.executor.image_encoder import ImageEncoder
 from litert_executor.executor.imported_steps import bind_imported
 from litert_executor.executor.layout import Layout
 from litert_executor.executor.pipeline import Pipeline
 from litert_executor.executor.stages import SwitchingRope
 from litert_executor.executor.tree import DraftTree, Scores
+from litert_executor.images.tokens import image_tokens
 
 # What a pass costs beyond its rows, counted in rows: it reads every weight once. About 5 on AVX2, and 9 with VNNI.
 # It is a constant so that a prompt is always cut the same way, which keeps plain quantized graphs repeatable.
@@ -87,6 +89,7 @@ class ModelRunner:
         self.has_drafter = bool(self._drafting)
         self.draft_width = min((of_size[-1].rows for of_size in self._drafting.values()), default=1)
 
+        self.image_encoder = ImageEncoder(graphs)
         self.graph_seconds = 0.0  # spent inside LiteRT so far
         self._uncommitted: dict[SequenceState, _Uncommitted] = {}
 
@@ -122,6 +125,9 @@ class ModelRunner:
         self._uncommitted = {}
         pipeline = self._pipeline_for(batch, rows)
         is_whole_chunk = len(batch) == 1 and self._is_whole_chunk(batch[0])
+        for item in batch:
+            if item.is_prefill:
+                self.image_encoder.encode_missing(image_tokens(item.tree.tokens))
         self.graph_seconds += pipeline.run(batch)
 
         is_scored = any(item.scored is not Scored.NONE for item in batch)

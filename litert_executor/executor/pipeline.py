@@ -13,6 +13,7 @@ from litert_executor.bundle.contract import Role, Shape
 from litert_executor.executor.batch import BatchItem, Scored
 from litert_executor.executor.stages import Stages, timed_run
 from litert_executor.executor.tree import Scores
+from litert_executor.images.tokens import ImageToken
 
 
 @dataclasses.dataclass
@@ -48,7 +49,9 @@ class Pipeline:
             recurrent = state.recurrent
             snapshot = recurrent.present if recurrent else None
             assert not snapshot or snapshot.length == length, "a sequence is cut back only to a checkpoint"
-            sequences.append(SequenceRows(state.kv_cache, length, tree.parents, own_positions, snapshot))
+            first = tree.tokens[0]
+            bidirectional = first.image.settings.bidirectional if isinstance(first, ImageToken) else ""
+            sequences.append(SequenceRows(state.kv_cache, length, tree.parents, own_positions, snapshot, bidirectional))
             tokens += tree.tokens
             positions += own_positions
             has_long_rope += [state.has_long_rope] * len(tree)

@@ -12,6 +12,7 @@ from litert_executor.backends.litert.buffer import Buffer
 from litert_executor.backends.litert.graph import Bindable, Graphs, Signature
 from litert_executor.bundle import contract
 from litert_executor.bundle.manifest import LongRope
+from litert_executor.images.tokens import ImageToken
 
 _VISIBLE = -1.0  # a mask's value above it hides nothing
 
@@ -114,8 +115,14 @@ class Stages:
         if contract.TOKEN_IDS in inputs:
             inputs[contract.TOKEN_IDS].write(tokens)
         seconds = 0.0
+        image_rows = {row: token for row, token in enumerate(tokens) if isinstance(token, ImageToken)}
+        if image_rows:
+            tokens = [one.image.settings.filler_token if isinstance(one, ImageToken) else one for one in tokens]
         for name, embedder in self.embedders.items():
             embeddings, embedding_seconds = embedder.run(tokens)
+            if name == contract.EMBEDDINGS:
+                for row, token in image_rows.items():
+                    embeddings[0, row] = token.embedding
             inputs[name].write(embeddings)
             seconds += embedding_seconds
         return seconds

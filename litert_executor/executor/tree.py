@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from litert_executor.errors import Error, OptionError
+from litert_executor.images.tokens import ImageToken
 
 _NUMBERS = (float, numbers.Real)  # the second is slow to test for
 
@@ -106,8 +107,8 @@ def with_source(tree: DraftTree, name: str) -> DraftTree:
 
 
 def integers(values: Iterable[int], what: str, option: str | None = None) -> list[int]:
-    """A list of Python ints, from any whole numbers (numpy's too). `what` opens the error message."""
+    """A list of Python ints, from any whole numbers (numpy's too). An image's tokens stay. `what` opens the error."""
     try:
-        return [operator.index(value) for value in values]
+        return [value if type(value) is ImageToken else operator.index(value) for value in values]
     except TypeError as error:
         raise OptionError(f"{what} must be a flat list of whole numbers: {error}.", option=option) from None

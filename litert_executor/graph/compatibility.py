@@ -17,9 +17,8 @@ def check_runnable(bundle: Bundle) -> bool:
     """Raises if the bundle cannot run. Returns whether it has an MTP head that can be used."""
     if not bundle.manifest().from_other_exporter:
         return bundle.has_head
-    media = bundle.other_media()
-    if media:
-        _LOGGER.warning("The bundle %s runs as a text model: we give it no %s.", bundle.path, " and no ".join(media))
+    if bundle.has_audio():
+        _LOGGER.warning("The bundle %s has sections for audio, which are not used.", bundle.path)
 
     main = outline.signature_ports(bundle, contract.MAIN)
     if bundle.has_cpu_layout:

@@ -17,6 +17,7 @@ from litert_executor.engine import engine as ours
 from litert_executor.errors import OptionError
 from litert_executor.executor.npu_executor import NpuExecutor
 from litert_executor.executor.tree import integers
+from litert_executor.images.files import MAX_IMAGES
 from litert_executor.plugin.configs import sampling_options, speculates
 from litert_executor.plugin.conversation import Conversation
 from litert_executor.plugin.errors import PluginError, as_runtime_errors, check_types, refuse
@@ -32,9 +33,7 @@ _CALLER = 3  # the stacklevel of a public method's caller, beyond the decorator
 _CALLS_ONLY = 2  # CONSTRAINT_MODE_FUNCTION_CALL_ONLY
 _NO_CACHE = (":nocache", ":memory")  # LiteRT-LM's values of cache_dir that name no folder
 _UNSUPPORTED = {  # settings that are refused if they are set at all, and why
-    "vision_backend": "takes no images",
-    "max_num_images": "takes no images",
-    "max_vision_tokens_per_image": "takes no images",
+    "max_vision_tokens_per_image": "gives an image as many tokens as its bundle says",
     "audio_backend": "takes no audio",
     "activation_data_type": "keeps activations as the bundle has them",
     "use_ringbuffers_local_attention": "has no ring buffers",
@@ -99,6 +98,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         start = time.perf_counter()
         with _caching_in(cache_dir):
             self._engine = _load(model_path, backend, max_num_tokens)
+        self._check_image_settings(backend)
         assert isinstance(self._engine.executor, NpuExecutor)
         self._metadata = self._engine.executor.bundle.metadata()
         self._load_seconds = time.perf_counter() - start
@@ -119,7 +119,7 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         constrained_decoding_config: Any = None,  # a response_format works without it
         **settings: Any,
     ) -> Conversation:
-        refuse("takes no images", visual_token_budget=visual_token_budget)
+        refuse("gives an image as many tokens as its bundle says", visual_token_budget=visual_token_budget)
         _warn_of_switch(enable_speculative_decoding)
         drafts = speculates(speculative_decoding_config, enable_speculative_decoding, default=self._speculates)
         replies = self._reply_state(sampler_config, max_output_tokens, lora_config, drafts)
@@ -196,6 +196,15 @@ class Engine(litert_lm.AbstractEngine):  # type: ignore[misc]
         refuse("has no LoRA", lora_config=lora and (lora.lora_path or lora.audio_lora_path))
         options = sampling_options(sampler, self._metadata.sampler_params) | {"drafter": "auto" if drafts else "none"}
         return ReplyState(options, max_tokens, self._context, self._load_seconds)
+
+    def _check_image_settings(self, backend: Any) -> None:
+        """Images need neither setting, since the encoder is loaded when the first one comes."""
+        if self.vision_backend is not None and not self._engine.language.images:
+            raise PluginError("This model takes no images, so vision_backend cannot be set. Leave it out.")
+        if self.vision_backend is not None and type(self.vision_backend) is not type(backend):
+            raise PluginError("The vision encoder runs where the model does. Give vision_backend the same backend.")
+        if self.max_num_images is not None:
+            checks.whole_number("max_num_images", self.max_num_images, 0, MAX_IMAGES)
 
     def _refuse_unsupported_settings(self) -> None:
         for name, reason in _UNSUPPORTED.items():

@@ -1,5 +1,6 @@
 """Converts `litert_lm`'s messages to ours, and back."""
 
+import base64
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import litert_lm
 
 from litert_executor.plugin.errors import PluginError, PluginTypeError, refuse
+from litert_executor.text.image_parts import is_image_part
 from litert_executor.text.litert_lm.template import with_parts
 from litert_executor.text.messages import Messages, checked_messages
 
@@ -26,23 +28,37 @@ def from_litert_lm(given: Any, channel: str, *, is_preface: bool = False) -> Mes
 
     content = message.get("content") or ""
     texts = []
+    shown: list[dict[str, Any]] = []  # the texts and the images, in order
     converted: Messages = []
     for part in content if isinstance(content, list | tuple) else [content]:
         match part:
             case str(text) | {"type": "text", "text": str(text)}:
                 texts.append(text)
+                earlier = shown.pop()["text"] if shown and "text" in shown[-1] else ""
+                shown.append({"type": "text", "text": earlier + text})
             case {"type": "tool_response"} | {"response": _}:
                 converted.append(_tool_message(part, message.get("tool_call_id"), joins=bool(converted)))
-            case {"type": "image" | "audio" as kind}:
-                refuse("runs text models only", **{f"{kind} content": True})
+            case {"type": "image"}:
+                shown.append({"type": "image", "image": _image_in(part)})
+            case {"type": "audio"}:
+                refuse("takes no audio", **{"audio content": True})
             case _:
-                raise PluginError(f"A message holds {part!r:.80}, which is neither text nor a tool's response.")
-    if texts or not converted:
+                raise PluginError(f"A message holds {part!r:.80}, which is no text, image or tool's response.")
+    if any(map(is_image_part, shown)):
+        converted.append(message | {"content": shown})
+    elif texts or not converted:
         role = "assistant" if message.get("role") == "model" else message.get("role")
         joined = message | {"role": role, "content": "".join(texts)}
         parts = [{"type": "text", "text": text} for text in texts]
         converted.append(with_parts(joined, parts) if len(parts) > 1 or role == "tool" else joined)
     return checked_messages(converted)
+
+
+def _image_in(part: Mapping[str, Any]) -> Any:
+    try:
+        return base64.b64decode(part["blob"]) if "blob" in part else part["path"]
+    except (KeyError, TypeError, ValueError):
+        raise PluginError("An image needs a path, or a blob in base64.") from None
 
 
 def _as_dict(message: Any) -> dict[str, Any]:

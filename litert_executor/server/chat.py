@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from litert_executor.engine.results import Piece
-from litert_executor.server import limits, protocol
+from litert_executor.server import images, limits, protocol
 from litert_executor.server.generation import Choice, new_call_id
 from litert_executor.server.handler import ChoicesHandler, finish_reason
 from litert_executor.server.protocol import ROLES, Json, JsonObject, bad_field, expecting
@@ -33,7 +33,7 @@ class ChatFields(protocol.ConversationFields):
 
     @pydantic.field_validator("messages")
     @classmethod
-    def _only_text(cls, messages: list[Any]) -> list[Any]:
+    def _has_known_parts(cls, messages: list[Any]) -> list[Any]:
         if not messages:
             raise bad_field("messages", "must not be empty")
         for index, message in enumerate(messages):
@@ -63,8 +63,12 @@ def _check_message(message: Any, param: str) -> None:
     content = message.get("content")
     parts = content if isinstance(content, list) else []
     for part in parts:
-        if isinstance(part, dict) and part.get("type") != "text":
-            raise bad_field(param, f"has a part of the type {part.get('type')!r:.40}. Only text is supported")
+        if isinstance(part, dict) and part.get("type") == "image_url":
+            images.check_url(images.url_of(part), param)
+        elif isinstance(part, dict) and part.get("type") != "text":
+            raise bad_field(
+                param, f"has a part of the type {part.get('type')!r:.40}. Only text and image_url are supported"
+            )
     for name in ("audio", "function_call"):
         if message.get(name):
             raise bad_field(f"{param}.{name}", "is not supported")

@@ -18,10 +18,11 @@ from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
 from litert_executor.errors import ContextFullError, Error
 from litert_executor.sampling.sampler import Logprob
-from litert_executor.server import limits
+from litert_executor.server import images, limits
 from litert_executor.server.protocol import Json
 from litert_executor.server.sharing import ChatPrompt, RawPrompt, Record
 from litert_executor.server.store import ResponseStore
+from litert_executor.text.image_parts import check_takes_images, image_parts
 from litert_executor.text.messages import checked_message
 from litert_executor.text.prompt import Prompt
 from litert_executor.text.rendering import THINKING_SWITCHES
@@ -103,7 +104,7 @@ class Generator:
     ) -> Choice:
         """The one choice for a prompt. With `drops_oldest`, messages that do not fit lose their oldest turns."""
         if drops_oldest:
-            prompt = self._truncated(prompt, self._checked_options(options))
+            prompt = self._truncated(self._with_checked_images(prompt), self._checked_options(options))
         (choice,) = self.start_choices([prompt], options, scope, n=1, has_one_call=has_one_call)
         return choice
 
@@ -151,12 +152,18 @@ class Generator:
     ) -> tuple[PreparedPrompt, ChatPrompt | RawPrompt]:
         tokenizer = self.engine.language.tokenizer
         if not options.raw:
-            given = [checked_message(index, message) for index, message in enumerate(given)]
+            given = [checked_message(index, message) for index, message in enumerate(self._with_checked_images(given))]
         prepared = self._encode(given, options)
         tokens = self.engine.executor.checked_prompt(prepared.tokens)
         if options.raw:
             return prepared, RawPrompt(scope, given, tokens, tokenizer)
         return prepared, ChatPrompt(scope, given, tokens, options, self._encode, tokenizer)
+
+    def _with_checked_images(self, messages: Sequence[Json]) -> list[Json]:
+        """Decodes each image once, after all that can be refused without that."""
+        messages = images.with_image_bytes(messages)
+        check_takes_images(messages, self.engine.language.images, self.engine.executor.context)
+        return [checked_message(index, one) if image_parts([one]) else one for index, one in enumerate(messages)]
 
     def _encode(self, prompt: Prompt, options: GenerateOptions) -> PreparedPrompt:
         language = self.engine.language

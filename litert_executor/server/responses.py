@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from litert_executor.engine.results import Piece, Result
-from litert_executor.server import limits, protocol
+from litert_executor.server import images, limits, protocol
 from litert_executor.server.generation import Choice, new_call_id
 from litert_executor.server.handler import Handler
 from litert_executor.server.protocol import ROLES, ApiError, Json, JsonObject, bad_field, expecting
@@ -331,7 +331,7 @@ def _as_messages(items: Sequence[Any]) -> list[Json]:
             case {"type": "message", "role": "assistant", "content": content}:
                 assistant_message(must_lack_text=True)["content"] = _text_of(content, param)
             case {"type": "message", "role": role, "content": content} if role in ROLES:
-                messages.append({"role": role, "content": _text_of(content, param)})
+                messages.append({"role": role, "content": _content_of(content, param)})
             case {"type": "reasoning"}:
                 message = assistant_message(must_lack_text=True)
                 thoughts = [message.get("reasoning_content", ""), _text_of(item.get("content") or [], param)]
@@ -346,6 +346,24 @@ def _as_messages(items: Sequence[Any]) -> list[Json]:
                 item_types = "message, reasoning, function_call, function_call_output or item_reference"
                 raise bad_field(param, f"must be a whole {item_types}")
     return messages
+
+
+def _content_of(content: Any, param: str) -> str | list[Json]:
+    """A text or, if there are images, parts in the form of Chat Completions."""
+    if not (isinstance(content, list) and any(map(_is_image_part, content))):
+        return _text_of(content, param)
+    for part in filter(_is_image_part, content):
+        images.check_url(images.url_of(part), param)
+    return [
+        {"type": "image_url", "image_url": images.url_of(part)}
+        if _is_image_part(part)
+        else {"type": "text", "text": _text_of([part], param)}
+        for part in content
+    ]
+
+
+def _is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "input_image"
 
 
 def _text_of(content: Any, param: str) -> str:

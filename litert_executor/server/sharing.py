@@ -19,6 +19,7 @@ from litert_executor.engine.results import Result
 from litert_executor.engine.session import Session
 from litert_executor.errors import Error
 from litert_executor.executor.batch import common_prefix_length
+from litert_executor.text.image_parts import text_of
 from litert_executor.text.messages import INSTRUCTIONS
 from litert_executor.text.tokenizer import Tokenizer
 
@@ -104,7 +105,7 @@ class ChatPrompt:
         rendered = ""
         for count, message in enumerate(self.messages, 1):
             if message["role"] == "user":
-                question = message["content"].strip()
+                question = text_of(message["content"]).strip()
             elif message["role"] in INSTRUCTIONS:
                 if question and not rendered:
                     rendered = self._tokenizer.decode(self.tokens)
@@ -207,4 +208,4 @@ def _reply_digest(before: bytes, thought: str, content: str, calls: list[list[An
 
 
 def _digest(before: bytes, value: object) -> bytes:
-    return hashlib.sha256(before + json.dumps(value).encode()).digest()
+    return hashlib.sha256(before + json.dumps(value, default=repr).encode()).digest()  # an image shows its digest

@@ -12,6 +12,7 @@ from typing import Any
 from litert_executor.errors import OptionError
 from litert_executor.text.calls.format import Call, CallFormat, call_id
 from litert_executor.text.chat_template import ChatTemplate, Render
+from litert_executor.text.image_parts import check_image_count, checked_image_part, image_parts, is_image_part
 
 Messages = list[dict[str, Any]]
 Rewrite = Callable[[Messages], Messages]
@@ -24,21 +25,29 @@ _ANY_PROBE = re.compile(r"7391846025\d{7}")
 
 
 def checked_messages(messages: object) -> Messages:
-    """A validated copy of a list of messages. It shares nothing with the caller's, and can be saved as JSON."""
+    """A validated copy of a list of messages. It shares nothing with the caller's. All but its images is JSON."""
     if not isinstance(messages, list | tuple):
         raise OptionError(f"Messages come in a list, not as {type(messages).__name__}.", option="prompt")
+    check_image_count(messages)
     checked = [checked_message(index, message) for index, message in enumerate(messages)]
     try:  # a message with only a role and content has been copied already
-        return [message if len(message) == 2 else json.loads(json.dumps(message)) for message in checked]
+        return [message if len(message) == 2 else _copied(message) for message in checked]
     except (TypeError, ValueError, RecursionError) as error:
         raise OptionError(f"A conversation's messages must be plain JSON: {error}.", option="prompt") from None
 
 
+def _copied(message: dict[str, Any]) -> dict[str, Any]:
+    copy: dict[str, Any] = json.loads(json.dumps(message | {"content": ""}))
+    return copy | {"content": message["content"]}
+
+
 def checked_message(index: int, message: object) -> dict[str, Any]:
-    """A validated copy of a message in any of OpenAI's forms, with its content as one string."""
+    """A validated copy of a message in any of OpenAI's forms. Its content is one string, unless it has images."""
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
         role = message["role"]
         content = message.get("content")
+        if image_parts([message]):
+            return {**message, "content": _with_checked_images(index, role, message["content"])}
         if content is None and role == "assistant" and (message.get("tool_calls") or "content" in message):
             content = ""
         elif isinstance(content, list) and (content or role != "tool") and all(map(_is_text_part, content)):
@@ -51,6 +60,21 @@ def checked_message(index: int, message: object) -> dict[str, Any]:
     raise OptionError(
         f"Message {index} needs a role and text content, as in {{'role': 'user', 'content': 'Hello'}}.", option="prompt"
     )
+
+
+def _with_checked_images(index: int, role: str, parts: list[Any]) -> list[dict[str, Any]]:
+    if role != "user" or not all(is_image_part(part) or _is_text_part(part) for part in parts):
+        raise OptionError(
+            f"Message {index} has an image, so its role must be user, and each of its parts a text or an image.",
+            option="prompt",
+        )
+    checked: list[dict[str, Any]] = []
+    for are_images, run in itertools.groupby(parts, is_image_part):
+        if are_images:
+            checked += [checked_image_part(part, index) for part in run]
+        else:
+            checked.append({"type": "text", "text": "\n".join(part["text"] for part in run)})
+    return checked
 
 
 def plain_messages(messages: Iterable[Mapping[str, Any]], template: ChatTemplate) -> Messages:

@@ -2,14 +2,17 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from litert_executor.errors import ContextFullError, OptionError
 from litert_executor.executor.tree import integers
+from litert_executor.images.settings import ImageSettings
+from litert_executor.images.tokens import PromptImage
 from litert_executor.structured import outline
 from litert_executor.structured.schema import Schema
 from litert_executor.text.chat_template import ChatTemplate
+from litert_executor.text.image_parts import check_takes_images, encode_with_images, image_parts, with_stand_ins
 from litert_executor.text.messages import Messages, checked_message
 from litert_executor.text.options import PromptOptions
 from litert_executor.text.rendering import rendered
@@ -28,6 +31,7 @@ def encode_prompt(
     *,
     context: int,
     schema: Schema | None = None,
+    images: ImageSettings | None = None,
 ) -> list[int]:
     """The tokens of a string, of messages or of token ids. `schema` saves compiling `options.json_schema` again."""
     items: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt_items(prompt)
@@ -49,21 +53,29 @@ def encode_prompt(
             "This model has no chat template, so it cannot take messages. Give a string or token ids.", option="prompt"
         )
 
+    check_takes_images(items, images, context)
     messages = [checked_message(index, item) for index, item in enumerate(items)]
+    shown = [PromptImage(part["image"], images) for part in image_parts(messages)] if images else []
+    messages = list(map(with_stand_ins, messages))
     check_size(sum(len(message["content"]) + 1 for message in messages), context)
-    return _encode_messages(messages, _format_note(options, schema), tokenizer, template, options, context)
-
-
-def _encode_messages(
-    messages: Messages, note: str, tokenizer: Tokenizer, template: ChatTemplate, options: PromptOptions, context: int
-) -> list[int]:
-    """The tokens of the messages, with the format note if there is one and there is room for it."""
 
     def encoded(some: Messages) -> list[int]:
-        text = rendered(some, tokenizer, template, options)
+        text = rendered(some, tokenizer, template, options, images if shown else None)
         check_size(len(text), context)
-        return tokenizer.encode(text, add_start=False)
+        return encode_with_images(text, shown, tokenizer) if shown else tokenizer.encode(text, add_start=False)
 
+    return _with_note_if_room(messages, _format_note(options, schema), encoded, tokenizer, options, context)
+
+
+def _with_note_if_room(
+    messages: Messages,
+    note: str,
+    encoded: Callable[[Messages], list[int]],
+    tokenizer: Tokenizer,
+    options: PromptOptions,
+    context: int,
+) -> list[int]:
+    """The tokens of the messages, with the format note if there is one and there is room for it."""
     if not note:
         return encoded(messages)
 

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from litert_executor.errors import OptionError
+from litert_executor.images.settings import ImageSettings
 from litert_executor.text.calls.detection import format_for_history
 from litert_executor.text.chat_template import ChatTemplate, Render, try_render
+from litert_executor.text.image_parts import showing_images
 from litert_executor.text.markers import any_of
 from litert_executor.text.messages import Messages, adapted, plain_messages
 from litert_executor.text.options import PromptOptions
@@ -22,8 +24,14 @@ _QUESTION: Messages = [{"role": "user", "content": "?"}]
 _TOOL_VARIABLE = re.compile(r"(\w+_)?(tools|functions)(_json|_list)?|tool_(definitions|list)")
 
 
-def rendered(messages: Messages, tokenizer: Tokenizer, template: ChatTemplate, options: PromptOptions) -> str:
-    """The prompt's text, in which the messages' own text is quoted."""
+def rendered(
+    messages: Messages,
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    options: PromptOptions,
+    images: ImageSettings | None = None,
+) -> str:
+    """The prompt's text, in which the messages' own text is quoted. `images` is for messages that have stand-ins."""
     quoter = Quoter(tokenizer, template)
     try:
         messages = [quoter.message(message) for message in plain_messages(messages, template)]
@@ -34,7 +42,11 @@ def rendered(messages: Messages, tokenizer: Tokenizer, template: ChatTemplate, o
             "A message or a tool is nested too deeply, holds itself or is not JSON. Flatten it.", option="prompt"
         ) from None
 
-    render = functools.partial(template.render, opens_reply=not options.continue_final_message, variables=variables)
+    render: Render = functools.partial(
+        template.render, opens_reply=not options.continue_final_message, variables=variables
+    )
+    if images:
+        render = showing_images(render, images)
     render_all = _showing_tools(render, tools, template, variables) if tools else render
     if options.continue_final_message:
         messages[-1]["content"] += f"{_END_MARK} "

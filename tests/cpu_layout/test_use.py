@@ -176,13 +176,13 @@ def test_bundle_runs_without_a_cache_folder_and_says_so(llama, cache, caplog):
     assert "cannot be written" in caplog.text
 
 
-def test_bundle_for_images_and_audio_runs_as_a_text_model_and_says_so(llama, tmp_path, caplog):
+def test_bundle_with_media_that_cannot_be_used_runs_as_a_text_model_and_says_so(llama, tmp_path, caplog):
     def with_media(graphs):
         graphs["tf_lite_vision_encoder"] = graphs["tf_lite_audio_adapter"] = graphs[surgery.MAIN]
 
     with lx.load(surgery.as_from_other_exporter(llama.bundle, tmp_path, with_media)) as llm:
         assert llm.generate([5, 6], max_tokens=4).tokens == llama.answer([5, 6], 4)
-    assert "runs as a text model: we give it no images and no audio" in caplog.text
+    assert "runs as a text model: it lacks a vision adapter" in caplog.text and "sections for audio" in caplog.text
 
 
 def taking(port, shape, kind=schema.TensorType.FLOAT32):

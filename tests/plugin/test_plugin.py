@@ -355,7 +355,7 @@ def test_max_num_tokens_that_the_bundle_cannot_hold_is_refused():
         ({"max_num_tokens": 0}, "max_num_tokens"),
         ({"speculative_decoding_config": plugin.SpeculativeDecodingConfig(lenience=0.1)}, "lenience"),
         ({"speculative_decoding_config": True}, "must be a SpeculativeDecodingConfig"),
-        ({"max_vision_tokens_per_image": 70}, "images, so max_vision_tokens_per_image"),
+        ({"max_vision_tokens_per_image": 70}, "so max_vision_tokens_per_image"),
         ({"selected_signatures": ["decode"]}, "selected_signatures"),
         ({"enable_debugger": True}, "enable_debugger"),
         ({"backend": plugin.Backend.GPU(gpu_decode_steps_per_sync=4)}, "gpu_decode_steps_per_sync"),

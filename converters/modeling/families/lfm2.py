@@ -41,7 +41,7 @@ def _mlp_size(config: Any) -> int:
 
 
 FAMILY = Family(
-    classes={"lfm2": "Lfm2ForCausalLM"},
+    classes={"lfm2": "Lfm2ForCausalLM", "lfm2_vl": "Lfm2ForCausalLM"},
     describe=describe,
     supported={"layer_types": (CONVOLUTION, FULL), "rope_type": FIXED_ROPE_TYPES},
     litert_lm_type="lfm2",

@@ -29,7 +29,7 @@ def attention(config: Any, **overrides: Any) -> AttentionSpec:
 
 
 FAMILY = Family(
-    classes={"llama": "LlamaForCausalLM"},
+    classes=dict.fromkeys(("llama", "idefics3", "smolvlm"), "LlamaForCausalLM"),
     describe=describe,
     supported={"hidden_act": SILU, "sliding_window": (None,), "layer_types": (FULL,)},
 )

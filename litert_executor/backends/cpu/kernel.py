@@ -37,6 +37,7 @@ OPERANDS_REVISION = 10  # Raise it, in operation.c too, when the kernels' interf
 _SPIN_BESIDE_XNNPACK = 5
 _SPIN_ALONE = 1000
 _CHEAP_TOKENS = 512  # in a cache this short, attention is a small part of a pass
+_BIDIRECTIONAL = ("", "sliding", "all")  # in the order of attention.h
 _FAULTS = {
     1: "An operation of the CPU was given tensors that do not fit each other. Convert the bundle again.",
     2: "There is no memory left for a pass. Shorten the text, or free some memory.",
@@ -170,12 +171,15 @@ class _Sequence(ctypes.Structure):
         ("block_count", ctypes.c_int32),
         ("length", ctypes.c_int32),
         ("rows", ctypes.c_int32),
+        ("bidirectional", ctypes.c_int32),
     )
 
     @classmethod
-    def of(cls, cache: KvCache, length: int, rows: int) -> "_Sequence":
+    def of(cls, cache: KvCache, length: int, rows: int, bidirectional: str = "") -> "_Sequence":
         table = [number for block in cache.blocks for number in (block.slab.address, block.index)]
-        return cls((ctypes.c_size_t * len(table))(*table), len(cache.blocks), length, rows)
+        return cls(
+            (ctypes.c_size_t * len(table))(*table), len(cache.blocks), length, rows, _BIDIRECTIONAL.index(bidirectional)
+        )
 
 
 class _MixerSequence(ctypes.Structure):
@@ -356,9 +360,9 @@ class CpuBackend(Backend):
     def _begin(self, sequences: Sequence[SequenceRows], window: int | None) -> None:
         tables = (_Sequence * len(sequences))()
         parents: list[int] = []
-        for index, (cache, length, own_parents, *_) in enumerate(sequences):
+        for index, (cache, length, own_parents, *_, bidirectional) in enumerate(sequences):
             cache.reserve(length, length + len(own_parents))
-            tables[index] = _Sequence.of(cache, length, len(own_parents))
+            tables[index] = _Sequence.of(cache, length, len(own_parents), bidirectional)
             parents += own_parents
         self._in_pass = tables, [sequence.cache.blocks[:] for sequence in sequences]
         self._shared.rows = len(parents)

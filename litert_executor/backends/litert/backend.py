@@ -326,13 +326,15 @@ def fill_mask(
     slots = mask.shape[1] - width
     mask[...] = MASKED
     first_row = 0
-    for (_, length, parents, positions, _), own_slots in zip(sequences, latest_slots, strict=True):
+    for (_, length, parents, positions, _, bidirectional), own_slots in zip(sequences, latest_slots, strict=True):
         end_row = first_row + len(parents)
         among_rows = mask[first_row:end_row, slots + first_row : slots + end_row]
         for row, parent in enumerate(parents):
             if row:
                 among_rows[row] = among_rows[parent]
             among_rows[row, row] = 0.0
+        if bidirectional == "all" or (bidirectional and window is not None):
+            among_rows[...] = 0.0
         if window is None:
             mask[first_row:end_row, as_index(own_slots)] = 0.0
         else:

@@ -10,8 +10,10 @@ from google.protobuf.message import DecodeError
 from litert_executor.bundle import contract
 from litert_executor.bundle.bundle import REMEDY, Bundle
 from litert_executor.errors import BundleError, DamagedBundleError, Error
+from litert_executor.images.settings import ImageSettings
 from litert_executor.text.language import Language
 from litert_executor.text.litert_lm import built_in
+from litert_executor.text.litert_lm.images import NoImagesError, image_settings
 from litert_executor.text.litert_lm.model_types import MODEL_TYPES, declared_calls, type_name, type_settings
 from litert_executor.text.litert_lm.template import THOUGHT_CHANNEL, Conventions, LiteRtLmTemplate
 from litert_executor.text.thoughts import FORMATS, ThoughtFormat
@@ -38,7 +40,8 @@ def metadata_language(bundle: Bundle) -> Language:
     tokenizer = _tokenizer(bundle, _markup(metadata, source, conventions))
     token, text = _GEMMA_TURN
     if not name and (tokenizer.has_text(token) or tokenizer.marker_of(token)) and tokenizer.spelling(token) == text:
-        source, conventions = _chat(bundle, metadata, "gemma3")
+        name = "gemma3"
+        source, conventions = _chat(bundle, metadata, name)
         tokenizer = _tokenizer(bundle, _markup(metadata, source, conventions))
 
     start = _tokens(metadata.start_token, tokenizer)
@@ -54,7 +57,18 @@ def metadata_language(bundle: Bundle) -> Language:
         *_stops(metadata, tokenizer),
         suppressed_tokens=tuple(metadata.suppress_tokens.ids),
         plugin_template=template,
+        images=_images(bundle, metadata, name or "generic_model"),
     )
+
+
+def _images(bundle: Bundle, metadata: Any, name: str) -> ImageSettings | None:
+    if contract.VISION_ENCODER not in bundle.sections:
+        return None
+    try:
+        return image_settings(bundle, name, type_settings(metadata))
+    except NoImagesError as reason:
+        _LOGGER.warning("The bundle %s runs as a text model: %s.", bundle.path, reason)
+        return None
 
 
 def _chat(bundle: Bundle, metadata: Any, name: str) -> tuple[str, Conventions]:

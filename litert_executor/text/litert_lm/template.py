@@ -117,7 +117,7 @@ class _InputForm:
 
     def _content(self, message: Mapping[str, Any], parts: list[dict[str, Any]] | None) -> Any:
         text = message["content"]
-        if message["role"] in self.string_roles:
+        if message["role"] in self.string_roles or isinstance(text, list):  # a list has images
             return text
         parts = parts or [_text_part(text)]
         if message["role"] != "tool":

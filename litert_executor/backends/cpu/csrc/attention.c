@@ -140,7 +140,9 @@ static int is_displaced(const Tree *tree, int row) { return tree->depths[row] !=
 static Span span_of(const Job *job, int row, int segment) {
   const Tree *tree = job->tree;
   const int length = tree->sequence.length, position = length + tree->depths[row];
-  const int end = job->plan->mode == WRITES_ROWS || job->plan->mode == READS_ROWS ? position + 1 : length;
+  const int sees_later = tree->sequence.bidirectional >= (job->plan->slides ? IN_SLIDING_LAYERS : IN_ALL_LAYERS);
+  const int last = sees_later ? length + tree->deepest : position;
+  const int end = job->plan->mode == WRITES_ROWS || job->plan->mode == READS_ROWS ? last + 1 : length;
   const int begin = job->plan->slides ? position - job->attention->window : 0;
   Span span = {most(segment * SEGMENT, begin), least((segment + 1) * SEGMENT, end), row};
   while (is_displaced(tree, span.row) && length + tree->depths[span.row] >= span.end) {
@@ -501,6 +503,7 @@ Status attention_begin(Attention *a, int count, const Sequence *sequences, const
       depths[row] = row ? depths[parent] + 1 : 0;
       deepest = most(deepest, depths[row]);
     }
+    if (sequence->bidirectional && deepest != sequence->rows - 1) return BAD_SHAPE;
     a->trees[index] = (Tree){*sequence, first_row, deepest, own_parents, depths};
     first_row += sequence->rows;
   }

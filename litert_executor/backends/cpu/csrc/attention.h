@@ -24,10 +24,13 @@ typedef struct {
 
 typedef struct Attention Attention;
 
+// The layers in which a chain's rows also see the later ones, as some models let an image's.
+typedef enum { IN_NO_LAYER, IN_SLIDING_LAYERS, IN_ALL_LAYERS } Bidirectional;
+
 // One sequence of a pass. Its `rows` follow those of the sequence before it.
 typedef struct {
   const Block *blocks;  // its block table, with room for `length + rows` slots
-  int32_t block_count, length, rows;
+  int32_t block_count, length, rows, bidirectional;
 } Sequence;
 
 typedef struct {

@@ -1,0 +1,43 @@
+"""A request's images. They come only as data URLs: the server fetches no URL, and opens no path."""
+
+import base64
+import binascii
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from litert_executor.server.protocol import Json, bad_field
+
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+
+
+def check_url(url: object, param: str) -> None:
+    if not (isinstance(url, str) and _DATA_URL.match(url)):
+        raise bad_field(
+            param, "has an image that is no data URL. Send it as data:image/jpeg;base64,…, since none is fetched"
+        )
+
+
+def url_of(part: Json) -> object:
+    """Chat Completions has the URL in an object, and Responses has it bare."""
+    given = part.get("image_url")
+    return given.get("url") if isinstance(given, dict) else given
+
+
+def with_image_bytes(messages: Sequence[Json]) -> list[Json]:
+    """The messages with the library's own parts in place of those of the type image_url, which have been checked."""
+    return [
+        message | {"content": list(map(_part, message["content"]))}
+        if isinstance(message.get("content"), list)
+        else message
+        for message in messages
+    ]
+
+
+def _part(part: Any) -> Any:
+    if not (isinstance(part, dict) and part.get("type") == "image_url"):
+        return part
+    try:
+        return {"type": "image", "image": base64.b64decode(str(url_of(part)).partition(",")[2])}
+    except (binascii.Error, ValueError):
+        raise bad_field("messages", "has an image whose data URL is not valid base64") from None
