@@ -75,7 +75,7 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml setup.py tools/compiler.py $(KERNEL) | $(BIN)/pip
-	$(INSTALL) -e ".[convert,dev,intel,plot,plugin,qualcomm,serve]"
+	$(INSTALL) -e ".[convert,dev,images,intel,plot,plugin,qualcomm,serve]"
 	@touch $@ .venv/.convert
 
 .venv/.fuzz: .venv/.dev

@@ -45,8 +45,12 @@ class LlamaCpp:
         flash_attention: bool,
         sequences: int = 1,
         lookup: Sequence[int] = (),
+        projector: str = "",
     ) -> None:
-        """`context` is for each sequence. `lookup` is the length of a match and the most drafts, if it may draft."""
+        """`context` is for each sequence. `lookup` is the length of a match and the most drafts, if it may draft.
+
+        `projector` is the file of a vision encoder.
+        """
         import llama_cpp
 
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
@@ -58,6 +62,7 @@ class LlamaCpp:
         self._api = llama_cpp
         self._file = file
         self._lookup = lookup
+        self._projector = projector
         self._tokens: list[int] = []  # of `decode_further`. All but the last are cached.
         self._parameters = llama_cpp.llama_context_default_params()
         self._parameters.n_ctx = context * sequences
@@ -75,6 +80,14 @@ class LlamaCpp:
         self._kv_cache = api.llama_get_memory(self._context)
         self._vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
         self._batch = api.llama_batch_init(_LLAMA_BATCH, 0, 1)
+        if self._projector:
+            from llama_cpp import mtmd_cpp
+
+            parameters = mtmd_cpp.mtmd_context_params_default()
+            parameters.n_threads = self._parameters.n_threads
+            parameters.flash_attn_type = self._parameters.flash_attn_type
+            parameters.print_timings = False
+            self._encoder = mtmd_cpp.mtmd_init_from_file(self._projector.encode(), model, parameters)
 
     def warm_up(self) -> None:
         self.generate([_WARM_UP])
@@ -93,6 +106,32 @@ class LlamaCpp:
             self._decode_with_lookup(requests[0], first_tokens[0])
             decode_seconds = min(decode_seconds, time.perf_counter() - lookup_start)
         return _figures(requests, prefilled - start, decode_seconds) | {"first_tokens": first_tokens}
+
+    def answer_about(self, image: str, questions: Sequence[str], max_tokens: int) -> Figures:
+        """Answers the first question about an image, in SmolVLM's template."""
+        from llama_cpp import mtmd_cpp as mtmd
+        from PIL import Image
+
+        self._api.llama_memory_clear(self._kv_cache, False)
+        start = time.perf_counter()
+        pixels = np.array(Image.open(image).convert("RGB"))
+        bitmap = mtmd.mtmd_bitmap_init(*pixels.shape[1::-1], pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8)))
+        prompt = b"<|im_start|>User:%b%b<end_of_utterance>\nAssistant:" % (
+            mtmd.mtmd_default_marker(),
+            questions[0].encode(),
+        )
+        text = mtmd.mtmd_input_text(prompt, len(prompt), False, True)
+        chunks = mtmd.mtmd_input_chunks_init()
+        length = self._api.llama_pos()
+        status = mtmd.mtmd_tokenize(self._encoder, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1)
+        arguments = (self._encoder, self._context, chunks, 0, 0, _LLAMA_BATCH, True, ctypes.byref(length))
+        if status or mtmd.mtmd_helper_eval_chunks(*arguments):
+            raise RuntimeError(f"llama.cpp cannot read {image}.")
+        logits = np.ctypeslib.as_array(self._api.llama_get_logits_ith(self._context, -1), (self._vocabulary_size,))
+        request = Request(tokens=[0] * length.value, text="", answer_length=max_tokens)
+        prefilled = time.perf_counter()
+        self._decode_together([request], [int(logits.argmax())])
+        return _figures([request], prefilled - start, time.perf_counter() - prefilled) | {"images": 1}
 
     def decode_further(self, prompt: list[int], steps: int) -> Figures:
         """Goes on from the last call. The first call reads the prompt, untimed."""

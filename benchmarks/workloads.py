@@ -87,6 +87,24 @@ class Ours:
             return self._llm.generate_batch(prompts, **options)
         return [self._llm.generate(prompt, **options) for prompt in prompts]
 
+    def answer_about(self, image: str, questions: Sequence[str], max_tokens: int) -> Figures:
+        """Answers one question about an image, and starts on a second."""
+        first, second = (
+            [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": text}]}]
+            for text in questions
+        )
+        figures = self.answer([first], max_tokens)
+        del figures["answers"]
+        encoder = self._llm.executor.runner.image_encoder
+        tiles = encoder.tiles_encoded
+        again = self.answer([second], 1)
+        return figures | {
+            "images": 1,
+            "second_seconds": again["seconds"],
+            "second_tiles": encoder.tiles_encoded - tiles,
+            "second_tokens": again["prompt_tokens"] - again["reused_tokens"],
+        }
+
     def decode_further(self, prompt: list[int], steps: int) -> Figures:
         """Goes on from the last call, since a recurrent state cannot be cut back. The first call reads the prompt."""
         (result,) = self._answer([self._tokens or prompt], max_tokens=1 + steps)

@@ -84,6 +84,8 @@ class Encoder:
             yield "LiteRT-LM cuts no image into tiles, so there the model sees less detail."
         elif settings.bidirectional:
             yield "In LiteRT-LM an image's rows do not see each other, so answers about images differ there."
+        elif self.family.checkpoint.spec.per_layer_size:
+            yield "LiteRT-LM gives an image's end token other per-layer embeddings, so answers may differ there."
 
     def write(self, folder: Path, *, is_quantized: bool) -> tuple[dict[str, Path], dict[str, Any]]:
         """Returns the graphs by section, and the manifest's `images`."""
@@ -110,7 +112,7 @@ class Encoder:
         end = family.end_embedding()
         if end is not None:
             ops = signature("eoi")
-            ops.output("eoi_embedding", ops.constant(end).reshape(1, 1, -1))
+            ops.output("eoi_embedding", ops.constant(end[None]))
             save(contract.END_OF_VISION, ops)
 
         expected = self._reference_embeddings()

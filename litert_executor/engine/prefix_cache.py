@@ -13,6 +13,7 @@ from litert_executor.engine.session import Session
 from litert_executor.executor.batch import SequenceState, common_prefix_length
 from litert_executor.executor.executor import Executor
 from litert_executor.executor.model_runner import ModelRunner
+from litert_executor.images.tokens import end_of_images
 
 DEFAULT_MEGABYTES = 512
 
@@ -121,7 +122,9 @@ class PrefixCache:
         elif state.length < request.num_computed_tokens:
             request.was_evicted = True
         if state.recurrent and state is not request.state:
-            state.recurrent.expect_prompt(request.prompt_length, shared=prefix.common)
+            # The next question about an image will share it.
+            shared = max(prefix.common, end_of_images(request.sequence.tokens))
+            state.recurrent.expect_prompt(request.prompt_length, shared)
         request.state = state
         request.num_computed_tokens = state.length
         session.is_busy = True

@@ -67,6 +67,11 @@ def image_tokens(tokens: Iterable[int]) -> list[ImageToken]:
     return [token for token in tokens if isinstance(token, ImageToken)]
 
 
+def end_of_images(tokens: Iterable[int]) -> int:
+    """How many tokens there are up to the last image's end."""
+    return max((count for count, token in enumerate(tokens, 1) if isinstance(token, ImageToken)), default=0)
+
+
 def plain(tokens: Iterable[int]) -> list[int]:
     """The tokens as mere numbers, for all who must not keep or compare images."""
     return list(map(int, tokens))

@@ -1,9 +1,8 @@
 """A request's images. They come only as data URLs: the server fetches no URL, and opens no path."""
 
 import base64
-import binascii
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from litert_executor.server.protocol import Json, bad_field
@@ -26,18 +25,29 @@ def url_of(part: Json) -> object:
 
 def with_image_bytes(messages: Sequence[Json]) -> list[Json]:
     """The messages with the library's own parts in place of those of the type image_url, which have been checked."""
+    return _with_parts_changed(messages, "image_url", _decoded)
+
+
+def with_data_urls(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
+    """The reverse, for a store that holds JSON."""
+    return _with_parts_changed(list(map(dict, messages)), "image", _encoded)
+
+
+def _with_parts_changed(messages: Sequence[Json], kind: str, change: Callable[[Json], Json]) -> list[Json]:
+    def changed(parts: list[Any]) -> list[Any]:
+        return [change(part) if isinstance(part, dict) and part.get("type") == kind else part for part in parts]
+
     return [
-        message | {"content": list(map(_part, message["content"]))}
-        if isinstance(message.get("content"), list)
-        else message
-        for message in messages
+        one | {"content": changed(one["content"])} if isinstance(one.get("content"), list) else one for one in messages
     ]
 
 
-def _part(part: Any) -> Any:
-    if not (isinstance(part, dict) and part.get("type") == "image_url"):
-        return part
+def _decoded(part: Json) -> Json:
     try:
         return {"type": "image", "image": base64.b64decode(str(url_of(part)).partition(",")[2])}
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise bad_field("messages", "has an image whose data URL is not valid base64") from None
+
+
+def _encoded(part: Json) -> Json:
+    return {"type": "image_url", "image_url": "data:;base64," + base64.b64encode(part["image"]).decode()}

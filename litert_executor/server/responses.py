@@ -152,7 +152,7 @@ class ResponseHandler(Handler[ResponseFields]):
         ends_in_whole_call = self._output[-1]["type"] == "function_call" and not has_open_call
         yield from self._end_item("completed" if ends_in_whole_call else status)
         if self._is_stored:
-            messages = [*self._history, *_as_messages(self._output)]
+            messages = [*images.with_data_urls(self._history), *_as_messages(self._output)]
             self._is_stored = self._generator.store.add(f"resp_{self._id}", messages, self._output)
         usage = {
             name.replace("prompt", "input").replace("completion", "output"): value

@@ -105,7 +105,7 @@ class ChatPrompt:
         rendered = ""
         for count, message in enumerate(self.messages, 1):
             if message["role"] == "user":
-                question = text_of(message["content"]).strip()
+                question = text_of(message["content"], "<an image>").strip()  # which is never found
             elif message["role"] in INSTRUCTIONS:
                 if question and not rendered:
                     rendered = self._tokenizer.decode(self.tokens)

@@ -70,7 +70,7 @@ def asking(text, *images):
     ]
 
 
-def _config(name):
+def _config(name, changes):
     sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": 512}
     if name == "smolvlm":
         text = transformers.LlamaConfig(
@@ -89,6 +89,7 @@ def _config(name):
             text_config=families.config_of("gemma3", **sizes),
             vision_config=_SIGLIP | {"image_size": 32, "vision_use_head": False},
             mm_tokens_per_image=16,
+            tie_word_embeddings=False,
             boi_token_index=FIRST,
             eoi_token_index=FIRST + 1,
             image_token_index=FIRST + 2,
@@ -97,9 +98,10 @@ def _config(name):
         own = {"vocab_size_per_layer_input": VOCABULARY, "use_bidirectional_attention": "vision"}
         vision = {"num_key_value_heads": 2, "head_dim": 16, "use_clipped_linears": True, "standardize": True}
         return transformers.Gemma4Config(
-            text_config=families.config_of("gemma4", **sizes, **own),
+            text_config=families.config_of("gemma4", **sizes, **own | changes),
             vision_config=_SIGLIP | vision | {"position_embedding_size": 256},
             image_token_id=FIRST,
+            tie_word_embeddings=False,
             boi_token_id=FIRST + 1,
             eoi_token_id=FIRST + 2,
         )
@@ -120,9 +122,9 @@ def _image_processor(name):
 
 
 @torch.no_grad()
-def save_checkpoint(folder, name):
+def save_checkpoint(folder, name, **changes):
     torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_config(_config(name))
+    model = transformers.AutoModelForImageTextToText.from_config(_config(name, changes))
     for key, weight in model.state_dict().items():
         if key.endswith(("put_min", "put_max")):
             weight.fill_(2.5 if key.endswith("max") else -2.5)

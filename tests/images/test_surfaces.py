@@ -110,7 +110,7 @@ def test_check_finds_an_encoder_that_has_changed(smolvlm, tmp_path):
         surgery.after_output(graph, "mm_embedding", schema.BuiltinOperator.MUL, np.float32([1.02]))
 
     changed = surgery.changed(smolvlm.bundle, tmp_path, surgery.in_signatures("", scaled, "tf_lite_vision_adapter"))
-    checking = [*command.COMMAND, "check", changed, "--golden", tmp_path / "golden", "--only", "images"]
+    checking = [*command.COMMAND, "check", changed, "--golden", tmp_path / "golden"]
     done = subprocess.run(checking, capture_output=True, text=True)
     assert done.returncode == 1 and "differs from transformers' by 0.02" in done.stdout
 
