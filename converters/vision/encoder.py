@@ -23,6 +23,7 @@ from litert_executor.bundle import contract
 from litert_executor.bundle.options import MAX_ROWS, ConvertOptions
 from litert_executor.executor.image_encoder import ImageEncoder, encoder_inputs, probe_pixels, sketch
 from litert_executor.graph.editing import empty_model as empty_graph
+from litert_executor.graph.editing import needed_for
 from litert_executor.graph.writer import write_tflite
 
 _TOWER_NAME = re.compile(r"^(model\.)?((vision_tower\.)?vision_model|vision_tower)\.")
@@ -98,6 +99,9 @@ class Encoder:
             return Operators(empty_graph(), name, self.weights, is_quantized=is_quantized)
 
         def save(section: str, ops: Operators) -> None:
+            subgraph = ops.graph.subgraph
+            # Qualcomm's compiler would make another output of each result that nothing reads.
+            subgraph.operators, _ = needed_for(subgraph, subgraph.outputs)
             graphs[section] = folder / f"{section}.tflite"
             write_tflite(ops.graph.model, graphs[section])
 

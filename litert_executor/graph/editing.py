@@ -67,7 +67,8 @@ def constant(model: Any, values: NDArray[Any]) -> Any:
     """A constant tensor, which any number of the model's subgraphs may hold."""
     model.buffers.append(schema.BufferT(data=np.ascontiguousarray(values).reshape(-1).view(np.uint8)))
     kind = getattr(schema.TensorType, values.dtype.name.upper())
-    return schema.TensorT(list(values.shape), kind, len(model.buffers) - 1, name="constant")
+    buffer = len(model.buffers) - 1
+    return schema.TensorT(list(values.shape), kind, buffer, name=f"c{buffer}")  # OpenVINO finds tensors by their names
 
 
 def quantization(scales: Any) -> Any:

@@ -57,7 +57,7 @@ static void load(int sequence, const Tensor *content) {
 static int32_t begin(int count, const int32_t *sizes, const int32_t *parents, int window) {
   Sequence sequences[MOST_SEQUENCES];
   for (int index = 0; index < count; index++) {
-    sequences[index] = (Sequence){tables[index], block_counts[index], sizes[2 * index], sizes[2 * index + 1]};
+    sequences[index] = (Sequence){tables[index], block_counts[index], sizes[2 * index], sizes[2 * index + 1], 0};
   }
   return attention_begin(attention, count, sequences, parents, window);
 }
@@ -117,7 +117,7 @@ static int32_t obey(int command, const Tensor *blocks) {
     case RUN:
       return attention_run(attention, blocks);
     case COMMIT:
-      return attention_commit(attention, &(Sequence){tables[0], block_counts[0], n[0], n[1]}, blocks[1].data);
+      return attention_commit(attention, &(Sequence){tables[0], block_counts[0], n[0], n[1], 0}, blocks[1].data);
     case STORE:
       store(n[0], n[1], &blocks[1]);
       return 0;
