@@ -90,7 +90,7 @@ class Saved:
                 f"{fields['fingerprint'][:12]}, not {manifest.source}, with {manifest.fingerprint[:12]}. Load that one."
             )
         for part in image_parts(fields["messages"]):
-            part["image"] = ImageFile.of(tensors[part["image"]].data)
+            part["image"] = ImageFile.restored(tensors[part["image"]].data)
         state = _restored_state(path, fields, tensors, engine) if len(tensors["tokens"]) else None
         return cls(fields["messages"], fields["tools"], fields["drop_oldest"], state)
 

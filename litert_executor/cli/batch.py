@@ -47,9 +47,10 @@ class _Line(NamedTuple):
     number: int
     prompt: Any  # a string or a list of messages
     passed_on: dict[str, Any]  # its "id", if it has one
+    images: list[str]  # the digests of those that it names
 
     def origin(self, run_origin: Origin) -> Origin:
-        return {"prompt": _hash([self.prompt, self.passed_on]), **run_origin}
+        return {"prompt": _hash([self.prompt, self.passed_on, *self.images]), **run_origin}
 
 
 class _Prompts:
@@ -134,18 +135,20 @@ def _checked_line(number: int, row: Any, options: GenerateOptions) -> _Line:
     messages = row.get("messages")
     if (prompt is None) == (messages is None):
         raise Error(f'It needs exactly one of "prompt" and "messages", as in {prompt_files.EXAMPLE_LINE}.')
+    images = []
     if messages is not None:
         if options.raw:
             raise Error('--raw skips the chat template, which "messages" need. Give a "prompt", or leave --raw out.')
         prompt = flags.checked_chat(messages, "the line")
-        if image_parts(prompt):  # their files are read again when the line is run
+        images = [part["image"].digest.hex() for part in image_parts(prompt)]
+        if images:  # their files are read again when the line is run
             prompt = messages
     elif not isinstance(prompt, str):
         raise Error('Its "prompt" is not a string. Put text in quotes, and a list of messages in "messages".')
     if not prompt:
         raise Error("Its prompt is empty. Give some text.")
 
-    line = _Line(number, prompt, {"id": row["id"]} if "id" in row else {})
+    line = _Line(number, prompt, {"id": row["id"]} if "id" in row else {}, images)
     try:
         json.dumps(line, allow_nan=False, ensure_ascii=False).encode()
     except UnicodeEncodeError:

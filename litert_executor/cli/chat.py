@@ -159,14 +159,13 @@ class _Chat:
 
     def _answer(self, message: str) -> None:
         turns = self._turns + 1
+        images, self.images = self.images, []
         try:
-            images, self.images = self.images, []
             pieces = self.conversation.stream(user_message(images, message), **self.options)
             show_reply(self._saving(pieces, turns), show_drafts=self.show_drafts)
         except ContextFullError as error:
-            raise Error(
-                _context_full_message(error, can_drop=turns > 1 and not self.conversation.drop_oldest)
-            ) from None
+            cause = _context_full_message(error, can_drop=turns > 1 and not self.conversation.drop_oldest)
+            raise Error(cause + (" Then give /image again." if images else "")) from None
         except KeyboardInterrupt:
             self.files.update(self.conversation)
             raise

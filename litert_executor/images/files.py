@@ -24,11 +24,11 @@ _UNREADABLE = {
     b"ftyp": "a video",
     b"%PDF": "PDF",
     b"%!PS": "PostScript",
+    b"<html": "a web page",
     b"<svg": "SVG",
     b"JXL ": "JPEG XL",
     b"jP  ": "JPEG 2000",
     b"8BPS": "Photoshop's format",
-    b"<html": "a web page",
 }
 _SNIFFED_BYTES = 512
 _BAND_ROWS = 256  # hashed at a time, so that the pixels are not copied whole
@@ -56,6 +56,11 @@ class ImageFile(bytes):
         content = io.BytesIO()
         pixels.save(content, "PNG", compress_level=1, icc_profile=None, exif=b"")
         return cls._with_pixels(content.getvalue(), pixels)
+
+    @classmethod
+    def restored(cls, content: Any) -> Self:
+        """For bytes that were an `ImageFile`. Those of a Pillow image may be more than a file may have."""
+        return cls._with_pixels(content, _decoded(bytes(content), "The image"))
 
     @classmethod
     def _checked(cls, content: Any, subject: str) -> Self:
@@ -136,11 +141,15 @@ def _upright_rgb(image: Any, subject: str) -> Any:
             f"{subject} has {image.width:,} by {image.height:,} pixels, and from 1 to {MAX_PIXELS:,} are allowed. "
             "Scale it."
         )
-    if image.mode == "F":
-        raise _refusal(f"{subject} has floats for pixels, whose range is unknown. Save it with 8 or 16 bits.")
+    if image.mode in ("F", "I"):
+        raise _refusal(
+            f"{subject} has floats or 32 bits for pixels, whose range is unknown. Save it with 8 or 16 bits."
+        )
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # grey in 16 bits, which Pillow would clip to 255
-        image = library.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith("I;16"):  # grey, which Pillow would clip to 255
+        grey = np.asarray(image)
+        is_clear = grey == image.info.get("transparency", -1)
+        image = library.fromarray(np.where(is_clear, np.uint8(255), (grey >> 8).astype(np.uint8)))
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         from PIL import ImageCms
 

@@ -17,6 +17,7 @@ from litert_executor.engine.prompting import PreparedPrompt, prepare_prompt
 from litert_executor.engine.request import Request
 from litert_executor.engine.results import Piece, Result
 from litert_executor.errors import ContextFullError, Error
+from litert_executor.images.files import MAX_IMAGES
 from litert_executor.sampling.sampler import Logprob
 from litert_executor.server import images, limits
 from litert_executor.server.protocol import Json
@@ -104,7 +105,8 @@ class Generator:
     ) -> Choice:
         """The one choice for a prompt. With `drops_oldest`, messages that do not fit lose their oldest turns."""
         if drops_oldest:
-            prompt = self._truncated(self._with_checked_images(prompt), self._checked_options(options))
+            prompt = self._with_checked_images(_within_image_limit(prompt))
+            prompt = self._truncated(prompt, self._checked_options(options))
         (choice,) = self.start_choices([prompt], options, scope, n=1, has_one_call=has_one_call)
         return choice
 
@@ -195,6 +197,11 @@ class Generator:
         if count_tokens(messages) <= context:
             return messages
         return without_oldest(messages, count_tokens, options.max_tokens or context // 4, context)
+
+
+def _within_image_limit(messages: list[Json]) -> list[Json]:
+    """Drops the oldest turns while there are more images than a prompt may have."""
+    return without_oldest(messages, lambda some: math.inf if images.count(some) > MAX_IMAGES else 0, 0, 0)
 
 
 def _reseeded(options: GenerateOptions, number: int) -> GenerateOptions:

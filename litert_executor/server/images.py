@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from litert_executor.errors import OptionError
 from litert_executor.server.protocol import Json, bad_field
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -21,6 +22,12 @@ def url_of(part: Json) -> object:
     """Chat Completions has the URL in an object, and Responses has it bare."""
     given = part.get("image_url")
     return given.get("url") if isinstance(given, dict) else given
+
+
+def count(messages: Sequence[Json]) -> int:
+    """Of messages whose parts have been checked."""
+    contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+    return sum(part.get("type") == "image_url" for content in contents for part in content)
 
 
 def with_image_bytes(messages: Sequence[Json]) -> list[Json]:
@@ -46,7 +53,7 @@ def _decoded(part: Json) -> Json:
     try:
         return {"type": "image", "image": base64.b64decode(str(url_of(part)).partition(",")[2])}
     except ValueError:
-        raise bad_field("messages", "has an image whose data URL is not valid base64") from None
+        raise OptionError("An image's data URL is not valid base64. Encode it again.", option="prompt") from None
 
 
 def _encoded(part: Json) -> Json:

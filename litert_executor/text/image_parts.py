@@ -32,7 +32,7 @@ def is_image_part(part: object) -> bool:
 
 
 def checked_image_part(part: Mapping[str, Any], index: int) -> dict[str, Any]:
-    given = next((part[field] for field in _IMAGE_FIELDS if field in part), None)
+    given = next((part[field] for field in _IMAGE_FIELDS if part.get(field) is not None), None)
     if given is None:
         raise OptionError(
             f"An image in message {index} has no field image. Give a path, a file's bytes or a Pillow image there.",

@@ -18,6 +18,7 @@ Messages = list[dict[str, Any]]
 Rewrite = Callable[[Messages], Messages]
 
 INSTRUCTIONS = ("system", "developer")  # roles
+_PART_FORMS = "like {'type': 'text', 'text': 'Hello'} or {'type': 'image', 'image': 'photo.jpg'}"
 _THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # A probe stands in for a text, to find out whether a template shows it. Digits pass unchanged through its filters.
 _PROBE = "7391846025{:07}"
@@ -58,16 +59,18 @@ def checked_message(index: int, message: object) -> dict[str, Any]:
         if isinstance(content, str):
             return {**message, "content": content}
     raise OptionError(
-        f"Message {index} needs a role and text content, as in {{'role': 'user', 'content': 'Hello'}}.", option="prompt"
+        f"Message {index} needs a role and text content, as in {{'role': 'user', 'content': 'Hello'}}. The content may "
+        f"also be a list of parts, {_PART_FORMS}.",
+        option="prompt",
     )
 
 
 def _with_checked_images(index: int, role: str, parts: list[Any]) -> list[dict[str, Any]]:
-    if role != "user" or not all(is_image_part(part) or _is_text_part(part) for part in parts):
-        raise OptionError(
-            f"Message {index} has an image, so its role must be user, and each of its parts a text or an image.",
-            option="prompt",
-        )
+    if role != "user":
+        raise OptionError(f"Message {index} has an image, so its role must be user.", option="prompt")
+    for number, part in enumerate(parts):
+        if not (is_image_part(part) or _is_text_part(part)):
+            raise OptionError(f"Part {number} of message {index} is not {_PART_FORMS}. Correct it.", option="prompt")
     checked: list[dict[str, Any]] = []
     for are_images, run in itertools.groupby(parts, is_image_part):
         if are_images:

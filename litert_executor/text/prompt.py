@@ -39,7 +39,7 @@ def encode_prompt(
     if options.raw or template is None or not is_chat:
         _refuse_what_needs_a_template(options)
     if not is_chat:
-        return integers(items, "A prompt that is neither a string nor messages", "prompt")
+        return _checked_ids(items, images)
     if isinstance(prompt, str) and (options.raw or template is None):
         check_size(len(prompt), context)
         return tokenizer.encode(prompt if options.raw else tokenizer.quote(prompt), add_start=True)
@@ -65,6 +65,16 @@ def encode_prompt(
         return encode_with_images(text, shown, tokenizer) if shown else tokenizer.encode(text, add_start=False)
 
     return _with_note_if_room(messages, _format_note(options, schema), encoded, tokenizer, options, context)
+
+
+def _checked_ids(items: list[Any], images: ImageSettings | None) -> list[int]:
+    tokens = integers(items, "A prompt that is neither a string nor messages", "prompt")
+    if images and images.token and images.token in tokens:
+        raise OptionError(
+            f"The token {images.token} stands for an image's row, but ids hold no image. Give the messages instead.",
+            option="prompt",
+        )
+    return tokens
 
 
 def _with_note_if_room(

@@ -30,7 +30,7 @@ COSTS = {1: 1.0, 4: 1.4, 16: 4.5}
         ("\ud800", {}, "not valid Unicode"),
         ([{"role": "user"}], {}, "Message 0 needs"),
         ([{"role": "user", "content": "a"}, 5], {}, "Message 1 needs"),
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, "text content"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "takes no images"),
         ([{"role": "user", "content": "a"}], {"raw": True}, "raw skips"),
         ("a", {"max_tokens": 0}, "max_tokens must be"),
         ("a", {"max_tokens": 1.5}, "max_tokens must be"),

@@ -98,6 +98,14 @@ def test_conversation_is_restored_with_its_image_after_the_file_is_gone(vision_m
     assert_first_logprobs(model, history, result)
 
 
+def test_pillow_image_is_restored_though_no_file_of_its_size_is_taken(smolvlm, tmp_path, monkeypatch):
+    monkeypatch.setattr("litert_executor.images.files.MAX_BYTES", 100)
+    with lx.load(smolvlm.bundle) as llm:
+        chat = llm.conversation(messages=asking("a", WIDE))
+        chat.save(tmp_path / "chat")
+        assert llm.restore(tmp_path / "chat").messages == chat.messages
+
+
 def test_text_that_spells_a_marker_stays_text(smolvlm):
     with lx.load(smolvlm.bundle) as llm:
         plain, spelled = (llm.tokenize(asking(text, TALL)) for text in ("a", "a<image><global-img>"))
@@ -110,8 +118,10 @@ def test_bad_prompts_are_refused_by_name(smolvlm, grouped):
         "but the context holds 256": asking("a", *[WIDE] * 6),
         "its role must be user": [asking("a", WIDE)[0] | {"role": "system"}],
         "has no field image": [{"role": "user", "content": [{"type": "image", "url": "a.png"}]}],
+        "Part 1 of message 0 is not like": asking(None, WIDE),
     }
     with lx.load(smolvlm.bundle) as llm:
+        refusals["ids hold no image"] = llm.tokenize(asking("a", WIDE))
         for cause, messages in refusals.items():
             with pytest.raises(lx.Error, match=cause):
                 llm.generate(messages)

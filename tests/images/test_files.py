@@ -77,6 +77,11 @@ def test_transparency_lies_on_white(mode):
     assert np.asarray(ImageFile.of(saved(image.convert(mode), "PNG")).pixels()).tolist() == [[[255] * 3, [0] * 3]]
 
 
+def test_transparent_grey_in_16_bits_lies_on_white():
+    grey = Image.fromarray(np.array([[0, 512]], np.uint16))
+    assert np.asarray(ImageFile.of(saved(grey, "PNG", transparency=0)).pixels()).tolist() == [[[255] * 3, [2] * 3]]
+
+
 def test_one_pixel_makes_another_digest():
     other = CLEAN.copy()
     other.putpixel((47, 31), (1, 2, 3))
@@ -93,7 +98,9 @@ def test_one_pixel_makes_another_digest():
         (b"hello", "no format that we know"),
         (b"", "is empty"),
         (saved(CLEAN, "JPEG")[:-200], "is damaged"),
+        (b"<html><svg/>", "is a web page"),
         (Image.new("F", (2, 2)), "floats"),
+        (Image.new("I", (2, 2), 200), "32 bits"),
         ("no such file.png", "cannot be read: No such file"),
         ("https://example.com/a.png", "never fetched"),
         (np.zeros((2, 2, 3)), "not ndarray"),

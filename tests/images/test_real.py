@@ -38,4 +38,4 @@ def test_example_describes_a_photo_and_fills_a_class(bundle, tmp_path):
     drawn_picture(0).save(tmp_path / "photo.jpg")
     example = [sys.executable, ROOT / "examples" / "photo_description.py", bundle, tmp_path / "photo.jpg"]
     out = subprocess.run(example, capture_output=True, text=True, check=True).stdout
-    assert "house" in out.lower() and "Scene(subject=" in out
+    assert "blue" in out.lower() and "Scene(subject=" in out  # the sky

@@ -41,6 +41,15 @@ def test_generate_takes_an_image_alone_and_in_a_batch(smolvlm, photo, answer, tm
     assert "cannot be read" in command.refusal("generate", smolvlm.bundle, "--image", tmp_path / "none.png", "a")
 
 
+def test_batch_is_not_resumed_once_its_image_has_changed(smolvlm, tmp_path):
+    (tmp_path / "in").write_text(json.dumps({"messages": asking("what?", str(tmp_path / "a.png"))}))
+    batch = ["generate", smolvlm.bundle, "--batch", tmp_path / "in", "-o", tmp_path / "out", "--max-tokens", 1]
+    PHOTO.save(tmp_path / "a.png")
+    command.run(*batch)
+    PHOTO.rotate(180).save(tmp_path / "a.png")
+    assert "another prompt" in command.refusal(*batch)
+
+
 def test_chat_sends_an_image_with_the_next_message_and_needs_no_torch(smolvlm, photo, answer):
     chatting = [
         sys.executable,
@@ -81,6 +90,8 @@ def test_server_takes_data_urls_and_nothing_else(smolvlm, photo, answer):
             assert first.output_text == answer
             later = client.responses.create(input="why?", previous_response_id=first.id, **options)
             assert later.output_text == second.choices[0].message.content
+            many = [{"role": "user", "content": content}] * 33
+            assert client.responses.create(input=many, truncation="auto", **options).usage.input_tokens < 256
 
             for part, cause in [
                 ({"type": "image_url", "image_url": {"url": f"{address}/v1/models"}}, "no data URL"),
