@@ -4,6 +4,7 @@ import gc
 import inspect
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import filelock
@@ -44,6 +45,8 @@ def pytest_configure(config):
         own = cores[int(worker.removeprefix("gw")) :: workers] or cores
         os.sched_setaffinity(0, own)
         os.environ["OMP_NUM_THREADS"] = str(len(own))
+        if torch := sys.modules.get("torch"):  # a named folder's conftest is imported first, and may import it
+            torch.set_num_threads(len(own))
 
 
 def pytest_generate_tests(metafunc):

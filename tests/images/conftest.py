@@ -5,12 +5,13 @@ import filelock
 import pytest
 
 import litert_executor as lx
-from tests.images.models import VisionModel, save_checkpoint
 
 
 @pytest.fixture(scope="session")
 def vision_models(tmp_path_factory):
     """Gives a family's tiny model in float. Each is converted once a run, or once in the folder TINY_VISION."""
+    from tests.images.models import VisionModel, save_checkpoint
+
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     folder = Path(os.environ.get("TINY_VISION") or shared / "vision")
