@@ -100,7 +100,7 @@ class Gemma4(Benchmark):
 
 
 def _contestants(file: Path, context: int, drafters: list[str], **options: Any) -> dict[str, Contestant]:
-    """We with each drafter, and LiteRT-LM. It pays for every slot, so it gets the least context that will do."""
+    """Our engine with each drafter, and LiteRT-LM. That pays for every slot, so it gets only `context` of them."""
     ours = {name: Contestant(OURS, file, {"options": {"drafter": name, **options}}) for name in drafters}
     return ours | {LITERT_LM: Contestant(LITERT_LM, file, {"context": context})}
 

@@ -67,7 +67,7 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
         reports.send(progress="measuring the activations")
         _check_fits_float16(bundle, graphs, chip)
 
-    for section in (*contract.ACCELERATED, contract.VISION_ENCODER):
+    for section in contract.ON_ACCELERATOR:
         if section in graphs:
             _compile_section(bundle, section, graphs[section], graph_compiler, reports)
 

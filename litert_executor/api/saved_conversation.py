@@ -116,7 +116,10 @@ def _without_images(messages: Messages) -> tuple[Messages, dict[str, NDArray[Any
 
 
 def _tokens(fields: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]], engine: Engine) -> list[int]:
-    """The cached tokens, in which the rows of the history's images are in order. It ends where they cannot be had."""
+    """The cached tokens, with an `ImageToken` for each row of the history's images.
+
+    If this bundle would tile the images differently, the list ends before the first image.
+    """
     tokens: list[int] = tensors["tokens"].tolist()[: engine.executor.context]
     positions = np.flatnonzero(tensors.get(_IMAGE_MARKS, [])[: len(tokens)])
     settings = engine.language.images

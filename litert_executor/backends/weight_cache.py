@@ -31,7 +31,6 @@ _LOGGER = logging.getLogger(__name__)
 _GRAPH_SUFFIX = ".tflite"
 _PACKED_SUFFIX = ".xnnpack"
 _CACHED_SECTIONS = (contract.EMBEDDER, contract.PER_LAYER_EMBEDDER, *contract.ACCELERATED)
-_ON_ACCELERATOR = (*contract.ACCELERATED, contract.VISION_ENCODER)
 _FUSED_KINDS = ("attention", "linears")  # how the name of a `Recipe` begins
 _THREAD_BYTES = 9 << 20  # of address space: the usual stack, and a kernel's scratch
 _GraphMaker = Callable[[Device, Path | bytes, str], Graph]  # as Graph's constructor
@@ -54,7 +53,7 @@ class BundleGraphs:
     def __getitem__(self, section: str) -> Bindable:
         if section in self.loaded:
             return self.loaded[section]
-        if self._device.accelerator == EMULATOR and section in _ON_ACCELERATOR:
+        if self._device.accelerator == EMULATOR and section in contract.ON_ACCELERATOR:
             from litert_executor.backends.qualcomm.emulator import EmulatedGraph  # it needs the [qualcomm] extra
 
             return self.loaded.setdefault(section, EmulatedGraph(self._bundle, section))
@@ -116,7 +115,7 @@ class BundleGraphs:
         derived: Path | None = None,
     ) -> Graph:
         """Loads a section from the entry or, if that cannot be written, from memory."""
-        is_accelerated = section in _ON_ACCELERATOR
+        is_accelerated = section in contract.ON_ACCELERATOR
         device = self._device if is_accelerated else self._device.for_stages()
         xnnpack_packs = is_accelerated and device.accelerator == "cpu" and not (recipe and recipe.has_linears)
         size = derived.stat().st_size if derived else self._bundle.sections[section].size

@@ -98,7 +98,7 @@ class Bundle:
         return storage.short_hash(repr(self.checksums(self.graphs())))
 
     def checksums(self, graphs: Iterable[str]) -> list[str | None]:
-        """Those of the graphs that it has among these, each followed by that of its weights, if they lie apart."""
+        """The checksums of these graphs, and of any separate sections of their weights. Absent ones are skipped."""
         names = [name for graph in graphs for name in (graph, graph + WEIGHTS_SUFFIX)]
         return [self.sections[name].checksum for name in names if name in self.sections]
 

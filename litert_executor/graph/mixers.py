@@ -12,7 +12,7 @@ from litert_executor.graph.kept_matmul import linear_layers
 
 
 class Mixer(NamedTuple):
-    window: int  # the input
+    window: int  # the graph's input that holds its convolution's state
     results: list[int]  # the inputs of its output projection. A prefill without logits may not need its last mixer's.
     tensors: set[int]  # that it computes, for the results or for a commit
     projections: set[int]  # the results of the linear layers that it reads

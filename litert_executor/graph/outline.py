@@ -41,7 +41,7 @@ def signature_ports(bundle: Bundle, section: str) -> dict[str, Ports]:
 def coverage(bundle: Bundle) -> dict[str, Coverage]:
     """The coverage of each signature of the main model, the drafter and the vision encoder."""
     found = {}
-    for section in [*bundle.accelerated(), *bundle.sections.keys() & {contract.VISION_ENCODER}]:
+    for section in [name for name in contract.ON_ACCELERATOR if name in bundle.sections]:
         with _model(bundle, section) as model:
             kinds = _kinds(model)
             for name, _, subgraph in _signatures(model):

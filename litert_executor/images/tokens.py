@@ -73,7 +73,7 @@ def end_of_images(tokens: Iterable[int]) -> int:
 
 
 def plain(tokens: Iterable[int]) -> list[int]:
-    """The tokens as mere numbers, for all who must not keep or compare images."""
+    """The tokens as ordinary ints, in which each of an image's rows is the placeholder's id."""
     return list(map(int, tokens))
 
 

@@ -201,7 +201,11 @@ class Generator:
 
 def _within_image_limit(messages: list[Json]) -> list[Json]:
     """Drops the oldest turns while there are more images than a prompt may have."""
-    return without_oldest(messages, lambda some: math.inf if images.count(some) > MAX_IMAGES else 0, 0, 0)
+
+    def excess(some: list[Json]) -> int:
+        return max(images.count(some) - MAX_IMAGES, 0)
+
+    return without_oldest(messages, excess, reply=0, context=0)  # messages fit once they have no excess
 
 
 def _reseeded(options: GenerateOptions, number: int) -> GenerateOptions:

@@ -25,7 +25,7 @@ def url_of(part: Json) -> object:
 
 
 def count(messages: Sequence[Json]) -> int:
-    """Of messages whose parts have been checked."""
+    """Counts the images in messages whose parts have been checked."""
     contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
     return sum(part.get("type") == "image_url" for content in contents for part in content)
 
