@@ -214,8 +214,7 @@ def _calibration_texts(checkpoint: Checkpoint, quantize: str, job: Job) -> list[
     if not job.prompts:
         return calibration.built_in_texts(checkpoint, quantize)
     texts = list(calibration.prompt_texts(checkpoint, job.prompts))
-    # a16w8's layers are quantized without these texts, and its activation scales use every prompt.
-    if len(texts) < len(job.prompts) and quantize != "a16w8":
+    if len(texts) < len(job.prompts):
         job.reports.send(
             warning=f"The weights' calibration takes up to {calibration.MAX_PROMPT_TOKENS:,} tokens, which are the "
             f"first {len(texts):,} of your {len(job.prompts):,} prompts."

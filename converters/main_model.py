@@ -166,7 +166,8 @@ def _add_head(
         rows = keeper.table(LM_HEAD, spec.logit_factor) if keeper else map(Rows, read_chunks())
         graph.add_head(recipe.quantize_weights(final.tensors, {}, quantize) | {HEAD: rows})
         return None
-    head = rescaling.centred_head(read_chunks, [final.norm("norm", rows) for rows in hidden])
+    calibration_states = [final.norm("norm", rows) for rows in hidden]
+    head = rescaling.centred_head(read_chunks, calibration_states)
     quantized = recipe.quantize_weights({**final.tensors, **head.vectors}, {}, quantize)
-    graph.add_head(quantized | {HEAD: map(recipe.to_int8, head.chunks())})
+    graph.add_head(quantized | {HEAD: recipe.quantize_head(head, calibration_states, quantize)})
     return head

@@ -21,6 +21,8 @@ from converters.modeling.weights import Tensors, Weights
 from litert_executor.bundle import contract
 from litert_executor.bundle.options import IN_FOUR_BITS
 
+# The recipes whose layers are rounded by GPTQ. In int8 it would gain little beside the rounding of the activations.
+BY_GPTQ = (*IN_FOUR_BITS, "a16w8")
 MAX_PROMPT_TOKENS = 16_384  # of all a user's prompts together
 _MAX_TEXT_TOKENS = 768
 _HELD_OUT_TOKENS = 192
@@ -28,7 +30,7 @@ _PROBE_TOKENS = 320
 _PROBE_EXCHANGES = 4
 _KEPT_START_TOKENS = 4  # of a held-out text that is too long
 _EXCHANGES_PER_TEXT = 4  # so that a long system prompt does not crowd them out
-_TEXTS_FOR_SMOOTHING = 2  # only 4-bit weights gain from more
+_TEXTS_FOR_SMOOTHING = 2  # only GPTQ gains from more
 # Every later token attends to the first, so errors in its keys and values add up over a text instead of averaging out.
 _FIRST_TOKEN_SHARE = 0.1  # of a text's weight in the covariances
 _DAMPING_OF_MEDIAN = 0.25
@@ -39,7 +41,7 @@ _CHANNELS_PER_COVARIANCE = 2048  # the covariance of a whole MLP's channels woul
 def built_in_texts(checkpoint: Checkpoint, quantize: str) -> list[list[int]]:
     exchanges = _read_exchanges()[: -1 - _PROBE_EXCHANGES]
     texts = [exchanges[begin : begin + _EXCHANGES_PER_TEXT] for begin in range(0, len(exchanges), _EXCHANGES_PER_TEXT)]
-    if quantize not in IN_FOUR_BITS:
+    if quantize not in BY_GPTQ:
         texts = texts[:_TEXTS_FOR_SMOOTHING]
     return [_tokenize(checkpoint, text)[:_MAX_TEXT_TOKENS] for text in texts]
 

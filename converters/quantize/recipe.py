@@ -10,14 +10,18 @@ import torch
 from torch import Tensor
 
 from converters.export.template import Rows
+from converters.modeling.decoder import HEAD_CENTRE, CentredHead
 from converters.modeling.spec import AttentionSpec, LayerSpec, ModelSpec
 from converters.modeling.weights import BIAS, Tensors
-from converters.quantize.calibration import InputStats
+from converters.quantize import gptq
+from converters.quantize.calibration import BY_GPTQ, InputStats
 from converters.quantize.rescaling import SMOOTHED
 from litert_executor.bundle.options import IN_FOUR_BITS, STATIC
 from litert_executor.errors import Error
 
 _BLOCK = 32  # inputs that share a scale in int4
+_INT8 = range(-127, 128)
+_INT4 = range(-8, 8)
 # For each input: the weights that may read it. A layer has either "qkv", or "qk" and "v". DeltaNet's gates
 # are few, and an error in a decay lasts, so they keep 8 bits.
 _READERS = {
@@ -34,12 +38,13 @@ _VALUES_AT_ONCE = 1 << 16  # these stay in the processor's cache while each clip
 def stats_to_collect(spec: ModelSpec, index: int, quantize: str) -> dict[str, InputStats]:
     """Returns empty statistics for the inputs that a layer's quantization needs. Those for GPTQ have covariances."""
     layer = spec.layers[index]
-    stats = {} if quantize == "a16w8" else {name: InputStats(with_covariances=False) for name in SMOOTHED}
-    if quantize not in IN_FOUR_BITS:
+    stats = {name: InputStats(with_covariances=False) for name in SMOOTHED}
+    if quantize not in BY_GPTQ:
         return stats
-    # Every matrix is rounded to 4 bits, and `allocation` later gives some their 8 bits back.
     sizes = {"qkv": spec.hidden_size, "output": layer.mixed_size, "gate": spec.hidden_size, "down": layer.mlp_size}
-    return stats | {name: InputStats(with_covariances=True) for name, size in sizes.items() if size % _BLOCK == 0}
+    # In 4 bits, every matrix that has whole blocks is rounded to those, and `allocation` later gives some 8 bits back.
+    names = [name for name, size in sizes.items() if quantize not in IN_FOUR_BITS or size % _BLOCK == 0]
+    return stats | {name: InputStats(with_covariances=True) for name in names}
 
 
 def split_values(layer: LayerSpec, tensors: dict[str, Tensor]) -> None:
@@ -53,7 +58,7 @@ def split_values(layer: LayerSpec, tensors: dict[str, Tensor]) -> None:
 
 
 def quantize_weights(tensors: Tensors, stats: Mapping[str, InputStats], quantize: str) -> dict[str, Iterable[Rows]]:
-    """Quantizes a part's matrices: to int4 where `stats` has covariances, and otherwise to int8. Vectors stay float."""
+    """Quantizes a part's matrices: by GPTQ where `stats` has covariances, and otherwise to int8. Vectors stay float."""
     # `map` is lazy, so only one weight's int8 copy is in memory at a time.
     quantized: dict[str, Iterable[Rows]] = {
         name: map(to_int8 if tensor.ndim == 2 and quantize != "none" else Rows, [tensor])
@@ -63,16 +68,29 @@ def quantize_weights(tensors: Tensors, stats: Mapping[str, InputStats], quantize
         if name in stats and stats[name].covariances:
             readers = [reader for reader in possible_readers if reader in tensors]
             stacked = torch.cat([tensors[reader] for reader in readers])
-            values, scales, *_ = to_int4(stacked, stats[name].covariances, in_blocks=quantize not in STATIC)
-            assert scales is not None
+            if quantize in IN_FOUR_BITS:
+                rows = to_int4(stacked, stats[name].covariances, in_blocks=quantize not in STATIC)
+            else:
+                rows = to_int8(stacked, stats[name].covariances)
+            assert rows.scales is not None
             sizes = [len(tensors[reader]) for reader in readers]
-            for reader, own_values, own_scales in zip(readers, values.split(sizes), scales.split(sizes), strict=True):
-                quantized[reader] = [Rows(own_values, own_scales, is_int4=True)]
+            for reader, values, scales in zip(readers, rows.values.split(sizes), rows.scales.split(sizes), strict=True):
+                quantized[reader] = [Rows(values, scales, rows.is_int4)]
     return quantized
 
 
+def quantize_head(head: CentredHead, states: Sequence[Tensor], quantize: str) -> Iterator[Rows]:
+    """Quantizes the LM head to int8, a chunk at a time. `states` has each text's normed hidden states."""
+    stats = InputStats(with_covariances=True)
+    if quantize in STATIC:  # on the CPU, the embedder shares these rows, and its lookups want the nearest values
+        for rows in states:
+            stats.update((rows - head.vectors[HEAD_CENTRE]) / head.factors)
+        stats.damp()
+    return (to_int8(chunk, stats.covariances) for chunk in head.chunks())
+
+
 def int4_matrices(quantized: Mapping[str, Iterable[Rows]]) -> dict[str, Rows]:
-    """Picks the 4-bit matrices from what `quantize_weights` returns. The others stay unevaluated."""
+    """Picks the 4-bit matrices from what `quantize_weights` returns for a 4-bit recipe. The others stay unevaluated."""
     return {name: chunks[0] for name, chunks in quantized.items() if isinstance(chunks, list)}
 
 
@@ -92,9 +110,12 @@ def int4_caveats(spec: ModelSpec, quantize: str) -> Iterator[str]:
         yield f"{reason}. The layers that take those get int8."
 
 
-def to_int8(weight: Tensor) -> Rows:
+def to_int8(weight: Tensor, covariances: Sequence[Tensor] = ()) -> Rows:
+    """Quantizes a weight to 8 bits: by GPTQ if there are `covariances`, and otherwise to the nearest values."""
     minima, maxima = weight.aminmax(dim=1)
-    scales = torch.maximum(-minima, maxima).clamp(min=1e-12) / 127
+    scales = torch.maximum(-minima, maxima).clamp(min=1e-12) / _INT8[-1]
+    if covariances:
+        return Rows(gptq.round_weight(weight, scales[:, None], covariances, _INT8), scales)
     return Rows((weight / scales[:, None]).round_().to(torch.int8), scales)
 
 
@@ -105,11 +126,8 @@ def to_int4(weight: Tensor, covariances: Sequence[Tensor], *, in_blocks: bool = 
     importance = (variances + variances.median()).reshape(-1, _BLOCK if in_blocks else inputs)
     clip_ratios = _BLOCK_CLIP_RATIOS if in_blocks else _ROW_CLIP_RATIOS
     chunks = weight.split(max(_VALUES_AT_ONCE // inputs, 1))
-    scales = torch.cat([_best_scales(chunk, importance, clip_ratios) for chunk in chunks]).expand(-1, inputs // _BLOCK)
-
-    group_sizes = [len(covariance) for covariance in covariances]
-    group_scales = scales.split([size // _BLOCK for size in group_sizes], dim=1)
-    values = torch.cat(list(map(_gptq, weight.split(group_sizes, dim=1), group_scales, covariances)), dim=1)
+    scales = torch.cat([_best_scales(chunk, importance, clip_ratios) for chunk in chunks])
+    values = gptq.round_weight(weight, scales, covariances, _INT4)
     return Rows(values, scales if in_blocks else scales[:, 0], is_int4=True)
 
 
@@ -123,26 +141,3 @@ def _best_scales(weight: Tensor, importance: Tensor, clip_ratios: Sequence[float
     scaled = blocks / candidates[..., None]
     errors = scaled.sub_(scaled.round().clamp_(-8, 7)).square_().mul_(importance).sum(-1) * candidates**2
     return candidates.gather(0, errors.min(dim=0, keepdim=True).indices)[0]
-
-
-def _gptq(weight: Tensor, scales: Tensor, covariance: Tensor) -> Tensor:
-    """Rounds input by input, the largest variance first, and lets the remaining inputs make up for the error so far.
-
-    With the covariance as L D Lᵀ, the output's error is that of (weight - rounded) L. Going from the last input to
-    the first makes each element of that matrix as small as rounding allows, and needs no inverse.
-    """
-    order = covariance.diagonal().argsort()
-    cholesky = torch.linalg.cholesky(covariance[order][:, order])
-    feedback = (cholesky / cholesky.diagonal()).T.contiguous()  # [to an input, from a later one]
-
-    errors = weight.T[order].contiguous()  # [inputs, outputs]; a row holds the weights until it is rounded
-    input_scales = scales.T[order // _BLOCK].contiguous()
-    quantized = torch.empty_like(errors)
-    for end in range(len(errors), 0, -_BLOCK):
-        begin = end - _BLOCK
-        targets = errors[begin:end].addmm(feedback[begin:end, end:], errors[end:])
-        for index in reversed(range(begin, end)):
-            target = targets[index - begin].addmv_(errors[index + 1 : end].T, feedback[index, index + 1 : end])
-            torch.div(target, input_scales[index], out=quantized[index]).round_().clamp_(-8, 7)
-            errors[index].addcmul_(quantized[index], input_scales[index], value=-1)
-    return quantized.to(torch.int8)[order.argsort()].T

@@ -31,13 +31,13 @@ SMOOTHED = {
 }
 # SmoothQuant's alpha: how much of the channels' unevenness moves from the activations into the weights.
 _STRENGTH = 0.5
-# 4-bit weights have far less precision to spare than 8-bit activations, and 16-bit activations need none of it.
-_STRENGTH_IN_FOUR_BITS = {"int4": 0.25, "a16w4": 0.0}
+# Less should move where the weights have less precision to spare than the activations.
+_WEAKER_STRENGTHS = {"int4": 0.25, "a16w8": 0.25, "a16w4": 0.0}
 
 
 def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats], quantize: str) -> None:
     """Smooths a layer's weights in place, and updates `stats` to match."""
-    strength = _STRENGTH_IN_FOUR_BITS.get(quantize, _STRENGTH)
+    strength = _WEAKER_STRENGTHS.get(quantize, _STRENGTH)
     for name, (possible_readers, producer) in SMOOTHED.items():
         if name not in stats or (name == "down" and quantize in STATIC):
             continue  # on an NPU, the first token's input of `down` is near the end of float16 already
