@@ -167,7 +167,7 @@ def _add_head(
         graph.add_head(recipe.quantize_weights(final.tensors, {}, quantize) | {HEAD: rows})
         return None
     calibration_states = [final.norm("norm", rows) for rows in hidden]
-    head = rescaling.centred_head(read_chunks, calibration_states)
+    head = rescaling.centred_head(read_chunks, calibration_states, quantize)
     quantized = recipe.quantize_weights({**final.tensors, **head.vectors}, {}, quantize)
     graph.add_head(quantized | {HEAD: recipe.quantize_head(head, calibration_states, quantize)})
     return head

@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al., 2022): rounds a weight so that its outputs change the least, on inputs like the calibration's."""
+"""GPTQ (Frantar et al., 2022): rounds a weight so that its outputs change the least on the calibration texts."""
 
 from collections.abc import Sequence
 

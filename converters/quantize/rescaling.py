@@ -51,7 +51,7 @@ def smooth_layer(tensors: Tensors, stats: Mapping[str, InputStats], quantize: st
             tensor.div_(factors[:, None] if tensor.ndim == 2 else factors)
 
 
-def centred_head(read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[Tensor]) -> CentredHead:
+def centred_head(read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[Tensor], quantize: str) -> CentredHead:
     """Centres and smooths the LM head.
 
     `read_chunks` gives fresh copies of the head's rows at each call. `states` has each text's normed hidden states.
@@ -75,7 +75,8 @@ def centred_head(read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[T
         column_squares += _column_squares(chunk.sub_(mean_row))
         biases[begin : begin + len(chunk)] = chunk @ centre
         begin += len(chunk)
-    factors = _smoothing_factors(stats.channel_sizes, column_squares, _STRENGTH)
+    strength = 0.0 if quantize in STATIC else _STRENGTH  # 16-bit inputs need no help from its 8-bit rows
+    factors = _smoothing_factors(stats.channel_sizes, column_squares, strength)
     vectors = {
         HEAD_CENTRE: centre,
         HEAD_SMOOTHING: 1 / factors,

@@ -59,6 +59,22 @@ def test_clipping_beats_the_full_range_and_gptq_beats_clipping_on_new_inputs(mon
     assert relative_error(new @ gptq.T, new @ weight.T) < 0.5 * relative_error(new @ clipped.T, new @ weight.T)
 
 
+@pytest.mark.parametrize("inputs", [50, 128])
+def test_gptq_in_8_bits_beats_the_nearest_values_on_new_inputs_of_any_size(monkeypatch, inputs):
+    torch.manual_seed(0)
+    monkeypatch.setattr(calibration, "_CHANNELS_PER_COVARIANCE", 64)
+    weight = torch.randn(40, inputs)
+    mixing = torch.randn(8, inputs)
+    seen, new = (torch.randn(500, 8) @ mixing + 0.3 * torch.randn(500, inputs) for _ in range(2))
+    stats = calibration.InputStats(with_covariances=True)
+    stats.update(seen)
+    stats.damp()
+    gptq, nearest = to_int8(weight, stats.covariances), to_int8(weight)
+    gptq_error, nearest_error = (relative_error(new @ one.dequantized().T, new @ weight.T) for one in (gptq, nearest))
+    assert gptq_error < 0.6 * nearest_error
+    assert gptq.values.min() >= -127 and gptq.scales.equal(nearest.scales)
+
+
 def test_gptq_keeps_the_first_tokens_output_far_closer_than_the_others():
     torch.manual_seed(0)
     weight = torch.randn(200, 64)
@@ -142,7 +158,7 @@ def test_centred_lm_head_gives_the_same_logits_and_rounds_better(grouped):
     hidden = torch.randn(1, 60, 48) + 5 * torch.randn(48)
     plain = {HEAD: head, "norm": torch.ones(48)}
     states = Weights(plain, spec.epsilon).norm(None, hidden)[0]
-    new_head = centred_head(lambda: (chunk.clone() for chunk in head.split(100)), states.split(30))
+    new_head = centred_head(lambda: (chunk.clone() for chunk in head.split(100)), states.split(30), "int8")
     centred = plain | new_head.vectors | {HEAD: torch.cat(list(new_head.chunks()))}
     exact, rounded, plainly_rounded = (
         score(spec, kind(tensors, spec.epsilon), hidden)["logits"][0]

@@ -54,7 +54,7 @@ def test_embedder_undoes_the_heads_mean_its_smoothing_and_its_logit_factor(group
     torch.manual_seed(0)
     table = torch.randn(spec.vocabulary_size, spec.hidden_size) + 5 * torch.randn(spec.hidden_size)
     states = torch.randn(60, spec.hidden_size) * torch.linspace(1, 4, spec.hidden_size)
-    head = centred_head(lambda: iter([table * spec.logit_factor]), [states])
+    head = centred_head(lambda: iter([table * spec.logit_factor]), [states], "int8")
     write_tied_embedder(dataclasses.replace(checkpoint, spec=spec), ConvertOptions(), head, to_int8, tmp_path / "graph")
     found = embeddings((tmp_path / "graph").read_bytes(), range(20))
     np.testing.assert_allclose(found, 12 * table[:20], atol=12 * 0.04)
