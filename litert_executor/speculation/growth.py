@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from litert_executor.executor.draft_step import Guess, Node, Step, WideStep
+from litert_executor.executor.draft_step import Guess, Step
 from litert_executor.executor.tree import DraftTree, Scores
 from litert_executor.sampling.sampler import Noise
 from litert_executor.speculation.blend import Blend, MatchState, with_head
@@ -23,12 +23,8 @@ _DECAY = 0.97  # of the running means, at each pass
 _NEARLY_FREE = 1.15  # a wider pass that costs at most this much of the narrowest is aimed at from the start
 # A step from the root is weighted higher, because it fills several rows and every later step depends on it.
 _ROOT_STEP_WEIGHT = 3.0
-# A wide step is weighted higher, because a wide tree has rows for more than each node's best child.
-_WIDE_STEP_WEIGHT = 1.7
 _COSTLY_HEAD = 0.25  # as a share of the cheapest pass
 _CHOSEN_HEAD_PRICE = 0.05  # in tokens. Such a head is left out only where the blend alone is over 80% sure.
-
-_Edge = tuple[int, int]  # a parent's row and a token
 
 
 class Prices(NamedTuple):
@@ -51,7 +47,7 @@ class Prices(NamedTuple):
         return self.passes[min(size for size in self.passes if size > rows)]
 
 
-class _Terms(NamedTuple):
+class Terms(NamedTuple):
     """What stays fixed while one tree grows."""
 
     position: int  # of the root's children in the text
@@ -63,14 +59,17 @@ class _Terms(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class _Row:
+class Row:
     token: int
-    parent: int
-    acceptance: float  # the probability that it and all its ancestors are accepted
     depth: int = 0
+    parent: int = -1
+    acceptance: float = 1.0  # the probability that it and all its ancestors are accepted
     match_state: MatchState = MatchState()
     candidates: Candidates | None = None  # for its children, once it has been expanded with the blend
     guess: Guess | None = None  # if the head took a step from it, and can take one from its children
+    has_step: bool = False
+    children: Probabilities | None = None  # of the tokens after it, once it has been expanded
+    child_rows: dict[int, "Row"] = dataclasses.field(default_factory=dict)  # by token, for when the tree is grown again
 
 
 class GrowingDrafter(Drafter):
@@ -84,7 +83,6 @@ class GrowingDrafter(Drafter):
         stop_tokens: Collection[int] = (),
         *,
         memory: Memory | None,
-        wide_step: WideStep | None = None,
         branches: bool = True,
     ) -> None:
         """It needs the head's `step`, a `memory` to blend with, or both. `noise` is the sampler's, if that samples."""
@@ -93,16 +91,14 @@ class GrowingDrafter(Drafter):
         self._noise = noise
         self._stop_tokens = stop_tokens  # they get no row, since nothing is drawn after them
         self._memory = memory
-        self._wide_step = wide_step
         self._branches = branches
         self.uses_head = True  # in the next tree
         self.start(())
 
     def start(self, prompt: Sequence[int]) -> None:
         self._blend = Blend(self._memory) if self._memory else None
-        self._rows: list[_Row] = []
+        self._rows: list[Row] = []
         self._frontier: list[tuple[float, int, int]] = []  # a heap of (-acceptance, parent, token)
-        self._prefetched: dict[_Edge, Callable[[], Guess]] = {}  # what wide steps computed ahead
         self._first_drafts: tuple[int, Probabilities] = (0, {})  # a position, and the last tree's guesses for it
         self._hits = 0.0
         self._expected_hits = 0.0
@@ -119,20 +115,11 @@ class GrowingDrafter(Drafter):
         token_price = prices.of_rows(min(self._last_rows, sizes[0])) / self._tokens_per_pass
         step_price = prices.step / token_price
         confidence = self._update_confidence(sequence)
-        terms = _Terms(
-            len(sequence), budget, prices, step_price, self._root_step_price(prices, token_price), confidence
-        )
+        terms = Terms(len(sequence), budget, prices, step_price, self._root_step_price(prices, token_price), confidence)
 
         root_state = self._blend.root_state(sequence) if self._blend else MatchState()
-        rows = self._rows = [_Row(sequence[-1], parent=-1, acceptance=1.0, match_state=root_state)]
-        self._frontier = []
-        self._prefetched = {}
-        for size in sizes:
-            if size != sizes[0] and not _wider_pass_pays(rows, prices, size):
-                break
-            self._grow(size, terms)
-            if len(rows) < size:
-                break
+        self._grow_from(Row(sequence[-1], match_state=root_state), sizes, terms)
+        rows = self._rows
         return DraftTree(
             [row.token for row in rows],
             [row.parent for row in rows],
@@ -176,7 +163,18 @@ class GrowingDrafter(Drafter):
             self._expected_hits = self._expected_hits * _DECAY + sum(drafts.values())
         return min((self._hits + _PRIOR_HITS) / (self._expected_hits + _PRIOR_HITS), 1.0)
 
-    def _grow(self, size: int, terms: _Terms) -> None:
+    def _grow_from(self, root: Row, sizes: Sequence[int], terms: Terms) -> None:
+        """Grows the tree through `sizes`, as far as each pays. A row that has been expanded keeps its children."""
+        rows = self._rows = [root]
+        self._frontier = []
+        for size in sizes:
+            if size != sizes[0] and not _wider_pass_pays(rows, terms.prices, size):
+                break
+            self._grow(size, terms)
+            if len(rows) < size:
+                break
+
+    def _grow(self, size: int, terms: Terms) -> None:
         """Adds rows until there are `size`, or no node is worth one."""
         rows = self._rows
         while len(rows) < size:
@@ -185,11 +183,13 @@ class GrowingDrafter(Drafter):
             if not self._frontier or -self._frontier[0][0] <= break_even:
                 return
             minus_acceptance, parent, token = heapq.heappop(self._frontier)
-            rows.append(_Row(token, parent, -minus_acceptance, rows[parent].depth + 1))
+            row = rows[parent].child_rows.setdefault(token, Row(token, rows[parent].depth + 1))
+            row.parent, row.acceptance = parent, -minus_acceptance
+            rows.append(row)
             if not self._branches:
                 self._frontier.clear()
 
-    def _expand_newest_row(self, cutoff: float, terms: _Terms) -> None:
+    def _expand_newest_row(self, cutoff: float, terms: Terms) -> None:
         """Puts those of its children on the frontier that may yet get a row."""
         parent = len(self._rows) - 1
         acceptance = self._rows[parent].acceptance * terms.confidence
@@ -209,64 +209,48 @@ class GrowingDrafter(Drafter):
         weakest_rival = -sorted(self._frontier)[free_rows - 1][0] if len(self._frontier) >= free_rows else 0.0
         return max(weakest_rival, break_even)
 
-    def _children(self, row: _Row, acceptance: float, cutoff: float, terms: _Terms) -> Probabilities:
+    def _children(self, row: Row, acceptance: float, cutoff: float, terms: Terms) -> Probabilities:
         """The probabilities of the tokens after a row. The head takes a step only where that should pay."""
-        children: Probabilities = {}
-        if self._blend:
-            if row.depth:
-                row.match_state = self._blend.state_after(self._rows[row.parent].match_state, row.token)
-            row.candidates = self._blend.candidates(row.match_state, is_root=not row.depth)
-            children = self._blend.probabilities(row.candidates)
+        if row.children is None:
+            row.children = {}
+            if self._blend:
+                if row.depth:
+                    row.match_state = self._blend.state_after(self._rows[row.parent].match_state, row.token)
+                row.candidates = self._blend.candidates(row.match_state, is_root=not row.depth)
+                row.children = self._blend.probabilities(row.candidates)
+            if self._step and self.uses_head and self._step_pays(row, acceptance, cutoff, terms):
+                self._add_guess(row, self._step(row.token, self._rows[row.parent].guess if row.depth else None), terms)
+        return self._noise.draw_probabilities(row.children, terms.position + row.depth) if self._noise else row.children
 
-        if self._step and self.uses_head and self._step_pays(row, children, acceptance, cutoff, terms):
-            guess = self._take_step(self._step, row)
-            row.guess = None if guess.is_last else guess
-            children = guess.likeliest(max(terms.budget - 1, _MIN_HEAD_TOKENS))
-            if self._blend and row.candidates:
-                row.candidates = with_head(row.candidates, children)
-                children = self._blend.probabilities(row.candidates)
-        return self._noise.draw_probabilities(children, terms.position + row.depth) if self._noise else children
-
-    def _step_pays(self, row: _Row, children: Probabilities, acceptance: float, cutoff: float, terms: _Terms) -> bool:
+    def _step_pays(self, row: Row, acceptance: float, cutoff: float, terms: Terms) -> bool:
         """Whether a step of the head from this row should gain more tokens than its price."""
-        # The head's best child is taken to be uniform from 0 to `acceptance`. It gains what it has over the best
-        # alternative, which is the cutoff or the blend's best child.
-        alternative = max(cutoff, acceptance * max(children.values(), default=0.0))
-        gain = (acceptance - alternative) ** 2 / (2 * acceptance)
+        gain = step_gain(row, acceptance, cutoff)
         if not row.depth:
-            return not children or _ROOT_STEP_WEIGHT * gain > terms.root_step_price * acceptance
-        if self._rows[row.parent].guess is None:  # a step needs its parent's
-            return False
-        if not self._wide_step:
-            return gain > terms.step_price
-        if (row.parent, row.token) in self._prefetched:
-            return True
-        gain += sum(other for other, _ in self._nodes_to_prefetch(self._wide_step).values()) / 2
-        return _WIDE_STEP_WEIGHT * gain > terms.step_price
+            return not row.children or _ROOT_STEP_WEIGHT * gain > terms.root_step_price * acceptance
+        return self._rows[row.parent].guess is not None and gain > terms.step_price  # a step needs its parent's
 
-    def _take_step(self, step: Step, row: _Row) -> Guess:
-        parent = self._rows[row.parent].guess if row.depth else None
-        if parent is None or not self._wide_step:
-            return step(row.token, parent)
-        edge = (row.parent, row.token)
-        if edge not in self._prefetched:
-            nodes = {edge: (row.token, parent)}
-            nodes |= {other: node for other, (_, node) in self._nodes_to_prefetch(self._wide_step).items()}
-            self._prefetched |= zip(nodes, self._wide_step.run(list(nodes.values())), strict=True)
-        return self._prefetched[edge]()
+    def _add_guess(self, row: Row, guess: Guess, terms: Terms) -> None:
+        """Gives a row the children that follow from the head's step."""
+        row.has_step = True
+        row.guess = None if guess.is_last else guess
+        row.children = guess.likeliest(max(terms.budget - 1, _MIN_HEAD_TOKENS))
+        if self._blend and row.candidates:
+            row.candidates = with_head(row.candidates, row.children)
+            row.children = self._blend.probabilities(row.candidates)
 
-    def _nodes_to_prefetch(self, wide_step: WideStep) -> dict[_Edge, tuple[float, Node]]:
-        """The frontier's likeliest nodes, with their acceptance probabilities, to fill a wide step's spare rows."""
-        nodes = []
-        for minus_acceptance, parent, token in sorted(self._frontier):
-            guess = self._rows[parent].guess
-            if guess is not None and (parent, token) not in self._prefetched:
-                nodes.append(((parent, token), (-minus_acceptance, (token, guess))))
-        return dict(nodes[: wide_step.width - 1])
-
-    def _sources(self, row: _Row) -> list[str]:
+    def _sources(self, row: Row) -> list[str]:
         candidates = self._rows[row.parent].candidates
         return self._blend.sources(candidates, row.token) if self._blend and candidates else ["mtp"]
+
+
+def step_gain(row: Row, acceptance: float, cutoff: float) -> float:
+    """The tokens that a step of the head from an expanded row should gain.
+
+    The head's best child is taken to be uniform from 0 to `acceptance`. It gains what it has over the best
+    alternative, which is the cutoff or the blend's best child.
+    """
+    alternative = max(cutoff, acceptance * max((row.children or {}).values(), default=0.0))
+    return (acceptance - alternative) ** 2 / (2 * acceptance)
 
 
 def _target_sizes(prices: Prices, budget: int) -> list[int]:
@@ -281,7 +265,7 @@ def _target_sizes(prices: Prices, budget: int) -> list[int]:
     return sizes[first:]
 
 
-def _break_even_acceptance(rows: Sequence[_Row], costs: Mapping[int, float], size: int) -> float:
+def _break_even_acceptance(rows: Sequence[Row], costs: Mapping[int, float], size: int) -> float:
     """The acceptance probability below which one more row loses time. It is 0 unless a pass is priced row by row."""
     count = len(rows)
     if count == 1 or count not in costs or count + 1 not in costs:
@@ -290,7 +274,7 @@ def _break_even_acceptance(rows: Sequence[_Row], costs: Mapping[int, float], siz
     return row_cost * sum(row.acceptance for row in rows) / costs[count]
 
 
-def _wider_pass_pays(rows: Sequence[_Row], prices: Prices, size: int) -> bool:
+def _wider_pass_pays(rows: Sequence[Row], prices: Prices, size: int) -> bool:
     """Whether growing to `size` rows should give more tokens for their price, if acceptance goes on falling alike."""
     tokens = sum(row.acceptance for row in rows)
     last = rows[-1].acceptance

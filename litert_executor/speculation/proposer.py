@@ -11,6 +11,7 @@ from litert_executor.speculation.growth import GrowingDrafter, Prices
 from litert_executor.speculation.head_trials import HeadTrials
 from litert_executor.speculation.memory import Memory
 from litert_executor.speculation.options import SpeculationOptions
+from litert_executor.speculation.wide_growth import WideGrowingDrafter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,15 +32,10 @@ class Setup:
 
 def growing_drafter(setup: Setup, memory: Memory | None) -> GrowingDrafter:
     """A drafter of best-first trees: from the MTP head if there is one, and from the blend if it gets a `memory`."""
-    return GrowingDrafter(
-        setup.step,
-        setup.prices,
-        setup.noise,
-        setup.stop_tokens,
-        memory=memory,
-        wide_step=setup.wide_step,
-        branches=setup.takes_trees,
-    )
+    shared = (setup.prices, setup.noise, setup.stop_tokens)
+    if setup.step and setup.wide_step and setup.takes_trees:
+        return WideGrowingDrafter(setup.step, *shared, memory=memory, wide_step=setup.wide_step)
+    return GrowingDrafter(setup.step, *shared, memory=memory, branches=setup.takes_trees)
 
 
 class Proposer(NamedTuple):

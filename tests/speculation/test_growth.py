@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from litert_executor.executor.draft_step import Guess, WideStep
 from litert_executor.speculation.growth import GrowingDrafter, Prices
 from litert_executor.speculation.memory import Memory
+from litert_executor.speculation.wide_growth import WideGrowingDrafter
 from tests.strategies import spelled
 
 
@@ -68,31 +69,39 @@ def test_any_head_gives_a_sound_tree_likeliest_first(table, budget):
     st.integers(1, 32),
     st.integers(2, 16),
 )
-def test_wide_steps_grow_the_same_tree_in_no_more_calls(table, budget, width):
-    head, narrow, calls = TableHead(table), TableHead(table), []
-
-    def run(nodes):
-        calls.append(len(nodes))
-        return [functools.partial(head, *node) for node in nodes]
-
-    free = functools.partial(Prices, {budget: 1.0}, 0.0)
-    tree = GrowingDrafter(head, free, None, memory=None, wide_step=WideStep(run, width)).propose([0], budget)
-    expected = GrowingDrafter(narrow, free, None, memory=None).propose([0], budget)
-    assert (tree.tokens, tree.parents, head.paths) == (expected.tokens, expected.parents, narrow.paths)
-    assert max(calls, default=0) <= width and len(calls) <= len(narrow.paths[1:])
+def test_free_wide_steps_grow_as_likely_a_tree_and_take_no_step_twice(table, budget, width):
+    head = TableHead(table)
+    tree, calls = propose_widely(head, Prices({budget: 1.0}, 0.0), width)
+    expected = GrowingDrafter(TableHead(table), lambda: Prices({budget: 1.0}, 0.0), None, memory=None)
+    assert tree.chances == pytest.approx(expected.propose([0], budget).chances)
+    assert {tuple(spelled(tree, row))[:-1] for row in range(1, len(tree))} <= set(head.paths)
+    assert max(map(len, calls), default=0) <= width and len(set(head.paths)) == len(head.paths)
 
 
-def test_siblings_share_a_wide_step_that_none_would_pay_for_alone():
-    head, calls = TableHead({0: {1: 0.3, 2: 0.3, 3: 0.3}, 1: {4: 0.9}, 2: {5: 0.9}, 3: {6: 0.9}}), []
+def propose_widely(head, prices, width):
+    """Returns a tree for the widest pass, and the tokens of each wide step."""
+    calls = []
 
     def run(nodes):
         calls.append([token for token, _ in nodes])
         return [functools.partial(head, *node) for node in nodes]
 
-    dear = functools.partial(Prices, {7: 1.0}, 0.21)
-    assert len(GrowingDrafter(head, dear, None, memory=None).propose([0], 7)) == 4
-    tree = GrowingDrafter(head, dear, None, memory=None, wide_step=WideStep(run, 4)).propose([0], 7)
+    drafter = WideGrowingDrafter(head, lambda: prices, None, memory=None, wide_step=WideStep(run, width))
+    return drafter.propose([0], max(prices.passes)), calls
+
+
+def test_siblings_share_a_wide_step_that_none_would_pay_for_alone():
+    head = TableHead({0: {1: 0.3, 2: 0.3, 3: 0.3}, 1: {4: 0.9}, 2: {5: 0.9}, 3: {6: 0.9}})
+    dear = Prices({7: 1.0}, 0.21)
+    assert len(GrowingDrafter(head, lambda: dear, None, memory=None).propose([0], 7)) == 4
+    tree, calls = propose_widely(head, dear, 4)
     assert (sorted(tree.tokens), calls) == ([*range(7)], [[1, 2, 3]])
+
+
+def test_wide_step_takes_a_whole_level_though_one_branch_is_far_likelier():
+    head = TableHead({0: {1: 0.7, 2: 0.25}, 1: {3: 0.9}, 2: {4: 0.9}, 3: {5: 0.9}, 4: {6: 0.9}})
+    tree, calls = propose_widely(head, Prices({7: 1.0}, 0.02), 4)
+    assert (tree.tokens, calls[:2]) == ([0, 1, 3, 5, 2, 4, 6], [[1, 2], [3, 4]])
 
 
 def test_head_that_gives_no_numbers_drafts_nothing():
