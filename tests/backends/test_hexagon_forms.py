@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import litert_executor as lx
 from converters.packing.compilation import shape_for_hexagon
-from litert_executor.backends.qualcomm import attention
+from litert_executor.backends.qualcomm import attention, folding
 from litert_executor.graph import outline
 from litert_executor.graph.editing import kind_of
 from tests import command, families, surgery, tiny
@@ -42,6 +42,9 @@ def results(bundle):
 def test_results_do_not_change_and_no_mask_passes_the_limit(converted, tmp_path, monkeypatch, name, mask_values):
     monkeypatch.setattr(attention, "QUALCOMM_MASK_VALUES", mask_values)
     monkeypatch.setattr(attention, "_MAX_JOINT_VALUES", min(mask_values, 1000))
+    if mask_values < 10**6:  # the logits then take the form of large ones
+        monkeypatch.setattr(folding, "_MAX_UPRIGHT_LOGITS", 0)
+        monkeypatch.setattr(folding, "_ROUND_VOCABULARY", 1)
     bundle = converted[name].bundle
     new = shaped(bundle, tmp_path)
     for found, expected in zip(results(new), results(bundle), strict=True):
@@ -79,6 +82,17 @@ def test_layer_of_a_large_model_reads_its_weights_once(tmp_path):
     traffic = lx.Bundle.open(tmp_path / "npu.litertlm").manifest().traffic
     weights_and_cache = 2048 * (4 * 2048 + 3 * 8192) + 2 * 2048 * 1024 * 2
     assert weights_and_cache < traffic["verify"]["moved"] < traffic["chunk_128"]["moved"] < 1.2 * weights_and_cache
+
+
+@pytest.mark.chips
+@pytest.mark.parametrize("soc", ["SM8650", "SM8850"])
+def test_logits_of_64_rows_are_not_spilled(tmp_path, soc):
+    """They have the size of SmolLM2's, and upright they would take most of the chip's own memory."""
+    folder = families.save_checkpoint(tmp_path / "model", "smollm3", vocab_size=49_152, hidden_size=576)
+    model = tiny.Converted(folder, tmp_path / "m.litertlm")
+    convert_in_process(model, "a16w8", (256, (64,), (64,), (256,)), allow_inaccurate=True)
+    command.run("compile", model.bundle, "--soc", soc, "-o", tmp_path / "npu.litertlm")
+    assert lx.Bundle.open(tmp_path / "npu.litertlm").manifest().traffic["verify"]["spilled"] == 0
 
 
 @pytest.mark.chips

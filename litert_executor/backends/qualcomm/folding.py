@@ -20,6 +20,9 @@ from litert_executor.graph.builder import Builder
 from litert_executor.graph.editing import ABSENT, SignatureEditor, copy_with, kind_of
 
 TILE_HEIGHT = 8
+_MAX_UPRIGHT_LOGITS = 1 << 21  # QAIRT 2.51 spills more, unless their rows are a batch
+# A batch suits only a multiple of this. For a vocabulary such as Qwen's, the compiler then takes far longer.
+_ROUND_VOCABULARY = 1 << 14
 _UNARY = (Kind.ABS, Kind.DEQUANTIZE, Kind.GELU, Kind.LOGISTIC, Kind.QUANTIZE, Kind.RSQRT, Kind.TANH)
 _BINARY = (Kind.ADD, Kind.DIV, Kind.MAXIMUM, Kind.MUL, Kind.SUB)
 _REDUCTIONS = (Kind.MEAN, Kind.REDUCE_MAX, Kind.SUM)
@@ -29,7 +32,7 @@ _Layout = Callable[[int, int], tuple[int, ...]]  # from the rows and the columns
 def fold_rows(graph: SignatureEditor) -> None:
     """Runs each operator that treats rows alike on folded tensors. The results and the ports do not change."""
     builder = Builder(graph)
-    logits = graph.ports("outputs").get(contract.LOGITS)
+    layouts = _logits_layouts(builder)
     twins: dict[int, int] = {}  # each tensor's folded form
     reshape = functools.cache(builder.reshape)
 
@@ -44,7 +47,7 @@ def fold_rows(graph: SignatureEditor) -> None:
                 builder.append(operator)
                 continue
             (output,) = operator.outputs
-            layout = _upright_shape if output == logits else _folded_shape
+            layout = layouts.get(output, _folded_shape)
             inputs = [fold(tensor, layout) for tensor in operator.inputs]
             rows = builder.shape(operator.inputs[0] if _is_reduction(builder, operator) else output)[-2]
             twins[output] = builder.like(output, layout(rows, builder.size(output) // rows))
@@ -52,13 +55,32 @@ def fold_rows(graph: SignatureEditor) -> None:
             builder.reshape_into(twins[output], output)  # this is dropped if every reader takes the twin
 
 
+def _logits_layouts(builder: Builder) -> dict[int, _Layout]:
+    """The layouts for the logits, and the tensors between them and the LM head. Others are copied through memory."""
+    graph = builder.graph
+    tensor = graph.ports("outputs").get(contract.LOGITS)
+    if tensor is None:
+        return {}
+    if builder.size(tensor) <= _MAX_UPRIGHT_LOGITS or builder.shape(tensor)[-1] % _ROUND_VOCABULARY:
+        return {tensor: _upright_shape}
+    producers = {operator.outputs[0]: operator for operator in graph.subgraph.operators}
+    layouts: dict[int, _Layout] = {}
+    while kind_of(graph.model, producers[tensor]) in (*_UNARY, *_BINARY):
+        layouts[tensor] = _batch_shape
+        tensor = producers[tensor].inputs[0]
+    return layouts
+
+
 def _folded_shape(rows: int, columns: int) -> tuple[int, ...]:
     return 1, TILE_HEIGHT, rows // TILE_HEIGHT, columns
 
 
 def _upright_shape(rows: int, columns: int) -> tuple[int, ...]:
-    """The shape for the logits. From the other shapes that we tried, QAIRT 2.51 copies them through memory."""
     return 1, rows, 1, columns
+
+
+def _batch_shape(rows: int, columns: int) -> tuple[int, ...]:
+    return rows, 1, 1, columns
 
 
 def _is_foldable(builder: Builder, tensor: int) -> bool:
