@@ -168,7 +168,7 @@ def check_drafter_inputs(executor: NpuExecutor, golden: Golden, tolerance: float
             other = first._replace(hidden_state=-first.hidden_state)
             nodes = [(golden.tokens[root], other)] * (executor.runner.draft_width - 1)
             nodes.append((golden.tokens[root + 1], first))  # only the last row is compared
-            guess = executor.runner.draft_nodes(executor.state, nodes)[-1]()
+            guess = executor.runner.draft_nodes(executor.state, nodes)[-1]
             actual = sketch_guesses([guess], executor.vocabulary_size)
             expected = sketch_guesses([second], executor.vocabulary_size)
             comparator = Comparator.for_drafter(steps[-1], golden.drafts or expected, tolerance)

@@ -85,7 +85,7 @@ def _samples(
 
 
 def _draft_difference(executor: Executor, comparator: Comparator, expected: Sketches, root: int) -> str | None:
-    guess = executor.draft_pipelines()[0].guesses(1)[0]()
+    guess = executor.draft_pipelines()[0].guesses(1)[0]
     actual = sketch_guesses([guess], executor.vocabulary_size)
     return comparator.difference(actual, expected, [root], "this machine's run")
 

@@ -55,15 +55,12 @@ class DraftPipeline(abc.ABC):
         """The parent of the step from the root."""
 
     @abc.abstractmethod
-    def run(self, nodes: Sequence[Node]) -> tuple[list[Callable[[], Guess]], float]:
+    def run(self, nodes: Sequence[Node]) -> tuple[list[Guess], float]:
         """Runs one step. Returns the nodes' guesses, and the seconds spent inside the graphs."""
 
     @abc.abstractmethod
-    def guesses(self, count: int) -> list[Callable[[], Guess]]:
-        """The guesses of the first rows in the outputs of `drafter`.
-
-        Each is worked out only if it is asked for, before the next `place`.
-        """
+    def guesses(self, count: int) -> list[Guess]:
+        """The guesses of the first rows in the outputs of `drafter`."""
 
 
 class MainCacheStep(DraftPipeline):
@@ -87,7 +84,7 @@ class MainCacheStep(DraftPipeline):
             self.drafter.inputs[contract.INPUT_POS].write(state.length)
         return self._backend.begin_draft(state.cached, self._window)
 
-    def run(self, nodes: Sequence[Node]) -> tuple[list[Callable[[], Guess]], float]:
+    def run(self, nodes: Sequence[Node]) -> tuple[list[Guess], float]:
         inputs = np.zeros(self.drafter.inputs[contract.ACTIVATIONS].shape, np.float32)
         seconds = 0.0
         for row, (token, parent) in enumerate(nodes):
@@ -98,11 +95,11 @@ class MainCacheStep(DraftPipeline):
         seconds += timed_run(self.drafter)
         return self.guesses(len(nodes)), seconds
 
-    def guesses(self, count: int) -> list[Callable[[], Guess]]:
+    def guesses(self, count: int) -> list[Guess]:
         outputs = self.drafter.outputs
         logits = outputs[self._scores].fetch()[0, :count, : len(self._tokens)].astype(np.float32)
         hidden_state = outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, :count].copy()
-        return [functools.partial(self._guess, *row) for row in zip(logits, hidden_state, strict=True)]
+        return list(map(self._guess, logits, hidden_state))
 
     def _guess(self, logits: NDArray[np.float32], hidden_state: NDArray[np.float32]) -> Guess:
         return Guess(self._tokens, softmax(logits), hidden_state)

@@ -39,7 +39,7 @@ Node = tuple[int, Guess]  # a token, and its parent's guess
 
 
 class WideStep(NamedTuple):
-    """A step from several nodes, for the price of one. A guess is worked out when its function is called."""
+    """A step from several nodes, for the price of one."""
 
-    run: Callable[[Sequence[Node]], Sequence[Callable[[], Guess]]]
+    run: Callable[[Sequence[Node]], Sequence[Guess]]
     width: int

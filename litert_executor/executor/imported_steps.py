@@ -4,8 +4,7 @@ A *chained* drafter, such as EAGLE-3, runs once for each draft. A *block* drafte
 whole tree, and gives a row of logits for each depth.
 """
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +71,7 @@ class _ChainedStep(_ImportedStep):
         assert state.draft_cache
         return Guess.of_state(state.draft_cache.features(state.length - 1))
 
-    def run(self, nodes: Sequence[Node]) -> tuple[list[Callable[[], Guess]], float]:
+    def run(self, nodes: Sequence[Node]) -> tuple[list[Guess], float]:
         inputs = self.drafter.inputs
         self._chains = [parent.path for _, parent in nodes]
         embeddings = self._inputs.embeddings([token for token, _ in nodes])
@@ -96,7 +95,7 @@ class _ChainedStep(_ImportedStep):
         self._inputs.run(self.drafter, len(nodes))
         return self.guesses(len(nodes)), self._inputs.take_seconds()
 
-    def guesses(self, count: int) -> list[Callable[[], Guess]]:
+    def guesses(self, count: int) -> list[Guess]:
         outputs = self.drafter.outputs
         logits = outputs[contract.DRAFT_LOGITS].fetch()[0, :count].copy()
         hidden_states = outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0, :count].copy()
@@ -109,7 +108,7 @@ class _ChainedStep(_ImportedStep):
                 chain = _Chain(before.depth + 1, [np.concatenate(pair) for pair in pairs])
             return Guess(self._tokens, softmax(logits[row]), hidden_states[row], chain)
 
-        return [functools.partial(guess, row, self._chains[row]) for row in range(count)]
+        return [guess(row, self._chains[row]) for row in range(count)]
 
 
 class _BlockPlace(NamedTuple):
@@ -140,7 +139,7 @@ class _BlockStep(_ImportedStep):
         place = _BlockPlace(self._settings["first_row"] - 1, np.zeros(self._settings["markov_rank"], np.float32))
         return Guess.of_state(np.zeros(0, np.float32))._replace(path=place)
 
-    def run(self, nodes: Sequence[Node]) -> tuple[list[Callable[[], Guess]], float]:
+    def run(self, nodes: Sequence[Node]) -> tuple[list[Guess], float]:
         token, parent = nodes[0]
         if parent.path.row >= self._settings["first_row"]:
             return self._next_guesses(nodes), self._inputs.take_seconds()
@@ -159,13 +158,13 @@ class _BlockStep(_ImportedStep):
         self._first_node = [nodes[0]]
         return self.guesses(1), self._inputs.take_seconds()
 
-    def guesses(self, count: int) -> list[Callable[[], Guess]]:
+    def guesses(self, count: int) -> list[Guess]:
         # These are copies, since a Markov step with as many rows as the block has the same buffers.
         self._logits = self.drafter.outputs[contract.DRAFT_LOGITS].fetch()[0].copy()
         self._hidden_states = self.drafter.outputs[contract.PROJECTED_ACTIVATIONS].fetch()[0].copy()
         return self._next_guesses(self._first_node)
 
-    def _next_guesses(self, nodes: Sequence[Node]) -> list[Callable[[], Guess]]:
+    def _next_guesses(self, nodes: Sequence[Node]) -> list[Guess]:
         """Beyond the block's end, its last row serves again."""
         rows = [min(parent.path.row + 1, self._block_size - 1) for _, parent in nodes]
         logits = self._logits[rows]
@@ -185,7 +184,7 @@ class _BlockStep(_ImportedStep):
             place = _BlockPlace(row, states[node])
             return Guess(self._tokens, softmax(logits[node]), hidden_states[node], place, row == self._block_size - 1)
 
-        return [functools.partial(guess, node, row) for node, row in enumerate(rows)]
+        return [guess(node, row) for node, row in enumerate(rows)]
 
 
 def bind_imported(

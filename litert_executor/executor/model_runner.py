@@ -1,7 +1,7 @@
 """Runs batches of fixed shape through a model's graphs. It holds no sequence of its own."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -204,9 +204,9 @@ class ModelRunner:
             parent = pipelines[0].start(state)
             for pipeline in pipelines:
                 pipeline.place(state)
-        return self.draft_nodes(state, [(token, parent)])[0]()
+        return self.draft_nodes(state, [(token, parent)])[0]
 
-    def draft_nodes(self, state: SequenceState, nodes: Sequence[Node]) -> list[Callable[[], Guess]]:
+    def draft_nodes(self, state: SequenceState, nodes: Sequence[Node]) -> list[Guess]:
         """A step for up to `draft_width` nodes below the root, as `WideStep` describes it."""
         guesses, seconds = self.draft_pipelines(state)[0 if len(nodes) == 1 else -1].run(nodes)
         self.graph_seconds += seconds

@@ -38,7 +38,7 @@ class WideGrowingDrafter(GrowingDrafter):
         while nodes := self._rows_worth_a_step(sizes, terms):
             guesses = self._wide_step.run([(row.token, parent) for row, parent in nodes])
             for (row, _), guess in zip(nodes, guesses, strict=True):
-                self._add_guess(row, guess(), terms)
+                self._add_guess(row, guess, terms)
             super()._grow_from(root, sizes, terms)
 
     def _step_pays(self, row: Row, acceptance: float, cutoff: float, terms: Terms) -> bool:

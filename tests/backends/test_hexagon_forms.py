@@ -32,7 +32,7 @@ def results(bundle):
         executor = llm.executor
         found = [executor.prefill(tiny.random_tokens(43))]
         root = executor.draft(5, None)
-        found += [guess().hidden_state for guess in executor.runner.draft_nodes(executor.state, [(3, root), (4, root)])]
+        found += [guess.hidden_state for guess in executor.runner.draft_nodes(executor.state, [(3, root), (4, root)])]
         for width in executor.widths:
             found.append(executor.verify(lx.DraftTree(tiny.random_tokens(width), [-1] + [0] * (width - 1))).logits)
         return found

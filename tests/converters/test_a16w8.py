@@ -135,8 +135,8 @@ def test_wide_step_gives_each_node_the_guess_of_its_own_step(converted, name):
         nodes = [(token, root._replace(hidden_state=root.hidden_state * (1 + token / 9))) for token in range(3, 7)]
         for node, guess in zip(nodes, llm.executor.runner.draft_nodes(llm.executor.state, nodes), strict=True):
             own = llm.executor.draft(*node)
-            np.testing.assert_allclose(guess().hidden_state, own.hidden_state, atol=0.02)
-            np.testing.assert_allclose(guess().probabilities, own.probabilities, atol=0.01)
+            np.testing.assert_allclose(guess.hidden_state, own.hidden_state, atol=0.02)
+            np.testing.assert_allclose(guess.probabilities, own.probabilities, atol=0.01)
 
 
 def test_first_tokens_outliers_cost_the_other_tokens_no_precision(tmp_path):

@@ -1,5 +1,3 @@
-import functools
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -84,7 +82,7 @@ def propose_widely(head, prices, width):
 
     def run(nodes):
         calls.append([token for token, _ in nodes])
-        return [functools.partial(head, *node) for node in nodes]
+        return [head(*node) for node in nodes]
 
     drafter = WideGrowingDrafter(head, lambda: prices, None, memory=None, wide_step=WideStep(run, width))
     return drafter.propose([0], max(prices.passes)), calls
