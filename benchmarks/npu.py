@@ -1,73 +1,28 @@
 """The benchmarks of bundles for Qualcomm's chips. Their figures are a compiler's and an emulator's, not a chip's."""
 
 import argparse
-import collections
-import contextlib
 import functools
 import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
-from unittest import mock
 
 from tqdm import tqdm
 
 import litert_executor as lx
 from benchmarks import conversion, exports, prompts
 from benchmarks.harness import Benchmark, Record, Row, Run
+from benchmarks.metering import Costs, Meter, drafter_of, recipe_of
 from litert_executor.bundle import conformance, contract
 from litert_executor.bundle.contract import Role, Shape
-from litert_executor.executor.batch import BatchItem, Scored, SequenceState
-from litert_executor.executor.draft_step import Node
-from litert_executor.executor.model_runner import ModelRunner, narrowest
+from litert_executor.executor.model_runner import narrowest
 from litert_executor.graph.outline import signature_ports
-from litert_executor.speculation.growth import Prices
-from litert_executor.speculation.widths import PassCosts
 
-_Counts = dict[str, int]  # of "tokens", "passes", "steps" of the head, "bytes", and plain decoding's "plain_bytes"
+_Counts = dict[str, int]  # of "tokens", "passes", "steps" of the drafter, "bytes", and plain decoding's "plain_bytes"
 _PAUSE_SHARE = 0.1  # of a pass's time. LiteRT-LM gives out the tokens of one pass in far less.
-
-
-class _Costs:
-    """The bytes that each signature of a compiled bundle moves."""
-
-    def __init__(self, path: Path) -> None:
-        bundle = lx.Bundle.open(path)
-        manifest = bundle.manifest()
-        if not manifest.traffic:
-            sys.exit(f"{path} is not compiled for a Qualcomm chip. Give a bundle that is as --compiled.")
-        self.chip = str(manifest.soc).removeprefix("qualcomm-").upper()
-        self.recipe = _recipe(bundle)
-        self.traffic = manifest.traffic
-        self.shapes = conformance.main_shapes(signature_ports(bundle, contract.MAIN))
-        self.sizes = sorted({shape.slots for shape in self.shapes.values()})
-        self._passes = {shape: self.traffic[name]["moved"] for name, shape in self.shapes.items()}
-        self.steps: dict[tuple[int, int], int] = {}  # of the head, by rows and slots
-        if contract.MTP_DRAFTER in bundle.sections and not manifest.imported_drafter:
-            for name, ports in signature_ports(bundle, contract.MTP_DRAFTER).items():
-                rows = ports.inputs[contract.ACTIVATIONS].shape[1]
-                self.steps[rows, ports.inputs[contract.MASK].shape[-1] - 1] = self.traffic[name]["moved"]
-
-    def slots(self, tokens: int) -> int:
-        if tokens > self.sizes[-1]:
-            sys.exit(f"{tokens:,} tokens run together, which --compiled has no slots for. Lower --characters.")
-        return narrowest(tokens, self.sizes)
-
-    def passes(self, tokens: int) -> dict[int, int]:
-        """The bytes of each width of pass, with so many tokens in the cache."""
-        return {
-            shape.rows: moved
-            for shape, moved in self._passes.items()
-            if shape.slots == self.slots(tokens) and shape.role in (Role.DECODE, Role.VERIFY)
-        }
-
-
-def _recipe(bundle: lx.Bundle) -> str:
-    manifest = bundle.manifest()
-    return f"{manifest.quantize} with an int8 cache" if manifest.int8_cache else manifest.quantize
 
 
 class Compiled(Benchmark):
@@ -75,9 +30,14 @@ class Compiled(Benchmark):
 
     flags: ClassVar = {"compiled": None}
 
+    def subject(self, arguments: argparse.Namespace) -> str:
+        """A comparison of contexts has a record of its own."""
+        contexts = {Costs(path).sizes[-1] for path in arguments.compiled}
+        return super().subject(arguments) + (", by context" if len(contexts) > 1 else "")
+
     def measure(self, run: Run) -> dict[str, Any]:
         bundles = []
-        for costs in map(_Costs, run.arguments.compiled):
+        for costs in map(Costs, run.arguments.compiled):
             passes = [
                 {"role": shape.role.value, "rows": shape.rows, "slots": shape.slots, **costs.traffic[name]}
                 for name, shape in costs.shapes.items()
@@ -107,9 +67,9 @@ class Compiled(Benchmark):
 class Traffic(Benchmark):
     """Memory traffic for each token on a Qualcomm chip, by its compiler's own count.
 
-    --bundle decodes the text on the CPU. It has the head and the widest pass of --compiled, in any quantization. Each
-    pass and each step of the head is charged the bytes that it moves in --compiled. The drafters get those as their
-    prices, where on a chip they would have its times.
+    --bundle decodes the text on the CPU. It has the drafter and the widest pass of --compiled, in any quantization.
+    Each pass and each call of the drafter is charged the bytes that it moves in --compiled. The drafters get those as
+    their prices, where on a chip they would have its times.
 
     Plain decoding is of one request at a time, in the same runtime: LiteRT-LM's always has the largest cache.
     """
@@ -125,10 +85,14 @@ class Traffic(Benchmark):
         "in_litert_lm": None,
     }
 
+    def subject(self, arguments: argparse.Namespace) -> str:
+        imported = lx.Bundle.open(arguments.compiled[0]).manifest().imported_drafter
+        return super().subject(arguments) + (f", {imported['kind']}" if imported else "")
+
     def measure(self, run: Run) -> dict[str, Any]:
         arguments = run.arguments
         samples = {}
-        for costs in map(_Costs, arguments.compiled):
+        for costs in map(Costs, arguments.compiled):
             if costs.chip in samples:
                 sys.exit(f"Two of --compiled are for {costs.chip}. Give one bundle for each chip.")
             ways: dict[str, Callable[[], _Counts]] = {
@@ -153,7 +117,7 @@ class Traffic(Benchmark):
                 "Chip": chip,
                 "Drafter": name,
                 "Tokens per pass": f"{counts['tokens'] / counts['passes']:.2f}",
-                "Calls of the head per pass": f"{counts['steps'] / counts['passes']:.2f}",
+                "Calls of the drafter per pass": f"{counts['steps'] / counts['passes']:.2f}",
                 "MB a token": f"{counts['bytes'] / counts['tokens'] / 1e6:,.0f}",
                 "Plain decoding's over that": f"{counts['plain_bytes'] / counts['bytes']:.2f}×",
             }
@@ -162,62 +126,13 @@ class Traffic(Benchmark):
         ]
 
 
-class _Meter:
-    """Charges passes and steps as a chip's, and makes a wide step of the head from steps of one row."""
-
-    def __init__(self, costs: _Costs) -> None:
-        self.counts = collections.Counter[str]()
-        self._costs = costs
-        self._cached = 0  # the tokens of all active sequences
-
-    @contextlib.contextmanager
-    def watching(self, runner: ModelRunner) -> Iterator[None]:
-        runner.draft_width = max((rows for rows, _ in self._costs.steps), default=1)
-        activate, forward, draft_nodes = ModelRunner.activate, ModelRunner.forward, ModelRunner.draft_nodes
-
-        def watched_activate(runner: ModelRunner, states: Sequence[SequenceState], **options: bool) -> None:
-            self._cached = sum(state.length for state in states)
-            activate(runner, states, **options)
-
-        def charged_forward(runner: ModelRunner, batch: Sequence[BatchItem], rows: int | None = None) -> Any:
-            self._charge_pass(batch)
-            return forward(runner, batch, rows)
-
-        def charged_step(runner: ModelRunner, state: SequenceState, nodes: Sequence[Node]) -> Any:
-            self._charge_step(len(nodes))
-            return [draft_nodes(runner, state, [node])[0] for node in nodes]
-
-        methods: dict[str, Any] = {
-            "activate": watched_activate,
-            "forward": charged_forward,
-            "draft_nodes": charged_step,
-        }
-        with mock.patch.multiple(ModelRunner, **methods), mock.patch.object(PassCosts, "prices", self._prices):
-            yield
-
-    def _prices(self, cost_class: int) -> Prices:
-        widest_step = max(self._costs.steps, default=(1, 0))[0]
-        step = self._costs.steps.get((widest_step, self._costs.slots(self._cached)), 0)
-        return Prices(dict(sorted(self._costs.passes(self._cached).items())), step)
-
-    def _charge_pass(self, batch: Sequence[BatchItem]) -> None:
-        if any(item.scored is Scored.ALL for item in batch):  # prefill is left out
-            passes = self._costs.passes(self._cached)
-            self.counts["passes"] += 1
-            self.counts["bytes"] += passes[narrowest(sum(len(item.tree) for item in batch), passes)]
-
-    def _charge_step(self, nodes: int) -> None:
-        rows = narrowest(nodes, (rows for rows, _ in self._costs.steps))
-        self.counts["steps"] += 1
-        self.counts["bytes"] += self._costs.steps[rows, self._costs.slots(self._cached)]
-
-
-def _count_traffic(arguments: argparse.Namespace, costs: _Costs, drafter: str, at_once: int) -> _Counts:
+def _count_traffic(arguments: argparse.Namespace, costs: Costs, drafter: str, at_once: int) -> _Counts:
     texts = prompts.questions(arguments)
-    with lx.load(exports.our_bundle(arguments), threads=arguments.threads) as llm:
-        if llm.executor.widths[-1] != max(costs.passes(0)) or llm.executor.has_drafter != bool(costs.steps):
-            sys.exit("--bundle and --compiled must have the same widest pass, and both one of our heads or neither.")
-        meter = _Meter(costs)
+    path = exports.our_bundle(arguments)
+    with lx.load(path, threads=arguments.threads) as llm:
+        if llm.executor.widths[-1] != max(costs.passes(0)) or drafter_of(lx.Bundle.open(path)) != costs.drafter:
+            sys.exit("--bundle and --compiled must have the same widest pass, and the same kind of drafter.")
+        meter = Meter(costs)
         with meter.watching(llm.executor.runner):
             for first in tqdm(range(0, len(texts), at_once), drafter):
                 batch = texts[first : first + at_once]
@@ -251,7 +166,7 @@ def _count_litert_lm_passes(arguments: argparse.Namespace) -> _Counts:
     return {"tokens": len(gaps), "passes": sum(gap > pause for gap in gaps)}
 
 
-def _charge_litert_lm(chain: _Counts, costs: _Costs) -> _Counts:
+def _charge_litert_lm(chain: _Counts, costs: Costs) -> _Counts:
     """It runs one width on the largest cache, after a step of the head for each draft."""
     steps = chain["passes"] * (costs.shapes["verify"].rows - 1)
     moved = {name: counts["moved"] for name, counts in costs.traffic.items()}
@@ -281,7 +196,7 @@ class Accuracy(Benchmark):
             sizes = {shape.slots for shape in shapes.values()}
             longest = max(len(answer.prompt) + len(answer.tokens) for answer in answers())
             return conversion.distance(answers(), conversion.our_logits(path, answers())) | {
-                "recipe": _recipe(bundle),
+                "recipe": recipe_of(bundle),
                 "chip": bundle.manifest().soc,
                 "cache_sizes": sorted(size for size in sizes if size <= narrowest(longest, sizes)),
             }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import json
 import logging
 import tempfile
 
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import litert_executor as lx
+from benchmarks.__main__ import main as run_benchmark
 from converters import eager
 from converters.checkpoint.source import Source
 from converters.convert import Job, convert, replace_head
@@ -285,3 +287,24 @@ def test_qualcomms_compiler_takes_every_operation_and_check_passes_on_the_emulat
     assert report.failures == []
     passed = {(case.check, case.subject) for case in report.cases if not case.skipped}
     assert ("coverage", "mtp_drafter_extend_64") in passed and "drafter" in dict(passed)
+
+
+@pytest.mark.chips
+def test_traffic_benchmark_charges_a_block_drafter_for_its_blocks_and_its_cache(imported, tmp_path):
+    model = dataclasses.replace(imported.converted("dflash"), bundle=tmp_path / "a16w8.litertlm")
+    convert_in_process(model, "a16w8")
+    compiled = tmp_path / "npu.litertlm"
+    command.run("compile", model.bundle, "-o", compiled, "--soc", "SM8650")
+    (tmp_path / "prompts").write_text(json.dumps({"category": "qa", "turns": ["Why?"]}))
+    flags = ["--model", "tiny", "--bundle", model.bundle, "--compiled", compiled, "--drafters", "none", "mtp"]
+    flags += ["--prompts", tmp_path / "prompts", "--count", 1, "--max-tokens", 8, "--at-once", 1]
+    run_benchmark(["traffic", *map(str, [*flags, "--folder", tmp_path, "--results", tmp_path])])
+
+    moved = {name: counts["moved"] for name, counts in lx.Bundle.open(compiled).manifest().traffic.items()}
+    (block,) = (count for name, count in moved.items() if "_block_" in name)
+    (record,) = tmp_path.glob("traffic-*DFlash.json")
+    plain, drafted = (json.loads(record.read_text())["samples"]["SM8650"][f'`"{name}"`'] for name in ("none", "mtp"))
+    assert plain["bytes"] == plain["passes"] * (moved["decode"] + moved["mtp_drafter_extend_8"])
+    blocks = drafted["steps"] - drafted["passes"]
+    in_passes = drafted["bytes"] - blocks * block - drafted["passes"] * moved["mtp_drafter_extend_8"]
+    assert blocks > 0 and in_passes == blocks * moved["verify"] + (drafted["passes"] - blocks) * moved["decode"]
