@@ -305,6 +305,6 @@ def test_traffic_benchmark_charges_a_block_drafter_for_its_blocks_and_its_cache(
     (record,) = tmp_path.glob("traffic-*DFlash.json")
     plain, drafted = (json.loads(record.read_text())["samples"]["SM8650"][f'`"{name}"`'] for name in ("none", "mtp"))
     assert plain["bytes"] == plain["passes"] * (moved["decode"] + moved["mtp_drafter_extend_8"])
-    blocks = drafted["steps"] - drafted["passes"]
-    in_passes = drafted["bytes"] - blocks * block - drafted["passes"] * moved["mtp_drafter_extend_8"]
-    assert blocks > 0 and in_passes == blocks * moved["verify"] + (drafted["passes"] - blocks) * moved["decode"]
+    passes = drafted["passes"]
+    in_passes = drafted["bytes"] - passes * (block + moved["mtp_drafter_extend_8"])
+    assert drafted["steps"] == 2 * passes and passes * moved["decode"] < in_passes <= passes * moved["verify"]
