@@ -40,6 +40,7 @@ _STAND_IN_FLAGS = {
     "intel_openvino_graph_backends": "cpu",
     "intel_openvino_configs_map": "INFERENCE_PRECISION_HINT=f32,DYNAMIC_QUANTIZATION_GROUP_SIZE=0",
 }
+_MOST_QUALCOMM_SLOTS = 8192  # the largest cache for which its compiler has been seen to finish
 _PROBED_TOKENS = 8
 _PROBED_OPERATORS = (schema.BuiltinOperator.ADD, schema.BuiltinOperator.MUL, schema.BuiltinOperator.FULLY_CONNECTED)
 
@@ -63,6 +64,8 @@ def compile_bundle(bundle: Bundle, chip: chips.Chip, shared_from: str | None, ou
         for section in graphs.keys() & contract.ACCELERATED:
             tiled_signatures += shape_for_hexagon(graphs[section])
     chips.check_bundle(bundle, chip, tiled_signatures)
+    if chip.vendor is chips.QUALCOMM:
+        _warn_of_long_context(bundle, reports)
     if chip.vendor is chips.QUALCOMM and manifest.quantize not in STATIC:
         reports.send(progress="measuring the activations")
         _check_fits_float16(bundle, graphs, chip)
@@ -142,6 +145,16 @@ def _compile_section(
     partitioning.join(compiled, outline.signature_ports(bundle, section), graph)
     for part in compiled:
         part.unlink()
+
+
+def _warn_of_long_context(bundle: Bundle, reports: Reports) -> None:
+    shapes = conformance.main_shapes(outline.signature_ports(bundle, contract.MAIN))
+    slots = max(shape.slots for shape in shapes.values())
+    if slots > _MOST_QUALCOMM_SLOTS:
+        reports.send(
+            warning=f"Qualcomm's compiler may not finish for a cache of {slots:,} slots. If it does not, convert the "
+            f"checkpoint with --context {_MOST_QUALCOMM_SLOTS}."
+        )
 
 
 def _check_sdk(chip: chips.Chip) -> None:

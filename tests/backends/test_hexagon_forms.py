@@ -1,5 +1,8 @@
 """The forms that `compile` gives a16w8 graphs for Hexagon: folded rows and tiled attention."""
 
+import io
+from unittest import mock
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -8,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import litert_executor as lx
-from converters.packing.compilation import shape_for_hexagon
+from converters.packing import compilation
+from converters.reports import Reports
+from litert_executor.backends import chips
 from litert_executor.backends.qualcomm import attention, folding
 from litert_executor.graph import outline
 from litert_executor.graph.editing import kind_of
@@ -21,7 +26,7 @@ def shaped(bundle, folder):
 
     def change(graphs):
         for section in (surgery.MAIN, surgery.DRAFTER):
-            shape_for_hexagon(graphs[section])
+            compilation.shape_for_hexagon(graphs[section])
 
     return surgery.changed(bundle, folder, change)
 
@@ -95,11 +100,23 @@ def test_logits_of_64_rows_are_not_spilled(tmp_path, soc):
     assert lx.Bundle.open(tmp_path / "npu.litertlm").manifest().traffic["verify"]["spilled"] == 0
 
 
+@pytest.mark.parametrize(("most_slots", "warns"), [(63, True), (64, False)])
+def test_compile_warns_of_a_long_context_before_the_compiler_starts(
+    converted, tmp_path, monkeypatch, most_slots, warns
+):
+    monkeypatch.setattr(compilation, "_MOST_QUALCOMM_SLOTS", most_slots)
+    monkeypatch.setattr(compilation, "_compile_section", mock.Mock(side_effect=KeyboardInterrupt))
+    bundle = lx.Bundle.open(converted["grouped a16w8"].bundle)
+    (chip,) = (chip for chip in chips.known_chips() if chip.name == "qualcomm-sm8650")
+    with pytest.raises(KeyboardInterrupt):
+        compilation.compile_bundle(bundle, chip, None, tmp_path / "npu.litertlm", Reports(reports := io.StringIO()))
+    assert ("may not finish for a cache of 64 slots" in reports.getvalue()) == warns
+
+
 @pytest.mark.chips
-@pytest.mark.parametrize("context", [8192, 32_768])
-def test_long_context_compiles_and_is_right_on_the_emulator(grouped, tmp_path, context):
+def test_long_context_compiles_and_is_right_on_the_emulator(grouped, tmp_path):
     model = tiny.Converted(grouped.checkpoint, tmp_path / "long.litertlm")
-    convert_in_process(model, "a16w8", (context, (4,), (128,), (context,)))
+    convert_in_process(model, "a16w8", (8192, (4,), (128,), (8192,)))
     command.run("compile", model.bundle, "--soc", "SM8850", "--no-weight-sharing", "-o", tmp_path / "npu.litertlm")
     tokens = tiny.random_tokens(250)
     with lx.load(tmp_path / "npu.litertlm", "npu-emulator") as llm:
