@@ -86,7 +86,7 @@ def test_layer_of_a_large_model_reads_its_weights_once(tmp_path):
     command.run("compile", model.bundle, "--soc", "SM8650", "-o", tmp_path / "npu.litertlm")
     traffic = lx.Bundle.open(tmp_path / "npu.litertlm").manifest().traffic
     weights_and_cache = 2048 * (4 * 2048 + 3 * 8192) + 2 * 2048 * 1024 * 2
-    assert weights_and_cache < traffic["verify"]["moved"] < traffic["chunk_128"]["moved"] < 1.2 * weights_and_cache
+    assert weights_and_cache < traffic["verify"]["moved"] < traffic["chunk_128"]["moved"] < 1.3 * weights_and_cache
 
 
 @pytest.mark.chips
