@@ -42,7 +42,7 @@ def stats_to_collect(spec: ModelSpec, index: int, quantize: str) -> dict[str, In
     if quantize not in BY_GPTQ:
         return stats
     sizes = {"qkv": spec.hidden_size, "output": layer.mixed_size, "gate": spec.hidden_size, "down": layer.mlp_size}
-    # In 4 bits, every matrix that has whole blocks is rounded to those, and `allocation` later gives some 8 bits back.
+    # A 4-bit recipe needs whole blocks. It rounds every such matrix to 4 bits, and `allocation` later gives some 8.
     names = [name for name, size in sizes.items() if quantize not in IN_FOUR_BITS or size % _BLOCK == 0]
     return stats | {name: InputStats(with_covariances=True) for name in names}
 
@@ -58,7 +58,10 @@ def split_values(layer: LayerSpec, tensors: dict[str, Tensor]) -> None:
 
 
 def quantize_weights(tensors: Tensors, stats: Mapping[str, InputStats], quantize: str) -> dict[str, Iterable[Rows]]:
-    """Quantizes a part's matrices: by GPTQ where `stats` has covariances, and otherwise to int8. Vectors stay float."""
+    """Quantizes a part's matrices. Vectors stay float.
+
+    Where `stats` has covariances, GPTQ rounds to the recipe's bits. Other matrices are rounded to the nearest int8.
+    """
     # `map` is lazy, so only one weight's int8 copy is in memory at a time.
     quantized: dict[str, Iterable[Rows]] = {
         name: map(to_int8 if tensor.ndim == 2 and quantize != "none" else Rows, [tensor])

@@ -75,7 +75,8 @@ def centred_head(read_chunks: Callable[[], Iterator[Tensor]], states: Sequence[T
         column_squares += _column_squares(chunk.sub_(mean_row))
         biases[begin : begin + len(chunk)] = chunk @ centre
         begin += len(chunk)
-    strength = 0.0 if quantize in STATIC else _STRENGTH  # 16-bit inputs need no help from its 8-bit rows
+    # An NPU's inputs have 16 bits, so moving their outliers into the 8-bit rows would only add error.
+    strength = 0.0 if quantize in STATIC else _STRENGTH
     factors = _smoothing_factors(stats.channel_sizes, column_squares, strength)
     vectors = {
         HEAD_CENTRE: centre,

@@ -67,7 +67,7 @@ class Row:
     match_state: MatchState = MatchState()
     candidates: Candidates | None = None  # for its children, once it has been expanded with the blend
     guess: Guess | None = None  # if the head took a step from it, and can take one from its children
-    has_step: bool = False
+    has_step: bool = False  # whether the head took a step from it
     children: Probabilities | None = None  # of the tokens after it, once it has been expanded
     child_rows: dict[int, "Row"] = dataclasses.field(default_factory=dict)  # by token, for when the tree is grown again
 
@@ -219,7 +219,8 @@ class GrowingDrafter(Drafter):
                 row.candidates = self._blend.candidates(row.match_state, is_root=not row.depth)
                 row.children = self._blend.probabilities(row.candidates)
             if self._step and self.uses_head and self._step_pays(row, acceptance, cutoff, terms):
-                self._add_guess(row, self._step(row.token, self._rows[row.parent].guess if row.depth else None), terms)
+                parent_guess = self._rows[row.parent].guess if row.depth else None
+                self._add_guess(row, self._step(row.token, parent_guess), terms)
         return self._noise.draw_probabilities(row.children, terms.position + row.depth) if self._noise else row.children
 
     def _step_pays(self, row: Row, acceptance: float, cutoff: float, terms: Terms) -> bool:

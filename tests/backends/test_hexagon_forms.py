@@ -107,7 +107,7 @@ def test_compile_warns_of_a_long_context_before_the_compiler_starts(
     monkeypatch.setattr(compilation, "_MOST_QUALCOMM_SLOTS", most_slots)
     monkeypatch.setattr(compilation, "_compile_section", mock.Mock(side_effect=KeyboardInterrupt))
     bundle = lx.Bundle.open(converted["grouped a16w8"].bundle)
-    (chip,) = (chip for chip in chips.known_chips() if chip.name == "qualcomm-sm8650")
+    chip = chips.Chip.named("SM8650")
     with pytest.raises(KeyboardInterrupt):
         compilation.compile_bundle(bundle, chip, None, tmp_path / "npu.litertlm", Reports(reports := io.StringIO()))
     assert ("may not finish for a cache of 64 slots" in reports.getvalue()) == warns

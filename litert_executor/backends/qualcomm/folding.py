@@ -17,11 +17,14 @@ from ai_edge_litert.schema_py_generated import BuiltinOperator as Kind
 
 from litert_executor.bundle import contract
 from litert_executor.graph.builder import Builder
+from litert_executor.graph.dataflow import Dataflow
 from litert_executor.graph.editing import ABSENT, SignatureEditor, copy_with, kind_of
 
 TILE_HEIGHT = 8
-_MAX_UPRIGHT_LOGITS = 1 << 21  # QAIRT 2.51 spills more, unless their rows are a batch
-# A batch suits only a multiple of this. For a vocabulary such as Qwen's, the compiler then takes far longer.
+# The logits have their rows on the height axis ("upright"). QAIRT 2.51 spills more than this many in that layout.
+_MAX_UPRIGHT_LOGITS = 1 << 21
+# Larger logits have their rows on the batch axis, if the vocabulary is a multiple of this.
+# With another vocabulary, such as Qwen's, that layout takes the compiler far longer.
 _ROUND_VOCABULARY = 1 << 14
 _UNARY = (Kind.ABS, Kind.DEQUANTIZE, Kind.GELU, Kind.LOGISTIC, Kind.QUANTIZE, Kind.RSQRT, Kind.TANH)
 _BINARY = (Kind.ADD, Kind.DIV, Kind.MAXIMUM, Kind.MUL, Kind.SUB)
@@ -32,7 +35,7 @@ _Layout = Callable[[int, int], tuple[int, ...]]  # from the rows and the columns
 def fold_rows(graph: SignatureEditor) -> None:
     """Runs each operator that treats rows alike on folded tensors. The results and the ports do not change."""
     builder = Builder(graph)
-    layouts = _logits_layouts(builder)
+    layouts = _logits_layouts(Dataflow(graph))
     twins: dict[int, int] = {}  # each tensor's folded form
     reshape = functools.cache(builder.reshape)
 
@@ -55,19 +58,20 @@ def fold_rows(graph: SignatureEditor) -> None:
             builder.reshape_into(twins[output], output)  # this is dropped if every reader takes the twin
 
 
-def _logits_layouts(builder: Builder) -> dict[int, _Layout]:
-    """The layouts for the logits, and the tensors between them and the LM head. Others are copied through memory."""
-    graph = builder.graph
-    tensor = graph.ports("outputs").get(contract.LOGITS)
+def _logits_layouts(flow: Dataflow) -> dict[int, _Layout]:
+    """Returns the layout of the logits. For large logits, it also covers every tensor after the LM head.
+
+    In the folded layout, QAIRT 2.51 would copy the logits through memory.
+    """
+    tensor = flow.graph.ports("outputs").get(contract.LOGITS)
     if tensor is None:
         return {}
-    if builder.size(tensor) <= _MAX_UPRIGHT_LOGITS or builder.shape(tensor)[-1] % _ROUND_VOCABULARY:
+    if flow.size(tensor) <= _MAX_UPRIGHT_LOGITS or flow.shape(tensor)[-1] % _ROUND_VOCABULARY:
         return {tensor: _upright_shape}
-    producers = {operator.outputs[0]: operator for operator in graph.subgraph.operators}
     layouts: dict[int, _Layout] = {}
-    while kind_of(graph.model, producers[tensor]) in (*_UNARY, *_BINARY):
+    while flow.kind(tensor) in (*_UNARY, *_BINARY):
         layouts[tensor] = _batch_shape
-        tensor = producers[tensor].inputs[0]
+        tensor = flow.producers[tensor].inputs[0]
     return layouts
 
 
